@@ -1,0 +1,1 @@
+"""The HTTP service: routes by resource, over the classifier."""

@@ -1,0 +1,108 @@
+"""`/`: the upload page. Its script posts one image at a time; without it, the form posts all."""
+
+from collections.abc import Sequence
+
+from fastapi import APIRouter, Request
+from fastapi.responses import HTMLResponse
+
+from demur.api.models import describe
+from demur.api.problems import Problem
+from demur.api.service import Answer, Question, Service, ServiceDependency
+from demur.api.uploads import Form, Upload, many_images
+from demur.classifier import Classifier
+from demur.errors import DemurError, OptionError
+from demur.web import render
+from demur.web.result_card import FailureCard, ResultCard, result_card
+from demur.web.samples import SAMPLES
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/")
+async def show(
+    request: Request, service: ServiceDependency, model: str | None = None
+) -> HTMLResponse:
+    try:
+        return _page(request, service, _classifier(service, model))
+    except DemurError as error:
+        return _failure(request, service, error, cards_only=False)
+
+
+@router.post("/")
+async def submit(
+    request: Request, service: ServiceDependency, model: str | None = None, cards_only: bool = False
+) -> HTMLResponse:
+    try:
+        classifier = _classifier(service, model)
+        async with many_images(request, service.settings) as form:
+            policy = str(form.fields.get("policy", "")) or None
+            question = Question(classifier, policy, include_draws=True)
+            uploads = _chosen(form)
+            outcomes = await service.assess(question, uploads)
+            cards = await service.run(lambda: _cards(classifier, uploads, outcomes))
+    except DemurError as error:
+        return _failure(request, service, error, cards_only, model)
+    if cards_only:
+        return render(request, "cards.html", cards=cards)
+    return _page(request, service, classifier, cards, policy)
+
+
+def _classifier(service: Service, name: str | None) -> Classifier:
+    """Unlike the API, the page shows which model it uses, so it may start on any."""
+    store = service.models
+    usual = store.default if store.default in store.classifiers else next(iter(store.classifiers))
+    return store.get(name or usual)
+
+
+def _chosen(form: Form) -> list[Upload]:
+    if sample := SAMPLES.get(str(form.fields.get("sample"))):
+        return [Upload(sample.file, sample.read)]
+    if not form.uploads:
+        raise OptionError("Choose an image first.", code="file_required")
+    return form.uploads
+
+
+def _cards(
+    classifier: Classifier, uploads: Sequence[Upload], outcomes: Sequence[Answer | DemurError]
+) -> list[ResultCard | FailureCard]:
+    return [
+        FailureCard(upload.name, str(outcome))
+        if isinstance(outcome, DemurError)
+        else result_card(upload.name, upload.read(), outcome.pixels, outcome.assessment, classifier)
+        for upload, outcome in zip(uploads, outcomes, strict=True)
+    ]
+
+
+def _failure(
+    request: Request,
+    service: Service,
+    error: DemurError,
+    cards_only: bool,
+    model: str | None = None,
+) -> HTMLResponse:
+    cards, status = [FailureCard(None, str(error))], Problem.from_error(error).status
+    if cards_only:
+        return render(request, "cards.html", status, cards=cards)
+    known = model if model in service.models.classifiers else None
+    return _page(request, service, _classifier(service, known), cards, status=status)
+
+
+def _page(
+    request: Request,
+    service: Service,
+    classifier: Classifier,
+    cards: Sequence[ResultCard | FailureCard] = (),
+    policy: str | None = None,
+    status: int = 200,
+) -> HTMLResponse:
+    return render(
+        request,
+        "upload.html",
+        status,
+        model=describe(classifier, request),
+        model_names=list(service.models.classifiers),
+        chosen_policy=policy or classifier.bundle.default_policy,
+        max_image_mb=service.settings.max_image_mb,
+        samples=SAMPLES,
+        cards=cards,
+    )

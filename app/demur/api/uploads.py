@@ -1,0 +1,166 @@
+"""Taking images out of a request, within the limits on its size."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from fastapi import Request
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+
+from demur.errors import DemurError, LimitError, OptionError
+from demur.images import ImageLimits
+from demur.settings import Settings
+
+# Room for the boundaries and headers around one image of the largest size.
+FORM_OVERHEAD = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Upload:
+    name: str | None
+    # Large parts wait on disk, so call this in a worker thread.
+    read: Callable[[], bytes]
+
+
+@dataclass(frozen=True)
+class Form:
+    uploads: list[Upload]
+    fields: FormData = field(default_factory=FormData)
+
+
+class _WholeFormParser(MultiPartParser):
+    """Starlette takes a form that lacks its end for a shorter one, which would lose images."""
+
+    ended = False
+
+    def on_end(self) -> None:
+        self.ended = True
+
+    async def parse(self) -> FormData:
+        fields = await super().parse()
+        if not self.ended:
+            for file in self._files_to_close_on_error:
+                file.close()
+            raise MultiPartException("It is cut short.")
+        return fields
+
+
+@asynccontextmanager
+async def one_image(request: Request, settings: Settings) -> AsyncIterator[Upload]:
+    """The multipart field `file`, or else the body itself, whatever its content type claims."""
+    limits = settings.image_limits
+    overhead = FORM_OVERHEAD if _is_multipart(request) else 0
+
+    def check(size: int) -> None:
+        limits.check_bytes(size - overhead)
+        _check_request_size(size, settings)
+
+    if not _is_multipart(request):
+        body = b"".join([chunk async for chunk in _body(request, check)])
+        yield Upload(None, lambda: body)
+        return
+    too_many = OptionError(
+        "Send one file here, or many to /v1/predict/batch.", code="too_many_images"
+    )
+    async with _form(request, check, 1, too_many, limits) as form:
+        yield require_images(form)[0]
+
+
+@asynccontextmanager
+async def many_images(request: Request, settings: Settings) -> AsyncIterator[Form]:
+    if not _is_multipart(request):
+        raise OptionError("Send multipart/form-data with 'file' parts.", code="file_required")
+    most = settings.max_batch_images
+    too_many = LimitError(f"A request may hold {most} images at most.", code="too_many_images")
+    check = partial(_check_request_size, settings=settings)
+    async with _form(request, check, most, too_many, settings.image_limits) as form:
+        yield form
+
+
+def require_images(form: Form) -> list[Upload]:
+    if not form.uploads:
+        raise OptionError(
+            "The request holds no image: send it as a file in the field 'file'.",
+            code="file_required",
+        )
+    return form.uploads
+
+
+def _is_multipart(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
+
+
+def _check_request_size(size: int, settings: Settings) -> None:
+    if size > settings.max_request_mb * 1e6:
+        raise LimitError(
+            f"The request is larger than the limit of {settings.max_request_mb:g} MB.",
+            code="request_too_large",
+        )
+
+
+async def _body(request: Request, check: Callable[[int], None]) -> AsyncGenerator[bytes]:
+    """Refuse on the declared length before reading, and on the real one while reading."""
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal():
+        check(int(declared))
+    received = 0
+    try:
+        async for chunk in request.stream():
+            received += len(chunk)
+            check(received)
+            yield chunk
+    except ClientDisconnect:
+        raise DemurError("The upload was cut off.", code="malformed_request") from None
+
+
+@asynccontextmanager
+async def _form(
+    request: Request,
+    check: Callable[[int], None],
+    most_files: int,
+    too_many: DemurError,
+    limits: ImageLimits,
+) -> AsyncIterator[Form]:
+    parser = _WholeFormParser(
+        request.headers,
+        _body(request, check),
+        max_files=most_files,
+        max_fields=most_files + 16,
+        max_part_size=FORM_OVERHEAD,
+    )
+    try:
+        fields = await parser.parse()
+    except MultiPartException as error:
+        if error.message.startswith("Too many files"):
+            raise too_many from None
+        raise DemurError(
+            f"The form cannot be read: {error.message}",
+            code="malformed_request",
+        ) from None
+    except OSError as error:
+        raise DemurError(
+            f"The upload cannot be held on disk: {error.strerror}.", code="storage_unavailable"
+        ) from error
+    try:
+        parts = fields.getlist("file")
+        files = [part for part in parts if isinstance(part, UploadFile)]
+        if any(isinstance(part, str) and part for part in parts):
+            # Skipping it would shift every later result of a batch.
+            raise OptionError(
+                "A 'file' part is text, not a file: give it a file name (in curl, file=@PATH).",
+                code="file_required",
+            )
+        # A browser sends one empty, nameless part when nothing was picked.
+        picked = [file for file in files if file.filename or file.size or len(files) > 1]
+        yield Form([Upload(file.filename, partial(_read, file, limits)) for file in picked], fields)
+    finally:
+        await fields.close()
+
+
+def _read(file: UploadFile, limits: ImageLimits) -> bytes:
+    limits.check_bytes(file.size or 0)
+    file.file.seek(0)
+    return file.file.read()

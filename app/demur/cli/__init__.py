@@ -1,0 +1,48 @@
+"""The `demur` command. Each command imports what it needs when it runs, to start quickly."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from demur.cli import predict, serve
+from demur.errors import DemurError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    serve.serve,
+    predict.predict,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("demur"))
+        raise typer.Exit
+
+
+@app.callback()
+def _demur(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Classify images with a Bayesian CNN, and refer the doubtful ones to a person."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        # Gives every option a variable, such as DEMUR_TRAIN_EPOCHS, unless it names its own.
+        app(arguments, prog_name="demur", auto_envvar_prefix="DEMUR")
+    except DemurError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        place = f": {error.filename}" if error.filename else ""
+        sys.exit(f"Error: {error.strerror or error}{place}.")

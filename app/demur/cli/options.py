@@ -1,0 +1,33 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from demur.engine import Device
+
+ModelStoreOption = Annotated[
+    Path | None,
+    Option(
+        envvar="DEMUR_MODEL_STORE", metavar="DIR", help="Bundles, in place of the shipped ones."
+    ),
+]
+DeviceOption = Annotated[
+    Device | None,
+    Option(envvar="DEMUR_DEVICE", help="The default, auto, takes CUDA when it works."),
+]
+BundleArgument = Annotated[str, Argument(help="A bundle's folder, or its name in the store.")]
+DataArgument = Annotated[
+    str,
+    Argument(
+        help="Labelled images: a folder a class, a zip, a CSV or TSV, MedMNIST .npz, MNIST IDX, "
+        "a CIFAR-10 folder or archive, or 'cifar10' to download that."
+    ),
+]
+SkipUnreadableOption = Annotated[
+    bool, Option("--skip-unreadable", help="Go on without images that are missing or damaged.")
+]
+NoImagesOption = Annotated[
+    bool, Option("--no-images", help="Leave the galleries out of the report.")
+]

@@ -1,0 +1,50 @@
+"""`demur serve`."""
+
+import logging
+import socket
+from typing import Annotated
+
+from typer import Option
+
+from demur.cli.options import DeviceOption, ModelStoreOption
+from demur.errors import OptionError
+from demur.settings import read_settings
+from demur.store import ModelStore
+
+log = logging.getLogger("demur")
+
+
+def serve(
+    model_store: ModelStoreOption = None,
+    host: Annotated[str | None, Option(envvar="DEMUR_HOST", help="Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, Option(envvar="DEMUR_PORT", help="Default: 8000.")] = None,
+    device: DeviceOption = None,
+) -> None:
+    """Serve every bundle in the store, over HTTP and in the browser."""
+    import uvicorn
+
+    from demur.api.app import create_app
+
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    log.setLevel(logging.INFO)
+    settings = read_settings(model_store=model_store, host=host, port=port, device=device)
+    # Loading and binding here makes each failure one clear line, not a traceback from uvicorn.
+    store = ModelStore(settings)
+    for name, classifier in store.classifiers.items():
+        log.info(
+            "Model %s (%s) runs on %s.", name, classifier.bundle.version, classifier.engine.provider
+        )
+    with _listen(settings.host, settings.port) as listener:
+        shown = f"[{settings.host}]" if listener.family == socket.AF_INET6 else settings.host
+        log.info("Demur is at http://%s:%d", shown, listener.getsockname()[1])
+        uvicorn.Server(uvicorn.Config(create_app(settings, store))).run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        cause = str(error.strerror).split(" (")[0]
+        raise OptionError(f"Cannot listen on {host} port {port}: {cause}.") from error

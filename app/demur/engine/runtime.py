@@ -1,0 +1,106 @@
+"""ONNX Runtime sessions, on the device that was asked for or with the reason why not."""
+
+import ctypes
+import functools
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import IO, Any, Literal
+
+from demur.errors import DeviceError, OptionError
+
+Device = Literal["auto", "cpu", "cuda"]
+Session = Any  # ONNX Runtime ships no type information.
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+# TF32 would move scores across thresholds fitted on a CPU, and the default search for a
+# convolution algorithm is paid again for each new batch size.
+CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+
+log = logging.getLogger("demur")
+
+
+@functools.cache
+def _onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at import.
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(3)
+    return onnxruntime
+
+
+def open_session(graph: bytes, device: Device, threads: int | None = None) -> Session:
+    if device not in ("auto", "cpu", "cuda"):
+        raise OptionError(f"Unknown device '{device}'; choose from auto, cpu, cuda.")
+    if device != "cpu":
+        try:
+            return _open_on_cuda(graph, threads)
+        except DeviceError as error:
+            if device == "cuda":
+                raise
+            log.debug("Using the CPU. %s", error)
+    return _open(graph, [CPU], threads)
+
+
+def _open(graph: bytes, providers: list[Any], threads: int | None) -> Session:
+    ort = _onnxruntime()
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads or 0
+    # Trunk and head take turns, so threads that spun on after one run would slow the other.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
+
+
+def _open_on_cuda(graph: bytes, threads: int | None) -> Session:
+    ort = _onnxruntime()
+    if CUDA not in ort.get_available_providers():
+        raise DeviceError("CUDA does not work: this build of ONNX Runtime has no CUDA provider.")
+    if problem := _driver_problem():
+        raise DeviceError(f"CUDA does not work: {problem}.")
+    with _captured_output() as output:
+        try:
+            ort.preload_dlls()
+            session = _open(graph, [(CUDA, CUDA_OPTIONS), CPU], threads)
+            # A provider that fails to load is dropped quietly; only the session knows.
+            if session.get_providers()[0] == CUDA:
+                return session
+        except Exception as error:
+            print(error, file=output)
+        output.seek(0)
+        cause = " ".join(output.read().split())[:500]
+    raise DeviceError(
+        f"CUDA does not work: ONNX Runtime could not start it; the 'gpu' extra installs the "
+        f"libraries that it needs ({cause})."
+    )
+
+
+@functools.cache
+def _driver_problem() -> str | None:
+    name = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+    try:
+        driver = ctypes.CDLL(name)
+    except OSError:
+        return f"no NVIDIA driver is installed ({name} cannot be loaded)"
+    if status := driver.cuInit(0):
+        return f"the NVIDIA driver finds no usable GPU (cuInit returned {status})"
+    return None
+
+
+@contextmanager
+def _captured_output() -> Iterator[IO[str]]:
+    """Collect what ONNX Runtime prints, from C++ as well: the cause is nowhere else."""
+    with tempfile.TemporaryFile("a+", buffering=1, errors="replace") as file:
+        sys.stderr.flush()
+        saved = os.dup(2)
+        os.dup2(file.fileno(), 2)
+        try:
+            with redirect_stdout(file):
+                yield file
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)

@@ -1,0 +1,138 @@
+"""What a decoder returns, and how that becomes an upright, opaque, 8-bit picture."""
+
+import io
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageCms
+
+from demur.errors import ImageError
+
+IntensityRange = tuple[float, float]
+Box = tuple[float, float, float, float]
+
+# EXIF orientation -> (swap the axes, then mirror left to right, then top to bottom)
+ORIENTATIONS = {
+    2: (False, True, False),
+    3: (False, True, True),
+    4: (False, False, True),
+    5: (True, False, False),
+    6: (True, True, False),
+    7: (True, True, True),
+    8: (True, False, True),
+}
+
+
+@dataclass(frozen=True)
+class DeepPixels:
+    """More than 8 bits a sample: (H, W, 1 or 3) values that still need an intensity range."""
+
+    values: NDArray[Any]
+    alpha: NDArray[np.uint8] | None = None
+    white_is_zero: bool = False
+    # The range to use when the bundle records none, if the format suggests one.
+    fallback_range: IntensityRange | None = None
+
+    @classmethod
+    def from_array(cls, array: NDArray[Any], *, white_is_zero: bool = False) -> "DeepPixels":
+        """Take (H, W), or (H, W, C) for grey or RGB with or without alpha."""
+        array = array[..., None] if array.ndim == 2 else array
+        if array.ndim != 3 or not 1 <= array.shape[2] <= 4 or array.dtype.kind not in "uif":
+            raise ImageError(
+                f"Pixels of shape {array.shape} and type {array.dtype} are not a grey or RGB image."
+            )
+        if array.dtype.kind == "f" and not np.isfinite(array).all():
+            raise ImageError("The image holds pixels that are NaN or infinite.")
+        if array.shape[2] in (1, 3):
+            return cls(array, None, white_is_zero)
+        opaque = 1.0 if array.dtype.kind == "f" else float(np.iinfo(array.dtype).max)
+        return cls(array[..., :-1], to_bytes(array[..., -1], (0, opaque)), white_is_zero)
+
+    def range_for(self, recorded: IntensityRange | None) -> IntensityRange:
+        low, high = float(self.values.min()), float(self.values.max())
+        is_float = self.values.dtype.kind == "f"
+        # Both of these are 8-bit pictures saved wider, whatever camera the bundle knows.
+        if self.values.dtype == np.uint16 and not (self.values % 257).any():
+            return 0, 65_535
+        if is_float and low >= 0 and high <= 1 and (recorded is None or recorded[1] > 2):
+            return 0, 1
+        if recorded is not None and (is_float or recorded[1] > 2):
+            return recorded
+        if self.fallback_range is not None:
+            return self.fallback_range
+        tops = [top for top in (255, 4_095, 65_535) if low >= 0 and high <= top]
+        return (0, tops[0]) if tops else (low, high)
+
+    def to_image(self, recorded: IntensityRange | None) -> Image.Image:
+        pixels = to_bytes(self.values, self.range_for(recorded))
+        if self.white_is_zero:
+            pixels = 255 - pixels
+        if self.alpha is not None:
+            pixels = np.dstack([pixels, self.alpha])
+        return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def to_bytes(values: NDArray[Any], between: IntensityRange) -> NDArray[np.uint8]:
+    low, high = between
+    scaled = values.astype(np.float32)
+    scaled -= low
+    scaled *= 255 / (high - low) if high > low else 0
+    return np.rint(scaled.clip(0, 255, out=scaled), out=scaled).astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An upright L or RGB image, of which `box` is the content."""
+
+    image: Image.Image
+    box: Box
+
+
+@dataclass(frozen=True)
+class Decoded:
+    content: Image.Image | DeepPixels
+    orientation: int = 1
+    icc_profile: bytes | None = None
+    # A JPEG reduced by its decoder ends in a part of a pixel.
+    exact_size: tuple[float, float] | None = None
+
+    def picture(self, intensity_range: IntensityRange | None) -> Picture:
+        content = self.content
+        image = content.to_image(intensity_range) if isinstance(content, DeepPixels) else content
+        image = _opaque_srgb(image, self.icc_profile)
+        width, height = self.exact_size or image.size
+        swap, mirror, flip = ORIENTATIONS.get(self.orientation, (False, False, False))
+        if swap:
+            image, width, height = image.transpose(Image.Transpose.TRANSPOSE), height, width
+        if mirror:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        if flip:
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+        left = image.width - width if mirror else 0
+        top = image.height - height if flip else 0
+        return Picture(image, (left, top, left + width, top + height))
+
+
+def _opaque_srgb(image: Image.Image, icc_profile: bytes | None) -> Image.Image:
+    """Convert to sRGB, and show white where the image is transparent, as a viewer would."""
+    plain = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    alpha = None
+    if image.has_transparency_data:
+        image = image.convert(plain + "A")
+        alpha = image.getchannel("A")
+    if image.mode not in (plain, "CMYK", "LAB"):
+        image = image.convert(plain)
+    if icc_profile:
+        try:
+            profile = ImageCms.ImageCmsProfile(io.BytesIO(icc_profile))
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB") or image
+        except (ImageCms.PyCMSError, OSError):
+            pass  # Viewers, too, show a picture whose profile is broken.
+    if image.mode != plain:
+        image = image.convert(plain)
+    if alpha is not None:
+        image = Image.composite(image, Image.new(plain, image.size, "white"), alpha)
+    return image

@@ -1,0 +1,144 @@
+"""Telling a file's format from its bytes, and turning every failure into a clear error."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import AvifImagePlugin, BmpImagePlugin, GifImagePlugin, Image, WebPImagePlugin
+
+from demur.errors import DemurError, ImageError, LimitError
+from demur.images import common_formats
+from demur.images.decoded import Decoded, DeepPixels, IntensityRange
+from demur.images.dicom import decode_dicom
+from demur.images.limits import ImageLimits
+from demur.images.preprocessing import Pixels, Preprocessing, resample, scaled_size
+
+ImageInput = bytes | str | os.PathLike[str] | Image.Image | NDArray[Any]
+
+FORMATS = "JPEG, PNG, TIFF, WebP, AVIF, BMP, GIF, HEIC or DICOM"
+HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+# Named one by one, since `Image.open` would try dozens of formats and apply a limit of its own.
+STILL_OPENERS: dict[str, common_formats.Opener] = {
+    "WebP": WebPImagePlugin.WebPImageFile,
+    "AVIF": AvifImagePlugin.AvifImageFile,
+    "BMP": BmpImagePlugin.BmpImageFile,
+    "GIF": GifImagePlugin.GifImageFile,
+}
+DEFAULT_LIMITS = ImageLimits()
+
+
+def read_pixels(
+    image: ImageInput, preprocessing: Preprocessing, limits: ImageLimits = DEFAULT_LIMITS
+) -> Pixels:
+    """What the model sees: an (H, W, C) array of bytes."""
+    decoded = decode(image, limits, max(preprocessing.width, preprocessing.height))
+    return preprocessing.apply(decoded.picture(preprocessing.intensity_range))
+
+
+def read_preview(
+    image: ImageInput,
+    longest_side: int,
+    intensity_range: IntensityRange | None = None,
+    limits: ImageLimits = DEFAULT_LIMITS,
+) -> Image.Image:
+    """The whole picture for a person to look at, never enlarged."""
+    picture = decode(image, limits, -(-longest_side // 4)).picture(intensity_range)
+    scale = min(1, longest_side / max(picture.image.size))
+    preview = resample(picture.image, scaled_size(picture.box, scale), picture.box)
+    preview.info = {}
+    return preview
+
+
+def decode(
+    image: ImageInput, limits: ImageLimits = DEFAULT_LIMITS, wanted_side: int | None = None
+) -> Decoded:
+    """Decode at full size, or with short cuts that still do justice to `wanted_side`."""
+    if isinstance(image, np.ndarray):
+        return _from_array(image)
+    if isinstance(image, str | os.PathLike):
+        image = _read_file(Path(image), limits)
+    if not isinstance(image, bytes | Image.Image):
+        raise ImageError(
+            f"Expected a path, bytes, a Pillow image or an array, not {type(image).__name__}."
+        )
+    kind = "image"
+    try:
+        if isinstance(image, Image.Image):
+            return common_formats.from_pillow(image)
+        limits.check_bytes(len(image))
+        kind = identify(image)
+        return _decode_as(kind, image, limits, wanted_side)
+    except DemurError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise LimitError(f"The image is too large: {error}", code="too_many_pixels") from error
+    except Exception as error:  # Decoders raise nearly anything on damaged input.
+        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        raise ImageError(
+            f"The {kind} file is damaged or truncated ({cause}).", code="damaged_image"
+        ) from error
+
+
+def identify(data: bytes) -> str:
+    if not data:
+        raise ImageError("The file is empty.", code="empty_file")
+    # First, because a DICOM preamble may hold a TIFF header.
+    if data[128:132] == b"DICM":
+        return "DICOM"
+    if data.startswith(b"\xff\xd8\xff"):
+        return "JPEG"
+    if data.startswith(b"\x89PNG\r\n\x1a\n"):
+        return "PNG"
+    if data.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+        return "TIFF"
+    if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
+        return "WebP"
+    if data.startswith((b"GIF87a", b"GIF89a")):
+        return "GIF"
+    if data.startswith(b"BM") and data[15:18] == b"\0\0\0":
+        return "BMP"
+    if data[4:8] == b"ftyp":
+        brands = data[8 : min(int.from_bytes(data[:4]), 256)]
+        if b"avif" in brands or b"avis" in brands:
+            return "AVIF"
+        if brands.startswith(HEIC_BRANDS):
+            return "HEIC"
+    raise ImageError(f"The file is not an image in {FORMATS} format.", code="not_an_image")
+
+
+def _decode_as(kind: str, data: bytes, limits: ImageLimits, wanted_side: int | None) -> Decoded:
+    if kind == "JPEG":
+        return common_formats.decode_jpeg(data, limits, wanted_side)
+    if kind == "PNG":
+        return common_formats.decode_png(data, limits)
+    if kind == "HEIC":
+        return common_formats.decode_heic(data, limits)
+    if kind == "DICOM":
+        return decode_dicom(data, limits)
+    if kind == "TIFF":
+        from demur.images.tiff import decode_tiff  # tifffile is slow to import
+
+        return decode_tiff(data, limits)
+    return common_formats.decode_still(STILL_OPENERS[kind], data, limits)
+
+
+def _read_file(path: Path, limits: ImageLimits) -> bytes:
+    try:
+        limits.check_bytes(path.stat().st_size)
+        if not path.is_file():
+            raise ImageError("It is not a regular file.", code="unreadable_file")
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ImageError(f"The file cannot be read: {cause}.", code="unreadable_file") from error
+
+
+def _from_array(array: NDArray[Any]) -> Decoded:
+    if array.size == 0:
+        raise ImageError("The array holds no pixels.", code="empty_file")
+    deep = DeepPixels.from_array(array)
+    if array.dtype != np.uint8:
+        return Decoded(deep)
+    return Decoded(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))

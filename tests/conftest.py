@@ -1,0 +1,61 @@
+import os
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from fastapi.testclient import TestClient
+from hypothesis import settings
+
+from demur.api.app import create_app
+from demur.settings import Settings
+from tests.support.toy import toy_bundle
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated_environment(tmp_path_factory):
+    """Neither the developer's settings nor their data take part in a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("DEMUR_")]:
+            patch.delenv(name)
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data-home")))
+        yield
+
+
+@pytest.fixture
+def store(tmp_path):
+    """A model store that holds the toy bundle as `colours`."""
+    return toy_bundle(tmp_path / "store" / "colours").folder.parent
+
+
+@pytest.fixture
+def make_client(store):
+    """Start the app on `store`, with any other settings."""
+    with ExitStack() as stack:
+
+        def start(**overrides):
+            app = create_app(Settings(**{"model_store": store} | overrides))
+            return stack.enter_context(TestClient(app, base_url="http://127.0.0.1"))
+
+        yield start
+
+
+@pytest.fixture
+def client(make_client):
+    return make_client()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    names = ("chromium", "chromium-browser", "google-chrome")
+    path = next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+        yield chromium
+        chromium.close()

@@ -1,0 +1,51 @@
+"""The real `demur serve`, as a process of its own on a free loopback port."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+DEMUR = [sys.executable, "-m", "demur"]
+PATIENCE = 120
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    log: Path
+
+
+@contextmanager
+def serving(*arguments, **variables):
+    with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as output:
+        log = Path(output.name)
+        process = subprocess.Popen(
+            [*DEMUR, "serve", "--port", "0", *map(str, arguments)],
+            env=os.environ | variables,
+            stdout=output,
+            stderr=output,
+        )
+        try:
+            url = _wait_for_address(process, log)
+            httpx.get(f"{url}/readyz", timeout=PATIENCE).raise_for_status()
+            yield Server(url, process, log)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _wait_for_address(process, log):
+    deadline = time.monotonic() + PATIENCE
+    while process.poll() is None and time.monotonic() < deadline:
+        if found := re.search(r"Demur is at (http://\S+)\n", log.read_text()):
+            return found[1]
+        time.sleep(0.05)
+    raise AssertionError(f"The server did not start:\n{log.read_text()}")

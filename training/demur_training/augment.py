@@ -1,0 +1,66 @@
+"""Random changes to a training batch that leave its labels true."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from demur.errors import OptionError
+
+LARGEST_SHIFT = 0.1
+NOISY_SHARE = 0.2
+LARGEST_NOISE_SD = 0.15
+
+
+def _chosen(images: Tensor, share: float) -> Tensor:
+    return torch.rand(len(images), 1, 1, 1, device=images.device) < share
+
+
+def _flip(images: Tensor) -> Tensor:
+    return torch.where(_chosen(images, 0.5), images.flip(3), images)
+
+
+def _turn(images: Tensor) -> Tensor:
+    """Quarter turns, for images that have no up, such as micrographs."""
+    images = torch.where(_chosen(images, 0.5), images.rot90(1, (2, 3)), images)
+    return torch.where(_chosen(images, 0.5), images.flip(2, 3), images)
+
+
+def _shift(images: Tensor) -> Tensor:
+    count, _, height, width = images.shape
+    reach = max(1, round(LARGEST_SHIFT * min(height, width)))
+    padded = functional.pad(images, (reach,) * 4, mode="reflect")
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    top, left = torch.randint(2 * reach + 1, (2, count), device=images.device)
+    return windows[torch.arange(count, device=images.device), :, top, left]
+
+
+def _noise(images: Tensor) -> Tensor:
+    sd = torch.rand(len(images), 1, 1, 1, device=images.device) * LARGEST_NOISE_SD
+    return (images + torch.randn_like(images) * sd * _chosen(images, NOISY_SHARE)).clamp_(0, 1)
+
+
+AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "flip": _flip,
+    "turn": _turn,
+    "shift": _shift,
+    "noise": _noise,
+}
+
+
+def parse_augmentations(text: str) -> tuple[str, ...]:
+    """Read `--augment`: names separated by commas, or `none`."""
+    names = {name.strip().lower() for name in text.split(",")} - {"", "none"}
+    if unknown := names - AUGMENTATIONS.keys():
+        raise OptionError(
+            f"Unknown augmentation '{min(unknown)}'; choose from {', '.join(AUGMENTATIONS)}, none."
+        )
+    return tuple(name for name in AUGMENTATIONS if name in names)
+
+
+def augment(images: Tensor, names: Sequence[str]) -> Tensor:
+    """Apply each named change to a batch of shape (N, C, H, W) in [0, 1]."""
+    for name in names:
+        images = AUGMENTATIONS[name](images)
+    return images

@@ -1,0 +1,131 @@
+"""Four disjoint splits, stratified and seeded, that no group or duplicate straddles."""
+
+import hashlib
+from collections.abc import Sequence
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from demur.errors import DataError
+
+
+class Split(IntEnum):
+    LEFT_OUT = -2
+    UNASSIGNED = -1
+    TRAINING = 0
+    VALIDATION = 1
+    CALIBRATION = 2
+    TEST = 3
+
+
+SPLITS = (Split.TRAINING, Split.VALIDATION, Split.CALIBRATION, Split.TEST)
+# Each held-out split's share of the data, and the size past which more would be wasted on it.
+HELD_OUT = {
+    Split.VALIDATION: (0.10, 2_500),
+    Split.CALIBRATION: (0.15, 5_000),
+    Split.TEST: (0.15, 10_000),
+}
+
+
+def find_clusters(fingerprints: NDArray[np.uint64], groups: Sequence[str]) -> NDArray[np.int64]:
+    """Number the sets of images tied together by equal pixels or by a named group."""
+    count = len(fingerprints)
+    _, first, inverse = np.unique(fingerprints, return_index=True, return_inverse=True)
+    first_of_group: dict[str, int] = {}
+    mates = [
+        first_of_group.setdefault(name, row) if name else row for row, name in enumerate(groups)
+    ]
+    ends = (np.tile(np.arange(count), 2), np.concatenate([first[inverse], mates]))
+    links = coo_array((np.ones(2 * count), ends), shape=(count, count))
+    return np.asarray(connected_components(links, directed=False)[1], dtype=np.int64)
+
+
+def shuffle_keys(fingerprints: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
+    """Random sort keys that depend on the pixels and the seed, never on the order of files."""
+    salt = str(seed).encode()
+    digests = (
+        hashlib.blake2b(value.to_bytes(8, "little"), digest_size=8, key=salt).digest()
+        for value in fingerprints.tolist()
+    )
+    return np.frombuffer(b"".join(digests), dtype="<u8")
+
+
+def make_splits(
+    labels: NDArray[np.int64],
+    fingerprints: NDArray[np.uint64],
+    clusters: NDArray[np.int64],
+    given: NDArray[np.int8],
+    seed: int,
+    earlier: NDArray[np.int8] | None = None,
+) -> NDArray[np.int8]:
+    """Assign every image a `Split`.
+
+    `given` is the data's own assignment; the splits that it lacks are cut from its training
+    images. `earlier` is that of a run being continued, which outranks it.
+    """
+    # A cluster that the data spreads over several splits stays in the most protected one.
+    of_cluster = np.full(clusters.max() + 1, Split.UNASSIGNED, dtype=np.int8)
+    np.maximum.at(of_cluster, clusters, given)
+    straddling = (given >= Split.TRAINING) & (given != of_cluster[clusters])
+    of_cluster[of_cluster == Split.TRAINING] = Split.UNASSIGNED
+    if earlier is not None:
+        # What the weights have already seen can never be held out.
+        for split in reversed(SPLITS):
+            of_cluster[clusters[earlier == split]] = split
+        straddling &= earlier != of_cluster[clusters]
+
+    splits = of_cluster[clusters]
+    splits[straddling] = Split.LEFT_OUT
+    shares = np.zeros(len(SPLITS))
+    for split, (share, most) in HELD_OUT.items():
+        if not (given == split).any():
+            shares[split] = min(share * len(labels), most)
+    pool = splits >= Split.UNASSIGNED
+    pool[pool] = (splits[pool] <= Split.TRAINING) | (shares[splits[pool]] > 0)
+    shares /= max(pool.sum(), shares.sum() / 0.4, 1)
+    shares[Split.TRAINING] = 1 - shares.sum()
+    _deal(splits, labels, clusters, shuffle_keys(fingerprints, seed), shares)
+
+    for split in SPLITS:
+        if not (splits == split).any():
+            raise DataError(
+                f"{len(labels):,} images in {len(of_cluster):,} independent groups leave the "
+                f"{split.name.lower()} split empty. Add images, or use smaller groups."
+            )
+    return splits
+
+
+def _deal(
+    splits: NDArray[np.int8],
+    labels: NDArray[np.int64],
+    clusters: NDArray[np.int64],
+    keys: NDArray[np.uint64],
+    shares: NDArray[np.float64],
+) -> None:
+    """Hand each unassigned cluster, largest first, to the split that most lacks its classes."""
+    filled = np.zeros((len(SPLITS), labels.max() + 1))
+    np.add.at(filled, (splits[splits >= 0], labels[splits >= 0]), 1)
+    members: dict[int, list[int]] = {}
+    for row in np.argsort(keys, kind="stable").tolist():
+        if splits[row] == Split.UNASSIGNED:
+            members.setdefault(int(clusters[row]), []).append(row)
+
+    hands = sorted(members.values(), key=len, reverse=True)
+    for dealt, rows in enumerate(hands):
+        # Sainte-Laguë's rule for seats, which keeps every class in proportion at any size.
+        claims = shares / (filled[:, labels[rows]].mean(axis=1) + 0.5 * _same_class(labels[rows]))
+        if len(hands) - dealt <= len(SPLITS):
+            empty = (filled.sum(axis=1) == 0) & (shares > 0)
+            if empty.sum() >= len(hands) - dealt:
+                claims *= empty
+        split = int(claims.argmax())
+        splits[rows] = split
+        np.add.at(filled[split], labels[rows], 1)
+
+
+def _same_class(labels: NDArray[np.int64]) -> float:
+    """How many images of a cluster share the class of a typical one of them."""
+    return 1.0 if len(labels) == 1 else float(np.bincount(labels)[labels].mean())

@@ -1,0 +1,114 @@
+"""The five noise families as torch layers. Every mask has mean 1."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import handle_torch_function, has_torch_function
+
+from demur.errors import OptionError
+
+Distribution = Literal["bernoulli", "gaussian"]
+Target = Literal["units", "weights"]
+
+# Each family's distribution on (units, weights).
+FAMILIES: dict[str, tuple[Distribution | None, Distribution | None]] = {
+    "bernoulli-dropout": ("bernoulli", None),
+    "gaussian-dropout": ("gaussian", None),
+    "bernoulli-dropconnect": (None, "bernoulli"),
+    "gaussian-dropconnect": (None, "gaussian"),
+    "spike-and-slab": ("bernoulli", "gaussian"),
+    "none": (None, None),
+}
+
+# With one weight mask a batch, batch norm would cancel in training a shift that prediction keeps.
+WEIGHT_MASKS_PER_BATCH = 4
+
+
+def random_mask(like: Tensor, distribution: Distribution, rate: float) -> Tensor:
+    """A mask with the shape, type and memory layout of `like`."""
+    if distribution == "gaussian":
+        return torch.randn_like(like).mul_((rate / (1 - rate)) ** 0.5).add_(1)
+    # Four 16-bit numbers from each random word cost far less than torch's own `bernoulli_`.
+    words = torch.empty((like.numel() + 3) // 4, dtype=torch.int64, device=like.device)
+    numbers = words.random_(-(2**63), None).view(torch.int16)
+    mask = torch.empty_like(like)
+    cut = min(round(rate * 2**16), 2**16 - 1) - 2**15
+    return mask.copy_(numbers.as_strided(mask.shape, mask.stride()) >= cut).div_(1 - rate)
+
+
+def multiply_by_noise(
+    values: Tensor, target: Target, distribution: Distribution, rate: float
+) -> Tensor:
+    """Multiply by a fresh mask. Export intercepts this call to feed in masks of its own."""
+    if has_torch_function((values,)):
+        fed: Tensor = handle_torch_function(
+            multiply_by_noise, (values,), values, target, distribution, rate
+        )
+        return fed
+    return values * random_mask(values.detach(), distribution, rate)
+
+
+class UnitNoise(nn.Module):
+    """Dropout that stays on in prediction."""
+
+    def __init__(self, distribution: Distribution, rate: float) -> None:
+        super().__init__()
+        self.distribution: Distribution = distribution
+        self.rate = rate
+
+    def forward(self, units: Tensor) -> Tensor:
+        return multiply_by_noise(units, "units", self.distribution, self.rate)
+
+
+class WeightNoise(nn.Module):
+    """DropConnect on a convolution or a dense layer; it stays on in prediction."""
+
+    def __init__(
+        self, layer: nn.Conv2d | nn.Linear, distribution: Distribution, rate: float
+    ) -> None:
+        super().__init__()
+        self.layer = layer
+        self.distribution: Distribution = distribution
+        self.rate = rate
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not self.training:
+            return self._apply_one_draw(inputs)
+        return torch.cat([self._apply_one_draw(x) for x in inputs.chunk(WEIGHT_MASKS_PER_BATCH)])
+
+    def _apply_one_draw(self, inputs: Tensor) -> Tensor:
+        layer = self.layer
+        weight = multiply_by_noise(layer.weight, "weights", self.distribution, self.rate)
+        if isinstance(layer, nn.Linear):
+            return functional.linear(inputs, weight, layer.bias)
+        return functional.conv2d(
+            inputs, weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups
+        )
+
+
+@dataclass(frozen=True)
+class Noise:
+    """A family and its rate, which hands a network the layers that apply it."""
+
+    family: str
+    rate: float
+
+    def __post_init__(self) -> None:
+        if self.family not in FAMILIES:
+            raise OptionError(f"Unknown noise '{self.family}'; choose from {', '.join(FAMILIES)}.")
+        if self.family != "none" and not 0 < self.rate < 1:
+            raise OptionError(f"The noise rate must lie between 0 and 1, not {self.rate}.")
+
+    def on_units(self) -> nn.Module:
+        distribution = FAMILIES[self.family][0]
+        return UnitNoise(distribution, self.rate) if distribution else nn.Identity()
+
+    def on_weights(self, layer: nn.Conv2d | nn.Linear) -> nn.Module:
+        distribution = FAMILIES[self.family][1]
+        return WeightNoise(layer, distribution, self.rate) if distribution else layer
+
+
+NO_NOISE = Noise("none", 0.0)

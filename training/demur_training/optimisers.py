@@ -1,0 +1,73 @@
+"""How each network is optimised, and how its learning rate falls."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Optimisation:
+    optimisers: list[torch.optim.Optimizer]
+    # (step, total steps) -> the share of each group's first learning rate
+    schedule: Callable[[int, int], float]
+
+
+class ConvMuon(torch.optim.Optimizer):
+    """Muon for convolutions ahead of batch norm; `torch.optim.Muon` takes matrices only.
+
+    Batch norm makes the weights' scale irrelevant, so it is held fixed instead of decayed.
+    """
+
+    def __init__(self, weights: Iterable[Tensor], lr: float, momentum: float = 0.85) -> None:
+        super().__init__(weights, {"lr": lr, "momentum": momentum})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
+                velocity.mul_(group["momentum"]).add_(weight.grad)
+                ahead = weight.grad.add(velocity, alpha=group["momentum"])
+                update = _orthogonalise(ahead.reshape(len(weight), -1))
+                weight.mul_(len(weight) ** 0.5 / weight.norm())
+                weight.sub_(update.view(weight.shape), alpha=group["lr"])
+
+
+def _orthogonalise(matrix: Tensor) -> Tensor:
+    """Push the singular values towards 1 with Muon's quintic Newton-Schulz iteration."""
+    matrix = matrix / (matrix.norm() + 1e-7)
+    for _ in range(3):
+        gram = matrix @ matrix.T
+        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.7750 * gram) @ matrix
+    return matrix
+
+
+def _warm_up_then_fall(step: int, steps: int) -> float:
+    return min((step + 1) / (0.03 * steps), 1 - step / steps)
+
+
+def muon(network: nn.Module, steps: int) -> Optimisation:
+    filters = [p for p in network.parameters() if p.ndim == 4]
+    others = [p for p in network.parameters() if p.ndim != 4]
+    adam = torch.optim.AdamW(others, lr=0.004, weight_decay=0.05)
+    # The rate is a share of the weights' norm, so a longer run wanders as far with smaller steps.
+    rate = min(0.05, 1.1 / steps**0.5)
+    return Optimisation([ConvMuon(filters, lr=rate), adam], _warm_up_then_fall)
+
+
+def thesis_sgd(network: nn.Module, steps: int) -> Optimisation:
+    sgd = torch.optim.SGD(network.parameters(), lr=0.01, momentum=0.9, weight_decay=0.0005)
+    return Optimisation([sgd], lambda step, _: float((1 + 0.0001 * step) ** -0.75))
+
+
+def fine_tuning(network: nn.Module, steps: int) -> Optimisation:
+    """AdamW, far gentler on the pretrained `backbone` than on the new layers."""
+    named = list(network.named_parameters())
+    groups = [
+        {"params": [p for name, p in named if name.startswith("backbone.")], "lr": 3e-5},
+        {"params": [p for name, p in named if not name.startswith("backbone.")], "lr": 2e-3},
+    ]
+    return Optimisation([torch.optim.AdamW(groups, weight_decay=0.05)], _warm_up_then_fall)

@@ -1,0 +1,82 @@
+"""Writing bundles. They are built in a staging folder, and appear only when whole."""
+
+import hashlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from demur.bundle import Bundle
+from demur.errors import OptionError
+from demur.files import write_atomically
+from demur.manifest import FAMILIARITY, MANIFEST, THRESHOLDS, Manifest, Thresholds
+from demur.policy import Policy
+
+
+def refuse_to_overwrite(out: Path) -> None:
+    if (out / MANIFEST).exists():
+        raise OptionError(f"{out} already holds a bundle; choose another folder, or delete it.")
+    if out.exists() and not out.is_dir():
+        raise OptionError(f"{out} is a file, not a folder.")
+
+
+@contextmanager
+def staging(out: Path) -> Iterator[Path]:
+    """Yield an empty folder with the name of `out`, and move its files there on success."""
+    refuse_to_overwrite(out)
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(
+        prefix=".demur-", dir=out if out.exists() else out.parent
+    ) as top:
+        folder = Path(top) / out.name
+        folder.mkdir()
+        yield folder
+        if not out.exists():
+            folder.rename(out)
+            return
+        (out / THRESHOLDS).unlink(missing_ok=True)
+        for file in sorted(folder.iterdir(), key=lambda path: path.name == MANIFEST):
+            file.replace(out / file.name)
+
+
+def write_bundle(folder: Path, files: Mapping[str, bytes], **fields: Any) -> Bundle:
+    """Write the files that serving reads, then the manifest that lists them."""
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    manifest = Manifest(files=hashes, **fields)
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    write_atomically(folder / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+    return Bundle.open(folder)
+
+
+def add_file(bundle: Bundle, name: str, content: bytes) -> Bundle:
+    files = {listed: bundle.read(listed) for listed in bundle.manifest.files} | {name: content}
+    return write_bundle(bundle.folder, files, **bundle.manifest.model_dump(exclude={"files"}))
+
+
+def add_policies(
+    bundle: Bundle, policies: Mapping[str, Policy], default: str | None = None
+) -> Bundle:
+    """Add or replace policies. The first that a bundle gets is its default unless one is named."""
+    # Read again, since fitting takes minutes and another run may have added its own meanwhile.
+    bundle = Bundle.open(bundle.folder)
+    kept = bundle.policies if (bundle.folder / THRESHOLDS).exists() else {}
+    thresholds = Thresholds(
+        model_version=bundle.version,
+        samples=bundle.manifest.samples,
+        familiarity=bundle.manifest.files.get(FAMILIARITY),
+        default=default or (bundle.default_policy if kept else next(iter(policies))),
+        policies={**kept, **policies},
+    )
+    write_atomically(bundle.folder / THRESHOLDS, thresholds.model_dump_json(indent=2) + "\n")
+    return Bundle.open(bundle.folder)
+
+
+def copy_files(bundle: Bundle, folder: Path) -> Bundle:
+    for file in bundle.folder.iterdir():
+        if file.is_file() and not file.name.startswith("."):
+            shutil.copyfile(file, folder / file.name)
+    return Bundle.open(folder)
