@@ -8,6 +8,7 @@ from hypothesis import settings
 
 from demur.api.app import create_app
 from demur.settings import Settings
+from tests.support import postgres
 from tests.support.toy import toy_bundle
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -31,12 +32,13 @@ def store(tmp_path):
 
 
 @pytest.fixture
-def make_client(store):
-    """Start the app on `store`, with any other settings."""
+def make_client(store, tmp_path):
+    """Start the app on `store`, with any other settings. Audits are off, since they are random."""
+    usual = {"model_store": store, "data_dir": tmp_path / "data", "audit_rate": 0}
     with ExitStack() as stack:
 
         def start(**overrides):
-            app = create_app(Settings(**{"model_store": store} | overrides))
+            app = create_app(Settings(**usual | overrides))
             return stack.enter_context(TestClient(app, base_url="http://127.0.0.1"))
 
         yield start
@@ -45,6 +47,22 @@ def make_client(store):
 @pytest.fixture
 def client(make_client):
     return make_client()
+
+
+@pytest.fixture(scope="session")
+def postgres_cluster():
+    if postgres.find_programs() is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL is not installed")
+    with postgres.cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    """An empty database of each kind."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path / 'cases.sqlite3'}"
+    return request.getfixturevalue("postgres_cluster").new_database()
 
 
 @pytest.fixture(scope="module")

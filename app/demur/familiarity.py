@@ -9,6 +9,11 @@ from numpy.typing import NDArray
 from demur.scores import Floats
 
 
+def compress(features: NDArray[np.float32]) -> NDArray[np.float32]:
+    """A signed square root, which brings skewed activations nearer to a Gaussian."""
+    return np.asarray(np.copysign(np.sqrt(np.abs(features)), features))
+
+
 @dataclass(frozen=True)
 class FeatureGroup:
     """One layer's features as a Gaussian, and the usual log distance from it."""
@@ -35,7 +40,7 @@ class Familiarity:
     def unfamiliarity(self, features: NDArray[np.float32]) -> Floats:
         """Score (N, D) features, the groups side by side."""
         ends = np.cumsum([len(group.mean) for group in self.groups])
-        parts = np.split(features, ends[:-1], axis=1)
+        parts = np.split(compress(features), ends[:-1], axis=1)
         excesses = [group.excess(part) for group, part in zip(self.groups, parts, strict=True)]
         return np.asarray(np.max(excesses, axis=0))
 

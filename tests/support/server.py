@@ -29,7 +29,7 @@ def serving(*arguments, **variables):
         log = Path(output.name)
         process = subprocess.Popen(
             [*DEMUR, "serve", "--port", "0", *map(str, arguments)],
-            env=os.environ | variables,
+            env=os.environ | {"DEMUR_DATA_DIR": folder, "DEMUR_AUDIT_RATE": "0"} | variables,
             stdout=output,
             stderr=output,
         )

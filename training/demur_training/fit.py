@@ -23,6 +23,8 @@ from demur_training.progress import progress, say
 
 # Validation samples the noise too: with it off, the thesis's network is near useless.
 VALIDATION_DRAWS = 3
+# Below a run's folder. It is no part of the bundle.
+CHECKPOINT = Path("run", "checkpoint.pt")
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Schedule:
     augmentations: tuple[str, ...]
     seed: int
     optimise: Callable[[nn.Module, int], Optimisation]
+    rate_scale: float = 1
 
     def steps_for(self, examples: Examples) -> int:
         # Whole batches only: a new shape costs a kernel search, and batch norm dislikes small ones.
@@ -96,7 +99,7 @@ def fit(
     optimisation = schedule.optimise(network, schedule.epochs * schedule.steps_for(training))
     for optimiser in optimisation.optimisers:
         for group in optimiser.param_groups:
-            group["first_lr"] = group["lr"]
+            group["first_lr"] = group["lr"] * schedule.rate_scale
     state: dict[str, Any] = {"run": run, "epoch": 0, "best_brier": math.inf}
     if checkpoint.exists():
         state = _resume(checkpoint, run, network, optimisation)

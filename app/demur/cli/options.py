@@ -31,3 +31,6 @@ SkipUnreadableOption = Annotated[
 NoImagesOption = Annotated[
     bool, Option("--no-images", help="Leave the galleries out of the report.")
 ]
+SweepImagesOption = Annotated[
+    int, Option(min=0, help="Images in the report's sweeps of noise and T; 0 leaves them out.")
+]

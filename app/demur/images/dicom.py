@@ -26,6 +26,13 @@ def decode_dicom(data: bytes, limits: ImageLimits) -> Decoded:
         raise ImageError("The DICOM file holds no image.")
     check_one_frame(int(dataset.get("NumberOfFrames") or 1), "DICOM")
     limits.check_pixels(dataset.Columns, dataset.Rows)
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if not pixels.get_decoder(syntax).is_available:
+        raise ImageError(
+            f"There is no installed decoder for this DICOM file's compression, {syntax.name}; "
+            "install pylibjpeg[all] beside Demur.",
+            code="missing_extra",
+        )
     stored = dataset.pixel_array
     stored_range = (0.0, 2.0 ** dataset.get("BitsStored", 8) - 1)
 

@@ -28,6 +28,7 @@ HELD_OUT = {
     Split.CALIBRATION: (0.15, 5_000),
     Split.TEST: (0.15, 10_000),
 }
+TINY_CLASS = 10
 
 
 def find_clusters(fingerprints: NDArray[np.uint64], groups: Sequence[str]) -> NDArray[np.int64]:
@@ -87,7 +88,8 @@ def make_splits(
     pool[pool] = (splits[pool] <= Split.TRAINING) | (shares[splits[pool]] > 0)
     shares /= max(pool.sum(), shares.sum() / 0.4, 1)
     shares[Split.TRAINING] = 1 - shares.sum()
-    _deal(splits, labels, clusters, shuffle_keys(fingerprints, seed), shares)
+    keys = shuffle_keys(fingerprints, seed)
+    _deal(splits, _pool_tiny_classes(splits, labels, clusters, keys), clusters, keys, shares)
 
     for split in SPLITS:
         if not (splits == split).any():
@@ -96,6 +98,25 @@ def make_splits(
                 f"{split.name.lower()} split empty. Add images, or use smaller groups."
             )
     return splits
+
+
+def _pool_tiny_classes(
+    splits: NDArray[np.int8],
+    labels: NDArray[np.int64],
+    clusters: NDArray[np.int64],
+    keys: NDArray[np.uint64],
+) -> NDArray[np.int64]:
+    """Give each tiny class a training image, and return labels in which they are all one class.
+
+    Split one by one they would all round the same way, and leave a split nearly empty.
+    """
+    tiny = np.bincount(labels)[labels] < TINY_CLASS
+    for label in np.unique(labels[tiny]):
+        free = np.flatnonzero((labels == label) & (splits == Split.UNASSIGNED))
+        if len(free) and not (splits[labels == label] == Split.TRAINING).any():
+            cluster = clusters[free[keys[free].argmin()]]
+            splits[(clusters == cluster) & (splits == Split.UNASSIGNED)] = Split.TRAINING
+    return np.where(tiny, labels.max() + 1, labels)
 
 
 def _deal(
@@ -129,3 +150,20 @@ def _deal(
 def _same_class(labels: NDArray[np.int64]) -> float:
     """How many images of a cluster share the class of a typical one of them."""
     return 1.0 if len(labels) == 1 else float(np.bincount(labels)[labels].mean())
+
+
+def one_per_cluster(
+    rows: NDArray[np.int64], clusters: NDArray[np.int64], fingerprints: NDArray[np.uint64]
+) -> NDArray[np.int64]:
+    """One of `rows` at random from each cluster, since only those are independent."""
+    shuffled = rows[np.argsort(shuffle_keys(fingerprints[rows], seed=-1), kind="stable")]
+    return np.sort(shuffled[np.unique(clusters[shuffled], return_index=True)[1]])
+
+
+def guide_flags(
+    rows: NDArray[np.int64], clusters: NDArray[np.int64], fingerprints: NDArray[np.uint64]
+) -> NDArray[np.bool_]:
+    """Mark a random fifth of the clusters among `rows`, to stand in for a validation split."""
+    leaders = one_per_cluster(rows, clusters, fingerprints)
+    shuffled = leaders[np.argsort(shuffle_keys(fingerprints[leaders], seed=-2), kind="stable")]
+    return np.isin(clusters[rows], clusters[shuffled[: -(-len(leaders) // 5)]])

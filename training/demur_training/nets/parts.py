@@ -24,12 +24,15 @@ class Normalise(nn.Module):
         return (pixels - self.mean) / self.std
 
 
-def noise_by_layer(layers: Sequence[str], noise: Noise, first: str) -> dict[str, Noise]:
-    """Give `noise` to the layer called `first` and to every later one."""
+def check_layer(layers: Sequence[str], first: str) -> None:
     if first not in layers[:-1]:
         raise OptionError(
             f"--noise-from '{first}' is not a hidden layer of this network; "
             f"choose from {', '.join(layers[:-1])}."
         )
+
+
+def noise_by_layer(layers: Sequence[str], noise: Noise, first: str) -> dict[str, Noise]:
+    """Give `noise` to the layer called `first` and to every later one."""
     start = layers.index(first)
     return {name: noise if index >= start else NO_NOISE for index, name in enumerate(layers)}

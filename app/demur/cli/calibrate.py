@@ -1,0 +1,134 @@
+"""`demur calibrate`."""
+
+import math
+import re
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from demur.cli.options import (
+    BundleArgument,
+    DataArgument,
+    DeviceOption,
+    ModelStoreOption,
+    SkipUnreadableOption,
+)
+from demur.errors import OptionError
+from demur.manifest import PLAIN_NAME
+from demur.policy import Budget
+from demur.results import Guarantee, Target
+from demur.scores import ALL_SCORES, ScoreName
+from demur.settings import read_settings
+from demur.store import find_bundle, open_classifier, shipped_store
+
+
+def calibrate(
+    bundle: BundleArgument,
+    data: DataArgument,
+    rule: Annotated[Literal["mean", "median", "budget", "risk"], Option(help="How to fit.")],
+    score: Annotated[
+        str, Option(help=f"The score that decides: {', '.join(ALL_SCORES)}, or auto.")
+    ] = "predictive_entropy",
+    max_error: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[CLASS=]RATE",
+            help="risk: the error among accepted images, or among those accepted as CLASS.",
+        ),
+    ] = None,
+    max_missed: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS=RATE", help="risk: the share of CLASS accepted as something else."),
+    ] = None,
+    max_referred: Annotated[
+        str | None, Option(metavar="RATE", help="budget: the share that may be referred.")
+    ] = None,
+    confidence: Annotated[str, Option(metavar="RATE", help="For all targets together.")] = "95%",
+    always_refer: Annotated[
+        list[str] | None, Option(metavar="CLASS", help="Refer whatever is predicted as CLASS.")
+    ] = None,
+    unfamiliar: Annotated[
+        bool | None, Option(help="Refer unfamiliar images. Default: for risk and budget.")
+    ] = None,
+    name: Annotated[str | None, Option(help="The policy's name. Default: such as risk-2.")] = None,
+    default: Annotated[bool, Option("--default", help="Make it the bundle's default.")] = False,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write a copy; required for a shipped bundle.")
+    ] = None,
+    skip_unreadable: SkipUnreadableOption = False,
+    model_store: ModelStoreOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Add a named policy to a bundle. A RATE is a share such as 0.02, or 2%."""
+    from demur_training.calibration import run
+    from demur_training.calibration.rules import Request
+    from demur_training.datasets import load_dataset, open_source
+    from demur_training.writing import copy_files, staging
+
+    targets = [_target("error", text) for text in max_error or ()]
+    targets += [_target("missed", text) for text in max_missed or ()]
+    if (rule == "risk") != bool(targets):
+        raise OptionError("--rule risk goes with --max-error or --max-missed, and they with it.")
+    if (rule == "budget") != bool(max_referred):
+        raise OptionError("--rule budget goes with --max-referred, and that with it.")
+    level = _rate(confidence)
+    if level < 0.5:
+        raise OptionError(f"--confidence {confidence} is below one half; the usual is 95%.")
+    request = Request(
+        rule,
+        _score(score),
+        Guarantee(confidence=level, targets=tuple(targets)) if targets else None,
+        Budget(max_referred=_rate(max_referred), confidence=level) if max_referred else None,
+        tuple(always_refer or ()),
+        unfamiliar,
+    )
+    name = name or request.usual_name
+    if not re.fullmatch(PLAIN_NAME, name):
+        raise OptionError("--name takes up to 64 ASCII letters, digits, '.', '_' and '-'.")
+
+    settings = read_settings(model_store=model_store, device=device)
+    opened = find_bundle(bundle, settings)
+    if out is None and opened.folder.resolve().parent == shipped_store():
+        raise OptionError(f"'{opened.name}' ships with Demur; calibrate a copy, with --out DIR.")
+    with ExitStack() as stack:
+        if out is not None:
+            opened = copy_files(opened, stack.enter_context(staging(out)))
+        classifier = open_classifier(opened, settings, require_noise=False)
+        request.check(classifier.classes, classifier.familiarity is not None)
+        source = open_source(data).with_classes(classifier.classes)
+        run.check_sampling(source, request)
+        dataset = load_dataset(
+            source, opened.manifest.preprocessing, skip_unreadable=skip_unreadable
+        )
+        calibrated = run.calibrate(classifier, dataset, name, request, default)
+    print(run.outcome(name, calibrated.policies[name]))
+    stored = "Replaced" if name in opened.policies else "Stored"
+    print(f"{stored} in {out or opened.folder}; the default policy is {calibrated.default_policy}.")
+
+
+def _score(name: str) -> ScoreName | Literal["auto"]:
+    choices: tuple[ScoreName | Literal["auto"], ...] = (*ALL_SCORES, "auto")
+    for choice in choices:
+        if choice == name:
+            return choice
+    raise OptionError(f"Unknown score '{name}'; choose from {', '.join(choices)}.")
+
+
+def _rate(text: str) -> float:
+    number = text.strip().replace(",", ".")
+    try:
+        rate = round(float(number[:-1]) / 100, 12) if number.endswith("%") else float(number)
+    except ValueError:
+        rate = math.nan
+    if not 1e-6 <= rate < 1:
+        raise OptionError(f"'{text}' is not a rate between 0 and 1, such as 0.02 or 2%.")
+    return rate
+
+
+def _target(kind: Literal["error", "missed"], text: str) -> Target:
+    label, _, rate = text.rpartition("=")
+    if kind == "missed" and not label:
+        raise OptionError(f"--max-missed takes CLASS=RATE, not '{text}'.")
+    return Target(kind=kind, label=label.strip() or None, max=_rate(rate))

@@ -1,0 +1,106 @@
+"""`demur train`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from demur.cli.options import (
+    DataArgument,
+    DeviceOption,
+    NoImagesOption,
+    SkipUnreadableOption,
+    SweepImagesOption,
+)
+from demur.errors import OptionError
+from demur.images.preprocessing import Resize
+from demur.manifest import REPORT
+
+
+def train(
+    data: DataArgument,
+    out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
+    net: Annotated[
+        str | None, Option(help="compact (the default), lenet-all-mc, or hf:NAME.")
+    ] = None,
+    noise: Annotated[
+        str | None,
+        Option(
+            help="bernoulli-dropout (the default), gaussian-dropout, bernoulli-dropconnect, "
+            "gaussian-dropconnect, spike-and-slab, or none."
+        ),
+    ] = None,
+    rate: Annotated[float | None, Option(help="The drop rate.")] = None,
+    noise_from: Annotated[
+        str | None, Option(metavar="LAYER", help="The first noisy layer.")
+    ] = None,
+    freeze: Annotated[
+        bool, Option("--freeze", help="Train only the head of an hf: network, on cached features.")
+    ] = False,
+    earlier_run: Annotated[
+        Path | None,
+        Option("--from", envvar="DEMUR_TRAIN_FROM", metavar="DIR", help="Continue from this run."),
+    ] = None,
+    epochs: Annotated[int | None, Option(min=1)] = None,
+    batch_size: Annotated[int | None, Option(min=2)] = None,
+    augment: Annotated[
+        str | None, Option(help="Any of flip,turn,shift,noise with commas, or none.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=2**32)] = 0,
+    size: Annotated[
+        int | None,
+        Option(min=8, max=1024, help="The input's side. Default: the images', up to 64."),
+    ] = None,
+    colour: Annotated[Literal["rgb", "grey"] | None, Option(help="Default: as the images.")] = None,
+    resize: Annotated[Resize | None, Option(help="For images that are not square.")] = None,
+    intensity_range: Annotated[
+        tuple[float, float] | None,
+        Option(metavar="BLACK WHITE", help="For files of more than 8 bits. Default: measured."),
+    ] = None,
+    classes: Annotated[
+        str | None, Option(help="Names for the numbered classes of .npz or IDX data, with commas.")
+    ] = None,
+    skip_unreadable: SkipUnreadableOption = False,
+    no_images: NoImagesOption = False,
+    sweep_images: SweepImagesOption = 1_000,
+    device: DeviceOption = None,
+) -> None:
+    """Train, export, calibrate and evaluate. After a kill, the same command resumes."""
+    from demur_training.extras import require_extra
+
+    require_extra("train")
+    from demur_training.datasets.source import clean_text
+    from demur_training.evaluation.summary import summary_lines
+    from demur_training.options import TrainOptions
+    from demur_training.train import train as run
+
+    if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
+        raise OptionError("--intensity-range must rise from black to white.")
+    options = TrainOptions(
+        data=data,
+        out=out,
+        net=net,
+        noise=noise,
+        rate=rate,
+        noise_from=noise_from,
+        freeze=freeze,
+        earlier_run=earlier_run,
+        epochs=epochs,
+        batch_size=batch_size,
+        augment=augment,
+        seed=seed,
+        size=size,
+        colour=colour,
+        resize=resize,
+        intensity_range=intensity_range,
+        classes=tuple(filter(None, map(clean_text, classes.split(",")))) if classes else None,
+        skip_unreadable=skip_unreadable,
+        show_images=not no_images,
+        sweep_images=sweep_images,
+        device=device or "auto",
+    )
+    print(*summary_lines(run(options)), sep="\n")
+    print(f"Report: {out / REPORT}")
+    if noise != "none":
+        print(f"Serve it with: demur serve --model-store {shlex.quote(str(out))}")

@@ -1,0 +1,114 @@
+import csv
+import random
+
+import pytest
+from scipy.stats import binomtest
+
+from demur.cli import main
+from demur.review import retention
+from demur.review.ledger import DAY
+from demur.spreadsheet import from_text
+from tests.support.desk import answer, desk_of, ok, send, send_many
+from tests.support.toy import SURE, UNSURE, picture, toy_bundle
+
+
+@pytest.fixture
+def export(database_url, tmp_path, capsys):
+    """Gives the rows and what was printed, or else the error."""
+
+    def run(*options, to="out"):
+        with pytest.raises(SystemExit) as exit:
+            main(
+                [
+                    "cases",
+                    "export",
+                    "--out",
+                    str(tmp_path / to),
+                    "--database",
+                    database_url,
+                    *options,
+                ]
+            )
+        if exit.value.code:
+            return exit.value.code
+        with (tmp_path / to / "labels.csv").open(encoding="utf-8", newline="") as file:
+            return list(csv.DictReader(file)), capsys.readouterr().out
+
+    return run
+
+
+def draw(client, *numbers):
+    desk_of(client).intake.lottery.random = iter(numbers).__next__
+
+
+def test_final_labels_and_originals_are_written_and_text_stays_text(client, export, tmp_path):
+    jpeg, group, reference = picture("grey", "JPEG"), '=1+1,"x"\r\né', "@SUM(A1)"
+    files = {"file": ("../../-evil.exe", jpeg)}
+    reply = client.post("/v1/predict", files=files, params={"group": group, "reference": reference})
+    case = ok(reply)["referral"]["case"]
+    ok(answer(client, case, "red"))
+    ok(answer(client, case, "blue"))
+    ok(answer(client, send(client), "unusable"))
+    send(client)
+    (row,), printed = export()
+    assert (row["path"], row["label"], row["sampling"]) == (
+        f"images/{case}.jpg",
+        "blue",
+        "reviewed",
+    )
+    assert (tmp_path / "out" / row["path"]).read_bytes() == jpeg
+    assert (row["group"], row["reference"]) == (f"'{group}", f"'{reference}")
+    assert from_text(row["group"]) == group
+    assert "unusable: 1" in printed
+    assert "not an empty folder" in export()
+
+
+def test_a_random_sample_has_the_traffic_s_mix_and_not_the_queue_s(make_client, export):
+    shadow, live, chance = make_client(audit_rate=1), make_client(audit_rate=0.4), random.Random(0)
+    desk_of(shadow).intake.lottery.seed(1)
+    desk_of(live).intake.lottery.seed(2)
+    early, late = [picture("blue")] * 40, chance.sample([SURE, UNSURE] * 80, 160)
+    made = send_many(shadow, early) + send_many(live, late)
+    for case, image in zip(made, early + late, strict=True):
+        if case:
+            ok(answer(live, case, {SURE: "red", UNSURE: "green"}.get(image, "blue")))
+    rows, printed = export("--random-sample")
+    assert {row["sampling"] for row in rows} == {"random"}
+    assert "40% chance" in printed
+    for label, sent in (("blue", 40), ("red", 80), ("green", 80)):
+        assert binomtest(sum(row["label"] == label for row in rows), sent, 0.4).pvalue > 0.02
+    assert sum(row["label"] == "green" for row in export(to="all")[0]) == 80
+
+
+def test_a_random_sample_keeps_clear_of_every_gap(make_client, export, skip_ahead):
+    unaudited, client = make_client(audit_rate=0), make_client(audit_rate=0.5)
+    draw(unaudited, 0.1)
+    draw(client, 0.1, 0.1, 0.1, 0.9, 0.1, 0.1, 0.1, 0.1)
+    slow, purged = send_many(client, [UNSURE] * 2)
+    ok(answer(client, purged, "red"))
+    skip_ahead(2 * DAY)
+    retention.sweep(desk_of(client).database, 1)
+    first, unlucky, deleted, second, gap, late = send_many(client, [UNSURE] * 6)
+    for case in (slow, first, deleted, second, late, send(unaudited)):
+        ok(answer(client, case, "red"))
+    ok(client.delete(f"/v1/cases/{deleted}"))
+    rows, printed = export("--random-sample")
+    assert [row["case"] for row in rows] == [first, second]
+    assert all(words in printed for words in (gap, "retention", "1 of its cases were deleted"))
+    assert unlucky not in printed
+    ok(answer(client, gap, "red"))
+    rows, _ = export("--random-sample", to="again")
+    assert [row["case"] for row in rows] == [first, second, gap, late]
+
+
+def test_what_cannot_be_exported_is_explained(store, make_client, export):
+    toy_bundle(store / "other")
+    client = make_client()
+    assert "no case" in export()
+    ok(answer(client, send(client, model="other"), "red"))
+    send(client, model="colours")
+    assert "colours, other" in export()
+    assert "no labelled case" in export("--model", "colours")
+    assert "no labelled case" in export("--model", "other", "--since", "2999-01-01")
+    assert "DEMUR_AUDIT_RATE" in export("--model", "other", "--random-sample")
+    assert len(export("--model", "other")[0]) == 1

@@ -1,0 +1,254 @@
+import io
+import secrets
+from contextlib import closing
+
+import httpx
+import numpy as np
+import pytest
+import tifffile
+from playwright.sync_api import expect
+
+from demur.review import keys
+from demur.review.database import Database
+from demur.settings import Settings
+from tests.support.desk import WEBHOOK_SECRET, answer, claim, eventually, ok, receiving, send
+from tests.support.server import serving
+from tests.support.toy import HIDDEN, SURE, UNSURE, picture, toy_bundle
+
+MARKUP = '<img src=x onerror="document.title=1">'
+MANY = (*(f"species {number}" for number in range(300)), "caterpillar", "Cât", MARKUP)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    store = tmp_path_factory.mktemp("store")
+    toy_bundle(store / "colours")
+    weights = np.random.default_rng(0).normal(0, 0.1, (HIDDEN, len(MANY))).astype(np.float32)
+    toy_bundle(store / "many", classes=MANY, weights=weights)
+    return store
+
+
+@pytest.fixture(scope="module")
+def receiver():
+    with receiving() as receiver:
+        yield receiver
+
+
+@pytest.fixture(scope="module")
+def server(models, receiver):
+    variables = {
+        "DEMUR_DEFAULT_MODEL": "colours",
+        "DEMUR_WEBHOOK_URL": receiver.url,
+        "DEMUR_WEBHOOK_SECRET": WEBHOOK_SECRET,
+        "DEMUR_AUDIT_RATE": "1",
+    }
+    with serving("--model-store", models, **variables) as server:
+        yield server
+
+
+@pytest.fixture
+def api(server):
+    with httpx.Client(base_url=server.url, timeout=30) as client:
+        yield client
+
+
+@pytest.fixture
+def group():
+    return secrets.token_hex(4)
+
+
+@pytest.fixture
+def page(browser, server):
+    """Fails the test on a script's error, a breach of the policy, or a request to another host."""
+    with browser.new_context(base_url=server.url) as context:
+        page, faults = context.new_page(), []
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
+        own = ("http://127.0.0.1:", "data:", "blob:")
+        page.on("request", lambda sent: sent.url.startswith(own) or faults.append(sent.url))
+        yield page
+    assert faults == []
+
+
+def showing(page, case):
+    expect(page.locator("#work:visible")).to_have_attribute("data-case", case)
+    expect(page.locator("#desk")).to_have_attribute("aria-busy", "false")
+    expect(page.locator("#stage img")).to_be_visible()
+
+
+def press(page, *pressed):
+    for key in pressed:
+        page.keyboard.press(key)
+
+
+def tab_to(page, target):
+    for _ in range(40):
+        if target.evaluate("element => element === document.activeElement"):
+            return
+        press(page, "Tab")
+    pytest.fail("The keyboard cannot reach it.")
+
+
+def verdict(api, case):
+    return ok(api.get(f"/v1/cases/{case}"))["verdict"]
+
+
+def test_from_upload_to_webhook_by_keyboard_alone(page, receiver, tmp_path):
+    (tmp_path / "grey.png").write_bytes(UNSURE)
+    page.goto("/")
+    with page.expect_file_chooser() as chooser:
+        tab_to(page, page.locator("input[type=file]"))
+        press(page, "Space")
+    chooser.value.set_files(tmp_path / "grey.png")
+    link = page.get_by_role("link", name="Review this case")
+    case = link.get_attribute("href").split("case=")[1][:32]
+    tab_to(page, link)
+    press(page, "Enter")
+    showing(page, case)
+    press(page, "2", "t")
+    page.keyboard.type("suns 1")
+    press(page, "Enter")
+    sent = eventually(lambda: [m["data"] for m in receiver.messages if m["data"].get("id") == case])
+    given = sent[0]["verdict"]
+    assert (sent[0]["file"], given["label"], given["note"]) == ("grey.png", "green", "suns 1")
+    assert given["opinion_seen"] is True
+
+
+def test_answering_skipping_and_undoing(page, api, group):
+    first, audit, third = (send(api, image, group=group) for image in (UNSURE, SURE, UNSURE))
+    with page.expect_response(f"**/{audit}/preview*"):
+        page.goto(f"/review?group={group}")
+    showing(page, first)
+    expect(page.locator("#left")).to_have_text("3 left")
+    press(page, "Enter", "s")
+    showing(page, audit)
+    assert "%" not in page.locator("#work").inner_text()
+    press(page, "3", "Enter", "Enter")
+    showing(page, third)
+    expect(page.locator("#left")).to_have_text("2 left")
+    press(page, "z")
+    showing(page, audit)
+    assert verdict(api, audit) is None
+    press(page, "1", "Enter")
+    showing(page, third)
+    press(page, "m")
+    expect(page.locator("#opinion")).to_contain_text("%")
+    page.get_by_role("button", name="Unusable").click()
+    press(page, "Enter")
+    page.get_by_role("button", name="Go through the skipped").click()
+    showing(page, first)
+    press(page, "n", "Enter")
+    expect(page.locator("#left")).to_have_text("0 left")
+    given = [verdict(api, case) for case in (first, audit, third)]
+    assert [(each["outcome"], each["label"], each["opinion_seen"]) for each in given] == [
+        *(("none_of_these", None, False), ("label", "red", False), ("unusable", None, True))
+    ]
+
+
+def test_many_classes_are_found_by_typing(page, api, group):
+    cases = [send(api, model="many", group=group) for _ in range(2)]
+    page.goto(f"/review?group={group}")
+    for case, typed, more in zip(cases, ("cat", "ies 29"), ((), ("ArrowDown",)), strict=True):
+        showing(page, case)
+        page.keyboard.type(typed)
+        press(page, *more, "Enter")
+    expect(page.locator("#empty")).to_be_visible()
+    assert [verdict(api, case)["label"] for case in cases] == ["Cât", "species 290"]
+
+
+def test_zooming_fetches_the_whole_of_a_large_tiff(page, api, group):
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, np.full((300, 3000), 2000, np.uint16))
+    case = send(api, buffer.getvalue(), group=group)
+    page.goto(f"/review?group={group}")
+    showing(page, case)
+    image = page.locator("#stage img")
+    fitted = image.bounding_box()
+    expect(image).to_have_js_property("naturalWidth", 2048)
+    press(page, "+", "+", "ArrowRight")
+    expect(image).to_have_js_property("naturalWidth", 3000)
+    assert image.bounding_box()["width"] == pytest.approx(2.25 * fitted["width"])
+    press(page, "f")
+    assert image.bounding_box() == fitted
+
+
+def test_a_failed_save_keeps_the_answer_and_a_lost_case_says_so(page, api, group):
+    first, second, third = (send(api, group=group) for _ in range(3))
+    page.goto(f"/review?group={group}")
+    showing(page, first)
+    page.route("**/verdict*", lambda route: route.abort(), times=1)
+    press(page, "2", "Enter")
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    press(page, "Enter")
+    showing(page, second)
+    assert verdict(api, first)["label"] == "green"
+    ok(api.delete(f"/v1/cases/{second}"))
+    press(page, "1", "Enter")
+    showing(page, third)
+    expect(page.get_by_role("alert")).to_contain_text("was not saved")
+    assert claim(api, group=group) is None
+    page.goto("/monitor")
+    assert eventually(lambda: claim(api, group=group)) == third
+
+
+def test_users_text_stays_text_and_every_page_fits_a_phone(page, api):
+    files, tags = {"file": ("<b>.png", UNSURE)}, {"reference": MARKUP, "group": MARKUP}
+    reply = api.post("/v1/predict", files=files, params=tags | {"model": "many"})
+    case = ok(reply)["referral"]["case"]
+    ok(answer(api, case, MARKUP, MARKUP, note=MARKUP))
+    page.set_viewport_size({"width": 360, "height": 740})
+
+    def check():
+        assert page.locator('img[src="x"]').count() == 0
+        assert MARKUP in page.locator("main").text_content()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    page.goto("/monitor")
+    check()
+    page.goto("/review/cases")
+    page.get_by_role("link", name=MARKUP).last.click()
+    expect(page.get_by_role("region", name="Group")).to_contain_text("1 labelled in review")
+    check()
+    page.get_by_role("link", name=MARKUP).first.click()
+    showing(page, case)
+    expect(page.locator("#history")).to_contain_text(f"“{MARKUP}”")
+    check()
+
+
+def test_the_monitor_sets_the_audits_beside_the_promise(page, api):
+    send(api)
+    for _ in range(4):
+        ok(answer(api, send(api, picture("blue"), policy="mean"), "green"))
+    page.goto("/monitor?model=colours")
+    policy = page.locator(".policy", has_text="mean")
+    expect(policy).to_contain_text("4 of 4; 95% interval 39.8% to 100.0%")
+    expect(policy).to_contain_text("No promise")
+    expect(page.locator(".policy", has_text="risk-2")).to_contain_text("at most 2% of accepted")
+    expect(page.locator(".plot svg")).to_have_count(4)
+
+
+def test_the_api_page_runs_under_its_policy(page):
+    page.goto("/docs")
+    expect(page.get_by_text("Give or correct a verdict")).to_be_visible()
+
+
+def test_a_reviewer_signs_in_with_their_key(page, models, tmp_path):
+    with closing(Database(Settings(data_dir=tmp_path))) as database:
+        database.prepare()
+        with database.writing() as connection:
+            made = {role: keys.create(connection, role, role) for role in ("predict", "review")}
+    with (
+        serving("--model-store", models / "colours", DEMUR_DATA_DIR=str(tmp_path)) as locked,
+        httpx.Client(base_url=locked.url) as api,
+    ):
+        api.headers["authorization"] = f"Bearer {made['predict']}"
+        case = send(api)
+        page.goto(locked.url)
+        page.get_by_label("Your key").fill(made["review"])
+        press(page, "Enter")
+        showing(page, case)
+        press(page, "3", "Enter")
+        assert eventually(lambda: verdict(api, case))["reviewer"] == "review"
+        page.get_by_role("button", name="Sign out").click()
+        page.goto(f"{locked.url}/monitor")
+        expect(page.get_by_role("heading", name="Sign in")).to_be_visible()

@@ -1,0 +1,85 @@
+import csv
+
+import pytest
+
+from demur.bundle import Bundle
+from tests.support.data import demur, write_colours
+
+RISK = ("--rule", "risk", "--max-error", "5%")
+
+
+@pytest.fixture(scope="module")
+def colours(tmp_path_factory):
+    return write_colours(tmp_path_factory.mktemp("colours"), 900)
+
+
+def write_labels(path, colours, **columns):
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["path", "label", *columns])
+        for index, image in enumerate(sorted(colours.glob("*/*.png"))):
+            writer.writerow([image, image.parent.name, *(cell(index) for cell in columns.values())])
+    return path
+
+
+def test_a_policy_is_added_and_a_request_can_pick_it(store, colours, make_client, capsys):
+    options = ("--max-missed", "red=0.05", "--always-refer", "blue", "--score", "auto")
+    assert demur("calibrate", store / "colours", colours, *RISK, *options, "--name", "lab") is None
+    assert "at most 5% of true 'red' images" in capsys.readouterr().out
+    bundle = Bundle.open(store / "colours")
+    assert (list(bundle.policies), bundle.default_policy) == (["risk-2", "mean", "lab"], "risk-2")
+    assert bundle.policies["lab"].evidence.images == 720
+
+    image = min((colours / "blue").iterdir()).read_bytes()
+    referral = make_client().post("/v1/predict?policy=lab", content=image).json()["referral"]
+    assert "class_always_referred" in referral["reasons"]
+    assert [target["kind"] for target in referral["guarantee"]["targets"]] == ["error", "missed"]
+    assert "calibrated on all" in demur(
+        "evaluate", store / "colours", colours, "--out", store / "r"
+    )
+
+
+def test_out_leaves_the_original_alone(store, colours, tmp_path):
+    before = {file: file.read_bytes() for file in (store / "colours").iterdir()}
+    assert (
+        demur(
+            "calibrate", store / "colours", colours, *RISK, "--default", "--out", tmp_path / "copy"
+        )
+        is None
+    )
+    assert Bundle.open(tmp_path / "copy").default_policy == "risk-5"
+    assert {file: file.read_bytes() for file in (store / "colours").iterdir()} == before
+    assert "with --out" in demur("calibrate", "cifar10", colours, *RISK)
+
+
+def test_one_image_a_group_is_counted(store, colours, tmp_path, capsys):
+    labels = write_labels(tmp_path / "l.csv", colours, patient=lambda index: index % 50)
+    assert demur("calibrate", store / "colours", labels, *RISK) is None
+    assert "one image from each group" in capsys.readouterr().err
+    policy = Bundle.open(store / "colours").policies["risk-5"]
+    assert (policy.evidence.images, policy.evidence.unit, policy.certified) == (40, "group", False)
+
+
+def test_reviewed_cases_give_no_guarantee_but_a_random_sample_does(store, colours, tmp_path):
+    reviewed = write_labels(tmp_path / "a.csv", colours, sampling=lambda _: "reviewed")
+    assert "--random-sample" in demur("calibrate", store / "colours", reviewed, *RISK)
+    random = write_labels(tmp_path / "b.csv", colours, sampling=lambda _: "random")
+    assert demur("calibrate", store / "colours", random, *RISK) is None
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (("--rule", "risk"), "goes with --max-error"),
+        (("--rule", "mean", "--max-referred", "0.1"), "goes with --max-referred"),
+        (("--rule", "risk", "--max-error", "2"), "such as 0.02 or 2%"),
+        (("--rule", "risk", "--max-missed", "0.1"), "CLASS=RATE"),
+        (("--rule", "risk", "--max-missed", "pink=0.1"), "no class 'pink'"),
+        ((*RISK, "--score", "luck"), "Unknown score"),
+        ((*RISK, "--name", "a b"), "--name takes"),
+        ((*RISK, "--confidence", "0.05"), "below one half"),
+        ((*RISK, "--unfamiliar"), "cannot tell unfamiliar"),
+    ],
+)
+def test_a_bad_option_is_named(store, colours, options, cause):
+    assert cause in demur("calibrate", store / "colours", colours, *options)

@@ -1,0 +1,107 @@
+"""The promises themselves, where the true risk is known.
+
+At 95% confidence, 1,000 draws should break a promise 50 times at most on average; 73 is the
+99.9th percentile of that.
+"""
+
+import numpy as np
+import pytest
+from mapie.risk_control import BinaryClassificationController
+from scipy import stats
+
+from demur.policy import Budget
+from demur.results import Guarantee, Target
+from demur_training import binomial
+from demur_training.calibration.budget import budget_threshold
+from demur_training.calibration.risk import Candidates, choose_start, make_grid, risk_threshold
+from demur_training.calibration.rules import risk_request
+from tests.support.simulated import simulate
+
+DRAWS, MOST_BROKEN = 1_000, 73
+SCORE = "predictive_entropy"
+TWO_PERCENT = risk_request(0.02).guarantee
+
+
+def candidates(seen):
+    return Candidates(seen, np.ones(len(seen), bool))
+
+
+def draws(guide=1_000, images=3_000, count=DRAWS, **world):
+    for seed in range(count):
+        generator = np.random.default_rng(seed)
+        yield [candidates(simulate(generator, size, **world)) for size in (guide, images)]
+
+
+def thresholds(guarantee, **world):
+    return np.array([risk_threshold(guarantee, *pair, SCORE) or 0 for pair in draws(**world)])
+
+
+@pytest.mark.parametrize("steps", [None, 50], ids=["distinct", "tied"])
+def test_the_error_target_holds_and_is_not_timid(steps):
+    true_risk = 0.06 * thresholds(TWO_PERCENT, slope=0.06, steps=steps) / 2
+    assert (true_risk > 0.02).sum() <= MOST_BROKEN
+    # The loosest threshold that a single test would pass on typical counts, chosen with hindsight.
+    grid = np.linspace(0, 1, 200)
+    best = grid[binomial.upper_bound(3_000 * 0.03 * grid**2, 3_000 * grid) <= 0.02].max()
+    assert np.median(true_risk) > 0.85 * 0.03 * best
+
+
+def test_the_plain_empirical_threshold_fails_the_same_test():
+    broken = 0
+    for _, calibration in draws(slope=0.06):
+        grid = np.sort(calibration.observations.summary.scores[SCORE])
+        errors, accepted = calibration.tally(TWO_PERCENT.targets[0], SCORE, grid)
+        broken += 0.06 * grid[errors <= 0.02 * accepted][-1] / 2 > 0.02
+    assert broken > 4 * MOST_BROKEN
+
+
+def test_the_confidence_holds_for_all_targets_together():
+    # Each of the three is broken from about the same threshold, 0.6, which is the hard case.
+    targets = (
+        Target(kind="error", max=0.036),
+        Target(kind="missed", label="rare", max=0.036),
+        Target(kind="error", label="rare", max=0.113),
+    )
+    found = thresholds(Guarantee(confidence=0.95, targets=targets), rare=0.2, rare_slope=0.2)
+    false_alarms, detected = 0.8 * 0.1 * found / 2, 0.2 * (1 - 0.2 * found / 2)
+    broken = (0.8 * 0.1 + 0.2 * 0.2) * found / 2 > 0.036
+    broken |= 0.2 * found**2 / 2 > 0.036
+    broken |= false_alarms / (false_alarms + detected) > 0.113
+    assert broken.sum() <= MOST_BROKEN
+    assert np.median(found) > 0.35
+
+
+def test_the_budget_holds_and_is_nearly_spent():
+    budget = Budget(max_referred=0.1, confidence=0.95)
+    referred = 1 - np.array([budget_threshold(budget, pair[1], SCORE) for pair in draws(1, 1_000)])
+    assert (referred > 0.1).sum() <= MOST_BROKEN
+    assert np.median(referred) > 0.08
+
+
+@pytest.mark.parametrize("steps", [None, 20], ids=["distinct", "tied"])
+@pytest.mark.filterwarnings("ignore:Fixed sequence testing requires")
+def test_thresholds_agree_with_mapie(steps):
+    """Being right is the positive class, so precision is one less the error among accepted."""
+    for guide, calibration in draws(count=10, images=6_000, slope=0.06, steps=steps):
+        grid = make_grid(guide, SCORE)
+        grid = grid[choose_start(TWO_PERCENT, guide, 6_000, SCORE, grid) :]
+        seen = calibration.observations
+        controller = BinaryClassificationController(
+            lambda scores: np.column_stack([scores, 1 - scores]),
+            risk="precision",
+            target_level=0.98,
+            confidence_level=0.95,
+            list_predict_params=1 - grid[::-1],
+            fwer_method="fixed_sequence",
+        )
+        controller.calibrate(seen.summary.scores[SCORE][:, None], (~seen.wrong).astype(int))
+        expected = 1 - np.min(controller.valid_predict_params)
+        assert risk_threshold(TWO_PERCENT, guide, calibration, SCORE) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("hits", "trials"), [(0, 149), (3, 40), (40, 40), (120, 9_000)])
+def test_bounds_agree_with_scipy(hits, trials):
+    below, above = (stats.binomtest(hits, trials, 0.02, side) for side in ("less", "greater"))
+    assert binomial.p_value(hits, trials, 0.02) == pytest.approx(below.pvalue)
+    assert binomial.upper_bound(hits, trials) == pytest.approx(below.proportion_ci(0.95).high)
+    assert binomial.lower_bound(hits, trials) == pytest.approx(above.proportion_ci(0.95).low)

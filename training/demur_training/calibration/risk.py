@@ -1,0 +1,109 @@
+"""The loosest threshold at which error targets hold, by Learn-then-Test.
+
+Thresholds are tested from strict to loose, and testing stops at the first failure, so the whole
+sequence costs the confidence of one test. A threshold passes only if every target does, which
+needs no correction either. The grid and the start come from other images, the guide.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from demur.policy import Flags
+from demur.results import Guarantee, Target
+from demur.scores import Floats, ScoreName
+from demur_training.binomial import fewest_trials, p_value, upper_bound
+from demur_training.observations import Observations
+
+GRID_POINTS = 400
+SIZES_TRIED = np.geomspace(10, 1e7, 150)
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Observations, and which of them the rest of the rule lets a threshold accept."""
+
+    observations: Observations
+    eligible: Flags
+
+    def count(self, among: Flags, score: ScoreName, grid: Floats) -> Floats:
+        """How many of `among` each threshold accepts."""
+        values = np.sort(self.observations.summary.scores[score][among & self.eligible])
+        return np.searchsorted(values, grid, side="right").astype(np.float64)
+
+    def tally(self, target: Target, score: ScoreName, grid: Floats) -> tuple[Floats, Floats]:
+        """The target's (failures, trials) at each threshold."""
+        seen = self.observations
+        among = np.ones(len(seen), dtype=bool)
+        if target.label is not None:
+            labels = seen.labels if target.kind == "missed" else seen.summary.predicted
+            among = labels == seen.classes.index(target.label)
+        failures = self.count(among & seen.wrong, score, grid)
+        if target.kind == "missed":
+            return failures, np.full(len(grid), float(among.sum()))
+        return failures, self.count(among, score, grid)
+
+
+def make_grid(guide: Candidates, score: ScoreName) -> Floats:
+    values = guide.observations.summary.scores[score]
+    values = values[np.isfinite(values)]
+    if len(values) == 0:
+        return values
+    return np.unique(np.quantile(values, np.linspace(0, 1, GRID_POINTS + 1), method="higher"))
+
+
+def choose_start(
+    guarantee: Guarantee, guide: Candidates, images: int, score: ScoreName, grid: Floats
+) -> int:
+    """Where the guide expects the most room between the bounds and the targets."""
+    scale = images / len(guide.observations)
+    tightness = np.zeros(len(grid))
+    for target in guarantee.targets:
+        failures, trials = guide.tally(target, score, grid)
+        # One imagined failure keeps a lucky run of the guide from pulling the start too far.
+        bound = upper_bound((failures + 1) * scale, (trials + 1) * scale, guarantee.confidence)
+        tightness += np.square(bound / target.max)
+    return int(tightness.argmin())
+
+
+def risk_threshold(
+    guarantee: Guarantee, guide: Candidates, calibration: Candidates, score: ScoreName
+) -> float | None:
+    grid = make_grid(guide, score)
+    if len(grid) == 0:
+        return None
+    grid = grid[choose_start(guarantee, guide, len(calibration.observations), score, grid) :]
+    passed = np.ones(len(grid), dtype=bool)
+    for target in guarantee.targets:
+        chance = p_value(*calibration.tally(target, score, grid), target.max)
+        passed &= chance <= 1 - guarantee.confidence
+    run = int(np.logical_and.accumulate(passed).sum())
+    return float(grid[run - 1]) if run else None
+
+
+def risk_shortfall(
+    guarantee: Guarantee, guide: Candidates, calibration: Candidates, score: ScoreName
+) -> str:
+    """Say why nothing was certified, and about how many images would do."""
+    images = len(calibration.observations)
+    pooled = images + len(guide.observations)
+    grid = make_grid(guide, score)
+    enough = np.ones((len(SIZES_TRIED), len(grid)), dtype=bool)
+    for target in guarantee.targets:
+        tallies = np.add(guide.tally(target, score, grid), calibration.tally(target, score, grid))
+        failures, trials = tallies[:, None] * SIZES_TRIED[:, None] / pooled
+        enough &= p_value(failures, trials, target.max) <= 1 - guarantee.confidence
+        if not enough.any():
+            least = fewest_trials(target.max, guarantee.confidence)
+            cause = (
+                "at no threshold were these images that good, so more of them are unlikely to help"
+                if tallies[1].any()
+                else f"there is no image that counts towards it, and it takes {least:,} or more"
+            )
+            return f"{images:,} images cannot certify that {target.describe()}: {cause}."
+    needed = max(SIZES_TRIED[enough.any(axis=1)][0], 1.5 * images)
+    return (
+        f"{images:,} images cannot certify that "
+        f"{', and '.join(target.describe() for target in guarantee.targets)}; "
+        f"about {float(f'{needed:.2g}'):,.0f} like them would."
+    )

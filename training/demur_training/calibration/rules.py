@@ -1,0 +1,147 @@
+"""From what a user asks for, and observations, to a policy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from demur.errors import OptionError
+from demur.policy import Budget, Evidence, Policy
+from demur.results import Guarantee, Target
+from demur.scores import ALL_SCORES, ScoreName
+from demur_training.calibration.budget import budget_shortfall, budget_threshold
+from demur_training.calibration.risk import Candidates, risk_shortfall, risk_threshold
+from demur_training.observations import Observations
+from demur_training.ranking import Ranking
+
+USUAL_SCORE: ScoreName = "predictive_entropy"
+
+
+@dataclass(frozen=True)
+class Request:
+    rule: Literal["mean", "median", "budget", "risk"]
+    score: ScoreName | Literal["auto"] = USUAL_SCORE
+    guarantee: Guarantee | None = None
+    budget: Budget | None = None
+    always_refer: tuple[str, ...] = ()
+    # None: on for `risk` and `budget`, if the bundle can check.
+    unfamiliar: bool | None = None
+
+    @property
+    def usual_name(self) -> str:
+        if self.budget:
+            return f"budget-{self.budget.max_referred * 100:g}"
+        if self.guarantee is None:
+            return self.rule
+        first, *others = self.guarantee.targets
+        plain = not (others or first.label or self.always_refer)
+        return f"risk-{first.max * 100:g}" if plain else "risk-by-class"
+
+    @property
+    def needs_guide(self) -> bool:
+        return self.rule == "risk" or self.score == "auto"
+
+    def check(self, classes: Sequence[str], can_check_familiarity: bool) -> None:
+        targets = self.guarantee.targets if self.guarantee else ()
+        for label in (*self.always_refer, *(target.label for target in targets)):
+            if label is not None and label not in classes:
+                raise OptionError(f"The model has no class '{label}'; it has {', '.join(classes)}.")
+        for target in targets:
+            if target.kind == "error" and target.label in self.always_refer:
+                raise OptionError(f"'{target.label}' is always referred, so it has no error rate.")
+        if self.unfamiliar and not can_check_familiarity:
+            raise OptionError(
+                "This bundle cannot tell unfamiliar images; export it with training_data."
+            )
+
+
+def risk_request(max_error: float, confidence: float = 0.95) -> Request:
+    targets = (Target(kind="error", max=max_error),)
+    return Request("risk", guarantee=Guarantee(confidence=confidence, targets=targets))
+
+
+def fit_policy(
+    request: Request,
+    guide: Observations,
+    calibration: Observations,
+    unfamiliar_above: float | None = None,
+    unit: Literal["image", "group"] = "image",
+) -> Policy:
+    """Thresholds come from `calibration`, and every other choice from `guide`."""
+    checks = (
+        request.rule in ("risk", "budget") if request.unfamiliar is None else request.unfamiliar
+    )
+    score = best_score(guide) if request.score == "auto" else request.score
+    # With a threshold that nothing exceeds, this refers just what the rest of the rule does.
+    rest = Policy(
+        rule=request.rule,
+        score=score,
+        thresholds={score: float(np.finfo(np.float64).max)},
+        unfamiliar_above=unfamiliar_above if checks else None,
+        always_refer=request.always_refer,
+        guarantee=request.guarantee,
+        budget=request.budget,
+    )
+    guiding, fitting = (Candidates(seen, ~seen.referred_by(rest)) for seen in (guide, calibration))
+    thresholds = {name: _threshold(request, guiding, fitting, name) for name in ALL_SCORES}
+    shortfall = _shortfall(request, guiding, fitting, score) if thresholds[score] is None else None
+    policy = rest.model_copy(update={"thresholds": thresholds, "shortfall": shortfall})
+    return policy.model_copy(update={"evidence": _evidence(policy, calibration, unit)})
+
+
+def best_score(guide: Observations) -> ScoreName:
+    """The lowest AURC, which is steadier than the coverage at any one target."""
+
+    def merit(name: ScoreName) -> tuple[float, bool]:
+        return Ranking(guide.summary.scores[name], guide.wrong).curve().aurc(), name != USUAL_SCORE
+
+    return min(ALL_SCORES, key=merit)
+
+
+def thesis_threshold(rule: str, seen: Observations, score: ScoreName) -> float | None:
+    """The mean or the median score of the misclassified images."""
+    values = seen.summary.scores[score][seen.wrong]
+    values = values[np.isfinite(values)]
+    if len(values) == 0:
+        return None
+    return float(values.mean() if rule == "mean" else np.median(values))
+
+
+def _threshold(
+    request: Request, guide: Candidates, calibration: Candidates, score: ScoreName
+) -> float | None:
+    if request.guarantee:
+        return risk_threshold(request.guarantee, guide, calibration, score)
+    if request.budget:
+        return budget_threshold(request.budget, calibration, score)
+    return thesis_threshold(request.rule, calibration.observations, score)
+
+
+def _shortfall(
+    request: Request, guide: Candidates, calibration: Candidates, score: ScoreName
+) -> str:
+    if request.guarantee:
+        return risk_shortfall(request.guarantee, guide, calibration, score)
+    if request.budget:
+        return budget_shortfall(request.budget, calibration)
+    return (
+        f"None of the {len(calibration.observations):,} images was misclassified, so there is no "
+        f"{request.rule} score of errors."
+    )
+
+
+def _evidence(policy: Policy, seen: Observations, unit: Literal["image", "group"]) -> Evidence:
+    referred, values = seen.referred_by(policy), seen.summary.scores[policy.score]
+    finite = values[np.isfinite(values)]
+    deciles = np.quantile(finite, np.arange(1, 10) / 10, method="higher") if len(finite) else finite
+    edges = np.unique(deciles)
+    counts = np.bincount(np.searchsorted(edges, values), minlength=len(edges) + 1)
+    return Evidence(
+        images=len(seen),
+        referred=int(referred.sum()),
+        wrongly_accepted=int((seen.wrong & ~referred).sum()),
+        unit=unit,
+        score_edges=tuple(edges.tolist()),
+        score_counts=tuple(counts.tolist()),
+    )

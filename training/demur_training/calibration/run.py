@@ -1,0 +1,115 @@
+"""`demur calibrate`: choosing the images that may be used, and storing the policies."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+
+from demur.bundle import Bundle
+from demur.classifier import Classifier
+from demur.errors import DataError
+from demur.policy import Policy
+from demur_training.binomial import upper_bound
+from demur_training.calibration.rules import Request, fit_policy
+from demur_training.datasets import Dataset, Source, Split
+from demur_training.datasets.dataset import Rows
+from demur_training.datasets.history import History
+from demur_training.datasets.splits import guide_flags, one_per_cluster
+from demur_training.observations import observe
+from demur_training.progress import say, warn
+from demur_training.writing import add_policies
+
+
+def check_sampling(source: Source, request: Request) -> None:
+    if not source.biased:
+        return
+    if request.guarantee or request.budget:
+        raise DataError(
+            "These are reviewed cases, picked for being hard, so no promise can rest on them. "
+            "Export them with `demur cases export --random-sample`."
+        )
+    warn("These are reviewed cases, which are harder than images at large.")
+
+
+def choose_rows(dataset: Dataset, history: History, needs_guide: bool) -> tuple[Rows, Rows]:
+    """The (guide, calibration) rows of data that the bundle may have seen in part."""
+    if len(history.used[Split.TRAINING]) == 0:
+        warn("The bundle has no record of its training images. Make sure that none is among these.")
+    trained = history.touches(dataset, Split.TRAINING)
+    validated = history.touches(dataset, Split.VALIDATION) & ~trained
+    if seen := int((trained | validated).sum()):
+        warn(
+            f"Leaving out {seen:,} images that the model was trained or validated on, or that "
+            "share a group with one."
+        )
+    usable = ~(trained | validated)
+    testing = history.touches(dataset, Split.TEST) | (dataset.given_splits == Split.TEST)
+    testing = np.isin(dataset.clusters, dataset.clusters[testing])
+    if kept := int((testing & usable).sum()):
+        say(f"Keeping {kept:,} test images for reporting.")
+    rows = np.flatnonzero(usable & ~testing)
+    if len(np.unique(dataset.clusters[rows])) < 2:
+        raise DataError(
+            f"Of {len(dataset):,} images, fewer than two are left to calibrate on; the others are "
+            "training, validation or test images, or are not independent."
+        )
+    if not needs_guide:
+        return rows[:0], rows
+    # The validation images guide well only if the new ones are those that were split off with them.
+    if validated.any() and history.touches(dataset, Split.CALIBRATION)[rows].mean() > 0.5:
+        return np.flatnonzero(validated), rows
+    guiding = guide_flags(rows, dataset.clusters, dataset.fingerprints)
+    say(f"Setting {int(guiding.sum()):,} images aside to choose which thresholds to test.")
+    return rows[guiding], rows[~guiding]
+
+
+def fit_policies(
+    classifier: Classifier,
+    dataset: Dataset,
+    guide: Rows,
+    rows: Rows,
+    requests: Mapping[str, Request],
+) -> dict[str, Policy]:
+    counted, guide = (
+        one_per_cluster(part, dataset.clusters, dataset.fingerprints) for part in (rows, guide)
+    )
+    unit: Literal["image", "group"] = "group" if len(counted) < len(rows) else "image"
+    if unit == "group":
+        say(
+            f"Counting one image from each group or set of duplicates: {len(counted):,} of "
+            f"{len(rows):,}. Promises are about a random image of a random group."
+        )
+    fitting = observe(classifier, dataset, counted, "Calibrating")
+    guiding = observe(classifier, dataset, guide, "Choosing the grid") if len(guide) else fitting
+    limit = classifier.familiarity.threshold if classifier.familiarity else None
+    return {
+        name: fit_policy(request, guiding, fitting, limit, unit)
+        for name, request in requests.items()
+    }
+
+
+def calibrate(
+    classifier: Classifier, dataset: Dataset, name: str, request: Request, make_default: bool
+) -> Bundle:
+    bundle = classifier.bundle
+    guide, rows = choose_rows(dataset, History.of(bundle), request.needs_guide)
+    policies = fit_policies(classifier, dataset, guide, rows, {name: request})
+    used = dataset.fingerprints[np.concatenate([guide, rows])]
+    History.of(bundle).adding(Split.CALIBRATION, used).write(bundle.folder)
+    return add_policies(bundle, policies, name if make_default else None)
+
+
+def outcome(name: str, policy: Policy) -> str:
+    """A policy and what to expect of it, in a line."""
+    seen = policy.evidence
+    if policy.threshold is None or seen is None:
+        return f"{name}: {policy.describe()}"
+    accepted = seen.images - seen.referred
+    errors = "nothing is accepted"
+    if accepted:
+        bound = float(upper_bound(seen.wrongly_accepted, accepted))
+        errors = f"{seen.wrongly_accepted / accepted:.1%} of the rest wrong (95% bound {bound:.1%})"
+    return (
+        f"{name}: {policy.describe()} Threshold {policy.threshold:.4g} on {policy.score}. "
+        f"Expect {seen.referred / seen.images:.1%} referred, and {errors}."
+    )

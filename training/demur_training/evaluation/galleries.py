@@ -1,0 +1,48 @@
+"""The surest and least sure images, right and wrong, with their draws."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from demur.classifier import Classifier
+from demur.images import data_url
+from demur_training.datasets.dataset import Dataset, Rows
+from demur_training.observations import Observations
+
+IMAGES_A_GALLERY = 6
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    name: str
+    picture: str
+    truth: str
+    score: float
+    # The label and the draws of the two most likely classes.
+    top_two: list[tuple[str, list[float]]]
+
+
+def galleries(
+    classifier: Classifier, dataset: Dataset, rows: Rows, seen: Observations
+) -> dict[str, list[Exhibit]]:
+    scores = seen.summary.scores[classifier.bundle.policy(None)[1].score]
+    rising = np.argsort(scores, kind="stable")[: np.isfinite(scores).sum()]
+
+    def exhibit(index: int) -> Exhibit:
+        pixels = np.asarray(dataset.pixels[rows[index]])
+        draws = next(classifier.sample(pixels[None])).draws[0]
+        top_two = np.argsort(-seen.summary.mean[index], kind="stable")[:2]
+        return Exhibit(
+            dataset.name(int(rows[index])),
+            data_url(pixels),
+            seen.classes[seen.labels[index]],
+            float(scores[index]),
+            [(seen.classes[k], draws[:, k].tolist()) for k in top_two],
+        )
+
+    shown = {}
+    for outcome, flags in (("wrong", seen.wrong), ("right", ~seen.wrong)):
+        sure, unsure = np.array_split(rising[flags[rising]], 2)
+        shown[f"Sure and {outcome}"] = [exhibit(i) for i in sure[:IMAGES_A_GALLERY]]
+        shown[f"Unsure and {outcome}"] = [exhibit(i) for i in unsure[::-1][:IMAGES_A_GALLERY]]
+    return shown

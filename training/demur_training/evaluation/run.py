@@ -1,0 +1,60 @@
+"""`demur evaluate` and `demur compare`."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from demur.bundle import Bundle
+from demur.errors import DataError
+from demur.settings import Settings
+from demur.store import open_classifier
+from demur_training.datasets import Source, load_dataset
+from demur_training.datasets.history import History
+from demur_training.evaluation.measure import Evaluation, choose_test_rows, measure
+from demur_training.evaluation.report import write_report
+
+
+def evaluate(
+    bundles: Sequence[Bundle],
+    source: Source,
+    out: Path,
+    settings: Settings,
+    *,
+    sweep_images: int,
+    show_images: bool,
+    skip_unreadable: bool,
+) -> list[Evaluation]:
+    """Measure every bundle on the same images: those that are test images for all of them."""
+    out.mkdir(parents=True, exist_ok=True)
+    datasets, eligible = [], []
+    for bundle in bundles:
+        labelled = source.with_classes(bundle.manifest.classes)
+        dataset = load_dataset(
+            labelled, bundle.manifest.preprocessing, skip_unreadable=skip_unreadable
+        )
+        datasets.append(dataset)
+        eligible.append(dataset.source_rows[choose_test_rows(dataset, History.of(bundle))])
+    shared = functools.reduce(np.intersect1d, eligible)
+    if len(shared) == 0:
+        raise DataError("These bundles have no test image in common; train them with one --seed.")
+
+    evaluations = []
+    names = [bundle.name for bundle in bundles]
+    for number, (bundle, dataset) in enumerate(zip(bundles, datasets, strict=True), start=1):
+        evaluation = measure(
+            open_classifier(bundle, settings, require_noise=False),
+            dataset,
+            np.searchsorted(dataset.source_rows, shared),
+            device=settings.device,
+            sweep_images=sweep_images,
+            show_images=show_images,
+        )
+        if names.count(bundle.name) > 1:
+            renamed = replace(evaluation.metrics, model=f"{bundle.name} ({number})")
+            evaluation = replace(evaluation, metrics=renamed)
+        evaluations.append(evaluation)
+    write_report(evaluations, out)
+    return evaluations

@@ -1,0 +1,81 @@
+"""How a model fares as noise is added to its images, and as T changes."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from demur.classifier import Classifier
+from demur.images import Pixels
+from demur.policy import Policy
+from demur_training.datasets.dataset import Dataset, Rows
+from demur_training.evaluation.promises import share
+from demur_training.evaluation.reliability import reliability
+from demur_training.observations import Collector, Observations, observe, sample_rows
+from demur_training.ranking import Ranking
+
+# The thesis's levels, for pixels in [0, 1].
+NOISE_VARIANCES = (0.01, 0.02, 0.03, 0.04, 0.05, 0.25, 0.5)
+SAMPLE_COUNTS = (2, 5, 10, 20, 50)
+
+
+@dataclass(frozen=True)
+class SweepPoint:
+    """Referral is by the default policy."""
+
+    level: float
+    accuracy: float
+    top_probability: float
+    ece: float
+    calibration_mse: float
+    aurc: float
+    referred: float
+    error_among_accepted: float | None
+    mean_scores: dict[str, float | None]
+
+
+def add_noise(pixels: Pixels, variance: float, generator: np.random.Generator) -> Pixels:
+    noise = generator.normal(0, 255 * variance**0.5, pixels.shape)
+    return np.asarray(np.rint(pixels + noise).clip(0, 255), dtype=np.uint8)
+
+
+def sweep_point(level: float, seen: Observations, policy: Policy) -> SweepPoint:
+    referred, calibration = seen.referred_by(policy), reliability(seen)
+    return SweepPoint(
+        level=level,
+        accuracy=float((~seen.wrong).mean()),
+        top_probability=float(np.average(calibration.confidence, weights=calibration.images)),
+        ece=calibration.ece,
+        calibration_mse=calibration.calibration_mse,
+        aurc=Ranking(seen.summary.scores[policy.score], seen.wrong).curve().aurc(),
+        referred=float(referred.mean()),
+        error_among_accepted=share((seen.wrong & ~referred).sum(), (~referred).sum()),
+        mean_scores={
+            name: share(np.nansum(values), np.isfinite(values).sum())
+            for name, values in seen.summary.scores.items()
+        },
+    )
+
+
+def noise_sweep(classifier: Classifier, dataset: Dataset, rows: Rows) -> list[SweepPoint]:
+    _, policy = classifier.bundle.policy(None)
+    points = []
+    for variance in NOISE_VARIANCES:
+        noisy = partial(add_noise, variance=variance, generator=np.random.default_rng(0))
+        seen = observe(classifier, dataset, rows, f"Noise of variance {variance}", change=noisy)
+        points.append(sweep_point(variance, seen, policy))
+    return points
+
+
+def samples_sweep(classifier: Classifier, dataset: Dataset, rows: Rows) -> list[SweepPoint]:
+    """The draws for a smaller T are the first of those for a larger, so one pass serves all."""
+    _, policy = classifier.bundle.policy(None)
+    full = classifier.bundle.manifest.samples
+    collectors = {count: Collector() for count in (*SAMPLE_COUNTS, full) if count <= full}
+    for sampled in sample_rows(classifier, dataset.pixels, rows, "Fewer draws"):
+        for count, collector in collectors.items():
+            collector.add(sampled, count)
+    return [
+        sweep_point(count, collector.observations(classifier.classes, dataset.labels[rows]), policy)
+        for count, collector in collectors.items()
+    ]

@@ -1,0 +1,63 @@
+"""Export's check of itself, against the unsplit torch network."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from demur.bundle import Bundle
+from demur.engine import Engine
+from demur.engine.noise_bank import NoiseBank
+from demur.errors import ExportError
+from demur.images import Pixels
+from demur.scores import softmax
+from demur_training.exporting.masks import MaskedNetwork
+
+TOLERANCE = 1e-4
+DRAWS_AT_ONCE = 20
+
+
+def as_planes(pixels: Pixels) -> Tensor:
+    return torch.from_numpy(np.array(pixels)).permute(0, 3, 1, 2).contiguous().float() / 255
+
+
+@torch.no_grad()
+def tiled_logits(
+    masked: MaskedNetwork, image: Tensor, banks: Sequence[NoiseBank], samples: int
+) -> Tensor:
+    """The (T, K) logits of one (C, H, W) image, tiled and sent whole through torch."""
+    step = 1 if any(bank.site.target == "weights" for bank in banks) else DRAWS_AT_ONCE
+    chunks = []
+    for start in range(0, samples, step):
+        stop = min(start + step, samples)
+        masks = [torch.tensor(bank.masks(start, stop)) for bank in banks]
+        masks = [
+            m[0] if b.site.target == "weights" else m for m, b in zip(masks, banks, strict=True)
+        ]
+        chunks.append(masked(image.repeat(stop - start, 1, 1, 1), masks))
+    return torch.cat(chunks)
+
+
+def check_parity(masked: MaskedNetwork, bundle: Bundle, probes: Pixels) -> float:
+    """Return the largest difference in any probability of any draw."""
+    samples = bundle.manifest.samples
+    try:
+        engine = Engine(bundle, "cpu")
+        served = engine.run_head(engine.run_trunk(probes)[0], samples)
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise ExportError(f"ONNX Runtime cannot run the exported network: {error}") from error
+    expected = np.stack(
+        [tiled_logits(masked, image, engine.banks, samples).numpy() for image in as_planes(probes)]
+    )
+    difference = float(np.abs(softmax(served) - softmax(expected)).max())
+    # Logits too, since probabilities near 0 or 1 would hide nearly any fault.
+    relative = float(np.abs(served - expected).max() / max(1, np.abs(expected).max()))
+    if not (difference <= TOLERANCE and relative <= TOLERANCE):
+        raise ExportError(
+            f"The exported network differs from torch by {max(difference, relative):.2g}, more "
+            f"than {TOLERANCE:g}. Does it mix the images of a batch, or keep state between calls?"
+        )
+    if engine.banks and (served == served[:, :1]).all():
+        raise ExportError("The draws are all the same: the network's noise has no effect.")
+    return difference

@@ -1,0 +1,16 @@
+"""Naming the extra that is missing, instead of failing on an import."""
+
+from importlib.util import find_spec
+
+from demur.errors import DemurError
+
+MODULES = {"train": ("torch", "onnx", "onnxscript"), "hf": ("transformers",)}
+
+
+def require_extra(extra: str) -> None:
+    if missing := [name for name in MODULES[extra] if find_spec(name) is None]:
+        raise DemurError(
+            f"This needs {missing[0]}, from Demur's '{extra}' extra: "
+            f'run pip install ".[{extra}]" in its checkout.',
+            code="missing_extra",
+        )

@@ -1,0 +1,76 @@
+"""The networks that `demur train` knows, each with the recipe that suits it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+from demur.errors import OptionError
+from demur_training import optimisers
+from demur_training.nets import compact, lenet, pretrained
+from demur_training.nets.parts import Normalise
+from demur_training.noise import Noise
+
+PRETRAINED_PREFIX = "hf:"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # (normalisation, side, classes, noise, first noisy layer) -> network
+    build: Callable[[Normalise, int, int, Noise, str], nn.Sequential]
+    layers: tuple[str, ...]
+    optimise: Callable[[nn.Module, int], optimisers.Optimisation]
+    rate: float
+    noise_from: str
+    augment: str
+    epochs: int
+    # Small sets get smaller batches, down to the first of these, and more epochs.
+    batch_sizes: tuple[int, int]
+    fewest_steps: int = 0
+    size: int | None = None
+
+
+RECIPES = {
+    "compact": Recipe(
+        compact.compact,
+        compact.LAYERS,
+        optimisers.muon,
+        rate=0.2,
+        noise_from="conv7",
+        augment="flip,shift,noise",
+        epochs=24,
+        batch_sizes=(32, 256),
+        fewest_steps=1000,
+    ),
+    "lenet-all-mc": Recipe(
+        lenet.lenet,
+        lenet.LAYERS,
+        optimisers.thesis_sgd,
+        rate=0.5,
+        noise_from="conv1",
+        augment="shift",
+        epochs=100,
+        batch_sizes=(128, 128),
+    ),
+}
+
+
+def recipe_for(net: str, frozen: bool = False) -> Recipe:
+    if net.startswith(PRETRAINED_PREFIX):
+        name = net.removeprefix(PRETRAINED_PREFIX)
+        return Recipe(
+            lambda _, *shape_and_noise: pretrained.pretrained(name, *shape_and_noise),
+            pretrained.LAYERS,
+            optimisers.fine_tuning,
+            rate=0.3,
+            noise_from="features",
+            augment="none" if frozen else "flip,shift",
+            epochs=30 if frozen else 6,
+            batch_sizes=(32, 128 if frozen else 32),
+            size=224,
+        )
+    if net not in RECIPES:
+        raise OptionError(f"Unknown network '{net}'; choose from {', '.join(RECIPES)}, hf:NAME.")
+    if frozen:
+        raise OptionError("--freeze needs a pretrained backbone: --net hf:NAME.")
+    return RECIPES[net]
