@@ -24,6 +24,7 @@ def models(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     toy_bundle(store / "colours")
     weights = np.random.default_rng(0).normal(0, 0.1, (HIDDEN, len(MANY))).astype(np.float32)
+    weights[:, -1] = 0.2
     toy_bundle(store / "many", classes=MANY, weights=weights)
     return store
 
