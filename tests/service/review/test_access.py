@@ -186,6 +186,9 @@ def test_a_reviewer_is_their_key_and_sees_no_opinion(issued, make_client):
     for case in (given, ok(reviewer.get(f"/v1/cases/{own}")), *listing):
         assert (case["assessment"], case["audit"]) == (None, None)
         assert case["state"] != "disputed"
+    for state, case in (("open", others), ("closed", own)):
+        (found,) = ok(reviewer.get(f"/v1/cases?state={state}"))["items"]
+        assert (found["id"], found["state"]) == (case, state)
     assert problem(reviewer.get("/v1/cases?audit=true")) == (403, "forbidden")
     assert problem(post(reviewer, f"{others}/undo")) == (403, "forbidden")
     assert ok(post(admin, f"{own}/undo"))["state"] == "open"

@@ -1,4 +1,5 @@
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -138,3 +139,28 @@ def test_the_timeline_follows_volume_backlog_and_waiting(client, skip_ahead):
     month, week = stats(client), stats(client, days=7)
     assert (month["step_seconds"], month["images"], week["images"]) == (DAY, 3, 0)
     assert [period["backlog"] for period in month["timeline"][-3:]] == [1, 1, 0]
+
+
+def test_the_headline_follows_the_versions_in_use(make_client, tmp_path):
+    def headline(client):
+        stats(client)
+        return re.search("<h2>(.*?)</h2>", client.get("/monitor").text)[1]
+
+    client = make_client(audit_rate=1)
+    assert "no images" in headline(client)
+    audits = send_many(client, [SURE] * 3)
+    assert "not settled" in headline(client)
+    send_many(client, [UNSURE] * 40)
+    assert "changed since calibration" in headline(client)
+    for case in audits:
+        ok(answer(client, case, "blue"))
+    assert "more errors than were promised" in headline(client)
+
+    lenient = Guarantee(confidence=0.95, targets=(Target(kind="error", max=0.75),))
+    policies = {"risk-2": toy_policy(guarantee=lenient)}
+    recalibrated = toy_bundle(tmp_path / "new" / "colours", policies=policies).folder
+    client = make_client(audit_rate=1, model_store=recalibrated)
+    for case in send_many(client, [SURE] * 3):
+        ok(answer(client, case, "red"))
+    assert "confirm the promise" in headline(client)
+    assert [policy["served"] for policy in stats(client)["policies"]] == [True, False]
