@@ -96,6 +96,8 @@ def _mismatch(manifest: Manifest, thresholds: Thresholds) -> str | None:
     for name, policy in thresholds.policies.items():
         if policy.unfamiliar_above is not None and (not check or check != thresholds.familiarity):
             return f"has a policy '{name}' fitted with another {FAMILIARITY}"
+        if policy.stopping and policy.stopping.after[-1] >= manifest.samples:
+            return f"has a policy '{name}' that stops after more draws than there are"
         if unknown := set(policy.always_refer) - set(manifest.classes):
             return f"has a policy '{name}' that names an unknown class '{min(unknown)}'"
     return None

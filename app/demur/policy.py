@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 from demur.results import Guarantee
 from demur.scores import Floats, ScoreName, Summary
+from demur.stopping import STOPPABLE, Stopping
 
 Rule = Literal["mean", "median", "budget", "risk", "none"]
 Flags = NDArray[np.bool_]
@@ -59,6 +60,7 @@ class Policy(_Stored):
     thresholds: dict[ScoreName, FiniteFloat | None]
     unfamiliar_above: FiniteFloat | None = None
     always_refer: tuple[str, ...] = ()
+    stopping: Stopping | None = None
     # What was asked for. It is promised only if `certified`.
     guarantee: Guarantee | None = None
     budget: Budget | None = None
@@ -69,6 +71,8 @@ class Policy(_Stored):
     def _check_score(self) -> Self:
         if self.score not in self.thresholds:
             raise ValueError(f"there is no threshold for the deciding score {self.score}")
+        if self.stopping and self.score not in STOPPABLE:
+            raise ValueError(f"{self.score} cannot stop early")
         return self
 
     @property
@@ -83,14 +87,25 @@ class Policy(_Stored):
         if not self.certified:
             return f"Refers every image. {self.shortfall or ''}".strip()
         if promise := self.guarantee or self.budget:
-            return promise.describe()
+            early = " It stops drawing once acceptance is clear." if self.stopping else ""
+            return promise.describe() + early
         return f"Refers above the {self.rule} score of misclassified images; promises nothing."
 
     def reasons(
         self, summary: Summary, unfamiliarity: Floats | None, classes: Sequence[str]
     ) -> dict[str, Flags]:
         """For each reason that this policy can give, the images that it holds for."""
-        values = summary.scores[self.score]
+        return self.reasons_from(
+            summary.scores[self.score], summary.predicted, unfamiliarity, classes
+        )
+
+    def reasons_from(
+        self,
+        values: Floats,
+        predicted: NDArray[np.int64],
+        unfamiliarity: Floats | None,
+        classes: Sequence[str],
+    ) -> dict[str, Flags]:
         reasons = {"non_finite": ~np.isfinite(values)}
         if self.threshold is None:
             reasons["uncertified"] = np.ones(len(values), dtype=bool)
@@ -101,16 +116,14 @@ class Policy(_Stored):
             reasons["unfamiliar"] = unfamiliarity > self.unfamiliar_above
         if self.always_refer:
             listed = np.array([name in self.always_refer for name in classes])
-            reasons["class_always_referred"] = listed[summary.predicted]
+            reasons["class_always_referred"] = listed[predicted]
         if self.threshold is not None:
             reasons["uncertain"] = values > self.threshold
         return reasons
 
-    def refers(
-        self, summary: Summary, unfamiliarity: Floats | None, classes: Sequence[str]
-    ) -> Flags:
-        reasons = self.reasons(summary, unfamiliarity, classes)
-        return np.asarray(np.any(list(reasons.values()), axis=0))
+
+def any_reason(reasons: dict[str, Flags]) -> Flags:
+    return np.asarray(np.any(list(reasons.values()), axis=0))
 
 
 UNCALIBRATED_NAME = "uncalibrated"

@@ -7,7 +7,7 @@ from pathlib import Path
 from demur.bundle import Bundle
 from demur.classifier import Classifier
 from demur.engine import Device
-from demur.errors import BundleError, NotFoundError, OptionError
+from demur.errors import BundleError, DeviceError, NotFoundError, OptionError
 from demur.manifest import HEAD, MANIFEST, THRESHOLDS, TRUNK
 from demur.settings import Settings, read_settings
 
@@ -74,15 +74,25 @@ def find_bundle(model: str | os.PathLike[str] | None, settings: Settings) -> Bun
 def open_classifier(
     bundle: Bundle, settings: Settings, *, require_noise: bool = True
 ) -> Classifier:
-    classifier = Classifier(
-        bundle,
-        settings.device,
-        threads=settings.threads,
-        limits=settings.image_limits,
-        max_samples=settings.max_samples,
-    )
-    classifier.warm_up(require_noise=require_noise)
-    return classifier
+    def opened(device: Device) -> Classifier:
+        classifier = Classifier(
+            bundle,
+            device,
+            threads=settings.threads,
+            limits=settings.image_limits,
+            max_samples=settings.max_samples,
+            gpu=settings.gpu,
+        )
+        classifier.warm_up(require_noise=require_noise)
+        return classifier
+
+    try:
+        return opened(settings.device)
+    except DeviceError as error:
+        if settings.device != "auto":
+            raise
+        log.warning("Using the CPU. %s", error)
+        return opened("cpu")
 
 
 def load(

@@ -25,7 +25,7 @@ def metrics(folder):
 
 def test_training_leaves_an_accurate_calibrated_bundle(trained):
     bundle = Bundle.open(trained)
-    assert set(bundle.policies) == {"risk-1", "risk-2", "risk-5", "budget-10", "mean", "median"}
+    assert set(bundle.policies) >= {"risk-1", "risk-2", "risk-5", "budget-10", "mean", "median"}
     assert bundle.manifest.preprocessing.shape == (8, 8, 1)
     assert metrics(trained)["accuracy"] > 0.95
     card = (trained / "MODEL_CARD.md").read_text()

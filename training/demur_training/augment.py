@@ -37,8 +37,11 @@ def _shift(images: Tensor) -> Tensor:
 
 
 def _noise(images: Tensor) -> Tensor:
-    sd = torch.rand(len(images), 1, 1, 1, device=images.device) * LARGEST_NOISE_SD
-    return (images + torch.randn_like(images) * sd * _chosen(images, NOISY_SHARE)).clamp_(0, 1)
+    # Drawing noise costs as much as a convolution, so only the chosen images get any.
+    chosen = _chosen(images, NOISY_SHARE).flatten().nonzero()[:, 0]
+    noise = torch.randn(len(chosen), *images.shape[1:], device=images.device)
+    noise *= torch.rand(len(chosen), 1, 1, 1, device=images.device) * LARGEST_NOISE_SD
+    return images.index_add(0, chosen, noise).clamp_(0, 1)
 
 
 AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {

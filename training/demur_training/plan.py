@@ -143,7 +143,7 @@ def make_plan(options: TrainOptions) -> Plan:
 
     images = int((splits == Split.TRAINING).sum())
     batch_size = options.batch_size or int(np.clip(images // 100, *recipe.batch_sizes))
-    usual_epochs = max(recipe.epochs, min(recipe.fewest_steps * batch_size // images, 100))
+    usual_epochs = recipe.epochs(images, batch_size)
     schedule = Schedule(
         options.epochs or (-(-usual_epochs // 2) if earlier else usual_epochs),
         batch_size,

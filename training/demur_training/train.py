@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import OrderedDict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from torch import nn
 
 from demur.bundle import Bundle
 from demur.classifier import Classifier
+from demur.engine import Device
 from demur.files import write_atomically
 from demur.manifest import MODEL_CARD
 from demur.policy import Budget
-from demur_training.calibration.rules import Request, risk_request
+from demur_training.calibration.rules import Request, risk_request, usual_stopping
 from demur_training.calibration.run import fit_policies, outcome
 from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.datasets import Split
@@ -33,6 +35,7 @@ THESIS_POLICIES = {"mean": Request("mean"), "median": Request("median")}
 PROMISING_POLICIES = {
     "risk-1": risk_request(0.01),
     "risk-2": risk_request(0.02),
+    "risk-2-fast": replace(risk_request(0.02), stopping=usual_stopping(100)),
     "risk-5": risk_request(0.05),
     "budget-10": Request("budget", budget=Budget(max_referred=0.1, confidence=0.95)),
 }
@@ -57,11 +60,15 @@ def train(options: TrainOptions) -> Metrics:
         )
         say(f"Exported; ONNX Runtime matches torch to {difference:.1e}.")
         plan.history.write(folder)
-        bundle = _calibrate(add_familiarity(bundle, dataset.pixels, training, validation), plan)
+        # torch can have CUDA where ONNX Runtime has not, and the answers are the same.
+        serving: Device = "cpu" if options.device == "cpu" else "auto"
+        bundle = add_familiarity(bundle, dataset.pixels, training, validation, serving)
+        bundle = _calibrate(Classifier(bundle, serving), plan)
         evaluation = measure(
-            Classifier(bundle),
+            Classifier(bundle, serving),
             dataset,
             plan.rows(Split.TEST),
+            device=serving,
             sweep_images=options.sweep_images,
             show_images=options.show_images,
         )
@@ -121,10 +128,10 @@ def _cached_features(backbone: nn.Module, plan: Plan, device: torch.device) -> N
     return features
 
 
-def _calibrate(bundle: Bundle, plan: Plan) -> Bundle:
+def _calibrate(classifier: Classifier, plan: Plan) -> Bundle:
     biased = plan.dataset.source.biased
     policies = fit_policies(
-        Classifier(bundle),
+        classifier,
         plan.dataset,
         plan.rows(Split.VALIDATION),
         plan.rows(Split.CALIBRATION),
@@ -135,4 +142,4 @@ def _calibrate(bundle: Bundle, plan: Plan) -> Bundle:
     default = "mean" if biased else "risk-2" if policies["risk-2"].certified else "budget-10"
     if default != "risk-2":
         warn(f"risk-2 is out of reach, so the default policy is {default} (no error bound).")
-    return add_policies(bundle, policies, default)
+    return add_policies(classifier.bundle, policies, default)

@@ -52,6 +52,7 @@ def calibrate(
     unfamiliar: Annotated[
         bool | None, Option(help="Refer unfamiliar images. Default: for risk and budget.")
     ] = None,
+    fast: Annotated[bool, Option("--fast", help="Stop drawing once acceptance is clear.")] = False,
     name: Annotated[str | None, Option(help="The policy's name. Default: such as risk-2.")] = None,
     default: Annotated[bool, Option("--default", help="Make it the bundle's default.")] = False,
     out: Annotated[
@@ -63,7 +64,7 @@ def calibrate(
 ) -> None:
     """Add a named policy to a bundle. A RATE is a share such as 0.02, or 2%."""
     from demur_training.calibration import run
-    from demur_training.calibration.rules import Request
+    from demur_training.calibration.rules import Request, usual_stopping
     from demur_training.datasets import load_dataset, open_source
     from demur_training.writing import copy_files, staging
 
@@ -76,6 +77,8 @@ def calibrate(
     level = _rate(confidence)
     if level < 0.5:
         raise OptionError(f"--confidence {confidence} is below one half; the usual is 95%.")
+    settings = read_settings(model_store=model_store, device=device)
+    opened = find_bundle(bundle, settings)
     request = Request(
         rule,
         _score(score),
@@ -83,13 +86,12 @@ def calibrate(
         Budget(max_referred=_rate(max_referred), confidence=level) if max_referred else None,
         tuple(always_refer or ()),
         unfamiliar,
+        usual_stopping(opened.manifest.samples) if fast else None,
     )
     name = name or request.usual_name
     if not re.fullmatch(PLAIN_NAME, name):
         raise OptionError("--name takes up to 64 ASCII letters, digits, '.', '_' and '-'.")
 
-    settings = read_settings(model_store=model_store, device=device)
-    opened = find_bundle(bundle, settings)
     if out is None and opened.folder.resolve().parent == shipped_store():
         raise OptionError(f"'{opened.name}' ships with Demur; calibrate a copy, with --out DIR.")
     with ExitStack() as stack:

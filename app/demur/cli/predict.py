@@ -3,6 +3,7 @@
 import csv
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -11,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, Option
 
+from demur.bulk import assess_files
 from demur.classifier import Classifier
 from demur.cli.options import DeviceOption, ModelStoreOption
 from demur.errors import DemurError, ImageError
@@ -39,34 +41,32 @@ def predict(
     settings = read_settings(model_store=model_store, device=device)
     classifier = open_classifier(find_bundle(model, settings), settings)
     classifier.check_options(policy, samples)
-    files = [file for path in paths for file in (walk_images(path) if path.is_dir() else [path])]
-    if not files:
+    if next(_files(paths), None) is None:
         raise ImageError(f"There is no image in {', '.join(map(str, paths))}.")
 
-    failures = 0
+    failed: Counter[bool] = Counter()
 
     def rows() -> Iterator[Row]:
-        nonlocal failures
-        # Rows on the same terminal already show progress.
-        quiet = sys.stdout.isatty() or not sys.stderr.isatty()
-        for file in _with_progress(files, quiet):
-            try:
-                yield _shown(file), classifier.predict(file, policy=policy, samples=samples)
-            except DemurError as error:
-                failures += 1
-                yield _shown(file), error
+        for file, outcome in assess_files(classifier, _with_progress(paths), policy, samples):
+            failed[isinstance(outcome, DemurError)] += 1
+            yield _shown(file), outcome
 
     {"table": _print_table, "jsonl": _print_jsonl, "csv": _print_csv}[format](rows(), classifier)
-    if failures:
-        raise ImageError(f"{failures:,} of {len(files):,} files could not be assessed.")
+    if failed[True]:
+        raise ImageError(f"{failed[True]:,} of {failed.total():,} files could not be assessed.")
 
 
-def _with_progress(files: Sequence[Path], quiet: bool) -> Iterator[Path]:
-    if quiet:
-        yield from files
+def _files(paths: Sequence[Path]) -> Iterator[Path]:
+    return (file for path in paths for file in (walk_images(path) if path.is_dir() else [path]))
+
+
+def _with_progress(paths: Sequence[Path]) -> Iterator[Path]:
+    # Rows on the same terminal already show progress.
+    if sys.stdout.isatty() or not sys.stderr.isatty():
+        yield from _files(paths)
         return
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        yield from bar.track(files, description="Assessing")
+        yield from bar.track(_files(paths), sum(1 for _ in _files(paths)), description="Assessing")
 
 
 def _shown(file: Path) -> str:

@@ -1,5 +1,7 @@
-"""T draws for each image, with what precedes the first noise computed once."""
+"""Draws for a batch of images, with what precedes the first noise computed once."""
 
+import math
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -7,17 +9,43 @@ from numpy.typing import NDArray
 
 from demur.bundle import Bundle
 from demur.engine.noise_bank import NoiseBank
-from demur.engine.runtime import Device, Session, open_session
+from demur.engine.residents import Residents, Values
+from demur.engine.rewrites import DRAWS, IMAGES, rewrite_head
+from demur.engine.runtime import CUDA, Device, Graph
 from demur.errors import DemurError
 from demur.images import Pixels
 from demur.manifest import HEAD, TRUNK
 
-Arrays = dict[str, NDArray[Any]]
-
 PIXELS = "pixels"
 FEATURES = "features"
-# The most input that one run of the head takes; more draws than fit are run in chunks.
-CHUNK_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How much one run takes on, and in what form."""
+
+    images: int
+    pixels: int
+    # A row of the head is one draw of one image.
+    rows: int
+    row_bytes: int
+    resident_bytes: int
+    cheaper_forms: bool
+    # Round batches up to a power of four, so that only a few shapes ever need planning.
+    pad_batches: bool
+
+
+# Small runs stay in a CPU's caches, while a GPU needs large ones, and has cuDNN's own fast forms.
+ON_CPU = Tuning(16, 2**17, 400, 2**27, 2**27, cheaper_forms=True, pad_batches=False)
+ON_CUDA = Tuning(64, 2**22, 6_400, 2**30, 2**32, cheaper_forms=False, pad_batches=True)
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The trunk's output for some images. `values` stay on the device."""
+
+    values: Values
+    features: NDArray[np.float32]
 
 
 class Engine:
@@ -29,85 +57,109 @@ class Engine:
         device: Device = "auto",
         threads: int | None = None,
         rate: float | None = None,
+        gpu: int = 0,
+        tuning: Tuning | None = None,
     ) -> None:
-        manifest = bundle.manifest
+        manifest, name = bundle.manifest, TRUNK
+        try:
+            self._trunk = Graph(bundle.read(name), device, threads, gpu)
+            on_cuda, name = self.provider == CUDA, HEAD
+            self.tuning = tuning or (ON_CUDA if on_cuda else ON_CPU)
+            head = rewrite_head(bundle.read(name), manifest.noise, rate, self.tuning.cheaper_forms)
+            self._head = Graph(head.graph, "cuda" if on_cuda else "cpu", threads, gpu)
+        except DemurError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise bundle.damaged(name, error) from error
+        self._preparations = head.preparations
         self._classes = len(manifest.classes)
-        self._trunk = _open(bundle, TRUNK, device, threads)
-        self._head = _open(bundle, HEAD, device, threads)
-        self._trunk_outputs = [output.name for output in self._trunk.get_outputs()]
+        self._image_pixels = manifest.preprocessing.width * manifest.preprocessing.height
         self.banks = [
             NoiseBank(site, index, manifest.seed, rate) for index, site in enumerate(manifest.noise)
         ]
-        self._on_units = [bank for bank in self.banks if bank.site.target == "units"]
-        self._on_weights = [bank for bank in self.banks if bank.site.target == "weights"]
+        self._own_weights = any(site.target == "weights" for site in manifest.noise)
+        self._row_bytes = 4 * sum(bank.size for bank in self.banks if bank.site.target == "units")
+        self._row_bytes += 4 * sum(map(math.prod, self._trunk.output_shapes().values()))
+        self.residents = Residents(self.tuning.resident_bytes)
 
     @property
     def provider(self) -> str:
-        return str(self._head.get_providers()[0])
+        return self._trunk.provider
 
-    def run_trunk(self, pixels: Pixels) -> tuple[Arrays, NDArray[np.float32]]:
-        """From (N, H, W, C) bytes to the head's inputs, and the (N, D) features."""
-        planes = np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), dtype=np.float32) / 255
-        outputs = self._trunk.run(None, {PIXELS: planes})
-        activations = dict(zip(self._trunk_outputs, outputs, strict=True))
-        return activations, activations.pop(FEATURES)
+    @property
+    def batch_size(self) -> int:
+        """The most images that `run_trunk` should be given."""
+        return self._fitting(min(self.tuning.images, self.tuning.pixels // self._image_pixels))
 
-    def run_head(self, activations: Arrays, samples: int) -> NDArray[np.float32]:
-        """The (N, T, K) logits of draws 0 to T - 1."""
-        count = len(next(iter(activations.values())))
-        logits = np.empty((count, samples, self._classes), dtype=np.float32)
-        row_bytes = sum(array[0].nbytes for array in activations.values())
-        row_bytes += sum(4 * bank.size for bank in self._on_units)
-        rows = max(1, CHUNK_BYTES // row_bytes)
-        if not self.banks:
-            logits[:] = self._run(activations)[:, None]
-        elif self._on_weights:
-            self._run_draw_by_draw(activations, logits, rows)
-        else:
-            self._run_image_by_image(activations, logits, rows)
+    @property
+    def warmed_sizes(self) -> list[int]:
+        padded = {self._padded(size) for size in range(1, self.batch_size + 1)}
+        return sorted(padded) if self.tuning.pad_batches else [1]
+
+    def take_less(self) -> bool:
+        """After the device ran out of memory: halve every run, unless that is impossible."""
+        if self._rows == 1 and self.batch_size == 1:
+            return False
+        self.tuning = replace(self.tuning, images=self.batch_size // 2, rows=self._rows // 2)
+        self.residents.halve()
+        return True
+
+    def run_trunk(self, pixels: Pixels) -> Activations:
+        """From (N, H, W, C) bytes."""
+        count = len(pixels)
+        planes = np.zeros((self._padded(count), pixels.shape[3], *pixels.shape[1:3]), np.float32)
+        np.divide(pixels.transpose(0, 3, 1, 2), np.float32(255), out=planes[:count])
+        values = self._trunk.run({PIXELS: planes}, to_host=FEATURES)
+        return Activations(values, values.pop(FEATURES).numpy()[:count].copy())
+
+    def run_head(
+        self,
+        activations: Activations,
+        stop: int,
+        start: int = 0,
+        images: NDArray[np.int64] | None = None,
+    ) -> NDArray[np.float32]:
+        """The (images, stop - start, K) logits of those draws; by default for every image."""
+        images = np.arange(len(activations.features)) if images is None else images
+        logits = np.empty((len(images), stop - start, self._classes), dtype=np.float32)
+        # Where each draw has weights of its own, a run can hold only one.
+        chunks = stop - start if self._own_weights else -(-(stop - start) // self._rows)
+        draws = -(-(stop - start) // chunks)
+        together = self._fitting(self._rows // draws)
+        for first in range(start, stop, draws):
+            last = min(first + draws, stop)
+            inputs: dict[str, Any] = activations.values | self._masks(first, last)
+            inputs[DRAWS] = np.array([last - first])
+            for row in range(0, len(images), together):
+                wanted = images[row : row + together]
+                inputs[IMAGES] = np.resize(wanted, self._padded(len(wanted)))
+                (result,) = self._head.run(inputs, to_host="logits").values()
+                grid = result.numpy().reshape(-1, last - first, self._classes)
+                logits[row : row + together, first - start : last - start] = grid[: len(wanted)]
         return logits
 
-    def _run_image_by_image(
-        self, activations: Arrays, logits: NDArray[np.float32], rows: int
-    ) -> None:
-        """A batch is one image's draws."""
-        count, samples, _ = logits.shape
-        for start in range(0, samples, rows):
-            stop = min(start + rows, samples)
-            masks = {
-                bank.site.input: np.ascontiguousarray(bank.masks(start, stop))
-                for bank in self._on_units
-            }
-            for image in range(count):
-                tiled = {
-                    name: array[image : image + 1].repeat(stop - start, axis=0)
-                    for name, array in activations.items()
-                }
-                logits[image, start:stop] = self._run(tiled | masks)
+    @property
+    def _rows(self) -> int:
+        return max(1, min(self.tuning.rows, self.tuning.row_bytes // self._row_bytes))
 
-    def _run_draw_by_draw(
-        self, activations: Arrays, logits: NDArray[np.float32], rows: int
-    ) -> None:
-        """Each draw has weights of its own, so a batch is one draw of several images."""
-        count, samples, _ = logits.shape
-        for start in range(0, count, rows):
-            stop = min(start + rows, count)
-            inputs = {name: array[start:stop] for name, array in activations.items()}
-            for draw in range(samples):
-                for bank in self._on_weights:
-                    inputs[bank.site.input] = bank.masks(draw, draw + 1)[0]
-                for bank in self._on_units:
-                    inputs[bank.site.input] = bank.masks(draw, draw + 1).repeat(stop - start, 0)
-                logits[start:stop, draw] = self._run(inputs)
+    def _padded(self, count: int) -> int:
+        return 1 << 2 * (((count - 1).bit_length() + 1) // 2) if self.tuning.pad_batches else count
 
-    def _run(self, inputs: Arrays) -> NDArray[np.float32]:
-        return np.asarray(self._head.run(None, inputs)[0])
+    def _fitting(self, most: int) -> int:
+        """The largest batch, of at least one, that padding does not push past `most`."""
+        most = max(1, most)
+        return 1 << 2 * ((most.bit_length() - 1) // 2) if self.tuning.pad_batches else most
 
+    def _masks(self, start: int, stop: int) -> Values:
+        def upload() -> Values:
+            values = {}
+            for bank in self.banks:
+                masks, name = bank.masks(start, stop), bank.site.input
+                if name in self._preparations:
+                    masks = self._preparations[name](masks)
+                values[name] = self._head.upload(
+                    masks[0] if bank.site.target == "weights" else masks
+                )
+            return values
 
-def _open(bundle: Bundle, name: str, device: Device, threads: int | None) -> Session:
-    try:
-        return open_session(bundle.read(name), device, threads)
-    except DemurError:
-        raise
-    except Exception as error:  # ONNX Runtime's errors share no base class.
-        raise bundle.damaged(name, error) from error
+        return self.residents.get((start, stop), upload)

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from demur.images.decoded import Decoded, DeepPixels
-from demur.images.limits import ImageLimits, check_one_frame, missing_extra
+from demur.images.limits import DEEP_SAMPLE_BYTES, ImageLimits, check_one_frame, missing_extra
 
 Opener = Callable[[io.BytesIO], ImageFile.ImageFile]
 
@@ -70,6 +70,7 @@ def decode_png(data: bytes, limits: ImageLimits) -> Decoded:
         # Pillow drops the low byte of 16-bit colour, and misses these depths' transparent grey.
         from imagecodecs import png_decode
 
+        limits.check_pixels(width, height, DEEP_SAMPLE_BYTES * (1 if data[25] == 0 else 4))
         array = png_decode(_without_png_metadata(data))
         content = DeepPixels.from_array(array) if depth == 16 else Image.fromarray(array)
         return replace(decoded, content=content)

@@ -9,7 +9,7 @@ from PIL import Image
 
 from demur.errors import ImageError
 from demur.images.decoded import Decoded, DeepPixels, IntensityRange, to_bytes
-from demur.images.limits import ImageLimits, check_one_frame, missing_extra
+from demur.images.limits import DEEP_SAMPLE_BYTES, ImageLimits, check_one_frame, missing_extra
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -25,7 +25,7 @@ def decode_dicom(data: bytes, limits: ImageLimits) -> Decoded:
     if "Rows" not in dataset or "Columns" not in dataset:
         raise ImageError("The DICOM file holds no image.")
     check_one_frame(int(dataset.get("NumberOfFrames") or 1), "DICOM")
-    limits.check_pixels(dataset.Columns, dataset.Rows)
+    limits.check_pixels(dataset.Columns, dataset.Rows, 2 * DEEP_SAMPLE_BYTES)
     syntax = dataset.file_meta.TransferSyntaxUID
     if not pixels.get_decoder(syntax).is_available:
         raise ImageError(

@@ -32,14 +32,16 @@ def walk_images(folder: Path, _above: frozenset[str] = frozenset()) -> Iterator[
     if real in _above:
         return
     try:
-        entries = sorted(folder.iterdir())
+        # Names take a fraction of the memory of paths, which counts in a folder of millions.
+        names = sorted(os.listdir(folder))  # noqa: PTH208
     except OSError:
         yield folder
         return
-    for entry in entries:
-        if is_clutter(entry.name):
+    for name in names:
+        if is_clutter(name):
             continue
+        entry = folder / name
         if entry.is_dir():
             yield from walk_images(entry, _above | {real})
-        elif may_be_image(PurePath(entry.name)):
+        elif may_be_image(PurePath(name)):
             yield entry

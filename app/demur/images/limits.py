@@ -1,14 +1,21 @@
 """What the reader refuses before it decodes anything."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from demur.errors import ImageError, LimitError
+
+# At the peak of decoding: the image, and the copies that turning and converting it make.
+PLAIN_PIXEL_BYTES = 12
+DEEP_SAMPLE_BYTES = 16
 
 
 @dataclass(frozen=True)
 class ImageLimits:
     megabytes: float = 50
     megapixels: float = 64
+    # Told how much memory decoding will take, before it starts; it may refuse by raising.
+    reserve: Callable[[int], None] | None = None
 
     def check_bytes(self, size: int) -> None:
         if size > self.megabytes * 1e6:
@@ -17,13 +24,15 @@ class ImageLimits:
                 code="image_too_large",
             )
 
-    def check_pixels(self, width: int, height: int) -> None:
+    def check_pixels(self, width: int, height: int, pixel_bytes: int = PLAIN_PIXEL_BYTES) -> None:
         if width * height > self.megapixels * 1e6:
             raise LimitError(
                 f"The image has {width:,} by {height:,} pixels, "
                 f"more than the limit of {self.megapixels:g} megapixels.",
                 code="too_many_pixels",
             )
+        if self.reserve:
+            self.reserve(width * height * pixel_bytes)
 
 
 def check_one_frame(frames: int, kind: str) -> None:

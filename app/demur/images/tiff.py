@@ -9,7 +9,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 from demur.errors import ImageError
 from demur.images.common_formats import from_pillow
 from demur.images.decoded import Decoded, DeepPixels
-from demur.images.limits import ImageLimits, check_one_frame
+from demur.images.limits import DEEP_SAMPLE_BYTES, PLAIN_PIXEL_BYTES, ImageLimits, check_one_frame
 
 # Thumbnails and pyramid levels are not pages, but a file has only so many of them.
 MOST_DIRECTORIES = 32
@@ -25,12 +25,16 @@ def decode_tiff(data: bytes, limits: ImageLimits) -> Decoded:
         # ImageJ can store a whole stack behind one directory.
         stacked = (tiff.imagej_metadata or {}).get("images", 1)
         check_one_frame(max(len(pages), page.imagedepth, stacked), "TIFF")
-        limits.check_pixels(page.imagewidth, page.imagelength)
+        deep = np.max(page.bitspersample) > 8
+        pixel_bytes = (
+            DEEP_SAMPLE_BYTES * min(page.samplesperpixel, 4) if deep else PLAIN_PIXEL_BYTES
+        )
+        limits.check_pixels(page.imagewidth, page.imagelength, pixel_bytes)
         limits.check_pixels(page.tilewidth, page.tilelength)
         if page.samplesperpixel > 4:
             raise ImageError(f"The TIFF file has {page.samplesperpixel} channels; 4 is the most.")
 
-        if np.max(page.bitspersample) <= 8:
+        if not deep:
             image = TiffImageFile(io.BytesIO(data))
             image.seek(directories.index(page))
             return from_pillow(image)

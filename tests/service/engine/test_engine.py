@@ -1,6 +1,7 @@
 import hashlib
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from scipy import stats
 import demur
 from demur.bundle import Bundle
 from demur.classifier import Classifier
-from demur.engine import runtime, sampler
+from demur.engine import runtime
 from demur.engine.noise_bank import NoiseBank
 from demur.manifest import NoiseSite
 from demur.scores import softmax
@@ -61,13 +62,13 @@ def test_the_draws_are_the_network_under_the_banks_masks(store):
     assert np.abs(draws(classifier, PIXELS) - expected).max() < 1e-5
 
 
-def test_the_same_answer_in_any_batch_chunk_or_thread(monkeypatch):
+def test_the_same_answer_in_any_batch_chunk_or_thread():
     classifier = demur.load("cifar10")
     pixels = PIXELS.repeat(4, axis=1).repeat(4, axis=2)[:12]
     together = draws(classifier, pixels)
     with ThreadPoolExecutor(4) as pool:
         alone = np.concatenate(list(pool.map(lambda one: draws(classifier, one[None]), pixels)))
-    monkeypatch.setattr(sampler, "CHUNK_BYTES", 200_000)
+    classifier.engine.tuning = replace(classifier.engine.tuning, images=5, rows=30)
     for other in (alone, draws(classifier, pixels[::-1])[::-1], draws(classifier, pixels, 130)):
         assert np.abs(other[:, :100] - together).max() < 1e-5
 

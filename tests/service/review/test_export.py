@@ -1,13 +1,18 @@
 import csv
 import random
 
+import numpy as np
 import pytest
+from PIL import Image
 from scipy.stats import binomtest
 
 from demur.cli import main
+from demur.images import Preprocessing
 from demur.review import retention
 from demur.review.ledger import DAY
 from demur.spreadsheet import from_text
+from demur_training.datasets import load_dataset, open_source
+from tests.support.data import demur, write_colours
 from tests.support.desk import answer, desk_of, ok, send, send_many
 from tests.support.toy import SURE, UNSURE, picture, toy_bundle
 
@@ -112,3 +117,24 @@ def test_what_cannot_be_exported_is_explained(store, make_client, export):
     assert "no labelled case" in export("--model", "other", "--since", "2999-01-01")
     assert "DEMUR_AUDIT_RATE" in export("--model", "other", "--random-sample")
     assert len(export("--model", "other")[0]) == 1
+
+
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+def test_training_reads_an_export_and_only_a_random_one_calibrates(
+    store, make_client, export, tmp_path
+):
+    client, files = (
+        make_client(audit_rate=1),
+        sorted(write_colours(tmp_path / "in", 150).glob("*/*")),
+    )
+    for index, file in enumerate(files):
+        group = {"group": f"=lot {index // 2}"} if index % 3 else {}
+        ok(answer(client, send(client, file.read_bytes(), **group), file.parent.name))
+    export(to="reviewed")
+    export("--random-sample", to="random")
+    calibrate = ("calibrate", store / "colours", "--rule", "risk", "--max-error", "0.4")
+    assert "random" in demur(*calibrate, tmp_path / "reviewed", "--out", tmp_path / "refused")
+    assert demur(*calibrate, tmp_path / "random", "--out", tmp_path / "fitted") is None
+    read = load_dataset(open_source(tmp_path / "reviewed"), Preprocessing(width=8, height=8))
+    assert [read.source.classes[label] for label in read.labels] == [f.parent.name for f in files]
+    assert (read.pixels == [np.asarray(Image.open(file)) for file in files]).all()

@@ -80,13 +80,17 @@ def test_a_key_used_for_another_request_is_refused(client):
     assert len(listed(client)) == 1
 
 
-def test_pages_hold_every_case_once_while_more_arrive(client):
-    made, seen, cursor = send_many(client, [UNSURE] * 7), [], ""
+@pytest.mark.parametrize("state", [None, "open", "closed"])
+def test_pages_hold_every_case_once_while_more_arrive(client, state):
+    made, seen, cursor = send_many(client, [UNSURE] * 9), [], ""
+    for case in made[::2]:
+        ok(answer(client, case, "red"))
+    wanted = {"limit": 2} | ({"state": state} if state else {})
     while cursor is not None:
-        page = ok(client.get("/v1/cases", params={"limit": 3, "cursor": cursor}))
+        page = ok(client.get("/v1/cases", params=wanted | {"cursor": cursor}))
         seen, cursor = seen + [case["id"] for case in page["items"]], page["next"]
         send(client)
-    assert seen == made[::-1]
+    assert seen[::-1] == {None: made, "open": made[1::2], "closed": made[::2]}[state]
 
 
 def test_a_group_counts_accepted_and_reviewed_images(client, make_client):

@@ -146,6 +146,21 @@ def test_answering_skipping_and_undoing(page, api, group):
     ]
 
 
+def test_a_past_verdict_is_found_and_corrected(page, api, group):
+    audit = send(api, SURE, group=group, reference="tile 1")
+    page.goto(f"/review?group={group}")
+    showing(page, audit)
+    press(page, "2", "Enter")
+    expect(page.locator("#empty")).to_be_visible()
+    page.goto(f"/review/cases?group={group}&state=closed")
+    page.get_by_role("link", name="tile 1").click()
+    showing(page, audit)
+    expect(page.locator("#history")).to_contain_text("green")
+    press(page, "1", "Enter")
+    expect(page.locator("#done")).to_contain_text("saved as red")
+    assert (verdict(api, audit)["action"], verdict(api, audit)["label"]) == ("correction", "red")
+
+
 def test_many_classes_are_found_by_typing(page, api, group):
     cases = [send(api, model="many", group=group) for _ in range(2)]
     page.goto(f"/review?group={group}")

@@ -16,6 +16,7 @@ from demur_training.calibration.budget import budget_threshold
 from demur_training.calibration.risk import Candidates, choose_start, make_grid, risk_threshold
 from demur_training.calibration.rules import risk_request
 from tests.support.simulated import simulate
+from tests.support.toy import toy_policy
 
 DRAWS, MOST_BROKEN = 1_000, 73
 SCORE = "predictive_entropy"
@@ -23,7 +24,7 @@ TWO_PERCENT = risk_request(0.02).guarantee
 
 
 def candidates(seen):
-    return Candidates(seen, np.ones(len(seen), bool))
+    return Candidates(seen, toy_policy(None))
 
 
 def draws(guide=1_000, images=3_000, count=DRAWS, **world):
@@ -82,7 +83,8 @@ def test_the_budget_holds_and_is_nearly_spent():
 @pytest.mark.filterwarnings("ignore:Fixed sequence testing requires")
 def test_thresholds_agree_with_mapie(steps):
     """Being right is the positive class, so precision is one less the error among accepted."""
-    for guide, calibration in draws(count=10, images=6_000, slope=0.06, steps=steps):
+    agreed = 0
+    for guide, calibration in draws(count=10, images=6_000, slope=0.05, steps=steps):
         grid = make_grid(guide, SCORE)
         grid = grid[choose_start(TWO_PERCENT, guide, 6_000, SCORE, grid) :]
         seen = calibration.observations
@@ -95,8 +97,17 @@ def test_thresholds_agree_with_mapie(steps):
             fwer_method="fixed_sequence",
         )
         controller.calibrate(seen.summary.scores[SCORE][:, None], (~seen.wrong).astype(int))
-        expected = 1 - np.min(controller.valid_predict_params)
-        assert risk_threshold(TWO_PERCENT, guide, calibration, SCORE) == pytest.approx(expected)
+        # MAPIE rounds n times the risk up, so float error can add a failure and stop it early.
+        passed = len(controller.valid_predict_params)
+        failures, trials = calibration.tally(TWO_PERCENT.targets[0], SCORE, grid)
+        found = risk_threshold(TWO_PERCENT, guide, calibration, SCORE)
+        if found == pytest.approx(1 - np.min(controller.valid_predict_params)):
+            agreed += 1
+        else:
+            k, n = failures[passed], trials[passed]
+            assert found >= grid[passed]
+            assert binomial.p_value(k, n, 0.02) <= 0.05 < binomial.p_value(k + 1, n, 0.02)
+    assert agreed >= 5
 
 
 @pytest.mark.parametrize(("hits", "trials"), [(0, 149), (3, 40), (40, 40), (120, 9_000)])

@@ -9,39 +9,52 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.policy import Flags
+from demur.policy import Flags, Policy
 from demur.results import Guarantee, Target
 from demur.scores import Floats, ScoreName
 from demur_training.binomial import fewest_trials, p_value, upper_bound
 from demur_training.observations import Observations
 
 GRID_POINTS = 400
+# This many times the fewest images that could certify a target leave room for a few errors.
+AMPLE = 3
 SIZES_TRIED = np.geomspace(10, 1e7, 150)
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """Observations, and which of them the rest of the rule lets a threshold accept."""
+    """Observations under a rule whose threshold is still open.
+
+    A rule that stops early may accept another prediction at each threshold, so every count
+    replays it.
+    """
 
     observations: Observations
-    eligible: Flags
-
-    def count(self, among: Flags, score: ScoreName, grid: Floats) -> Floats:
-        """How many of `among` each threshold accepts."""
-        values = np.sort(self.observations.summary.scores[score][among & self.eligible])
-        return np.searchsorted(values, grid, side="right").astype(np.float64)
+    rule: Policy
 
     def tally(self, target: Target, score: ScoreName, grid: Floats) -> tuple[Floats, Floats]:
         """The target's (failures, trials) at each threshold."""
         seen = self.observations
-        among = np.ones(len(seen), dtype=bool)
+        looks, labels = seen.looks(self.rule, score), seen.labels[:, None]
+        among = np.ones(looks.bars.shape, dtype=bool)
         if target.label is not None:
-            labels = seen.labels if target.kind == "missed" else seen.summary.predicted
-            among = labels == seen.classes.index(target.label)
-        failures = self.count(among & seen.wrong, score, grid)
+            named = labels if target.kind == "missed" else looks.predicted
+            among &= named == seen.classes.index(target.label)
+        failures = accepted(looks.bars, among & (looks.predicted != labels), grid)
         if target.kind == "missed":
-            return failures, np.full(len(grid), float(among.sum()))
-        return failures, self.count(among, score, grid)
+            return failures, np.full(len(grid), float(among[:, 0].sum()))
+        return failures, accepted(looks.bars, among, grid)
+
+
+def accepted(bars: Floats, among: Flags, grid: Floats) -> Floats:
+    """How many images each threshold accepts at a look that is `among` those counted."""
+    # A look decides from its own bar up to the lowest bar of the looks before it.
+    before = np.minimum.accumulate(np.insert(bars[:, :-1], 0, np.inf, axis=1), axis=1)
+    decides = among & (bars < before)
+    began, ended = (
+        np.searchsorted(np.sort(ends[decides]), grid, "right") for ends in (bars, before)
+    )
+    return np.asarray(began - ended, dtype=np.float64)
 
 
 def make_grid(guide: Candidates, score: ScoreName) -> Floats:
@@ -55,7 +68,12 @@ def make_grid(guide: Candidates, score: ScoreName) -> Floats:
 def choose_start(
     guarantee: Guarantee, guide: Candidates, images: int, score: ScoreName, grid: Floats
 ) -> int:
-    """Where the guide expects the most room between the bounds and the targets."""
+    """Where the guide expects the most room under the targets, or sooner if images abound.
+
+    A start that fails certifies nothing. Too strict, it has too few images; too loose, too many
+    errors, which a small and lucky guide can hide.
+    """
+    ample = np.ones(len(grid), dtype=bool)
     scale = images / len(guide.observations)
     tightness = np.zeros(len(grid))
     for target in guarantee.targets:
@@ -63,7 +81,9 @@ def choose_start(
         # One imagined failure keeps a lucky run of the guide from pulling the start too far.
         bound = upper_bound((failures + 1) * scale, (trials + 1) * scale, guarantee.confidence)
         tightness += np.square(bound / target.max)
-    return int(tightness.argmin())
+        if target.kind == "error":
+            ample &= trials * scale >= AMPLE * fewest_trials(target.max, guarantee.confidence)
+    return int(np.append(np.flatnonzero(ample), tightness.argmin()).min())
 
 
 def risk_threshold(

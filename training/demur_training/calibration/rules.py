@@ -1,7 +1,7 @@
 """From what a user asks for, and observations, to a policy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -10,12 +10,16 @@ from demur.errors import OptionError
 from demur.policy import Budget, Evidence, Policy
 from demur.results import Guarantee, Target
 from demur.scores import ALL_SCORES, ScoreName
+from demur.stopping import STOPPABLE, Stopping
 from demur_training.calibration.budget import budget_shortfall, budget_threshold
 from demur_training.calibration.risk import Candidates, risk_shortfall, risk_threshold
 from demur_training.observations import Observations
 from demur_training.ranking import Ranking
 
 USUAL_SCORE: ScoreName = "predictive_entropy"
+# Chosen on the CIFAR-10 validation split: few stops, and no decision changed there.
+STOPS = (6, 16, 48)
+STANDARD_ERRORS = 6
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,12 @@ class Request:
     always_refer: tuple[str, ...] = ()
     # None: on for `risk` and `budget`, if the bundle can check.
     unfamiliar: bool | None = None
+    stopping: Stopping | None = None
 
     @property
     def usual_name(self) -> str:
+        if self.stopping:
+            return f"{replace(self, stopping=None).usual_name}-fast"
         if self.budget:
             return f"budget-{self.budget.max_referred * 100:g}"
         if self.guarantee is None:
@@ -50,10 +57,20 @@ class Request:
         for target in targets:
             if target.kind == "error" and target.label in self.always_refer:
                 raise OptionError(f"'{target.label}' is always referred, so it has no error rate.")
+        if self.stopping and self.score not in (*STOPPABLE, "auto"):
+            raise OptionError(f"--fast needs the score {' or '.join(STOPPABLE)}.")
+        if self.stopping and not (self.guarantee or self.budget):
+            raise OptionError("--fast goes with the rules risk and budget.")
         if self.unfamiliar and not can_check_familiarity:
             raise OptionError(
                 "This bundle cannot tell unfamiliar images; export it with training_data."
             )
+
+
+def usual_stopping(samples: int) -> Stopping:
+    if not (after := tuple(count for count in STOPS if count < samples)):
+        raise OptionError(f"This model makes only {samples} draws, so it cannot stop earlier.")
+    return Stopping(after=after, standard_errors=STANDARD_ERRORS)
 
 
 def risk_request(max_error: float, confidence: float = 0.95) -> Request:
@@ -72,31 +89,32 @@ def fit_policy(
     checks = (
         request.rule in ("risk", "budget") if request.unfamiliar is None else request.unfamiliar
     )
-    score = best_score(guide) if request.score == "auto" else request.score
-    # With a threshold that nothing exceeds, this refers just what the rest of the rule does.
+    choices = STOPPABLE if request.stopping else ALL_SCORES
+    score = best_score(guide, choices) if request.score == "auto" else request.score
     rest = Policy(
         rule=request.rule,
         score=score,
-        thresholds={score: float(np.finfo(np.float64).max)},
+        thresholds={score: None},
         unfamiliar_above=unfamiliar_above if checks else None,
         always_refer=request.always_refer,
+        stopping=request.stopping,
         guarantee=request.guarantee,
         budget=request.budget,
     )
-    guiding, fitting = (Candidates(seen, ~seen.referred_by(rest)) for seen in (guide, calibration))
+    guiding, fitting = (Candidates(seen, rest) for seen in (guide, calibration))
     thresholds = {name: _threshold(request, guiding, fitting, name) for name in ALL_SCORES}
     shortfall = _shortfall(request, guiding, fitting, score) if thresholds[score] is None else None
     policy = rest.model_copy(update={"thresholds": thresholds, "shortfall": shortfall})
     return policy.model_copy(update={"evidence": _evidence(policy, calibration, unit)})
 
 
-def best_score(guide: Observations) -> ScoreName:
+def best_score(guide: Observations, choices: Sequence[ScoreName]) -> ScoreName:
     """The lowest AURC, which is steadier than the coverage at any one target."""
 
     def merit(name: ScoreName) -> tuple[float, bool]:
         return Ranking(guide.summary.scores[name], guide.wrong).curve().aurc(), name != USUAL_SCORE
 
-    return min(ALL_SCORES, key=merit)
+    return min(choices, key=merit)
 
 
 def thesis_threshold(rule: str, seen: Observations, score: ScoreName) -> float | None:
@@ -124,7 +142,7 @@ def _shortfall(
     if request.guarantee:
         return risk_shortfall(request.guarantee, guide, calibration, score)
     if request.budget:
-        return budget_shortfall(request.budget, calibration)
+        return budget_shortfall(request.budget, calibration, score)
     return (
         f"None of the {len(calibration.observations):,} images was misclassified, so there is no "
         f"{request.rule} score of errors."
@@ -132,7 +150,8 @@ def _shortfall(
 
 
 def _evidence(policy: Policy, seen: Observations, unit: Literal["image", "group"]) -> Evidence:
-    referred, values = seen.referred_by(policy), seen.summary.scores[policy.score]
+    served = seen.replay(policy)
+    referred, values = served.referred, served.values
     finite = values[np.isfinite(values)]
     deciles = np.quantile(finite, np.arange(1, 10) / 10, method="higher") if len(finite) else finite
     edges = np.unique(deciles)
@@ -140,7 +159,7 @@ def _evidence(policy: Policy, seen: Observations, unit: Literal["image", "group"
     return Evidence(
         images=len(seen),
         referred=int(referred.sum()),
-        wrongly_accepted=int((seen.wrong & ~referred).sum()),
+        wrongly_accepted=int(((served.predicted != seen.labels) & ~referred).sum()),
         unit=unit,
         score_edges=tuple(edges.tolist()),
         score_counts=tuple(counts.tolist()),

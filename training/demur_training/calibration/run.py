@@ -79,8 +79,10 @@ def fit_policies(
             f"Counting one image from each group or set of duplicates: {len(counted):,} of "
             f"{len(rows):,}. Promises are about a random image of a random group."
         )
-    fitting = observe(classifier, dataset, counted, "Calibrating")
-    guiding = observe(classifier, dataset, guide, "Choosing the grid") if len(guide) else fitting
+    stoppings = {request.stopping for request in requests.values()}
+    fitting = guiding = observe(classifier, dataset, counted, "Calibrating", stoppings=stoppings)
+    if len(guide):
+        guiding = observe(classifier, dataset, guide, "Choosing the grid", stoppings=stoppings)
     limit = classifier.familiarity.threshold if classifier.familiarity else None
     return {
         name: fit_policy(request, guiding, fitting, limit, unit)

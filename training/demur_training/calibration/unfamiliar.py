@@ -40,7 +40,7 @@ def features_of(classifier: Classifier, pixels: Pixels, rows: Rows) -> Features:
     step = classifier.step_size(1)
     starts = progress(range(0, len(rows), step), "Measuring features")
     return np.concatenate(
-        [classifier.engine.run_trunk(pixels[rows[s : s + step]])[1] for s in starts]
+        [classifier.engine.run_trunk(pixels[rows[s : s + step]]).features for s in starts]
     )
 
 

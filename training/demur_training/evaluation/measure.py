@@ -103,7 +103,8 @@ def measure(
     show_images: bool = True,
 ) -> Evaluation:
     bundle, classes = classifier.bundle, classifier.classes
-    seen = observe(classifier, dataset, rows, "Evaluating")
+    stoppings = {policy.stopping for policy in bundle.policies.values()}
+    seen = observe(classifier, dataset, rows, "Evaluating", stoppings=stoppings)
     plain = observe(Classifier(bundle, device, rate=0), dataset, rows, "Noise off", samples=1)
     rankings: dict[str, Ranking] = {
         name: Ranking(seen.summary.scores[name], seen.wrong) for name in ALL_SCORES
@@ -131,7 +132,7 @@ def measure(
         notes=_notes(bundle, dataset, seen, int(independent.sum())),
         default_policy=bundle.default_policy,
         policies={
-            name: policy_outcome(policy, seen, independent)
+            name: policy_outcome(policy, seen, independent, bundle.manifest.samples)
             for name, policy in bundle.policies.items()
         },
         selection=compare_scores(rankings, dataset.clusters[rows]),

@@ -8,7 +8,7 @@ import numpy as np
 from demur.policy import Flags, Policy
 from demur.results import Target
 from demur_training.binomial import lower_bound, upper_bound
-from demur_training.observations import Observations
+from demur_training.observations import Observations, Replay
 
 
 def share(part: float, whole: float) -> float | None:
@@ -45,6 +45,7 @@ class PolicyOutcome:
     accepted: float
     error_among_accepted: float | None
     errors_caught: float | None
+    mean_samples: float
     reasons: dict[str, int]
     promises: list[Promise]
     by_class: dict[str, ClassOutcome]
@@ -64,15 +65,19 @@ def judge(text: str, promised: float, failed: Flags, among: Flags) -> Promise:
     return Promise(text, promised, failures, trials, rate, low, high, status)
 
 
-def policy_outcome(policy: Policy, seen: Observations, independent: Flags) -> PolicyOutcome:
+def policy_outcome(
+    policy: Policy, seen: Observations, independent: Flags, samples: int
+) -> PolicyOutcome:
     """Promises are judged on the `independent` images, as they were made."""
     reasons = policy.reasons(seen.summary, seen.unfamiliarity, seen.classes)
-    referred, wrong = seen.referred_by(policy), seen.wrong
+    served = seen.replay(policy)
+    referred, wrong = served.referred, served.predicted != seen.labels
+    draws_by_look = np.array([*(policy.stopping.after if policy.stopping else ()), samples])
     slipped = wrong & ~referred
     promises = []
     if policy.certified and policy.guarantee:
         for target in policy.guarantee.targets:
-            among = _trials(target, seen, referred) & independent
+            among = _trials(target, seen, served) & independent
             promises.append(judge(target.describe(), target.max, slipped, among))
     if policy.certified and policy.budget:
         most = policy.budget.max_referred
@@ -92,7 +97,12 @@ def policy_outcome(policy: Policy, seen: Observations, independent: Flags) -> Po
         accepted=float((~referred).mean()),
         error_among_accepted=share(slipped.sum(), (~referred).sum()),
         errors_caught=share((wrong & referred).sum(), wrong.sum()),
-        reasons={reason: int(flags.sum()) for reason, flags in reasons.items() if flags.any()},
+        mean_samples=float(draws_by_look[served.look].mean()),
+        reasons={
+            name: int(flags[referred].sum())
+            for name, flags in reasons.items()
+            if flags[referred].any()
+        },
         promises=promises,
         by_class={
             name: ClassOutcome(images, *(share(part, images) for part in parts))
@@ -101,10 +111,10 @@ def policy_outcome(policy: Policy, seen: Observations, independent: Flags) -> Po
     )
 
 
-def _trials(target: Target, seen: Observations, referred: Flags) -> Flags:
+def _trials(target: Target, seen: Observations, served: Replay) -> Flags:
     if target.label is None:
-        return ~referred
+        return ~served.referred
     label = seen.classes.index(target.label)
     if target.kind == "missed":
         return np.asarray(seen.labels == label)
-    return np.asarray(~referred & (seen.summary.predicted == label))
+    return np.asarray(~served.referred & (served.predicted == label))

@@ -92,7 +92,9 @@ def _prediction_rows(evaluation: Evaluation) -> Iterator[dict[str, str]]:
             "file": as_text(file),
             "label": as_text(seen.classes[seen.labels[row]]),
             "prediction": as_text(seen.classes[predicted[row]]),
-            "reasons": " ".join(reason for reason, holds in reasons.items() if holds[row]),
+            "reasons": " ".join(
+                reason for reason, holds in reasons.items() if holds[row] and flags["refer"][row]
+            ),
             # R and pandas both read these as booleans.
             **{name: "TRUE" if values[row] else "FALSE" for name, values in flags.items()},
             **{name: f"{v[row]:.9g}" for name, v in numbers.items() if np.isfinite(v[row])},

@@ -40,7 +40,9 @@ def add_noise(pixels: Pixels, variance: float, generator: np.random.Generator) -
 
 
 def sweep_point(level: float, seen: Observations, policy: Policy) -> SweepPoint:
-    referred, calibration = seen.referred_by(policy), reliability(seen)
+    # Sweeps make all their draws, as a request that sets T does.
+    referred = seen.referred_by(policy.model_copy(update={"stopping": None}))
+    calibration = reliability(seen)
     return SweepPoint(
         level=level,
         accuracy=float((~seen.wrong).mean()),

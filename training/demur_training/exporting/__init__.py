@@ -8,12 +8,12 @@ from torch import nn
 
 from demur.bundle import Bundle
 from demur.images import Pixels, Preprocessing
-from demur.manifest import HEAD, TRUNK
+from demur.manifest import HEAD, REFERENCE, TRUNK
 from demur_training.exporting.masks import MaskedNetwork, find_sites
-from demur_training.exporting.parity import as_planes, check_parity
+from demur_training.exporting.parity import as_planes, check_parity, reference_from_torch
 from demur_training.exporting.splitting import split_graph
 from demur_training.exporting.tracing import trace
-from demur_training.writing import write_bundle
+from demur_training.writing import add_file, write_bundle
 
 
 @torch.no_grad()
@@ -45,4 +45,5 @@ def export_network(
         seed=seed,
         feature_groups=graphs.feature_groups,
     )
-    return bundle, check_parity(masked, bundle, probes)
+    difference = check_parity(masked, bundle, probes)
+    return add_file(bundle, REFERENCE, reference_from_torch(masked, bundle)), difference

@@ -11,6 +11,7 @@ from demur.engine import Engine
 from demur.engine.noise_bank import NoiseBank
 from demur.errors import ExportError
 from demur.images import Pixels
+from demur.reference import DRAWS_KEPT, probe, reference_file, relative_difference
 from demur.scores import softmax
 from demur_training.exporting.masks import MaskedNetwork
 
@@ -44,15 +45,14 @@ def check_parity(masked: MaskedNetwork, bundle: Bundle, probes: Pixels) -> float
     samples = bundle.manifest.samples
     try:
         engine = Engine(bundle, "cpu")
-        served = engine.run_head(engine.run_trunk(probes)[0], samples)
+        served = engine.run_head(engine.run_trunk(probes), samples)
     except Exception as error:  # ONNX Runtime's errors share no base class.
         raise ExportError(f"ONNX Runtime cannot run the exported network: {error}") from error
     expected = np.stack(
         [tiled_logits(masked, image, engine.banks, samples).numpy() for image in as_planes(probes)]
     )
     difference = float(np.abs(softmax(served) - softmax(expected)).max())
-    # Logits too, since probabilities near 0 or 1 would hide nearly any fault.
-    relative = float(np.abs(served - expected).max() / max(1, np.abs(expected).max()))
+    relative = relative_difference(served, expected)
     if not (difference <= TOLERANCE and relative <= TOLERANCE):
         raise ExportError(
             f"The exported network differs from torch by {max(difference, relative):.2g}, more "
@@ -61,3 +61,10 @@ def check_parity(masked: MaskedNetwork, bundle: Bundle, probes: Pixels) -> float
     if engine.banks and (served == served[:, :1]).all():
         raise ExportError("The draws are all the same: the network's noise has no effect.")
     return difference
+
+
+def reference_from_torch(masked: MaskedNetwork, bundle: Bundle) -> bytes:
+    manifest = bundle.manifest
+    banks = [NoiseBank(site, index, manifest.seed) for index, site in enumerate(manifest.noise)]
+    samples = min(DRAWS_KEPT, manifest.samples)
+    return reference_file(tiled_logits(masked, as_planes(probe(bundle))[0], banks, samples).numpy())

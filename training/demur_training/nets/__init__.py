@@ -1,5 +1,6 @@
 """The networks that `demur train` knows, each with the recipe that suits it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -23,11 +24,17 @@ class Recipe:
     rate: float
     noise_from: str
     augment: str
-    epochs: int
-    # Small sets get smaller batches, down to the first of these, and more epochs.
+    # From the training images and the batch size.
+    epochs: Callable[[int, int], int]
+    # Small sets get smaller batches, down to the first of these.
     batch_sizes: tuple[int, int]
-    fewest_steps: int = 0
     size: int | None = None
+
+
+def _compact_epochs(images: int, batch_size: int) -> int:
+    """Steps grow with the root of the data, and come to 24 epochs on CIFAR-10."""
+    steps = max(1_000, 19.3 * math.sqrt(images))
+    return min(max(round(steps * batch_size / images), 10), 100)
 
 
 RECIPES = {
@@ -38,9 +45,8 @@ RECIPES = {
         rate=0.2,
         noise_from="conv7",
         augment="flip,shift,noise",
-        epochs=24,
+        epochs=_compact_epochs,
         batch_sizes=(32, 256),
-        fewest_steps=1000,
     ),
     "lenet-all-mc": Recipe(
         lenet.lenet,
@@ -49,7 +55,7 @@ RECIPES = {
         rate=0.5,
         noise_from="conv1",
         augment="shift",
-        epochs=100,
+        epochs=lambda *_: 100,
         batch_sizes=(128, 128),
     ),
 }
@@ -65,7 +71,7 @@ def recipe_for(net: str, frozen: bool = False) -> Recipe:
             rate=0.3,
             noise_from="features",
             augment="none" if frozen else "flip,shift",
-            epochs=30 if frozen else 6,
+            epochs=lambda *_: 30 if frozen else 6,
             batch_sizes=(32, 128 if frozen else 32),
             size=224,
         )

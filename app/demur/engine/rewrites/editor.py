@@ -1,0 +1,89 @@
+"""A little help with reading and extending an ONNX graph."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import NodeProto, helper, numpy_helper
+
+
+class Editor:
+    """Holds the nodes that are left of a graph, and those added ahead of them."""
+
+    def __init__(self, graph: bytes) -> None:
+        self.model = onnx.load_from_string(graph)
+        self.nodes = list(self.model.graph.node)
+        self.inputs = {info.name: info for info in self.model.graph.input}
+        self.added: list[NodeProto] = []
+        self._weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
+        self._outputs = {info.name for info in self.model.graph.output}
+        self._numbers = itertools.count()
+
+    def shape(self, name: str) -> list[int]:
+        """An input's axes after the batch."""
+        return [axis.dim_value for axis in self.inputs[name].type.tensor_type.shape.dim[1:]]
+
+    def weight(self, name: str) -> NDArray[Any] | None:
+        return numpy_helper.to_array(self._weights[name]) if name in self._weights else None
+
+    def readers(self, name: str) -> list[NodeProto]:
+        return [node for node in self.nodes if name in node.input]
+
+    def only_reader(self, name: str) -> NodeProto | None:
+        readers = self.readers(name)
+        return readers[0] if len(readers) == 1 and name not in self._outputs else None
+
+    def remove(self, *nodes: NodeProto) -> None:
+        self.nodes = [node for node in self.nodes if not any(node is gone for gone in nodes)]
+
+    def redirect(self, name: str, replacement: str) -> None:
+        for node in self.readers(name):
+            node.input[:] = [replacement if read == name else read for read in node.input]
+
+    def constant(self, values: Any, dtype: type = np.int64) -> str:
+        name = f"rewritten_{next(self._numbers)}"
+        self._weights[name] = numpy_helper.from_array(np.asarray(values, dtype=dtype), name)
+        return name
+
+    def add(self, operator: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
+        output = output or f"rewritten_{next(self._numbers)}"
+        self.added.append(helper.make_node(operator, inputs, [output], **attributes))
+        return output
+
+    def split(self, tensor: str, parts: int) -> list[str]:
+        outputs = [f"rewritten_{next(self._numbers)}" for _ in range(parts)]
+        self.added.append(helper.make_node("Split", [tensor], outputs, num_outputs=parts))
+        return outputs
+
+    def reshape(self, tensor: str, *axes: int | str, output: str | None = None) -> str:
+        """An axis is a number, or the name of a tensor that holds one."""
+        if all(isinstance(axis, int) for axis in axes):
+            return self.add("Reshape", tensor, self.constant(axes), output=output)
+        parts = [axis if isinstance(axis, str) else self.constant([axis]) for axis in axes]
+        return self.add("Reshape", tensor, self.add("Concat", *parts, axis=0), output=output)
+
+    def declare(self, name: str, element_type: int, rank: int) -> str:
+        self.inputs[name] = helper.make_tensor_value_info(name, element_type, [None] * rank)
+        return name
+
+    def finish(self) -> bytes:
+        nodes = self.added + self.nodes
+        used = {name for node in nodes for name in node.input}
+        inputs, outputs = list(self.inputs.values()), list(self.model.graph.output)
+        # Inputs and outputs no longer share one batch size, so no axis keeps its name.
+        for info in (*inputs, *outputs):
+            for axis in info.type.tensor_type.shape.dim:
+                axis.ClearField("dim_param")
+        weights = [tensor for name, tensor in self._weights.items() if name in used]
+        model = helper.make_model(
+            helper.make_graph(nodes, self.model.graph.name, inputs, outputs, weights),
+            opset_imports=self.model.opset_import,
+            ir_version=self.model.ir_version,
+        )
+        return bytes(model.SerializeToString())
+
+
+def attributes(node: NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}

@@ -1,0 +1,52 @@
+"""Timing contenders in turns, so that a machine whose speed drifts treats them alike."""
+
+import statistics
+import time
+from dataclasses import dataclass
+
+
+@dataclass
+class Row:
+    measure: str
+    ours: str
+    against: str
+    theirs: str
+    ratio: str
+    target: str = ""
+
+
+def take_turns(contenders, rounds, seconds=0.25):
+    """The seconds that one call of each takes, in each round. Calls get the round's number on."""
+    times = {name: [] for name in contenders}
+    calls = 0
+    for round_number in range(rounds + 1):
+        for name, call in contenders.items():
+            time.sleep(0.05)  # The last contender's threads spin for a while.
+            started, count = time.perf_counter(), 0
+            while count == 0 or time.perf_counter() - started < seconds:
+                call(calls + count)
+                count += 1
+            calls += count
+            if round_number:
+                times[name].append((time.perf_counter() - started) / count)
+    return times
+
+
+def ratio(above, below, form="{:.1f}x"):
+    """The median of the rounds' own ratios, and their range."""
+    ratios = [a / b for a, b in zip(above, below, strict=True)]
+    middle, low, high = (form.format(f(ratios)) for f in (statistics.median, min, max))
+    return f"**{middle}** ({low} to {high})"
+
+
+def milliseconds(times):
+    return f"{1000 * statistics.median(times):.3g} ms"
+
+
+def fastest(times, names):
+    return min(names, key=lambda name: statistics.median(times[name]))
+
+
+def table(rows):
+    lines = ["| Measure | Demur | Against | It takes or gives | Ratio | Target |", "|---" * 6 + "|"]
+    return "\n".join(lines + [f"| {' | '.join(vars(row).values())} |" for row in rows])

@@ -1,0 +1,123 @@
+"""The GPU path's logic on the CPU provider, and the path itself where there is a GPU."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import demur
+from demur.bundle import Bundle
+from demur.classifier import Classifier
+from demur.engine import runtime
+from demur.engine.sampler import ON_CPU, ON_CUDA
+from demur.engine.threads import usable_cores
+from demur.reference import reference_file
+from demur.store import shipped_store
+from demur_training.writing import add_file, copy_files
+from tests.support import data
+
+PIXELS = np.random.default_rng(0).integers(256, size=(70, 8, 8, 3), dtype=np.uint8)
+
+
+def draws(classifier, pixels=PIXELS):
+    return np.concatenate([step.draws for step in classifier.sample(pixels)])
+
+
+@pytest.fixture
+def toy(store):
+    return Bundle.open(store / "colours")
+
+
+def test_padding_leaves_only_the_warmed_shapes_and_masks_are_uploaded_once(toy, monkeypatch):
+    shapes, uploads, run, upload = set(), [], runtime.Graph.run, runtime.Graph.upload
+
+    def watched_run(self, inputs, to_host):
+        on_host = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
+        assert set(on_host) in ({"pixels"}, {"images", "draws"})
+        shapes.add(tuple(value.shape for value in on_host.values()))
+        return run(self, inputs, to_host)
+
+    expected = draws(Classifier(toy, "cpu"))
+    monkeypatch.setattr(runtime.Graph, "run", watched_run)
+    monkeypatch.setattr(runtime.Graph, "upload", lambda *args: uploads.append(1) or upload(*args))
+    classifier = Classifier(toy, "cpu", tuning=ON_CUDA)
+    classifier.warm_up()
+    warmed = set(shapes)
+    for count in (1, 2, 5, 17, 64, 70):
+        assert np.abs(draws(classifier, PIXELS[:count]) - expected[:count]).max() < 1e-5
+    assert (shapes, len(warmed), len(uploads)) == (warmed, 8, 1)
+
+
+@pytest.mark.parametrize("tuning", [ON_CPU, ON_CUDA])
+def test_runs_shrink_when_memory_runs_out(toy, monkeypatch, tuning):
+    expected, run, room = draws(Classifier(toy, "cpu")), runtime.Graph.run, 30
+
+    def cramped(self, inputs, to_host):
+        with runtime._naming_memory_errors():
+            if "images" in inputs and len(inputs["images"]) * inputs["draws"][0] > room:
+                raise RuntimeError("bfc_arena.cc: Failed to allocate memory for requested buffer")
+        return run(self, inputs, to_host)
+
+    monkeypatch.setattr(runtime.Graph, "run", cramped)
+    classifier = Classifier(toy, "cpu", tuning=tuning)
+    assert np.abs(draws(classifier) - expected).max() < 1e-5
+    room = 0
+    with pytest.raises(demur.DeviceError, match="out of memory"):
+        draws(classifier)
+
+
+def test_resident_masks_stay_within_their_budget(toy):
+    classifier = Classifier(toy, "cpu", tuning=replace(ON_CPU, resident_bytes=50_000))
+    for samples in range(2, 100, 3):
+        classifier.assess(PIXELS[:1], samples=samples)
+    assert 0 < classifier.engine.residents.size <= 50_000
+
+
+def test_draws_that_differ_from_the_reference_are_refused(tmp_path, capsys):
+    bundle = copy_files(Bundle.open(shipped_store() / "cifar10"), tmp_path)
+    assert data.demur("doctor", "--model-store", tmp_path) is None
+    assert "matches its reference draws" in capsys.readouterr().out
+    add_file(bundle, "reference.npy", reference_file(np.load(tmp_path / "reference.npy") + 0.01))
+    assert "No device can serve" in data.demur("doctor", "--model-store", tmp_path)
+    assert "reference.npy by" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu.max": "250000 100000"}, 2),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "max 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+        ({"cpu.max": "6400000 100000"}, 8),
+    ],
+)
+def test_threads_follow_quota_and_affinity(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
+    for name, content in (files | {"self": "0::/pod/app\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert usable_cores(tmp_path, tmp_path / "self") == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("policy", ["risk-2", "risk-2-fast"])
+@pytest.mark.parametrize("count", [1, 3, 70])
+def test_cuda_gives_the_cpus_answers(count, policy):
+    on_gpu, on_cpu = (demur.load("cifar10", device=device) for device in ("cuda", "cpu"))
+    assert on_gpu.engine.provider == runtime.CUDA
+    pixels = PIXELS.repeat(4, axis=1).repeat(4, axis=2)[:count]
+    assert on_gpu.engine.run_trunk(pixels[:1]).values["trunk_0"].device_name() == "cuda"
+    for found, expected in zip(*(m.assess(pixels, policy) for m in (on_gpu, on_cpu)), strict=True):
+        assert found.probabilities == pytest.approx(expected.probabilities, abs=1e-5)
+
+
+@pytest.mark.gpu
+def test_training_on_cuda(tmp_path):
+    digits = data.write_digits(tmp_path / "digits")
+    options = ("--device", "cuda", "--epochs", 3, "--augment", "shift,noise")
+    assert data.demur("train", digits, "--out", tmp_path / "out", *options) is None
+    assert json.loads((tmp_path / "out" / "metrics.json").read_text())["accuracy"] > 0.85
