@@ -1,10 +1,18 @@
 """Every setting of the service, each also read from a `DEMUR_*` variable."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import (
+    Field,
+    HttpUrl,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from demur.engine import Device
 from demur.errors import OptionError
@@ -19,6 +27,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65_535)
     device: Device = "auto"
+    gpu: int = Field(0, ge=0)
     threads: PositiveInt | None = None
 
     max_image_mb: PositiveFloat = 50
@@ -26,6 +35,24 @@ class Settings(BaseSettings):
     max_batch_images: PositiveInt = 256
     max_request_mb: PositiveFloat = 200
     max_samples: int = Field(1_000, ge=2)
+
+    storage: Literal["on", "off"] = "on"
+    data_dir: Path | None = None
+    database: SecretStr | None = None
+    audit_rate: float = Field(0.02, ge=0, le=1)
+    lease_seconds: float = Field(300, gt=0, le=86_400)
+    retention_days: float | None = Field(None, gt=0, le=100_000)
+    webhook_url: HttpUrl | None = None
+    webhook_secret: SecretStr | None = None
+
+    keys: Literal["auto", "off"] = "auto"
+    admin_key_file: Path | None = None
+    allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()
+
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _split(cls, hosts: object) -> object:
+        return hosts.lower().replace(",", " ").split() if isinstance(hosts, str) else hosts
 
     @property
     def image_limits(self) -> ImageLimits:

@@ -8,34 +8,54 @@ from fastapi import FastAPI
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 
-from demur.api import models, predictions, probes, upload_page
+from demur.api import (
+    cases,
+    desk_pages,
+    docs_page,
+    models,
+    predictions,
+    probes,
+    reviewing,
+    sign_in,
+    stats,
+    upload_page,
+)
+from demur.api.guard import Guard
 from demur.api.problems import handle_errors
 from demur.api.service import Service
+from demur.review.desk import Desk
 from demur.settings import Settings
 from demur.store import ModelStore
 from demur.web import STATIC
 
+RESOURCES = (predictions, reviewing, cases, stats, models, probes)
+PAGES = (upload_page, desk_pages, sign_in, docs_page)
 
-def create_app(settings: Settings, store: ModelStore | None = None) -> FastAPI:
-    """With no `store` given, the models are loaded and warmed up when the app starts."""
+
+def create_app(
+    settings: Settings, store: ModelStore | None = None, desk: Desk | None = None
+) -> FastAPI:
+    """What is not given is loaded or opened when the app starts."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        await app.state.service.start()
-        yield
+        async with app.state.service.running():
+            yield
 
     app: FastAPI = FastAPIOffline(
         title="Demur",
         summary="Classifies an image, says how unsure it is, and refers doubtful cases.",
         version=version("demur"),
         lifespan=lifespan,
+        docs_url=None,
         redoc_url=None,
-        # Swagger UI would otherwise send the schema's address to an outside validator.
-        swagger_ui_parameters={"validatorUrl": None},
+        static_url=docs_page.ASSETS,
     )
-    app.state.service = Service(settings, store)
+    app.state.service = Service(settings, store, desk)
     handle_errors(app)
-    for routes in (predictions, models, probes, upload_page):
+    app.add_middleware(Guard)
+    for routes in (*RESOURCES, *PAGES):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=STATIC), name="static")
+    docs_page.declare_keys(app)
     return app

@@ -15,7 +15,9 @@ from demur.images import Preprocessing
 from demur.manifest import REPORT
 from demur.results import Guarantee
 
-router = APIRouter(prefix="/v1/models", tags=["Models"], responses=problem_responses(404, 422, 503))
+router = APIRouter(
+    prefix="/v1/models", tags=["Models"], responses=problem_responses(401, 404, 422, 503)
+)
 
 # A report comes with a bundle, from anyone, so it runs apart from the service's own origin.
 REPORT_POLICY = (

@@ -1,18 +1,25 @@
 """`/v1/predict`: one image, or many."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Depends, Query, Request
+from fastapi import APIRouter, Depends, Header, Query, Request
 from pydantic import BaseModel, Field
 
+from demur.api.callers import caller_of, needs
 from demur.api.problems import Problem, problem_responses
-from demur.api.service import Question, ServiceDependency
+from demur.api.service import Filing, Question, ServiceDependency
 from demur.api.uploads import many_images, one_image, require_images
-from demur.errors import DemurError
+from demur.errors import DemurError, OptionError
 from demur.results import Assessment
+from demur.review.text import Tag, checked_tag
 
 router = APIRouter(
-    prefix="/v1", tags=["Predictions"], responses=problem_responses(400, 404, 413, 415, 422, 503)
+    prefix="/v1",
+    tags=["Predictions"],
+    dependencies=[needs("predict")],
+    responses=problem_responses(400, 401, 403, 404, 413, 415, 422, 503),
 )
 
 FILE = {"type": "string", "format": "binary"}
@@ -45,9 +52,39 @@ async def _question(
 QuestionDependency = Annotated[Question, Depends(_question)]
 
 
-def _request_body(file: dict[str, Any], **other_content: Any) -> dict[str, Any]:
+async def _filing(
+    request: Request,
+    reference: Annotated[Tag | None, Query(description="Your own name for the image.")] = None,
+    group: Annotated[Tag | None, Query(description="What it is part of: a slide, a lot.")] = None,
+    queue: Annotated[bool, Query(description="False: store and count nothing.")] = True,
+    idempotency_key: Annotated[
+        str | None,
+        Header(max_length=255, description="A retry with the same one gets the first reply."),
+    ] = None,
+) -> Filing | None:
+    if not queue:
+        return None
+    retry_key = (caller_of(request).name, idempotency_key) if idempotency_key else None
+    return Filing([reference or None], group or None, retry_key)
+
+
+FilingDependency = Annotated[Filing | None, Depends(_filing)]
+
+
+def _with_references(filing: Filing | None, parts: Sequence[object], files: int) -> Filing | None:
+    """A reference in the query serves for every image that has none of its own."""
+    if parts and len(parts) != files:
+        raise OptionError(
+            f"Send one 'reference' part for each file, or none: got {len(parts)} for {files}.",
+            code="references_do_not_match",
+        )
+    own = [checked_tag(part, "reference") for part in parts or [""] * files]
+    return filing and replace(filing, references=[each or filing.references[0] for each in own])
+
+
+def _request_body(fields: dict[str, Any], **other_content: Any) -> dict[str, Any]:
     """The routes read their own bodies, to refuse large ones early, so OpenAPI has to be told."""
-    form = {"schema": {"type": "object", "required": ["file"], "properties": {"file": file}}}
+    form = {"schema": {"type": "object", "required": ["file"], "properties": fields}}
     return {
         "requestBody": {"required": True, "content": {"multipart/form-data": form, **other_content}}
     }
@@ -56,14 +93,18 @@ def _request_body(file: dict[str, Any], **other_content: Any) -> dict[str, Any]:
 @router.post(
     "/predict",
     summary="Assess one image",
-    openapi_extra=_request_body(FILE, **{"application/octet-stream": {"schema": FILE}}),
+    openapi_extra=_request_body({"file": FILE}, **{"application/octet-stream": {"schema": FILE}}),
 )
 async def predict(
-    request: Request, service: ServiceDependency, question: QuestionDependency
+    request: Request,
+    service: ServiceDependency,
+    question: QuestionDependency,
+    filing: FilingDependency,
 ) -> Assessment:
     """Send the image as the multipart field `file`, or as the raw body."""
-    async with one_image(request, service.settings) as upload:
-        (outcome,) = await service.assess(question, [upload])
+    async with one_image(request, service.settings) as form:
+        filing = _with_references(filing, form.fields.getlist("reference"), 1)
+        (outcome,) = await service.assess(question, require_images(form), filing)
     if isinstance(outcome, DemurError):
         raise outcome
     return outcome.assessment
@@ -72,14 +113,24 @@ async def predict(
 @router.post(
     "/predict/batch",
     summary="Assess many images",
-    openapi_extra=_request_body({"type": "array", "items": FILE}),
+    openapi_extra=_request_body(
+        {
+            "file": {"type": "array", "items": FILE},
+            "reference": {"type": "array", "items": {"type": "string"}},
+        }
+    ),
 )
 async def predict_batch(
-    request: Request, service: ServiceDependency, question: QuestionDependency
+    request: Request,
+    service: ServiceDependency,
+    question: QuestionDependency,
+    filing: FilingDependency,
 ) -> Batch:
     """Send each image as a `file` part. One that cannot be read fails alone."""
     async with many_images(request, service.settings) as form:
-        outcomes = await service.assess(question, require_images(form))
+        uploads = require_images(form)
+        filing = _with_references(filing, form.fields.getlist("reference"), len(uploads))
+        outcomes = await service.assess(question, uploads, filing)
     return Batch(
         results=[
             BatchItem(file=upload.name, error=Problem.from_error(outcome))

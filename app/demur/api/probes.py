@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from demur.api.problems import problem_responses
 from demur.api.service import ServiceDependency
+from demur.review.errors import StorageError
 
 router = APIRouter(tags=["Probes"])
 
@@ -24,6 +25,12 @@ async def livez() -> Liveness:
     return Liveness()
 
 
-@router.get("/readyz", summary="The models are warmed up", responses=problem_responses(503))
+@router.get(
+    "/readyz",
+    summary="The models are warm and the database answers",
+    responses=problem_responses(503),
+)
 async def readyz(service: ServiceDependency) -> Readiness:
+    if service.desk.stores and not service.desk.reachable:
+        raise StorageError("The database is not available.")
     return Readiness(ready=bool(service.models.classifiers))

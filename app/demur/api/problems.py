@@ -5,16 +5,34 @@ from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from demur.errors import DemurError, ImageError, LimitError, NotFoundError, OptionError
+from demur.review.errors import ConflictError, ForbiddenError
+from demur.review.text import repaired
+from demur.web import render
 
 MEDIA_TYPE = "application/problem+json"
-STATUS_BY_CODE = {"not_an_image": 415, "missing_extra": 415, "malformed_request": 400}
+STATUS_BY_CODE = {
+    "not_an_image": 415,
+    "missing_extra": 415,
+    "malformed_request": 400,
+    "unknown_host": 400,
+    "key_required": 401,
+    "invalid_key": 401,
+}
 # Anything else is the service's own trouble: 503.
-STATUS_BY_KIND = {NotFoundError: 404, LimitError: 413, ImageError: 422, OptionError: 422}
+STATUS_BY_KIND = {
+    ForbiddenError: 403,
+    NotFoundError: 404,
+    ConflictError: 409,
+    LimitError: 413,
+    ImageError: 422,
+    OptionError: 422,
+}
+HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
 
 
 class Problem(BaseModel):
@@ -26,15 +44,35 @@ class Problem(BaseModel):
 
     @classmethod
     def of(cls, status: int, code: str, detail: str) -> "Problem":
-        return cls(title=HTTPStatus(status).phrase, status=status, code=code, detail=detail)
+        title = HTTPStatus(status).phrase
+        return cls(title=title, status=status, code=code, detail=repaired(detail))
 
     @classmethod
     def from_error(cls, error: DemurError) -> "Problem":
         by_kind = (status for kind, status in STATUS_BY_KIND.items() if isinstance(error, kind))
         return cls.of(STATUS_BY_CODE.get(error.code) or next(by_kind, 503), error.code, str(error))
 
-    def response(self, headers: dict[str, str] | None = None) -> JSONResponse:
-        return JSONResponse(self.model_dump(), self.status, headers, MEDIA_TYPE)
+    def response(self, request: Request, headers: dict[str, str] | None = None) -> Response:
+        """A page for someone who was browsing, and JSON for everyone else."""
+        response: Response
+        if wants_page(request):
+            response = render(request, "problem.html", self.status, problem=self)
+        else:
+            response = JSONResponse(self.model_dump(), self.status, media_type=MEDIA_TYPE)
+        response.headers.update(HEADERS_BY_STATUS.get(self.status, {}) | (headers or {}))
+        return response
+
+
+def route_path(request: Request) -> str:
+    """The path without the prefix that a proxy serves the app under."""
+    path: str = request.scope["path"]
+    root = request.scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path
+
+
+def wants_page(request: Request) -> bool:
+    accepted = request.headers.get("accept", "")
+    return "text/html" in accepted and not route_path(request).startswith("/v1/")
 
 
 def problem_responses(*statuses: int) -> dict[int | str, dict[str, Any]]:
@@ -48,21 +86,24 @@ def problem_responses(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(DemurError)
-    async def expected(_: Request, error: DemurError) -> JSONResponse:
-        return Problem.from_error(error).response()
+    async def expected(request: Request, error: DemurError) -> Response:
+        return Problem.from_error(error).response(request)
 
     @app.exception_handler(RequestValidationError)
-    async def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
         causes = (
             f"{'.'.join(map(str, e['loc'][1:])) or 'body'}: {e['msg']}" for e in error.errors()
         )
-        return Problem.of(422, "invalid_request", "; ".join(causes) + ".").response()
+        return Problem.of(422, "invalid_request", "; ".join(causes) + ".").response(request)
 
     @app.exception_handler(HTTPException)
-    async def routing(_: Request, error: HTTPException) -> JSONResponse:
+    async def routing(request: Request, error: HTTPException) -> Response:
         code = HTTPStatus(error.status_code).name.lower()
-        return Problem.of(error.status_code, code, error.detail).response(dict(error.headers or {}))
+        problem = Problem.of(error.status_code, code, error.detail)
+        return problem.response(request, dict(error.headers or {}))
 
     @app.exception_handler(Exception)
-    async def unexpected(_: Request, error: Exception) -> JSONResponse:
-        return Problem.of(500, "internal_error", "The service failed; see its log.").response()
+    async def unexpected(request: Request, error: Exception) -> Response:
+        return Problem.of(500, "internal_error", "The service failed; see its log.").response(
+            request
+        )

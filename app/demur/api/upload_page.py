@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from fastapi import APIRouter, Request
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, RedirectResponse, Response
 
+from demur.api.callers import caller_of, needs
 from demur.api.models import describe
 from demur.api.problems import Problem
-from demur.api.service import Answer, Question, Service, ServiceDependency
+from demur.api.service import Answer, Filing, Question, Service, ServiceDependency
 from demur.api.uploads import Form, Upload, many_images
 from demur.classifier import Classifier
 from demur.errors import DemurError, OptionError
@@ -19,16 +20,16 @@ router = APIRouter(include_in_schema=False)
 
 
 @router.get("/")
-async def show(
-    request: Request, service: ServiceDependency, model: str | None = None
-) -> HTMLResponse:
+async def show(request: Request, service: ServiceDependency, model: str | None = None) -> Response:
+    if not caller_of(request).may("predict"):
+        return RedirectResponse(f"{request.scope.get('root_path', '')}/review", 303)
     try:
         return _page(request, service, _classifier(service, model))
     except DemurError as error:
         return _failure(request, service, error, cards_only=False)
 
 
-@router.post("/")
+@router.post("/", dependencies=[needs("predict")])
 async def submit(
     request: Request, service: ServiceDependency, model: str | None = None, cards_only: bool = False
 ) -> HTMLResponse:
@@ -38,7 +39,7 @@ async def submit(
             policy = str(form.fields.get("policy", "")) or None
             question = Question(classifier, policy, include_draws=True)
             uploads = _chosen(form)
-            outcomes = await service.assess(question, uploads)
+            outcomes = await service.assess(question, uploads, Filing())
             cards = await service.run(lambda: _cards(classifier, uploads, outcomes))
     except DemurError as error:
         return _failure(request, service, error, cards_only, model)

@@ -12,10 +12,12 @@ from starlette.requests import ClientDisconnect
 
 from demur.errors import DemurError, LimitError, OptionError
 from demur.images import ImageLimits
+from demur.review.text import file_name
 from demur.settings import Settings
 
 # Room for the boundaries and headers around one image of the largest size.
 FORM_OVERHEAD = 64 * 1024
+SMALL_BODY = 128 * 1024
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class _WholeFormParser(MultiPartParser):
 
 
 @asynccontextmanager
-async def one_image(request: Request, settings: Settings) -> AsyncIterator[Upload]:
+async def one_image(request: Request, settings: Settings) -> AsyncIterator[Form]:
     """The multipart field `file`, or else the body itself, whatever its content type claims."""
     limits = settings.image_limits
     overhead = FORM_OVERHEAD if _is_multipart(request) else 0
@@ -60,13 +62,13 @@ async def one_image(request: Request, settings: Settings) -> AsyncIterator[Uploa
 
     if not _is_multipart(request):
         body = b"".join([chunk async for chunk in _body(request, check)])
-        yield Upload(None, lambda: body)
+        yield Form([Upload(None, lambda: body)])
         return
     too_many = OptionError(
         "Send one file here, or many to /v1/predict/batch.", code="too_many_images"
     )
     async with _form(request, check, 1, too_many, limits) as form:
-        yield require_images(form)[0]
+        yield form
 
 
 @asynccontextmanager
@@ -78,6 +80,18 @@ async def many_images(request: Request, settings: Settings) -> AsyncIterator[For
     check = partial(_check_request_size, settings=settings)
     async with _form(request, check, most, too_many, settings.image_limits) as form:
         yield form
+
+
+async def small_body(request: Request) -> bytes:
+    """For the routes that take no image."""
+
+    def check(size: int) -> None:
+        if size > SMALL_BODY:
+            raise LimitError(
+                f"The request is larger than {SMALL_BODY // 1024} KB.", code="request_too_large"
+            )
+
+    return b"".join([chunk async for chunk in _body(request, check)])
 
 
 def require_images(form: Form) -> list[Upload]:
@@ -155,7 +169,10 @@ async def _form(
             )
         # A browser sends one empty, nameless part when nothing was picked.
         picked = [file for file in files if file.filename or file.size or len(files) > 1]
-        yield Form([Upload(file.filename, partial(_read, file, limits)) for file in picked], fields)
+        uploads = [
+            Upload(file_name(file.filename), partial(_read, file, limits)) for file in picked
+        ]
+        yield Form(uploads, fields)
     finally:
         await fields.close()
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from demur.cli import predict, serve
+from demur.cli import calibrate, cases, doctor, evaluate, keys, predict, serve, train
 from demur.errors import DemurError
 
 app = typer.Typer(
@@ -18,8 +18,15 @@ app = typer.Typer(
 for command in (
     serve.serve,
     predict.predict,
+    train.train,
+    calibrate.calibrate,
+    evaluate.evaluate,
+    evaluate.compare,
+    doctor.doctor,
 ):
     app.command()(command)
+app.add_typer(keys.app, name="keys")
+app.add_typer(cases.app, name="cases")
 
 
 def _print_version(asked: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from demur.cli.database import DatabaseOption
 from demur.cli.options import DeviceOption, ModelStoreOption
 from demur.errors import OptionError
 from demur.settings import read_settings
@@ -19,25 +20,36 @@ def serve(
     host: Annotated[str | None, Option(envvar="DEMUR_HOST", help="Default: 127.0.0.1.")] = None,
     port: Annotated[int | None, Option(envvar="DEMUR_PORT", help="Default: 8000.")] = None,
     device: DeviceOption = None,
+    database: DatabaseOption = None,
 ) -> None:
     """Serve every bundle in the store, over HTTP and in the browser."""
     import uvicorn
 
     from demur.api.app import create_app
+    from demur.review.desk import Desk
 
     logging.basicConfig(format="%(levelname)s: %(message)s")
     log.setLevel(logging.INFO)
-    settings = read_settings(model_store=model_store, host=host, port=port, device=device)
+    settings = read_settings(
+        model_store=model_store, host=host, port=port, device=device, database=database
+    )
     # Loading and binding here makes each failure one clear line, not a traceback from uvicorn.
     store = ModelStore(settings)
     for name, classifier in store.classifiers.items():
         log.info(
             "Model %s (%s) runs on %s.", name, classifier.bundle.version, classifier.engine.provider
         )
+    desk = Desk(settings)
+    if desk.stores:
+        log.info("Cases are kept in %s.", desk.database.name)
+    else:
+        log.info("Storage is off: referrals are flagged, and no case is kept.")
+    if desk.keyring.turned_off:
+        log.warning("Keys are off: whoever can reach this port can do everything.")
     with _listen(settings.host, settings.port) as listener:
         shown = f"[{settings.host}]" if listener.family == socket.AF_INET6 else settings.host
         log.info("Demur is at http://%s:%d", shown, listener.getsockname()[1])
-        uvicorn.Server(uvicorn.Config(create_app(settings, store))).run([listener])
+        uvicorn.Server(uvicorn.Config(create_app(settings, store, desk))).run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:

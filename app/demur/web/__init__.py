@@ -1,6 +1,7 @@
 """Templates, static files, and what the pages show."""
 
 import functools
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,23 @@ def number(value: float | None) -> str:
     return "<0.0001" if 0 < value < 0.0001 else f"{value:.3g}"
 
 
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "n/a"
+    for unit, size in (("d", 86_400), ("h", 3_600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def count(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+def moment(value: datetime) -> str:
+    return f"{value.day} {value:%b %Y, %H:%M} UTC"
+
+
 @functools.cache
 def _templates() -> Environment:
     environment = Environment(
@@ -39,14 +57,17 @@ def _templates() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": percent, "number": number}
+    environment.filters |= {
+        show.__name__: show for show in (percent, number, duration, count, moment)
+    }
     return environment
 
 
 def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
     root = request.scope.get("root_path", "")
+    caller = request.scope.get("demur.caller")
     return HTMLResponse(
-        _templates().get_template(template).render(root=root, **values),
+        _templates().get_template(template).render(root=root, caller=caller, **values),
         status,
-        {"Content-Security-Policy": CONTENT_SECURITY_POLICY, "X-Content-Type-Options": "nosniff"},
+        {"Content-Security-Policy": CONTENT_SECURITY_POLICY},
     )

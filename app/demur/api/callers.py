@@ -1,0 +1,45 @@
+"""What a route may ask about its caller, whom the guard has already identified."""
+
+from typing import Annotated, Any
+
+from fastapi import Depends, Query, Request
+
+from demur.review.errors import ForbiddenError
+from demur.review.keys import Caller, Role, checked_name
+
+CALLER = "demur.caller"
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope[CALLER]
+    return caller
+
+
+def needs(*roles: Role) -> Any:
+    """A dependency that lets in these roles, and admins."""
+
+    async def check(request: Request) -> None:
+        if not (caller := caller_of(request)).may(*roles):
+            wanted = " or ".join([*roles, "admin"])
+            raise ForbiddenError(f"This needs the role {wanted}; your key has {caller.role}.")
+
+    return Depends(check)
+
+
+def blind_for(request: Request) -> str | None:
+    """A reviewer's key gets the model's opinion only by asking for it, which is recorded."""
+    caller = caller_of(request)
+    return caller.name if caller.role == "review" else None
+
+
+async def _reviewer(
+    request: Request,
+    reviewer: Annotated[
+        str | None, Query(description="Who you are, on a service that asks for no key.")
+    ] = None,
+) -> str:
+    caller = caller_of(request)
+    return checked_name(reviewer) if reviewer and caller.by == "open" else caller.name
+
+
+Reviewer = Annotated[str, Depends(_reviewer)]

@@ -1,0 +1,50 @@
+"""`/docs`: Swagger UI from local files, under a content security policy."""
+
+import base64
+import hashlib
+import re
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import HTMLResponse
+
+from demur.web import CONTENT_SECURITY_POLICY
+
+ASSETS = "/static/swagger"
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/docs")
+async def show(request: Request) -> HTMLResponse:
+    root = request.scope.get("root_path", "")
+    page = get_swagger_ui_html(
+        openapi_url=f"{root}/openapi.json",
+        title="API · Demur",
+        swagger_js_url=f"{root}{ASSETS}/swagger-ui-bundle.js",
+        swagger_css_url=f"{root}{ASSETS}/swagger-ui.css",
+        swagger_favicon_url=f"{root}/static/icon.svg",
+        # It would otherwise send the schema's address to an outside validator.
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+    (script,) = re.findall(rb"<script>(.*?)</script>", page.body, re.DOTALL)
+    digest = base64.b64encode(hashlib.sha256(script).digest()).decode()
+    policy = CONTENT_SECURITY_POLICY.replace("data:", "data: blob:")
+    page.headers["Content-Security-Policy"] = (
+        f"{policy}; script-src 'self' 'sha256-{digest}'; style-src 'self' 'unsafe-inline'"
+    )
+    return page
+
+
+def declare_keys(app: FastAPI) -> None:
+    """The guard checks keys before any route does, so OpenAPI has to be told of them."""
+    describe = app.openapi
+
+    def with_keys() -> dict[str, Any]:
+        schema = describe()
+        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        schema["security"] = [{"key": []}, {}]
+        return schema
+
+    app.openapi = with_keys  # type: ignore[method-assign]

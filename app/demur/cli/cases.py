@@ -1,0 +1,42 @@
+"""`demur cases`."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, Typer
+
+from demur.cli.database import DatabaseOption, opened
+
+app = Typer(help="Work with the cases of the review queue.", no_args_is_help=True)
+
+
+@app.command()
+def export(
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")],
+    random_sample: Annotated[
+        bool,
+        Option("--random-sample", help="Thin the cases to a random sample, fit for calibration."),
+    ] = False,
+    model: Annotated[str | None, Option(help="Needed if several models have cases.")] = None,
+    since: Annotated[
+        datetime | None, Option(help="Only images that came from then on, in UTC.")
+    ] = None,
+    database: DatabaseOption = None,
+) -> None:
+    """Write reviewed cases as labels.csv and images/, which `demur train` reads."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from demur.review import export as exporting
+
+    start = since.replace(tzinfo=UTC).timestamp() if since else 0
+    console = Console(stderr=True)
+    with opened(database) as store, store.reading() as connection:
+        chosen = exporting.choose(connection, model=model, since=start, random_sample=random_sample)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            task = progress.add_task("Exporting", total=chosen.count)
+            exporting.write(connection, chosen, out, lambda: progress.advance(task))
+    print(f"Wrote {chosen.count:,} cases to {out / exporting.LABELS}.", *chosen.remarks, sep="\n")
+    if not random_sample:
+        print("These lean to hard images: train on them, but calibrate on --random-sample.")

@@ -1,0 +1,33 @@
+"""Reaching the service's database from a command."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from demur.errors import NotFoundError
+from demur.settings import read_settings
+
+if TYPE_CHECKING:
+    from demur.review.database import Database
+
+DatabaseOption = Annotated[
+    str | None,
+    Option(
+        envvar="DEMUR_DATABASE",
+        metavar="URL",
+        help="postgresql://USER:PASSWORD@HOST/NAME. Default: SQLite in your data folder.",
+    ),
+]
+
+
+@contextmanager
+def opened(url: str | None, *, create: bool = False) -> Iterator["Database"]:
+    from demur.review.database import Database
+
+    with closing(Database(read_settings(database=url))) as database:
+        if not create and not database.exists:
+            raise NotFoundError(f"There is no database at {database.name}.")
+        database.prepare()
+        yield database

@@ -1,0 +1,61 @@
+"""`demur keys`."""
+
+import sys
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from typer import Argument, Option, Typer
+
+from demur.cli.database import DatabaseOption, opened
+
+app = Typer(help="Make, list and revoke the keys that open the service.", no_args_is_help=True)
+
+NameArgument = Annotated[str, Argument(help="Whose key it is. Verdicts are signed with it.")]
+
+
+@app.command()
+def create(
+    name: NameArgument,
+    role: Annotated[Literal["predict", "review", "admin"], Option(help="What it may do.")],
+    database: DatabaseOption = None,
+) -> None:
+    """Make a key and print it, this once."""
+    from demur.review import keys
+
+    with opened(database, create=True) as store, store.writing() as connection:
+        first = not keys.read_all(connection)
+        secret = keys.create(connection, name, role)
+    print(secret)
+    print("Keep it now; it is not shown again.", file=sys.stderr)
+    if first:
+        print(f"A service on {store.name} now asks everyone for a key.", file=sys.stderr)
+
+
+@app.command("list")
+def show(database: DatabaseOption = None) -> None:
+    """Show every key's name and role."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from demur.review import keys
+
+    table = Table("Name", "Role", "Made", "Revoked", box=None, pad_edge=False)
+    with opened(database) as store, store.reading() as connection:
+        for key in keys.read_all(connection):
+            table.add_row(Text(key.name), key.role, _day(key.created_at), _day(key.revoked_at))
+    Console().print(table if table.rows else "There are no keys.")
+
+
+@app.command()
+def revoke(name: NameArgument, database: DatabaseOption = None) -> None:
+    """Revoke a key, and end its sign-ins."""
+    from demur.review import keys
+
+    with opened(database) as store, store.writing() as connection:
+        keys.revoke(connection, name)
+    print(f"Revoked the key of {name}.")
+
+
+def _day(seconds: float | None) -> str:
+    return "" if seconds is None else datetime.fromtimestamp(seconds, UTC).date().isoformat()

@@ -1,0 +1,1 @@
+"""The review desk: cases, verdicts, monitoring and keys, all kept in one database."""

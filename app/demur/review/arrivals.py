@@ -1,0 +1,190 @@
+"""Turning assessed images into cases, counts and receipts, within one transaction."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from pydantic import TypeAdapter
+from sqlalchemy import Connection, insert, select
+
+from demur.errors import OptionError
+from demur.results import Assessment, Referral
+from demur.review import schema
+from demur.review.database import insert_into
+from demur.review.ledger import Hourly, Ledger
+from demur.review.stored import StoredCase, new_id
+from demur.review.streams import Stream
+
+RECENT_CASES = 256
+_ASSESSMENTS = TypeAdapter(list[Assessment])
+_INSERT_CASES, _INSERT_ORIGINALS = insert(schema.cases), insert(schema.originals)
+_RECENT = (
+    select(schema.cases.c.audit, schema.cases.c.doubt)
+    .order_by(schema.cases.c.id.desc())
+    .limit(RECENT_CASES)
+)
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """One assessed image. Only a case keeps the file."""
+
+    stream: Stream
+    assessment: Assessment
+    group: str | None
+    case: StoredCase | None = None
+    image: bytes = b""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """Digests of a caller's Idempotency-Key, and of the request that it came with."""
+
+    key: str
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Submission:
+    """The images of one request: all of them are stored, or none."""
+
+    arrivals: Sequence[Arrival]
+    receipt: Receipt | None = None
+
+    @property
+    def assessments(self) -> list[Assessment]:
+        return [arrival.assessment for arrival in self.arrivals]
+
+
+def arrive(
+    stream: Stream,
+    assessment: Assessment,
+    read_image: Callable[[], bytes],
+    *,
+    audit_rate: float,
+    lottery: float,
+    file_name: str | None = None,
+    reference: str | None = None,
+    group: str | None = None,
+) -> Arrival:
+    referral, prediction = assessment.referral, assessment.prediction
+    if not referral.refer and lottery >= audit_rate:
+        return Arrival(stream, assessment, group)
+    case = StoredCase(
+        id=new_id(),
+        stream_id=stream.id,
+        model=stream.model.name,
+        created_at=time.time(),
+        audit=not referral.refer,
+        lottery=lottery,
+        audit_rate=audit_rate,
+        doubt=_doubt(referral, prediction.probability),
+        predicted="" if prediction.probability is None else prediction.label,
+        reference=reference,
+        group_name=group,
+        file_name=file_name,
+    )
+    queued = referral.model_copy(update={"case": case.id})
+    return Arrival(
+        stream, assessment.model_copy(update={"referral": queued}), group, case, read_image()
+    )
+
+
+def _doubt(referral: Referral, probability: float | None) -> float:
+    """From 0 to 1 with the threshold at one half, so that policies can share one order."""
+    if referral.value is None or probability is None or "unfamiliar" in referral.reasons:
+        return 1
+    if referral.threshold is None or referral.threshold <= 0:
+        return 1 - probability
+    return referral.value / (referral.value + referral.threshold)
+
+
+def store(
+    connection: Connection, submissions: Sequence[Submission]
+) -> list[list[Assessment] | OptionError | None]:
+    """For each: None if it was stored now, else its first reply or why that cannot be given."""
+    earlier = _take_receipts(connection, submissions)
+    arrivals = [
+        arrival
+        for submission, reply in zip(submissions, earlier, strict=True)
+        if reply is None
+        for arrival in submission.arrivals
+    ]
+    ledger, now = Ledger(), time.time()
+    cases = _disguise_audits(connection, [arrival.case for arrival in arrivals if arrival.case])
+    if cases:
+        connection.execute(_INSERT_CASES, [vars(case) for case in cases])
+        connection.execute(_INSERT_ORIGINALS, [_original(a) for a in arrivals if a.case])
+    for case in cases:
+        ledger.opened(case)
+    for arrival in arrivals:
+        if arrival.case is None:
+            ledger.happened(arrival.stream.id, Hourly.ACCEPTED, now)
+            if arrival.group is not None:
+                label = arrival.assessment.prediction.label
+                ledger.accepted_in_group(arrival.group, arrival.stream.model.name, label)
+    ledger.write(connection)
+    return earlier
+
+
+def _original(arrival: Arrival) -> dict[str, object]:
+    return {
+        "case_id": arrival.assessment.referral.case,
+        "assessment": arrival.assessment.model_dump_json(exclude={"draws"}),
+        "image": arrival.image,
+    }
+
+
+def _disguise_audits(connection: Connection, cases: list[StoredCase]) -> list[StoredCase]:
+    """An audit borrows a recent referral's doubt, or "most doubtful first" would never reach it.
+
+    Its place then owes nothing to its own score, so the audits answered so far stay a fair sample.
+    """
+    if not any(case.audit for case in cases):
+        return cases
+    doubts = [row.doubt for row in connection.execute(_RECENT) if not row.audit]
+    doubts += [case.doubt for case in cases if not case.audit]
+    return [
+        replace(case, doubt=random.choice(doubts) if doubts else random.uniform(0.5, 1))
+        if case.audit
+        else case
+        for case in cases
+    ]
+
+
+def _take_receipts(
+    connection: Connection, submissions: Sequence[Submission]
+) -> list[list[Assessment] | OptionError | None]:
+    receipts = schema.receipts
+    first: dict[str, Submission] = {}
+    rows = {}
+    for submission in submissions:
+        if (receipt := submission.receipt) and receipt.key not in first:
+            first[receipt.key] = submission
+            rows[receipt.key] = vars(receipt) | {
+                "created_at": time.time(),
+                "assessments": _ASSESSMENTS.dump_json(submission.assessments).decode(),
+            }
+    if not rows:
+        return [None] * len(submissions)
+    # A replica that is storing the same key makes this wait for it, and then do nothing.
+    statement = insert_into(connection.dialect.name, receipts).on_conflict_do_nothing()
+    in_order = [rows[key] for key in sorted(rows)]
+    taken = set(connection.scalars(statement.returning(receipts.c.key), in_order))
+    replies: list[list[Assessment] | OptionError | None] = []
+    for submission in submissions:
+        receipt = submission.receipt
+        if receipt is None or (receipt.key in taken and first[receipt.key] is submission):
+            replies.append(None)
+            continue
+        kept = connection.execute(select(receipts).where(receipts.c.key == receipt.key)).one()
+        replies.append(
+            _ASSESSMENTS.validate_json(kept.assessments)
+            if kept.fingerprint == receipt.fingerprint
+            else OptionError(
+                "This Idempotency-Key came with other images or options before; use a new one.",
+                code="idempotency_key_reused",
+            )
+        )
+    return replies

@@ -1,0 +1,149 @@
+"""Writing reviewed cases as labelled data."""
+
+import csv
+import io
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+
+from sqlalchemy import ColumnElement, Connection, func, select
+
+from demur.errors import DataError, OptionError
+from demur.files import replacing
+from demur.review import formats
+from demur.review.ledger import DAY, Daily
+from demur.review.schema import cases, originals, streams, tallies
+from demur.review.stored import StoredCase
+from demur.review.streams import read_streams
+from demur.spreadsheet import as_text
+
+LABELS = "labels.csv"
+COLUMNS = (
+    *("path", "label", "group", "sampling", "case", "reference", "file", "created_at", "audit"),
+    *("predicted", "model", "model_version", "policy", "policy_version"),
+)
+
+
+@dataclass
+class Selection:
+    conditions: list[ColumnElement[bool]]
+    sampling: str
+    count: int = 0
+    # What the person exporting should know about what was left out.
+    remarks: list[str] = field(default_factory=list)
+
+
+def choose(
+    connection: Connection, *, model: str | None, since: float, random_sample: bool
+) -> Selection:
+    model = _one_model(connection, model)
+    selection = Selection([cases.c.model == model, cases.c.created_at >= since], "reviewed")
+    if random_sample:
+        _thin(connection, selection, model, since)
+    if classless := _count(connection, selection, cases.c.outcome != "label"):
+        selection.remarks.append(f"Left out as 'none of these' or unusable: {classless:,}.")
+    selection.conditions.append(cases.c.outcome == "label")
+    selection.count = _count(connection, selection)
+    if not selection.count:
+        raise DataError(" ".join(["There is no labelled case to export.", *selection.remarks]))
+    return selection
+
+
+def _thin(connection: Connection, selection: Selection, model: str, since: float) -> None:
+    """Keep the images whose lottery number is below the lowest audit rate that was in force.
+
+    The number was drawn blind to the image, the model and the policy, and every image that drew
+    so low became a case. What remains is to avoid stretches of time where some are missing.
+    """
+    selection.sampling = "random"
+    ours = streams.c.model == model
+    purged_until = connection.scalar(select(func.max(streams.c.purged_until)).where(ours)) or 0
+    selection.conditions += [cases.c.audit_rate > 0, cases.c.created_at > purged_until]
+    if purged_until > since:
+        selection.remarks.append(
+            f"It starts at {_moment(purged_until)}, since retention has removed earlier cases."
+        )
+    rate = connection.scalar(select(func.min(cases.c.audit_rate)).where(*selection.conditions))
+    if rate is None:
+        raise DataError("A random sample needs cases from a time when DEMUR_AUDIT_RATE was not 0.")
+    selection.conditions.append(cases.c.lottery < rate)
+    selection.remarks.append(f"Each image had a {rate * 100:g}% chance of being in the sample.")
+
+    # The cases answered first are the doubtful or the easy ones, so stop at the first gap.
+    unanswered = cases.c.outcome.is_(None)
+    gap = connection.scalar(select(func.min(cases.c.id)).where(*selection.conditions, unanswered))
+    if gap is not None:
+        later = _count(connection, selection, cases.c.id >= gap)
+        waiting = _count(connection, selection, unanswered)
+        selection.remarks.append(
+            f"It stops before case {gap}, which has no verdict; "
+            f"answering the oldest cases would add up to {later:,} ({waiting:,} still open)."
+        )
+        selection.conditions.append(cases.c.id < gap)
+    deleted = select(func.sum(tallies.c.amount)).where(
+        tallies.c.measure == Daily.SAMPLE_DELETED.value,
+        tallies.c.period >= math.floor(max(since, purged_until) / DAY) * DAY,
+        tallies.c.stream_id.in_(select(streams.c.id).where(ours)),
+    )
+    if count := connection.scalar(deleted):
+        selection.remarks.append(
+            f"Up to {count:,} of its cases were deleted on request; "
+            "it is random only if that had nothing to do with what they showed."
+        )
+
+
+def write(
+    connection: Connection, selection: Selection, folder: Path, advance: Callable[[], None]
+) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise OptionError(f"{folder} is not an empty folder; export to a new one.")
+    (folder / "images").mkdir(parents=True)
+    known = read_streams(connection)
+    # The table appears only once all its images are there.
+    with replacing(folder / LABELS) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        table = csv.writer(text)
+        table.writerow(COLUMNS)
+        for case, image in _with_images(connection, selection):
+            path, stream = f"images/{case.id}{formats.of(image).suffix}", known[case.stream_id]
+            (folder / path).write_bytes(image)
+            cells = (
+                *(path, case.label, case.group_name, selection.sampling, case.id, case.reference),
+                *(case.file_name, _moment(case.created_at), str(case.audit).lower()),
+                *(case.predicted, case.model, stream.model.version),
+                *(stream.policy, stream.policy_version),
+            )
+            table.writerow([as_text(cell or "") for cell in cells])
+            advance()
+        text.detach()
+
+
+def _with_images(
+    connection: Connection, selection: Selection
+) -> Iterator[tuple[StoredCase, bytes]]:
+    query = select(cases).where(*selection.conditions).order_by(cases.c.id)
+    for row in connection.execute(query.execution_options(yield_per=1_000)):
+        image = select(originals.c.image).where(originals.c.case_id == row.id)
+        yield StoredCase(*row), connection.execute(image).scalar_one()
+
+
+def _one_model(connection: Connection, model: str | None) -> str:
+    names: list[str] = sorted(connection.scalars(select(streams.c.model).distinct()))
+    if not names:
+        raise DataError("There is no case to export.")
+    if model is None and len(names) == 1:
+        return names[0]
+    if model is None or model not in names:
+        raise OptionError(f"Name a model with --model: one of {', '.join(names)}.")
+    return model
+
+
+def _count(connection: Connection, selection: Selection, *more: ColumnElement[bool]) -> int:
+    query = select(func.count()).select_from(cases).where(*selection.conditions, *more)
+    return connection.execute(query).scalar_one()
+
+
+def _moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")

@@ -1,0 +1,111 @@
+"""Verdicts, corrections and undos. Each appends to the history, and nothing rewrites it."""
+
+import time
+from dataclasses import replace
+
+from sqlalchemy import Connection, insert, select, update
+
+from demur.errors import OptionError
+from demur.review import schema
+from demur.review.cases import describe
+from demur.review.claims import refuse_if_held, release
+from demur.review.errors import ConflictError, ForbiddenError
+from demur.review.ledger import Ledger
+from demur.review.outbox import Outbox
+from demur.review.records import Change, Verdict
+from demur.review.stored import (
+    Action,
+    StoredCase,
+    StoredEntry,
+    after,
+    read_case,
+    read_history,
+    standing,
+)
+from demur.review.streams import read_stream
+
+CLASSES_NAMED = 12
+
+
+def give(
+    connection: Connection, outbox: Outbox, case_id: str, verdict: Verdict, reviewer: str
+) -> StoredCase:
+    case = read_case(connection, case_id, lock=True)
+    history = read_history(connection, [case_id])[case_id]
+    _check_label(verdict.label, read_stream(connection, case.stream_id).classes)
+    said = (verdict.outcome, verdict.label, verdict.note or None, reviewer)
+    if history and said == ((last := history[-1]).outcome, last.label, last.note, last.reviewer):
+        # A retry, whose first reply was lost.
+        release(connection, case_id, reviewer)
+        return case
+    refuse_if_held(case, reviewer)
+    _check_revision(case, verdict, history)
+    action: Action = "verdict" if case.state == "open" else "correction"
+    if case.state == "disputed" and reviewer != case.first_reviewer:
+        action = "second_opinion"
+    seen = _has_seen_opinion(connection, case_id, reviewer)
+    entry = StoredEntry(case_id, case.revision + 1, action, *said, time.time(), seen)
+    return _append(connection, outbox, case, after(case, [*history, entry]), entry)
+
+
+def undo(
+    connection: Connection,
+    outbox: Outbox,
+    case_id: str,
+    change: Change,
+    reviewer: str,
+    *,
+    lease_seconds: float,
+    anyones: bool,
+) -> StoredCase:
+    """Take back the verdict that holds. The case stays with whoever undid it."""
+    case = read_case(connection, case_id, lock=True)
+    history = read_history(connection, [case_id])[case_id]
+    _check_revision(case, change, history)
+    verdicts = standing(history)
+    if not verdicts:
+        raise ConflictError("This case has no verdict to undo.", code="nothing_to_undo")
+    if verdicts[-1].reviewer != reviewer and not anyones:
+        raise ForbiddenError("Only its author or an admin can undo a verdict.")
+    now, seen = time.time(), _has_seen_opinion(connection, case_id, reviewer)
+    entry = StoredEntry(case_id, case.revision + 1, "undo", None, None, None, reviewer, now, seen)
+    undone = after(case, [*history, entry])
+    held = replace(undone, held_by=reviewer, held_until=now + lease_seconds)
+    return _append(connection, outbox, case, held, entry)
+
+
+def _append(
+    connection: Connection, outbox: Outbox, before: StoredCase, now: StoredCase, entry: StoredEntry
+) -> StoredCase:
+    changes = {name: value for name, value in vars(now).items() if value != vars(before)[name]}
+    connection.execute(insert(schema.history), vars(entry))
+    connection.execute(update(schema.cases).where(schema.cases.c.id == now.id), changes)
+    if outbox.enabled:
+        kind = "case.reopened" if now.state == "open" else "case.decided"
+        outbox.add(connection, kind, describe(connection, [now])[0], now.id)
+    ledger = Ledger()
+    ledger.changed(before, now, entry.at)
+    ledger.write(connection)
+    return now
+
+
+def _check_label(label: str | None, classes: tuple[str, ...]) -> None:
+    if label is not None and label not in classes:
+        named = ", ".join(classes[:CLASSES_NAMED]) + (", ..." * (len(classes) > CLASSES_NAMED))
+        raise OptionError(
+            f"The label is not one of this case's classes: {named}.", code="unknown_label"
+        )
+
+
+def _check_revision(case: StoredCase, change: Change, history: list[StoredEntry]) -> None:
+    if change.revision not in (None, case.revision):
+        by = f", by {history[-1].reviewer}" if history else ""
+        raise ConflictError(
+            f"This case has changed: it is at revision {case.revision}{by}.", code="stale_revision"
+        )
+
+
+def _has_seen_opinion(connection: Connection, case_id: str, reviewer: str) -> bool:
+    seen = schema.opinions_seen
+    query = select(seen).where(seen.c.case_id == case_id, seen.c.reviewer == reviewer)
+    return connection.execute(query).first() is not None

@@ -1,0 +1,159 @@
+"""Do claiming, listing and /v1/stats slow down between 100,000 cases and a million?
+
+Run from the top of the checkout: python -m benchmarks.review_scale [sqlite] [postgresql]
+Each database needs about 3 GB of temporary disk.
+"""
+
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import httpx
+import numpy as np
+
+import demur
+from demur.review import schema, streams
+from demur.review.database import Database
+from demur.review.ledger import DAY, Hourly, Ledger
+from demur.review.stored import StoredCase, StoredEntry, after
+from demur.settings import Settings
+from tests.support import postgres
+from tests.support.desk import ok
+from tests.support.server import serving
+from tests.support.toy import HIDDEN, UNSURE, toy_bundle
+
+SIZES = (100_000, 1_000_000)
+CLASSES = tuple("abcdefghij")
+DAYS = 30
+ANSWERED = 0.7
+GROUP_SIZE = 200
+CHUNK = 20_000
+ROUNDS = 100
+
+
+def invented_cases(size, stream):
+    """Over 30 days, a tenth of them audits. The oldest 70% have a verdict."""
+    chance, start = random.Random(0), time.time() - DAYS * DAY
+    for index in range(size):
+        at, audit = start + DAYS * DAY * index / size, chance.random() < 0.1
+        case = StoredCase(
+            *(f"{int(at * 1e9):016x}{index:016x}", stream.id, stream.model.name, at, audit),
+            *(chance.random() * (0.02 if audit else 1), 0.02, chance.random()),
+            *(chance.choice(CLASSES), f"image {index}", f"lot {index // GROUP_SIZE}", "image.png"),
+        )
+        agrees = chance.random() < (0.98 if audit else 0.6)
+        label = case.predicted if agrees else chance.choice(CLASSES)
+        entry = StoredEntry(case.id, 1, "verdict", "label", label, None, "first", at + 600, False)
+        yield case, entry if index < ANSWERED * size else None
+
+
+def load(connection, table, rows):
+    """Straight through the driver, since the service would take an hour over a million."""
+    cursor = connection.connection.cursor()
+    if connection.dialect.name == "sqlite":
+        cursor.executemany(f"INSERT INTO {table} VALUES ({','.join('?' * len(table.c))})", rows)
+    else:
+        with cursor.copy(f"COPY {table} FROM STDIN") as copy:
+            for row in rows:
+                copy.write_row(row)
+
+
+def fill(url, size, classifier):
+    assessment = classifier.predict(UNSURE)
+    stream, text = (
+        streams.Stream.of(classifier.bundle, assessment.referral),
+        assessment.model_dump_json(),
+    )
+    invented = invented_cases(size, stream)
+    with closing(Database(Settings(database=url))) as database:
+        database.prepare()
+        for _ in range(size // CHUNK):
+            ledger, cases, entries = Ledger(), [], []
+            for _, (case, entry) in zip(range(CHUNK), invented, strict=False):
+                ledger.opened(case)
+                ledger.happened(stream.id, Hourly.ACCEPTED, case.created_at, 4)
+                cases.append(after(case, [entry]) if entry else case)
+                if entry:
+                    ledger.changed(case, cases[-1], entry.at)
+                    entries.append(entry)
+            with database.writing() as connection:
+                streams.register(connection, stream)
+                load(connection, schema.cases, [tuple(vars(case).values()) for case in cases])
+                load(connection, schema.originals, [(case.id, text, UNSURE) for case in cases])
+                load(connection, schema.history, [tuple(vars(each).values()) for each in entries])
+                ledger.write(connection)
+        if database.file is None:
+            with database.writing() as connection:
+                # Autovacuum would have done so, had the cases come at an ordinary pace.
+                connection.exec_driver_sql(f"ANALYZE {', '.join(schema.metadata.tables)}")
+
+
+def requests(size, chance):
+    index = chance.randrange(int(ANSWERED * size) + GROUP_SIZE, size)
+    group, long_ago = f"lot {index // GROUP_SIZE}", time.time() - chance.uniform(12, 28) * DAY
+    return {
+        "claim, oldest first": ("claim", {"order": "oldest"}),
+        "claim, most doubtful first": ("claim", {"order": "doubtful"}),
+        "claim in a group": ("claim", {"order": "doubtful", "group": group}),
+        "claim by predicted class": ("claim", {"predicted": chance.choice(CLASSES)}),
+        "list": ("cases", {}),
+        "list open": ("cases", {"state": "open"}),
+        "list closed": ("cases", {"state": "closed"}),
+        "list a deep page": ("cases", {"cursor": f"{int(long_ago * 1e9):016x}{0:016x}"}),
+        "list a group": ("cases", {"group": group, "state": "open"}),
+        "list a reference": ("cases", {"reference": f"image {index}"}),
+        "stats": ("stats", {}),
+    }
+
+
+def timed(client, route, given):
+    started = time.perf_counter()
+    if route == "claim":
+        response = client.post("/v1/cases/claim", json=given)
+    else:
+        response = client.get(f"/v1/{route}", params=given)
+    seconds, reply = time.perf_counter() - started, ok(response)
+    assert reply[{"claim": "case", "cases": "items", "stats": "policies"}[route]]
+    return seconds
+
+
+def compare(urls, bundle):
+    seconds, chance = defaultdict(lambda: defaultdict(list)), random.Random(0)
+    with ExitStack() as stack:
+        clients = {}
+        for size, url in zip(SIZES, urls, strict=True):
+            fill(url, size, demur.load(bundle))
+            server = stack.enter_context(serving("--model-store", bundle, "--database", url))
+            clients[size] = stack.enter_context(httpx.Client(base_url=server.url, timeout=60))
+        for _ in range(ROUNDS):
+            asked = {size: requests(size, chance) for size in SIZES}
+            for name in asked[SIZES[0]]:
+                for size in chance.sample(SIZES, 2):
+                    seconds[name][size].append(timed(clients[size], *asked[size][name]))
+    for name, by_size in seconds.items():
+        small, large = (1_000 * statistics.median(by_size[size]) for size in SIZES)
+        print(f"  {name:28} {small:6.1f} ms {large:6.1f} ms  x{large / small:.2f}", flush=True)
+
+
+def main():
+    for kind in sys.argv[1:] or ("sqlite", "postgresql"):
+        print(f"{kind}: medians of {ROUNDS} at {SIZES[0]:,} and at {SIZES[1]:,} cases")
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            weights = np.random.default_rng(0).normal(0, 0.1, (HIDDEN, 10)).astype(np.float32)
+            bundle = toy_bundle(folder / "toy", classes=CLASSES, weights=weights).folder
+            if kind == "sqlite":
+                urls = [f"sqlite:///{folder}/{size}.sqlite3" for size in SIZES]
+            else:
+                cluster = stack.enter_context(postgres.cluster(durable=True))
+                urls = [cluster.new_database() for _ in SIZES]
+            compare(urls, bundle)
+
+
+if __name__ == "__main__":
+    main()
