@@ -88,8 +88,7 @@ class Classifier:
         try:
             return self.read(image)
         except DemurError as error:
-            # A new error, since the traceback would keep the file's bytes alive.
-            return type(error)(str(error), code=error.code)
+            return error.detached()
 
     def assess_readings(
         self,

@@ -11,6 +11,10 @@ class DemurError(Exception):
         if code is not None:
             self.code = code
 
+    def detached(self) -> "DemurError":
+        """A copy to keep, without the traceback that would hold a file's bytes alive."""
+        return type(self)(str(self), code=self.code)
+
 
 class ImageError(DemurError):
     """The input is not a picture that can be read."""

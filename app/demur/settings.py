@@ -35,6 +35,8 @@ class Settings(BaseSettings):
     max_batch_images: PositiveInt = 256
     max_request_mb: PositiveFloat = 200
     max_samples: int = Field(1_000, ge=2)
+    max_backlog_images: PositiveInt = 512
+    max_backlog_mb: PositiveFloat = 1_000
 
     storage: Literal["on", "off"] = "on"
     data_dir: Path | None = None

@@ -18,7 +18,9 @@ class RiskCurve:
     errors: Floats
 
     def errors_at(self, accepted: Floats) -> Floats:
-        return np.interp(accepted, np.append(0, self.accepted), np.append(0, self.errors))
+        return np.asarray(
+            np.interp(accepted, np.append(0, self.accepted), np.append(0, self.errors))
+        )
 
     def aurc(self) -> float:
         """The error among accepted images, averaged over every number accepted."""

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Header, Query, Request
 from pydantic import BaseModel, Field
 
+from demur.api.batching import Question
 from demur.api.callers import caller_of, needs
 from demur.api.problems import Problem, problem_responses
-from demur.api.service import Filing, Question, ServiceDependency
+from demur.api.service import Filing, ServiceDependency
 from demur.api.uploads import many_images, one_image, require_images
 from demur.errors import DemurError, OptionError
 from demur.results import Assessment
@@ -102,9 +103,9 @@ async def predict(
     filing: FilingDependency,
 ) -> Assessment:
     """Send the image as the multipart field `file`, or as the raw body."""
-    async with one_image(request, service.settings) as form:
+    async with one_image(request, service.settings, service.backlog) as form:
         filing = _with_references(filing, form.fields.getlist("reference"), 1)
-        (outcome,) = await service.assess(question, require_images(form), filing)
+        (outcome,) = await service.assess(question, require_images(form), form.share, filing)
     if isinstance(outcome, DemurError):
         raise outcome
     return outcome.assessment
@@ -127,10 +128,10 @@ async def predict_batch(
     filing: FilingDependency,
 ) -> Batch:
     """Send each image as a `file` part. One that cannot be read fails alone."""
-    async with many_images(request, service.settings) as form:
+    async with many_images(request, service.settings, service.backlog) as form:
         uploads = require_images(form)
         filing = _with_references(filing, form.fields.getlist("reference"), len(uploads))
-        outcomes = await service.assess(question, uploads, filing)
+        outcomes = await service.assess(question, uploads, form.share, filing)
     return Batch(
         results=[
             BatchItem(file=upload.name, error=Problem.from_error(outcome))

@@ -19,6 +19,7 @@ STATUS_BY_CODE = {
     "not_an_image": 415,
     "missing_extra": 415,
     "malformed_request": 400,
+    "caller_left": 400,
     "unknown_host": 400,
     "key_required": 401,
     "invalid_key": 401,

@@ -1,22 +1,28 @@
 """What the routes share: the loaded models, and threads to run them off the event loop."""
 
+import asyncio
 import hashlib
 import json
-import os
+import math
 import sys
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, TypeVar
 
-import numpy as np
-from anyio import CapacityLimiter, to_thread
+from anyio import to_thread
 from fastapi import Depends, Request
 
+from demur.api.backlog import Backlog, Share
+from demur.api.batching import Batcher, CallerLeftError, Question
 from demur.api.uploads import Upload
 from demur.classifier import Classifier
-from demur.errors import DemurError, NotFoundError
-from demur.images import Pixels
+from demur.engine.threads import usable_cores
+from demur.errors import DemurError, ImageError, LimitError, NotFoundError
+from demur.images import Pixels, read_pixels
 from demur.results import Assessment
 from demur.review.arrivals import Receipt, Submission
 from demur.review.desk import Desk
@@ -25,18 +31,8 @@ from demur.store import ModelStore
 
 Result = TypeVar("Result")
 
-
-@dataclass(frozen=True)
-class Question:
-    """Which model to ask, and how."""
-
-    classifier: Classifier
-    policy: str | None = None
-    samples: int | None = None
-    include_draws: bool = False
-
-    def __post_init__(self) -> None:
-        self.classifier.check_options(self.policy, self.samples)
+# Such a file is in memory, and reading or hashing it costs less than a change of thread.
+LIGHT_UPLOAD = 2**17
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,11 @@ class Service:
         self._models = models
         self._desk = desk
         # More workers than cores would only hold more decoded images in memory.
-        self._workers = CapacityLimiter(min(os.cpu_count() or 1, 8))
+        workers = min(usable_cores(), 8)
+        self._workers = asyncio.Semaphore(workers)
+        self._threads = ThreadPoolExecutor(workers, "demur-decode")
+        self.backlog = Backlog(settings.max_backlog_images, settings.max_backlog_mb * 1e6)
+        self._batchers: defaultdict[str, Batcher] = defaultdict(Batcher)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -92,26 +92,47 @@ class Service:
         return self._desk
 
     async def run(self, work: Callable[[], Result]) -> Result:
-        return await to_thread.run_sync(work, limiter=self._workers)
+        async with self._workers:
+            return await self._in_worker(work)
+
+    async def _in_worker(self, work: Callable[[], Result]) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     async def assess(
-        self, question: Question, uploads: Sequence[Upload], filing: Filing | None = None
+        self, question: Question, uploads: Sequence[Upload], share: Share, filing: Filing | None
     ) -> list[Answer | DemurError]:
         """One outcome an upload, in order; a bad image fails alone. No `filing`, no storing."""
+        outcomes = await self._answer(question, uploads, share)
         if filing is None or not self.desk.stores:
-            return await self.run(lambda: _assess(question, uploads))
-
-        def work() -> tuple[list[Answer | DemurError], Submission]:
-            outcomes = _assess(question, uploads)
-            return outcomes, self._submission(question, uploads, outcomes, filing)
-
-        outcomes, submission = await self.run(work)
+            return outcomes
+        prepare = partial(self._submission, question, uploads, outcomes, filing)
+        light = len(uploads) == 1 and uploads[0].size <= LIGHT_UPLOAD
+        submission = prepare() if light else await to_thread.run_sync(prepare)
         if not submission.arrivals:
             return outcomes
         filed = iter(await self.desk.intake.submit(submission))
         return [
             outcome if isinstance(outcome, DemurError) else Answer(outcome.pixels, next(filed))
             for outcome in outcomes
+        ]
+
+    async def _answer(
+        self, question: Question, uploads: Sequence[Upload], share: Share
+    ) -> list[Answer | DemurError]:
+        classifier = question.classifier
+        size = len(uploads) * math.prod(classifier.bundle.manifest.preprocessing.shape)
+        share.take(images=len(uploads), size=size)
+        async with self._workers:
+            if await share.has_left():
+                raise CallerLeftError
+            readings = await self._in_worker(lambda: [_read(classifier, u, share) for u in uploads])
+        good = [pixels for pixels in readings if not isinstance(pixels, DemurError)]
+        assessments = iter(
+            await self._batchers[classifier.name].assess(question, good, share.has_left)
+        )
+        return [
+            reading if isinstance(reading, DemurError) else Answer(reading, next(assessments))
+            for reading in readings
         ]
 
     def _submission(
@@ -144,23 +165,12 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _assess(question: Question, uploads: Sequence[Upload]) -> list[Answer | DemurError]:
-    classifier = question.classifier
-    readings: list[Pixels | DemurError] = []
-    for upload in uploads:
-        try:
-            readings.append(classifier.read(upload.read()))
-        except DemurError as error:
-            # Its traceback would keep the file's bytes alive for the rest of the batch.
-            readings.append(type(error)(str(error), code=error.code))
-    good = np.array([pixels for pixels in readings if not isinstance(pixels, DemurError)])
-    assessments = iter(
-        classifier.assess(good, question.policy, question.samples, question.include_draws)
-    )
-    return [
-        reading if isinstance(reading, DemurError) else Answer(reading, next(assessments))
-        for reading in readings
-    ]
+def _read(classifier: Classifier, upload: Upload, share: Share) -> Pixels | DemurError:
+    try:
+        with share.decoding(classifier.limits) as limits:
+            return read_pixels(upload.read(), classifier.bundle.manifest.preprocessing, limits)
+    except (ImageError, LimitError) as error:
+        return error.detached()
 
 
 async def _service(request: Request) -> Service:

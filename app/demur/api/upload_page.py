@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 
+from demur.api.batching import Question
 from demur.api.callers import caller_of, needs
 from demur.api.models import describe
 from demur.api.problems import Problem
-from demur.api.service import Answer, Filing, Question, Service, ServiceDependency
+from demur.api.service import Answer, Filing, Service, ServiceDependency
 from demur.api.uploads import Form, Upload, many_images
 from demur.classifier import Classifier
 from demur.errors import DemurError, OptionError
@@ -35,11 +36,11 @@ async def submit(
 ) -> HTMLResponse:
     try:
         classifier = _classifier(service, model)
-        async with many_images(request, service.settings) as form:
+        async with many_images(request, service.settings, service.backlog) as form:
             policy = str(form.fields.get("policy", "")) or None
             question = Question(classifier, policy, include_draws=True)
             uploads = _chosen(form)
-            outcomes = await service.assess(question, uploads, Filing())
+            outcomes = await service.assess(question, uploads, form.share, Filing())
             cards = await service.run(lambda: _cards(classifier, uploads, outcomes))
     except DemurError as error:
         return _failure(request, service, error, cards_only, model)

@@ -10,6 +10,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
+from demur.api.backlog import Backlog, Share
 from demur.errors import DemurError, LimitError, OptionError
 from demur.images import ImageLimits
 from demur.review.text import file_name
@@ -25,11 +26,13 @@ class Upload:
     name: str | None
     # Large parts wait on disk, so call this in a worker thread.
     read: Callable[[], bytes]
+    size: int = 0
 
 
 @dataclass(frozen=True)
 class Form:
     uploads: list[Upload]
+    share: Share
     fields: FormData = field(default_factory=FormData)
 
 
@@ -51,35 +54,39 @@ class _WholeFormParser(MultiPartParser):
 
 
 @asynccontextmanager
-async def one_image(request: Request, settings: Settings) -> AsyncIterator[Form]:
+async def one_image(request: Request, settings: Settings, backlog: Backlog) -> AsyncIterator[Form]:
     """The multipart field `file`, or else the body itself, whatever its content type claims."""
-    limits = settings.image_limits
-    overhead = FORM_OVERHEAD if _is_multipart(request) else 0
+    limits, multipart = settings.image_limits, _is_multipart(request)
 
     def check(size: int) -> None:
-        limits.check_bytes(size - overhead)
+        limits.check_bytes(size - FORM_OVERHEAD * multipart)
         _check_request_size(size, settings)
 
-    if not _is_multipart(request):
-        body = b"".join([chunk async for chunk in _body(request, check)])
-        yield Form([Upload(None, lambda: body)])
-        return
-    too_many = OptionError(
-        "Send one file here, or many to /v1/predict/batch.", code="too_many_images"
-    )
-    async with _form(request, check, 1, too_many, limits) as form:
-        yield form
+    with backlog.share(request.is_disconnected) as share:
+        body = _body(request, check, share)
+        if not multipart:
+            content = b"".join([chunk async for chunk in body])
+            yield Form([Upload(None, lambda: content, len(content))], share)
+            return
+        too_many = OptionError(
+            "Send one file here, or many to /v1/predict/batch.", code="too_many_images"
+        )
+        async with _form(request, body, 1, too_many, limits, share) as form:
+            yield form
 
 
 @asynccontextmanager
-async def many_images(request: Request, settings: Settings) -> AsyncIterator[Form]:
+async def many_images(
+    request: Request, settings: Settings, backlog: Backlog
+) -> AsyncIterator[Form]:
     if not _is_multipart(request):
         raise OptionError("Send multipart/form-data with 'file' parts.", code="file_required")
     most = settings.max_batch_images
     too_many = LimitError(f"A request may hold {most} images at most.", code="too_many_images")
-    check = partial(_check_request_size, settings=settings)
-    async with _form(request, check, most, too_many, settings.image_limits) as form:
-        yield form
+    with backlog.share(request.is_disconnected) as share:
+        body = _body(request, partial(_check_request_size, settings=settings), share)
+        async with _form(request, body, most, too_many, settings.image_limits, share) as form:
+            yield form
 
 
 async def small_body(request: Request) -> bytes:
@@ -115,7 +122,9 @@ def _check_request_size(size: int, settings: Settings) -> None:
         )
 
 
-async def _body(request: Request, check: Callable[[int], None]) -> AsyncGenerator[bytes]:
+async def _body(
+    request: Request, check: Callable[[int], None], share: Share | None = None
+) -> AsyncGenerator[bytes]:
     """Refuse on the declared length before reading, and on the real one while reading."""
     declared = request.headers.get("content-length", "")
     if declared.isdecimal():
@@ -125,6 +134,8 @@ async def _body(request: Request, check: Callable[[int], None]) -> AsyncGenerato
         async for chunk in request.stream():
             received += len(chunk)
             check(received)
+            if share:
+                share.take(size=len(chunk))
             yield chunk
     except ClientDisconnect:
         raise DemurError("The upload was cut off.", code="malformed_request") from None
@@ -133,14 +144,15 @@ async def _body(request: Request, check: Callable[[int], None]) -> AsyncGenerato
 @asynccontextmanager
 async def _form(
     request: Request,
-    check: Callable[[int], None],
+    body: AsyncGenerator[bytes],
     most_files: int,
     too_many: DemurError,
     limits: ImageLimits,
+    share: Share,
 ) -> AsyncIterator[Form]:
     parser = _WholeFormParser(
         request.headers,
-        _body(request, check),
+        body,
         max_files=most_files,
         max_fields=most_files + 16,
         max_part_size=FORM_OVERHEAD,
@@ -170,9 +182,10 @@ async def _form(
         # A browser sends one empty, nameless part when nothing was picked.
         picked = [file for file in files if file.filename or file.size or len(files) > 1]
         uploads = [
-            Upload(file_name(file.filename), partial(_read, file, limits)) for file in picked
+            Upload(file_name(file.filename), partial(_read, file, limits), file.size or 0)
+            for file in picked
         ]
-        yield Form(uploads, fields)
+        yield Form(uploads, share, fields)
     finally:
         await fields.close()
 

@@ -48,7 +48,7 @@ class NoiseBank:
         data = hashlib.shake_256(f"{self._key} {number}".encode()).digest(4 * BLOCK)
         uniform = (np.frombuffer(data, dtype="<u4") + 0.5) / 2**32
         if self.site.distribution == "bernoulli":
-            return ((uniform >= self._rate) / (1 - self._rate)).astype(np.float32)
+            return np.asarray((uniform >= self._rate) / (1 - self._rate), dtype=np.float32)
         radius, angle = np.sqrt(-2 * np.log(uniform[::2])), 2 * np.pi * uniform[1::2]
         normal = np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).ravel()
         return np.asarray(1 + normal * math.sqrt(self._rate / (1 - self._rate)), dtype=np.float32)

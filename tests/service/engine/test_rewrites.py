@@ -32,16 +32,16 @@ def head(noise, *layers):
 # name: (side, network, whether the convolution is replaced)
 HEADS = {
     "looked-up pooling": (
-        16,
+        24,
         lambda: head(
             nn.Dropout(0.4), nn.MaxPool2d(2), nn.Conv2d(64, 64, 5), nn.Dropout(), nn.MaxPool2d(2)
         ),
         True,
     ),
     "gaussian, odd result": (
-        18,
+        20,
         lambda: head(
-            UnitNoise("gaussian", 0.3), nn.MaxPool2d(2), nn.Conv2d(64, 64, 5), nn.MaxPool2d(2)
+            UnitNoise("gaussian", 0.3), nn.MaxPool2d(2), nn.Conv2d(64, 64, 4), nn.MaxPool2d(2)
         ),
         True,
     ),
@@ -101,7 +101,7 @@ def test_the_convolution_is_replaced_only_where_a_cheaper_form_fits(case):
 
 
 @pytest.mark.parametrize(
-    ("size", "taps"), [((4, 4), (3, 3)), ((14, 14), (5, 5)), ((7, 10), (4, 3))]
+    ("size", "taps"), [((4, 4), (3, 3)), ((14, 14), (5, 5)), ((6, 10), (4, 3))]
 )
 def test_transforms_agree_with_scipy(size, taps):
     kernel, maps = (
@@ -112,9 +112,10 @@ def test_transforms_agree_with_scipy(size, taps):
     for form in itertools.chain(
         [fourier(kernel, *size)], [winograd(kernel)] if size == (4, 4) else []
     ):
-        moved = (form.forward @ maps.reshape(3, -1).T).reshape(len(form.weights), -1, 1)
-        found = form.backward @ (form.weights @ moved).reshape(-1, 2)
-        assert pytest.approx(expected, abs=1e-5) == found.T
+        values = maps.transpose(1, 2, 0)
+        for stage in form.stages:
+            values = stage @ values.reshape(len(stage), stage.shape[2], -1)
+        assert pytest.approx(expected, abs=1e-5) == values.reshape(-1, 2).T
 
 
 def test_a_form_that_costs_more_or_takes_much_memory_is_not_used():

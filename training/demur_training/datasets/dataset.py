@@ -40,7 +40,7 @@ class Dataset:
         return len(self.labels)
 
     def name(self, row: int) -> str:
-        return self.source.names[self.source_rows[row]].encode(errors="replace").decode()
+        return self.source.names[int(self.source_rows[row])].encode(errors="replace").decode()
 
 
 def for_each_image(
@@ -52,7 +52,7 @@ def for_each_image(
         try:
             return work(row)
         except DemurError as error:
-            return DemurError(str(error))
+            return error.detached()
 
     # For arrays there is no decoding to overlap, and threads would only contend.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:

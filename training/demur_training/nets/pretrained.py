@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,8 @@ def _load(name: str) -> tuple[Any, dict[str, Any]]:
     import transformers
     from transformers.utils.hub import cached_file
 
-    transformers.logging.set_verbosity_error()  # It lists the dropped classifier at length.
+    # It lists the dropped classifier at length.
+    logging.getLogger("transformers").setLevel(logging.ERROR)
     try:
         model = transformers.AutoModel.from_pretrained(
             name, dtype=torch.float32, trust_remote_code=False

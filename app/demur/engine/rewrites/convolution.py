@@ -5,54 +5,64 @@ large matrix product or a pass over whole rows, and masks are stored ready for i
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto
 
 from demur.engine.noise_bank import Mask
-from demur.engine.rewrites.editor import Editor, attributes
+from demur.engine.rewrites.editor import Editor
 from demur.engine.rewrites.grid import IMAGES, Grid, Preparation
+from demur.engine.rewrites.patterns import as_averaging, as_pooling, plain_kernel, site_of
 from demur.engine.rewrites.transforms import Transform, cheaper_form
 from demur.manifest import NoiseSite
 
-Order = NDArray[np.int64]
-# Which of a pooling window's four units each of the 16 possible masks keeps.
-PATTERNS = (np.arange(16) >> np.arange(4)[:, None]) & 1
+
+@dataclass(frozen=True)
+class _Maps:
+    """A tensor of this stretch, and the size of the maps in it."""
+
+    name: str
+    channels: int
+    height: int
+    width: int
+
+    @property
+    def shape(self) -> list[int]:
+        return [self.channels, self.height, self.width]
+
+    def as_(self, name: str, step: int = 1) -> "_Maps":
+        return _Maps(name, self.channels, self.height // step, self.width // step)
 
 
 def rewrite_convolution(
     editor: Editor, grid: Grid, source: str, sites: Mapping[str, NoiseSite], rate: float | None
 ) -> dict[str, Preparation]:
     """Match `source * mask [-> pool] -> convolution`, and return how its masks are now given."""
-    shape = editor.shape(source)
-    masking = editor.only_reader(source)
-    if len(shape) != 3 or not (site := _site_of(editor, masking, sites, shape)) or not masking:
+    shape, masking = editor.shape(source), editor.only_reader(source)
+    site = site_of(editor, masking, sites, shape)
+    if len(shape) != 3 or not site or not masking:
         return {}
-    channels, height, width = shape
-    pooling = _pooling(editor.only_reader(masking.output[0]), height, width)
+    _, height, width = shape
+    pooling = as_pooling(editor.only_reader(masking.output[0]), height, width)
     convolution = editor.only_reader((pooling or masking).output[0])
-    kernel = _plain_kernel(editor, convolution)
-    step = 2 if pooling else 1
+    kernel, step = plain_kernel(editor, convolution), 2 if pooling else 1
     transform = None if kernel is None else cheaper_form(kernel, height // step, width // step)
     if transform is None or kernel is None or convolution is None:
         return {}
 
-    stretch = _Stretch(editor, grid, sites)
     editor.remove(masking, convolution, *filter(None, [pooling]))
-    order = _by_window(height, width) if pooling else np.arange(height * width)
-    rows = stretch.enter(source, channels, order)
+    stretch = _Stretch(editor, grid, sites)
+    maps = stretch.enter(source, shape)
     if pooling and site.distribution == "bernoulli":
-        rows = stretch.look_up_pooled(rows, site, order, site.rate if rate is None else rate)
+        maps = stretch.look_up_pooled(maps, site, site.rate if rate is None else rate)
     else:
-        rows = stretch.mask(rows, site, order)
-        rows = stretch.pool(rows) if pooling else rows
-    result = [
-        len(kernel),
-        height // step - kernel.shape[2] + 1,
-        width // step - kernel.shape[3] + 1,
-    ]
-    stretch.convolve_and_leave(rows, transform, convolution, result)
+        maps = stretch.mask(maps, site)
+        maps = stretch.pool(maps) if pooling else maps
+    maps = stretch.convolve(maps, transform, kernel.shape, convolution)
+    stretch.follow_and_leave(maps, convolution)
     return stretch.preparations
 
 
@@ -61,133 +71,94 @@ class _Stretch:
         self._editor, self._grid, self._sites = editor, grid, sites
         self.preparations: dict[str, Preparation] = {}
 
-    def enter(self, source: str, channels: int, order: Order) -> str:
-        """To (position, channel, image, 1), with the positions in `order`."""
+    def enter(self, source: str, shape: list[int]) -> _Maps:
+        """The draws' axis has length 1 until the first mask."""
         editor = self._editor
-        maps = editor.reshape(editor.add("Gather", source, IMAGES), 0, channels, -1, 1)
-        return editor.add(
-            "Gather", editor.add("Transpose", maps, perm=[2, 1, 0, 3]), editor.constant(order)
-        )
+        chosen = editor.reshape(editor.add("Gather", source, IMAGES), 0, shape[0], -1, 1)
+        return _Maps(editor.add("Transpose", chosen, perm=[2, 1, 0, 3]), *shape)
 
-    def mask(self, rows: str, site: NoiseSite, order: Order) -> str:
-        self.preparations[site.input] = lambda masks: _laid_out(masks, order)
-        return self._editor.add("Mul", rows, self._editor.declare(site.input, TensorProto.FLOAT, 4))
+    def mask(self, maps: _Maps, site: NoiseSite) -> _Maps:
+        self.preparations[site.input] = _laid_out
+        masks = self._editor.declare(site.input, TensorProto.FLOAT, 4)
+        return maps.as_(self._editor.add("Mul", maps.name, masks))
 
-    def pool(self, rows: str) -> str:
-        """The positions must be in the order of `_by_window`."""
-        return self._editor.add("Max", *self._editor.split(rows, 4))
+    def pool(self, maps: _Maps) -> _Maps:
+        editor, name = self._editor, maps.name
+        # Pairs of rows, and then pairs of columns: each half is a long run in memory.
+        for pairs in (maps.height // 2, maps.height * maps.width // 4):
+            name = editor.add("Max", *editor.halves(editor.reshape(name, pairs, 2, -1)))
+        return self._on_grid(maps.as_(name, step=2))
 
-    def look_up_pooled(self, rows: str, site: NoiseSite, order: Order, rate: float) -> str:
+    def look_up_pooled(self, maps: _Maps, site: NoiseSite, rate: float) -> _Maps:
         """Masking and pooling in one: a window has 16 possible results, and a draw picks one."""
-        editor, windows, channels = self._editor, len(order) // 4, site.shape[0]
+        editor = self._editor
+        positions = np.arange(maps.height * maps.width).reshape(-1, 2, maps.width // 2, 2)
+        corners = positions.transpose(1, 3, 0, 2).reshape(4, -1)
 
         def patterns(masks: Mask) -> NDArray[np.int32]:
-            kept = _laid_out(masks > 0, order).reshape(4, windows, channels, 1, -1)
-            return np.asarray(sum(kept[corner].astype(np.int32) << corner for corner in range(4)))
+            kept = _laid_out((masks > 0).view(np.uint8))
+            bits = [kept[corner] << number for number, corner in enumerate(corners)]
+            return np.asarray(np.bitwise_or.reduce(bits), dtype=np.int32)
 
         self.preparations[site.input] = patterns
-        scales = np.repeat(PATTERNS / (1 - rate), windows, axis=0).reshape(-1, 1, 1, 16)
-        table = self.pool(editor.add("Mul", rows, editor.constant(scales, np.float32)))
-        picks = editor.declare(site.input, TensorProto.INT32, 4)
+        masks = ((np.arange(16) >> np.arange(4)[:, None]) & 1) / (1 - rate)
+        masked = [
+            editor.add(
+                "MatMul",
+                editor.reshape(editor.add("Gather", maps.name, editor.constant(corner)), -1, 1),
+                editor.constant(mask[None], np.float32),
+            )
+            for corner, mask in zip(corners, masks, strict=True)
+        ]
+        table = editor.reshape(editor.add("Max", *masked), corners.shape[1], maps.channels, -1, 16)
         by_image = editor.add("Concat", self._grid.images, editor.constant([1]), axis=0)
-        return editor.add("GatherElements", table, editor.add("Expand", picks, by_image), axis=3)
+        picks = editor.add("Expand", editor.declare(site.input, TensorProto.INT32, 4), by_image)
+        return maps.as_(editor.add("GatherElements", table, picks, axis=3), step=2)
 
-    def convolve_and_leave(
-        self, rows: str, transform: Transform, convolution: NodeProto, shape: list[int]
-    ) -> None:
-        editor, (channels, height, width) = self._editor, shape
-        # What follows in the same layout, found first since pooling decides the order of positions.
-        chain, last = [], convolution
-        while (node := editor.only_reader(last.output[0])) and (
-            node.op_type == "Relu" or _site_of(editor, node, self._sites, shape)
-        ):
-            chain.append(last := node)
-        pooling = _pooling(node, height, width)
-        averaging = node if node and _averages_map(editor, node) else None
-        order = _by_window(height, width) if pooling else np.arange(height * width)
+    def convolve(
+        self, maps: _Maps, transform: Transform, kernel: tuple[int, ...], node: NodeProto
+    ) -> _Maps:
+        editor, name = self._editor, maps.name
+        for stage in transform.stages:
+            name = self._multiply(stage, name)
+        result = _Maps(name, kernel[0], maps.height - kernel[2] + 1, maps.width - kernel[3] + 1)
+        if len(node.input) > 2 and node.input[2]:
+            rows = editor.reshape(name, result.height * result.width, result.channels, -1)
+            result = result.as_(editor.add("Add", rows, editor.reshape(node.input[2], -1, 1)))
+        return self._on_grid(result)
 
-        def multiply(matrix: NDArray[np.floating], tensor: str, *axes: int) -> str:
-            return editor.add(
-                "MatMul", editor.constant(matrix, np.float32), editor.reshape(tensor, *axes)
-            )
+    def follow_and_leave(self, maps: _Maps, last: NodeProto) -> None:
+        """Take over the nodes after `last` that work in this layout too, then restore the usual."""
+        editor = self._editor
+        while node := editor.only_reader(last.output[0]):
+            if node.op_type == "Relu":
+                maps = maps.as_(editor.add("Relu", maps.name))
+            elif site := site_of(editor, node, self._sites, maps.shape):
+                maps = self.mask(maps, site)
+            elif as_pooling(node, maps.height, maps.width):
+                maps = self.pool(maps)
+            elif as_averaging(editor, node):
+                count = maps.height * maps.width
+                mean = self._multiply(np.full((1, 1, count), 1 / count), maps.name)
+                maps = self._on_grid(_Maps(mean, maps.channels, 1, 1))
+            else:
+                break
+            editor.remove(last := node)
+        # Two swaps of whole blocks are much faster than one reversal of three axes.
+        rows = editor.reshape(maps.name, maps.height * maps.width, maps.channels, -1)
+        rows = editor.add("Transpose", rows, perm=[1, 0, 2])
+        rows = editor.reshape(rows, maps.channels * maps.height * maps.width, -1)
+        editor.reshape(editor.add("Transpose", rows), -1, *maps.shape, output=last.output[0])
 
-        blocks, _, inputs = transform.weights.shape
-        rows = multiply(transform.forward, rows, transform.forward.shape[1], -1)
-        rows = multiply(transform.weights, rows, blocks, inputs, -1)
-        rows = multiply(transform.backward[order], rows, len(transform.forward), -1)
-        if len(convolution.input) > 2 and convolution.input[2]:
-            bias = editor.reshape(convolution.input[2], -1, 1)
-            rows = editor.add("Add", editor.reshape(rows, len(order), channels, -1), bias)
-        rows = editor.reshape(rows, len(order), channels, self._grid.images, self._grid.draws)
-        for link in chain:
-            masks = [self._sites[name] for name in link.input if name in self._sites]
-            rows = self.mask(rows, masks[0], order) if masks else editor.add("Relu", rows)
-        if pooling:
-            rows, height, width = self.pool(rows), height // 2, width // 2
-        elif averaging:
-            rows, height, width = (
-                multiply(np.full((1, len(order)), 1 / len(order)), rows, len(order), -1),
-                1,
-                1,
-            )
-        ending = pooling or averaging
-        editor.remove(*chain, *filter(None, [ending]))
-        rows = editor.add(
-            "Transpose", editor.reshape(rows, height * width, channels, -1), perm=[2, 1, 0]
-        )
-        editor.reshape(rows, -1, channels, height, width, output=(ending or last).output[0])
+    def _multiply(self, stage: NDArray[np.floating], name: str) -> str:
+        rows = self._editor.reshape(name, len(stage), stage.shape[2], -1)
+        return self._editor.add("MatMul", self._editor.constant(stage, np.float32), rows)
 
-
-def _by_window(height: int, width: int) -> Order:
-    """Every 2 by 2 window's first position, then every window's second, and so on."""
-    positions = np.arange(height * width).reshape(height // 2, 2, width // 2, 2)
-    return positions.transpose(1, 3, 0, 2).ravel()
+    def _on_grid(self, maps: _Maps) -> _Maps:
+        axes = (maps.height * maps.width, maps.channels, self._grid.images, self._grid.draws)
+        return maps.as_(self._editor.reshape(maps.name, *axes))
 
 
-def _laid_out(masks: NDArray[np.generic], order: Order) -> NDArray[np.generic]:
+def _laid_out(masks: NDArray[Any]) -> NDArray[Any]:
     """From (draw, channel, height, width) to (position, channel, 1, draw)."""
-    return masks.reshape(*masks.shape[:2], -1).transpose(2, 1, 0)[order][:, :, None]
-
-
-def _site_of(
-    editor: Editor, node: NodeProto | None, sites: Mapping[str, NoiseSite], shape: list[int]
-) -> NoiseSite | None:
-    """The site whose mask `node` applies to every unit of a map of that shape."""
-    if node is None or node.op_type != "Mul":
-        return None
-    site = next((sites[name] for name in node.input if name in sites), None)
-    return site if site and list(site.shape) == shape and editor.only_reader(site.input) else None
-
-
-def _is_plain(node: NodeProto, **expected: list[int]) -> bool:
-    usual = {
-        "dilations": [1, 1],
-        "pads": [0] * 4,
-        "strides": [1, 1],
-        "auto_pad": b"NOTSET",
-        "group": 1,
-    }
-    found = usual | attributes(node)
-    return all(found.get(name) == value for name, value in (usual | expected).items())
-
-
-def _pooling(node: NodeProto | None, height: int, width: int) -> NodeProto | None:
-    if node is None or node.op_type != "MaxPool" or height % 2 or width % 2 or len(node.output) > 1:
-        return None
-    return node if _is_plain(node, kernel_shape=[2, 2], strides=[2, 2]) else None
-
-
-def _plain_kernel(editor: Editor, node: NodeProto | None) -> NDArray[np.float32] | None:
-    if node is None or node.op_type != "Conv" or not _is_plain(node):
-        return None
-    stored = all(editor.weight(name) is not None for name in node.input[2:] if name)
-    return editor.weight(node.input[1]) if stored else None
-
-
-def _averages_map(editor: Editor, node: NodeProto) -> bool:
-    if node.op_type != "ReduceMean" or len(node.input) < 2:
-        return node.op_type == "GlobalAveragePool"
-    axes = editor.weight(node.input[1])
-    return (
-        axes is not None and sorted(axes % 4) == [2, 3] and attributes(node).get("keepdims", 1) == 1
-    )
+    return masks.reshape(*masks.shape[:2], -1).transpose(2, 1, 0)[:, :, None]

@@ -52,9 +52,10 @@ class Editor:
         self.added.append(helper.make_node(operator, inputs, [output], **attributes))
         return output
 
-    def split(self, tensor: str, parts: int) -> list[str]:
-        outputs = [f"rewritten_{next(self._numbers)}" for _ in range(parts)]
-        self.added.append(helper.make_node("Split", [tensor], outputs, num_outputs=parts))
+    def halves(self, tensor: str) -> list[str]:
+        """Along the second axis."""
+        outputs = [f"rewritten_{next(self._numbers)}" for _ in range(2)]
+        self.added.append(helper.make_node("Split", [tensor], outputs, axis=1, num_outputs=2))
         return outputs
 
     def reshape(self, tensor: str, *axes: int | str, output: str | None = None) -> str:

@@ -1,11 +1,11 @@
 """Exact forms of an unpadded convolution that need fewer multiplications.
 
-Each carries the positions of a map into another basis, multiplies there by one small matrix for
-each block of basis vectors, and carries the result back.
+Each carries the positions of a map into another basis, multiplies there by one matrix of channels
+for each basis vector, and carries the result back.
 """
 
-import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,76 +14,126 @@ from demur.scores import Floats
 
 # The transformed weights are larger than the plain ones, by much for large maps.
 LARGEST_WEIGHTS = 64 * 2**20
-LARGEST_MAP = 16 * 16
 # The extra passes over memory eat any smaller saving.
 WORTHWHILE_COST = 0.6
 
 
 @dataclass(frozen=True)
 class Transform:
-    """With P input and Q output positions, and M basis vectors in blocks of B."""
+    """A stage of shape (blocks, out, in) multiplies a tensor seen as (blocks, in, -1).
 
-    forward: Floats  # (M, P)
-    weights: NDArray[np.float32]  # (M / B, B * outputs, B * inputs)
-    backward: Floats  # (Q, M)
+    The stages take (y, x, channel, ...) to the convolution's (y, x, channel, ...).
+    """
+
+    forward: tuple[Floats, ...]
+    weights: NDArray[np.float32]
+    backward: tuple[Floats, ...]
+
+    @property
+    def stages(self) -> tuple[NDArray[np.floating], ...]:
+        return (*self.forward, self.weights, *self.backward)
 
 
 def cheaper_form(kernel: NDArray[np.float32], height: int, width: int) -> Transform | None:
     """For a kernel of shape (outputs, inputs, h, w), if there is one that pays."""
     outputs, inputs, kernel_height, kernel_width = kernel.shape
-    positions = height * width
-    results = (height - kernel_height + 1) * (width - kernel_width + 1)
-    is_winograd = (height, width, kernel_height, kernel_width) == (4, 4, 3, 3)
-    products = positions * outputs * inputs * (1 if is_winograd else 2)
-    cost = products + positions * (positions * inputs + results * outputs)
-    if cost > WORTHWHILE_COST * results * kernel.size or 4 * products > LARGEST_WEIGHTS:
-        return None
-    if is_winograd:
-        return winograd(kernel)
-    return fourier(kernel, height, width) if positions <= LARGEST_MAP else None
+    plain = (height - kernel_height + 1) * (width - kernel_width + 1) * kernel.size
+    if (height, width, kernel_height, kernel_width) == (4, 4, 3, 3):
+        cost = 16 * (outputs * inputs + 16 * inputs + 4 * outputs)
+        return winograd(kernel) if cost <= WORTHWHILE_COST * plain else None
+    vectors = 3 * width * ((height + 1) // 2)
+    cost = vectors * (outputs * inputs + (2 * width + height) * (inputs + outputs))
+    fits = height % 2 == width % 2 == 0 and 4 * vectors * outputs * inputs <= LARGEST_WEIGHTS
+    return fourier(kernel, height, width) if fits and cost <= WORTHWHILE_COST * plain else None
 
 
 def winograd(kernel: NDArray[np.float32]) -> Transform:
     """F(2x2, 3x3): 16 products in place of 36, by evaluating at 0, 1, -1 and infinity."""
-    data = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]], dtype=np.float64)
+    data = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
     taps = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
-    back = np.array([[1, 1, 1, 0], [0, 1, -1, -1]], dtype=np.float64)
-    weights = np.einsum("mk,oik->moi", np.kron(taps, taps), kernel.reshape(*kernel.shape[:2], 9))
-    return Transform(
-        np.asarray(np.kron(data, data), dtype=np.float64),
-        weights.astype(np.float32),
-        np.asarray(np.kron(back, back), dtype=np.float64),
+    back = np.array([[1, 1, 1, 0], [0, 1, -1, -1]])
+    forward, backward = (
+        np.kron(matrix, matrix).astype(np.float64)[None] for matrix in (data, back)
     )
+    return Transform((forward,), _weights(np.kron(taps, taps), kernel), (backward,))
 
 
 def fourier(kernel: NDArray[np.float32], height: int, width: int) -> Transform:
-    """A cosine and a sine for each pair of opposite frequencies, which a shift only rotates.
+    """A Fourier transform down the columns and then along the rows, for even sides.
 
-    The convolution becomes circular, but no kept position wraps around.
+    The convolution becomes circular, but no kept position wraps around. The columns are real, so
+    half of their frequencies are enough: each is a pair of rows, which the two real ones share.
     """
-    outputs, inputs, kernel_height, kernel_width = kernel.shape
-    frequencies = [
-        (u, v)
-        for u, v in itertools.product(range(height), range(width))
-        if (u, v) <= (-u % height, -v % width)
-    ]
-
-    def waves(rows: int, columns: int) -> Floats:
-        """(frequency, cosine or sine, position)"""
-        places = np.array(list(itertools.product(range(rows), range(columns))))
-        angles = 2 * np.pi * np.divide(frequencies, (height, width)) @ places.T
-        return np.stack([np.cos(angles), np.sin(angles)], axis=1)
-
-    weights = np.empty((len(frequencies), 2, outputs, 2, inputs), dtype=np.float32)
-    taps = kernel.reshape(outputs, inputs, -1)
-    for block, wave in zip(weights, waves(kernel_height, kernel_width), strict=True):
-        cosine, sine = np.moveaxis(taps @ wave.T, 2, 0)
-        block[0, :, 0], block[0, :, 1], block[1, :, 0], block[1, :, 1] = cosine, sine, -sine, cosine
-    counted = np.array([1 if (u, v) == (-u % height, -v % width) else 2 for u, v in frequencies])
-    backward = waves(height - kernel_height + 1, width - kernel_width + 1)
-    backward *= counted[:, None, None] / (height * width)
-    return Transform(
-        waves(height, width).reshape(2 * len(frequencies), -1),
-        weights.reshape(len(frequencies), 2 * outputs, 2 * inputs),
-        backward.reshape(2 * len(frequencies), -1).T,
+    _, _, kernel_height, kernel_width = kernel.shape
+    pairs, kept_height, kept_width = (
+        height // 2,
+        height - kernel_height + 1,
+        width - kernel_width + 1,
     )
+    down, along = _waves(height), _waves(width)
+
+    columns = np.stack([down[:pairs].real, down[:pairs].imag], axis=1)
+    columns[0, 1] = down[pairs].real
+    columns = columns.reshape(height, height)
+
+    # Each product is a row of these: (pair, product, ...).
+    data = np.zeros((pairs, 3 * width, 2 * width))
+    taps = np.zeros((pairs, 3 * width, kernel_height * kernel_width))
+    back = np.zeros((pairs, 3 * width, 2, kept_width))
+    undo = along[:, :kept_width].conj() / width
+
+    def kernel_waves(u: int) -> NDArray[np.complex128]:
+        return np.asarray(
+            np.kron(down[u, :kernel_height], along[:, :kernel_width]).conj(), np.complex128
+        )
+
+    for u in range(1, pairs):
+        data[u], taps[u], result = _three_products(
+            np.hstack([along, 1j * along]), kernel_waves(u), undo
+        )
+        back[u] = np.stack([result.real, result.imag], axis=1)
+    # A real row's frequencies come in conjugate pairs, so it needs half of the products.
+    half = width // 2
+    for row, u in enumerate((0, pairs)):
+        twice = np.where(np.arange(half + 1) % half, 2, 1)[:, None]
+        parts = _three_products(
+            along[: half + 1], kernel_waves(u)[: half + 1], twice * undo[: half + 1]
+        )
+        # At its two real frequencies, the first of the three products is the whole result.
+        needed = np.delete(np.arange(3 * (half + 1)), [1, 2, -2, -1])
+        products = slice(row * len(needed), (row + 1) * len(needed))
+        data[0, products, row * width : (row + 1) * width] = parts[0][needed]
+        taps[0, products], back[0, products, row] = parts[1][needed], parts[2][needed].real
+
+    return Transform(
+        (columns[None], data),
+        _weights(taps.reshape(-1, taps.shape[2]), kernel),
+        (back.reshape(pairs, 3 * width, -1).mT, np.linalg.inv(columns)[None, :kept_height]),
+    )
+
+
+def _waves(length: int) -> NDArray[np.complex128]:
+    return np.asarray(np.fft.fft(np.eye(length)), dtype=np.complex128)
+
+
+def _three_products(
+    data: NDArray[np.complex128], taps: NDArray[np.complex128], undo: NDArray[np.complex128]
+) -> tuple[Floats, Floats, NDArray[np.complex128]]:
+    """Gauss's trick: (a + ib)(c + id) = (1 + i)(a + b)c - b(c + d) + ia(d - c)."""
+
+    def interleaved(*parts: NDArray[Any]) -> NDArray[Any]:
+        return np.stack(parts, axis=1).reshape(3 * len(data), -1)
+
+    return (
+        interleaved(data.real + data.imag, data.imag, data.real),
+        interleaved(taps.real, taps.real + taps.imag, taps.imag - taps.real),
+        interleaved((1 + 1j) * undo, -undo, 1j * undo),
+    )
+
+
+def _weights(taps: Floats, kernel: NDArray[np.float32]) -> NDArray[np.float32]:
+    weights = np.empty((len(taps), *kernel.shape[:2]), dtype=np.float32)
+    exact = kernel.reshape(*kernel.shape[:2], -1).astype(np.float64)
+    for matrix, combination in zip(weights, taps, strict=True):
+        matrix[:] = exact @ combination
+    return weights
