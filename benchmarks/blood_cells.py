@@ -8,7 +8,6 @@ import csv
 import json
 import subprocess
 import sys
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -24,7 +23,7 @@ FEW = 100
 CONTENDERS = {
     "scratch": [],
     "dinov2": ["--net", "hf:facebook/dinov2-small", "--freeze", "--size", "112"],
-    "resnet-50": ["--net", "hf:microsoft/resnet-50", "--freeze", "--size", "112"],
+    "resnet-50": ["--net", "hf:microsoft/resnet-50", "--size", "64"],
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -51,14 +50,14 @@ def train(name, rows, options):
             )
             for row in rows
         )
-    started = time.monotonic()
     command = ["train", labels, "--out", out, "--sweep-images", "0", *options]
-    subprocess.run([sys.executable, "-m", "demur", *command], check=True, stdout=sys.stderr)
+    if not (out / "manifest.json").exists():
+        subprocess.run([sys.executable, "-m", "demur", *command], check=True, stdout=sys.stderr)
     metrics = json.loads((out / "metrics.json").read_text())
     risk = metrics["policies"]["risk-2"]
     print(
         f"{name}: accuracy {metrics['accuracy']:.1%}; risk-2 accepts {risk['accepted']:.1%} at an "
-        f"error of {risk['error_among_accepted']}; {time.monotonic() - started:.0f} s",
+        f"error of {risk['error_among_accepted']}",
         flush=True,
     )
     return out

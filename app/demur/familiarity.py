@@ -39,10 +39,11 @@ class Familiarity:
 
     def unfamiliarity(self, features: NDArray[np.float32]) -> Floats:
         """Score (N, D) features, the groups side by side."""
-        ends = np.cumsum([len(group.mean) for group in self.groups])
-        parts = np.split(compress(features), ends[:-1], axis=1)
-        excesses = [group.excess(part) for group, part in zip(self.groups, parts, strict=True)]
-        return np.asarray(np.max(excesses, axis=0))
+        rest, worst = compress(features), np.full(len(features), -np.inf)
+        for group in self.groups:
+            worst = np.maximum(worst, group.excess(rest[:, : len(group.mean)]))
+            rest = rest[:, len(group.mean) :]
+        return worst
 
     def to_bytes(self) -> bytes:
         arrays: dict[str, NDArray[np.floating]] = {

@@ -64,10 +64,13 @@ def thesis_sgd(network: nn.Module, steps: int) -> Optimisation:
 
 
 def fine_tuning(network: nn.Module, steps: int) -> Optimisation:
-    """AdamW, far gentler on the pretrained `backbone` than on the new layers."""
+    """AdamW, gentler on the pretrained `backbone` than on the new layers."""
     named = list(network.named_parameters())
+    # Batch norm lets a convolutional backbone take steps that would wreck a transformer.
+    robust = any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
+    rate = 5e-4 if robust else 3e-5
     groups = [
-        {"params": [p for name, p in named if name.startswith("backbone.")], "lr": 3e-5},
+        {"params": [p for name, p in named if name.startswith("backbone.")], "lr": rate},
         {"params": [p for name, p in named if not name.startswith("backbone.")], "lr": 2e-3},
     ]
     return Optimisation([torch.optim.AdamW(groups, weight_decay=0.05)], _warm_up_then_fall)

@@ -1,5 +1,6 @@
 """The `demur` command. Each command imports what it needs when it runs, to start quickly."""
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -45,6 +46,9 @@ def _demur(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A class name that the terminal cannot show must not end a long run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         # Gives every option a variable, such as DEMUR_TRAIN_EPOCHS, unless it names its own.
         app(arguments, prog_name="demur", auto_envvar_prefix="DEMUR")

@@ -57,6 +57,8 @@ class Graph:
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._options = _onnxruntime().RunOptions()
         self._options.log_severity_level = 4  # A failure is raised, so it need not be printed.
+        # No graph capture. Left unset, each run pays for an exception in looking it up.
+        self._options.add_run_config_entry("gpu_graph_id", "-1")
 
     def output_shapes(self) -> dict[str, list[int]]:
         """Without the batch axis."""

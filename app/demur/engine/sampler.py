@@ -36,7 +36,7 @@ class Tuning:
 
 
 # Small runs stay in a CPU's caches, while a GPU needs large ones, and has cuDNN's own fast forms.
-ON_CPU = Tuning(16, 2**17, 400, 2**27, 2**27, cheaper_forms=True, pad_batches=False)
+ON_CPU = Tuning(32, 2**17, 400, 2**27, 2**27, cheaper_forms=True, pad_batches=False)
 ON_CUDA = Tuning(64, 2**22, 6_400, 2**30, 2**32, cheaper_forms=False, pad_batches=True)
 
 

@@ -1,6 +1,10 @@
 """The GPU path's logic on the CPU provider, and the path itself where there is a GPU."""
 
 import json
+import platform
+import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -101,6 +105,17 @@ def test_threads_follow_quota_and_affinity(tmp_path, monkeypatch, files, expecte
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
     assert usable_cores(tmp_path, tmp_path / "self") == expected
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("gcc"),
+    reason="it needs gcc, and ONNX Runtime's CUDA provider for Linux",
+)
+def test_every_shipped_op_has_a_cuda_kernel():
+    script = shipped_store().parent / "scripts" / "cuda_placement.py"
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "cifar10 trunk: on the CPU {}" in run.stdout
 
 
 @pytest.mark.gpu

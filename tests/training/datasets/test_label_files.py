@@ -69,6 +69,7 @@ def test_splits_sampling_and_escaped_cells(read, tmp_path):
     ("text", "cause"),
     [
         (CLEAN.replace("tea,p2", "Tea,p2"), "'Tea' and 'tea' may or may not be one class"),
+        ("path,label\na,tea\nb,tea.", "'tea' and 'tea.'"),
         ("path,label\na,1\nb,1.0", "'1' and '1.0'"),
         (CLEAN + "images/b.png,café,p1", "line 5: 'images/b.png' is listed before"),
         (CLEAN + "images/d.png,,p1", "line 5: the label is missing"),

@@ -133,8 +133,9 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
 
 
 def loose_spelling(name: str) -> str:
-    """Without what a typist or a spreadsheet may change: case, and zeros around a number."""
-    return re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", clean_text(name).casefold())
+    """Without what a typist or a spreadsheet may change: case, width, a full stop, zeros."""
+    plain = unicodedata.normalize("NFKC", clean_text(name)).casefold().removesuffix(".")
+    return re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", plain)
 
 
 def check_distinct(classes: Sequence[str]) -> None:
@@ -144,7 +145,7 @@ def check_distinct(classes: Sequence[str]) -> None:
         if key in seen:
             raise DataError(
                 f"The labels '{seen[key]}' and '{name}' may or may not be one class. "
-                "Spell them alike, or make them differ in more than case or zeros."
+                "Spell them alike, or make them differ more."
             )
         seen[key] = name
 

@@ -1,0 +1,75 @@
+"""Checks, with no GPU, that every op of the shipped graphs has a CUDA kernel. Needs Linux and gcc.
+
+ONNX Runtime's real CUDA provider is loaded on top of stand-ins for NVIDIA's libraries, which do
+nothing. That is enough for it to place each node. No number is computed, so this proves no more.
+"""
+
+import ctypes
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from importlib.util import find_spec
+from pathlib import Path
+
+from demur.bundle import Bundle
+from demur.engine import runtime
+from demur.engine.rewrites import rewrite_head
+from demur.engine.sampler import ON_CUDA
+from demur.store import shipped_store
+
+PROVIDER = Path(find_spec("onnxruntime").origin).parent / "capi/libonnxruntime_providers_cuda.so"
+ALLOCATE = "(void **p, long n) { *p = calloc(1, n); return 0; }"
+BODIES = {
+    "cudaMalloc": ALLOCATE,
+    "cudaMallocHost": ALLOCATE,
+    "cudaHostAlloc": ALLOCATE,
+    "cudaGetDeviceCount": "(int *n) { *n = 1; return 0; }",
+    "cudaGetDevice": "(int *n) { *n = 0; return 0; }",
+}
+
+
+def load_stand_ins(folder):
+    listing = subprocess.check_output(["nm", "-D", "--undefined-only", PROVIDER], text=True)
+    header = subprocess.check_output(["readelf", "-d", PROVIDER], text=True)
+    libraries = {name: [] for name in re.findall(r"NEEDED.*\[(libcu.*)\]", header)}
+    for name, version in re.findall(r" (_*cu\w+)(?:@(\S+))?$", listing, re.MULTILINE):
+        libraries[version or "libcuda.so.1"].append(name)
+    for library, names in libraries.items():
+        source = "".join(f"long {name}{BODIES.get(name, '() { return 0; }')}\n" for name in names)
+        flags = ["-shared", "-fPIC", f"-Wl,-soname,{library},--default-symver"]
+        command = ["gcc", *flags, "-include", "stdlib.h", "-xc", "-", "-o", folder / library]
+        subprocess.run(command, input=source, text=True, check=True)
+        ctypes.CDLL(str(folder / library), ctypes.RTLD_GLOBAL)
+
+
+def placement(graph):
+    ort = runtime._onnxruntime()
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    providers = [(runtime.CUDA, runtime.CUDA_OPTIONS), runtime.CPU]
+    session = ort.InferenceSession(graph, options, providers, enable_fallback=False)
+    places = defaultdict(Counter)
+    for part in session.get_provider_graph_assignment_info():
+        places[part.ep_name].update(node.op_type for node in part.get_nodes())
+    return places
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    load_stand_ins(Path(scratch))
+on_cpu, on_cuda = set(), set()
+for folder in sorted(shipped_store().iterdir()):
+    bundle = Bundle.open(folder)
+    head = rewrite_head(
+        bundle.read("head.onnx"), bundle.manifest.noise, None, ON_CUDA.cheaper_forms
+    )
+    for name, graph in {"trunk": bundle.read("trunk.onnx"), "head": head.graph}.items():
+        places = placement(graph)
+        print(f"{bundle.name} {name}: on CUDA {dict(places[runtime.CUDA])}")
+        print(f"{bundle.name} {name}: on the CPU {dict(places[runtime.CPU])}")
+        on_cpu.update(places[runtime.CPU])
+        on_cuda.update(places[runtime.CUDA])
+# ONNX Runtime keeps arithmetic on shapes on the CPU on purpose, though it has the kernels.
+stranded = on_cpu - on_cuda
+sys.exit(f"No CUDA kernel took: {', '.join(sorted(stranded))}" if stranded else 0)
