@@ -6,7 +6,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from benchmarks.speed.load import drive
 
@@ -36,7 +36,11 @@ def running(command, first_request, core=None, **variables):
                 time.sleep(0.05)
             yield port, process
         finally:
-            if process.poll() is None:
+            # Gently first: BentoML's workers are outside its process group.
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(15)
+            with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 

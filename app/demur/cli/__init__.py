@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from demur.cli import calibrate, cases, doctor, evaluate, keys, predict, serve, train
+from demur.cli import calibrate, cases, doctor, evaluate, keys, predict, serve, train, tune
 from demur.errors import DemurError
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ for command in (
     calibrate.calibrate,
     evaluate.evaluate,
     evaluate.compare,
+    tune.tune,
     doctor.doctor,
 ):
     app.command()(command)

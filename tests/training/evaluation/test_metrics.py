@@ -73,7 +73,7 @@ def test_bootstrap_intervals_agree_with_scipy(seen):
         rng=0,
     ).confidence_interval
     assert (found["good"].auroc.low, found["good"].auroc.high) == pytest.approx(expected, abs=0.008)
-    assert [each.beats_softmax for each in found.values()] == [True, False, False]
+    assert [each.beats_baseline for each in found.values()] == [True, False, False]
 
 
 def test_reliability_agrees_with_scikit_learn(seen):

@@ -27,20 +27,20 @@ class Selection:
     aurc: Estimate
     augrc: Estimate
     auroc: Estimate
-    # This score's AURC less the softmax's, on the same resamples; below zero is better.
-    aurc_over_softmax: Estimate
+    # This score's AURC less the baseline's, on the same resamples; below zero is better.
+    aurc_over_baseline: Estimate
     # The error among accepted images at each of COVERAGES.
     risk: list[float]
 
     @property
-    def beats_softmax(self) -> bool:
-        return self.aurc_over_softmax.high is not None and self.aurc_over_softmax.high < 0
+    def beats_baseline(self) -> bool:
+        return self.aurc_over_baseline.high is not None and self.aurc_over_baseline.high < 0
 
 
 def compare_scores(
-    rankings: Mapping[str, Ranking], clusters: NDArray[np.int64]
+    rankings: Mapping[str, Ranking], clusters: NDArray[np.int64], baseline: str = SOFTMAX
 ) -> dict[str, Selection]:
-    """`rankings` includes SOFTMAX. Whole clusters are resampled, as only they are independent."""
+    """`baseline` is one of `rankings`. Whole clusters are resampled, being independent."""
     members = np.unique(clusters, return_inverse=True)[1]
     count = int(members.max()) + 1
     generator = np.random.default_rng(0)
@@ -62,7 +62,7 @@ def compare_scores(
             aurc=_estimate(aurc),
             augrc=_estimate(augrc),
             auroc=_estimate(auroc),
-            aurc_over_softmax=_estimate(aurc - table(SOFTMAX)[:, 0]),
+            aurc_over_baseline=_estimate(aurc - table(baseline)[:, 0]),
             risk=(curve.errors_at(accepted) / accepted).tolist(),
         )
     return selections

@@ -69,15 +69,22 @@ def noise_sweep(classifier: Classifier, dataset: Dataset, rows: Rows) -> list[Sw
     return points
 
 
-def samples_sweep(classifier: Classifier, dataset: Dataset, rows: Rows) -> list[SweepPoint]:
-    """The draws for a smaller T are the first of those for a larger, so one pass serves all."""
-    _, policy = classifier.bundle.policy(None)
+def with_fewer_samples(
+    classifier: Classifier, dataset: Dataset, rows: Rows
+) -> dict[int, Observations]:
+    """By T. A smaller T takes the first draws of a larger, so one pass serves all."""
     full = classifier.bundle.manifest.samples
     collectors = {count: Collector() for count in (*SAMPLE_COUNTS, full) if count <= full}
-    for sampled in sample_rows(classifier, dataset.pixels, rows, "Fewer draws"):
+    for sampled in sample_rows(classifier, dataset.pixels, rows, "Varying T"):
         for count, collector in collectors.items():
             collector.add(sampled, count)
-    return [
-        sweep_point(count, collector.observations(classifier.classes, dataset.labels[rows]), policy)
-        for count, collector in collectors.items()
-    ]
+    labels = dataset.labels[rows]
+    return {
+        n: collector.observations(classifier.classes, labels) for n, collector in collectors.items()
+    }
+
+
+def samples_sweep(classifier: Classifier, dataset: Dataset, rows: Rows) -> list[SweepPoint]:
+    _, policy = classifier.bundle.policy(None)
+    by_count = with_fewer_samples(classifier, dataset, rows)
+    return [sweep_point(count, seen, policy) for count, seen in by_count.items()]

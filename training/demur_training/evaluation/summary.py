@@ -37,9 +37,9 @@ def status(outcome: PolicyOutcome) -> str:
 
 
 def softmax_verdict(metrics: Metrics) -> str:
-    if all(selection.aurc_over_softmax.high is None for selection in metrics.selection.values()):
+    if all(selection.aurc_over_baseline.high is None for selection in metrics.selection.values()):
         return "There are too few images to compare the scores with the plain softmax."
-    better = [name for name, selection in metrics.selection.items() if selection.beats_softmax]
+    better = [name for name, selection in metrics.selection.items() if selection.beats_baseline]
     if not better:
         return "No score beats the plain softmax at putting errors last, beyond chance."
     return (

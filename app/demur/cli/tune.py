@@ -1,0 +1,62 @@
+"""`demur tune`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from demur.cli.options import (
+    BundleArgument,
+    DataArgument,
+    DeviceOption,
+    ModelStoreOption,
+    SkipUnreadableOption,
+)
+from demur.scores import ScoreName
+from demur.settings import read_settings
+from demur.store import find_bundle
+
+
+def tune(
+    bundle: BundleArgument,
+    data: DataArgument,
+    score: Annotated[ScoreName, Option(help="The score that will decide.")] = "predictive_entropy",
+    images: Annotated[int, Option(min=1, help="The most validation images to use.")] = 2_500,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Write an uncalibrated copy that follows the advice."),
+    ] = None,
+    skip_unreadable: SkipUnreadableOption = False,
+    model_store: ModelStoreOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Recommend the rate in prediction, and the smallest T, that refer best on validation data."""
+    from demur_training import tuning
+    from demur_training.datasets import Split, load_dataset, open_source
+    from demur_training.datasets.history import History
+    from demur_training.writing import refuse_to_overwrite
+
+    if out:
+        refuse_to_overwrite(out)
+    settings = read_settings(model_store=model_store, device=device)
+    opened = find_bundle(bundle, settings)
+    source = open_source(data).with_classes(opened.manifest.classes)
+    dataset = load_dataset(source, opened.manifest.preprocessing, skip_unreadable=skip_unreadable)
+    history = History.of(opened)
+    rows = tuning.choose_validation_rows(dataset, history, images)
+    advice = tuning.advise(opened, dataset, rows, score, settings.device)
+
+    print(f"On {len(rows):,} images, by {score}. A lower AURC is better.")
+    for title, trials in (("rate", advice.by_rate.items()), ("T", advice.by_samples.items())):
+        print(f"\n{title:>8}  accuracy    AURC  its change (95% interval)")
+        for level, trial in trials:
+            low, high = trial.change.low, trial.change.high
+            change = "" if low is None or high is None else f"{low:+.4f} to {high:+.4f}"
+            shown = "as it is" if level is None else level
+            print(f"{shown:>8}  {trial.accuracy:8.2%}  {trial.aurc:.4f}  {change}")
+    rate = "keep the rate" if advice.rate is None else f"use the rate {advice.rate}"
+    print(f"\nAdvice: {rate}, with T = {advice.samples}.")
+    if out:
+        used = history.adding(Split.VALIDATION, dataset.fingerprints[rows])
+        tuning.write_tuned(opened, advice, used, out)
+        print(f"Wrote {out}. It refers everything until `demur calibrate` gives it a policy.")
