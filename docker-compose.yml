@@ -1,24 +1,44 @@
-# On a CPU:  docker compose up
-# On a GPU:  docker compose up demur-gpu
+# On a CPU:          docker compose up
+# On a GPU:          docker compose up demur-gpu
+# Three replicas:    docker compose up proxy      (first make the two files under `secrets`)
+# Your own bundles:  MODELS=./my-store docker compose up
 
-x-demur: &demur
-  # Keys are off only because nothing but this machine can reach the port.
-  ports: ["127.0.0.1:8000:8000"]
-  environment:
-    DEMUR_KEYS: "off"
-  volumes: ["data:/data"]
+x-locked-down: &locked-down
   read_only: true
   tmpfs: ["/tmp"]
   cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
   restart: unless-stopped
+  # Longer than DEMUR_SHUTDOWN_SECONDS, so that the work in flight is finished.
+  stop_grace_period: 40s
+
+x-models: &models
+  type: bind
+  source: ${MODELS:-./model_store}
+  target: /models
+  read_only: true
+
+x-store: &store
+  # Empty means the shipped store, which has a default model.
+  DEMUR_MODEL_STORE: ${MODELS:+/models}
+  DEMUR_DEFAULT_MODEL: ${DEMUR_DEFAULT_MODEL:-}
+
+x-alone: &alone
+  <<: *locked-down
+  # Keys are off only because nothing but this machine can reach the port.
+  ports: ["127.0.0.1:8000:8000"]
+  environment:
+    <<: *store
+    DEMUR_KEYS: "off"
+  volumes: ["data:/data", *models]
 
 services:
   demur:
-    <<: *demur
+    <<: *alone
     build: { context: ., target: cpu }
 
   demur-gpu:
-    <<: *demur
+    <<: *alone
     profiles: [gpu]
     build: { context: ., target: gpu }
     deploy:
@@ -26,5 +46,53 @@ services:
         reservations:
           devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
 
+  proxy:
+    <<: *locked-down
+    profiles: [cluster]
+    image: nginx:1.28-alpine
+    user: nginx
+    ports: ["127.0.0.1:8080:8080"]
+    volumes: ["./deploy/nginx.conf:/etc/nginx/nginx.conf:ro"]
+    depends_on:
+      replica: { condition: service_healthy }
+
+  replica:
+    <<: *locked-down
+    profiles: [cluster]
+    build: { context: ., target: cpu }
+    deploy: { replicas: 3 }
+    environment:
+      <<: *store
+      DEMUR_DATABASE: postgresql://demur@postgres/demur
+      DEMUR_ADMIN_KEY_FILE: /run/secrets/admin-key
+      DEMUR_ALLOWED_HOSTS: ${DEMUR_ALLOWED_HOSTS:-}
+      DEMUR_LOG_FORMAT: json
+    entrypoint: [sh, -c, 'PGPASSWORD="$$(cat /run/secrets/database-password)" exec demur "$$@"', "-"]
+    command: [serve]
+    secrets: [admin-key, database-password]
+    volumes: [*models]
+    depends_on:
+      postgres: { condition: service_healthy }
+
+  postgres:
+    profiles: [cluster]
+    image: postgres:17
+    environment:
+      POSTGRES_USER: demur
+      POSTGRES_PASSWORD_FILE: /run/secrets/database-password
+    secrets: [database-password]
+    volumes: ["postgres:/var/lib/postgresql/data"]
+    healthcheck:
+      # Over TCP, since the server that first sets the database up listens only on a socket.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, demur]
+      interval: 5s
+      retries: 12
+    restart: unless-stopped
+
+secrets:
+  admin-key: { file: ./secrets/admin-key }
+  database-password: { file: ./secrets/database-password }
+
 volumes:
   data:
+  postgres:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,7 @@ from demur.manifest import (
 from demur.policy import UNCALIBRATED, UNCALIBRATED_NAME, Policy
 
 Document = TypeVar("Document", bound=BaseModel)
+Parsed = TypeVar("Parsed")
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,14 @@ class Bundle:
     def read_familiarity(self) -> Familiarity | None:
         if FAMILIARITY not in self.manifest.files:
             return None
-        return Familiarity.from_bytes(self.read(FAMILIARITY))
+        return self.parse(FAMILIARITY, Familiarity.from_bytes)
+
+    def parse(self, name: str, parser: Callable[[bytes], Parsed]) -> Parsed:
+        content = self.read(name)
+        try:
+            return parser(content)
+        except Exception as error:  # NumPy and zipfile raise nearly anything on damaged input.
+            raise self.damaged(name, str(error)[:200]) from error
 
     def policy(self, name: str | None) -> tuple[str, Policy]:
         name = name or self.default_policy
@@ -123,6 +132,8 @@ def _read_document(path: Path, kind: type[Document]) -> Document:
     try:
         # From bytes, `json` copes with the BOM or UTF-16 that a Windows editor leaves.
         document = json.loads(_read_bytes(path))
+        # It also lets half of a surrogate pair through, which no reply could carry.
+        json.dumps(document, ensure_ascii=False).encode()
     except (ValueError, RecursionError) as error:
         raise _damaged(path, f"it is not JSON ({error})") from error
     found = document.get("format_version") if isinstance(document, dict) else None

@@ -52,6 +52,12 @@ class DeviceError(DemurError):
     code = "device_unavailable"
 
 
+class ServiceError(DemurError):
+    """A service could not be reached, or would not do what a client asked."""
+
+    code = "service_error"
+
+
 class DataError(DemurError):
     """Labelled data cannot be read, or cannot support what was asked of it."""
 

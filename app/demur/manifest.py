@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
@@ -20,6 +21,8 @@ FINGERPRINTS = "fingerprints.npz"
 MODEL_CARD = "MODEL_CARD.md"
 REPORT = "report.html"
 
+# An ONNX file holds 2 GB at most.
+LARGEST_MASK = 2**29
 PLAIN_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
 PlainName = Annotated[str, Field(pattern=PLAIN_NAME)]
 
@@ -40,6 +43,12 @@ class NoiseSite(_Stored):
     distribution: Literal["bernoulli", "gaussian"]
     rate: float = Field(ge=0, lt=1)
     shape: tuple[PositiveInt, ...] = Field(description="Of one draw, with no batch axis.")
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if math.prod(self.shape) > LARGEST_MASK:
+            raise ValueError("the mask is larger than any tensor that a graph can hold")
+        return self
 
 
 class Manifest(_Stored):

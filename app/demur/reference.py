@@ -38,8 +38,12 @@ def check_reference(bundle: Bundle, engine: Engine, logits: NDArray[np.float32])
     """`logits` are those of the probe's first draws."""
     if REFERENCE not in bundle.manifest.files:
         return
-    expected = np.load(io.BytesIO(bundle.read(REFERENCE)), allow_pickle=False)
-    difference = relative_difference(logits[: len(expected)], expected)
+
+    def compare(content: bytes) -> float:
+        expected = np.load(io.BytesIO(content), allow_pickle=False)
+        return relative_difference(logits[: len(expected)], expected)
+
+    difference = bundle.parse(REFERENCE, compare)
     if not difference <= TOLERANCE:
         raise (BundleError if engine.provider == CPU else DeviceError)(
             f"On {engine.provider}, the draws of model '{bundle.name}' differ from "

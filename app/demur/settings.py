@@ -1,5 +1,6 @@
 """Every setting of the service, each also read from a `DEMUR_*` variable."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,6 +19,9 @@ from demur.engine import Device
 from demur.errors import OptionError
 from demur.images import ImageLimits
 
+ORIGIN = re.compile(r"https?://(\[[0-9a-f:.]+\]|[a-z0-9._-]+)(:[0-9]+)?")
+PATH_PREFIX = re.compile(r"(/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)*")
+
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="DEMUR_", env_ignore_empty=True, frozen=True)
@@ -29,6 +33,11 @@ class Settings(BaseSettings):
     device: Device = "auto"
     gpu: int = Field(0, ge=0)
     threads: PositiveInt | None = None
+    workers: PositiveInt = 1
+    root_path: str = ""
+    log_format: Literal["text", "json"] = "text"
+    reload_seconds: float = Field(2, ge=0, le=86_400)
+    shutdown_seconds: PositiveInt = 30
 
     max_image_mb: PositiveFloat = 50
     max_megapixels: PositiveFloat = 64
@@ -37,6 +46,7 @@ class Settings(BaseSettings):
     max_samples: int = Field(1_000, ge=2)
     max_backlog_images: PositiveInt = 512
     max_backlog_mb: PositiveFloat = 1_000
+    max_stall_seconds: float = Field(10, gt=0, le=86_400)
 
     storage: Literal["on", "off"] = "on"
     data_dir: Path | None = None
@@ -50,11 +60,27 @@ class Settings(BaseSettings):
     keys: Literal["auto", "off"] = "auto"
     admin_key_file: Path | None = None
     allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()
+    cors_origins: Annotated[tuple[str, ...], NoDecode] = ()
 
-    @field_validator("allowed_hosts", mode="before")
+    @field_validator("allowed_hosts", "cors_origins", mode="before")
     @classmethod
     def _split(cls, hosts: object) -> object:
         return hosts.lower().replace(",", " ").split() if isinstance(hosts, str) else hosts
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _check_origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        # No wildcard: it would show an open service's images to every site that its user visits.
+        if not all(ORIGIN.fullmatch(origin) for origin in origins):
+            raise ValueError("list each origin as SCHEME://HOST or SCHEME://HOST:PORT")
+        return origins
+
+    @field_validator("root_path")
+    @classmethod
+    def _check_root_path(cls, path: str) -> str:
+        if not PATH_PREFIX.fullmatch(path := path.rstrip("/")):
+            raise ValueError("expected a plain path, such as /demur")
+        return path
 
     @property
     def image_limits(self) -> ImageLimits:

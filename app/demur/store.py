@@ -3,17 +3,19 @@
 import logging
 import os
 from pathlib import Path
+from typing import TypeVar
 
 from demur.bundle import Bundle
 from demur.classifier import Classifier
 from demur.engine import Device
-from demur.errors import BundleError, DeviceError, NotFoundError, OptionError
+from demur.errors import BundleError, DemurError, DeviceError, NotFoundError, OptionError
 from demur.manifest import HEAD, MANIFEST, THRESHOLDS, TRUNK
 from demur.settings import Settings, read_settings
 
 SHIPPED_DEFAULT = "cifar10"
 
 log = logging.getLogger("demur")
+Held = TypeVar("Held")
 
 
 def shipped_store() -> Path:
@@ -103,17 +105,38 @@ def load(
     return open_classifier(find_bundle(model, settings), settings)
 
 
+Stamp = tuple[tuple[object, ...], ...]
+
+
+def _stamp(folder: Path) -> Stamp:
+    """Changes whenever a file in the folder does."""
+    try:
+        states = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.exists()]
+    except OSError:
+        return ()
+    return tuple(
+        (name, state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns)
+        for name, state in states
+    )
+
+
 class ModelStore:
-    """Every bundle of a store, warmed up. A damaged one is reported, and the others serve."""
+    """Every bundle of a store, warmed up. A damaged one is reported, and the others serve.
+
+    A name in both `classifiers` and `failures` has a damaged replacement, and serves as before.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.classifiers: dict[str, Classifier] = {}
         self.failures: dict[str, BundleError] = {}
         bundles = list_bundles(settings)
-        self._names = list(bundles)
         if settings.default_model:
-            choose_name(None, self._names, settings)
+            choose_name(None, list(bundles), settings)
+        # Fixed from here on, so that adding a model cannot break requests that name none.
+        self.default = default_name(list(bundles), settings)
+        self._tried = {name: _stamp(folder) for name, folder in bundles.items()}
+        self._last_seen = dict(self._tried)
         for name, folder in bundles.items():
             try:
                 self.classifiers[name] = open_classifier(Bundle.open(folder), settings)
@@ -124,12 +147,71 @@ class ModelStore:
         for name, failure in self.failures.items():
             log.error("Model '%s' is not served: %s", name, failure)
 
-    @property
-    def default(self) -> str | None:
-        return default_name(self._names, self._settings)
-
     def get(self, name: str | None) -> Classifier:
-        name = choose_name(name, self._names, self._settings)
-        if failure := self.failures.get(name):
-            raise BundleError(str(failure), code=failure.code)
-        return self.classifiers[name]
+        name, classifiers, failures = name or self.default, self.classifiers, self.failures
+        if name in classifiers:
+            return classifiers[name]
+        if name in failures:
+            raise BundleError(str(failures[name]), code=failures[name].code)
+        names = ", ".join(sorted(classifiers | failures))
+        if name is None:
+            raise OptionError(f"Name a model: one of {names}.", code="model_required")
+        raise NotFoundError(
+            f"There is no model '{name}'; the store has {names}.", code="unknown_model"
+        )
+
+    def refresh(self) -> None:
+        """Take up what has changed on disk and then stayed the same since the call before.
+
+        The dictionaries are replaced and never altered, since other threads read them.
+        """
+        try:
+            bundles = list_bundles(self._settings)
+        except (NotFoundError, OSError):
+            return  # A volume that has dropped out is no reason to stop serving.
+        seen = {name: _stamp(folder) for name, folder in bundles.items()}
+        for name in sorted(seen | self._tried):
+            stamp = seen.get(name)
+            if stamp == self._tried.get(name) or stamp != self._last_seen.get(name):
+                continue
+            if stamp is None:
+                del self._tried[name]
+                self._withdraw(name)
+            else:
+                self._tried[name] = stamp
+                self._replace(name, bundles[name])
+        self._last_seen = seen
+
+    def _replace(self, name: str, folder: Path) -> None:
+        old = self.classifiers.get(name)
+        try:
+            bundle = Bundle.open(folder)
+            if old and _is_calibrated(old.bundle) and not _is_calibrated(bundle):
+                # Most likely a copy cut short, and it would refer every image.
+                raise BundleError(f"{name} has no {THRESHOLDS}, unlike the model in use.")
+            classifier = open_classifier(bundle, self._settings)
+        except DemurError as error:
+            self.failures = self.failures | {name: BundleError(str(error), code=error.code)}
+            log.error(
+                "Model '%s' %s: %s", name, "stays as it was" if old else "is not served", error
+            )
+            return
+        self.classifiers = self.classifiers | {name: classifier}
+        self.failures = _without(self.failures, name)
+        log.info("Model %s (%s) is now served.", name, bundle.version)
+
+    def _withdraw(self, name: str) -> None:
+        if name in self.classifiers and (name == self.default or len(self.classifiers) == 1):
+            log.warning("Model %s has left the store, and is served until a restart.", name)
+            return
+        self.classifiers = _without(self.classifiers, name)
+        self.failures = _without(self.failures, name)
+        log.info("Model %s has left the store.", name)
+
+
+def _is_calibrated(bundle: Bundle) -> bool:
+    return any(policy.rule != "none" for policy in bundle.policies.values())
+
+
+def _without(by_name: dict[str, Held], name: str) -> dict[str, Held]:
+    return {other: held for other, held in by_name.items() if other != name}

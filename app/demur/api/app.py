@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 
@@ -13,14 +14,18 @@ from demur.api import (
     desk_pages,
     docs_page,
     models,
+    open_inference,
     predictions,
     probes,
     reviewing,
+    scrape,
     sign_in,
     stats,
     upload_page,
 )
 from demur.api.guard import Guard
+from demur.api.observer import Observer
+from demur.api.prefix import Prefix
 from demur.api.problems import handle_errors
 from demur.api.service import Service
 from demur.review.desk import Desk
@@ -28,7 +33,7 @@ from demur.settings import Settings
 from demur.store import ModelStore
 from demur.web import STATIC
 
-RESOURCES = (predictions, reviewing, cases, stats, models, probes)
+RESOURCES = (predictions, reviewing, cases, stats, models, open_inference, probes, scrape)
 PAGES = (upload_page, desk_pages, sign_in, docs_page)
 
 
@@ -53,7 +58,19 @@ def create_app(
     )
     app.state.service = Service(settings, store, desk)
     handle_errors(app)
+    # The last one added is the first that a request meets.
     app.add_middleware(Guard)
+    if settings.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=("GET", "POST", "DELETE"),
+            allow_headers=("*",),
+            expose_headers=("Retry-After", "X-Request-ID", open_inference.HEADER_LENGTH),
+        )
+    app.add_middleware(Observer, metrics=app.state.service.metrics)
+    if settings.root_path:
+        app.add_middleware(Prefix, prefix=settings.root_path)
     for routes in (*RESOURCES, *PAGES):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=STATIC), name="static")

@@ -5,7 +5,7 @@ Nothing waits for company: a batch is whatever arrived while the one before it r
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -62,7 +62,8 @@ class _Job:
 class Batcher:
     """One model's line. Its batches run one at a time, since each uses every core."""
 
-    def __init__(self) -> None:
+    def __init__(self, answer: Callable[[Question, Sequence[Pixels]], list[Assessment]]) -> None:
+        self._answer = answer
         self._waiting: deque[_Job] = deque()
         # Its own, so that threads stuck on a database cannot stop predictions.
         self._thread = ThreadPoolExecutor(1, "demur-engine")
@@ -112,7 +113,7 @@ class Batcher:
             return
         pixels = [image for job in wanted for image in job.pixels]
         answers = iter(
-            await asyncio.wrap_future(self._thread.submit(wanted[0].question.answer, pixels))
+            await asyncio.wrap_future(self._thread.submit(self._answer, wanted[0].question, pixels))
         )
         for job in wanted:
             job.settle([next(answers) for _ in job.pixels])

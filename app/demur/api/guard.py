@@ -21,7 +21,7 @@ from demur.review.errors import ForbiddenError
 from demur.review.keyring import Keyring, is_loopback
 from demur.review.keys import Caller
 
-PROBES = ("/livez", "/readyz")
+PROBES = ("/livez", "/readyz", "/v2/health/live", "/v2/health/ready")
 SIGN_IN = "/sign-in"
 COOKIE = "demur_session"
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
@@ -73,7 +73,9 @@ async def _admit(request: Request, *, public: bool) -> None:
     host = _known_host(header, (*service.settings.allowed_hosts, service.settings.host.lower()))
     caller = None if public else await _identify(request, service.desk.keyring, host)
     if request.method not in SAFE_METHODS and (caller is None or caller.by != "key"):
-        _refuse_other_sites(request, header, by_cookie=bool(caller and caller.by == "session"))
+        by_cookie = bool(caller and caller.by == "session")
+        if by_cookie or request.headers.get("origin") not in service.settings.cors_origins:
+            _refuse_other_sites(request, header, by_cookie=by_cookie)
     request.scope[CALLER] = caller
 
 

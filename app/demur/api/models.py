@@ -53,7 +53,10 @@ class ModelDescription(BaseModel):
 class ModelList(BaseModel):
     default: str | None = Field(examples=["cifar10"])
     models: list[ModelDescription]
-    unavailable: dict[str, Problem] = Field(description="Damaged bundles.", examples=[{}])
+    unavailable: dict[str, Problem] = Field(
+        description="Damaged bundles. If the name is also in `models`, the one before it serves.",
+        examples=[{}],
+    )
 
 
 def describe(classifier: Classifier, request: Request) -> ModelDescription:

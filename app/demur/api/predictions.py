@@ -20,10 +20,14 @@ router = APIRouter(
     prefix="/v1",
     tags=["Predictions"],
     dependencies=[needs("predict")],
-    responses=problem_responses(400, 401, 403, 404, 413, 415, 422, 503),
+    responses=problem_responses(400, 401, 403, 404, 408, 413, 415, 422, 503),
 )
 
 FILE = {"type": "string", "format": "binary"}
+IdempotencyKey = Annotated[
+    str | None,
+    Header(max_length=255, description="A retry with the same one gets the first reply."),
+]
 
 
 class BatchItem(BaseModel):
@@ -58,10 +62,7 @@ async def _filing(
     reference: Annotated[Tag | None, Query(description="Your own name for the image.")] = None,
     group: Annotated[Tag | None, Query(description="What it is part of: a slide, a lot.")] = None,
     queue: Annotated[bool, Query(description="False: store and count nothing.")] = True,
-    idempotency_key: Annotated[
-        str | None,
-        Header(max_length=255, description="A retry with the same one gets the first reply."),
-    ] = None,
+    idempotency_key: IdempotencyKey = None,
 ) -> Filing | None:
     if not queue:
         return None

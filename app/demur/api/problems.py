@@ -10,10 +10,13 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from demur.errors import DemurError, ImageError, LimitError, NotFoundError, OptionError
+from demur.logs import REQUEST_ID
 from demur.review.errors import ConflictError, ForbiddenError
 from demur.review.text import repaired
 from demur.web import render
 
+# Where the log finds it in a request's scope.
+ERROR_CODE = "demur.error"
 MEDIA_TYPE = "application/problem+json"
 STATUS_BY_CODE = {
     "not_an_image": 415,
@@ -21,6 +24,8 @@ STATUS_BY_CODE = {
     "malformed_request": 400,
     "caller_left": 400,
     "unknown_host": 400,
+    "upload_too_slow": 408,
+    "unsupported_encoding": 415,
     "key_required": 401,
     "invalid_key": 401,
 }
@@ -33,7 +38,11 @@ STATUS_BY_KIND = {
     ImageError: 422,
     OptionError: 422,
 }
-HEADERS_BY_STATUS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}
+HEADERS_BY_STATUS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    503: {"Retry-After": "5"},
+}
 
 
 class Problem(BaseModel):
@@ -56,7 +65,10 @@ class Problem(BaseModel):
     def response(self, request: Request, headers: dict[str, str] | None = None) -> Response:
         """A page for someone who was browsing, and JSON for everyone else."""
         response: Response
-        if wants_page(request):
+        request.scope[ERROR_CODE] = self.code
+        if f"{route_path(request)}/".startswith("/v2/"):
+            response = JSONResponse({"error": self.detail, "code": self.code}, self.status)
+        elif wants_page(request):
             response = render(request, "problem.html", self.status, problem=self)
         else:
             response = JSONResponse(self.model_dump(), self.status, media_type=MEDIA_TYPE)
@@ -105,6 +117,6 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:
-        return Problem.of(500, "internal_error", "The service failed; see its log.").response(
-            request
-        )
+        problem = Problem.of(500, "internal_error", "The service failed; see its log.")
+        # This reply is sent from outside the middleware that adds the header to the rest.
+        return problem.response(request, {"X-Request-ID": REQUEST_ID.get() or ""})

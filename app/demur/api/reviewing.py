@@ -14,7 +14,7 @@ router = APIRouter(
     prefix="/v1/cases",
     tags=["Reviewing"],
     dependencies=[needs("review")],
-    responses=problem_responses(400, 401, 403, 404, 409, 413, 422, 503),
+    responses=problem_responses(400, 401, 403, 404, 408, 409, 413, 422, 503),
     route_class=SmallBodyRoute,
 )
 

@@ -3,12 +3,14 @@
 import asyncio
 import hashlib
 import json
+import logging
 import math
 import sys
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, TypeVar
@@ -18,6 +20,7 @@ from fastapi import Depends, Request
 
 from demur.api.backlog import Backlog, Share
 from demur.api.batching import Batcher, CallerLeftError, Question
+from demur.api.metrics import Metrics
 from demur.api.uploads import Upload
 from demur.classifier import Classifier
 from demur.engine.threads import usable_cores
@@ -29,10 +32,12 @@ from demur.review.desk import Desk
 from demur.settings import Settings
 from demur.store import ModelStore
 
+log = logging.getLogger("demur")
 Result = TypeVar("Result")
 
 # Such a file is in memory, and reading or hashing it costs less than a change of thread.
 LIGHT_UPLOAD = 2**17
+GAUGE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,8 @@ class Service:
         self._workers = asyncio.Semaphore(workers)
         self._threads = ThreadPoolExecutor(workers, "demur-decode")
         self.backlog = Backlog(settings.max_backlog_images, settings.max_backlog_mb * 1e6)
-        self._batchers: defaultdict[str, Batcher] = defaultdict(Batcher)
+        self.metrics = Metrics()
+        self._batchers = defaultdict[str, Batcher](lambda: Batcher(self._run_batch))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -73,11 +79,45 @@ class Service:
         if self._desk is None:
             self._desk = await to_thread.run_sync(Desk, self.settings)
         async with self._desk.running():
-            if secret := await to_thread.run_sync(self._desk.keyring.make_first_key):
-                # Printed and not logged, since logs may be shipped elsewhere.
-                notice = f"Other machines can reach Demur, so it needs keys. Admin key: {secret}"
-                print(f"{notice}\nKeep it now; it is not shown again.", file=sys.stderr, flush=True)
-            yield
+            await to_thread.run_sync(self._offer_first_key)
+            chores = [asyncio.create_task(self._keep_gauges())]
+            if self.settings.reload_seconds:
+                chores.append(asyncio.create_task(self._follow_store()))
+            try:
+                yield
+            finally:
+                for chore in chores:
+                    chore.cancel()
+                    with suppress(asyncio.CancelledError):
+                        await chore
+
+    def _offer_first_key(self) -> None:
+        keyring, notice = self.desk.keyring, "Other machines can reach Demur, so it needs keys."
+        if self.settings.log_format == "json":
+            # Such output is collected and shipped elsewhere, standard error included.
+            if keyring.lacks_admin:
+                log.warning("%s Make one: demur keys create NAME --role admin", notice)
+        elif secret := keyring.make_first_key():
+            advice = "Keep it now; it is not shown again."
+            print(f"{notice} Admin key: {secret}\n{advice}", file=sys.stderr, flush=True)
+
+    async def _keep_gauges(self) -> None:
+        """Another worker may be the one that is scraped."""
+        while True:
+            self.update_gauges()
+            await asyncio.sleep(GAUGE_SECONDS)
+
+    def update_gauges(self) -> None:
+        self.metrics.backlog_images.set(self.backlog.images)
+        self.metrics.backlog_bytes.set(self.backlog.size)
+
+    async def _follow_store(self) -> None:
+        while True:
+            await asyncio.sleep(self.settings.reload_seconds)
+            try:
+                await asyncio.to_thread(self.models.refresh)
+            except Exception:
+                log.exception("The model store could not be read; the models in use stay.")
 
     @property
     def models(self) -> ModelStore:
@@ -99,12 +139,32 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     async def assess(
-        self, question: Question, uploads: Sequence[Upload], share: Share, filing: Filing | None
+        self,
+        question: Question,
+        uploads: Sequence[Upload],
+        share: Share,
+        filing: Filing | None,
+        *,
+        all_or_none: bool = False,
     ) -> list[Answer | DemurError]:
         """One outcome an upload, in order; a bad image fails alone. No `filing`, no storing."""
-        outcomes = await self._answer(question, uploads, share)
-        if filing is None or not self.desk.stores:
-            return outcomes
+        outcomes = await self._answer(question, uploads, share, all_or_none)
+        if filing is not None and self.desk.stores:
+            started = time.perf_counter()
+            outcomes = await self._file(question, uploads, outcomes, filing)
+            self.metrics.stage("store", started)
+        for outcome in outcomes:
+            if isinstance(outcome, Answer):
+                self.metrics.assessed(outcome.assessment)
+        return outcomes
+
+    async def _file(
+        self,
+        question: Question,
+        uploads: Sequence[Upload],
+        outcomes: list[Answer | DemurError],
+        filing: Filing,
+    ) -> list[Answer | DemurError]:
         prepare = partial(self._submission, question, uploads, outcomes, filing)
         light = len(uploads) == 1 and uploads[0].size <= LIGHT_UPLOAD
         submission = prepare() if light else await to_thread.run_sync(prepare)
@@ -117,23 +177,34 @@ class Service:
         ]
 
     async def _answer(
-        self, question: Question, uploads: Sequence[Upload], share: Share
+        self, question: Question, uploads: Sequence[Upload], share: Share, all_or_none: bool
     ) -> list[Answer | DemurError]:
-        classifier = question.classifier
+        classifier, started = question.classifier, time.perf_counter()
         size = len(uploads) * math.prod(classifier.bundle.manifest.preprocessing.shape)
         share.take(images=len(uploads), size=size)
         async with self._workers:
             if await share.has_left():
                 raise CallerLeftError
             readings = await self._in_worker(lambda: [_read(classifier, u, share) for u in uploads])
+        started = self.metrics.stage("decode", started)
+        for index, reading in enumerate(readings):
+            if all_or_none and isinstance(reading, DemurError):
+                raise type(reading)(f"Image {index}: {reading}", code=reading.code)
         good = [pixels for pixels in readings if not isinstance(pixels, DemurError)]
         assessments = iter(
             await self._batchers[classifier.name].assess(question, good, share.has_left)
         )
+        self.metrics.stage("model", started)
         return [
             reading if isinstance(reading, DemurError) else Answer(reading, next(assessments))
             for reading in readings
         ]
+
+    def _run_batch(self, question: Question, pixels: Sequence[Pixels]) -> list[Assessment]:
+        started = time.perf_counter()
+        assessments = question.answer(pixels)
+        self.metrics.ran_batch(question.classifier.name, len(pixels), started)
+        return assessments
 
     def _submission(
         self,

@@ -1,5 +1,7 @@
 """Taking images out of a request, within the limits on its size."""
 
+import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -19,6 +21,8 @@ from demur.settings import Settings
 # Room for the boundaries and headers around one image of the largest size.
 FORM_OVERHEAD = 64 * 1024
 SMALL_BODY = 128 * 1024
+# Each byte buys an upload time at this rate, so that a trickle cannot hold its place for ever.
+SLOWEST_BYTES_A_SECOND = 8_000
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,11 @@ async def many_images(
             yield form
 
 
+async def whole_body(request: Request, settings: Settings, share: Share) -> bytes:
+    body = _body(request, partial(_check_request_size, settings=settings), share)
+    return b"".join([chunk async for chunk in body])
+
+
 async def small_body(request: Request) -> bytes:
     """For the routes that take no image."""
 
@@ -129,9 +138,18 @@ async def _body(
     declared = request.headers.get("content-length", "")
     if declared.isdecimal():
         check(int(declared))
-    received = 0
+    service, chunks = request.app.state.service, request.stream()
+    most_patience = patience = service.settings.max_stall_seconds
+    received, started = 0, time.perf_counter()
     try:
-        async for chunk in request.stream():
+        while True:
+            asked = time.perf_counter()
+            async with asyncio.timeout(patience):
+                chunk = await anext(chunks)
+            if not chunk:
+                break
+            earned = len(chunk) / SLOWEST_BYTES_A_SECOND - (time.perf_counter() - asked)
+            patience = min(most_patience, patience + earned)
             received += len(chunk)
             check(received)
             if share:
@@ -139,6 +157,12 @@ async def _body(
             yield chunk
     except ClientDisconnect:
         raise DemurError("The upload was cut off.", code="malformed_request") from None
+    except TimeoutError:
+        raise DemurError("The upload stalled or was too slow.", code="upload_too_slow") from None
+    finally:
+        await chunks.aclose()
+    if share:
+        service.metrics.stage("upload", started)
 
 
 @asynccontextmanager

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from demur.cli import calibrate, cases, doctor, evaluate, keys, predict, serve, train, tune
+from demur.cli import backup, calibrate, cases, doctor, evaluate, keys, predict, serve, train, tune
 from demur.errors import DemurError
 
 app = typer.Typer(
@@ -24,6 +24,8 @@ for command in (
     evaluate.evaluate,
     evaluate.compare,
     tune.tune,
+    backup.backup,
+    backup.restore,
     doctor.doctor,
 ):
     app.command()(command)

@@ -6,22 +6,20 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TextIO
 
 from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, Option
 
-from demur.bulk import assess_files
-from demur.classifier import Classifier
+from demur.cli import scorers
 from demur.cli.options import DeviceOption, ModelStoreOption
-from demur.errors import DemurError, ImageError
+from demur.errors import DemurError, ImageError, OptionError
 from demur.images.folders import walk_images
 from demur.results import Assessment
 from demur.scores import SIX_SCORES
 from demur.settings import read_settings
 from demur.spreadsheet import as_text
-from demur.store import find_bundle, open_classifier
 
 Row = tuple[str, Assessment | DemurError]
 
@@ -36,22 +34,42 @@ def predict(
     format: Annotated[Literal["table", "jsonl", "csv"], Option(help="How to print.")] = "table",
     model_store: ModelStoreOption = None,
     device: DeviceOption = None,
+    url: Annotated[
+        str | None, Option(help="Send the images to this service, with the key in DEMUR_API_KEY.")
+    ] = None,
+    no_queue: Annotated[
+        bool, Option("--no-queue", help="With --url: have the service store nothing.")
+    ] = False,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")
+    ] = None,
+    ray_gpus: Annotated[
+        float, Option(min=0, max=1, help="With --ray: the share of a GPU that a worker takes.")
+    ] = 0,
 ) -> None:
-    """Assess images without a server. A bad file is reported, and the rest go on."""
+    """Assess images here, by a service or on a cluster. A bad file is reported; the rest go on."""
+    if url and ray:
+        raise OptionError("Give --url or --ray, not both.")
     settings = read_settings(model_store=model_store, device=device)
-    classifier = open_classifier(find_bundle(model, settings), settings)
-    classifier.check_options(policy, samples)
-    if next(_files(paths), None) is None:
-        raise ImageError(f"There is no image in {', '.join(map(str, paths))}.")
-
+    if url:
+        scoring = scorers.by_service(url, model, policy, samples, queue=not no_queue)
+    elif ray:
+        scoring = scorers.on_ray(ray, settings, model, policy, samples, ray_gpus)
+    else:
+        scoring = scorers.here(settings, model, policy, samples)
     failed: Counter[bool] = Counter()
+    out = sys.stdout
 
-    def rows() -> Iterator[Row]:
-        for file, outcome in assess_files(classifier, _with_progress(paths), policy, samples):
+    def rows(scorer: scorers.Scorer) -> Iterator[Row]:
+        for file, outcome in _with_progress(scorer.assess(_files(paths)), paths, out):
             failed[isinstance(outcome, DemurError)] += 1
             yield _shown(file), outcome
 
-    {"table": _print_table, "jsonl": _print_jsonl, "csv": _print_csv}[format](rows(), classifier)
+    printer = {"table": _print_table, "jsonl": _print_jsonl, "csv": _print_csv}[format]
+    with scoring as scorer:
+        if next(_files(paths), None) is None:
+            raise ImageError(f"There is no image in {', '.join(map(str, paths))}.")
+        printer(rows(scorer), scorer.classes, out)
     if failed[True]:
         raise ImageError(f"{failed[True]:,} of {failed.total():,} files could not be assessed.")
 
@@ -60,13 +78,15 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
     return (file for path in paths for file in (walk_images(path) if path.is_dir() else [path]))
 
 
-def _with_progress(paths: Sequence[Path]) -> Iterator[Path]:
+def _with_progress(
+    outcomes: scorers.Outcomes, paths: Sequence[Path], out: TextIO
+) -> scorers.Outcomes:
     # Rows on the same terminal already show progress.
-    if sys.stdout.isatty() or not sys.stderr.isatty():
-        yield from _files(paths)
+    if out.isatty() or not sys.stderr.isatty():
+        yield from outcomes
         return
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        yield from bar.track(_files(paths), sum(1 for _ in _files(paths)), description="Assessing")
+        yield from bar.track(outcomes, sum(1 for _ in _files(paths)), description="Assessing")
 
 
 def _shown(file: Path) -> str:
@@ -74,9 +94,9 @@ def _shown(file: Path) -> str:
     return str(file).encode(errors="backslashreplace").decode()
 
 
-def _print_table(rows: Iterable[Row], classifier: Classifier) -> None:
-    width = min(40, max(map(len, (*classifier.classes, "label"))))
-    print(f"{'decision':8}  {'label':{width}}  probability  {'score':>6}  file")
+def _print_table(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None:
+    width = min(40, max(map(len, (*classes, "label"))))
+    print(f"{'decision':8}  {'label':{width}}  probability  {'score':>6}  file", file=out)
     for file, row in rows:
         if isinstance(row, DemurError):
             line = f"{'error':8}  {'':{width}}  {'':11}  {'':6}  {file}: {row}"
@@ -88,21 +108,24 @@ def _print_table(rows: Iterable[Row], classifier: Classifier) -> None:
             decision = "refer" if referral.refer else "accept"
             why = f" ({', '.join(referral.reasons)})" if referral.refer else ""
             line = f"{decision:8}  {best.label:{width}}  {figures}  {file}{why}"
-        print("".join(letter if letter.isprintable() else "?" for letter in line))
+        print("".join(letter if letter.isprintable() else "?" for letter in line), file=out)
 
 
-def _print_jsonl(rows: Iterable[Row], classifier: Classifier) -> None:
+def _print_jsonl(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None:
     for file, row in rows:
         if isinstance(row, DemurError):
-            print(json.dumps({"file": file, "error": {"code": row.code, "detail": str(row)}}))
+            print(
+                json.dumps({"file": file, "error": {"code": row.code, "detail": str(row)}}),
+                file=out,
+            )
         else:
-            print(json.dumps({"file": file, **row.model_dump(mode="json")}))
+            print(json.dumps({"file": file, **row.model_dump(mode="json")}), file=out)
 
 
-def _print_csv(rows: Iterable[Row], classifier: Classifier) -> None:
+def _print_csv(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None:
     columns = ["file", "label", "probability", "refer", "reasons", "policy", *SIX_SCORES]
-    columns += [*(f"p_{name}" for name in classifier.classes), "error"]
-    writer = csv.DictWriter(sys.stdout, columns, lineterminator="\n")
+    columns += [*(f"p_{name}" for name in classes), "error"]
+    writer = csv.DictWriter(out, columns, lineterminator="\n")
     writer.writeheader()
     for file, row in rows:
         if isinstance(row, DemurError):

@@ -9,6 +9,7 @@ from typer import Option
 from demur.cli.database import DatabaseOption
 from demur.cli.options import DeviceOption, ModelStoreOption
 from demur.errors import OptionError
+from demur.logs import configure_logs
 from demur.settings import read_settings
 from demur.store import ModelStore
 
@@ -21,24 +22,26 @@ def serve(
     port: Annotated[int | None, Option(envvar="DEMUR_PORT", help="Default: 8000.")] = None,
     device: DeviceOption = None,
     database: DatabaseOption = None,
+    workers: Annotated[
+        int | None, Option(envvar="DEMUR_WORKERS", help="Processes. Default: 1.")
+    ] = None,
 ) -> None:
     """Serve every bundle in the store, over HTTP and in the browser."""
-    import uvicorn
-
-    from demur.api.app import create_app
+    from demur.api.server import run_alone, run_workers
     from demur.review.desk import Desk
 
-    logging.basicConfig(format="%(levelname)s: %(message)s")
-    log.setLevel(logging.INFO)
     settings = read_settings(
-        model_store=model_store, host=host, port=port, device=device, database=database
+        model_store=model_store,
+        host=host,
+        port=port,
+        device=device,
+        database=database,
+        workers=workers,
     )
+    configure_logs(settings.log_format)
     # Loading and binding here makes each failure one clear line, not a traceback from uvicorn.
     store = ModelStore(settings)
-    for name, classifier in store.classifiers.items():
-        log.info(
-            "Model %s (%s) runs on %s.", name, classifier.bundle.version, classifier.engine.provider
-        )
+    _announce(store)
     desk = Desk(settings)
     if desk.stores:
         log.info("Cases are kept in %s.", desk.database.name)
@@ -49,7 +52,20 @@ def serve(
     with _listen(settings.host, settings.port) as listener:
         shown = f"[{settings.host}]" if listener.family == socket.AF_INET6 else settings.host
         log.info("Demur is at http://%s:%d", shown, listener.getsockname()[1])
-        uvicorn.Server(uvicorn.Config(create_app(settings, store, desk))).run([listener])
+        if settings.workers == 1:
+            run_alone(settings, store, desk, listener)
+            return
+        # Each worker opens its own.
+        desk.database.close()
+        del store
+        run_workers(settings, listener)
+
+
+def _announce(store: ModelStore) -> None:
+    for name, classifier in store.classifiers.items():
+        log.info(
+            "Model %s (%s) runs on %s.", name, classifier.bundle.version, classifier.engine.provider
+        )
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -44,6 +44,11 @@ class Keyring:
         """Revoked keys count, so that revoking the last one does not open the door."""
         return self.always_required or (not self.turned_off and bool(self.stored))
 
+    @property
+    def lacks_admin(self) -> bool:
+        had_one = self._from_file or any(key.role == "admin" for key in self.stored)
+        return self.always_required and not had_one
+
     def refresh(self) -> None:
         with self._refreshing, self._database.reading() as connection:
             self._hold(keys.read_all(connection))
@@ -66,8 +71,7 @@ class Keyring:
 
     def make_first_key(self) -> str | None:
         """An admin key, if the service is exposed and has never had one."""
-        had_one = self._from_file or any(key.role == "admin" for key in self.stored)
-        if had_one or not self.always_required:
+        if not self.lacks_admin:
             return None
         try:
             with self._database.writing() as connection:

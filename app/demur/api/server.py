@@ -1,0 +1,65 @@
+"""Running the app under uvicorn, in this process or in several."""
+
+import math
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from functools import partial
+
+import uvicorn
+from fastapi import FastAPI
+from uvicorn.supervisors import Multiprocess
+
+from demur.api.app import create_app
+from demur.api.connections import BoundedProtocol
+from demur.api.metrics import SHARED_FOLDER
+from demur.engine.threads import usable_cores
+from demur.logs import configure_logs
+from demur.review.desk import Desk
+from demur.settings import Settings
+from demur.store import ModelStore
+
+# A worker that is loading a large model is slow to answer its supervisor, and is not dead.
+WORKER_PATIENCE_SECONDS = 120
+
+
+class _Supervisor(Multiprocess):
+    def terminate_all(self) -> None:
+        # Left open, the port would take in connections that no worker will ever answer.
+        for listener in self.sockets:
+            listener.close()
+        super().terminate_all()
+
+
+def run_alone(settings: Settings, store: ModelStore, desk: Desk, listener: socket.socket) -> None:
+    uvicorn.Server(_config(partial(create_app, settings, store, desk), settings)).run([listener])
+
+
+def run_workers(settings: Settings, listener: socket.socket) -> None:
+    threads = settings.threads or max(1, usable_cores() // settings.workers)
+    each = settings.model_copy(update={"threads": threads})
+    with tempfile.TemporaryDirectory(prefix="demur-metrics-") as folder:
+        os.environ[SHARED_FOLDER] = folder
+        _Supervisor(_config(partial(_worker_app, each), settings), [listener]).run()
+
+
+def _worker_app(settings: Settings) -> FastAPI:
+    configure_logs(settings.log_format)
+    return create_app(settings)
+
+
+def _config(make_app: Callable[[], FastAPI], settings: Settings) -> uvicorn.Config:
+    return uvicorn.Config(
+        make_app,
+        factory=True,
+        workers=settings.workers,
+        http=BoundedProtocol,
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        timeout_keep_alive=math.ceil(settings.max_stall_seconds),
+        timeout_graceful_shutdown=settings.shutdown_seconds,
+        timeout_worker_healthcheck=WORKER_PATIENCE_SECONDS,
+    )

@@ -1,0 +1,43 @@
+"""`demur backup` and `demur restore`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from rich.progress import Progress
+from typer import Argument
+
+from demur.cli.database import DatabaseOption, opened
+
+
+def backup(
+    file: Annotated[Path, Argument(help="A new file.")], database: DatabaseOption = None
+) -> None:
+    """Copy cases, images, verdicts, counts and keys into one file, while the service runs."""
+    from demur.review.backup import back_up
+
+    with opened(database) as store, _bar("Backing up") as progress:
+        cases = back_up(store, file, progress)
+    print(f"Wrote {cases:,} cases to {file}.")
+
+
+def restore(
+    file: Annotated[Path, Argument(help="What `demur backup` wrote.")],
+    database: DatabaseOption = None,
+) -> None:
+    """Fill a new, empty database from a backup of either kind of database."""
+    from demur.review import backup as backups
+
+    with opened(database, create=True) as store, _bar("Restoring") as progress:
+        cases = backups.restore(file, store, progress)
+    print(f"Restored {cases:,} cases into {store.name}.")
+
+
+@contextmanager
+def _bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,0 +1,75 @@
+"""The three places where `demur predict` can have its files assessed."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+
+from demur.bulk import FILES_A_BATCH, assess_files
+from demur.errors import DemurError, OptionError
+from demur.results import Assessment
+from demur.settings import Settings
+from demur.store import find_bundle, open_classifier
+
+Outcomes = Iterator[tuple[Path, Assessment | DemurError]]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    classes: tuple[str, ...]
+    assess: Callable[[Iterator[Path]], Outcomes]
+
+
+@contextmanager
+def here(
+    settings: Settings, model: str | None, policy: str | None, samples: int | None
+) -> Iterator[Scorer]:
+    classifier = open_classifier(find_bundle(model, settings), settings)
+    classifier.check_options(policy, samples)
+    yield Scorer(classifier.classes, lambda files: assess_files(classifier, files, policy, samples))
+
+
+@contextmanager
+def by_service(
+    url: str, model: str | None, policy: str | None, samples: int | None, *, queue: bool
+) -> Iterator[Scorer]:
+    from demur.client import Client
+
+    def assess(files: Iterator[Path]) -> Outcomes:
+        while batch := list(islice(files, FILES_A_BATCH)):
+            outcomes = client.predict_many(
+                batch, model=model, policy=policy, samples=samples, queue=queue
+            )
+            yield from zip(batch, outcomes, strict=True)
+
+    # Not a flag, which other users of the machine could read.
+    with Client(url, os.environ.get("DEMUR_API_KEY")) as client:
+        yield Scorer(client.classes(model), assess)
+
+
+@contextmanager
+def on_ray(
+    address: str,
+    settings: Settings,
+    model: str | None,
+    policy: str | None,
+    samples: int | None,
+    gpus: float,
+) -> Iterator[Scorer]:
+    if find_spec("ray") is None:
+        raise OptionError(
+            "--ray needs Demur's 'ray' extra: run pip install \".[ray]\" in its checkout.",
+            code="missing_extra",
+        )
+    from demur.cluster import scoring
+
+    # Loaded here once, so that a bad bundle or option is one clear line before any worker starts.
+    bundle = find_bundle(model, settings)
+    on_cpu = settings.model_copy(update={"device": "cpu"})
+    open_classifier(bundle, on_cpu).check_options(policy, samples)
+    job = scoring.Job(bundle.folder.absolute(), bundle.policy_versions, settings, policy, samples)
+    with scoring.connected(address):
+        yield Scorer(bundle.manifest.classes, lambda files: scoring.assess(job, files, gpus))

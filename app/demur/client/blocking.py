@@ -1,0 +1,81 @@
+"""`demur.Client`."""
+
+import time
+from collections.abc import Iterable, Sequence
+from typing import Self, Unpack
+
+import httpx
+
+from demur.client.exchange import Call, Done, Outcome, Plan, Result, advance, connection_options
+from demur.client.plans import Options, Plans
+from demur.errors import DemurError
+from demur.images import ImageInput
+from demur.results import Assessment
+from demur.review.records import Case
+
+
+class Client:
+    """Safe to share between threads.
+
+    `timeout` bounds each wait on the network. A request that fails for a passing reason is tried
+    again for up to `retry_seconds`, and cannot queue a case twice.
+    """
+
+    def __init__(
+        self, url: str, key: str | None = None, *, timeout: float = 120, retry_seconds: float = 60
+    ) -> None:
+        self._http = httpx.Client(**connection_options(url, key, timeout))
+        self._plans = Plans(retry_seconds)
+
+    def predict(
+        self,
+        image: ImageInput,
+        *,
+        reference: str | None = None,
+        idempotency_key: str | None = None,
+        **options: Unpack[Options],
+    ) -> Assessment:
+        """Assess a path, a file's bytes, a Pillow image or an (H, W) or (H, W, C) array."""
+        return self._follow(self._plans.predict(image, reference, idempotency_key, options))
+
+    def predict_many(
+        self,
+        images: Iterable[ImageInput],
+        *,
+        references: Sequence[str] | None = None,
+        **options: Unpack[Options],
+    ) -> list[Assessment | DemurError]:
+        """One outcome an image, in order. An image that fails has its error in its place."""
+        return self._follow(self._plans.predict_many(images, references, options))
+
+    def classes(self, model: str | None = None) -> tuple[str, ...]:
+        return self._follow(self._plans.classes(model))
+
+    def case(self, case: str) -> Case:
+        return self._follow(self._plans.case(case))
+
+    def wait_for_verdict(self, case: str, *, timeout: float | None = None) -> Case:
+        """The case once it is closed. After `timeout` seconds, raises the code `no_verdict`."""
+        return self._follow(self._plans.wait_for_verdict(case, timeout))
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _follow(self, plan: Plan[Result]) -> Result:
+        outcome: Outcome = None
+        while not isinstance(step := advance(plan, outcome), Done):
+            outcome = None
+            if not isinstance(step, Call):
+                time.sleep(step)
+                continue
+            try:
+                outcome = self._http.request(step.method, step.path, **step.options)
+            except httpx.RequestError as error:
+                outcome = error
+        return step.result

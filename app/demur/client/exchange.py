@@ -1,0 +1,132 @@
+"""One request with its retries, as steps that either client can carry out.
+
+A plan yields a `Call` and is sent the response or the transport's error, or yields seconds to wait.
+"""
+
+import random
+import time
+from collections.abc import Generator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from typing import Any, Generic, TypeVar
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from demur.errors import (
+    DemurError,
+    ImageError,
+    LimitError,
+    NotFoundError,
+    OptionError,
+    ServiceError,
+)
+
+# What a proxy says while a replica is away, and what Demur says when it is busy.
+WORTH_RETRYING = frozenset((408, 429, 500, 502, 503, 504))
+FIRST_PAUSE_SECONDS = 0.25
+LONGEST_PAUSE_SECONDS = 10
+IMAGE_CODES = frozenset(("empty_file", "damaged_image", "unreadable_image", "multiple_frames"))
+KIND_BY_STATUS = {404: NotFoundError, 413: LimitError, 415: ImageError, 422: OptionError}
+
+
+@dataclass(frozen=True)
+class Call:
+    method: str
+    path: str
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+Result = TypeVar("Result")
+Reply = TypeVar("Reply", bound=BaseModel)
+Outcome = httpx.Response | httpx.RequestError | None
+Plan = Generator[Call | float, Outcome, Result]
+
+
+@dataclass(frozen=True)
+class Done(Generic[Result]):
+    result: Result
+
+
+def advance(plan: Plan[Result], outcome: Outcome) -> Call | float | Done[Result]:
+    try:
+        return plan.send(outcome)
+    except StopIteration as end:
+        return Done(end.value)
+
+
+class Problem(BaseModel):
+    status: int
+    code: str
+    detail: str
+
+    def error(self) -> DemurError:
+        """Of the kind that a model in this process would have raised."""
+        by_status = KIND_BY_STATUS.get(self.status, ServiceError)
+        kind = ImageError if self.code in IMAGE_CODES else by_status
+        return kind(self.detail, code=self.code)
+
+
+def connection_options(url: str, key: str | None, timeout: float) -> dict[str, Any]:
+    try:
+        address = httpx.URL(url)
+    except httpx.InvalidURL:
+        address = httpx.URL()
+    if address.scheme not in ("http", "https") or not address.host:
+        raise OptionError("The service's URL must be http://HOST[:PORT][/PREFIX], or https.")
+    key = (key or "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise OptionError("The key holds a character that no key has.")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    return {"base_url": address, "headers": headers, "timeout": timeout}
+
+
+def exchange(call: Call, kind: type[Reply], retry_seconds: float) -> Plan[Reply]:
+    """`call` must be safe to repeat: a GET, or one that carries an Idempotency-Key."""
+    deadline, backoff = time.monotonic() + retry_seconds, FIRST_PAUSE_SECONDS
+    while True:
+        outcome = yield call
+        if isinstance(outcome, httpx.Response):
+            if outcome.is_success:
+                return _parsed(outcome, kind)
+            error, asked = _refusal(outcome), _retry_after(outcome)
+            if outcome.status_code not in WORTH_RETRYING:
+                raise error
+        else:
+            cause = str(outcome).rstrip(".") or type(outcome).__name__
+            error = ServiceError(f"The service cannot be reached: {cause}.", code="unreachable")
+            asked = 0
+        # Callers who were refused together must not come back together.
+        pause = asked + random.uniform(backoff / 2, backoff)
+        if time.monotonic() + pause > deadline:
+            raise error
+        yield pause
+        backoff = min(2 * backoff, LONGEST_PAUSE_SECONDS)
+
+
+def _parsed(response: httpx.Response, kind: type[Reply]) -> Reply:
+    try:
+        return kind.model_validate_json(response.content)
+    except ValidationError as error:
+        raise ServiceError("The reply is not Demur's.", code="unexpected_reply") from error
+
+
+def _refusal(response: httpx.Response) -> DemurError:
+    try:
+        return Problem.model_validate_json(response.content).error()
+    except ValidationError:
+        detail = f"The service, or a proxy before it, answered with status {response.status_code}."
+        if response.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
+            return LimitError(detail, code="request_too_large")
+        return ServiceError(detail, code="unexpected_reply")
+
+
+def _retry_after(response: httpx.Response) -> float:
+    """The header holds either seconds or a date."""
+    value = response.headers.get("retry-after", "").strip()
+    if value.isascii() and value.isdecimal():
+        return float(value)
+    with suppress(ValueError):
+        return max(0, parsedate_to_datetime(value).timestamp() - time.time())
+    return 0

@@ -1,0 +1,169 @@
+"""What the clients do, apart from how they wait."""
+
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+from urllib.parse import quote
+
+from pydantic import BaseModel
+
+from demur.client.exchange import Call, Plan, Problem, exchange
+from demur.client.files import File, as_file
+from demur.errors import DemurError, LimitError, OptionError, ServiceError
+from demur.images import ImageInput
+from demur.results import Assessment
+from demur.review.records import Case
+
+IMAGES_A_REQUEST = 32
+BYTES_A_REQUEST = 32_000_000
+FIRST_POLL_SECONDS = 0.25
+LONGEST_POLL_SECONDS = 5
+
+Outcomes = list[Assessment | DemurError]
+
+
+class Options(TypedDict, total=False):
+    """The query of `/v1/predict`."""
+
+    model: str | None
+    policy: str | None
+    samples: int | None
+    include_draws: bool
+    group: str | None
+    queue: bool
+
+
+class _Item(BaseModel):
+    result: Assessment | None = None
+    error: Problem | None = None
+
+
+class _Batch(BaseModel):
+    results: list[_Item]
+
+
+class _Model(BaseModel):
+    name: str
+    classes: tuple[str, ...]
+
+
+class _Models(BaseModel):
+    default: str | None
+    models: list[_Model]
+
+
+@dataclass(frozen=True)
+class _Part:
+    index: int
+    file: File
+    reference: str
+
+
+@dataclass(frozen=True)
+class Plans:
+    retry_seconds: float
+
+    def predict(
+        self, image: ImageInput, reference: str | None, key: str | None, options: Options
+    ) -> Plan[Assessment]:
+        call = _upload("/v1/predict", [_Part(0, as_file(image), reference or "")], options, key)
+        return exchange(call, Assessment, self.retry_seconds)
+
+    def predict_many(
+        self, images: Iterable[ImageInput], references: Sequence[str] | None, options: Options
+    ) -> Plan[Outcomes]:
+        if isinstance(images, str | bytes):
+            raise OptionError("predict_many takes a list of images; predict takes one.")
+        images = list(images)
+        if references is not None and len(references) != len(images):
+            raise OptionError(f"There are {len(references)} references for {len(images)} images.")
+        outcomes: dict[int, Assessment | DemurError] = {}
+        parts: list[_Part] = []
+        try:
+            for index, image in enumerate(images):
+                try:
+                    parts.append(
+                        _Part(index, as_file(image), references[index] if references else "")
+                    )
+                except DemurError as error:
+                    outcomes[index] = error.detached()
+                size = sum(len(part.file.content) for part in parts)
+                if len(parts) == IMAGES_A_REQUEST or size >= BYTES_A_REQUEST:
+                    yield from self._send(parts, options, outcomes)
+                    parts = []
+            yield from self._send(parts, options, outcomes)
+        except DemurError as error:
+            # Raising now would hide the cases that earlier requests have queued.
+            if not any(isinstance(outcome, Assessment) for outcome in outcomes.values()):
+                raise
+            outcomes = dict.fromkeys(range(len(images)), error.detached()) | outcomes
+        return [outcomes[index] for index in range(len(images))]
+
+    def _send(
+        self, parts: list[_Part], options: Options, outcomes: dict[int, Assessment | DemurError]
+    ) -> Plan[None]:
+        if not parts:
+            return
+        try:
+            call = _upload("/v1/predict/batch", parts, options, None)
+            batch = yield from exchange(call, _Batch, self.retry_seconds)
+        except LimitError as error:
+            if len(parts) == 1:
+                outcomes[parts[0].index] = error.detached()
+                return
+            # This service takes less at once than most.
+            yield from self._send(parts[: len(parts) // 2], options, outcomes)
+            yield from self._send(parts[len(parts) // 2 :], options, outcomes)
+            return
+        found = [item.error.error() if item.error else item.result for item in batch.results]
+        answers = [answer for answer in found if answer is not None]
+        if len(answers) != len(parts):
+            raise ServiceError("The reply lacks some images.", code="unexpected_reply")
+        outcomes.update(zip((part.index for part in parts), answers, strict=True))
+
+    def classes(self, model: str | None) -> Plan[tuple[str, ...]]:
+        if not model:
+            store = yield from exchange(Call("GET", "/v1/models"), _Models, self.retry_seconds)
+            if not (model := store.default):
+                names = ", ".join(each.name for each in store.models)
+                raise OptionError(f"Name a model: one of {names}.", code="model_required")
+        call = Call("GET", f"/v1/models/{quote(model, safe='')}")
+        return (yield from exchange(call, _Model, self.retry_seconds)).classes
+
+    def case(self, case: str) -> Plan[Case]:
+        if not case:
+            raise OptionError("There is no case to look up: the image was not queued.")
+        return exchange(Call("GET", f"/v1/cases/{quote(case, safe='')}"), Case, self.retry_seconds)
+
+    def wait_for_verdict(self, case: str, timeout: float | None) -> Plan[Case]:
+        started, pause = time.monotonic(), FIRST_POLL_SECONDS
+        while (found := (yield from self.case(case))).state != "closed":
+            left = pause if timeout is None else started + timeout - time.monotonic()
+            if left <= 0:
+                raise ServiceError(f"Case {case} is still {found.state}.", code="no_verdict")
+            yield min(pause, left)
+            pause = min(1.5 * pause, LONGEST_POLL_SECONDS)
+        return found
+
+
+def _upload(path: str, parts: Sequence[_Part], options: Options, key: str | None) -> Call:
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
+    if key and not (key.isascii() and key.isprintable() and key == key.strip()):
+        raise OptionError("An idempotency key must be printable ASCII, with no space at its ends.")
+    query: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if query.pop("include_draws", False):
+        query["include"] = "draws"
+    return Call(
+        "POST",
+        path,
+        {
+            "params": query,
+            # Made once, so that every retry carries the same one.
+            "headers": {"Idempotency-Key": key or uuid.uuid4().hex},
+            "files": [("file", (part.file.name, part.file.content)) for part in parts],
+            "data": {"reference": [part.reference for part in parts]},
+        },
+    )

@@ -1,0 +1,125 @@
+"""Assessing many files with Ray Data. Every node must see the files and the bundle."""
+
+import json
+import logging
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+from ray.exceptions import RayError
+
+from demur.bulk import assess_files
+from demur.bundle import Bundle
+from demur.classifier import Classifier
+from demur.errors import BundleError, DemurError, OptionError, ServiceError
+from demur.results import Assessment
+from demur.settings import Settings
+from demur.store import open_classifier
+
+FILES_A_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    policy_versions: dict[str, str]
+    settings: Settings
+    policy: str | None
+    samples: int | None
+
+
+class _Worker:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    @cached_property
+    def _classifier(self) -> Classifier:
+        """Not loaded in the constructor, whose failure Ray answers by trying again."""
+        bundle = Bundle.open(self._job.folder)
+        if bundle.policy_versions != self._job.policy_versions:
+            raise BundleError(f"A node has another model or policy at {bundle.folder}.")
+        settings = self._job.settings
+        return open_classifier(
+            bundle, settings.model_copy(update={"threads": settings.threads or 1})
+        )
+
+    def __call__(self, block: dict[str, Any]) -> dict[str, Any]:
+        files = [Path(json.loads(name)) for name in block["item"]]
+        outcomes = assess_files(self._classifier, files, self._job.policy, self._job.samples)
+        return {"outcome": np.array([_packed(outcome) for _, outcome in outcomes], object)}
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    # Ray prints notices at any time, and they must not land among the results.
+    with redirect_stdout(sys.stderr):
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, RuntimeError, RayError) as error:
+            raise OptionError(f"Cannot join Ray at {address}: {_gist(error)}") from error
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def assess(
+    job: Job, files: Iterator[Path], gpus: float
+) -> Iterator[tuple[Path, Assessment | DemurError]]:
+    """In the order of `files`."""
+    from ray import data
+
+    context = data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    names, here = [os.fspath(file) for file in files], Path.cwd()
+    blocks, cores = math.ceil(len(names) / FILES_A_BLOCK), job.settings.threads or 1
+    resources = ray.cluster_resources()
+    if gpus and not resources.get("GPU"):
+        raise OptionError("The Ray cluster has no GPU; leave out --ray-gpus.")
+    if cores > resources.get("CPU", 0) and job.settings.threads:
+        raise OptionError(f"The Ray cluster has fewer than DEMUR_THREADS={cores} CPUs.")
+    # As JSON, since Arrow cannot hold a name that is not valid UTF-8.
+    items = [json.dumps(os.fspath(here / name)) for name in names]
+    scored = data.from_items(items, override_num_blocks=blocks).map_batches(
+        _Worker,
+        fn_constructor_args=(job,),
+        batch_size=FILES_A_BLOCK,
+        compute=data.ActorPoolStrategy(min_size=1, max_size=blocks),
+        num_cpus=cores,
+        num_gpus=gpus,
+    )
+    try:
+        for name, row in zip(names, scored.iter_rows(), strict=True):
+            yield Path(name), _unpacked(row["outcome"])
+    except (RayError, DemurError) as error:
+        raise ServiceError(f"A Ray worker failed: {_gist(error)}") from error
+
+
+def _packed(outcome: Assessment | DemurError) -> str:
+    if isinstance(outcome, DemurError):
+        return json.dumps([outcome.code, str(outcome)])
+    return outcome.model_dump_json()
+
+
+def _unpacked(text: str) -> Assessment | DemurError:
+    if text.startswith("["):
+        code, message = json.loads(text)
+        return DemurError(message, code=code)
+    return Assessment.model_validate_json(text)
+
+
+def _gist(error: BaseException) -> str:
+    """Ray puts a whole traceback into a message, and Demur's own error in the middle of it."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    own = [line.partition(": ")[2] for line in lines if line.startswith("demur.errors.")]
+    return (own or lines)[-1]
