@@ -20,10 +20,13 @@ def chain_of(bundle):
         for graph in graphs
         for node in graph.node
         if not node.output[0].startswith("features")
-        and node.op_type not in ("Identity", "Shape", "Concat")
+        and node.op_type not in ("Identity", "Shape", "Concat", "Cast")
     ]
     tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    return nodes, {tensor.name: numpy_helper.to_array(tensor) for tensor in tensors}
+    weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in tensors}
+    for cast in (node for graph in graphs for node in graph.node if node.op_type == "Cast"):
+        weights[cast.output[0]] = weights[cast.input[0]].astype(np.float32)
+    return nodes, weights
 
 
 class _Arithmetic(nn.Module):

@@ -108,6 +108,19 @@ def test_from_continues_with_a_new_class_and_keeps_the_splits(trained, digits, t
     assert metrics(out)["accuracy"] > 0.85
 
 
+def test_the_thesis_network_takes_its_own_optimiser_and_is_stored_at_half_size(tmp_path):
+    data = write_digits(tmp_path / "data", lambda index, label: label < 3 and index < 900)
+    options = ("--net", "lenet-all-mc", "--size", 16, "--optimiser", "sgd", "--epochs", 6)
+    out = tmp_path / "out"
+    assert demur("train", data, "--out", out, *options, "--samples", 5, *QUICK) is None
+    assert metrics(out)["accuracy"] > 0.7
+    assert metrics(out)["samples"] == 5
+    state = read_checkpoint(out / CHECKPOINT)
+    assert state["optimisers"][0]["param_groups"][0]["weight_decay"] == 0.0005
+    weights = sum(tensor.numel() for tensor in state["best"].values())
+    assert (out / "head.onnx").stat().st_size < 2.1 * weights
+
+
 @pytest.mark.parametrize("mode", [("--freeze",), ("--augment", "none")], ids=["frozen", "tuned"])
 def test_a_backbone_from_a_local_folder(digits, tmp_path, mode):
     from transformers import ResNetConfig, ResNetModel
@@ -132,6 +145,7 @@ def test_a_backbone_from_a_local_folder(digits, tmp_path, mode):
         (("--rate", 1), "between 0 and 1"),
         (("--noise-from", "conv9"), "choose from conv1"),
         (("--augment", "blur"), "Unknown augmentation 'blur'"),
+        (("--net", "hf:any", "--optimiser", "muon"), "would wipe out pretrained"),
         (("--freeze",), "needs a pretrained backbone"),
         (("--net", "lenet-all-mc"), "needs --size 16"),
         (("--classes", "a,b"), "--classes names the numbered classes"),

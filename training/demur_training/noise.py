@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -32,11 +33,18 @@ def random_mask(like: Tensor, distribution: Distribution, rate: float) -> Tensor
     if distribution == "gaussian":
         return torch.randn_like(like).mul_((rate / (1 - rate)) ** 0.5).add_(1)
     # Four 16-bit numbers from each random word cost far less than torch's own `bernoulli_`.
-    words = torch.empty((like.numel() + 3) // 4, dtype=torch.int64, device=like.device)
-    numbers = words.random_(-(2**63), None).view(torch.int16)
+    numbers = _random_words((like.numel() + 3) // 4, like.device).view(torch.int16)
     mask = torch.empty_like(like)
     cut = min(round(rate * 2**16), 2**16 - 1) - 2**15
-    return mask.copy_(numbers.as_strided(mask.shape, mask.stride()) >= cut).div_(1 - rate)
+    return mask.copy_(numbers.ge_(cut).as_strided(mask.shape, mask.stride())).mul_(1 / (1 - rate))
+
+
+def _random_words(count: int, device: torch.device) -> Tensor:
+    if device.type != "cpu":
+        return torch.empty(count, dtype=torch.int64, device=device).random_(-(2**63), None)
+    # NumPy's generator is several times faster, and torch's seed still decides the result.
+    words = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(count)
+    return torch.from_numpy(words.view(np.int64))
 
 
 def multiply_by_noise(

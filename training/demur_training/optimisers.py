@@ -16,9 +16,9 @@ class Optimisation:
 
 
 class ConvMuon(torch.optim.Optimizer):
-    """Muon for convolutions ahead of batch norm; `torch.optim.Muon` takes matrices only.
+    """Muon for convolutions; `torch.optim.Muon` takes matrices only.
 
-    Batch norm makes the weights' scale irrelevant, so it is held fixed instead of decayed.
+    Batch norm or a later layer makes up for their scale, so it is held fixed instead of decayed.
     """
 
     def __init__(self, weights: Iterable[Tensor], lr: float, momentum: float = 0.85) -> None:
@@ -49,10 +49,17 @@ def _warm_up_then_fall(step: int, steps: int) -> float:
     return min((step + 1) / (0.03 * steps), 1 - step / steps)
 
 
+def _has_batch_norm(network: nn.Module) -> bool:
+    return any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
+
+
 def muon(network: nn.Module, steps: int) -> Optimisation:
+    """For the convolutions, with AdamW for the rest."""
     filters = [p for p in network.parameters() if p.ndim == 4]
     others = [p for p in network.parameters() if p.ndim != 4]
-    adam = torch.optim.AdamW(others, lr=0.004, weight_decay=0.05)
+    # Without batch norm a dense layer sees large inputs, and big steps would kill its units.
+    adam_rate = 0.004 if _has_batch_norm(network) else 0.0002
+    adam = torch.optim.AdamW(others, lr=adam_rate, weight_decay=0.05, fused=True)
     # The rate is a share of the weights' norm, so a longer run wanders as far with smaller steps.
     rate = min(0.05, 1.1 / steps**0.5)
     return Optimisation([ConvMuon(filters, lr=rate), adam], _warm_up_then_fall)
@@ -67,10 +74,12 @@ def fine_tuning(network: nn.Module, steps: int) -> Optimisation:
     """AdamW, gentler on the pretrained `backbone` than on the new layers."""
     named = list(network.named_parameters())
     # Batch norm lets a convolutional backbone take steps that would wreck a transformer.
-    robust = any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
-    rate = 5e-4 if robust else 3e-5
+    rate = 5e-4 if _has_batch_norm(network) else 3e-5
     groups = [
         {"params": [p for name, p in named if name.startswith("backbone.")], "lr": rate},
         {"params": [p for name, p in named if not name.startswith("backbone.")], "lr": 2e-3},
     ]
     return Optimisation([torch.optim.AdamW(groups, weight_decay=0.05)], _warm_up_then_fall)
+
+
+OPTIMISERS = {"muon": muon, "sgd": thesis_sgd, "adamw": fine_tuning}

@@ -18,10 +18,12 @@ class TrainOptions:
     noise_from: str | None = None
     freeze: bool = False
     earlier_run: Path | None = None
+    optimiser: Literal["muon", "sgd", "adamw"] | None = None
     epochs: int | None = None
     batch_size: int | None = None
     augment: str | None = None
     seed: int = 0
+    samples: int = 100
     size: int | None = None
     colour: Literal["rgb", "grey"] | None = None
     resize: Resize | None = None

@@ -21,9 +21,10 @@ from demur_training.datasets.splits import SPLITS, make_splits
 from demur_training.datasets.survey import choose_preprocessing
 from demur_training.earlier_run import EarlierRun
 from demur_training.fit import CHECKPOINT, Schedule
-from demur_training.nets import Recipe, recipe_for
+from demur_training.nets import PRETRAINED_PREFIX, Recipe, recipe_for
 from demur_training.nets.parts import check_layer
 from demur_training.noise import Noise
+from demur_training.optimisers import OPTIMISERS
 from demur_training.options import TrainOptions
 from demur_training.progress import say, warn
 
@@ -40,6 +41,7 @@ class Plan:
     recipe: Recipe
     noise: Noise
     noise_from: str
+    optimiser: str
     preprocessing: Preprocessing
     dataset: Dataset
     splits: NDArray[np.int8]
@@ -62,6 +64,7 @@ class Plan:
             "noise": self.noise.family,
             "rate": self.noise.rate,
             "noise-from": self.noise_from,
+            "optimiser": self.optimiser,
             "epochs": self.schedule.epochs,
             "batch-size": self.schedule.batch_size,
             "augment": ",".join(self.schedule.augmentations) or "none",
@@ -84,6 +87,8 @@ class Plan:
         """With names in place of paths, since a model card is passed on."""
         form = self.preprocessing
         flags = {**self.settings, "size": form.width, "colour": form.colour, "resize": form.resize}
+        if self.options.samples != TrainOptions.samples:
+            flags["samples"] = self.options.samples
         if self.options.classes:
             flags["classes"] = ",".join(self.options.classes)
         if self.net.startswith("hf:") and Path(self.net[3:]).is_absolute():
@@ -106,6 +111,9 @@ def make_plan(options: TrainOptions) -> Plan:
     noise = Noise(options.noise or "bernoulli-dropout", rate)
     noise_from = options.noise_from or recipe.noise_from
     check_layer(recipe.layers, noise_from)
+    optimiser = options.optimiser or recipe.optimiser
+    if optimiser == "muon" and net.startswith(PRETRAINED_PREFIX):
+        raise OptionError("muon would wipe out pretrained weights; use --optimiser adamw or sgd.")
     augmentations = parse_augmentations(options.augment or recipe.augment)
     if options.freeze and augmentations:
         raise OptionError("--freeze caches each image's features once, so use --augment none.")
@@ -149,7 +157,7 @@ def make_plan(options: TrainOptions) -> Plan:
         batch_size,
         augmentations,
         options.seed,
-        recipe.optimise,
+        OPTIMISERS[optimiser],
         CONTINUED_RATE if earlier else 1,
     )
     return Plan(
@@ -158,6 +166,7 @@ def make_plan(options: TrainOptions) -> Plan:
         recipe,
         noise,
         noise_from,
+        optimiser,
         preprocessing,
         dataset,
         splits,

@@ -16,7 +16,7 @@ from demur.engine import Device
 from demur.files import write_atomically
 from demur.manifest import MODEL_CARD
 from demur.policy import Budget
-from demur_training.calibration.rules import Request, risk_request, usual_stopping
+from demur_training.calibration.rules import STOPS, Request, risk_request, usual_stopping
 from demur_training.calibration.run import fit_policies, outcome
 from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.datasets import Split
@@ -32,13 +32,6 @@ from demur_training.progress import progress, say, warn
 from demur_training.writing import add_policies, refuse_to_overwrite, staging
 
 THESIS_POLICIES = {"mean": Request("mean"), "median": Request("median")}
-PROMISING_POLICIES = {
-    "risk-1": risk_request(0.01),
-    "risk-2": risk_request(0.02),
-    "risk-2-fast": replace(risk_request(0.02), stopping=usual_stopping(100)),
-    "risk-5": risk_request(0.05),
-    "budget-10": Request("budget", budget=Budget(max_referred=0.1, confidence=0.95)),
-}
 PIXELS_FOR_STATISTICS = 2_048_000
 FEATURE_BATCH = 32
 
@@ -50,13 +43,17 @@ def train(options: TrainOptions) -> Metrics:
     describe(plan)
     network = _build(plan)
     _fit(network, plan, device)
+    if plan.recipe.half_weights:
+        for weights in network.parameters():
+            weights.data.copy_(weights.half())
 
     dataset = plan.dataset
     training, validation = plan.rows(Split.TRAINING), plan.rows(Split.VALIDATION)
     with staging(options.out) as folder:
         probes = dataset.pixels[[validation[0], training[-1]]]
+        classes, form = dataset.source.classes, plan.preprocessing
         bundle, difference = export_network(
-            network, folder, dataset.source.classes, plan.preprocessing, probes, seed=options.seed
+            network, folder, classes, form, probes, options.samples, options.seed
         )
         say(f"Exported; ONNX Runtime matches torch to {difference:.1e}.")
         plan.history.write(folder)
@@ -128,6 +125,16 @@ def _cached_features(backbone: nn.Module, plan: Plan, device: torch.device) -> N
     return features
 
 
+def _promising_policies(samples: int) -> dict[str, Request]:
+    requests = {"risk-1": risk_request(0.01), "risk-2": risk_request(0.02)}
+    if samples > STOPS[0]:
+        requests["risk-2-fast"] = replace(risk_request(0.02), stopping=usual_stopping(samples))
+    return requests | {
+        "risk-5": risk_request(0.05),
+        "budget-10": Request("budget", budget=Budget(max_referred=0.1, confidence=0.95)),
+    }
+
+
 def _calibrate(classifier: Classifier, plan: Plan) -> Bundle:
     biased = plan.dataset.source.biased
     policies = fit_policies(
@@ -135,7 +142,7 @@ def _calibrate(classifier: Classifier, plan: Plan) -> Bundle:
         plan.dataset,
         plan.rows(Split.VALIDATION),
         plan.rows(Split.CALIBRATION),
-        THESIS_POLICIES if biased else PROMISING_POLICIES | THESIS_POLICIES,
+        ({} if biased else _promising_policies(plan.options.samples)) | THESIS_POLICIES,
     )
     for name, policy in policies.items():
         say(outcome(name, policy))

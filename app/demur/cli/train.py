@@ -22,7 +22,7 @@ def train(
     data: DataArgument,
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
     net: Annotated[
-        str | None, Option(help="compact (the default), lenet-all-mc, or hf:NAME.")
+        str | None, Option(help="compact (the default), lenet-all-mc, small, or hf:NAME.")
     ] = None,
     noise: Annotated[
         str | None,
@@ -42,12 +42,17 @@ def train(
         Path | None,
         Option("--from", envvar="DEMUR_TRAIN_FROM", metavar="DIR", help="Continue from this run."),
     ] = None,
+    optimiser: Annotated[
+        Literal["muon", "sgd", "adamw"] | None,
+        Option(help="Default: the network's own. sgd is the thesis's."),
+    ] = None,
     epochs: Annotated[int | None, Option(min=1)] = None,
     batch_size: Annotated[int | None, Option(min=2)] = None,
     augment: Annotated[
         str | None, Option(help="Any of flip,turn,shift,noise with commas, or none.")
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
+    samples: Annotated[int, Option(min=2, max=1_000, help="T, the draws an image.")] = 100,
     size: Annotated[
         int | None,
         Option(min=8, max=1024, help="The input's side. Default: the images', up to 64."),
@@ -86,10 +91,12 @@ def train(
         noise_from=noise_from,
         freeze=freeze,
         earlier_run=earlier_run,
+        optimiser=optimiser,
         epochs=epochs,
         batch_size=batch_size,
         augment=augment,
         seed=seed,
+        samples=samples,
         size=size,
         colour=colour,
         resize=resize,

@@ -6,7 +6,7 @@ At 95% confidence, 1,000 draws should break a promise 50 times at most on averag
 
 import numpy as np
 import pytest
-from mapie.risk_control import BinaryClassificationController
+from mapie.risk_control import BinaryClassificationController, BinaryRisk
 from scipy import stats
 
 from demur.policy import Budget
@@ -82,7 +82,10 @@ def test_the_budget_holds_and_is_nearly_spent():
 @pytest.mark.parametrize("steps", [None, 20], ids=["distinct", "tied"])
 @pytest.mark.filterwarnings("ignore:Fixed sequence testing requires")
 def test_thresholds_agree_with_mapie(steps):
-    """Being right is the positive class, so precision is one less the error among accepted."""
+    """Accepted is the positive prediction, and being right the positive class."""
+    error_among_accepted = BinaryRisk(
+        lambda right, _: right == 0, lambda _, accepted: accepted == 1, higher_is_better=False
+    )
     agreed = 0
     for guide, calibration in draws(count=10, images=6_000, slope=0.05, steps=steps):
         grid = make_grid(guide, SCORE)
@@ -90,8 +93,8 @@ def test_thresholds_agree_with_mapie(steps):
         seen = calibration.observations
         controller = BinaryClassificationController(
             lambda scores: np.column_stack([scores, 1 - scores]),
-            risk="precision",
-            target_level=0.98,
+            risk=error_among_accepted,
+            target_level=0.02,
             confidence_level=0.95,
             list_predict_params=1 - grid[::-1],
             fwer_method="fixed_sequence",

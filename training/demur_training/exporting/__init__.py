@@ -12,6 +12,7 @@ from demur.manifest import HEAD, REFERENCE, TRUNK
 from demur_training.exporting.masks import MaskedNetwork, find_sites
 from demur_training.exporting.parity import as_planes, check_parity, reference_from_torch
 from demur_training.exporting.splitting import split_graph
+from demur_training.exporting.storage import narrow_weights
 from demur_training.exporting.tracing import trace
 from demur_training.writing import add_file, write_bundle
 
@@ -35,9 +36,10 @@ def export_network(
     sites = find_sites(network, planes)
     masked = MaskedNetwork(network).eval()
     graphs = split_graph(trace(masked, planes, sites), [site.input for site in sites])
+    halves = {TRUNK: graphs.trunk, HEAD: graphs.head}
     bundle = write_bundle(
         folder,
-        {TRUNK: graphs.trunk.SerializeToString(), HEAD: graphs.head.SerializeToString()},
+        {name: narrow_weights(graph).SerializeToString() for name, graph in halves.items()},
         classes=tuple(classes),
         preprocessing=preprocessing,
         noise=sites,

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from demur.errors import OptionError
-from demur_training import optimisers
-from demur_training.nets import compact, lenet, pretrained
+from demur_training.nets import compact, lenet, pretrained, small
 from demur_training.nets.parts import Normalise
 from demur_training.noise import Noise
 
@@ -20,7 +19,7 @@ class Recipe:
     # (normalisation, side, classes, noise, first noisy layer) -> network
     build: Callable[[Normalise, int, int, Noise, str], nn.Sequential]
     layers: tuple[str, ...]
-    optimise: Callable[[nn.Module, int], optimisers.Optimisation]
+    optimiser: str
     rate: float
     noise_from: str
     augment: str
@@ -29,6 +28,8 @@ class Recipe:
     # Small sets get smaller batches, down to the first of these.
     batch_sizes: tuple[int, int]
     size: int | None = None
+    # Round the trained weights to float16, which halves the bundle.
+    half_weights: bool = False
 
 
 def _compact_epochs(images: int, batch_size: int) -> int:
@@ -41,7 +42,7 @@ RECIPES = {
     "compact": Recipe(
         compact.compact,
         compact.LAYERS,
-        optimisers.muon,
+        "muon",
         rate=0.2,
         noise_from="conv7",
         augment="flip,shift,noise",
@@ -51,12 +52,23 @@ RECIPES = {
     "lenet-all-mc": Recipe(
         lenet.lenet,
         lenet.LAYERS,
-        optimisers.thesis_sgd,
+        "muon",
         rate=0.5,
         noise_from="conv1",
-        augment="shift",
-        epochs=lambda *_: 100,
+        augment="flip,shift",
+        epochs=lambda *_: 30,
         batch_sizes=(128, 128),
+        half_weights=True,
+    ),
+    "small": Recipe(
+        small.small,
+        small.LAYERS,
+        "adamw",
+        rate=0.1,
+        noise_from="conv1",
+        augment="flip,shift",
+        epochs=lambda images, batch_size: min(max(round(4_000 * batch_size / images), 5), 100),
+        batch_sizes=(32, 128),
     ),
 }
 
@@ -67,7 +79,7 @@ def recipe_for(net: str, frozen: bool = False) -> Recipe:
         return Recipe(
             lambda _, *shape_and_noise: pretrained.pretrained(name, *shape_and_noise),
             pretrained.LAYERS,
-            optimisers.fine_tuning,
+            "adamw",
             rate=0.3,
             noise_from="features",
             augment="none" if frozen else "flip,shift",

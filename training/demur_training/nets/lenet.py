@@ -2,16 +2,39 @@
 
 from collections import OrderedDict
 
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
 from demur.errors import OptionError
 from demur_training.nets.parts import Normalise, noise_by_layer
+from demur_training.nets.shortcuts import first_block, second_block
 from demur_training.noise import Noise
 
 LAYERS = ("conv1", "conv2", "dense1", "dense2")
 FILTERS = 192
 HIDDEN = 1000
 SMALLEST_SIDE = 16
+
+
+class LeNet(nn.Sequential):
+    """Takes the shortcuts where they apply. Export intercepts torch, and sees the plain layers."""
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        normalise, first, second, flatten, hidden, output = self
+        (conv1, noise1, _), (conv2, noise2, _) = first.children(), second.children()
+        if (
+            isinstance(conv1, nn.Conv2d)
+            and isinstance(conv2, nn.Conv2d)
+            and pixels.shape[2] % 4 == pixels.shape[3] % 4 == 0
+            and pixels.is_cpu
+            and not has_torch_function((pixels,))
+        ):
+            maps = second_block(first_block(normalise(pixels), conv1, noise1), conv2, noise2)
+            maps = maps.permute(2, 3, 0, 1)
+        else:
+            maps = second(first(normalise(pixels)))
+        logits: Tensor = output(hidden(flatten(maps)))
+        return logits
 
 
 def lenet(
@@ -33,7 +56,7 @@ def lenet(
         layer = weighted(name, nn.Conv2d(inputs, FILTERS, 5))
         return nn.Sequential(layer, noise_of[name].on_units(), nn.MaxPool2d(2))
 
-    return nn.Sequential(
+    return LeNet(
         OrderedDict(
             normalise=normalise,
             conv1=convolution("conv1", normalise.mean.numel()),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 
 class Editor:
@@ -20,6 +20,17 @@ class Editor:
         self._weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
         self._outputs = {info.name for info in self.model.graph.output}
         self._numbers = itertools.count()
+        self._widen_weights()
+
+    def _widen_weights(self) -> None:
+        """A bundle may store a weight as float16, behind a cast."""
+        for node in list(self.nodes):
+            to_float = node.op_type == "Cast" and attributes(node)["to"] == TensorProto.FLOAT
+            stored = self.weight(node.input[0]) if to_float else None
+            if stored is not None and node.output[0] not in self._outputs:
+                name = node.output[0]
+                self._weights[name] = numpy_helper.from_array(stored.astype(np.float32), name)
+                self.remove(node)
 
     def shape(self, name: str) -> list[int]:
         """An input's axes after the batch."""

@@ -59,12 +59,18 @@ def winograd(kernel: NDArray[np.float32]) -> Transform:
 
 
 def fourier(kernel: NDArray[np.float32], height: int, width: int) -> Transform:
+    forward, taps, backward = fourier_basis(kernel.shape[2], kernel.shape[3], height, width)
+    return Transform(forward, _weights(taps, kernel), backward)
+
+
+def fourier_basis(
+    kernel_height: int, kernel_width: int, height: int, width: int
+) -> tuple[tuple[Floats, Floats], Floats, tuple[Floats, Floats]]:
     """A Fourier transform down the columns and then along the rows, for even sides.
 
     The convolution becomes circular, but no kept position wraps around. The columns are real, so
     half of their frequencies are enough: each is a pair of rows, which the two real ones share.
     """
-    _, _, kernel_height, kernel_width = kernel.shape
     pairs, kept_height, kept_width = (
         height // 2,
         height - kernel_height + 1,
@@ -105,10 +111,11 @@ def fourier(kernel: NDArray[np.float32], height: int, width: int) -> Transform:
         data[0, products, row * width : (row + 1) * width] = parts[0][needed]
         taps[0, products], back[0, products, row] = parts[1][needed], parts[2][needed].real
 
-    return Transform(
+    columns_back = np.linalg.inv(columns).astype(np.float64)[None, :kept_height]
+    return (
         (columns[None], data),
-        _weights(taps.reshape(-1, taps.shape[2]), kernel),
-        (back.reshape(pairs, 3 * width, -1).mT, np.linalg.inv(columns)[None, :kept_height]),
+        taps.reshape(-1, taps.shape[2]),
+        (back.reshape(pairs, 3 * width, -1).mT, columns_back),
     )
 
 
