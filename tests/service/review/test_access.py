@@ -29,7 +29,16 @@ ROUTES = {
     "POST /v1/cases/{id}/verdict": REVIEW,
     "POST /v1/cases/{id}/undo": REVIEW,
     "GET /v1/stats": REVIEW,
+    "GET /metrics": EVERYONE,
+    "GET /v2": EVERYONE,
+    "GET /v2/models/{name}": EVERYONE,
+    "GET /v2/models/{name}/ready": EVERYONE,
+    "POST /v2/models/{name}/infer": PREDICT,
+    "GET /v2/models/{name}/versions/{version}": EVERYONE,
+    "GET /v2/models/{name}/versions/{version}/ready": EVERYONE,
+    "POST /v2/models/{name}/versions/{version}/infer": PREDICT,
 }
+PROBES = ("/livez", "/readyz", "/v2/health/live", "/v2/health/ready")
 PAGES = {
     "GET /": EVERYONE,
     "POST /": PREDICT,
@@ -66,15 +75,19 @@ def test_every_route_but_the_probes_needs_its_role(issued, make_client):
     client = make_client()
     paths = client.app.openapi()["paths"]
     declared = {f"{method.upper()} {path}" for path in paths for method in paths[path]}
-    assert declared - {"GET /livez", "GET /readyz"} == set(ROUTES)
+    assert declared - {f"GET {probe}" for probe in PROBES} == set(ROUTES)
     for route, roles in (ROUTES | PAGES).items():
         method, path = route.split()
-        assert problem(client.request(method, path)) == (401, "key_required"), route
-        assert problem(client.request(method, path, headers=bearer("x"))) == (401, "invalid_key")
+        for headers, code in (({}, "key_required"), (bearer("x"), "invalid_key")):
+            refusal = client.request(method, path, headers=headers)
+            if path.startswith("/v2"):
+                assert (refusal.status_code, list(refusal.json())) == (401, ["error"]), route
+            else:
+                assert problem(refusal) == (401, code), route
         replies = {r: client.request(method, path, headers=bearer(k)) for r, k in issued.items()}
         assert {r for r, reply in replies.items() if reply.status_code not in (401, 403)} == roles
         assert all("default-src" in r.headers["content-security-policy"] for r in replies.values())
-    for probe in ("/livez", "/readyz"):
+    for probe in PROBES:
         assert client.get(probe, headers={"host": "any.example"}).status_code == 200
 
 

@@ -97,6 +97,7 @@ def test_thresholds_agree_with_mapie(steps):
             target_level=0.02,
             confidence_level=0.95,
             list_predict_params=1 - grid[::-1],
+            best_predict_param_choice=error_among_accepted,
             fwer_method="fixed_sequence",
         )
         controller.calibrate(seen.summary.scores[SCORE][:, None], (~seen.wrong).astype(int))
