@@ -1,7 +1,7 @@
 # On a CPU:          docker compose up
 # On a GPU:          docker compose up demur-gpu
 # Three replicas:    docker compose up proxy      (first make the two files under `secrets`)
-# Your own bundles:  MODELS=./my-store docker compose up
+# Your own bundles:  MODELS=$PWD/my-store docker compose up
 
 x-locked-down: &locked-down
   read_only: true
@@ -15,12 +15,12 @@ x-locked-down: &locked-down
 x-models: &models
   type: bind
   source: ${MODELS:-./model_store}
-  target: /models
+  target: ${MODELS:-/models}
   read_only: true
 
 x-store: &store
   # Empty means the shipped store, which has a default model.
-  DEMUR_MODEL_STORE: ${MODELS:+/models}
+  DEMUR_MODEL_STORE: ${MODELS:-}
   DEMUR_DEFAULT_MODEL: ${DEMUR_DEFAULT_MODEL:-}
 
 x-alone: &alone

@@ -81,7 +81,7 @@ def test_every_route_but_the_probes_needs_its_role(issued, make_client):
         for headers, code in (({}, "key_required"), (bearer("x"), "invalid_key")):
             refusal = client.request(method, path, headers=headers)
             if path.startswith("/v2"):
-                assert (refusal.status_code, list(refusal.json())) == (401, ["error"]), route
+                assert (refusal.status_code, refusal.json()["code"]) == (401, code), route
             else:
                 assert problem(refusal) == (401, code), route
         replies = {r: client.request(method, path, headers=bearer(k)) for r, k in issued.items()}
