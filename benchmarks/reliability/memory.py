@@ -44,7 +44,8 @@ def bad_uploads():
 
 
 def large_images():
-    grain = np.random.default_rng(0).integers(0, 256, (150, 200, 3), np.uint8)
+    # Smooth enough that every form stays under the limit on a file.
+    grain = np.random.default_rng(0).integers(0, 256, (45, 60, 3), np.uint8)
     picture = Image.fromarray(grain).resize((8_000, 6_000), Image.Resampling.BILINEAR)
     forms = {
         "JPEG": lambda file: picture.save(file, "JPEG", quality=95),

@@ -1,0 +1,38 @@
+"""What the scripts behind docs/results.md share."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from scipy import stats
+
+DOCS = Path("docs/results.md")
+
+
+def demur(*arguments):
+    command = [sys.executable, "-m", "demur", *map(str, arguments)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def trained(data, out, options):
+    """The metrics of the bundle at `out`, which is trained first unless it is there."""
+    if not (out / "manifest.json").exists():
+        demur("train", data, "--out", out, "--no-images", *options.split())
+    return json.loads((out / "metrics.json").read_text())
+
+
+def with_interval(share, images, digits=1):
+    """With its exact 95% interval."""
+    low, high = stats.binomtest(round(share * images), images).proportion_ci()
+    return f"{share:.{digits}%} ({100 * low:.{digits}f} to {100 * high:.{digits}f})"
+
+
+def publish(name, head, rows):
+    """Put a table between the marks of that name in the docs."""
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (head, *rows)]
+    lines.insert(1, "|---" * len(head) + "|")
+    table, start, end = "\n".join(lines), f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, rest = DOCS.read_text().split(start)
+    DOCS.write_text(f"{before}{start}\n{table}\n{end}{rest.split(end)[1]}")
+    print(table, end="\n\n", flush=True)
