@@ -11,3 +11,8 @@ def test_damaged_input_is_accepted_or_refused_and_never_crashes(target, tmp_path
     assert crashes == {}
     assert counts["accepted"] > 5
     assert counts["refused"] > 50
+
+
+def test_a_graph_whose_names_are_not_text_is_refused(tmp_path):
+    counts, crashes, _ = mutations.run("bundles", [1_757], tmp_path)
+    assert (counts["refused"], crashes) == (1, {})

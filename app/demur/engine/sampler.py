@@ -63,6 +63,7 @@ class Engine:
         manifest, name = bundle.manifest, TRUNK
         try:
             self._trunk = Graph(bundle.read(name), device, threads, gpu)
+            trunk_values = sum(map(math.prod, self._trunk.output_shapes().values()))
             on_cuda, name = self.provider == CUDA, HEAD
             self.tuning = tuning or (ON_CUDA if on_cuda else ON_CPU)
             head = rewrite_head(bundle.read(name), manifest.noise, rate, self.tuning.cheaper_forms)
@@ -79,7 +80,7 @@ class Engine:
         ]
         self._own_weights = any(site.target == "weights" for site in manifest.noise)
         self._row_bytes = 4 * sum(bank.size for bank in self.banks if bank.site.target == "units")
-        self._row_bytes += 4 * sum(map(math.prod, self._trunk.output_shapes().values()))
+        self._row_bytes += 4 * trunk_values
         self.residents = Residents(self.tuning.resident_bytes)
 
     @property
