@@ -27,7 +27,8 @@ class Backlog:
     def __init__(self, most_images: int, most_bytes: float) -> None:
         self._most_images, self._most_bytes = most_images, most_bytes
         self._total = _Load()
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
+        self._decoders = 0
 
     @property
     def images(self) -> int:
@@ -63,6 +64,21 @@ class Backlog:
                 load.images += images
                 load.size += size
 
+    def start_decoding(self, own: _Load, size: int) -> None:
+        """Waits for room while other images are decoded, since their memory is soon free."""
+        with self._lock:
+            self._lock.wait_for(
+                lambda: not self._decoders or self._total.size + size <= self._most_bytes
+            )
+            self.change(own, 0, size)
+            self._decoders += 1
+
+    def end_decoding(self, own: _Load, size: int) -> None:
+        with self._lock:
+            self.change(own, 0, -size)
+            self._decoders -= 1
+            self._lock.notify_all()
+
     @staticmethod
     def _refusal(what: str) -> OverloadedError:
         return OverloadedError(f"The service holds all the {what} that it can; try again shortly.")
@@ -79,15 +95,21 @@ class Share:
 
     @contextmanager
     def decoding(self, limits: ImageLimits) -> Iterator[ImageLimits]:
-        """Limits that also reserve, from an image's header, the memory to decode it."""
+        """Limits that also reserve, from an image's header, the memory to decode it. May block."""
         reserved = 0
 
         def reserve(size: int) -> None:
             nonlocal reserved
-            self.take(size=max(0, size - reserved))
-            reserved = max(size, reserved)
+            if size <= reserved:
+                return
+            if reserved:
+                self.take(size=size - reserved)
+            else:
+                self.backlog.start_decoding(self.load, size)
+            reserved = size
 
         try:
             yield ImageLimits(limits.megabytes, limits.megapixels, reserve)
         finally:
-            self.take(size=-reserved)
+            if reserved:
+                self.backlog.end_decoding(self.load, reserved)

@@ -2,10 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from tempfile import SpooledTemporaryFile
+from typing import BinaryIO, cast
 
 from fastapi import Request
 from starlette.datastructures import FormData, UploadFile
@@ -69,8 +71,13 @@ async def one_image(request: Request, settings: Settings, backlog: Backlog) -> A
     with backlog.share(request.is_disconnected) as share:
         body = _body(request, check, share)
         if not multipart:
-            content = b"".join([chunk async for chunk in body])
-            yield Form([Upload(None, lambda: content, len(content))], share)
+            # Like a form's parts. Held as chunks, large uploads would fragment the heap.
+            with SpooledTemporaryFile(MultiPartParser.spool_max_size) as spool:
+                file = UploadFile(cast(BinaryIO, spool), size=0)
+                with _naming_disk_errors():
+                    async for chunk in body:
+                        await file.write(chunk)
+                yield Form([Upload(None, partial(_read, file, limits), file.size or 0)], share)
             return
         too_many = OptionError(
             "Send one file here, or many to /v1/predict/batch.", code="too_many_images"
@@ -182,7 +189,8 @@ async def _form(
         max_part_size=FORM_OVERHEAD,
     )
     try:
-        fields = await parser.parse()
+        with _naming_disk_errors():
+            fields = await parser.parse()
     except MultiPartException as error:
         if error.message.startswith("Too many files"):
             raise too_many from None
@@ -190,10 +198,6 @@ async def _form(
             f"The form cannot be read: {error.message}",
             code="malformed_request",
         ) from None
-    except OSError as error:
-        raise DemurError(
-            f"The upload cannot be held on disk: {error.strerror}.", code="storage_unavailable"
-        ) from error
     try:
         parts = fields.getlist("file")
         files = [part for part in parts if isinstance(part, UploadFile)]
@@ -212,6 +216,16 @@ async def _form(
         yield Form(uploads, share, fields)
     finally:
         await fields.close()
+
+
+@contextmanager
+def _naming_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DemurError(
+            f"The upload cannot be held on disk: {error.strerror}.", code="storage_unavailable"
+        ) from error
 
 
 def _read(file: UploadFile, limits: ImageLimits) -> bytes:

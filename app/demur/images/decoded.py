@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageCms
+from PIL import Image, ImageChops, ImageCms
 
 from demur.errors import ImageError
 
@@ -118,10 +118,10 @@ class Decoded:
 def _opaque_srgb(image: Image.Image, icc_profile: bytes | None) -> Image.Image:
     """Convert to sRGB, and show white where the image is transparent, as a viewer would."""
     plain = "L" if image.mode in ("1", "L", "LA") else "RGB"
-    alpha = None
+    transparency = None
     if image.has_transparency_data:
-        image = image.convert(plain + "A")
-        alpha = image.getchannel("A")
+        image = image if image.mode == plain + "A" else image.convert(plain + "A")
+        transparency = ImageChops.invert(image.getchannel("A"))
     if image.mode not in (plain, "CMYK", "LAB"):
         image = image.convert(plain)
     if icc_profile:
@@ -133,6 +133,7 @@ def _opaque_srgb(image: Image.Image, icc_profile: bytes | None) -> Image.Image:
             pass  # Viewers, too, show a picture whose profile is broken.
     if image.mode != plain:
         image = image.convert(plain)
-    if alpha is not None:
-        image = Image.composite(image, Image.new(plain, image.size, "white"), alpha)
+    if transparency is not None:
+        # In place, to stay within the memory reserved; dropping the alpha made this a copy.
+        image.paste("white", mask=transparency)
     return image

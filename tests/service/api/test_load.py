@@ -3,14 +3,16 @@
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
 import pytest
 import uvicorn
 
 from demur.api.app import create_app
+from demur.api.backlog import Backlog
 from demur.classifier import Classifier
+from demur.images import ImageLimits
 from demur.settings import Settings
 from tests.support.toy import SURE, picture
 
@@ -98,6 +100,23 @@ def test_memory_is_reserved_from_the_header_and_a_lone_request_gets_in(held):
     held.release.set()
     wait_until(lambda: held.service.backlog.size == 0)
     assert held.post(large).result().status_code == 200
+
+
+def test_an_image_waits_for_the_memory_of_one_that_is_being_decoded():
+    backlog, limits = Backlog(10, 1_000), ImageLimits()
+
+    def decode():
+        with backlog.share(None) as share, share.decoding(limits) as reserving:
+            reserving.reserve(600)
+            return backlog.size
+
+    with ThreadPoolExecutor(1) as pool, backlog.share(None) as share:
+        with share.decoding(limits) as reserving:
+            reserving.reserve(700)
+            second = pool.submit(decode)
+            assert not wait([second], 0.2).done
+        assert second.result(30) == 600
+    assert backlog.size == 0
 
 
 def test_work_for_a_client_that_has_gone_is_dropped(held):
