@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
+import psutil
 from PIL import Image
 
 import demur
@@ -18,7 +19,7 @@ from benchmarks.speed.load import drive, png, request
 from benchmarks.speed.servers import DEMUR, running
 from benchmarks.speed.timing import Row, milliseconds, ratio, take_turns
 
-CLIENTS, ROUNDS, SECONDS = 32, 5, 2.5
+CLIENTS, ROUNDS, SECONDS = 32, 7, 2.5
 LITSERVE = [sys.executable, "-m", "benchmarks.speed.peer_litserve", "{port}"]
 BENTOML = [
     *(sys.executable, "-m", "bentoml", "serve", "benchmarks.speed.peer_bentoml:Peer"),
@@ -35,6 +36,13 @@ def on_core(core):
         yield
     finally:
         os.sched_setaffinity(0, before)
+
+
+def pause(server, paused=True):
+    """An idle server still polls, on the core that the next contender needs."""
+    parent = psutil.Process(server.pid)
+    for process in (parent, *parent.children(recursive=True)):
+        process.suspend() if paused else process.resume()
 
 
 def contenders(files):
@@ -80,14 +88,20 @@ def throughput(images, device):
         served = {}
         for name, (command, variables, requests) in contenders(files).items():
             variables |= {"DEMUR_DEVICE": device, "BENTOML_DO_NOT_TRACK": "true"}
-            port, _ = stack.enter_context(running(command, requests[0], SERVER_CORE, **variables))
+            started = running(command, requests[0], SERVER_CORE, **variables)
+            port, server = stack.enter_context(started)
             _, _, reply = drive(port, requests, CLIENTS, 2 * SECONDS)
             assert float(reply.split(b'"sigma_pred":')[1].split(b",")[0]) > 0, name
-            served[name] = port, requests
+            served[name] = server, port, requests
+            stack.callback(pause, server, False)
+            pause(server)
         for _ in range(ROUNDS):
             rates["engine"].append(engine_rate(model, files))
-            for name, (port, requests) in served.items():
+            for name, (server, port, requests) in served.items():
+                pause(server, False)
+                drive(port, requests, CLIENTS, 0.5)
                 rate, latencies, _ = drive(port, requests, CLIENTS, SECONDS)
+                pause(server)
                 rates.setdefault(name, []).append(rate)
                 slowest.setdefault(name, []).append(float(np.quantile(latencies, 0.99)))
 

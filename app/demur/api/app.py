@@ -33,7 +33,7 @@ from demur.settings import Settings
 from demur.store import ModelStore
 from demur.web import STATIC
 
-RESOURCES = (predictions, reviewing, cases, stats, models, open_inference, probes, scrape)
+RESOURCES = (reviewing, cases, stats, models, open_inference, probes, scrape)
 PAGES = (upload_page, desk_pages, sign_in, docs_page)
 
 
@@ -55,6 +55,8 @@ def create_app(
         docs_url=None,
         redoc_url=None,
         static_url=docs_page.ASSETS,
+        # Its spans would hold the query, which may name a patient or a part.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.service = Service(settings, store, desk)
     handle_errors(app)
@@ -71,6 +73,8 @@ def create_app(
     app.add_middleware(Observer, metrics=app.state.service.metrics)
     if settings.root_path:
         app.add_middleware(Prefix, prefix=settings.root_path)
+    # An included router is searched anew for each request, and these routes are the busy ones.
+    app.router.routes[:0] = predictions.router.routes
     for routes in (*RESOURCES, *PAGES):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=STATIC), name="static")

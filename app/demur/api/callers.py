@@ -15,13 +15,17 @@ def caller_of(request: Request) -> Caller:
     return caller
 
 
+def require_role(request: Request, *roles: Role) -> None:
+    if not (caller := caller_of(request)).may(*roles):
+        wanted = " or ".join([*roles, "admin"])
+        raise ForbiddenError(f"This needs the role {wanted}; your key has {caller.role}.")
+
+
 def needs(*roles: Role) -> Any:
     """A dependency that lets in these roles, and admins."""
 
     async def check(request: Request) -> None:
-        if not (caller := caller_of(request)).may(*roles):
-            wanted = " or ".join([*roles, "admin"])
-            raise ForbiddenError(f"This needs the role {wanted}; your key has {caller.role}.")
+        require_role(request, *roles)
 
     return Depends(check)
 

@@ -2,32 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from fastapi import APIRouter, Depends, Header, Query, Request
+from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
-from demur.api.batching import Question
-from demur.api.callers import caller_of, needs
+from demur.api.callers import require_role
+from demur.api.predict_options import OPENAPI_PARAMETERS, read_options
 from demur.api.problems import Problem, problem_responses
-from demur.api.service import Filing, ServiceDependency
+from demur.api.service import Filing, Service
 from demur.api.uploads import many_images, one_image, require_images
 from demur.errors import DemurError, OptionError
 from demur.results import Assessment
-from demur.review.text import Tag, checked_tag
+from demur.review.text import checked_tag
 
 router = APIRouter(
     prefix="/v1",
     tags=["Predictions"],
-    dependencies=[needs("predict")],
     responses=problem_responses(400, 401, 403, 404, 408, 413, 415, 422, 503),
 )
 
 FILE = {"type": "string", "format": "binary"}
-IdempotencyKey = Annotated[
-    str | None,
-    Header(max_length=255, description="A retry with the same one gets the first reply."),
-]
 
 
 class BatchItem(BaseModel):
@@ -42,37 +37,6 @@ class Batch(BaseModel):
     results: list[BatchItem] = Field(description="In the order of the files.")
 
 
-async def _question(
-    service: ServiceDependency,
-    model: Annotated[str | None, Query(description="Default: the store's default.")] = None,
-    policy: Annotated[str | None, Query(description="Default: the model's default.")] = None,
-    samples: Annotated[
-        int | None, Query(description="T. Any but the model's own voids its guarantee.")
-    ] = None,
-    include: Annotated[Literal["draws"] | None, Query(description="Add every draw.")] = None,
-) -> Question:
-    return Question(service.models.get(model), policy, samples, include == "draws")
-
-
-QuestionDependency = Annotated[Question, Depends(_question)]
-
-
-async def _filing(
-    request: Request,
-    reference: Annotated[Tag | None, Query(description="Your own name for the image.")] = None,
-    group: Annotated[Tag | None, Query(description="What it is part of: a slide, a lot.")] = None,
-    queue: Annotated[bool, Query(description="False: store and count nothing.")] = True,
-    idempotency_key: IdempotencyKey = None,
-) -> Filing | None:
-    if not queue:
-        return None
-    retry_key = (caller_of(request).name, idempotency_key) if idempotency_key else None
-    return Filing([reference or None], group or None, retry_key)
-
-
-FilingDependency = Annotated[Filing | None, Depends(_filing)]
-
-
 def _with_references(filing: Filing | None, parts: Sequence[object], files: int) -> Filing | None:
     """A reference in the query serves for every image that has none of its own."""
     if parts and len(parts) != files:
@@ -84,26 +48,23 @@ def _with_references(filing: Filing | None, parts: Sequence[object], files: int)
     return filing and replace(filing, references=[each or filing.references[0] for each in own])
 
 
-def _request_body(fields: dict[str, Any], **other_content: Any) -> dict[str, Any]:
-    """The routes read their own bodies, to refuse large ones early, so OpenAPI has to be told."""
+def _described(fields: dict[str, Any], **other_content: Any) -> dict[str, Any]:
+    """The routes read their own options and bodies, so OpenAPI has to be told."""
     form = {"schema": {"type": "object", "required": ["file"], "properties": fields}}
-    return {
-        "requestBody": {"required": True, "content": {"multipart/form-data": form, **other_content}}
-    }
+    body = {"required": True, "content": {"multipart/form-data": form, **other_content}}
+    return {"parameters": OPENAPI_PARAMETERS, "requestBody": body}
 
 
 @router.post(
     "/predict",
     summary="Assess one image",
-    openapi_extra=_request_body({"file": FILE}, **{"application/octet-stream": {"schema": FILE}}),
+    openapi_extra=_described({"file": FILE}, **{"application/octet-stream": {"schema": FILE}}),
 )
-async def predict(
-    request: Request,
-    service: ServiceDependency,
-    question: QuestionDependency,
-    filing: FilingDependency,
-) -> Assessment:
+async def predict(request: Request) -> Assessment:
     """Send the image as the multipart field `file`, or as the raw body."""
+    require_role(request, "predict")
+    service: Service = request.app.state.service
+    question, filing = read_options(request, service)
     async with one_image(request, service.settings, service.backlog) as form:
         filing = _with_references(filing, form.fields.getlist("reference"), 1)
         (outcome,) = await service.assess(question, require_images(form), form.share, filing)
@@ -115,20 +76,18 @@ async def predict(
 @router.post(
     "/predict/batch",
     summary="Assess many images",
-    openapi_extra=_request_body(
+    openapi_extra=_described(
         {
             "file": {"type": "array", "items": FILE},
             "reference": {"type": "array", "items": {"type": "string"}},
         }
     ),
 )
-async def predict_batch(
-    request: Request,
-    service: ServiceDependency,
-    question: QuestionDependency,
-    filing: FilingDependency,
-) -> Batch:
+async def predict_batch(request: Request) -> Batch:
     """Send each image as a `file` part. One that cannot be read fails alone."""
+    require_role(request, "predict")
+    service: Service = request.app.state.service
+    question, filing = read_options(request, service)
     async with many_images(request, service.settings, service.backlog) as form:
         uploads = require_images(form)
         filing = _with_references(filing, form.fields.getlist("reference"), len(uploads))

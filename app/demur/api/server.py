@@ -1,5 +1,6 @@
 """Running the app under uvicorn, in this process or in several."""
 
+import gc
 import math
 import os
 import socket
@@ -49,9 +50,17 @@ def _worker_app(settings: Settings) -> FastAPI:
     return create_app(settings)
 
 
+def _made_to_last(make_app: Callable[[], FastAPI]) -> FastAPI:
+    app = make_app()
+    # Searching all that start-up made would stall every request for a tenth of a second at a time.
+    gc.collect()
+    gc.freeze()
+    return app
+
+
 def _config(make_app: Callable[[], FastAPI], settings: Settings) -> uvicorn.Config:
     return uvicorn.Config(
-        make_app,
+        partial(_made_to_last, make_app),
         factory=True,
         workers=settings.workers,
         http=BoundedProtocol,

@@ -20,12 +20,13 @@ from fastapi import Depends, Request
 
 from demur.api.backlog import Backlog, Share
 from demur.api.batching import Batcher, CallerLeftError, Question
+from demur.api.decoding import read_all, read_if_thumbnail
 from demur.api.metrics import Metrics
 from demur.api.uploads import Upload
 from demur.classifier import Classifier
 from demur.engine.threads import usable_cores
-from demur.errors import DemurError, ImageError, LimitError, NotFoundError
-from demur.images import Pixels, read_pixels
+from demur.errors import DemurError, NotFoundError
+from demur.images import Pixels
 from demur.results import Assessment
 from demur.review.arrivals import Receipt, Submission
 from demur.review.desk import Desk
@@ -182,10 +183,9 @@ class Service:
         classifier, started = question.classifier, time.perf_counter()
         size = len(uploads) * math.prod(classifier.bundle.manifest.preprocessing.shape)
         share.take(images=len(uploads), size=size)
-        async with self._workers:
-            if await share.has_left():
-                raise CallerLeftError
-            readings = await self._in_worker(lambda: [_read(classifier, u, share) for u in uploads])
+        readings = read_if_thumbnail(classifier, uploads) or await self._read(
+            classifier, uploads, share
+        )
         started = self.metrics.stage("decode", started)
         for index, reading in enumerate(readings):
             if all_or_none and isinstance(reading, DemurError):
@@ -199,6 +199,14 @@ class Service:
             reading if isinstance(reading, DemurError) else Answer(reading, next(assessments))
             for reading in readings
         ]
+
+    async def _read(
+        self, classifier: Classifier, uploads: Sequence[Upload], share: Share
+    ) -> list[Pixels | DemurError]:
+        async with self._workers:
+            if await share.has_left():
+                raise CallerLeftError
+            return await self._in_worker(lambda: read_all(classifier, uploads, share))
 
     def _run_batch(self, question: Question, pixels: Sequence[Pixels]) -> list[Assessment]:
         started = time.perf_counter()
@@ -234,14 +242,6 @@ class Service:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-
-
-def _read(classifier: Classifier, upload: Upload, share: Share) -> Pixels | DemurError:
-    try:
-        with share.decoding(classifier.limits) as limits:
-            return read_pixels(upload.read(), classifier.bundle.manifest.preprocessing, limits)
-    except (ImageError, LimitError) as error:
-        return error.detached()
 
 
 async def _service(request: Request) -> Service:

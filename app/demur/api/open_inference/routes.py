@@ -4,14 +4,14 @@ from http import HTTPStatus
 from importlib.metadata import version as installed_version
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, Header, Request, Response
 
 from demur.api import probes
 from demur.api.batching import Question
 from demur.api.callers import caller_of, needs
 from demur.api.open_inference import outputs, wire
 from demur.api.open_inference.inputs import read_request
-from demur.api.predictions import IdempotencyKey
+from demur.api.predict_options import RETRY_KEY
 from demur.api.service import Answer, Filing, ServiceDependency
 from demur.api.uploads import whole_body
 from demur.classifier import Classifier
@@ -19,6 +19,8 @@ from demur.errors import DemurError, NotFoundError
 
 MODEL = "/models/{name}"
 VERSION = "/models/{name}/versions/{version}"
+
+IdempotencyKey = Annotated[str | None, Header(**RETRY_KEY)]
 
 router = APIRouter(
     prefix="/v2",
