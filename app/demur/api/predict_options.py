@@ -37,7 +37,8 @@ OPENAPI_PARAMETERS = [
         "name": name,
         "in": "header" if name == RETRY_HEADER else "query",
         "description": schema["description"],
-        "schema": {key: value for key, value in schema.items() if value is not None},
+        # A parameter may be left out, but cannot be null.
+        "schema": schema.get("anyOf", [schema])[0],
     }
     for name, schema in _Options.model_json_schema()["properties"].items()
 ]
