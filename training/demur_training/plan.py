@@ -198,7 +198,7 @@ def describe(plan: Plan) -> None:
     dataset, form = plan.dataset, plan.preprocessing
     classes = dataset.source.classes
     counts = np.bincount(dataset.labels, minlength=len(classes))
-    listed = [f"{name} {count:,}" for name, count in zip(classes, counts.tolist(), strict=True)]
+    listed = [f"{name} ({count:,})" for name, count in zip(classes, counts.tolist(), strict=True)]
     if len(listed) > CLASSES_LISTED:
         listed[CLASSES_LISTED:] = [f"... (from {counts.min():,} to {counts.max():,} images each)"]
     say(f"Found {len(dataset):,} images in {len(classes):,} classes: {', '.join(listed)}.")
