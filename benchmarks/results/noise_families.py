@@ -21,6 +21,7 @@ from demur_training.evaluation.measure import choose_test_rows
 from demur_training.observations import observe
 
 RECIPES = {"mnist": "--epochs 5 --augment shift", "cifar10": "--epochs 20"}
+UNCERTAIN = {"mnist": 0.02, "cifar10": 0.25}
 SEEDS, SWEEP_IMAGES, SCORE = 5, 2_000, "predictive_entropy"
 VARIANCES = (0, 0.01, 0.05, 0.25)
 # Percentages of error with the noise off, and sampled.
@@ -44,13 +45,13 @@ def errors_by_seed(folder, data, metrics):
     return np.array(errors)
 
 
-def mobiny(predictions):
-    """R_cc, R_iu and UA at the threshold that makes a tenth of the images uncertain."""
+def mobiny(predictions, uncertain):
+    """R_cc, R_iu and UA at the threshold that makes that share of the images uncertain."""
     values = np.array([float(row[SCORE]) for row in predictions])
     correct = np.array([row["correct"] == "TRUE" for row in predictions])
-    certain = values <= np.quantile(values, 0.9)
+    certain = values <= np.quantile(values, 1 - uncertain)
     shares = correct[certain], ~certain[~correct], correct == certain
-    return [f"{share.mean():.1%}" for share in shares]
+    return [f"{share.mean():.2%}" for share in shares]
 
 
 def main(name, data, work):
@@ -78,8 +79,8 @@ def main(name, data, work):
                 with_interval(1 - metrics["accuracy_noise_off"], metrics["images"], 2),
                 sampled,
                 PUBLISHED[family][name],
-                *mobiny([row for row in predictions if row["model"] == family]),
-                "{value:.3g} ({low:.2g} to {high:.2g})".format(
+                *mobiny([row for row in predictions if row["model"] == family], UNCERTAIN[name]),
+                "{value:.3%} ({low:.3%} to {high:.3%})".format(
                     **metrics["selection"][SCORE]["aurc"]
                 ),
             )
