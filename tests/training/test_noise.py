@@ -1,16 +1,12 @@
-import numpy as np
-import onnx
 import pytest
 import torch
 
-from demur.classifier import Classifier
-from demur.images import Preprocessing
 from demur_training.augment import AUGMENTATIONS, augment
-from demur_training.exporting import export_network
 from demur_training.exporting.masks import find_sites
 from demur_training.nets import RECIPES
 from demur_training.nets.parts import Normalise
 from demur_training.noise import FAMILIES, Noise, random_mask
+from tests.support.networks import check_learns_and_exports
 
 NOISY = [family for family in FAMILIES if family != "none"]
 
@@ -34,30 +30,9 @@ def test_training_masks_have_mean_one_and_the_stated_variance(distribution, rate
 
 
 @pytest.mark.parametrize("family", NOISY)
-@pytest.mark.parametrize("net", RECIPES)
+@pytest.mark.parametrize("net", [net for net in RECIPES if not RECIPES[net].origin])
 def test_each_family_learns_exports_and_matches_torch(net, family, tmp_path):
-    network = build(net, family)
-    pixels = np.random.default_rng(0).integers(256, size=(8, 16, 16, 3), dtype=np.uint8)
-    planes = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255
-    torch.nn.functional.cross_entropy(network(planes), torch.arange(8)).backward()
-    assert all(weight.grad.abs().sum() > 0 for weight in network.parameters())
-
-    form = Preprocessing(width=16, height=16)
-    bundle, difference = export_network(
-        network, tmp_path, "0123456789", form, pixels[:2], samples=6
-    )
-    assert difference < 1e-4
-    on_units, on_weights = FAMILIES[family]
-    kinds = {(site.target, site.distribution) for site in bundle.manifest.noise}
-    assert kinds == {kind for kind in [("units", on_units), ("weights", on_weights)] if kind[1]}
-    for name in ("trunk.onnx", "head.onnx"):
-        operators = {node.op_type for node in onnx.load(tmp_path / name).graph.node}
-        assert not [name for name in operators if "Random" in name or name == "Dropout"]
-
-    classifier = Classifier(bundle)
-    together, alone = (next(classifier.sample(batch)).draws for batch in (pixels, pixels[5:6]))
-    assert len(np.unique(alone[0], axis=0)) == 6
-    assert np.abs(together[5] - alone[0]).max() < 1e-5
+    check_learns_and_exports(build(net, family), 16, FAMILIES[family], tmp_path)
 
 
 def test_the_thesis_network_is_the_thesis_network():

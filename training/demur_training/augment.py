@@ -9,6 +9,8 @@ from torch.nn import functional
 from demur.errors import OptionError
 
 LARGEST_SHIFT = 0.1
+ERASED_SHARE = 0.5
+ERASED_SIDE = 0.375
 NOISY_SHARE = 0.2
 LARGEST_NOISE_SD = 0.15
 
@@ -36,6 +38,19 @@ def _shift(images: Tensor) -> Tensor:
     return windows[torch.arange(count, device=images.device), :, top, left]
 
 
+def _erase(images: Tensor) -> Tensor:
+    """Cover a patch with the image's mean colour, for classes that no one spot decides."""
+    count, _, height, width = images.shape
+
+    def band(length: int) -> Tensor:
+        centres = torch.rand(count, 1, 1, 1, device=images.device) * length
+        positions = torch.arange(length, device=images.device) + 0.5
+        return (positions - centres).abs() < ERASED_SIDE * length / 2
+
+    covered = _chosen(images, ERASED_SHARE) & band(height).mT & band(width)
+    return torch.where(covered, images.mean((2, 3), keepdim=True), images)
+
+
 def _noise(images: Tensor) -> Tensor:
     # Drawing noise costs as much as a convolution, so only the chosen images get any.
     chosen = _chosen(images, NOISY_SHARE).flatten().nonzero()[:, 0]
@@ -48,6 +63,7 @@ AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "flip": _flip,
     "turn": _turn,
     "shift": _shift,
+    "erase": _erase,
     "noise": _noise,
 }
 

@@ -4,7 +4,7 @@ import copy
 import math
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from demur.files import replacing
 from demur_training.augment import augment
 from demur_training.optimisers import Optimisation
 from demur_training.progress import progress, say
+from demur_training.temperature import best_factor, scale_logits
 
 # Validation samples the noise too: with it off, the thesis's network is near useless.
 VALIDATION_DRAWS = 3
@@ -50,6 +51,7 @@ class Schedule:
     seed: int
     optimise: Callable[[nn.Module, int], Optimisation]
     rate_scale: float = 1
+    tempered: bool = False
 
     def steps_for(self, examples: Examples) -> int:
         # Whole batches only: a new shape costs a kernel search, and batch norm dislikes small ones.
@@ -125,6 +127,13 @@ def fit(
             f"{accuracy:.1%}, Brier {brier:.4f} ({time.monotonic() - started:.0f} s)"
         )
     network.load_state_dict(state["best"])
+    if schedule.tempered:
+        logits, labels = zip(
+            *_draw_logits(network, validation, schedule.batch_size, device), strict=True
+        )
+        factor = best_factor(torch.cat(logits, 1), torch.cat(labels))
+        scale_logits(network, factor)
+        say(f"Temperature {1 / factor:.2f}, fitted on the validation images.")
     network.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
 
 
@@ -177,17 +186,25 @@ def _train_epoch(
 
 
 @torch.no_grad()
-def _validate(
+def _draw_logits(
     network: nn.Module, examples: Examples, batch_size: int, device: torch.device
-) -> tuple[float, float]:
-    """Accuracy and Brier score of the mean over a few draws."""
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each batch, a few draws of shape (draws, images, classes), and the labels."""
     network.eval()
-    right = brier = 0.0
     for start in range(0, len(examples.rows), batch_size):
         inputs, labels = examples.take(examples.rows[start : start + batch_size], device)
         with _half_precision(device):
             logits = torch.stack([network(inputs) for _ in range(VALIDATION_DRAWS)])
-        mean = logits.float().softmax(2).mean(0)
+        yield logits.float(), labels
+
+
+def _validate(
+    network: nn.Module, examples: Examples, batch_size: int, device: torch.device
+) -> tuple[float, float]:
+    """Accuracy and Brier score of the mean over the draws."""
+    right = brier = 0.0
+    for logits, labels in _draw_logits(network, examples, batch_size, device):
+        mean = logits.softmax(2).mean(0)
         right += float((mean.argmax(1) == labels).sum())
         brier += float((mean - functional.one_hot(labels, mean.shape[1])).square().sum())
     return right / len(examples.rows), brier / len(examples.rows)

@@ -46,6 +46,7 @@ def trained_card(
     command: str,
     difference: float,
     trained_on_noise: bool,
+    origin: str | None,
 ) -> str:
     def percent(value: float | None) -> str:
         return "n/a" if value is None else f"{value:.2%}"
@@ -58,8 +59,9 @@ def trained_card(
         for name, outcome in metrics.policies.items()
     )
     noise = "- Training added noise to some images, so mild noise is no unseen shift for it.\n"
+    start = f"It was not trained from scratch: it started from {origin}.\n\n" if origin else ""
     return (
-        f"{_opening(bundle)}\n## Data\n\n{_text(data)}. Images by split: {splits}.\n\n"
+        f"{_opening(bundle)}\n## Data\n\n{_text(data)}. Images by split: {splits}.\n\n{start}"
         f"## Command\n\n    {command}\n\n"
         f"The exported graphs matched torch to {difference:.1e} in probability.\n\n"
         f"## Figures\n\nOn the {metrics.images:,} test images, through the served path: accuracy "

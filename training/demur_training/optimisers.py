@@ -55,7 +55,7 @@ def _has_batch_norm(network: nn.Module) -> bool:
 
 def muon(network: nn.Module, steps: int) -> Optimisation:
     """For the convolutions, with AdamW for the rest."""
-    filters = [p for p in network.parameters() if p.ndim == 4]
+    filters = [p for p in network.parameters() if p.ndim == 4 and p.requires_grad]
     others = [p for p in network.parameters() if p.ndim != 4]
     # Without batch norm a dense layer sees large inputs, and big steps would kill its units.
     adam_rate = 0.004 if _has_batch_norm(network) else 0.0002

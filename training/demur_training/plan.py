@@ -158,7 +158,8 @@ def make_plan(options: TrainOptions) -> Plan:
         augmentations,
         options.seed,
         OPTIMISERS[optimiser],
-        CONTINUED_RATE if earlier else 1,
+        CONTINUED_RATE if earlier or recipe.origin else 1,
+        recipe.tempered,
     )
     return Plan(
         options,

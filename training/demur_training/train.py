@@ -78,6 +78,7 @@ def train(options: TrainOptions) -> Metrics:
             plan.command,
             difference,
             trained_on_noise="noise" in plan.schedule.augmentations,
+            origin=plan.recipe.origin,
         )
         write_atomically(folder / MODEL_CARD, card)
     return evaluation.metrics

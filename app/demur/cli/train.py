@@ -22,7 +22,7 @@ def train(
     data: DataArgument,
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
     net: Annotated[
-        str | None, Option(help="compact (the default), lenet-all-mc, small, or hf:NAME.")
+        str | None, Option(help="compact (the default), resnet, lenet-all-mc, small, or hf:NAME.")
     ] = None,
     noise: Annotated[
         str | None,
@@ -49,7 +49,7 @@ def train(
     epochs: Annotated[int | None, Option(min=1)] = None,
     batch_size: Annotated[int | None, Option(min=2)] = None,
     augment: Annotated[
-        str | None, Option(help="Any of flip,turn,shift,noise with commas, or none.")
+        str | None, Option(help="Any of flip,turn,shift,erase,noise with commas, or none.")
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     samples: Annotated[int, Option(min=2, max=1_000, help="T, the draws an image.")] = 100,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from demur.errors import OptionError
-from demur_training.nets import compact, lenet, pretrained, small
+from demur_training.nets import compact, lenet, pretrained, resnet, small
 from demur_training.nets.parts import Normalise
 from demur_training.noise import Noise
 
@@ -30,6 +30,10 @@ class Recipe:
     size: int | None = None
     # Round the trained weights to float16, which halves the bundle.
     half_weights: bool = False
+    # Whose weights it starts from, for the model card. They get smaller steps.
+    origin: str | None = None
+    # Fit a temperature on the validation images.
+    tempered: bool = False
 
 
 def _compact_epochs(images: int, batch_size: int) -> int:
@@ -48,6 +52,19 @@ RECIPES = {
         augment="flip,shift,noise",
         epochs=_compact_epochs,
         batch_sizes=(32, 256),
+    ),
+    "resnet": Recipe(
+        resnet.resnet,
+        resnet.LAYERS,
+        "muon",
+        rate=0.2,
+        noise_from="features",
+        augment="flip,shift,erase,noise",
+        epochs=_compact_epochs,
+        batch_sizes=(64, 256),
+        half_weights=True,
+        origin=resnet.ORIGIN,
+        tempered=True,
     ),
     "lenet-all-mc": Recipe(
         lenet.lenet,

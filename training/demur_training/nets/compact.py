@@ -34,6 +34,16 @@ def _conv(inputs: int, outputs: int, *, stride: int = 1, padding: int = 1) -> nn
     return conv
 
 
+def head(width: int, classes: int, conv_noise: Noise, dense_noise: Noise) -> tuple[nn.Module, ...]:
+    """A convolution, a mean over its positions, and the output layer."""
+    return (
+        # Unpadded, this one covers a quarter of the positions, and it is what runs T times.
+        _stage(_conv(width, HEAD_WIDTH, padding=0), conv_noise),
+        nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        dense_noise.on_weights(nn.Linear(HEAD_WIDTH, classes)),
+    )
+
+
 def compact(
     normalise: Normalise, side: int, classes: int, noise: Noise, noise_from: str
 ) -> nn.Sequential:
@@ -53,8 +63,5 @@ def compact(
         stages[second] = _stage(_conv(wider, wider), noise_of[second])
         width, side = wider, -(-side // 2) if pool else side
 
-    # Unpadded, this one covers a quarter of the positions, and it is what runs T times.
-    stages["conv8"] = _stage(_conv(width, HEAD_WIDTH, padding=0), noise_of["conv8"])
-    stages["pool"] = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    stages["dense"] = noise_of["dense"].on_weights(nn.Linear(HEAD_WIDTH, classes))
-    return nn.Sequential(OrderedDict(stages))
+    conv8, average, dense = head(width, classes, noise_of["conv8"], noise_of["dense"])
+    return nn.Sequential(OrderedDict(**stages, conv8=conv8, pool=average, dense=dense))
