@@ -8,6 +8,7 @@ from typing import TypeVar
 from demur.bundle import Bundle
 from demur.classifier import Classifier
 from demur.engine import Device
+from demur.engine.runtime import CPU
 from demur.errors import BundleError, DemurError, DeviceError, NotFoundError, OptionError
 from demur.manifest import HEAD, MANIFEST, THRESHOLDS, TRUNK
 from demur.settings import Settings, read_settings
@@ -23,6 +24,10 @@ def shipped_store() -> Path:
     package = Path(__file__).resolve().parent
     in_wheel = package / "model_store"
     return in_wheel if in_wheel.is_dir() else package.parents[1] / "model_store"
+
+
+def _is_shipped(settings: Settings) -> bool:
+    return settings.model_store is None or settings.model_store.resolve() == shipped_store()
 
 
 def _is_bundle(folder: Path) -> bool:
@@ -47,8 +52,7 @@ def default_name(names: list[str], settings: Settings) -> str | None:
         return settings.default_model
     if len(names) == 1:
         return names[0]
-    store = settings.model_store
-    return SHIPPED_DEFAULT if store is None or store.resolve() == shipped_store() else None
+    return SHIPPED_DEFAULT if _is_shipped(settings) else None
 
 
 def choose_name(name: str | None, names: list[str], settings: Settings) -> str:
@@ -74,7 +78,7 @@ def find_bundle(model: str | os.PathLike[str] | None, settings: Settings) -> Bun
 
 
 def open_classifier(
-    bundle: Bundle, settings: Settings, *, require_noise: bool = True
+    bundle: Bundle, settings: Settings, *, require_noise: bool = True, cold_on_cpu: bool = False
 ) -> Classifier:
     def opened(device: Device) -> Classifier:
         classifier = Classifier(
@@ -85,7 +89,9 @@ def open_classifier(
             max_samples=settings.max_samples,
             gpu=settings.gpu,
         )
-        classifier.warm_up(require_noise=require_noise)
+        # A GPU is always tried, since its draws have to be checked against the bundle's.
+        if not cold_on_cpu or classifier.engine.provider != CPU:
+            classifier.warm_up(require_noise=require_noise)
         return classifier
 
     try:
@@ -121,7 +127,7 @@ def _stamp(folder: Path) -> Stamp:
 
 
 class ModelStore:
-    """Every bundle of a store, warmed up. A damaged one is reported, and the others serve.
+    """Every bundle of a store. A damaged one is reported, and the others serve.
 
     A name in both `classifiers` and `failures` has a damaged replacement, and serves as before.
     """
@@ -138,8 +144,11 @@ class ModelStore:
         self._tried = {name: _stamp(folder) for name, folder in bundles.items()}
         self._last_seen = dict(self._tried)
         for name, folder in bundles.items():
+            # Few ask for the other shipped model, which would double everyone's memory.
+            cold = _is_shipped(settings) and name != self.default
             try:
-                self.classifiers[name] = open_classifier(Bundle.open(folder), settings)
+                bundle = Bundle.open(folder)
+                self.classifiers[name] = open_classifier(bundle, settings, cold_on_cpu=cold)
             except BundleError as error:
                 self.failures[name] = error
         if not self.classifiers:

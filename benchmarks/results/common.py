@@ -1,11 +1,15 @@
 """What the scripts behind docs/results.md share."""
 
+import csv
 import json
 import subprocess
 import sys
 from pathlib import Path
 
 from scipy import stats
+
+from demur.bundle import Bundle
+from demur.store import shipped_store
 
 DOCS = Path("docs/results.md")
 
@@ -20,6 +24,15 @@ def trained(data, out, options):
     if not (out / "manifest.json").exists():
         demur("train", data, "--out", out, "--no-images", *options.split())
     return json.loads((out / "metrics.json").read_text())
+
+
+def evaluated(name, data, out):
+    """A shipped bundle's metrics and predictions, made first unless `out` has them."""
+    metrics, version = out / "metrics.json", Bundle.open(shipped_store() / name).version
+    if not metrics.exists() or json.loads(metrics.read_text())["version"] != version:
+        demur("evaluate", shipped_store() / name, data, "--out", out, "--no-images")
+    with (out / "predictions.csv").open(newline="") as file:
+        return json.loads(metrics.read_text()), list(csv.DictReader(file))
 
 
 def with_interval(share, images, digits=1):

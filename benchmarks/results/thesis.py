@@ -1,9 +1,9 @@
 """Usage: python -m benchmarks.results.thesis CIFAR10 WORK_FOLDER
 
-Trains the thesis's network and its baseline, and writes their tables beside Murray's figures.
+Evaluates the shipped `cifar10-lenet`, trains its baseline, and writes their tables beside Murray's
+figures.
 """
 
-import csv
 import math
 import re
 import sys
@@ -12,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.results.common import demur, publish, trained, with_interval
+from benchmarks.results.common import demur, evaluated, publish, trained, with_interval
 
+MODEL = "cifar10-lenet"
 SPLITS, HELD_OUT, TUNING_IMAGES = 100, 1_000, 1_000
 # The thesis's entropies fit base 10, and Demur's are in nats.
 NATS = math.log(10)
@@ -117,9 +118,9 @@ def added_noise(metrics):
     publish("noise", ("Variance", "Accuracy", "Thesis", "Mean top probability"), rows)
 
 
-def rates(bundle, data):
-    if not (saved := bundle.with_suffix(".tune.txt")).exists():
-        saved.write_text(demur("tune", bundle, data, "--images", TUNING_IMAGES))
+def rates(data, saved):
+    if not saved.exists():
+        saved.write_text(demur("tune", MODEL, data, "--images", TUNING_IMAGES))
     print(printed := saved.read_text())
     rows = [
         (rate, with_interval(float(accuracy) / 100, TUNING_IMAGES), aurc, change)
@@ -131,18 +132,15 @@ def rates(bundle, data):
 
 
 def main(data, work):
-    bundle = Path(work, "cifar10-lenet")
-    everywhere = trained(data, bundle, "--net lenet-all-mc")
-    with (bundle / "predictions.csv").open(newline="") as file:
-        table = list(csv.DictReader(file))
+    everywhere, table = evaluated(MODEL, data, Path(work, MODEL))
     scores = {name: np.array([float(row[name]) for row in table]) for name in PUBLISHED_RULES}
     wrong = np.array([row["correct"] == "FALSE" for row in table])
     score_means(scores, wrong, np.array([row["label"] for row in table]))
     for rule in ("mean", "median"):
         referral_table(rule, scores, wrong)
     added_noise(everywhere)
-    rates(bundle, data)
-    options = "--net lenet-all-mc --noise-from dense1 --sweep-images 0"
+    rates(data, Path(work, f"{MODEL}.tune.txt"))
+    options = "--net lenet-all-mc --noise-from dense1 --epochs 20 --sweep-images 0"
     variants(everywhere, trained(data, Path(work, "cifar10-dense"), options))
 
 

@@ -60,7 +60,7 @@ def torch_contenders(model, images, device, with_baal):
             cached = MCDropoutModule(MCCachingModule(copy.deepcopy(network))).eval()
             contenders[f"baal 2.1, tiled{suffix}"] = sampler(sampling, layout, through_baal(True))
             contenders[f"baal 2.1, cached{suffix}"] = sampler(cached, layout, through_baal(False))
-        for layer in network:
+        for layer in network.layers:
             layer.train(isinstance(layer, torch.nn.Dropout))
         contenders[f"tiled in torch{suffix}"] = sampler(network, layout, tiled)
     return contenders

@@ -11,7 +11,7 @@ from demur.engine.rewrites.editor import attributes
 
 
 def chain_of(bundle):
-    """The nodes from pixels to logits of a network without branches, and its weights."""
+    """The nodes from pixels to logits of a network, and its weights."""
     graphs = [
         onnx.load_from_string(bundle.read(f"{part}.onnx")).graph for part in ("trunk", "head")
     ]
@@ -39,6 +39,33 @@ class _Arithmetic(nn.Module):
         return self.operation(values, self.operand)
 
 
+class _Add(nn.Module):
+    def forward(self, first, second):
+        return first + second
+
+
+class _Network(nn.Module):
+    """Each layer takes the output of the one before it, except around a residual branch."""
+
+    def __init__(self, layers, nodes):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+        makers = {node.output[0]: number for number, node in enumerate(nodes)}
+        self.sources = [
+            [makers.get(name, number - 1) for name in node.input[: 1 + (node.op_type == "Add")]]
+            for number, node in enumerate(nodes)
+        ]
+        self.last_use = {made: n for n, sources in enumerate(self.sources) for made in sources}
+
+    def forward(self, pixels):
+        values = {-1: pixels}
+        for number, (layer, sources) in enumerate(zip(self.layers, self.sources, strict=True)):
+            values[number] = layer(
+                *(values.pop(s) if self.last_use[s] == number else values[s] for s in sources)
+            )
+        return values[number]
+
+
 def torch_network(bundle):
     nodes, weights = chain_of(bundle)
     rates = iter(site.rate for site in bundle.manifest.noise)
@@ -60,21 +87,24 @@ def torch_network(bundle):
             case "Mul":
                 layer = nn.Dropout(next(rates))
             case "MaxPool":
-                layer = nn.MaxPool2d(2, ceil_mode=bool(options.get("ceil_mode")))
+                sizes = (options[name][0] for name in ("kernel_shape", "strides", "pads"))
+                layer = nn.MaxPool2d(*sizes, ceil_mode=bool(options.get("ceil_mode")))
             case other:
                 plain = {"Relu": nn.ReLU(), "ReduceMean": nn.AdaptiveAvgPool2d(1)}
-                layer = (plain | {"Reshape": nn.Flatten()})[other]
+                layer = (plain | {"Reshape": nn.Flatten(), "Add": _Add()})[other]
         for tensor, value in zip(layer.state_dict().values(), given, strict=False):
             tensor.copy_(value)
         layers.append(layer)
-    return nn.Sequential(*layers).eval().requires_grad_(False)
+    return _Network(layers, nodes).eval().requires_grad_(False)
 
 
 def flops(network, samples):
     """Twice the multiplications of the plain convolutions and dense layers: (trunk, all heads)."""
-    values, counts, in_head = torch.zeros(1, 3, 32, 32), [0, 0], False
-    for layer in network:
-        values = layer(values)
+    outputs, counts, in_head = {}, [0, 0], False
+    for layer in network.layers:
+        layer.register_forward_hook(lambda layer, _, output: outputs.update({layer: output}))
+    network(torch.zeros(1, 3, 32, 32))
+    for layer, values in outputs.items():
         in_head |= isinstance(layer, nn.Dropout)
         if isinstance(layer, nn.Conv2d | nn.Linear):
             counts[in_head] += 2 * layer.weight[0].numel() * values.numel()
@@ -82,6 +112,7 @@ def flops(network, samples):
 
 
 def session_with_dropout(bundle, threads, device):
+    """For a network without branches."""
     nodes, weights = chain_of(bundle)
     rates = iter(site.rate for site in bundle.manifest.noise)
     weights["on"] = np.array(True)

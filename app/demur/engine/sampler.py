@@ -1,6 +1,9 @@
 """Draws for a batch of images, with what precedes the first noise computed once."""
 
 import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +13,7 @@ from numpy.typing import NDArray
 from demur.bundle import Bundle
 from demur.engine.noise_bank import NoiseBank
 from demur.engine.residents import Residents, Values
-from demur.engine.rewrites import DRAWS, IMAGES, rewrite_head
+from demur.engine.rewrites import DRAWS, IMAGES, Preparation, rewrite_head
 from demur.engine.runtime import CUDA, Device, Graph
 from demur.errors import DemurError
 from demur.images import Pixels
@@ -48,6 +51,22 @@ class Activations:
     features: NDArray[np.float32]
 
 
+@dataclass(frozen=True)
+class _Head:
+    graph: Graph
+    preparations: dict[str, Preparation]
+
+
+@contextmanager
+def _blaming(bundle: Bundle, file: str) -> Iterator[None]:
+    try:
+        yield
+    except DemurError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise bundle.damaged(file, error) from error
+
+
 class Engine:
     """Safe to call from several threads. `rate` overrides every site's; 0 turns noise off."""
 
@@ -60,19 +79,24 @@ class Engine:
         gpu: int = 0,
         tuning: Tuning | None = None,
     ) -> None:
-        manifest, name = bundle.manifest, TRUNK
-        try:
-            self._trunk = Graph(bundle.read(name), device, threads, gpu)
+        manifest = bundle.manifest
+        with _blaming(bundle, TRUNK):
+            self._trunk = Graph(bundle.read(TRUNK), device, threads, gpu)
             trunk_values = sum(map(math.prod, self._trunk.output_shapes().values()))
-            on_cuda, name = self.provider == CUDA, HEAD
-            self.tuning = tuning or (ON_CUDA if on_cuda else ON_CPU)
-            head = rewrite_head(bundle.read(name), manifest.noise, rate, self.tuning.cheaper_forms)
-            self._head = Graph(head.graph, "cuda" if on_cuda else "cpu", threads, gpu)
-        except DemurError:
-            raise
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise bundle.damaged(name, error) from error
-        self._preparations = head.preparations
+        on_cuda = self.provider == CUDA
+        self.tuning = tuning or (ON_CUDA if on_cuda else ON_CPU)
+        # Read now, since the folder may have changed by the first run.
+        stored, cheaper_forms = bundle.read(HEAD), self.tuning.cheaper_forms
+
+        def open_head() -> _Head:
+            with _blaming(bundle, HEAD):
+                head = rewrite_head(stored, manifest.noise, rate, cheaper_forms)
+                graph = Graph(head.graph, "cuda" if on_cuda else "cpu", threads, gpu)
+            return _Head(graph, head.preparations)
+
+        # A head can take hundreds of megabytes, so it waits for its first run.
+        self._head: _Head | Callable[[], _Head] = open_head
+        self._opening = threading.Lock()
         self._classes = len(manifest.classes)
         self._image_pixels = manifest.preprocessing.width * manifest.preprocessing.height
         self.banks = [
@@ -121,6 +145,7 @@ class Engine:
         images: NDArray[np.int64] | None = None,
     ) -> NDArray[np.float32]:
         """The (images, stop - start, K) logits of those draws; by default for every image."""
+        head = self._opened_head()
         images = np.arange(len(activations.features)) if images is None else images
         logits = np.empty((len(images), stop - start, self._classes), dtype=np.float32)
         # Where each draw has weights of its own, a run can hold only one.
@@ -129,15 +154,21 @@ class Engine:
         together = self._fitting(self._rows // draws)
         for first in range(start, stop, draws):
             last = min(first + draws, stop)
-            inputs: dict[str, Any] = activations.values | self._masks(first, last)
+            inputs: dict[str, Any] = activations.values | self._masks(head, first, last)
             inputs[DRAWS] = np.array([last - first])
             for row in range(0, len(images), together):
                 wanted = images[row : row + together]
                 inputs[IMAGES] = np.resize(wanted, self._padded(len(wanted)))
-                (result,) = self._head.run(inputs, to_host="logits").values()
+                (result,) = head.graph.run(inputs, to_host="logits").values()
                 grid = result.numpy().reshape(-1, last - first, self._classes)
                 logits[row : row + together, first - start : last - start] = grid[: len(wanted)]
         return logits
+
+    def _opened_head(self) -> _Head:
+        with self._opening:
+            if callable(self._head):
+                self._head = self._head()
+            return self._head
 
     @property
     def _rows(self) -> int:
@@ -151,14 +182,14 @@ class Engine:
         most = max(1, most)
         return 1 << 2 * ((most.bit_length() - 1) // 2) if self.tuning.pad_batches else most
 
-    def _masks(self, start: int, stop: int) -> Values:
+    def _masks(self, head: _Head, start: int, stop: int) -> Values:
         def upload() -> Values:
             values = {}
             for bank in self.banks:
                 masks, name = bank.masks(start, stop), bank.site.input
-                if name in self._preparations:
-                    masks = self._preparations[name](masks)
-                values[name] = self._head.upload(
+                if name in head.preparations:
+                    masks = head.preparations[name](masks)
+                values[name] = head.graph.upload(
                     masks[0] if bank.site.target == "weights" else masks
                 )
             return values

@@ -6,8 +6,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 from demur.api.app import create_app
+from demur.engine import sampler
 from demur.errors import BundleError, NotFoundError
 from demur.settings import Settings
+from demur.web.samples import SAMPLES
 from tests.support.server import serving
 from tests.support.toy import SURE, UNSURE, toy_bundle
 
@@ -81,3 +83,17 @@ def test_the_answer_survives_a_restart(store):
             replies.append(httpx.post(f"{server.url}/v1/predict", content=UNSURE).json())
     assert replies[0]["uncertainty"] == replies[1]["uncertainty"]
     assert replies[0]["uncertainty"]["sigma_pred"] > 0
+
+
+def test_the_second_shipped_model_opens_its_head_only_when_asked(make_client, monkeypatch):
+    opened, rewrite = [], sampler.rewrite_head
+    monkeypatch.setattr(sampler, "rewrite_head", lambda *a: opened.append(a) or rewrite(*a))
+    client, cat = make_client(model_store=None, device="cpu"), SAMPLES["cat"].read()
+    listing = client.get("/v1/models").json()
+    assert listing["default"] == "cifar10"
+    assert [model["name"] for model in listing["models"]] == ["cifar10", "cifar10-lenet"]
+    assert len(opened) == 1
+    for policy in ("mean", "median"):
+        reply = client.post(f"/v1/predict?model=cifar10-lenet&policy={policy}", content=cat).json()
+        assert (reply["model"]["name"], reply["referral"]["calibrated"]) == ("cifar10-lenet", True)
+    assert len(opened) == 2

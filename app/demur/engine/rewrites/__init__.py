@@ -8,7 +8,7 @@ from demur.engine.rewrites.editor import Editor
 from demur.engine.rewrites.grid import DRAWS, IMAGES, Preparation, open_grid, tile
 from demur.manifest import NoiseSite
 
-__all__ = ["DRAWS", "IMAGES", "RunnableHead", "rewrite_head"]
+__all__ = ["DRAWS", "IMAGES", "Preparation", "RunnableHead", "rewrite_head"]
 
 
 @dataclass(frozen=True)
