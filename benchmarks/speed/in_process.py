@@ -82,7 +82,7 @@ def one_image(images, device):
 
 
 def thesis_network(images, device):
-    model = demur.load("runs/bench/lenet", device=device)
+    model = demur.load("cifar10-lenet", device=device)
     session = plain.session_with_dropout(model.bundle, usable_cores(), device)
     contenders = torch_contenders(model, images, device, False)
     contenders["tiled in ONNX Runtime, dropout kept"] = lambda number: session.run(
