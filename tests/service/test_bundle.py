@@ -113,3 +113,8 @@ def test_the_shipped_model_has_its_policies_and_refers_a_blank():
     assert "unfamiliar" in model.predict(np.full((32, 32, 3), 200, np.uint8)).referral.reasons
     for folder in shipped_store().iterdir():
         assert sum(file.stat().st_size for file in folder.rglob("*")) < 15e6
+
+
+@pytest.mark.parametrize("folder", sorted(shipped_store().iterdir()), ids=lambda path: path.name)
+def test_a_shipped_bundle_stays_under_15_megabytes(folder):
+    assert sum(file.stat().st_size for file in folder.iterdir()) < 15e6

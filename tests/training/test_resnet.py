@@ -14,6 +14,7 @@ from demur_training.nets import resnet
 from demur_training.nets.parts import Normalise
 from demur_training.nets.winograd import WinogradConv
 from demur_training.noise import FAMILIES, NO_NOISE, Noise
+from demur_training.rounding import round_to_half
 from tests.support.data import demur, write_digits
 from tests.support.networks import check_learns_and_exports
 
@@ -82,8 +83,19 @@ def test_it_trains_with_a_frozen_stem_and_a_temperature(oracle, tmp_path, capsys
     assert "Temperature" in capsys.readouterr().err
     assert json.loads((out / "metrics.json").read_text())["accuracy"] > 0.8
     assert resnet.SOURCE in (out / "MODEL_CARD.md").read_text()
-    stem = read_checkpoint(out / CHECKPOINT)["best"]["stem.0.weight"]
-    assert torch.equal(stem, build(17, channels=1).stem[0].weight)
+    best = read_checkpoint(out / CHECKPOINT)["best"]
+    assert torch.equal(best["stem.0.weight"], build(17, channels=1).stem[0].weight)
+    stored = sum(file.stat().st_size for file in out.glob("*.onnx"))
+    assert stored < 2.3 * sum(tensor.numel() for tensor in best.values())
+
+
+@torch.no_grad()
+def test_rounding_folds_batch_norm_and_barely_moves_the_logits(oracle):
+    images, network = torch.randn(2, 3, 32, 32), build(32).eval()
+    before = network(images)
+    round_to_half(network)
+    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in network.modules())
+    assert (network(images) - before).abs().max() < 0.005 * before.abs().max()
 
 
 def test_weights_that_cannot_be_fetched_are_named(monkeypatch, tmp_path):

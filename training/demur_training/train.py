@@ -29,6 +29,7 @@ from demur_training.nets.parts import Normalise
 from demur_training.options import TrainOptions
 from demur_training.plan import Plan, describe, make_plan
 from demur_training.progress import progress, say, warn
+from demur_training.rounding import round_to_half
 from demur_training.writing import add_policies, refuse_to_overwrite, staging
 
 THESIS_POLICIES = {"mean": Request("mean"), "median": Request("median")}
@@ -44,8 +45,7 @@ def train(options: TrainOptions) -> Metrics:
     network = _build(plan)
     _fit(network, plan, device)
     if plan.recipe.half_weights:
-        for weights in network.parameters():
-            weights.data.copy_(weights.half())
+        round_to_half(network)
 
     dataset = plan.dataset
     training, validation = plan.rows(Split.TRAINING), plan.rows(Split.VALIDATION)
