@@ -128,6 +128,7 @@ def fit(
         )
     network.load_state_dict(state["best"])
     if schedule.tempered:
+        torch.manual_seed(schedule.seed)  # A run resumed after its last epoch gets the same draws.
         logits, labels = zip(
             *_draw_logits(network, validation, schedule.batch_size, device), strict=True
         )
