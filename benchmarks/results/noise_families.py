@@ -20,7 +20,7 @@ from demur_training.datasets.history import History
 from demur_training.evaluation.measure import choose_test_rows
 from demur_training.observations import observe
 
-RECIPES = {"mnist": "--epochs 5 --augment shift", "cifar10": "--epochs 20"}
+RECIPES = {"mnist": "--epochs 5 --augment shift", "cifar10": "--epochs 12"}
 UNCERTAIN = {"mnist": 0.02, "cifar10": 0.25}
 SEEDS, SWEEP_IMAGES, SCORE = 5, 2_000, "predictive_entropy"
 VARIANCES = (0, 0.01, 0.05, 0.25)
@@ -55,7 +55,7 @@ def mobiny(predictions, uncertain):
 
 
 def main(name, data, work):
-    work = Path(work, name)
+    work = Path(work, f"{name}-families")
     options = f"--net small --samples 10 --sweep-images 0 {RECIPES[name]}"
     for family in PUBLISHED:
         trained(data, work / family, f"{options} --noise {family}")
