@@ -23,7 +23,7 @@ class EarlierRun:
         if not (folder / CHECKPOINT).is_file():
             raise OptionError(f"--from needs a folder of `demur train`, with its {CHECKPOINT}.")
         state = read_checkpoint(folder / CHECKPOINT)
-        return cls(Bundle.open(folder), state["run"], state["best"])
+        return cls(Bundle.open(folder), state["run"], state.get("kept", state["best"]))
 
     def hand_down(self, options: TrainOptions) -> TrainOptions:
         """The weights fit one network, and the fingerprints one preprocessing."""

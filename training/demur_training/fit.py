@@ -18,6 +18,7 @@ from torch.nn import functional
 from demur.errors import DataError, DeviceError, OptionError
 from demur.files import replacing
 from demur_training.augment import augment
+from demur_training.averaging import average_if_better
 from demur_training.optimisers import Optimisation
 from demur_training.progress import progress, say
 from demur_training.temperature import best_factor, scale_logits
@@ -52,6 +53,8 @@ class Schedule:
     optimise: Callable[[nn.Module, int], Optimisation]
     rate_scale: float = 1
     tempered: bool = False
+    # Also try the mean of the trained weights and those that the run started from.
+    averaged: bool = False
 
     def steps_for(self, examples: Examples) -> int:
         # Whole batches only: a new shape costs a kernel search, and batch norm dislikes small ones.
@@ -98,6 +101,7 @@ def fit(
     `run` describes the data and options; a checkpoint is resumed only if it has the same.
     """
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    first_weights = copy.deepcopy(network.state_dict()) if schedule.averaged else None
     optimisation = schedule.optimise(network, schedule.epochs * schedule.steps_for(training))
     for optimiser in optimisation.optimisers:
         for group in optimiser.param_groups:
@@ -127,6 +131,16 @@ def fit(
             f"{accuracy:.1%}, Brier {brier:.4f} ({time.monotonic() - started:.0f} s)"
         )
     network.load_state_dict(state["best"])
+    if first_weights:
+        torch.manual_seed(schedule.seed)
+        average_if_better(
+            network,
+            first_weights,
+            lambda: _validate(network, validation, schedule.batch_size, device)[1],
+        )
+        # Beside "best", so that a resumed run does not average twice.
+        with replacing(checkpoint) as file:
+            torch.save(state | {"kept": network.state_dict()}, file)
     if schedule.tempered:
         torch.manual_seed(schedule.seed)  # A run resumed after its last epoch gets the same draws.
         logits, labels = zip(

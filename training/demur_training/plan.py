@@ -152,6 +152,7 @@ def make_plan(options: TrainOptions) -> Plan:
     images = int((splits == Split.TRAINING).sum())
     batch_size = options.batch_size or int(np.clip(images // 100, *recipe.batch_sizes))
     usual_epochs = recipe.epochs(images, batch_size)
+    known_classes = set(earlier.bundle.manifest.classes if earlier else ())
     schedule = Schedule(
         options.epochs or (-(-usual_epochs // 2) if earlier else usual_epochs),
         batch_size,
@@ -160,6 +161,8 @@ def make_plan(options: TrainOptions) -> Plan:
         OPTIMISERS[optimiser],
         CONTINUED_RATE if earlier or recipe.origin else 1,
         recipe.tempered,
+        # A new class has only random weights to be averaged with.
+        averaged=known_classes.issuperset(source.classes),
     )
     return Plan(
         options,
