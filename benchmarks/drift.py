@@ -14,10 +14,10 @@ import numpy as np
 from PIL import Image
 
 import demur
-from demur.review.drift import Detector, DriftState
+from demur.monitor.drift import Detector, DriftState
 from demur_training.datasets import Split, load_dataset, open_source
 from demur_training.evaluation.shifts import add_noise
-from tests.support.desk import ok, send_many
+from tests.support.review import ok, send_many
 from tests.support.server import serving
 from tests.support.simulated_traffic import calibrate, traffic
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from demur_training.nets.lenet import FILTERS, HIDDEN, lenet
+from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise
-from demur_training.noise import Noise
 
 BATCH, ROUNDS, RATE = 128, 7, 0.5
 

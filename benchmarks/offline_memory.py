@@ -18,8 +18,8 @@ from demur.web import STATIC
 from demur_training.datasets.cifar import CLASSES
 from demur_training.exporting import export_network
 from demur_training.nets.lenet import lenet
+from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise
-from demur_training.noise import Noise
 
 
 def measure(title, *arguments):

@@ -14,7 +14,7 @@ import httpx
 
 from tests.support import postgres
 from tests.support.crashes import Acknowledged, all_cases, kill_under_load
-from tests.support.desk import answer, claim, ok, send_many
+from tests.support.review import answer, claim, ok, send_many
 from tests.support.server import serving
 from tests.support.toy import UNSURE, toy_bundle
 

@@ -17,13 +17,16 @@ import httpx
 import numpy as np
 
 import demur
-from demur.review import schema, streams
-from demur.review.database import Database
-from demur.review.ledger import DAY, Hourly, Ledger
-from demur.review.stored import StoredCase, StoredEntry, after
+from demur.monitor import streams
+from demur.monitor.tallies import DAY, Hourly
+from demur.review import tables
+from demur.review.case_state import StoredCase, StoredEntry, replay
+from demur.review.counts import CountChanges
 from demur.settings import Settings
+from demur.storage.database import Database
+from demur.storage.schema import metadata
 from tests.support import postgres
-from tests.support.desk import ok
+from tests.support.review import ok
 from tests.support.server import serving
 from tests.support.toy import HIDDEN, UNSURE, toy_bundle
 
@@ -63,34 +66,34 @@ def load(connection, table, rows):
                 copy.write_row(row)
 
 
-def fill(url, size, classifier):
-    assessment = classifier.predict(UNSURE)
+def fill(url, size, predictor):
+    assessment = predictor.predict(UNSURE)
     stream, text = (
-        streams.Stream.of(classifier.bundle, assessment.referral),
+        streams.Stream.of(predictor.bundle, assessment.referral),
         assessment.model_dump_json(),
     )
     invented = invented_cases(size, stream)
     with closing(Database(Settings(database=url))) as database:
         database.prepare()
         for _ in range(size // CHUNK):
-            ledger, cases, entries = Ledger(), [], []
+            changes, cases, entries = CountChanges(), [], []
             for _, (case, entry) in zip(range(CHUNK), invented, strict=False):
-                ledger.opened(case)
-                ledger.happened(stream.id, Hourly.ACCEPTED, case.created_at, 4)
-                cases.append(after(case, [entry]) if entry else case)
+                changes.opened(case)
+                changes.tallies.hourly(stream.id, Hourly.ACCEPTED, case.created_at, 4)
+                cases.append(replay(case, [entry], predictor.task) if entry else case)
                 if entry:
-                    ledger.changed(case, cases[-1], entry.at)
+                    changes.changed(case, cases[-1], entry.at, predictor.task)
                     entries.append(entry)
             with database.writing() as connection:
                 streams.register(connection, stream)
-                load(connection, schema.cases, [tuple(vars(case).values()) for case in cases])
-                load(connection, schema.originals, [(case.id, text, UNSURE) for case in cases])
-                load(connection, schema.history, [tuple(vars(each).values()) for each in entries])
-                ledger.write(connection)
+                load(connection, tables.cases, [tuple(vars(case).values()) for case in cases])
+                load(connection, tables.originals, [(case.id, text, UNSURE) for case in cases])
+                load(connection, tables.history, [tuple(vars(each).values()) for each in entries])
+                changes.write(connection)
         if database.file is None:
             with database.writing() as connection:
                 # Autovacuum would have done so, had the cases come at an ordinary pace.
-                connection.exec_driver_sql(f"ANALYZE {', '.join(schema.metadata.tables)}")
+                connection.exec_driver_sql(f"ANALYZE {', '.join(metadata.tables)}")
 
 
 def requests(size, chance):

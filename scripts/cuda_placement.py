@@ -13,11 +13,11 @@ from collections import Counter, defaultdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from demur.bundle import Bundle
-from demur.engine import runtime
-from demur.engine.rewrites import rewrite_head
-from demur.engine.sampler import ON_CUDA
-from demur.store import shipped_store
+from demur.bundles.bundle import Bundle
+from demur.bundles.discovery import shipped_store
+from demur.runtime import session
+from demur.runtime.rewrites import rewrite_head
+from demur.runtime.tuning import ON_CUDA
 
 PROVIDER = Path(find_spec("onnxruntime").origin).parent / "capi/libonnxruntime_providers_cuda.so"
 ALLOCATE = "(void **p, long n) { *p = calloc(1, n); return 0; }"
@@ -45,13 +45,13 @@ def load_stand_ins(folder):
 
 
 def placement(graph):
-    ort = runtime._onnxruntime()
+    ort = session._onnxruntime()
     options = ort.SessionOptions()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    providers = [(runtime.CUDA, runtime.CUDA_OPTIONS), runtime.CPU]
-    session = ort.InferenceSession(graph, options, providers, enable_fallback=False)
+    providers = [(session.CUDA, session.CUDA_OPTIONS), session.CPU]
+    opened = ort.InferenceSession(graph, options, providers, enable_fallback=False)
     places = defaultdict(Counter)
-    for part in session.get_provider_graph_assignment_info():
+    for part in opened.get_provider_graph_assignment_info():
         places[part.ep_name].update(node.op_type for node in part.get_nodes())
     return places
 
@@ -61,15 +61,15 @@ with tempfile.TemporaryDirectory() as scratch:
 on_cpu, on_cuda = set(), set()
 for folder in sorted(shipped_store().iterdir()):
     bundle = Bundle.open(folder)
-    head = rewrite_head(
+    head, _ = rewrite_head(
         bundle.read("head.onnx"), bundle.manifest.noise, None, ON_CUDA.cheaper_forms
     )
-    for name, graph in {"trunk": bundle.read("trunk.onnx"), "head": head.graph}.items():
+    for name, graph in {"trunk": bundle.read("trunk.onnx"), "head": head}.items():
         places = placement(graph)
-        print(f"{bundle.name} {name}: on CUDA {dict(places[runtime.CUDA])}")
-        print(f"{bundle.name} {name}: on the CPU {dict(places[runtime.CPU])}")
-        on_cpu.update(places[runtime.CPU])
-        on_cuda.update(places[runtime.CUDA])
+        print(f"{bundle.name} {name}: on CUDA {dict(places[session.CUDA])}")
+        print(f"{bundle.name} {name}: on the CPU {dict(places[session.CPU])}")
+        on_cpu.update(places[session.CPU])
+        on_cuda.update(places[session.CUDA])
 # ONNX Runtime keeps arithmetic on shapes on the CPU on purpose, though it has the kernels.
 stranded = on_cpu - on_cuda
 sys.exit(f"No CUDA kernel took: {', '.join(sorted(stranded))}" if stranded else 0)

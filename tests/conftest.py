@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -77,3 +78,14 @@ def browser():
         chromium = playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
         yield chromium
         chromium.close()
+
+
+@pytest.fixture
+def skip_ahead(monkeypatch):
+    """Move the wall clock on by some seconds."""
+
+    def skip(seconds):
+        before = time.time
+        monkeypatch.setattr(time, "time", lambda: before() + seconds)
+
+    return skip

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from demur.settings import Settings
-from tests.support.desk import desk_of, send
+from tests.support.review import review_of, send
 from tests.support.server import metric
 
 ROOT = Path(__file__).parents[1]
@@ -33,7 +33,7 @@ def test_every_variable_is_a_setting(file):
 
 def test_every_alert_watches_a_metric_that_is_served(client):
     send(client)
-    desk_of(client).intake.watch.flush()
+    review_of(client).writer.traffic.flush()
     (group,) = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())["groups"]
     figures = client.get("/metrics")
     for rule in group["rules"]:

@@ -18,11 +18,11 @@ from demur.errors import (
     OptionError,
     ServiceError,
 )
-from demur.results import Assessment
-from demur.store import load
+from demur.schemas.assessment import Assessment
 
 if TYPE_CHECKING:
     from demur.client import AsyncClient, Case, Client
+    from demur.registry.loading import load
 
 __all__ = [
     "Assessment",
@@ -44,7 +44,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """The clients are imported on first use, so that `import demur` stays quick."""
+    """Import on first use, so that a client loads no model code and a model no HTTP code."""
+    if name == "load":
+        return import_module("demur.registry.loading").load
     if name in ("AsyncClient", "Case", "Client"):
         return getattr(import_module("demur.client"), name)
     raise AttributeError(f"module 'demur' has no attribute '{name}'")

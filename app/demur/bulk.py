@@ -5,29 +5,41 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
-from demur.classifier import Classifier
-from demur.engine.threads import usable_cores
+import numpy as np
+
 from demur.errors import DemurError
-from demur.results import Assessment
+from demur.images import Pixels
+from demur.predictor import Predictor
+from demur.runtime.threads import usable_cores
+from demur.schemas.assessment import Assessment
 
 FILES_A_BATCH = 64
 MOST_DECODERS = 8
 
 
 def assess_files(
-    classifier: Classifier, files: Iterable[Path], policy: str | None, samples: int | None
+    predictor: Predictor, files: Iterable[Path], policy: str | None, samples: int | None
 ) -> Iterator[tuple[Path, Assessment | DemurError]]:
+    """Yield each file with its assessment, or with the reason why it cannot be read."""
+
+    def read(file: Path) -> Pixels | DemurError:
+        try:
+            return predictor.read(file)
+        except DemurError as error:
+            return error.detached()
+
     remaining = iter(files)
     pool = ThreadPoolExecutor(min(usable_cores(), MOST_DECODERS))
     try:
         batch = list(islice(remaining, FILES_A_BATCH))
-        decoding = pool.map(classifier.try_read, batch)
+        decoding = pool.map(read, batch)
         while batch:
             current, readings = batch, list(decoding)
             batch = list(islice(remaining, FILES_A_BATCH))
-            decoding = pool.map(classifier.try_read, batch)
-            yield from zip(
-                current, classifier.assess_readings(readings, policy, samples), strict=True
-            )
+            decoding = pool.map(read, batch)
+            good = np.array([pixels for pixels in readings if not isinstance(pixels, DemurError)])
+            assessments = iter(predictor.assess(good, policy, samples))
+            for file, reading in zip(current, readings, strict=True):
+                yield file, reading if isinstance(reading, DemurError) else next(assessments)
     finally:
         pool.shutdown(cancel_futures=True)

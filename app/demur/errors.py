@@ -68,3 +68,21 @@ class ExportError(DemurError):
     """A network cannot be turned into a bundle that matches it."""
 
     code = "export_failed"
+
+
+class StorageError(DemurError):
+    """The database cannot be read or written."""
+
+    code = "storage_unavailable"
+
+
+class ConflictError(DemurError):
+    """Someone else has changed or taken the case."""
+
+    code = "conflict"
+
+
+class ForbiddenError(DemurError):
+    """The caller is known, and may not do this."""
+
+    code = "forbidden"

@@ -15,10 +15,9 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from demur.engine import Device
 from demur.errors import OptionError
-from demur.images import ImageLimits
 
+Device = Literal["auto", "cpu", "cuda"]
 ORIGIN = re.compile(r"https?://(\[[0-9a-f:.]+\]|[a-z0-9._-]+)(:[0-9]+)?")
 PATH_PREFIX = re.compile(r"(/[A-Za-z0-9_~-][A-Za-z0-9._~-]*)*")
 
@@ -81,10 +80,6 @@ class Settings(BaseSettings):
         if not PATH_PREFIX.fullmatch(path := path.rstrip("/")):
             raise ValueError("expected a plain path, such as /demur")
         return path
-
-    @property
-    def image_limits(self) -> ImageLimits:
-        return ImageLimits(self.max_image_mb, self.max_megapixels)
 
 
 def read_settings(**given: Any) -> Settings:

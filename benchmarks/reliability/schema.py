@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.support.desk import send_many
+from tests.support.review import send_many
 from tests.support.server import serving
 from tests.support.toy import UNSURE, toy_bundle
 

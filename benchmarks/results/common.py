@@ -8,8 +8,8 @@ from pathlib import Path
 
 from scipy import stats
 
-from demur.bundle import Bundle
-from demur.store import shipped_store
+from demur.bundles.bundle import Bundle
+from demur.bundles.discovery import shipped_store
 
 DOCS = Path("docs/results.md")
 

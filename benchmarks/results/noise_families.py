@@ -13,12 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.results.common import demur, publish, trained, with_interval
-from demur.bundle import Bundle
-from demur.classifier import Classifier
+from demur.bundles.bundle import Bundle
+from demur.draws.masks import MaskSource
+from demur.predictor import Predictor
+from demur.settings import Settings
+from demur_training.calibration.observations import observe
 from demur_training.datasets import load_dataset, open_source
 from demur_training.datasets.history import History
 from demur_training.evaluation.measure import choose_test_rows
-from demur_training.observations import observe
 
 RECIPES = {"mnist": "--epochs 5 --augment shift", "cifar10": "--epochs 12"}
 UNCERTAIN = {"mnist": 0.02, "cifar10": 0.25}
@@ -41,7 +43,14 @@ def errors_by_seed(folder, data, metrics):
     rows = choose_test_rows(dataset, History.of(bundle))
     for seed in range(1, SEEDS):
         reseeded = replace(bundle, manifest=bundle.manifest.model_copy(update={"seed": seed}))
-        errors.append(observe(Classifier(reseeded), dataset, rows, f"Seed {seed}").wrong.mean())
+        errors.append(
+            observe(
+                Predictor(reseeded, Settings(), MaskSource(reseeded, Settings())),
+                dataset,
+                rows,
+                f"Seed {seed}",
+            ).wrong.mean()
+        )
     return np.array(errors)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.speed import in_process, over_http
 from benchmarks.speed.timing import table
-from demur.engine.threads import usable_cores
+from demur.runtime.threads import usable_cores
 
 DOCS = Path("docs/performance.md")
 PARTS = {

@@ -12,7 +12,7 @@ from baal.modelwrapper import mc_inference
 import demur
 from benchmarks.speed import plain
 from benchmarks.speed.timing import Row, fastest, milliseconds, ratio, take_turns
-from demur.engine.threads import usable_cores
+from demur.runtime.threads import usable_cores
 
 T = 100
 MANY = 256
@@ -27,7 +27,7 @@ def planes(images, number):
 
 def checked(model, images, contenders):
     """Each peer returns (T, K) logits. Make sure that they vary, around Demur's own mean."""
-    ours = model.engine.run_head(model.engine.run_trunk(images[:1]), T)[0]
+    ours = model.source.begin(images[:1]).draw(np.arange(1), 0, T)[0]
     for name, call in contenders.items():
         theirs = np.asarray(call(0))
         assert theirs.shape == ours.shape, name

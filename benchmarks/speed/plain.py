@@ -7,7 +7,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch import nn
 
-from demur.engine.rewrites.editor import attributes
+from demur.runtime.rewrites.editor import attributes
 
 
 def chain_of(bundle):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from tests.support.desk import answer, claim, eventually, ok
+from tests.support.review import answer, claim, eventually, ok
 from tests.support.toy import UNSURE
 
 

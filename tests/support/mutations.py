@@ -21,11 +21,11 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 from demur.api.app import create_app
-from demur.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.errors import DemurError
 from demur.images import Preprocessing, read_pixels, read_preview
+from demur.registry.loading import open_predictor
 from demur.settings import Settings
-from demur.store import open_classifier
 from demur_training.datasets import open_source
 from tests.support.toy import SURE, UNSURE, toy_bundle
 
@@ -130,13 +130,13 @@ def images(folder):
 
 @contextmanager
 def bundles(folder):
-    from demur.familiarity import Familiarity, FeatureGroup
-    from demur.reference import probe, reference_file
+    from demur.draws.reference import probe, reference_file
+    from demur.referral.familiarity import Familiarity, FeatureGroup
 
     bundle, settings = toy_bundle(folder / "colours"), Settings(device="cpu", threads=1)
-    engine = open_classifier(bundle, settings).engine
+    batch = open_predictor(bundle, settings).source.begin(probe(bundle))
     good = {file.name: file.read_bytes() for file in sorted(bundle.folder.iterdir())}
-    good["reference.npy"] = reference_file(engine.run_head(engine.run_trunk(probe(bundle)), 4)[0])
+    good["reference.npy"] = reference_file(batch.draw(np.arange(1), 0, 4)[0])
     group = FeatureGroup(np.zeros(3, np.float32), np.eye(3, dtype=np.float32))
     good["familiarity.npz"] = Familiarity((group,), 1).to_bytes()
     hashed = ("trunk.onnx", "head.onnx", "reference.npy", "familiarity.npz")
@@ -162,7 +162,7 @@ def bundles(folder):
         (bundle.folder / "thresholds.json").unlink(missing_ok=True)
         for each, content in files.items():
             (bundle.folder / each).write_bytes(content)
-        open_classifier(Bundle.open(bundle.folder), settings).predict(UNSURE).model_dump_json()
+        open_predictor(Bundle.open(bundle.folder), settings).predict(UNSURE).model_dump_json()
 
     yield attempt
 

@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import torch
 
-from demur.classifier import Classifier
 from demur.images import Preprocessing
 from demur_training.exporting import export_network
+from tests.support.predictors import draws, unchecked
 
 
 def check_learns_and_exports(network, side, distributions, folder):
@@ -25,7 +25,7 @@ def check_learns_and_exports(network, side, distributions, folder):
         operators = {node.op_type for node in onnx.load(folder / name).graph.node}
         assert not [name for name in operators if "Random" in name or name == "Dropout"]
 
-    classifier = Classifier(bundle)
-    together, alone = (next(classifier.sample(batch)).draws for batch in (pixels, pixels[5:6]))
+    predictor = unchecked(bundle)
+    together, alone = (draws(predictor, batch) for batch in (pixels, pixels[5:6]))
     assert len(np.unique(alone[0], axis=0)) == 6
     assert np.abs(together[5] - alone[0]).max() < 1e-5

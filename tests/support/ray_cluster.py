@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.desk import eventually
 from tests.support.postgres import free_port
+from tests.support.review import eventually
 
 PATIENCE = 240
 

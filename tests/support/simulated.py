@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from demur.scores import ALL_SCORES, Summary
-from demur_training.observations import Observations
+from demur.schemas.policy import ALL_SCORES
+from demur.tasks.classification import Classification
+from demur.tasks.task import Summary
+from demur_training.calibration.observations import Observations
 
 CLASSES = ("common", "rare")
 
@@ -12,7 +14,10 @@ def observations(scores, wrong, labels=None, unfamiliarity=None):
     labels = np.zeros(len(scores), int) if labels is None else labels
     mean = np.eye(2)[labels ^ wrong]
     return Observations(
-        CLASSES, labels, Summary(mean, dict.fromkeys(ALL_SCORES, scores)), unfamiliarity
+        Classification(CLASSES),
+        labels,
+        Summary(labels ^ wrong, mean, dict.fromkeys(ALL_SCORES, scores)),
+        unfamiliarity,
     )
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from demur.policy import Evidence
-from demur.review.drift import Observation
+from demur.monitor.drift import Observation
+from demur.schemas.policy import Evidence
 
 THRESHOLD = 0.8416
 

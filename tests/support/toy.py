@@ -9,11 +9,10 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
+from demur.bundles.manifest import HEAD, TRUNK, NoiseSite
 from demur.images import Preprocessing
-from demur.manifest import HEAD, TRUNK, NoiseSite
-from demur.policy import Evidence, Policy
-from demur.results import Guarantee, Target
-from demur.scores import ALL_SCORES
+from demur.schemas.assessment import Guarantee, Target
+from demur.schemas.policy import ALL_SCORES, Evidence, Policy
 from demur_training.writing import add_policies, write_bundle
 
 CLASSES = ("red", "green", "blue")

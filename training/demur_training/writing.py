@@ -8,11 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from demur.bundle import Bundle
+from demur.bundles import FAMILIARITY, MANIFEST, THRESHOLDS, Bundle, Manifest, Thresholds
 from demur.errors import OptionError
-from demur.files import write_atomically
-from demur.manifest import FAMILIARITY, MANIFEST, THRESHOLDS, Manifest, Thresholds
-from demur.policy import Policy
+from demur.offline import write_atomically
+from demur.schemas import Policy
 
 
 def refuse_to_overwrite(out: Path) -> None:

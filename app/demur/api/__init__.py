@@ -1,1 +1,1 @@
-"""The HTTP service: routes by resource, over the classifier."""
+"""The HTTP service."""

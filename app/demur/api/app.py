@@ -9,36 +9,34 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 
-from demur.api import (
+from demur.api.middleware.access import AccessMiddleware
+from demur.api.middleware.path_prefix import PathPrefixMiddleware
+from demur.api.middleware.request_log import RequestLogMiddleware
+from demur.api.pages import docs, monitor, sign_in, upload
+from demur.api.pages import review as review_page
+from demur.api.problems import handle_errors
+from demur.api.review_system import ReviewSystem
+from demur.api.routes import (
     cases,
-    desk_pages,
-    docs_page,
     models,
     open_inference,
     predictions,
     probes,
+    prometheus,
     reviewing,
-    scrape,
-    sign_in,
     stats,
-    upload_page,
 )
-from demur.api.guard import Guard
-from demur.api.observer import Observer
-from demur.api.prefix import Prefix
-from demur.api.problems import handle_errors
 from demur.api.service import Service
-from demur.review.desk import Desk
+from demur.registry.model_store import ModelStore
 from demur.settings import Settings
-from demur.store import ModelStore
 from demur.web import STATIC
 
-RESOURCES = (reviewing, cases, stats, models, open_inference, probes, scrape)
-PAGES = (upload_page, desk_pages, sign_in, docs_page)
+RESOURCES = (reviewing, cases, stats, models, open_inference, probes, prometheus)
+PAGES = (upload, review_page, monitor, sign_in, docs)
 
 
 def create_app(
-    settings: Settings, store: ModelStore | None = None, desk: Desk | None = None
+    settings: Settings, store: ModelStore | None = None, review: ReviewSystem | None = None
 ) -> FastAPI:
     """What is not given is loaded or opened when the app starts."""
 
@@ -54,14 +52,14 @@ def create_app(
         lifespan=lifespan,
         docs_url=None,
         redoc_url=None,
-        static_url=docs_page.ASSETS,
+        static_url=docs.ASSETS,
         # Its spans would hold the query, which may name a patient or a part.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.state.service = Service(settings, store, desk)
+    app.state.service = Service(settings, store, review)
     handle_errors(app)
     # The last one added is the first that a request meets.
-    app.add_middleware(Guard)
+    app.add_middleware(AccessMiddleware)
     if settings.cors_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -70,13 +68,13 @@ def create_app(
             allow_headers=("*",),
             expose_headers=("Retry-After", "X-Request-ID", open_inference.HEADER_LENGTH),
         )
-    app.add_middleware(Observer, metrics=app.state.service.metrics)
+    app.add_middleware(RequestLogMiddleware, metrics=app.state.service.metrics)
     if settings.root_path:
-        app.add_middleware(Prefix, prefix=settings.root_path)
+        app.add_middleware(PathPrefixMiddleware, prefix=settings.root_path)
     # An included router is searched anew for each request, and these routes are the busy ones.
     app.router.routes[:0] = predictions.router.routes
     for routes in (*RESOURCES, *PAGES):
         app.include_router(routes.router)
     app.mount("/static", StaticFiles(directory=STATIC), name="static")
-    docs_page.declare_keys(app)
+    docs.declare_keys(app)
     return app

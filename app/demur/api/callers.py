@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request
 
-from demur.review.errors import ForbiddenError
-from demur.review.keys import Caller, Role, checked_name
+from demur.access.keys import Caller, Role, checked_name
+from demur.errors import ForbiddenError
 
 CALLER = "demur.caller"
 

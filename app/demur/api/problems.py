@@ -9,10 +9,17 @@ from fastapi.responses import JSONResponse, Response
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
-from demur.errors import DemurError, ImageError, LimitError, NotFoundError, OptionError
+from demur.errors import (
+    ConflictError,
+    DemurError,
+    ForbiddenError,
+    ImageError,
+    LimitError,
+    NotFoundError,
+    OptionError,
+)
 from demur.logs import REQUEST_ID
-from demur.review.errors import ConflictError, ForbiddenError
-from demur.review.text import repaired
+from demur.schemas.text import repaired
 from demur.web import render
 
 # Where the log finds it in a request's scope.

@@ -15,11 +15,11 @@ from uvicorn.supervisors import Multiprocess
 from demur.api.app import create_app
 from demur.api.connections import BoundedProtocol
 from demur.api.metrics import SHARED_FOLDER
-from demur.engine.threads import usable_cores
+from demur.api.review_system import ReviewSystem
 from demur.logs import configure_logs
-from demur.review.desk import Desk
+from demur.registry.model_store import ModelStore
+from demur.runtime.threads import usable_cores
 from demur.settings import Settings
-from demur.store import ModelStore
 
 # A worker that is loading a large model is slow to answer its supervisor, and is not dead.
 WORKER_PATIENCE_SECONDS = 120
@@ -33,8 +33,10 @@ class _Supervisor(Multiprocess):
         super().terminate_all()
 
 
-def run_alone(settings: Settings, store: ModelStore, desk: Desk, listener: socket.socket) -> None:
-    uvicorn.Server(_config(partial(create_app, settings, store, desk), settings)).run([listener])
+def run_alone(
+    settings: Settings, store: ModelStore, review: ReviewSystem, listener: socket.socket
+) -> None:
+    uvicorn.Server(_config(partial(create_app, settings, store, review), settings)).run([listener])
 
 
 def run_workers(settings: Settings, listener: socket.socket) -> None:

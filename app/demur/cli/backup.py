@@ -16,7 +16,7 @@ def backup(
     file: Annotated[Path, Argument(help="A new file.")], database: DatabaseOption = None
 ) -> None:
     """Copy cases, images, verdicts, counts and keys into one file, while the service runs."""
-    from demur.review.backup import back_up
+    from demur.storage.backup import back_up
 
     with opened(database) as store, _bar("Backing up") as progress:
         cases = back_up(store, file, progress)
@@ -28,7 +28,7 @@ def restore(
     database: DatabaseOption = None,
 ) -> None:
     """Fill a new, empty database from a backup of either kind of database."""
-    from demur.review import backup as backups
+    from demur.storage import backup as backups
 
     with opened(database, create=True) as store, _bar("Restoring") as progress:
         cases = backups.restore(file, store, progress)

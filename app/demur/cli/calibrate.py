@@ -8,6 +8,8 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from demur.bundles.discovery import find_bundle, shipped_store
+from demur.bundles.manifest import PLAIN_NAME
 from demur.cli.options import (
     BundleArgument,
     DataArgument,
@@ -16,12 +18,10 @@ from demur.cli.options import (
     SkipUnreadableOption,
 )
 from demur.errors import OptionError
-from demur.manifest import PLAIN_NAME
-from demur.policy import Budget
-from demur.results import Guarantee, Target
-from demur.scores import ALL_SCORES, ScoreName
+from demur.registry.loading import open_predictor
+from demur.schemas.assessment import Guarantee, Target
+from demur.schemas.policy import ALL_SCORES, Budget, ScoreName
 from demur.settings import read_settings
-from demur.store import find_bundle, open_classifier, shipped_store
 
 
 def calibrate(
@@ -97,14 +97,14 @@ def calibrate(
     with ExitStack() as stack:
         if out is not None:
             opened = copy_files(opened, stack.enter_context(staging(out)))
-        classifier = open_classifier(opened, settings, require_noise=False)
-        request.check(classifier.classes, classifier.familiarity is not None)
-        source = open_source(data).with_classes(classifier.classes)
+        predictor = open_predictor(opened, settings, require_noise=False)
+        request.check(predictor)
+        source = open_source(data).with_classes(predictor.classes)
         run.check_sampling(source, request)
         dataset = load_dataset(
             source, opened.manifest.preprocessing, skip_unreadable=skip_unreadable
         )
-        calibrated = run.calibrate(classifier, dataset, name, request, default)
+        calibrated = run.calibrate(predictor, dataset, name, request, default)
     print(run.outcome(name, calibrated.policies[name]))
     stored = "Replaced" if name in opened.policies else "Stored"
     print(f"{stored} in {out or opened.folder}; the default policy is {calibrated.default_policy}.")

@@ -10,7 +10,7 @@ from demur.errors import NotFoundError
 from demur.settings import read_settings
 
 if TYPE_CHECKING:
-    from demur.review.database import Database
+    from demur.storage.database import Database
 
 DatabaseOption = Annotated[
     str | None,
@@ -24,7 +24,7 @@ DatabaseOption = Annotated[
 
 @contextmanager
 def opened(url: str | None, *, create: bool = False) -> Iterator["Database"]:
-    from demur.review.database import Database
+    from demur.storage.database import Database
 
     with closing(Database(read_settings(database=url))) as database:
         if not create and not database.exists:

@@ -3,13 +3,14 @@
 import platform
 from importlib.metadata import distributions
 
-from demur.bundle import Bundle
+from demur.bundles.bundle import Bundle
+from demur.bundles.discovery import list_bundles
+from demur.bundles.manifest import REFERENCE
 from demur.cli.options import ModelStoreOption
-from demur.engine.threads import usable_cores
 from demur.errors import BundleError, DemurError
-from demur.manifest import REFERENCE
+from demur.registry.loading import open_predictor
+from demur.runtime.threads import usable_cores
 from demur.settings import read_settings
-from demur.store import list_bundles, open_classifier
 
 
 def doctor(model_store: ModelStoreOption = None) -> None:
@@ -36,12 +37,12 @@ def doctor(model_store: ModelStoreOption = None) -> None:
         for device in ("cpu", "cuda"):
             try:
                 bundle = Bundle.open(folder)
-                classifier = open_classifier(bundle, settings.model_copy(update={"device": device}))
+                predictor = open_predictor(bundle, settings.model_copy(update={"device": device}))
             except DemurError as error:
                 print(f"{name} on {device}: {error}")
                 continue
             checked = ", and matches its reference draws" * (REFERENCE in bundle.manifest.files)
-            print(f"{name} on {device}: works through {classifier.engine.provider}{checked}.")
+            print(f"{name} on {device}: works through {predictor.source.provider}{checked}.")
             works = True
         if not works:
             unusable.append(name)

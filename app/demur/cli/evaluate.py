@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from demur.bundles.discovery import find_bundle
+from demur.bundles.manifest import REPORT
 from demur.cli.options import (
     BundleArgument,
     DataArgument,
@@ -14,9 +16,7 @@ from demur.cli.options import (
     SkipUnreadableOption,
     SweepImagesOption,
 )
-from demur.manifest import REPORT
 from demur.settings import read_settings
-from demur.store import find_bundle
 
 OutOption = Annotated[
     Path, Option(metavar="DIR", help="For report.html, metrics.json and predictions.csv.")

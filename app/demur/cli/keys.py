@@ -20,7 +20,7 @@ def create(
     database: DatabaseOption = None,
 ) -> None:
     """Make a key and print it, this once."""
-    from demur.review import keys
+    from demur.access import keys
 
     with opened(database, create=True) as store, store.writing() as connection:
         first = not keys.read_all(connection)
@@ -38,7 +38,7 @@ def show(database: DatabaseOption = None) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from demur.review import keys
+    from demur.access import keys
 
     table = Table("Name", "Role", "Made", "Revoked", box=None, pad_edge=False)
     with opened(database) as store, store.reading() as connection:
@@ -50,7 +50,7 @@ def show(database: DatabaseOption = None) -> None:
 @app.command()
 def revoke(name: NameArgument, database: DatabaseOption = None) -> None:
     """Revoke a key, and end its sign-ins."""
-    from demur.review import keys
+    from demur.access import keys
 
     with opened(database) as store, store.writing() as connection:
         keys.revoke(connection, name)

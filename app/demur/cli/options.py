@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from demur.engine import Device
+from demur.settings import Device
 
 ModelStoreOption = Annotated[
     Path | None,

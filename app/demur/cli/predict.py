@@ -16,8 +16,8 @@ from demur.cli import scorers
 from demur.cli.options import DeviceOption, ModelStoreOption
 from demur.errors import DemurError, ImageError, OptionError
 from demur.images.folders import walk_images
-from demur.results import Assessment
-from demur.scores import SIX_SCORES
+from demur.schemas.assessment import Assessment
+from demur.schemas.policy import SIX_SCORES
 from demur.settings import read_settings
 from demur.spreadsheet import as_text
 

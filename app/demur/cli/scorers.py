@@ -9,10 +9,11 @@ from itertools import islice
 from pathlib import Path
 
 from demur.bulk import FILES_A_BATCH, assess_files
+from demur.bundles.discovery import find_bundle
 from demur.errors import DemurError, OptionError
-from demur.results import Assessment
+from demur.registry.loading import open_predictor
+from demur.schemas.assessment import Assessment
 from demur.settings import Settings
-from demur.store import find_bundle, open_classifier
 
 Outcomes = Iterator[tuple[Path, Assessment | DemurError]]
 
@@ -27,9 +28,9 @@ class Scorer:
 def here(
     settings: Settings, model: str | None, policy: str | None, samples: int | None
 ) -> Iterator[Scorer]:
-    classifier = open_classifier(find_bundle(model, settings), settings)
-    classifier.check_options(policy, samples)
-    yield Scorer(classifier.classes, lambda files: assess_files(classifier, files, policy, samples))
+    predictor = open_predictor(find_bundle(model, settings), settings)
+    predictor.check_options(policy, samples)
+    yield Scorer(predictor.classes, lambda files: assess_files(predictor, files, policy, samples))
 
 
 @contextmanager
@@ -69,7 +70,7 @@ def on_ray(
     # Loaded here once, so that a bad bundle or option is one clear line before any worker starts.
     bundle = find_bundle(model, settings)
     on_cpu = settings.model_copy(update={"device": "cpu"})
-    open_classifier(bundle, on_cpu).check_options(policy, samples)
+    open_predictor(bundle, on_cpu).check_options(policy, samples)
     job = scoring.Job(bundle.folder.absolute(), bundle.policy_versions, settings, policy, samples)
     with scoring.connected(address):
         yield Scorer(bundle.manifest.classes, lambda files: scoring.assess(job, files, gpus))

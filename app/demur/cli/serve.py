@@ -10,8 +10,8 @@ from demur.cli.database import DatabaseOption
 from demur.cli.options import DeviceOption, ModelStoreOption
 from demur.errors import OptionError
 from demur.logs import configure_logs
+from demur.registry.model_store import ModelStore
 from demur.settings import read_settings
-from demur.store import ModelStore
 
 log = logging.getLogger("demur")
 
@@ -27,8 +27,8 @@ def serve(
     ] = None,
 ) -> None:
     """Serve every bundle in the store, over HTTP and in the browser."""
+    from demur.api.review_system import ReviewSystem
     from demur.api.server import run_alone, run_workers
-    from demur.review.desk import Desk
 
     settings = read_settings(
         model_store=model_store,
@@ -42,29 +42,29 @@ def serve(
     # Loading and binding here makes each failure one clear line, not a traceback from uvicorn.
     store = ModelStore(settings)
     _announce(store)
-    desk = Desk(settings)
-    if desk.stores:
-        log.info("Cases are kept in %s.", desk.database.name)
+    review = ReviewSystem(settings)
+    if review.stores:
+        log.info("Cases are kept in %s.", review.database.name)
     else:
         log.info("Storage is off: referrals are flagged, and no case is kept.")
-    if desk.keyring.turned_off:
+    if review.keyring.turned_off:
         log.warning("Keys are off: whoever can reach this port can do everything.")
     with _listen(settings.host, settings.port) as listener:
         shown = f"[{settings.host}]" if listener.family == socket.AF_INET6 else settings.host
         log.info("Demur is at http://%s:%d", shown, listener.getsockname()[1])
         if settings.workers == 1:
-            run_alone(settings, store, desk, listener)
+            run_alone(settings, store, review, listener)
             return
         # Each worker opens its own.
-        desk.database.close()
+        review.database.close()
         del store
         run_workers(settings, listener)
 
 
 def _announce(store: ModelStore) -> None:
-    for name, classifier in store.classifiers.items():
+    for name, predictor in store.predictors.items():
         log.info(
-            "Model %s (%s) runs on %s.", name, classifier.bundle.version, classifier.engine.provider
+            "Model %s (%s) runs on %s.", name, predictor.bundle.version, predictor.source.provider
         )
 
 

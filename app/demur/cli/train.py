@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from demur.bundles.manifest import REPORT
 from demur.cli.options import (
     DataArgument,
     DeviceOption,
@@ -15,7 +16,6 @@ from demur.cli.options import (
 )
 from demur.errors import OptionError
 from demur.images.preprocessing import Resize
-from demur.manifest import REPORT
 
 
 def train(
@@ -77,8 +77,8 @@ def train(
     require_extra("train")
     from demur_training.datasets.source import clean_text
     from demur_training.evaluation.summary import summary_lines
-    from demur_training.options import TrainOptions
-    from demur_training.train import train as run
+    from demur_training.fitting.options import TrainOptions
+    from demur_training.fitting.train import train as run
 
     if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
         raise OptionError("--intensity-range must rise from black to white.")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from demur.bundles.discovery import find_bundle
 from demur.cli.options import (
     BundleArgument,
     DataArgument,
@@ -12,9 +13,8 @@ from demur.cli.options import (
     ModelStoreOption,
     SkipUnreadableOption,
 )
-from demur.scores import ScoreName
+from demur.schemas.policy import ScoreName
 from demur.settings import read_settings
-from demur.store import find_bundle
 
 
 def tune(
@@ -31,9 +31,9 @@ def tune(
     device: DeviceOption = None,
 ) -> None:
     """Recommend the rate in prediction, and the smallest T, that refer best on validation data."""
-    from demur_training import tuning
     from demur_training.datasets import Split, load_dataset, open_source
     from demur_training.datasets.history import History
+    from demur_training.evaluation import tuning
     from demur_training.writing import refuse_to_overwrite
 
     if out:
@@ -44,7 +44,7 @@ def tune(
     dataset = load_dataset(source, opened.manifest.preprocessing, skip_unreadable=skip_unreadable)
     history = History.of(opened)
     rows = tuning.choose_validation_rows(dataset, history, images)
-    advice = tuning.advise(opened, dataset, rows, score, settings.device)
+    advice = tuning.advise(opened, dataset, rows, score, settings)
 
     print(f"On {len(rows):,} images, by {score}. A lower AURC is better.")
     for title, trials in (("rate", advice.by_rate.items()), ("T", advice.by_samples.items())):

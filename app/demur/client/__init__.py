@@ -2,6 +2,4 @@
 
 from demur.client.asynchronous import AsyncClient
 from demur.client.blocking import Client
-from demur.review.records import Case
-
-__all__ = ["AsyncClient", "Case", "Client"]
+from demur.schemas.cases import Case

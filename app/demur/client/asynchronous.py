@@ -10,8 +10,8 @@ from demur.client.exchange import Call, Done, Outcome, Plan, Result, advance, co
 from demur.client.plans import Options, Plans
 from demur.errors import DemurError
 from demur.images import ImageInput
-from demur.results import Assessment
-from demur.review.records import Case
+from demur.schemas.assessment import Assessment
+from demur.schemas.cases import Case
 
 
 class AsyncClient:

@@ -13,8 +13,8 @@ from demur.client.exchange import Call, Plan, Problem, exchange
 from demur.client.files import File, as_file
 from demur.errors import DemurError, LimitError, OptionError, ServiceError
 from demur.images import ImageInput
-from demur.results import Assessment
-from demur.review.records import Case
+from demur.schemas.assessment import Assessment
+from demur.schemas.cases import Case
 
 IMAGES_A_REQUEST = 32
 BYTES_A_REQUEST = 32_000_000

@@ -17,12 +17,12 @@ import ray
 from ray.exceptions import RayError
 
 from demur.bulk import assess_files
-from demur.bundle import Bundle
-from demur.classifier import Classifier
+from demur.bundles.bundle import Bundle
 from demur.errors import BundleError, DemurError, OptionError, ServiceError
-from demur.results import Assessment
+from demur.predictor import Predictor
+from demur.registry.loading import open_predictor
+from demur.schemas.assessment import Assessment
 from demur.settings import Settings
-from demur.store import open_classifier
 
 FILES_A_BLOCK = 256
 
@@ -41,19 +41,19 @@ class _Worker:
         self._job = job
 
     @cached_property
-    def _classifier(self) -> Classifier:
+    def _predictor(self) -> Predictor:
         """Not loaded in the constructor, whose failure Ray answers by trying again."""
         bundle = Bundle.open(self._job.folder)
         if bundle.policy_versions != self._job.policy_versions:
             raise BundleError(f"A node has another model or policy at {bundle.folder}.")
         settings = self._job.settings
-        return open_classifier(
+        return open_predictor(
             bundle, settings.model_copy(update={"threads": settings.threads or 1})
         )
 
     def __call__(self, block: dict[str, Any]) -> dict[str, Any]:
         files = [Path(json.loads(name)) for name in block["item"]]
-        outcomes = assess_files(self._classifier, files, self._job.policy, self._job.samples)
+        outcomes = assess_files(self._predictor, files, self._job.policy, self._job.samples)
         return {"outcome": np.array([_packed(outcome) for _, outcome in outcomes], object)}
 
 

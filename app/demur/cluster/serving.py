@@ -7,8 +7,8 @@ from ray import serve
 from demur.api.app import create_app
 from demur.errors import OptionError
 from demur.logs import configure_logs
-from demur.review.database import database_url
 from demur.settings import Settings, read_settings
+from demur.storage.database import database_url
 
 # Ray's default of 5 would leave the engine nothing to batch.
 REQUESTS_A_REPLICA = 64

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from demur.errors import ImageError, LimitError
+from demur.settings import Settings
 
 # At the peak of decoding: the image, and the copies that turning and converting it make.
 PLAIN_PIXEL_BYTES = 12
@@ -16,6 +17,10 @@ class ImageLimits:
     megapixels: float = 64
     # Told how much memory decoding will take, before it starts; it may refuse by raising.
     reserve: Callable[[int], None] | None = None
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> "ImageLimits":
+        return cls(settings.max_image_mb, settings.max_megapixels)
 
     def check_bytes(self, size: int) -> None:
         if size > self.megabytes * 1e6:

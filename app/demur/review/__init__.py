@@ -1,1 +1,1 @@
-"""The review desk: cases, verdicts, monitoring and keys, all kept in one database."""
+"""The review queue: the cases that wait for a person, and their verdicts."""

@@ -9,19 +9,22 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, insert, select
 
 from demur.errors import OptionError
-from demur.results import Assessment, Referral
-from demur.review import schema
-from demur.review.database import insert_into
-from demur.review.ledger import Hourly, Ledger
-from demur.review.stored import StoredCase, new_id
-from demur.review.streams import Stream
+from demur.monitor.drift import Observation
+from demur.monitor.streams import Stream
+from demur.monitor.tallies import Hourly
+from demur.review import tables
+from demur.review.case_state import StoredCase
+from demur.review.counts import CountChanges
+from demur.schemas.assessment import Assessment, Referral
+from demur.storage.database import insert_into
+from demur.storage.schema import new_id
 
 RECENT_CASES = 256
 _ASSESSMENTS = TypeAdapter(list[Assessment])
-_INSERT_CASES, _INSERT_ORIGINALS = insert(schema.cases), insert(schema.originals)
+_INSERT_CASES, _INSERT_ORIGINALS = insert(tables.cases), insert(tables.originals)
 _RECENT = (
-    select(schema.cases.c.audit, schema.cases.c.doubt)
-    .order_by(schema.cases.c.id.desc())
+    select(tables.cases.c.audit, tables.cases.c.doubt)
+    .order_by(tables.cases.c.id.desc())
     .limit(RECENT_CASES)
 )
 
@@ -51,6 +54,16 @@ class Submission:
 
     arrivals: Sequence[Arrival]
     receipt: Receipt | None = None
+
+    @property
+    def observations(self) -> list[tuple[Stream, Observation]]:
+        """What the drift detector needs to know of each image."""
+        now, found = time.time(), []
+        for arrival in self.arrivals:
+            referral = arrival.assessment.referral
+            seen = Observation(now, referral.refer, referral.value, arrival.group)
+            found.append((arrival.stream, seen))
+        return found
 
     @property
     def assessments(self) -> list[Assessment]:
@@ -111,20 +124,20 @@ def store(
         if reply is None
         for arrival in submission.arrivals
     ]
-    ledger, now = Ledger(), time.time()
+    changes, now = CountChanges(), time.time()
     cases = _disguise_audits(connection, [arrival.case for arrival in arrivals if arrival.case])
     if cases:
         connection.execute(_INSERT_CASES, [vars(case) for case in cases])
         connection.execute(_INSERT_ORIGINALS, [_original(a) for a in arrivals if a.case])
     for case in cases:
-        ledger.opened(case)
+        changes.opened(case)
     for arrival in arrivals:
         if arrival.case is None:
-            ledger.happened(arrival.stream.id, Hourly.ACCEPTED, now)
+            changes.tallies.hourly(arrival.stream.id, Hourly.ACCEPTED, now)
             if arrival.group is not None:
                 label = arrival.assessment.prediction.label
-                ledger.accepted_in_group(arrival.group, arrival.stream.model.name, label)
-    ledger.write(connection)
+                changes.accepted_in_group(arrival.group, arrival.stream.model.name, label)
+    changes.write(connection)
     return earlier
 
 
@@ -156,7 +169,7 @@ def _disguise_audits(connection: Connection, cases: list[StoredCase]) -> list[St
 def _take_receipts(
     connection: Connection, submissions: Sequence[Submission]
 ) -> list[list[Assessment] | OptionError | None]:
-    receipts = schema.receipts
+    receipts = tables.receipts
     first: dict[str, Submission] = {}
     rows = {}
     for submission in submissions:

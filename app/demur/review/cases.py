@@ -9,22 +9,21 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Select, delete, select, tuple_
 
 from demur.errors import NotFoundError, OptionError
-from demur.results import Assessment
-from demur.review import schema
-from demur.review.ledger import Ledger
-from demur.review.outbox import Outbox
-from demur.review.records import Case, CaseList, DeletedCase, Entry, Group, Search
-from demur.review.schema import cases, originals
-from demur.review.stored import (
+from demur.monitor.streams import Stream, read_stream, read_streams
+from demur.review import tables
+from demur.review.case_state import (
     ID_PATTERN,
-    State,
     StoredCase,
     StoredEntry,
     read_case,
     read_history,
     standing,
 )
-from demur.review.streams import Stream, read_stream, read_streams
+from demur.review.counts import CountChanges
+from demur.review.tables import cases, originals
+from demur.schemas.assessment import Assessment
+from demur.schemas.cases import Case, CaseList, DeletedCase, Entry, Group, Search, State
+from demur.webhooks.outbox import Outbox
 
 AFTER_EVERY_ID = "g"
 
@@ -140,15 +139,15 @@ def remove(connection: Connection, outbox: Outbox, case_id: str) -> None:
     case = read_case(connection, case_id, lock=True)
     connection.execute(delete(cases).where(cases.c.id == case_id))
     outbox.add(connection, "case.deleted", DeletedCase(id=case_id, revision=case.revision + 1))
-    ledger = Ledger()
-    ledger.removed(case)
+    changes = CountChanges()
+    changes.removed(case)
     if case.sampled:
-        ledger.left_the_sample(case)
-    ledger.write(connection)
+        changes.left_the_sample(case)
+    changes.write(connection)
 
 
 def group(connection: Connection, name: str, model: str | None = None) -> Group:
-    tallies = schema.group_tallies
+    tallies = tables.group_tallies
     query = select(tallies).where(tallies.c.group_name == name, tallies.c.amount != 0)
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for row in connection.execute(query.where(tallies.c.model == model) if model else query):

@@ -4,14 +4,15 @@ import time
 
 from sqlalchemy import ColumnElement, Connection, func, select, update
 
-from demur.review import schema
+from demur.errors import ConflictError
+from demur.monitor.streams import read_stream
+from demur.review import tables
+from demur.review.case_state import StoredCase, read_case
 from demur.review.cases import describe, matching, read_assessments
-from demur.review.database import insert_into
-from demur.review.errors import ConflictError
-from demur.review.records import Claim, ClaimRequest, Opinion
-from demur.review.schema import PENDING, backlog, cases
-from demur.review.stored import StoredCase, read_case
-from demur.review.streams import read_stream
+from demur.review.tables import PENDING, backlog, cases
+from demur.schemas.cases import Claim, ClaimRequest, Opinion
+from demur.schemas.monitoring import Backlog
+from demur.storage.database import insert_into
 
 ORDERS = {"oldest": [cases.c.id.asc()], "doubtful": [cases.c.doubt.desc(), cases.c.id.asc()]}
 
@@ -57,7 +58,7 @@ def refuse_if_held(case: StoredCase, reviewer: str) -> None:
 
 
 def _note_seen(connection: Connection, case_id: str, reviewer: str) -> None:
-    statement = insert_into(connection.dialect.name, schema.opinions_seen).on_conflict_do_nothing()
+    statement = insert_into(connection.dialect.name, tables.opinions_seen).on_conflict_do_nothing()
     connection.execute(statement, {"case_id": case_id, "reviewer": reviewer})
 
 
@@ -97,3 +98,20 @@ def _left(connection: Connection, wanted: ClaimRequest, reviewer: str) -> int:
             if value:
                 query = query.where(backlog.c[name] == value)
     return int(connection.scalar(query) or 0)
+
+
+def waiting(connection: Connection, model: str | None) -> Backlog:
+    """The cases that await a person."""
+    query = select(backlog.c.first_reviewer, func.sum(backlog.c.amount))
+    oldest = select(cases.c.created_at).where(PENDING, cases.c.outcome.is_(None))
+    if model:
+        query, oldest = query.where(backlog.c.model == model), oldest.where(cases.c.model == model)
+    rows = connection.execute(query.group_by(backlog.c.first_reviewer))
+    by_reviewer = {reviewer: int(amount) for reviewer, amount in rows}
+    unanswered = by_reviewer.pop("", 0)
+    created = connection.scalar(oldest.order_by(cases.c.id).limit(1)) if unanswered else None
+    return Backlog(
+        open=unanswered,
+        disputed=sum(by_reviewer.values()),
+        oldest_seconds=None if created is None else max(0, time.time() - created),
+    )

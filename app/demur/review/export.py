@@ -12,11 +12,12 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from demur.errors import DataError, OptionError
 from demur.files import replacing
-from demur.review import formats
-from demur.review.ledger import DAY, Daily
-from demur.review.schema import cases, originals, streams, tallies
-from demur.review.stored import StoredCase
-from demur.review.streams import read_streams
+from demur.images.file_types import file_type
+from demur.monitor.streams import read_streams
+from demur.monitor.tables import streams, tallies
+from demur.monitor.tallies import DAY, Daily
+from demur.review.case_state import StoredCase
+from demur.review.tables import cases, originals
 from demur.spreadsheet import as_text
 
 LABELS = "labels.csv"
@@ -107,7 +108,7 @@ def write(
         table = csv.writer(text)
         table.writerow(COLUMNS)
         for case, image in _with_images(connection, selection):
-            path, stream = f"images/{case.id}{formats.of(image).suffix}", known[case.stream_id]
+            path, stream = f"images/{case.id}{file_type(image).suffix}", known[case.stream_id]
             (folder / path).write_bytes(image)
             cells = (
                 *(path, case.label, case.group_name, selection.sampling, case.id, case.reference),

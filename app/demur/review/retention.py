@@ -4,11 +4,15 @@ import time
 
 from sqlalchemy import Connection, delete, exists, func, select, update
 
-from demur.review import schema
-from demur.review.database import Database
-from demur.review.ledger import DAY, Ledger
-from demur.review.schema import cases, group_tallies, streams
-from demur.review.stored import StoredCase
+from demur.access.tables import sessions
+from demur.monitor.tables import streams
+from demur.monitor.tallies import DAY
+from demur.review import tables
+from demur.review.case_state import StoredCase
+from demur.review.counts import CountChanges
+from demur.review.tables import cases, group_tallies
+from demur.storage.database import Database
+from demur.webhooks.tables import outbox
 
 RECEIPT_DAYS = 7
 # Short transactions, so that predictions can commit in between.
@@ -18,11 +22,11 @@ RECEIPTS_AT_ONCE = 2_000
 
 def sweep(database: Database, retention_days: float | None) -> bool:
     """Do a little of the work, and say whether more is left."""
-    now, receipts = time.time(), schema.receipts
+    now, receipts = time.time(), tables.receipts
     old = select(receipts.c.key).where(receipts.c.created_at < now - RECEIPT_DAYS * DAY)
     some = old.limit(RECEIPTS_AT_ONCE).with_for_update(skip_locked=True)
     with database.writing() as connection:
-        connection.execute(delete(schema.sessions).where(schema.sessions.c.expires_at < now))
+        connection.execute(delete(sessions).where(sessions.c.expires_at < now))
         expired = connection.execute(delete(receipts).where(receipts.c.key.in_(some))).rowcount
     if retention_days is None:
         return expired == RECEIPTS_AT_ONCE
@@ -37,22 +41,22 @@ def sweep(database: Database, retention_days: float | None) -> bool:
 
 
 def _remove_cases(connection: Connection, cutoff: float) -> int:
-    undelivered = exists().where(schema.outbox.c.case_id == cases.c.id)
+    undelivered = exists().where(outbox.c.case_id == cases.c.id)
     query = select(cases).where(
         cases.c.decided_at < cutoff, cases.c.held_until < time.time(), ~undelivered
     )
     rows = connection.execute(query.limit(CASES_AT_ONCE).with_for_update(skip_locked=True))
     expired = [StoredCase(*row) for row in rows]
     connection.execute(delete(cases).where(cases.c.id.in_([case.id for case in expired])))
-    ledger = Ledger()
+    changes = CountChanges()
     latest: dict[str, float] = {}
     for case in expired:
-        ledger.removed(case)
+        changes.removed(case)
         latest[case.stream_id] = max(case.created_at, latest.get(case.stream_id, 0))
     for stream_id, created_at in sorted(latest.items()):
         behind = (streams.c.id == stream_id) & (streams.c.purged_until < created_at)
         connection.execute(update(streams).where(behind).values(purged_until=created_at))
-    ledger.write(connection)
+    changes.write(connection)
     return len(expired)
 
 

@@ -5,26 +5,23 @@ from dataclasses import replace
 
 from sqlalchemy import Connection, insert, select, update
 
-from demur.errors import OptionError
-from demur.review import schema
-from demur.review.cases import describe
-from demur.review.claims import refuse_if_held, release
-from demur.review.errors import ConflictError, ForbiddenError
-from demur.review.ledger import Ledger
-from demur.review.outbox import Outbox
-from demur.review.records import Change, Verdict
-from demur.review.stored import (
-    Action,
+from demur.errors import ConflictError, ForbiddenError
+from demur.monitor.streams import read_stream
+from demur.review import tables
+from demur.review.case_state import (
     StoredCase,
     StoredEntry,
-    after,
     read_case,
     read_history,
+    replay,
     standing,
 )
-from demur.review.streams import read_stream
-
-CLASSES_NAMED = 12
+from demur.review.cases import describe
+from demur.review.claims import refuse_if_held, release
+from demur.review.counts import CountChanges
+from demur.schemas.cases import Action, Change, Verdict
+from demur.tasks.task import Task
+from demur.webhooks.outbox import Outbox
 
 
 def give(
@@ -32,7 +29,8 @@ def give(
 ) -> StoredCase:
     case = read_case(connection, case_id, lock=True)
     history = read_history(connection, [case_id])[case_id]
-    _check_label(verdict.label, read_stream(connection, case.stream_id).classes)
+    task = read_stream(connection, case.stream_id).open_task()
+    task.check_verdict(verdict)
     said = (verdict.outcome, verdict.label, verdict.note or None, reviewer)
     if history and said == ((last := history[-1]).outcome, last.label, last.note, last.reviewer):
         # A retry, whose first reply was lost.
@@ -45,7 +43,7 @@ def give(
         action = "second_opinion"
     seen = _has_seen_opinion(connection, case_id, reviewer)
     entry = StoredEntry(case_id, case.revision + 1, action, *said, time.time(), seen)
-    return _append(connection, outbox, case, after(case, [*history, entry]), entry)
+    return _append(connection, outbox, case, replay(case, [*history, entry], task), entry, task)
 
 
 def undo(
@@ -69,32 +67,30 @@ def undo(
         raise ForbiddenError("Only its author or an admin can undo a verdict.")
     now, seen = time.time(), _has_seen_opinion(connection, case_id, reviewer)
     entry = StoredEntry(case_id, case.revision + 1, "undo", None, None, None, reviewer, now, seen)
-    undone = after(case, [*history, entry])
+    task = read_stream(connection, case.stream_id).open_task()
+    undone = replay(case, [*history, entry], task)
     held = replace(undone, held_by=reviewer, held_until=now + lease_seconds)
-    return _append(connection, outbox, case, held, entry)
+    return _append(connection, outbox, case, held, entry, task)
 
 
 def _append(
-    connection: Connection, outbox: Outbox, before: StoredCase, now: StoredCase, entry: StoredEntry
+    connection: Connection,
+    outbox: Outbox,
+    before: StoredCase,
+    now: StoredCase,
+    entry: StoredEntry,
+    task: Task,
 ) -> StoredCase:
-    changes = {name: value for name, value in vars(now).items() if value != vars(before)[name]}
-    connection.execute(insert(schema.history), vars(entry))
-    connection.execute(update(schema.cases).where(schema.cases.c.id == now.id), changes)
+    columns = {name: value for name, value in vars(now).items() if value != vars(before)[name]}
+    connection.execute(insert(tables.history), vars(entry))
+    connection.execute(update(tables.cases).where(tables.cases.c.id == now.id), columns)
     if outbox.enabled:
         kind = "case.reopened" if now.state == "open" else "case.decided"
         outbox.add(connection, kind, describe(connection, [now])[0], now.id)
-    ledger = Ledger()
-    ledger.changed(before, now, entry.at)
-    ledger.write(connection)
+    changes = CountChanges()
+    changes.changed(before, now, entry.at, task)
+    changes.write(connection)
     return now
-
-
-def _check_label(label: str | None, classes: tuple[str, ...]) -> None:
-    if label is not None and label not in classes:
-        named = ", ".join(classes[:CLASSES_NAMED]) + (", ..." * (len(classes) > CLASSES_NAMED))
-        raise OptionError(
-            f"The label is not one of this case's classes: {named}.", code="unknown_label"
-        )
 
 
 def _check_revision(case: StoredCase, change: Change, history: list[StoredEntry]) -> None:
@@ -106,6 +102,6 @@ def _check_revision(case: StoredCase, change: Change, history: list[StoredEntry]
 
 
 def _has_seen_opinion(connection: Connection, case_id: str, reviewer: str) -> bool:
-    seen = schema.opinions_seen
+    seen = tables.opinions_seen
     query = select(seen).where(seen.c.case_id == case_id, seen.c.reviewer == reviewer)
     return connection.execute(query).first() is not None

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from demur.review.drift import Signal
-from demur.review.ledger import DAY, HOUR
-from demur.review.reports import Stats
+from demur.monitor.tallies import DAY, HOUR
+from demur.schemas.monitoring import Signal, Stats
 from demur.web import count, percent
 from demur.web.plots import Plot, plot
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.classifier import Classifier
 from demur.images import Pixels, data_url, read_preview
-from demur.results import Assessment
-from demur.scores import MEANINGS, SIX_SCORES
+from demur.predictor import Predictor
+from demur.schemas.assessment import Assessment
+from demur.tasks.task import Task
 
 PREVIEW_SIDE = 384
 CLASSES_SHOWN = 5
@@ -62,10 +62,10 @@ class FailureCard:
 
 
 def result_card(
-    name: str | None, data: bytes, pixels: Pixels, assessment: Assessment, classifier: Classifier
+    name: str | None, data: bytes, pixels: Pixels, assessment: Assessment, predictor: Predictor
 ) -> ResultCard:
-    intensity_range = classifier.bundle.manifest.preprocessing.intensity_range
-    preview = read_preview(data, PREVIEW_SIDE, intensity_range, classifier.limits)
+    intensity_range = predictor.bundle.manifest.preprocessing.intensity_range
+    preview = read_preview(data, PREVIEW_SIDE, intensity_range, predictor.limits)
     return ResultCard(
         name,
         assessment,
@@ -73,7 +73,7 @@ def result_card(
         data_url(pixels),
         (pixels.shape[1], pixels.shape[0]),
         _bars(assessment),
-        _gauges(assessment),
+        _gauges(assessment, predictor.task),
     )
 
 
@@ -89,16 +89,14 @@ def _bars(assessment: Assessment) -> list[Bar]:
     ]
 
 
-def _gauges(assessment: Assessment) -> list[Gauge]:
+def _gauges(assessment: Assessment, task: Task) -> list[Gauge]:
+    """The deciding score first, and then the others."""
     referral = assessment.referral
-    deciding = [
-        Gauge(name, meaning, referral.value, referral.threshold, decides=True)
-        for name, meaning in MEANINGS.items()
-        if name == referral.score
+    values = assessment.uncertainty.model_dump() | {referral.score: referral.value}
+    thresholds = referral.thresholds | {referral.score: referral.threshold}
+    gauges = [
+        Gauge(name, score.meaning, values[name], thresholds[name], name == referral.score)
+        for name, score in task.scores.items()
+        if name in values
     ]
-    values = assessment.uncertainty.model_dump()
-    return deciding + [
-        Gauge(name, MEANINGS[name], values[name], referral.thresholds[name], decides=False)
-        for name in SIX_SCORES
-        if name != referral.score
-    ]
+    return sorted(gauges, key=lambda gauge: not gauge.decides)

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 
 from tests.support.bad_uploads import converse, scenarios
-from tests.support.desk import eventually, ok
+from tests.support.review import eventually, ok
 from tests.support.server import metric, serving
 from tests.support.toy import SURE
 

@@ -10,9 +10,9 @@ import pytest
 import uvicorn
 
 from demur.api.app import create_app
-from demur.api.backlog import Backlog
-from demur.classifier import Classifier
+from demur.api.serving.backlog import Backlog
 from demur.images import ImageLimits
+from demur.predictor import Predictor
 from demur.settings import Settings
 from tests.support.toy import SURE, picture
 
@@ -46,7 +46,7 @@ def held(store, monkeypatch):
     app = create_app(
         Settings(model_store=store, storage="off", max_backlog_images=7, max_backlog_mb=5)
     )
-    server, assess = uvicorn.Server(uvicorn.Config(app, log_config=None)), Classifier.assess
+    server, assess = uvicorn.Server(uvicorn.Config(app, log_config=None)), Predictor.assess
     with socket.create_server(("127.0.0.1", 0)) as listener:
         held = Held(app, listener.getsockname()[1])
 
@@ -55,7 +55,7 @@ def held(store, monkeypatch):
             assert held.release.wait(60)
             return assess(self, pixels, *options)
 
-        monkeypatch.setattr(Classifier, "assess", slowly)
+        monkeypatch.setattr(Predictor, "assess", slowly)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

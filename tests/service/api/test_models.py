@@ -6,7 +6,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from demur.api.app import create_app
-from demur.engine import sampler
+from demur.draws import masks
 from demur.errors import BundleError, NotFoundError
 from demur.settings import Settings
 from demur.web.samples import SAMPLES
@@ -86,8 +86,8 @@ def test_the_answer_survives_a_restart(store):
 
 
 def test_the_second_shipped_model_opens_its_head_only_when_asked(make_client, monkeypatch):
-    opened, rewrite = [], sampler.rewrite_head
-    monkeypatch.setattr(sampler, "rewrite_head", lambda *a: opened.append(a) or rewrite(*a))
+    opened, rewrite = [], masks.rewrite_head
+    monkeypatch.setattr(masks, "rewrite_head", lambda *a: opened.append(a) or rewrite(*a))
     client, cat = make_client(model_store=None, device="cpu"), SAMPLES["cat"].read()
     listing = client.get("/v1/models").json()
     assert listing["default"] == "cifar10"

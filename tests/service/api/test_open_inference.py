@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import demur
-from tests.support.desk import ok
+from tests.support.review import ok
 from tests.support.server import serving
 from tests.support.toy import SURE, UNSURE
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from demur.classifier import Classifier
 from demur.errors import OptionError
+from demur.predictor import Predictor
 from demur.settings import read_settings
-from tests.support.desk import desk_of, eventually, ok, problem, send, send_many
+from tests.support.review import eventually, ok, problem, review_of, send, send_many
 from tests.support.server import metric, serving
 from tests.support.toy import SURE, UNSURE
 
@@ -21,7 +21,7 @@ def test_metrics_count_what_happened(client):
     send_many(client, [UNSURE] * 60)
     client.post("/v1/predict", content=b"junk")
     client.get("/no/such/page")
-    desk_of(client).intake.watch.flush()
+    review_of(client).writer.traffic.flush()
     found = client.get("/metrics")
     assert metric(found, "images_total", decision="accept", model="colours", policy="risk-2") == 1
     assert metric(found, "referrals_total", reason="uncertain") == 60
@@ -127,7 +127,7 @@ def test_no_first_key_is_printed_into_a_log_that_is_shipped(make_client, capsys,
 
 
 def test_a_fault_is_counted_and_its_reply_has_the_request_id(client, monkeypatch):
-    monkeypatch.setattr(Classifier, "assess", lambda *_: 1 / 0)
+    monkeypatch.setattr(Predictor, "assess", lambda *_: 1 / 0)
     monkeypatch.setattr(client._transport, "raise_server_exceptions", False)
     reply = client.post("/v1/predict", content=SURE, headers={"X-Request-ID": "mine"})
     assert (reply.status_code, reply.headers["x-request-id"]) == (500, "mine")

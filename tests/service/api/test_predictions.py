@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from demur.scores import SIX_SCORES, summarise
-from tests.support.toy import SURE, UNSURE, WEIGHTS, picture, toy_bundle
+from demur.schemas.policy import SIX_SCORES
+from demur.tasks.classification import Classification
+from demur.tasks.task import summarise
+from tests.support.toy import CLASSES, SURE, UNSURE, WEIGHTS, picture, toy_bundle
 
 
 def problem(response):
@@ -51,7 +53,7 @@ def test_the_scores_are_those_of_the_included_draws(client):
     reply = client.post("/v1/predict?include=draws", content=UNSURE).json()
     draws = np.array(reply["draws"]["values"])
     assert draws.shape == (100, 3)
-    scores = summarise(draws[None]).scores
+    scores = summarise(Classification(CLASSES), draws[None]).scores
     assert reply["uncertainty"] == pytest.approx({name: scores[name][0] for name in SIX_SCORES})
 
 

@@ -3,7 +3,7 @@
 import httpx
 
 from tests.support.crashes import Acknowledged, kill_under_load
-from tests.support.desk import WEBHOOK_SECRET, answer, eventually, ok, receiving, send
+from tests.support.review import WEBHOOK_SECRET, answer, eventually, ok, receiving, send
 from tests.support.server import serving
 
 

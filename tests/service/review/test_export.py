@@ -8,12 +8,12 @@ from scipy.stats import binomtest
 
 from demur.cli import main
 from demur.images import Preprocessing
+from demur.monitor.tallies import DAY
 from demur.review import retention
-from demur.review.ledger import DAY
 from demur.spreadsheet import from_text
 from demur_training.datasets import load_dataset, open_source
 from tests.support.data import demur, write_colours
-from tests.support.desk import answer, desk_of, ok, send, send_many
+from tests.support.review import answer, ok, review_of, send, send_many
 from tests.support.toy import SURE, UNSURE, picture, toy_bundle
 
 
@@ -43,7 +43,7 @@ def export(database_url, tmp_path, capsys):
 
 
 def draw(client, *numbers):
-    desk_of(client).intake.lottery.random = iter(numbers).__next__
+    review_of(client).writer.lottery.random = iter(numbers).__next__
 
 
 def test_final_labels_and_originals_are_written_and_text_stays_text(client, export, tmp_path):
@@ -70,8 +70,8 @@ def test_final_labels_and_originals_are_written_and_text_stays_text(client, expo
 
 def test_a_random_sample_has_the_traffic_s_mix_and_not_the_queue_s(make_client, export):
     shadow, live, chance = make_client(audit_rate=1), make_client(audit_rate=0.4), random.Random(0)
-    desk_of(shadow).intake.lottery.seed(1)
-    desk_of(live).intake.lottery.seed(2)
+    review_of(shadow).writer.lottery.seed(1)
+    review_of(live).writer.lottery.seed(2)
     early, late = [picture("blue")] * 40, chance.sample([SURE, UNSURE] * 80, 160)
     made = send_many(shadow, early) + send_many(live, late)
     for case, image in zip(made, early + late, strict=True):
@@ -92,7 +92,7 @@ def test_a_random_sample_keeps_clear_of_every_gap(make_client, export, skip_ahea
     slow, purged = send_many(client, [UNSURE] * 2)
     ok(answer(client, purged, "red"))
     skip_ahead(2 * DAY)
-    retention.sweep(desk_of(client).database, 1)
+    retention.sweep(review_of(client).database, 1)
     first, unlucky, deleted, second, gap, late = send_many(client, [UNSURE] * 6)
     for case in (slow, first, deleted, second, late, send(unaudited)):
         ok(answer(client, case, "red"))

@@ -8,14 +8,14 @@ import tifffile
 from PIL import Image
 from sqlalchemy import func, select
 
-from demur.review import retention, schema
-from demur.review.ledger import DAY
-from tests.support.desk import answer, desk_of, ok, problem, send, send_many, stats
+from demur.monitor.tallies import DAY
+from demur.review import retention, tables
+from tests.support.review import answer, ok, problem, review_of, send, send_many, stats
 from tests.support.toy import SURE, UNSURE, picture
 
 
 def rows(client, table):
-    with desk_of(client).database.reading() as connection:
+    with review_of(client).database.reading() as connection:
         return connection.scalar(select(func.count()).select_from(table))
 
 
@@ -33,7 +33,7 @@ def test_a_referral_is_kept_whole_and_an_accepted_image_is_not(client, make_clie
     assert (case["reference"], case["group"], case["file"]) == ("r", "g", "grey.png")
     assert (case["state"], case["verdict"], case["audit"]) == ("open", None, False)
     assert other.get(f"/v1/cases/{case['id']}/image").content == UNSURE
-    assert rows(client, schema.originals) == 1
+    assert rows(client, tables.originals) == 1
 
 
 def test_a_flag_alone_stores_and_counts_nothing(make_client):
@@ -191,7 +191,7 @@ def test_deleting_a_case_removes_its_image_and_history(client):
     marker = b"what the patient's image held"
     case = send(client, UNSURE + marker * 500)
     ok(answer(client, case, "red"))
-    file = desk_of(client).database.file
+    file = review_of(client).database.file
 
     def on_disk():
         return any(marker in path.read_bytes() for path in file.parent.glob(f"{file.name}*"))
@@ -200,7 +200,7 @@ def test_deleting_a_case_removes_its_image_and_history(client):
     ok(client.delete(f"/v1/cases/{case}"))
     assert problem(client.get(f"/v1/cases/{case}/image")) == (404, "unknown_case")
     assert problem(client.delete(f"/v1/cases/{case}")) == (404, "unknown_case")
-    assert (rows(client, schema.originals), rows(client, schema.history)) == (0, 0)
+    assert (rows(client, tables.originals), rows(client, tables.history)) == (0, 0)
     assert file is None or not on_disk()
 
 
@@ -211,10 +211,10 @@ def test_retention_removes_only_what_was_decided_long_ago(client, skip_ahead):
     skip_ahead(8 * DAY)
     ok(answer(client, recent, "red"))
     before = stats(client)["policies"]
-    retention.sweep(desk_of(client).database, None)
-    assert (len(listed(client)), rows(client, schema.receipts)) == (3, 0)
-    retention.sweep(desk_of(client).database, 7)
+    retention.sweep(review_of(client).database, None)
+    assert (len(listed(client)), rows(client, tables.receipts)) == (3, 0)
+    retention.sweep(review_of(client).database, 7)
     assert listed(client) == [recent, waiting]
-    assert rows(client, schema.originals) == 2
+    assert rows(client, tables.originals) == 2
     assert [client.get(f"/v1/groups/{g}").status_code for g in ("done", "busy")] == [404, 200]
     assert stats(client)["policies"] == before

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from scipy.stats import mannwhitneyu
 
-from tests.support.desk import answer, claim, desk_of, ok, post, problem, send, send_many
+from tests.support.review import answer, claim, ok, post, problem, review_of, send, send_many
 from tests.support.toy import SURE, UNSURE, picture, toy_bundle
 
 
@@ -121,7 +121,7 @@ def test_audits_are_spread_through_the_queue(make_client, order):
 
 def test_the_share_audited_is_the_setting(make_client):
     client = make_client(audit_rate=0.2)
-    desk_of(client).intake.lottery.seed(0)
+    review_of(client).writer.lottery.seed(0)
     audited = [case for case in send_many(client, [SURE] * 250) if case]
     assert 35 <= len(audited) <= 65
 

@@ -8,10 +8,10 @@ import pytest
 import tifffile
 from playwright.sync_api import expect
 
-from demur.review import keys
-from demur.review.database import Database
+from demur.access import keys
 from demur.settings import Settings
-from tests.support.desk import WEBHOOK_SECRET, answer, claim, eventually, ok, receiving, send
+from demur.storage.database import Database
+from tests.support.review import WEBHOOK_SECRET, answer, claim, eventually, ok, receiving, send
 from tests.support.server import serving
 from tests.support.toy import HIDDEN, SURE, UNSURE, picture, toy_bundle
 

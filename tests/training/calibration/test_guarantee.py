@@ -9,9 +9,9 @@ import pytest
 from mapie.risk_control import BinaryClassificationController, BinaryRisk
 from scipy import stats
 
-from demur.policy import Budget
-from demur.results import Guarantee, Target
-from demur_training import binomial
+from demur.schemas.assessment import Guarantee, Target
+from demur.schemas.policy import Budget
+from demur.stats import binomial
 from demur_training.calibration.budget import budget_threshold
 from demur_training.calibration.risk import Candidates, choose_start, make_grid, risk_threshold
 from demur_training.calibration.rules import risk_request

@@ -4,9 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from demur.policy import Budget
-from demur.results import Guarantee, Target
-from demur.scores import ALL_SCORES
+from demur.schemas.assessment import Guarantee, Target
+from demur.schemas.policy import ALL_SCORES, Budget
 from demur_training.calibration.rules import Request, fit_policy, risk_request
 from tests.support.simulated import observations, simulate
 
@@ -21,7 +20,7 @@ def test_two_percent_takes_149_images_without_an_error():
     assert fit_policy(risk_request(0.02), perfect(50), perfect(149)).threshold == 0
     policy = fit_policy(risk_request(0.02), perfect(50), perfect(148))
     assert "148 images cannot certify" in policy.shortfall
-    assert perfect(5).referred_by(policy).all()
+    assert perfect(5).decide(policy).referred.all()
 
 
 def test_tied_scores_are_accepted_or_referred_together():
@@ -55,7 +54,7 @@ def test_a_target_for_a_rare_class_tightens_the_threshold():
     targets = (*overall.guarantee.targets, Target(kind="missed", label="rare", max=0.05))
     by_class = replace(overall, guarantee=Guarantee(confidence=0.95, targets=targets))
     missed = [
-        (guide.wrong & ~guide.referred_by(fit_policy(request, guide, seen)))[
+        (guide.wrong & ~guide.decide(fit_policy(request, guide, seen)).referred)[
             guide.labels == 1
         ].mean()
         for request in (overall, by_class)
@@ -77,7 +76,7 @@ def test_the_budget_counts_unfamiliar_and_always_referred_images():
     generator = np.random.default_rng(0)
     seen = replace(simulate(generator, 4_000, 0, rare=0.03), unfamiliarity=generator.random(4_000))
     policy = fit_policy(replace(BUDGET, always_refer=("rare",)), seen, seen, unfamiliar_above=0.97)
-    assert 0.085 < seen.referred_by(policy).mean() == policy.evidence.referred / 4_000 < 0.1
+    assert 0.085 < seen.decide(policy).referred.mean() == policy.evidence.referred / 4_000 < 0.1
     assert policy.threshold > 0.95
     assert "whatever their score" in fit_policy(BUDGET, seen, seen, 0.8).shortfall
     assert "about 29 would" in fit_policy(BUDGET, perfect(28), perfect(28)).shortfall

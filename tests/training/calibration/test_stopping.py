@@ -5,12 +5,13 @@ import pytest
 from scipy import stats
 
 import demur
-from demur.results import Target
-from demur.scores import softmax
-from demur.stopping import STOPPABLE, Stopping
+from demur.offline import early_look, summarise
+from demur.schemas.assessment import Target
+from demur.schemas.policy import STOPPABLE, Stopping
+from demur.tasks.classification import Classification, softmax
+from demur_training.calibration.observations import observe
 from demur_training.calibration.risk import Candidates
 from demur_training.datasets import load_dataset, open_source
-from demur_training.observations import observe
 from tests.support import data
 from tests.support.toy import toy_bundle, toy_policy
 
@@ -26,8 +27,10 @@ def colours(tmp_path_factory):
 @pytest.mark.parametrize("score", STOPPABLE)
 def test_the_standard_error_is_the_real_one(score):
     draws = softmax(np.random.default_rng(0).normal([2, 0, 0], 0.7, size=(4_000, 30, 3)))
-    values, bars = Stopping(after=(30,), standard_errors=1).look(draws, score)
-    assert (bars - values).mean() == pytest.approx(values.std(), rel=0.06)
+    task, stopping = Classification(tuple("abc")), Stopping(after=(30,), standard_errors=1)
+    look = early_look(task, stopping, score, summarise(task, draws), draws)
+    values = look.values[:, 0]
+    assert (look.bounds[:, 0] - values).mean() == pytest.approx(values.std(), rel=0.06)
     if score == "predictive_entropy":
         assert values == pytest.approx(stats.entropy(draws.mean(axis=1), axis=1))
 
@@ -40,7 +43,7 @@ def test_the_replay_is_what_is_served(tmp_path, colours, threshold):
         open_source(colours).with_classes(model.classes), model.bundle.manifest.preprocessing
     )
     seen = observe(model, dataset, np.arange(600), "", stoppings=[HASTY])
-    replay, served = seen.replay(policy), model.assess(dataset.pixels)
+    replay, served = seen.decide(policy), model.assess(dataset.pixels)
 
     assert [result.referral.refer for result in served] == replay.referred.tolist()
     assert [result.samples for result in served] == np.take([2, 5, 20, 100], replay.look).tolist()

@@ -96,11 +96,11 @@ def test_the_download_is_checked_and_cached(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             monkeypatch.setenv("DEMUR_CIFAR10_URL", f"http://127.0.0.1:{server.server_port}/gone")
-            with pytest.raises(DataError, match="status 404"):
+            with pytest.raises(DataError, match="404"):
                 open_source("cifar10")
             url = f"http://127.0.0.1:{server.server_port}/cifar.tar.gz"
             monkeypatch.setenv("DEMUR_CIFAR10_URL", url)
-            with pytest.raises(DataError, match="not c32a1d4ab5d03f1284b67883e8d87530"):
+            with pytest.raises(DataError, match="c32a1d4ab5d03f1284b67883e8d87530"):
                 open_source("cifar10")
             assert list((tmp_path / "cache" / "demur").iterdir()) == []
             md5 = hashlib.md5((site / "cifar.tar.gz").read_bytes()).hexdigest()

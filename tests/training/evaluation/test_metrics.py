@@ -9,15 +9,16 @@ from scipy import stats
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
-from demur.scores import softmax, summarise
+from demur.stats.ranking import Ranking
+from demur.tasks.classification import Classification, softmax
+from demur.tasks.task import summarise
+from demur_training.calibration.observations import Observations
 from demur_training.evaluation.mobiny import mobiny_curves
 from demur_training.evaluation.promises import judge
 from demur_training.evaluation.reliability import reliability
 from demur_training.evaluation.selection import compare_scores
 from demur_training.evaluation.shifts import add_noise
 from demur_training.evaluation.thesis import score_profiles
-from demur_training.observations import Observations
-from demur_training.ranking import Ranking
 
 tied = st.lists(st.tuples(st.integers(0, 3), st.booleans()), min_size=2, max_size=6)
 
@@ -28,7 +29,8 @@ def seen():
     labels = generator.integers(4, size=1_500)
     logits = 2 * np.eye(4)[labels][:, None] + generator.normal(size=(1_500, 1, 4))
     draws = softmax(logits + generator.normal(size=(1_500, 10, 4)) / 2)
-    return Observations(tuple("abcd"), labels, summarise(draws))
+    task = Classification(tuple("abcd"))
+    return Observations(task, labels, summarise(task, draws))
 
 
 @given(tied)

@@ -2,25 +2,24 @@
 
 import numpy as np
 
-from demur.policy import Budget
-from demur.scores import Floats, ScoreName
-from demur_training.binomial import fewest_trials, p_value
+from demur.schemas import Budget, Floats, ScoreName
+from demur.stats import fewest_trials, p_value
 from demur_training.calibration.risk import Candidates
 
 
 def budget_threshold(budget: Budget, calibration: Candidates, score: ScoreName) -> float | None:
     """Referrals only fall as the threshold rises, so an order statistic bounds them exactly."""
     images = len(calibration.observations)
-    bars = np.sort(_lowest_bars(calibration, score))
-    grid = np.unique(bars[np.isfinite(bars)])
-    referred = images - np.searchsorted(bars, grid, side="right")
+    bounds = np.sort(_lowest_bounds(calibration, score))
+    grid = np.unique(bounds[np.isfinite(bounds)])
+    referred = images - np.searchsorted(bounds, grid, side="right")
     passed = p_value(referred, images, budget.max_referred) <= 1 - budget.confidence
     return float(grid[passed][0]) if passed.any() else None
 
 
 def budget_shortfall(budget: Budget, calibration: Candidates, score: ScoreName) -> str:
     images = len(calibration.observations)
-    forced = float(np.isinf(_lowest_bars(calibration, score)).mean())
+    forced = float(np.isinf(_lowest_bounds(calibration, score)).mean())
     start = (
         f"{images:,} images cannot certify that at most {budget.max_referred * 100:g}% are referred"
     )
@@ -31,5 +30,5 @@ def budget_shortfall(budget: Budget, calibration: Candidates, score: ScoreName) 
     return f"{start}; about {fewest_trials(budget.max_referred, budget.confidence):,} would."
 
 
-def _lowest_bars(calibration: Candidates, score: ScoreName) -> Floats:
-    return np.asarray(calibration.observations.looks(calibration.rule, score).bars.min(axis=1))
+def _lowest_bounds(calibration: Candidates, score: ScoreName) -> Floats:
+    return np.asarray(calibration.looks(score).bounds.min(axis=1))

@@ -5,15 +5,14 @@ sequence costs the confidence of one test. A threshold passes only if every targ
 needs no correction either. The grid and the start come from other images, the guide.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from demur.policy import Flags, Policy
-from demur.results import Guarantee, Target
-from demur.scores import Floats, ScoreName
-from demur_training.binomial import fewest_trials, p_value, upper_bound
-from demur_training.observations import Observations
+from demur.offline import Looks
+from demur.schemas import Flags, Floats, Guarantee, Policy, ScoreName, Target
+from demur.stats import fewest_trials, p_value, upper_bound
+from demur_training.calibration.observations import Observations
 
 GRID_POINTS = 400
 # This many times the fewest images that could certify a target leave room for a few errors.
@@ -32,27 +31,34 @@ class Candidates:
     observations: Observations
     rule: Policy
 
+    def looks(self, score: ScoreName) -> Looks:
+        """A look's bound is the lowest threshold that accepts there, or infinity if none does."""
+        loosest = self.rule.model_copy(update={"score": score, "thresholds": {score: np.inf}})
+        looks = self.observations.looks(self.rule.stopping, score)
+        accepting = self.observations.decide(loosest).accepting
+        return replace(looks, bounds=np.where(accepting, looks.bounds, np.inf))
+
     def tally(self, target: Target, score: ScoreName, grid: Floats) -> tuple[Floats, Floats]:
         """The target's (failures, trials) at each threshold."""
         seen = self.observations
-        looks, labels = seen.looks(self.rule, score), seen.labels[:, None]
-        among = np.ones(looks.bars.shape, dtype=bool)
+        looks, labels = self.looks(score), seen.labels[:, None]
+        among = np.ones(looks.bounds.shape, dtype=bool)
         if target.label is not None:
             named = labels if target.kind == "missed" else looks.predicted
             among &= named == seen.classes.index(target.label)
-        failures = accepted(looks.bars, among & (looks.predicted != labels), grid)
+        failures = accepted(looks.bounds, among & seen.task.is_wrong(looks.predicted, labels), grid)
         if target.kind == "missed":
             return failures, np.full(len(grid), float(among[:, 0].sum()))
-        return failures, accepted(looks.bars, among, grid)
+        return failures, accepted(looks.bounds, among, grid)
 
 
-def accepted(bars: Floats, among: Flags, grid: Floats) -> Floats:
+def accepted(bounds: Floats, among: Flags, grid: Floats) -> Floats:
     """How many images each threshold accepts at a look that is `among` those counted."""
-    # A look decides from its own bar up to the lowest bar of the looks before it.
-    before = np.minimum.accumulate(np.insert(bars[:, :-1], 0, np.inf, axis=1), axis=1)
-    decides = among & (bars < before)
+    # A look decides from its own bound up to the lowest bound of the looks before it.
+    before = np.minimum.accumulate(np.insert(bounds[:, :-1], 0, np.inf, axis=1), axis=1)
+    decides = among & (bounds < before)
     began, ended = (
-        np.searchsorted(np.sort(ends[decides]), grid, "right") for ends in (bars, before)
+        np.searchsorted(np.sort(ends[decides]), grid, "right") for ends in (bounds, before)
     )
     return np.asarray(began - ended, dtype=np.float64)
 

@@ -7,14 +7,22 @@ from typing import Literal
 import numpy as np
 
 from demur.errors import OptionError
-from demur.policy import Budget, Evidence, Policy
-from demur.results import Guarantee, Target
-from demur.scores import ALL_SCORES, ScoreName
-from demur.stopping import STOPPABLE, Stopping
+from demur.offline import Predictor
+from demur.schemas import (
+    ALL_SCORES,
+    STOPPABLE,
+    Budget,
+    Evidence,
+    Guarantee,
+    Policy,
+    ScoreName,
+    Stopping,
+    Target,
+)
+from demur.stats import Ranking
 from demur_training.calibration.budget import budget_shortfall, budget_threshold
+from demur_training.calibration.observations import Observations
 from demur_training.calibration.risk import Candidates, risk_shortfall, risk_threshold
-from demur_training.observations import Observations
-from demur_training.ranking import Ranking
 
 USUAL_SCORE: ScoreName = "predictive_entropy"
 # Chosen on the CIFAR-10 validation split: few stops, and no decision changed there.
@@ -49,7 +57,8 @@ class Request:
     def needs_guide(self) -> bool:
         return self.rule == "risk" or self.score == "auto"
 
-    def check(self, classes: Sequence[str], can_check_familiarity: bool) -> None:
+    def check(self, predictor: Predictor) -> None:
+        classes = predictor.classes
         targets = self.guarantee.targets if self.guarantee else ()
         for label in (*self.always_refer, *(target.label for target in targets)):
             if label is not None and label not in classes:
@@ -61,7 +70,9 @@ class Request:
             raise OptionError(f"--fast needs the score {' or '.join(STOPPABLE)}.")
         if self.stopping and not (self.guarantee or self.budget):
             raise OptionError("--fast goes with the rules risk and budget.")
-        if self.unfamiliar and not can_check_familiarity:
+        if self.stopping and not predictor.source.independent:
+            raise OptionError("--fast needs independent draws, and this model's are not.")
+        if self.unfamiliar and predictor.familiarity is None:
             raise OptionError(
                 "This bundle cannot tell unfamiliar images; export it with training_data."
             )
@@ -150,7 +161,7 @@ def _shortfall(
 
 
 def _evidence(policy: Policy, seen: Observations, unit: Literal["image", "group"]) -> Evidence:
-    served = seen.replay(policy)
+    served = seen.decide(policy)
     referred, values = served.referred, served.values
     finite = values[np.isfinite(values)]
     deciles = np.quantile(finite, np.arange(1, 10) / 10, method="higher") if len(finite) else finite
@@ -159,7 +170,7 @@ def _evidence(policy: Policy, seen: Observations, unit: Literal["image", "group"
     return Evidence(
         images=len(seen),
         referred=int(referred.sum()),
-        wrongly_accepted=int(((served.predicted != seen.labels) & ~referred).sum()),
+        wrongly_accepted=int((seen.task.is_wrong(served.predicted, seen.labels) & ~referred).sum()),
         unit=unit,
         score_edges=tuple(edges.tolist()),
         score_counts=tuple(counts.tolist()),

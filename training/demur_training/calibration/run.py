@@ -5,17 +5,17 @@ from typing import Literal
 
 import numpy as np
 
-from demur.bundle import Bundle
-from demur.classifier import Classifier
+from demur.bundles import Bundle
 from demur.errors import DataError
-from demur.policy import Policy
-from demur_training.binomial import upper_bound
+from demur.offline import Predictor
+from demur.schemas import Policy
+from demur.stats import upper_bound
+from demur_training.calibration.observations import observe
 from demur_training.calibration.rules import Request, fit_policy
 from demur_training.datasets import Dataset, Source, Split
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
 from demur_training.datasets.splits import guide_flags, one_per_cluster
-from demur_training.observations import observe
 from demur_training.progress import say, warn
 from demur_training.writing import add_policies
 
@@ -64,7 +64,7 @@ def choose_rows(dataset: Dataset, history: History, needs_guide: bool) -> tuple[
 
 
 def fit_policies(
-    classifier: Classifier,
+    predictor: Predictor,
     dataset: Dataset,
     guide: Rows,
     rows: Rows,
@@ -80,10 +80,10 @@ def fit_policies(
             f"{len(rows):,}. Promises are about a random image of a random group."
         )
     stoppings = {request.stopping for request in requests.values()}
-    fitting = guiding = observe(classifier, dataset, counted, "Calibrating", stoppings=stoppings)
+    fitting = guiding = observe(predictor, dataset, counted, "Calibrating", stoppings=stoppings)
     if len(guide):
-        guiding = observe(classifier, dataset, guide, "Choosing the grid", stoppings=stoppings)
-    limit = classifier.familiarity.threshold if classifier.familiarity else None
+        guiding = observe(predictor, dataset, guide, "Choosing the grid", stoppings=stoppings)
+    limit = predictor.familiarity.threshold if predictor.familiarity else None
     return {
         name: fit_policy(request, guiding, fitting, limit, unit)
         for name, request in requests.items()
@@ -91,11 +91,11 @@ def fit_policies(
 
 
 def calibrate(
-    classifier: Classifier, dataset: Dataset, name: str, request: Request, make_default: bool
+    predictor: Predictor, dataset: Dataset, name: str, request: Request, make_default: bool
 ) -> Bundle:
-    bundle = classifier.bundle
+    bundle = predictor.bundle
     guide, rows = choose_rows(dataset, History.of(bundle), request.needs_guide)
-    policies = fit_policies(classifier, dataset, guide, rows, {name: request})
+    policies = fit_policies(predictor, dataset, guide, rows, {name: request})
     used = dataset.fingerprints[np.concatenate([guide, rows])]
     History.of(bundle).adding(Split.CALIBRATION, used).write(bundle.folder)
     return add_policies(bundle, policies, name if make_default else None)

@@ -6,12 +6,16 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.bundle import Bundle
-from demur.classifier import Classifier
-from demur.engine import Device
-from demur.familiarity import Familiarity, FeatureGroup, compress
+from demur.bundles import FAMILIARITY, Bundle
 from demur.images import Pixels
-from demur.manifest import FAMILIARITY
+from demur.offline import (
+    Familiarity,
+    FeatureGroup,
+    Predictor,
+    Settings,
+    compress,
+    open_predictor,
+)
 from demur_training.datasets.dataset import Rows
 from demur_training.progress import progress
 from demur_training.writing import add_file
@@ -24,23 +28,23 @@ FALSE_ALARMS = 0.01
 
 
 def add_familiarity(
-    bundle: Bundle, pixels: Pixels, training: Rows, validation: Rows, device: Device = "auto"
+    bundle: Bundle, pixels: Pixels, training: Rows, validation: Rows, settings: Settings
 ) -> Bundle:
-    classifier = Classifier(bundle, device)
+    predictor = open_predictor(bundle, settings, require_noise=False)
     spaced = training[:: -(-len(training) // MOST_TRAINING_IMAGES)]
     familiarity = fit_familiarity(
-        features_of(classifier, pixels, spaced),
-        features_of(classifier, pixels, validation),
+        features_of(predictor, pixels, spaced),
+        features_of(predictor, pixels, validation),
         bundle.manifest.feature_groups,
     )
     return add_file(bundle, FAMILIARITY, familiarity.to_bytes())
 
 
-def features_of(classifier: Classifier, pixels: Pixels, rows: Rows) -> Features:
-    step = classifier.step_size(1)
+def features_of(predictor: Predictor, pixels: Pixels, rows: Rows) -> Features:
+    step = predictor.step_size(1)
     starts = progress(range(0, len(rows), step), "Measuring features")
     return np.concatenate(
-        [classifier.engine.run_trunk(pixels[rows[s : s + step]]).features for s in starts]
+        [predictor.source.begin(pixels[rows[s : s + step]]).features for s in starts]
     )
 
 

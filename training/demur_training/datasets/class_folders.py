@@ -9,8 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from demur.errors import DataError, ImageError
-from demur.images import ImageInput, ImageLimits
-from demur.images.folders import may_be_image, walk_images
+from demur.images import ImageInput, ImageLimits, may_be_image, walk_images
 from demur_training.datasets.source import Entry, Source, split_named
 from demur_training.datasets.splits import Split
 

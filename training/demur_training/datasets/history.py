@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.bundle import Bundle
-from demur.files import write_atomically
-from demur.manifest import FINGERPRINTS
+from demur.bundles import FINGERPRINTS, Bundle
+from demur.offline import write_atomically
 from demur_training.datasets.dataset import Dataset
 from demur_training.datasets.splits import SPLITS, Split
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 from demur.errors import DataError
-from demur.images.folders import is_clutter
+from demur.images import is_clutter
 from demur_training.datasets.source import Entry, Source, clean_text, loose_spelling, split_named
 from demur_training.datasets.splits import Split
 from demur_training.datasets.tables import Row, read_table

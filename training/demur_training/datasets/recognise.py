@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from demur.errors import DataError
-from demur.images.folders import is_clutter
+from demur.images import is_clutter
 from demur_training.datasets import arrays, cifar
 from demur_training.datasets.class_folders import read_folder, read_zip
 from demur_training.datasets.download import download_cifar10

@@ -7,9 +7,7 @@ from typing import Literal
 import numpy as np
 
 from demur.errors import DemurError
-from demur.images import Preprocessing, decode
-from demur.images.decoded import DeepPixels, IntensityRange
-from demur.images.preprocessing import Resize
+from demur.images import DeepPixels, IntensityRange, Preprocessing, Resize, decode
 from demur_training.datasets.dataset import for_each_image
 from demur_training.datasets.source import Source
 

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from demur.errors import DataError
-from demur.spreadsheet import from_text
+from demur.offline import from_text
 from demur_training.datasets.source import clean_text
 
 DELIMITERS = ",;\t|"

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.classifier import Classifier
 from demur.images import data_url
+from demur.offline import Predictor
+from demur_training.calibration.observations import Observations
 from demur_training.datasets.dataset import Dataset, Rows
-from demur_training.observations import Observations
 
 IMAGES_A_GALLERY = 6
 
@@ -23,14 +23,14 @@ class Exhibit:
 
 
 def galleries(
-    classifier: Classifier, dataset: Dataset, rows: Rows, seen: Observations
+    predictor: Predictor, dataset: Dataset, rows: Rows, seen: Observations
 ) -> dict[str, list[Exhibit]]:
-    scores = seen.summary.scores[classifier.bundle.policy(None)[1].score]
+    scores = seen.summary.scores[predictor.bundle.policy(None)[1].score]
     rising = np.argsort(scores, kind="stable")[: np.isfinite(scores).sum()]
 
     def exhibit(index: int) -> Exhibit:
         pixels = np.asarray(dataset.pixels[rows[index]])
-        draws = next(classifier.sample(pixels[None])).draws[0]
+        draws = next(predictor.sample(pixels[None], keep_draws=True)).draws[0]
         top_two = np.argsort(-seen.summary.mean[index], kind="stable")[:2]
         return Exhibit(
             dataset.name(int(rows[index])),

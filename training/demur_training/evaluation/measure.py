@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.bundle import Bundle
-from demur.classifier import Classifier
-from demur.engine import Device
+from demur.bundles import Bundle
 from demur.errors import DataError
-from demur.scores import ALL_SCORES
+from demur.offline import Predictor, with_noise_rate
+from demur.schemas import ALL_SCORES
+from demur.stats import Ranking
+from demur_training.calibration.observations import Observations, observe
 from demur_training.datasets import Dataset, Split
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
@@ -25,9 +26,7 @@ from demur_training.evaluation.thesis import (
     referral_table,
     score_profiles,
 )
-from demur_training.observations import Observations, observe
 from demur_training.progress import say, warn
-from demur_training.ranking import Ranking
 
 SWEEP_IMAGES = 1_000
 
@@ -94,18 +93,17 @@ def choose_test_rows(dataset: Dataset, history: History) -> Rows:
 
 
 def measure(
-    classifier: Classifier,
+    predictor: Predictor,
     dataset: Dataset,
     rows: Rows,
     *,
-    device: Device = "auto",
     sweep_images: int = SWEEP_IMAGES,
     show_images: bool = True,
 ) -> Evaluation:
-    bundle, classes = classifier.bundle, classifier.classes
+    bundle, classes = predictor.bundle, predictor.classes
     stoppings = {policy.stopping for policy in bundle.policies.values()}
-    seen = observe(classifier, dataset, rows, "Evaluating", stoppings=stoppings)
-    plain = observe(Classifier(bundle, device, rate=0), dataset, rows, "Noise off", samples=1)
+    seen = observe(predictor, dataset, rows, "Evaluating", stoppings=stoppings)
+    plain = observe(with_noise_rate(predictor, 0), dataset, rows, "Noise off", samples=1)
     rankings: dict[str, Ranking] = {
         name: Ranking(seen.summary.scores[name], seen.wrong) for name in ALL_SCORES
     }
@@ -118,8 +116,8 @@ def measure(
     added_noise, fewer_samples = [], []
     if len(swept):
         clean = sweep_point(0, seen.take(swept), bundle.policy(None)[1])
-        added_noise = [clean, *noise_sweep(classifier, dataset, rows[swept])]
-        fewer_samples = samples_sweep(classifier, dataset, rows[swept])
+        added_noise = [clean, *noise_sweep(predictor, dataset, rows[swept])]
+        fewer_samples = samples_sweep(predictor, dataset, rows[swept])
 
     metrics = Metrics(
         model=bundle.name,
@@ -146,7 +144,7 @@ def measure(
         added_noise=added_noise,
         fewer_samples=fewer_samples,
     )
-    shown = galleries(classifier, dataset, rows, seen) if show_images else {}
+    shown = galleries(predictor, dataset, rows, seen) if show_images else {}
     return Evaluation(bundle, metrics, [dataset.name(row) for row in rows.tolist()], seen, shown)
 
 

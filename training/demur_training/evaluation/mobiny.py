@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.scores import Floats
-from demur_training.ranking import RiskCurve
+from demur.schemas import Floats
+from demur.stats import RiskCurve
 
 POINTS = 60
 

@@ -15,12 +15,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from demur.scores import SIX_SCORES, ScoreName
+from demur.schemas import SIX_SCORES, ScoreName
+from demur_training.calibration.observations import Observations
 from demur_training.evaluation.mobiny import MobinyCurves
 from demur_training.evaluation.reliability import Reliability
 from demur_training.evaluation.selection import COVERAGES, SOFTMAX, Selection
 from demur_training.evaluation.shifts import SweepPoint
-from demur_training.observations import Observations
 
 Arguments = ParamSpec("Arguments")
 

@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-from demur.policy import Flags, Policy
-from demur.results import Target
-from demur_training.binomial import lower_bound, upper_bound
-from demur_training.observations import Observations, Replay
+from demur.offline import Decision
+from demur.schemas import Flags, Policy, Target
+from demur.stats import lower_bound, upper_bound
+from demur_training.calibration.observations import Observations
 
 
 def share(part: float, whole: float) -> float | None:
@@ -69,9 +69,8 @@ def policy_outcome(
     policy: Policy, seen: Observations, independent: Flags, samples: int
 ) -> PolicyOutcome:
     """Promises are judged on the `independent` images, as they were made."""
-    reasons = policy.reasons(seen.summary, seen.unfamiliarity, seen.classes)
-    served = seen.replay(policy)
-    referred, wrong = served.referred, served.predicted != seen.labels
+    served = seen.decide(policy)
+    referred, wrong = served.referred, seen.task.is_wrong(served.predicted, seen.labels)
     draws_by_look = np.array([*(policy.stopping.after if policy.stopping else ()), samples])
     slipped = wrong & ~referred
     promises = []
@@ -98,11 +97,7 @@ def policy_outcome(
         error_among_accepted=share(slipped.sum(), (~referred).sum()),
         errors_caught=share((wrong & referred).sum(), wrong.sum()),
         mean_samples=float(draws_by_look[served.look].mean()),
-        reasons={
-            name: int(flags[referred].sum())
-            for name, flags in reasons.items()
-            if flags[referred].any()
-        },
+        reasons={name: int(flags.sum()) for name, flags in served.reasons.items() if flags.any()},
         promises=promises,
         by_class={
             name: ClassOutcome(images, *(share(part, images) for part in parts))
@@ -111,7 +106,7 @@ def policy_outcome(
     )
 
 
-def _trials(target: Target, seen: Observations, served: Replay) -> Flags:
+def _trials(target: Target, seen: Observations, served: Decision) -> Flags:
     if target.label is None:
         return ~served.referred
     label = seen.classes.index(target.label)

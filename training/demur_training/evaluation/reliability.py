@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur_training.observations import Observations
+from demur_training.calibration.observations import Observations
 
 BINS = 15
 SMALLEST_PROBABILITY = 1e-15

@@ -10,10 +10,9 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from demur.files import replacing, write_atomically
-from demur.manifest import REPORT
-from demur.scores import ALL_SCORES, MEANINGS, SIX_SCORES
-from demur.spreadsheet import as_text
+from demur.bundles import REPORT
+from demur.offline import SCORES, as_text, replacing, write_atomically
+from demur.schemas import ALL_SCORES, SIX_SCORES
 from demur_training.evaluation import plots, summary
 from demur_training.evaluation.measure import Evaluation
 from demur_training.evaluation.selection import Estimate
@@ -56,7 +55,8 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"percent": _percent, "number": _number, "interval": _interval}
-    environment.globals.update(plots=plots, summary=summary, MEANINGS=MEANINGS, SIX=SIX_SCORES)
+    meanings = {name: score.meaning for name, score in SCORES.items()}
+    environment.globals.update(plots=plots, summary=summary, MEANINGS=meanings, SIX=SIX_SCORES)
     return environment
 
 
@@ -78,8 +78,10 @@ def _write_predictions(evaluations: Sequence[Evaluation], path: Path) -> None:
 def _prediction_rows(evaluation: Evaluation) -> Iterator[dict[str, str]]:
     seen, bundle = evaluation.seen, evaluation.bundle
     predicted = seen.summary.predicted
-    reasons = bundle.policy(None)[1].reasons(seen.summary, seen.unfamiliarity, seen.classes)
-    flags = {f"refer_{name}": seen.referred_by(policy) for name, policy in bundle.policies.items()}
+    reasons = seen.decide(bundle.policy(None)[1]).reasons
+    flags = {
+        f"refer_{name}": seen.decide(policy).referred for name, policy in bundle.policies.items()
+    }
     flags |= {"refer": flags[f"refer_{bundle.default_policy}"], "correct": ~seen.wrong}
     numbers = {f"p_{name}": seen.summary.mean[:, k] for k, name in enumerate(seen.classes)}
     numbers |= {str(name): values for name, values in seen.summary.scores.items()}
@@ -92,9 +94,7 @@ def _prediction_rows(evaluation: Evaluation) -> Iterator[dict[str, str]]:
             "file": as_text(file),
             "label": as_text(seen.classes[seen.labels[row]]),
             "prediction": as_text(seen.classes[predicted[row]]),
-            "reasons": " ".join(
-                reason for reason, holds in reasons.items() if holds[row] and flags["refer"][row]
-            ),
+            "reasons": " ".join(reason for reason, holds in reasons.items() if holds[row]),
             # R and pandas both read these as booleans.
             **{name: "TRUE" if values[row] else "FALSE" for name, values in flags.items()},
             **{name: f"{v[row]:.9g}" for name, v in numbers.items() if np.isfinite(v[row])},

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.bundle import Bundle
+from demur.bundles import Bundle
 from demur.errors import DataError
-from demur.settings import Settings
-from demur.store import open_classifier
+from demur.offline import Settings, open_predictor
 from demur_training.datasets import Source, load_dataset
 from demur_training.datasets.history import History
 from demur_training.evaluation.measure import Evaluation, choose_test_rows, measure
@@ -45,10 +44,9 @@ def evaluate(
     names = [bundle.name for bundle in bundles]
     for number, (bundle, dataset) in enumerate(zip(bundles, datasets, strict=True), start=1):
         evaluation = measure(
-            open_classifier(bundle, settings, require_noise=False),
+            open_predictor(bundle, settings, require_noise=False),
             dataset,
             np.searchsorted(dataset.source_rows, shared),
-            device=settings.device,
             sweep_images=sweep_images,
             show_images=show_images,
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from demur_training.ranking import Ranking, RiskCurve
+from demur.stats import Ranking, RiskCurve
 
 SOFTMAX = "softmax"
 RESAMPLES = 200

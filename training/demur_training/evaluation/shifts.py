@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from demur.classifier import Classifier
 from demur.images import Pixels
-from demur.policy import Policy
+from demur.offline import Predictor
+from demur.schemas import Policy
+from demur.stats import Ranking
+from demur_training.calibration.observations import Collector, Observations, observe, sample_rows
 from demur_training.datasets.dataset import Dataset, Rows
 from demur_training.evaluation.promises import share
 from demur_training.evaluation.reliability import reliability
-from demur_training.observations import Collector, Observations, observe, sample_rows
-from demur_training.ranking import Ranking
 
 # The thesis's levels, for pixels in [0, 1].
 NOISE_VARIANCES = (0.01, 0.02, 0.03, 0.04, 0.05, 0.25, 0.5)
@@ -41,7 +41,7 @@ def add_noise(pixels: Pixels, variance: float, generator: np.random.Generator) -
 
 def sweep_point(level: float, seen: Observations, policy: Policy) -> SweepPoint:
     # Sweeps make all their draws, as a request that sets T does.
-    referred = seen.referred_by(policy.model_copy(update={"stopping": None}))
+    referred = seen.decide(policy.model_copy(update={"stopping": None})).referred
     calibration = reliability(seen)
     return SweepPoint(
         level=level,
@@ -59,32 +59,30 @@ def sweep_point(level: float, seen: Observations, policy: Policy) -> SweepPoint:
     )
 
 
-def noise_sweep(classifier: Classifier, dataset: Dataset, rows: Rows) -> list[SweepPoint]:
-    _, policy = classifier.bundle.policy(None)
+def noise_sweep(predictor: Predictor, dataset: Dataset, rows: Rows) -> list[SweepPoint]:
+    _, policy = predictor.bundle.policy(None)
     points = []
     for variance in NOISE_VARIANCES:
         noisy = partial(add_noise, variance=variance, generator=np.random.default_rng(0))
-        seen = observe(classifier, dataset, rows, f"Noise of variance {variance}", change=noisy)
+        seen = observe(predictor, dataset, rows, f"Noise of variance {variance}", change=noisy)
         points.append(sweep_point(variance, seen, policy))
     return points
 
 
 def with_fewer_samples(
-    classifier: Classifier, dataset: Dataset, rows: Rows
+    predictor: Predictor, dataset: Dataset, rows: Rows
 ) -> dict[int, Observations]:
     """By T. A smaller T takes the first draws of a larger, so one pass serves all."""
-    full = classifier.bundle.manifest.samples
-    collectors = {count: Collector() for count in (*SAMPLE_COUNTS, full) if count <= full}
-    for sampled in sample_rows(classifier, dataset.pixels, rows, "Varying T"):
+    full = predictor.bundle.manifest.samples
+    collectors = {n: Collector(predictor.task) for n in (*SAMPLE_COUNTS, full) if n <= full}
+    for sampled in sample_rows(predictor, dataset.pixels, rows, "Varying T"):
         for count, collector in collectors.items():
             collector.add(sampled, count)
     labels = dataset.labels[rows]
-    return {
-        n: collector.observations(classifier.classes, labels) for n, collector in collectors.items()
-    }
+    return {n: collector.observations(labels) for n, collector in collectors.items()}
 
 
-def samples_sweep(classifier: Classifier, dataset: Dataset, rows: Rows) -> list[SweepPoint]:
-    _, policy = classifier.bundle.policy(None)
-    by_count = with_fewer_samples(classifier, dataset, rows)
+def samples_sweep(predictor: Predictor, dataset: Dataset, rows: Rows) -> list[SweepPoint]:
+    _, policy = predictor.bundle.policy(None)
+    by_count = with_fewer_samples(predictor, dataset, rows)
     return [sweep_point(count, seen, policy) for count, seen in by_count.items()]

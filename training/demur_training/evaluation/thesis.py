@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.policy import Policy
-from demur.scores import ALL_SCORES, Floats
+from demur.schemas import ALL_SCORES, Floats, Policy
+from demur_training.calibration.observations import Observations
 from demur_training.evaluation.promises import share
-from demur_training.observations import Observations
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,9 @@ def referral_table(
             continue
         for score, threshold in policy.thresholds.items():
             if threshold is not None:
-                referred = ~(seen.summary.scores[score] <= threshold)
+                referred = seen.decide(
+                    Policy(rule=policy.rule, score=score, thresholds={score: threshold})
+                ).referred
                 caught = (referred & seen.wrong).sum()
                 table.setdefault(name, {})[score] = RuleOutcome(
                     threshold,

@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from demur.bundle import Bundle
+from demur.bundles import HEAD, REFERENCE, TRUNK, Bundle
 from demur.images import Pixels, Preprocessing
-from demur.manifest import HEAD, REFERENCE, TRUNK
 from demur_training.exporting.masks import MaskedNetwork, find_sites
 from demur_training.exporting.parity import as_planes, check_parity, reference_from_torch
 from demur_training.exporting.splitting import split_graph

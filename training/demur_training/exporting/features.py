@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
-from demur.engine.sampler import FEATURES, PIXELS
+from demur.offline import FEATURES, PIXELS
 
 # Each float tensor's axes after the batch; 0 where unknown.
 Shapes = dict[str, list[int]]

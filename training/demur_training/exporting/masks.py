@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from demur.bundles import NoiseSite
 from demur.errors import ExportError
-from demur.manifest import NoiseSite
-from demur_training.noise import Distribution, Target, multiply_by_noise
+from demur_training.nets.noise import Distribution, Target, multiply_by_noise
 
 # (shape of the mask, target, distribution, rate) -> mask
 MaskSource = Callable[[Sequence[int], Target, Distribution, float], Tensor]

@@ -6,13 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from demur.bundle import Bundle
-from demur.engine import Engine
-from demur.engine.noise_bank import NoiseBank
+from demur.bundles import Bundle
 from demur.errors import ExportError
 from demur.images import Pixels
-from demur.reference import DRAWS_KEPT, probe, reference_file, relative_difference
-from demur.scores import softmax
+from demur.offline import (
+    DRAWS_KEPT,
+    MaskSource,
+    NoiseBank,
+    probe,
+    read_settings,
+    reference_file,
+    relative_difference,
+    softmax,
+)
 from demur_training.exporting.masks import MaskedNetwork
 
 TOLERANCE = 1e-4
@@ -44,12 +50,12 @@ def check_parity(masked: MaskedNetwork, bundle: Bundle, probes: Pixels) -> float
     """Return the largest difference in any probability of any draw."""
     samples = bundle.manifest.samples
     try:
-        engine = Engine(bundle, "cpu")
-        served = engine.run_head(engine.run_trunk(probes), samples)
+        source = MaskSource(bundle, read_settings(device="cpu"))
+        served = source.begin(probes).draw(np.arange(len(probes)), 0, samples)
     except Exception as error:  # ONNX Runtime's errors share no base class.
         raise ExportError(f"ONNX Runtime cannot run the exported network: {error}") from error
     expected = np.stack(
-        [tiled_logits(masked, image, engine.banks, samples).numpy() for image in as_planes(probes)]
+        [tiled_logits(masked, image, source.banks, samples).numpy() for image in as_planes(probes)]
     )
     difference = float(np.abs(softmax(served) - softmax(expected)).max())
     relative = relative_difference(served, expected)
@@ -58,7 +64,7 @@ def check_parity(masked: MaskedNetwork, bundle: Bundle, probes: Pixels) -> float
             f"The exported network differs from torch by {max(difference, relative):.2g}, more "
             f"than {TOLERANCE:g}. Does it mix the images of a batch, or keep state between calls?"
         )
-    if engine.banks and (served == served[:, :1]).all():
+    if source.banks and (served == served[:, :1]).all():
         raise ExportError("The draws are all the same: the network's noise has no effect.")
     return difference
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import onnx
 from onnx import NodeProto, helper
 
-from demur.engine.sampler import FEATURES, PIXELS
 from demur.errors import ExportError
+from demur.offline import FEATURES, PIXELS
 from demur_training.exporting.features import Shapes, feature_nodes
 
 LOGITS = "logits"

@@ -10,9 +10,9 @@ import onnx
 import torch
 from torch import Tensor
 
-from demur.engine.sampler import PIXELS
+from demur.bundles import NoiseSite
 from demur.errors import ExportError
-from demur.manifest import NoiseSite
+from demur.offline import PIXELS
 from demur_training.exporting.masks import MaskedNetwork
 
 OPSET = 18

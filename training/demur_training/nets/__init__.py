@@ -8,8 +8,8 @@ from torch import nn
 
 from demur.errors import OptionError
 from demur_training.nets import compact, lenet, pretrained, resnet, small
+from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise
-from demur_training.noise import Noise
 
 PRETRAINED_PREFIX = "hf:"
 

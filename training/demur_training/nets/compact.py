@@ -4,8 +4,8 @@ from collections import OrderedDict
 
 from torch import nn
 
+from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise, noise_by_layer
-from demur_training.noise import Noise
 
 LAYERS = (*(f"conv{number}" for number in range(1, 9)), "dense")
 STEM_WIDTH = 32

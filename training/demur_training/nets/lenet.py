@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
 from demur.errors import OptionError
+from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise, noise_by_layer
 from demur_training.nets.shortcuts import first_block, second_block
-from demur_training.noise import Noise
 
 LAYERS = ("conv1", "conv2", "dense1", "dense2")
 FILTERS = 192

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from demur.errors import OptionError
-from demur_training.noise import NO_NOISE, Noise
+from demur_training.nets.noise import NO_NOISE, Noise
 
 
 class Normalise(nn.Module):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from demur.errors import OptionError
 from demur_training.extras import require_extra
+from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise, noise_by_layer
-from demur_training.noise import Noise
 
 LAYERS = ("features", "dense1", "dense2")
 HIDDEN = 512

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from demur.errors import OptionError
 from demur_training.extras import require_extra
 from demur_training.nets.compact import head
+from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise, noise_by_layer
 from demur_training.nets.winograd import WinogradConv
-from demur_training.noise import Noise
 
 SOURCE = "timm/resnet18.a1_in1k"
 ORIGIN = (

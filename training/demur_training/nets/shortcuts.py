@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from demur.engine.rewrites.transforms import fourier_basis
-from demur_training.noise import UnitNoise, random_mask
+from demur.offline import fourier_basis
+from demur_training.nets.noise import UnitNoise, random_mask
 
 
 class _MaskAndPool(torch.autograd.Function):

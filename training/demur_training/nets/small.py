@@ -5,8 +5,8 @@ from collections import OrderedDict
 from torch import nn
 
 from demur.errors import OptionError
+from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise, noise_by_layer
-from demur_training.noise import Noise
 
 LAYERS = ("conv1", "conv2", "dense1", "dense2")
 WIDTHS = (32, 64)

@@ -1,0 +1,99 @@
+"""The keys that a running service accepts, held in memory so that a request costs no query."""
+
+import functools
+import ipaddress
+import threading
+from pathlib import Path
+
+from demur.access import keys
+from demur.access.keys import Key
+from demur.errors import OptionError
+from demur.settings import Settings
+from demur.storage.database import Database
+
+FIRST_KEY_NAME = "admin"
+FILE_KEY_NAME = "admin (key file)"
+SHORTEST_KEY = 20
+
+
+@functools.lru_cache(maxsize=64)
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Keyring:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        if settings.keys == "off" and settings.admin_key_file:
+            raise OptionError("DEMUR_KEYS=off contradicts DEMUR_ADMIN_KEY_FILE; unset one of them.")
+        self.turned_off = settings.keys == "off"
+        self._database = database
+        self._exposed = not is_loopback(settings.host)
+        self._from_file = [_read(settings.admin_key_file)] if settings.admin_key_file else []
+        self._refreshing = threading.Lock()
+        self._hold([])
+
+    @property
+    def always_required(self) -> bool:
+        return not self.turned_off and (self._exposed or bool(self._from_file))
+
+    @property
+    def required(self) -> bool:
+        """Revoked keys count, so that revoking the last one does not open the door."""
+        return self.always_required or (not self.turned_off and bool(self.stored))
+
+    @property
+    def lacks_admin(self) -> bool:
+        had_one = self._from_file or any(key.role == "admin" for key in self.stored)
+        return self.always_required and not had_one
+
+    def refresh(self) -> None:
+        with self._refreshing, self._database.reading() as connection:
+            self._hold(keys.read_all(connection))
+
+    def find(self, digest: str | None) -> Key | None:
+        return self._live.get(digest or "")
+
+    def find_afresh(self, digest: str) -> Key | None:
+        """For a key that may have been made since the last refresh."""
+        if self.required:
+            self.refresh()
+        return self.find(digest)
+
+    def find_by_session(self, token: str) -> Key | None:
+        if not self.required:
+            return None
+        with self._database.reading() as connection:
+            digest = keys.session_key_digest(connection, token)
+        return None if digest is None else self.find(digest) or self.find_afresh(digest)
+
+    def make_first_key(self) -> str | None:
+        """An admin key, if the service is exposed and has never had one."""
+        if not self.lacks_admin:
+            return None
+        try:
+            with self._database.writing() as connection:
+                secret = keys.create(connection, FIRST_KEY_NAME, "admin")
+        except OptionError:  # Another replica has just made it.
+            secret = None
+        self.refresh()
+        return secret
+
+    def _hold(self, stored: list[Key]) -> None:
+        self._live = {key.digest: key for key in stored + self._from_file if not key.revoked_at}
+        self.stored = stored
+
+
+def _read(path: Path) -> Key:
+    try:
+        secret = path.read_bytes().decode("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise OptionError(f"Cannot read DEMUR_ADMIN_KEY_FILE {path}: {error.strerror}.") from error
+    if len(secret) < SHORTEST_KEY or not all("!" <= character <= "~" for character in secret):
+        raise OptionError(
+            f"DEMUR_ADMIN_KEY_FILE must hold one key of {SHORTEST_KEY} or more ASCII characters "
+            "with no spaces, such as the output of: openssl rand -hex 32."
+        )
+    return Key(keys.digest(secret), FILE_KEY_NAME, "admin", created_at=0)

@@ -1,0 +1,86 @@
+"""Keys and sign-ins. Both are long random strings, so a plain SHA-256 is enough to store them."""
+
+import hashlib
+import secrets
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from sqlalchemy import Connection, delete, insert, select, update
+
+from demur.access.tables import NOT_REVOKED, keys, sessions
+from demur.errors import NotFoundError, OptionError
+from demur.storage.database import insert_into
+
+Role = Literal["predict", "review", "admin"]
+NAME_LENGTH = 64
+SESSION_SECONDS = 12 * 3_600
+
+
+@dataclass(frozen=True)
+class Key:
+    digest: str
+    name: str
+    role: Role
+    created_at: float
+    revoked_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    role: Role
+    # `open`: the service asks for no key.
+    by: Literal["key", "session", "open"]
+
+    def may(self, *roles: Role) -> bool:
+        return self.role == "admin" or self.role in roles
+
+
+def digest(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def checked_name(name: str) -> str:
+    if not 0 < len(name) <= NAME_LENGTH or not name.isprintable() or name != name.strip():
+        raise OptionError(
+            f"A name has 1 to {NAME_LENGTH} printable characters, and no space at either end.",
+            code="invalid_name",
+        )
+    return name
+
+
+def create(connection: Connection, name: str, role: Role) -> str:
+    secret = f"demur_{secrets.token_urlsafe(32)}"
+    key = Key(digest(secret), checked_name(name), role, time.time())
+    statement = insert_into(connection.dialect.name, keys).on_conflict_do_nothing()
+    if connection.scalar(statement.returning(keys.c.name), vars(key)) is None:
+        raise OptionError(f"There is already a key named '{name}'.", code="name_taken")
+    return secret
+
+
+def revoke(connection: Connection, name: str) -> None:
+    live = update(keys).where(keys.c.name == checked_name(name), NOT_REVOKED)
+    if not connection.execute(live.values(revoked_at=time.time())).rowcount:
+        raise NotFoundError(f"There is no key named '{name}' to revoke.", code="unknown_key")
+
+
+def read_all(connection: Connection) -> list[Key]:
+    return [Key(*row) for row in connection.execute(select(keys).order_by(keys.c.created_at))]
+
+
+def start_session(connection: Connection, key: Key) -> str:
+    token, expires_at = secrets.token_urlsafe(32), time.time() + SESSION_SECONDS
+    row = {"digest": digest(token), "key_digest": key.digest, "expires_at": expires_at}
+    connection.execute(insert(sessions), row)
+    return token
+
+
+def session_key_digest(connection: Connection, token: str) -> str | None:
+    live = (sessions.c.digest == digest(token)) & (sessions.c.expires_at > time.time())
+    found: str | None = connection.scalar(select(sessions.c.key_digest).where(live))
+    return found
+
+
+def end_session(connection: Connection, token: str) -> None:
+    connection.execute(delete(sessions).where(sessions.c.digest == digest(token)))

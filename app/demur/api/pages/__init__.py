@@ -1,0 +1,1 @@
+"""The routes that return pages for a browser."""

@@ -1,0 +1,36 @@
+"""`/monitor`: audits, drift and workload, for a person."""
+
+from fastapi import APIRouter, Request
+from fastapi.responses import HTMLResponse
+
+from demur.api.callers import needs
+from demur.api.routes.stats import USUAL_DAYS, Days, get_stats
+from demur.api.service import ReviewDependency, ServiceDependency
+from demur.monitor.streams import read_streams
+from demur.schemas.text import Storable
+from demur.web import monitor, render
+
+router = APIRouter(include_in_schema=False, dependencies=[needs("review")])
+
+
+@router.get("/monitor")
+async def show_monitor(
+    request: Request,
+    review: ReviewDependency,
+    service: ServiceDependency,
+    days: Days = USUAL_DAYS,
+    model: Storable | None = None,
+) -> HTMLResponse:
+    stats = await get_stats(review, service, days, model)
+    streams = (await review.read(read_streams)).values()
+    return render(
+        request,
+        "monitor.html",
+        stats=stats,
+        days=days,
+        model=model,
+        models=sorted({stream.model.name for stream in streams}),
+        summary=monitor.summary(stats),
+        plots=monitor.plots(stats),
+        signals=monitor.SIGNALS,
+    )

@@ -1,0 +1,51 @@
+"""`/sign-in`: a key is traded for a cookie, so that no page or script has to hold it."""
+
+import asyncio
+import re
+from typing import Annotated
+
+from fastapi import APIRouter, Form, Request
+from fastapi.responses import RedirectResponse, Response
+
+from demur.access import keys
+from demur.api.middleware.access import COOKIE, SIGN_IN
+from demur.api.service import ServiceDependency
+from demur.api.serving.small_bodies import SmallBodyRoute
+from demur.web import render
+
+OWN_PAGE = re.compile(r"/(review|review/cases|monitor|docs)?(\?[!-~]*)?")
+
+router = APIRouter(include_in_schema=False, route_class=SmallBodyRoute)
+
+
+@router.get(SIGN_IN)
+async def show(request: Request, next: str = "/") -> Response:
+    return render(request, "sign_in.html", next=next, refused=False)
+
+
+@router.post(SIGN_IN)
+async def sign_in(
+    request: Request, service: ServiceDependency, key: Annotated[str, Form()] = "", next: str = "/"
+) -> Response:
+    review, root = service.review, request.scope.get("root_path", "")
+    found = await asyncio.to_thread(review.keyring.find_afresh, keys.digest(key.strip()))
+    if found is None:
+        return render(request, "sign_in.html", 403, next=next, refused=True)
+    token = await review.write(lambda connection: keys.start_session(connection, found))
+    response = RedirectResponse(root + (next if OWN_PAGE.fullmatch(next) else "/"), 303)
+    # The origin is right even behind a proxy that does not pass the scheme on.
+    https = request.url.scheme == "https" or request.headers.get("origin", "").startswith("https:")
+    response.set_cookie(
+        COOKIE, token, keys.SESSION_SECONDS, path=root or "/", secure=https, httponly=True
+    )
+    return response
+
+
+@router.post("/sign-out")
+async def sign_out(request: Request, service: ServiceDependency) -> Response:
+    review, root = service.review, request.scope.get("root_path", "")
+    if review.keyring.required and (token := request.cookies.get(COOKIE)):
+        await review.write(lambda connection: keys.end_session(connection, token))
+    response = RedirectResponse(root + SIGN_IN, 303)
+    response.delete_cookie(COOKIE, path=root or "/")
+    return response

@@ -1,0 +1,114 @@
+"""`/`: the upload page. Its script posts one image at a time; without it, the form posts all."""
+
+from collections.abc import Sequence
+
+from fastapi import APIRouter, Request
+from fastapi.responses import HTMLResponse, RedirectResponse, Response
+
+from demur.api.callers import caller_of, needs
+from demur.api.problems import Problem
+from demur.api.routes.models import describe
+from demur.api.service import Service, ServiceDependency
+from demur.api.serving.batching import PredictionOptions
+from demur.api.serving.pipeline import AssessedImage
+from demur.api.serving.queueing import QueueOptions
+from demur.api.serving.uploads import Form, Upload, many_images
+from demur.errors import DemurError, OptionError
+from demur.predictor import Predictor
+from demur.web import render
+from demur.web.result_card import FailureCard, ResultCard, result_card
+from demur.web.samples import SAMPLES
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/")
+async def show(request: Request, service: ServiceDependency, model: str | None = None) -> Response:
+    if not caller_of(request).may("predict"):
+        return RedirectResponse(f"{request.scope.get('root_path', '')}/review", 303)
+    try:
+        return _page(request, service, _predictor(service, model))
+    except DemurError as error:
+        return _failure(request, service, error, cards_only=False)
+
+
+@router.post("/", dependencies=[needs("predict")])
+async def submit(
+    request: Request, service: ServiceDependency, model: str | None = None, cards_only: bool = False
+) -> HTMLResponse:
+    try:
+        predictor = _predictor(service, model)
+        async with many_images(request, service.settings, service.backlog) as form:
+            policy = str(form.fields.get("policy", "")) or None
+            options = PredictionOptions(predictor, policy, include_draws=True)
+            uploads = _chosen(form)
+            outcomes = await service.pipeline.assess(
+                options, uploads, form.reservation, QueueOptions()
+            )
+            cards = await service.workers.run(lambda: _cards(predictor, uploads, outcomes))
+    except DemurError as error:
+        return _failure(request, service, error, cards_only, model)
+    if cards_only:
+        return render(request, "cards.html", cards=cards)
+    return _page(request, service, predictor, cards, policy)
+
+
+def _predictor(service: Service, name: str | None) -> Predictor:
+    """Unlike the API, the page shows which model it uses, so it may start on any."""
+    store = service.models
+    usual = store.default if store.default in store.predictors else next(iter(store.predictors))
+    return store.get(name or usual)
+
+
+def _chosen(form: Form) -> list[Upload]:
+    if sample := SAMPLES.get(str(form.fields.get("sample"))):
+        return [Upload(sample.file, sample.read)]
+    if not form.uploads:
+        raise OptionError("Choose an image first.", code="file_required")
+    return form.uploads
+
+
+def _cards(
+    predictor: Predictor, uploads: Sequence[Upload], outcomes: Sequence[AssessedImage | DemurError]
+) -> list[ResultCard | FailureCard]:
+    return [
+        FailureCard(upload.name, str(outcome))
+        if isinstance(outcome, DemurError)
+        else result_card(upload.name, upload.read(), outcome.pixels, outcome.assessment, predictor)
+        for upload, outcome in zip(uploads, outcomes, strict=True)
+    ]
+
+
+def _failure(
+    request: Request,
+    service: Service,
+    error: DemurError,
+    cards_only: bool,
+    model: str | None = None,
+) -> HTMLResponse:
+    cards, status = [FailureCard(None, str(error))], Problem.from_error(error).status
+    if cards_only:
+        return render(request, "cards.html", status, cards=cards)
+    known = model if model in service.models.predictors else None
+    return _page(request, service, _predictor(service, known), cards, status=status)
+
+
+def _page(
+    request: Request,
+    service: Service,
+    predictor: Predictor,
+    cards: Sequence[ResultCard | FailureCard] = (),
+    policy: str | None = None,
+    status: int = 200,
+) -> HTMLResponse:
+    return render(
+        request,
+        "upload.html",
+        status,
+        model=describe(predictor, request),
+        model_names=list(service.models.predictors),
+        chosen_policy=policy or predictor.bundle.default_policy,
+        max_image_mb=service.settings.max_image_mb,
+        samples=SAMPLES,
+        cards=cards,
+    )

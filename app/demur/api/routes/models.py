@@ -1,0 +1,111 @@
+"""`/v1/models`: what is served, on which device, under which policies."""
+
+from typing import Literal
+from urllib.parse import quote
+
+from fastapi import APIRouter, Request
+from fastapi.responses import FileResponse
+from pydantic import BaseModel, Field
+
+from demur.api.problems import Problem, problem_responses
+from demur.api.service import ServiceDependency
+from demur.bundles.manifest import REPORT
+from demur.errors import NotFoundError
+from demur.images import Preprocessing
+from demur.predictor import Predictor
+from demur.schemas.assessment import Guarantee
+
+router = APIRouter(
+    prefix="/v1/models", tags=["Models"], responses=problem_responses(401, 404, 422, 503)
+)
+
+# A report comes with a bundle, from anyone, so it runs apart from the service's own origin.
+REPORT_POLICY = (
+    "sandbox allow-scripts; default-src 'none'; img-src data:; "
+    "style-src 'unsafe-inline'; script-src 'unsafe-inline'"
+)
+
+
+class PolicyDescription(BaseModel):
+    version: str = Field(examples=["b81d02c4"])
+    rule: str = Field(examples=["risk"])
+    description: str = Field(examples=["With 95% confidence, at most 2% of accepted images ..."])
+    score: str = Field(examples=["predictive_entropy"])
+    threshold: float | None = Field(description="Null if it refers everything.", examples=[0.38])
+    checks_unfamiliar: bool
+    always_refer: tuple[str, ...] = Field(examples=[[]])
+    guarantee: Guarantee | None
+
+
+class ModelDescription(BaseModel):
+    name: str = Field(examples=["cifar10"])
+    version: str = Field(examples=["3f9c1a7e"])
+    task: Literal["classification"]
+    classes: tuple[str, ...] = Field(examples=[["airplane", "automobile", "bird"]])
+    input: Preprocessing
+    samples: int = Field(examples=[100])
+    provider: str = Field(description="The one really in use.", examples=["CPUExecutionProvider"])
+    default_policy: str = Field(examples=["risk-2"])
+    policies: dict[str, PolicyDescription]
+    report: str | None = Field(description="Its path.", examples=["/v1/models/cifar10/report"])
+
+
+class ModelList(BaseModel):
+    default: str | None = Field(examples=["cifar10"])
+    models: list[ModelDescription]
+    unavailable: dict[str, Problem] = Field(
+        description="Damaged bundles. If the name is also in `models`, the one before it serves.",
+        examples=[{}],
+    )
+
+
+def describe(predictor: Predictor, request: Request) -> ModelDescription:
+    bundle, manifest = predictor.bundle, predictor.bundle.manifest
+    report = f"{request.scope.get('root_path', '')}/v1/models/{quote(bundle.name)}/report"
+    return ModelDescription(
+        name=bundle.name,
+        version=bundle.version,
+        task=manifest.task,
+        classes=manifest.classes,
+        input=manifest.preprocessing,
+        samples=manifest.samples,
+        provider=predictor.source.provider,
+        default_policy=bundle.default_policy,
+        policies={
+            name: PolicyDescription(
+                version=bundle.policy_versions[name],
+                rule=policy.rule,
+                description=policy.describe(),
+                score=policy.score,
+                threshold=policy.threshold,
+                checks_unfamiliar=policy.unfamiliar_above is not None,
+                always_refer=policy.always_refer,
+                guarantee=policy.guarantee if policy.certified else None,
+            )
+            for name, policy in bundle.policies.items()
+        },
+        report=report if (bundle.folder / REPORT).is_file() else None,
+    )
+
+
+@router.get("", summary="List the models")
+async def list_models(request: Request, service: ServiceDependency) -> ModelList:
+    store = service.models
+    return ModelList(
+        default=store.default,
+        models=[describe(predictor, request) for predictor in store.predictors.values()],
+        unavailable={name: Problem.from_error(error) for name, error in store.failures.items()},
+    )
+
+
+@router.get("/{name}", summary="Describe one model")
+async def get_model(name: str, request: Request, service: ServiceDependency) -> ModelDescription:
+    return describe(service.models.get(name), request)
+
+
+@router.get("/{name}/report", summary="Read a model's evaluation", response_class=FileResponse)
+async def get_report(name: str, service: ServiceDependency) -> FileResponse:
+    path = service.models.get(name).bundle.folder / REPORT
+    if not path.is_file():
+        raise NotFoundError(f"Model '{name}' has no report.", code="no_report")
+    return FileResponse(path, headers={"Content-Security-Policy": REPORT_POLICY})

@@ -1,0 +1,149 @@
+"""Health, metadata and inference."""
+
+from http import HTTPStatus
+from importlib.metadata import version as installed_version
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Header, Request, Response
+
+from demur.api.callers import caller_of, needs
+from demur.api.routes import probes
+from demur.api.routes.open_inference import outputs, wire
+from demur.api.routes.open_inference.inputs import read_request
+from demur.api.routes.predict_options import RETRY_KEY
+from demur.api.service import ServiceDependency
+from demur.api.serving.batching import PredictionOptions
+from demur.api.serving.pipeline import AssessedImage
+from demur.api.serving.queueing import QueueOptions
+from demur.api.serving.uploads import whole_body
+from demur.errors import DemurError, NotFoundError
+from demur.predictor import Predictor
+
+MODEL = "/models/{name}"
+VERSION = "/models/{name}/versions/{version}"
+
+IdempotencyKey = Annotated[str | None, Header(**RETRY_KEY)]
+
+router = APIRouter(
+    prefix="/v2",
+    tags=["Open Inference Protocol"],
+    responses={
+        status: {"model": wire.Failure, "description": HTTPStatus(status).phrase}
+        for status in (400, 401, 403, 404, 408, 413, 415, 422, 503)
+    },
+)
+router.get("/health/live", summary="The process answers")(probes.livez)
+router.get("/health/ready", summary="The service is ready")(probes.readyz)
+
+
+def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
+    if isinstance(schema, list):
+        return [_inlined(part, definitions) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if "$ref" in schema:
+        return _inlined(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    return {key: _inlined(part, definitions) for key, part in schema.items() if key != "$defs"}
+
+
+def _describe_infer(**more: Any) -> dict[str, Any]:
+    """The route reads its own body, which may not be JSON alone, so OpenAPI has to be told."""
+    schema = wire.InferenceRequest.model_json_schema()
+    content = {"application/json": {"schema": _inlined(schema, schema["$defs"])}}
+    return {
+        "summary": "Assess images",
+        "dependencies": [needs("predict")],
+        "response_model": wire.InferenceResponse,
+        "openapi_extra": {"requestBody": {"required": True, "content": content}},
+        **more,
+    }
+
+
+async def _model(name: str, service: ServiceDependency) -> Predictor:
+    return service.models.get(name)
+
+
+Model = Annotated[Predictor, Depends(_model)]
+
+
+async def _versioned(version: str, model: Model) -> Predictor:
+    if version != model.bundle.version:
+        raise NotFoundError(
+            f"Model '{model.name}' is at version {model.bundle.version}.", code="unknown_version"
+        )
+    return model
+
+
+Versioned = Annotated[Predictor, Depends(_versioned)]
+
+
+@router.get("", summary="Describe the server")
+async def describe_server() -> wire.ServerMetadata:
+    version = installed_version("demur")
+    return wire.ServerMetadata(name="demur", version=version, extensions=["binary_tensor_data"])
+
+
+@router.get(MODEL, summary="Describe a model's tensors")
+async def describe_model(model: Model) -> wire.ModelMetadata:
+    return wire.ModelMetadata(
+        name=model.name,
+        versions=[model.bundle.version],
+        platform="onnx_onnxv1",
+        inputs=[wire.Tensor(name=wire.IMAGE, datatype="BYTES", shape=[-1])],
+        outputs=[outputs.describe(name, -1, len(model.classes)) for name in outputs.DATATYPES],
+    )
+
+
+@router.get(VERSION, summary="Describe a model's tensors, if it is at this version")
+async def describe_version(model: Versioned) -> wire.ModelMetadata:
+    return await describe_model(model)
+
+
+@router.get(f"{MODEL}/ready", summary="The model is served")
+async def model_ready(model: Model) -> wire.ModelReadiness:
+    return wire.ModelReadiness(name=model.name, ready=True)
+
+
+@router.get(f"{VERSION}/ready", summary="This version of the model is served")
+async def version_ready(model: Versioned) -> wire.ModelReadiness:
+    return await model_ready(model)
+
+
+@router.post(f"{MODEL}/infer", **_describe_infer())
+async def infer(
+    request: Request,
+    service: ServiceDependency,
+    model: Model,
+    idempotency_key: IdempotencyKey = None,
+) -> Response:
+    """One bad image fails the whole request, and then nothing is queued."""
+    if request.headers.get("content-encoding", "identity") != "identity":
+        raise DemurError("Send the request without compression.", code="unsupported_encoding")
+    settings, length = service.settings, request.headers.get(wire.HEADER_LENGTH)
+    with service.backlog.reserve(request.is_disconnected) as reservation:
+        body = await whole_body(request, settings, reservation)
+        message, uploads = await service.workers.run(
+            lambda: read_request(body, length, settings, reservation)
+        )
+        given, chosen = message.parameters, outputs.choose(message)
+        options, queue_options = PredictionOptions(model, given.policy, given.samples), None
+        if given.queue:
+            retry_key = (caller_of(request).name, idempotency_key) if idempotency_key else None
+            queue_options = QueueOptions(
+                [given.reference or None] * len(uploads), given.group or None, retry_key
+            )
+        answers = await service.pipeline.assess(
+            options, uploads, reservation, queue_options, all_or_none=True
+        )
+    assessments = [answer.assessment for answer in answers if isinstance(answer, AssessedImage)]
+    return outputs.respond(message.id, chosen, assessments)
+
+
+@router.post(f"{VERSION}/infer", **_describe_infer(summary="Assess images, if at this version"))
+async def infer_at_version(
+    request: Request,
+    service: ServiceDependency,
+    model: Versioned,
+    idempotency_key: IdempotencyKey = None,
+) -> Response:
+    return await infer(request, service, model, idempotency_key)

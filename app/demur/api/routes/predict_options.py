@@ -1,0 +1,64 @@
+"""The query and headers of a prediction.
+
+They are read here in one validation, at a fraction of the cost of FastAPI's parameter by parameter.
+"""
+
+from typing import Any, Literal
+
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field, ValidationError
+
+from demur.api.callers import caller_of
+from demur.api.service import Service
+from demur.api.serving.batching import PredictionOptions
+from demur.api.serving.queueing import QueueOptions
+from demur.schemas.text import Tag
+
+RETRY_HEADER = "idempotency-key"
+RETRY_KEY: dict[str, Any] = {
+    "max_length": 255,
+    "description": "A retry with the same one gets the first reply.",
+}
+
+
+class _Options(BaseModel):
+    model: str | None = Field(None, description="Default: the store's default.")
+    policy: str | None = Field(None, description="Default: the model's default.")
+    samples: int | None = Field(None, description="T. Any but the model's own voids its guarantee.")
+    include: Literal["draws"] | None = Field(None, description="Add every draw.")
+    reference: Tag | None = Field(None, description="Your own name for the image.")
+    group: Tag | None = Field(None, description="What it is part of: a slide, a lot.")
+    queue: bool = Field(True, description="False: store and count nothing.")
+    retry_key: str | None = Field(None, alias=RETRY_HEADER, **RETRY_KEY)
+
+
+OPENAPI_PARAMETERS = [
+    {
+        "name": name,
+        "in": "header" if name == RETRY_HEADER else "query",
+        "description": schema["description"],
+        # A parameter may be left out, but cannot be null.
+        "schema": schema.get("anyOf", [schema])[0],
+    }
+    for name, schema in _Options.model_json_schema()["properties"].items()
+]
+
+
+def read_options(
+    request: Request, service: Service
+) -> tuple[PredictionOptions, QueueOptions | None]:
+    given = {**request.query_params, RETRY_HEADER: request.headers.get(RETRY_HEADER)}
+    try:
+        options = _Options.model_validate(given)
+    except ValidationError as error:
+        causes = [cause | {"loc": ("query", *cause["loc"])} for cause in error.errors()]
+        raise RequestValidationError(causes) from None
+    model = service.models.get(options.model)
+    prediction = PredictionOptions(
+        model, options.policy, options.samples, options.include == "draws"
+    )
+    if not options.queue:
+        return prediction, None
+    retry_key = (caller_of(request).name, options.retry_key) if options.retry_key else None
+    return prediction, QueueOptions([options.reference or None], options.group or None, retry_key)

@@ -1,0 +1,36 @@
+"""Probes for a supervisor or a load balancer."""
+
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from demur.api.problems import problem_responses
+from demur.api.service import ServiceDependency
+from demur.errors import StorageError
+
+router = APIRouter(tags=["Probes"])
+
+
+class Liveness(BaseModel):
+    live: Literal[True] = True
+
+
+class Readiness(BaseModel):
+    ready: bool
+
+
+@router.get("/livez", summary="The process answers")
+async def livez() -> Liveness:
+    return Liveness()
+
+
+@router.get(
+    "/readyz",
+    summary="The models are warm and the database answers",
+    responses=problem_responses(503),
+)
+async def readyz(service: ServiceDependency) -> Readiness:
+    if service.review.stores and not service.review.reachable:
+        raise StorageError("The database is not available.")
+    return Readiness(ready=bool(service.models.predictors))

@@ -1,0 +1,42 @@
+"""`/v1/stats`: can the model still be trusted, and are the reviewers keeping up?"""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from sqlalchemy import Connection
+
+from demur.api.callers import needs
+from demur.api.problems import problem_responses
+from demur.api.service import ReviewDependency, ServiceDependency
+from demur.monitor import overview
+from demur.review import claims
+from demur.schemas.monitoring import Stats
+from demur.schemas.text import Storable
+
+router = APIRouter(
+    prefix="/v1", tags=["Monitoring"], responses=problem_responses(401, 403, 404, 422, 503)
+)
+
+Days = Annotated[int, Query(ge=1, le=3_660, description="Whole days in UTC, today included.")]
+USUAL_DAYS = 30
+
+
+@router.get("/stats", summary="Audits, drift and workload", dependencies=[needs("review")])
+async def get_stats(
+    review: ReviewDependency,
+    service: ServiceDependency,
+    days: Days = USUAL_DAYS,
+    model: Storable | None = None,
+) -> Stats:
+    rate = review.settings.audit_rate
+    served = {
+        (name, version)
+        for name, predictor in service.models.predictors.items()
+        for version in predictor.bundle.policy_versions.values()
+    }
+
+    def gather(connection: Connection) -> Stats:
+        waiting = claims.waiting(connection, model)
+        return overview.gather(connection, days, model, rate, served, waiting)
+
+    return await review.read(gather)

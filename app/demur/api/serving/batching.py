@@ -1,0 +1,116 @@
+"""Letting concurrent requests share the engine's batches.
+
+No request waits for a batch to fill: a batch is whatever arrived while the one before it ran.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from demur.api.metrics import Metrics
+from demur.api.serving.backlog import CallerLeftError, HasLeft
+from demur.images import Pixels
+from demur.predictor import Predictor
+from demur.schemas.assessment import Assessment
+
+
+@dataclass(frozen=True)
+class PredictionOptions:
+    """Which model to ask, and how."""
+
+    predictor: Predictor
+    policy: str | None = None
+    samples: int | None = None
+    include_draws: bool = False
+
+    def __post_init__(self) -> None:
+        self.predictor.check_options(self.policy, self.samples)
+
+
+@dataclass(frozen=True, eq=False)
+class _Job:
+    options: PredictionOptions
+    pixels: Sequence[Pixels]
+    has_left: HasLeft
+    answered: asyncio.Future[list[Assessment]] = field(default_factory=asyncio.Future)
+
+    def settle(self, outcome: list[Assessment] | Exception) -> None:
+        if self.answered.done():
+            return
+        if isinstance(outcome, Exception):
+            self.answered.set_exception(outcome)
+        else:
+            self.answered.set_result(outcome)
+
+
+class Batcher:
+    """One model's queue. Its batches run one at a time, since each uses every core."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._waiting: deque[_Job] = deque()
+        # A thread of its own, so that threads stuck on a database cannot stop predictions.
+        self._thread = ThreadPoolExecutor(1, "demur-engine")
+        self._draining: asyncio.Task[None] | None = None
+
+    async def assess(
+        self, options: PredictionOptions, pixels: Sequence[Pixels], has_left: HasLeft
+    ) -> list[Assessment]:
+        assessments = []
+        # A large request joins the queue a batch at a time, so that small ones get their turns.
+        size = options.predictor.source.batch_size
+        for start in range(0, len(pixels), size):
+            job = _Job(options, pixels[start : start + size], has_left)
+            self._waiting.append(job)
+            if self._draining is None or self._draining.done():
+                self._draining = asyncio.create_task(self._drain())
+            assessments += await job.answered
+        return assessments
+
+    async def _drain(self) -> None:
+        while self._waiting:
+            jobs = self._next_batch()
+            try:
+                await self._run(jobs)
+            except Exception as error:
+                for job in jobs:
+                    job.settle(error)
+
+    def _next_batch(self) -> list[_Job]:
+        """The oldest job, and those after it that have the same options and fit."""
+        options = self._waiting[0].options
+        room, jobs = options.predictor.source.batch_size, list[_Job]()
+        for job in self._waiting:
+            if job.options == options and (len(job.pixels) <= room or not jobs):
+                jobs.append(job)
+                if (room := room - len(job.pixels)) <= 0:
+                    break
+        for job in jobs:
+            self._waiting.remove(job)
+        return jobs
+
+    async def _run(self, jobs: list[_Job]) -> None:
+        for job in jobs:
+            if await job.has_left():
+                job.settle(CallerLeftError())
+        if not (wanted := [job for job in jobs if not job.answered.done()]):
+            return
+        pixels = [image for job in wanted for image in job.pixels]
+        answers = iter(
+            await asyncio.wrap_future(self._thread.submit(self._answer, wanted[0].options, pixels))
+        )
+        for job in wanted:
+            job.settle([next(answers) for _ in job.pixels])
+
+    def _answer(self, options: PredictionOptions, pixels: Sequence[Pixels]) -> list[Assessment]:
+        predictor, started = options.predictor, time.perf_counter()
+        replies = predictor.assess(
+            np.array(pixels), options.policy, options.samples, options.include_draws
+        )
+        self._metrics.ran_batch(predictor.name, len(pixels), started)
+        return replies

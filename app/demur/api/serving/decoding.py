@@ -1,0 +1,56 @@
+"""Uploads to pixels, within the memory that the backlog has room for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from demur.api.serving.backlog import Reservation
+from demur.api.serving.uploads import Upload
+from demur.api.serving.workers import Workers
+from demur.errors import DemurError, ImageError, LimitError
+from demur.images import Pixels, read_pixels
+from demur.images.reader import identify
+from demur.predictor import Predictor
+
+THUMBNAIL_BYTES = 2**15
+THUMBNAIL_PIXELS = 128**2
+
+
+async def decode_uploads(
+    predictor: Predictor, uploads: Sequence[Upload], reservation: Reservation, workers: Workers
+) -> list[Pixels | DemurError]:
+    """The pixels of each upload, or the reason why it cannot be read."""
+    if thumbnail := _read_if_thumbnail(predictor, uploads):
+        return thumbnail
+    return await workers.run(
+        lambda: _read_all(predictor, uploads, reservation), reservation.has_left
+    )
+
+
+def _read_all(
+    predictor: Predictor, uploads: Sequence[Upload], reservation: Reservation
+) -> list[Pixels | DemurError]:
+    def read(upload: Upload) -> Pixels | DemurError:
+        try:
+            with reservation.decoding(predictor.limits) as limits:
+                return read_pixels(upload.read(), predictor.bundle.manifest.preprocessing, limits)
+        except (ImageError, LimitError) as error:
+            return error.detached()
+
+    return [read(upload) for upload in uploads]
+
+
+def _read_if_thumbnail(
+    predictor: Predictor, uploads: Sequence[Upload]
+) -> list[Pixels | DemurError] | None:
+    """One tiny PNG or JPEG takes less time to decode than to hand to another thread."""
+    form, limits = predictor.bundle.manifest.preprocessing, predictor.limits
+    if len(uploads) != 1 or uploads[0].size > THUMBNAIL_BYTES:
+        return None
+    limits = replace(limits, megapixels=min(limits.megapixels, THUMBNAIL_PIXELS / 1e6))
+    try:
+        data = uploads[0].read()
+        if identify(data) in ("PNG", "JPEG") and form.width * form.height <= THUMBNAIL_PIXELS:
+            return [read_pixels(data, form, limits)]
+    except (ImageError, LimitError):
+        pass  # `_read_all` takes it, or names the cause.
+    return None

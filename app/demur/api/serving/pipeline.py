@@ -1,0 +1,74 @@
+"""The steps that every upload takes: decode it, assess it in a batch, and store its case."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from demur.api.metrics import Metrics
+from demur.api.serving.backlog import Reservation
+from demur.api.serving.batching import Batcher, PredictionOptions
+from demur.api.serving.decoding import decode_uploads
+from demur.api.serving.queueing import QueueOptions, store_assessments
+from demur.api.serving.uploads import Upload
+from demur.api.serving.workers import Workers
+from demur.errors import DemurError
+from demur.images import Pixels
+from demur.review.writer import CaseWriter
+from demur.schemas.assessment import Assessment
+
+
+@dataclass(frozen=True)
+class AssessedImage:
+    pixels: Pixels
+    assessment: Assessment
+
+
+class Pipeline:
+    def __init__(self, workers: Workers, metrics: Metrics, writer: CaseWriter | None) -> None:
+        self._workers, self._metrics, self._writer = workers, metrics, writer
+        self._batchers = defaultdict[str, Batcher](lambda: Batcher(metrics))
+
+    async def assess(
+        self,
+        options: PredictionOptions,
+        uploads: Sequence[Upload],
+        reservation: Reservation,
+        queue_options: QueueOptions | None,
+        *,
+        all_or_none: bool = False,
+    ) -> list[AssessedImage | DemurError]:
+        """One outcome an upload, in order. Without `queue_options`, nothing is stored.
+
+        An image that cannot be read fails alone, unless `all_or_none` is set.
+        """
+        predictor, started = options.predictor, time.perf_counter()
+        size = len(uploads) * math.prod(predictor.bundle.manifest.preprocessing.shape)
+        reservation.take(images=len(uploads), size=size)
+        readings = await decode_uploads(predictor, uploads, reservation, self._workers)
+        started = self._metrics.stage("decode", started)
+        readable = {}
+        for index, reading in enumerate(readings):
+            if not isinstance(reading, DemurError):
+                readable[index] = reading
+            elif all_or_none:
+                raise type(reading)(f"Image {index}: {reading}", code=reading.code)
+
+        batcher = self._batchers[predictor.name]
+        replies = await batcher.assess(options, list(readable.values()), reservation.has_left)
+        started = self._metrics.stage("model", started)
+
+        if queue_options and self._writer and replies:
+            by_index = dict(zip(readable, replies, strict=True))
+            replies = await store_assessments(
+                self._writer, options, queue_options, uploads, by_index
+            )
+            self._metrics.stage("store", started)
+        for reply in replies:
+            self._metrics.assessed(reply)
+        in_order = iter(replies)
+        return [
+            reading if isinstance(reading, DemurError) else AssessedImage(reading, next(in_order))
+            for reading in readings
+        ]

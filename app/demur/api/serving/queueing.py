@@ -1,0 +1,61 @@
+"""Handing a request's assessments to the review queue."""
+
+import asyncio
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from demur.api.serving.batching import PredictionOptions
+from demur.api.serving.uploads import Upload
+from demur.review.arrivals import Receipt, Submission
+from demur.review.writer import CaseWriter
+from demur.schemas.assessment import Assessment
+
+# A file up to this size is in memory, and reading or hashing it costs less than a change of thread.
+SMALL_UPLOAD = 2**17
+
+
+@dataclass(frozen=True)
+class QueueOptions:
+    # One an upload, or none.
+    references: Sequence[str | None] = ()
+    group: str | None = None
+    # The caller's name and their Idempotency-Key.
+    retry_key: tuple[str, str] | None = None
+
+
+async def store_assessments(
+    writer: CaseWriter,
+    options: PredictionOptions,
+    queue: QueueOptions,
+    uploads: Sequence[Upload],
+    assessments: Mapping[int, Assessment],
+) -> list[Assessment]:
+    """Store the assessments, given by their upload's index, and return them with their cases."""
+    bundle, references = options.predictor.bundle, queue.references or [None] * len(uploads)
+
+    def prepare() -> Submission:
+        arrivals = [
+            writer.arrive(
+                bundle, reply, uploads[i].read, uploads[i].name, references[i], queue.group
+            )
+            for i, reply in assessments.items()
+        ]
+        if queue.retry_key is None:
+            return Submission(arrivals)
+        images = [
+            hashlib.sha256(upload.read()).hexdigest() if index in assessments else None
+            for index, upload in enumerate(uploads)
+        ]
+        # Stored receipts hold a digest of this list, so its form must not change.
+        asked = [bundle.name, options.policy, options.samples, options.include_draws]
+        request = [asked, images, references, queue.group]
+        return Submission(arrivals, Receipt(_digest(queue.retry_key), _digest(request)))
+
+    small = len(uploads) == 1 and uploads[0].size <= SMALL_UPLOAD
+    return await writer.submit(prepare() if small else await asyncio.to_thread(prepare))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

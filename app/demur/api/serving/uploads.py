@@ -1,0 +1,238 @@
+"""Taking images out of a request, within the limits on its size."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from tempfile import SpooledTemporaryFile
+from typing import BinaryIO, cast
+
+from fastapi import Request
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.requests import ClientDisconnect
+
+from demur.api.serving.backlog import Backlog, Reservation
+from demur.errors import DemurError, LimitError, OptionError
+from demur.images import ImageLimits
+from demur.schemas.text import file_name
+from demur.settings import Settings
+
+# Room for the boundaries and headers around one image of the largest size.
+FORM_OVERHEAD = 64 * 1024
+SMALL_BODY = 128 * 1024
+# Each byte buys an upload time at this rate, so that a trickle cannot hold its place for ever.
+SLOWEST_BYTES_A_SECOND = 8_000
+
+
+@dataclass(frozen=True)
+class Upload:
+    name: str | None
+    # Large parts wait on disk, so call this in a worker thread.
+    read: Callable[[], bytes]
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Form:
+    uploads: list[Upload]
+    reservation: Reservation
+    fields: FormData = field(default_factory=FormData)
+
+
+class _WholeFormParser(MultiPartParser):
+    """Starlette takes a form that lacks its end for a shorter one, which would lose images."""
+
+    ended = False
+
+    def on_end(self) -> None:
+        self.ended = True
+
+    async def parse(self) -> FormData:
+        fields = await super().parse()
+        if not self.ended:
+            for file in self._files_to_close_on_error:
+                file.close()
+            raise MultiPartException("It is cut short.")
+        return fields
+
+
+@asynccontextmanager
+async def one_image(request: Request, settings: Settings, backlog: Backlog) -> AsyncIterator[Form]:
+    """The multipart field `file`, or else the body itself, whatever its content type claims."""
+    limits, multipart = ImageLimits.from_settings(settings), _is_multipart(request)
+
+    def check(size: int) -> None:
+        limits.check_bytes(size - FORM_OVERHEAD * multipart)
+        _check_request_size(size, settings)
+
+    with backlog.reserve(request.is_disconnected) as reservation:
+        body = _body(request, check, reservation)
+        if not multipart:
+            # Like a form's parts. Held as chunks, large uploads would fragment the heap.
+            with SpooledTemporaryFile(MultiPartParser.spool_max_size) as spool:
+                file = UploadFile(cast(BinaryIO, spool), size=0)
+                with _naming_disk_errors():
+                    async for chunk in body:
+                        await file.write(chunk)
+                yield Form(
+                    [Upload(None, partial(_read, file, limits), file.size or 0)], reservation
+                )
+            return
+        too_many = OptionError(
+            "Send one file here, or many to /v1/predict/batch.", code="too_many_images"
+        )
+        async with _form(request, body, 1, too_many, limits, reservation) as form:
+            yield form
+
+
+@asynccontextmanager
+async def many_images(
+    request: Request, settings: Settings, backlog: Backlog
+) -> AsyncIterator[Form]:
+    if not _is_multipart(request):
+        raise OptionError("Send multipart/form-data with 'file' parts.", code="file_required")
+    most = settings.max_batch_images
+    too_many = LimitError(f"A request may hold {most} images at most.", code="too_many_images")
+    with backlog.reserve(request.is_disconnected) as reservation:
+        body = _body(request, partial(_check_request_size, settings=settings), reservation)
+        async with _form(
+            request, body, most, too_many, ImageLimits.from_settings(settings), reservation
+        ) as form:
+            yield form
+
+
+async def whole_body(request: Request, settings: Settings, reservation: Reservation) -> bytes:
+    body = _body(request, partial(_check_request_size, settings=settings), reservation)
+    return b"".join([chunk async for chunk in body])
+
+
+async def small_body(request: Request) -> bytes:
+    """For the routes that take no image."""
+
+    def check(size: int) -> None:
+        if size > SMALL_BODY:
+            raise LimitError(
+                f"The request is larger than {SMALL_BODY // 1024} KB.", code="request_too_large"
+            )
+
+    return b"".join([chunk async for chunk in _body(request, check)])
+
+
+def require_images(form: Form) -> list[Upload]:
+    if not form.uploads:
+        raise OptionError(
+            "The request holds no image: send it as a file in the field 'file'.",
+            code="file_required",
+        )
+    return form.uploads
+
+
+def _is_multipart(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
+
+
+def _check_request_size(size: int, settings: Settings) -> None:
+    if size > settings.max_request_mb * 1e6:
+        raise LimitError(
+            f"The request is larger than the limit of {settings.max_request_mb:g} MB.",
+            code="request_too_large",
+        )
+
+
+async def _body(
+    request: Request, check: Callable[[int], None], reservation: Reservation | None = None
+) -> AsyncGenerator[bytes]:
+    """Refuse on the declared length before reading, and on the real one while reading."""
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal():
+        check(int(declared))
+    service, chunks = request.app.state.service, request.stream()
+    most_patience = patience = service.settings.max_stall_seconds
+    received, started = 0, time.perf_counter()
+    try:
+        while True:
+            asked = time.perf_counter()
+            async with asyncio.timeout(patience):
+                chunk = await anext(chunks)
+            if not chunk:
+                break
+            earned = len(chunk) / SLOWEST_BYTES_A_SECOND - (time.perf_counter() - asked)
+            patience = min(most_patience, patience + earned)
+            received += len(chunk)
+            check(received)
+            if reservation:
+                reservation.take(size=len(chunk))
+            yield chunk
+    except ClientDisconnect:
+        raise DemurError("The upload was cut off.", code="malformed_request") from None
+    except TimeoutError:
+        raise DemurError("The upload stalled or was too slow.", code="upload_too_slow") from None
+    finally:
+        await chunks.aclose()
+    if reservation:
+        service.metrics.stage("upload", started)
+
+
+@asynccontextmanager
+async def _form(
+    request: Request,
+    body: AsyncGenerator[bytes],
+    most_files: int,
+    too_many: DemurError,
+    limits: ImageLimits,
+    reservation: Reservation,
+) -> AsyncIterator[Form]:
+    parser = _WholeFormParser(
+        request.headers,
+        body,
+        max_files=most_files,
+        max_fields=most_files + 16,
+        max_part_size=FORM_OVERHEAD,
+    )
+    try:
+        with _naming_disk_errors():
+            fields = await parser.parse()
+    except MultiPartException as error:
+        if error.message.startswith("Too many files"):
+            raise too_many from None
+        raise DemurError(
+            f"The form cannot be read: {error.message}",
+            code="malformed_request",
+        ) from None
+    try:
+        parts = fields.getlist("file")
+        files = [part for part in parts if isinstance(part, UploadFile)]
+        if any(isinstance(part, str) and part for part in parts):
+            # Skipping it would shift every later result of a batch.
+            raise OptionError(
+                "A 'file' part is text, not a file: give it a file name (in curl, file=@PATH).",
+                code="file_required",
+            )
+        # A browser sends one empty, nameless part when nothing was picked.
+        picked = [file for file in files if file.filename or file.size or len(files) > 1]
+        uploads = [
+            Upload(file_name(file.filename), partial(_read, file, limits), file.size or 0)
+            for file in picked
+        ]
+        yield Form(uploads, reservation, fields)
+    finally:
+        await fields.close()
+
+
+@contextmanager
+def _naming_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DemurError(
+            f"The upload cannot be held on disk: {error.strerror}.", code="storage_unavailable"
+        ) from error
+
+
+def _read(file: UploadFile, limits: ImageLimits) -> bytes:
+    limits.check_bytes(file.size or 0)
+    file.file.seek(0)
+    return file.file.read()

@@ -1,0 +1,17 @@
+"""Bundles: the folders that hold a model with its policies."""
+
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import (
+    FAMILIARITY,
+    FINGERPRINTS,
+    HEAD,
+    MANIFEST,
+    MODEL_CARD,
+    REFERENCE,
+    REPORT,
+    THRESHOLDS,
+    TRUNK,
+    Manifest,
+    NoiseSite,
+    Thresholds,
+)

@@ -1,0 +1,151 @@
+"""A model's folder, read whole and checked."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from demur.bundles.manifest import (
+    FAMILIARITY,
+    FORMAT_VERSION,
+    MANIFEST,
+    THRESHOLDS,
+    Manifest,
+    Thresholds,
+    short_hash,
+)
+from demur.errors import BundleError, DemurError, NotFoundError
+from demur.schemas.policy import UNCALIBRATED, UNCALIBRATED_NAME, Policy
+
+Document = TypeVar("Document", bound=BaseModel)
+Parsed = TypeVar("Parsed")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Manifest
+    policies: dict[str, Policy]
+    default_policy: str
+
+    @classmethod
+    def open(cls, folder: Path) -> "Bundle":
+        manifest = _read_document(folder / MANIFEST, Manifest)
+        if not (folder / THRESHOLDS).exists():
+            return cls(folder, manifest, {UNCALIBRATED_NAME: UNCALIBRATED}, UNCALIBRATED_NAME)
+        thresholds = _read_document(folder / THRESHOLDS, Thresholds)
+        if problem := _mismatch(manifest, thresholds):
+            raise BundleError(
+                f"{_shown(folder / THRESHOLDS)} {problem}; delete it and calibrate again."
+            )
+        return cls(folder, manifest, thresholds.policies, thresholds.default)
+
+    @cached_property
+    def name(self) -> str:
+        # A link keeps its own name, but "." and ".." have none.
+        return self.folder.resolve().name if self.folder.name in ("", "..") else self.folder.name
+
+    @cached_property
+    def version(self) -> str:
+        return self.manifest.version
+
+    def read(self, name: str) -> bytes:
+        """The content of a file that the manifest lists, if its hash is right."""
+        content = _read_bytes(self.folder / name)
+        if hashlib.sha256(content).hexdigest() != self.manifest.files[name]:
+            raise self.damaged(name, f"its SHA-256 is not the one in {MANIFEST}")
+        return content
+
+    def damaged(self, name: str, cause: object) -> BundleError:
+        return _damaged(self.folder / name, cause)
+
+    @contextmanager
+    def blaming(self, name: str) -> Iterator[None]:
+        """Report any unexpected error in the block as damage to that file."""
+        try:
+            yield
+        except DemurError:
+            raise
+        except Exception as error:  # Parsers raise nearly anything on damaged input.
+            raise self.damaged(name, str(error)[:500]) from error
+
+    def parse(self, name: str, parser: Callable[[bytes], Parsed]) -> Parsed:
+        with self.blaming(name):
+            return parser(self.read(name))
+
+    def policy(self, name: str | None) -> tuple[str, Policy]:
+        name = name or self.default_policy
+        if name not in self.policies:
+            raise NotFoundError(
+                f"Model '{self.name}' has no policy '{name}'; it has {', '.join(self.policies)}.",
+                code="unknown_policy",
+            )
+        return name, self.policies[name]
+
+    @cached_property
+    def policy_versions(self) -> dict[str, str]:
+        basis = [self.version, self.manifest.samples, self.manifest.files.get(FAMILIARITY)]
+        return {
+            name: short_hash([basis, policy.model_dump(mode="json", exclude_defaults=True)])
+            for name, policy in self.policies.items()
+        }
+
+
+def _mismatch(manifest: Manifest, thresholds: Thresholds) -> str | None:
+    if thresholds.model_version != manifest.version:
+        return f"was fitted for model version {thresholds.model_version}, not {manifest.version}"
+    if thresholds.samples != manifest.samples:
+        return f"was fitted for {thresholds.samples} draws, not {manifest.samples}"
+    check = manifest.files.get(FAMILIARITY)
+    for name, policy in thresholds.policies.items():
+        if policy.unfamiliar_above is not None and (not check or check != thresholds.familiarity):
+            return f"has a policy '{name}' fitted with another {FAMILIARITY}"
+        if policy.stopping and policy.stopping.after[-1] >= manifest.samples:
+            return f"has a policy '{name}' that stops after more draws than there are"
+        if unknown := set(policy.always_refer) - set(manifest.classes):
+            return f"has a policy '{name}' that names an unknown class '{min(unknown)}'"
+    return None
+
+
+def _shown(path: Path) -> str:
+    """Enough to find the file, without telling a remote caller where the store is."""
+    return f"{path.parent.name}/{path.name}"
+
+
+def _damaged(path: Path, cause: object) -> BundleError:
+    return BundleError(f"{_shown(path)} is damaged: {' '.join(str(cause).split())}.")
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BundleError(f"{_shown(path)} cannot be read: {error.strerror}.") from error
+
+
+def _read_document(path: Path, kind: type[Document]) -> Document:
+    try:
+        # From bytes, `json` copes with the BOM or UTF-16 that a Windows editor leaves.
+        document = json.loads(_read_bytes(path))
+        # It also lets half of a surrogate pair through, which no reply could carry.
+        json.dumps(document, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"it is not JSON ({error})") from error
+    found = document.get("format_version") if isinstance(document, dict) else None
+    if isinstance(found, int) and found > FORMAT_VERSION:
+        raise BundleError(
+            f"{_shown(path)} has format version {found}, and this Demur reads up to "
+            f"{FORMAT_VERSION}; upgrade Demur."
+        )
+    try:
+        return kind.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise _damaged(path, f"{place}: {first['msg']}" if place else first["msg"]) from error

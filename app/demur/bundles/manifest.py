@@ -1,0 +1,97 @@
+"""The two JSON files of a bundle."""
+
+import hashlib
+import json
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from demur.images import Preprocessing
+from demur.schemas.policy import Policy
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+THRESHOLDS = "thresholds.json"
+TRUNK = "trunk.onnx"
+HEAD = "head.onnx"
+FAMILIARITY = "familiarity.npz"
+REFERENCE = "reference.npy"
+FINGERPRINTS = "fingerprints.npz"
+MODEL_CARD = "MODEL_CARD.md"
+REPORT = "report.html"
+
+# An ONNX file holds 2 GB at most.
+LARGEST_MASK = 2**29
+PLAIN_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+PlainName = Annotated[str, Field(pattern=PLAIN_NAME)]
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class NoiseSite(_Stored):
+    """One mask that the head takes as an input."""
+
+    input: str
+    target: Literal["units", "weights"]
+    distribution: Literal["bernoulli", "gaussian"]
+    rate: float = Field(ge=0, lt=1)
+    shape: tuple[PositiveInt, ...] = Field(description="Of one draw, with no batch axis.")
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if math.prod(self.shape) > LARGEST_MASK:
+            raise ValueError("the mask is larger than any tensor that a graph can hold")
+        return self
+
+
+class Manifest(_Stored):
+    format_version: Literal[1] = 1
+    task: Literal["classification"] = "classification"
+    classes: tuple[str, ...] = Field(min_length=2)
+    preprocessing: Preprocessing
+    noise: tuple[NoiseSite, ...]
+    samples: int = Field(ge=2, le=100_000)
+    seed: int = Field(ge=0)
+    feature_groups: tuple[PositiveInt, ...] = Field(description="Widths in the trunk's features.")
+    files: dict[PlainName, str] = Field(description="SHA-256 of each file that serving reads.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(set(self.classes)) != len(self.classes):
+            raise ValueError("two classes have the same name")
+        if not {TRUNK, HEAD} <= self.files.keys():
+            raise ValueError(f"files must list {TRUNK} and {HEAD}")
+        return self
+
+    @property
+    def version(self) -> str:
+        # Defaults are left out so that a field added later keeps old bundles' versions.
+        settings = self.model_dump(
+            mode="json",
+            include={"classes", "preprocessing", "noise", "seed"},
+            exclude_defaults=True,
+        )
+        return short_hash([settings, self.files[TRUNK], self.files[HEAD]])
+
+
+class Thresholds(_Stored):
+    """The policies, and what they were fitted for."""
+
+    model_version: str
+    samples: int
+    familiarity: str | None = Field(description="SHA-256 of the check for unfamiliar images.")
+    default: PlainName
+    policies: dict[PlainName, Policy]
+
+    @model_validator(mode="after")
+    def _check_default(self) -> Self:
+        if self.default not in self.policies:
+            raise ValueError(f"the default policy '{self.default}' is not among the policies")
+        return self

@@ -1,0 +1,52 @@
+"""Draws kept in a bundle, which any device must reproduce before it may serve."""
+
+import io
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import REFERENCE
+from demur.errors import BundleError, DeviceError
+from demur.images import Pixels
+from demur.runtime.session import CPU
+
+DRAWS_KEPT = 4
+TOLERANCE = 1e-4
+
+
+def probe(bundle: Bundle, count: int = 1) -> Pixels:
+    """`count` copies of a fixed pattern, as the model's input."""
+    shape = bundle.manifest.preprocessing.shape
+    pattern = (np.arange(math.prod(shape)) * 37 % 251).astype(np.uint8)
+    return np.tile(pattern.reshape(shape), (count, 1, 1, 1))
+
+
+def reference_file(logits: NDArray[np.float32]) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, logits[:DRAWS_KEPT], allow_pickle=False)
+    return buffer.getvalue()
+
+
+def relative_difference(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    """Compare logits. Probabilities near 0 or 1 would hide nearly any fault."""
+    return float(np.abs(found - expected).max() / max(1, np.abs(expected).max()))
+
+
+def check_reference(bundle: Bundle, provider: str, logits: NDArray[np.float32]) -> None:
+    """`logits` are those of the probe's first draws."""
+    if REFERENCE not in bundle.manifest.files:
+        return
+
+    def compare(content: bytes) -> float:
+        expected = np.load(io.BytesIO(content), allow_pickle=False)
+        return relative_difference(logits[: len(expected)], expected)
+
+    difference = bundle.parse(REFERENCE, compare)
+    if not difference <= TOLERANCE:
+        raise (BundleError if provider == CPU else DeviceError)(
+            f"On {provider}, the draws of model '{bundle.name}' differ from "
+            f"{bundle.name}/{REFERENCE} by {difference:.2g}, so its thresholds would not hold.",
+            code="reference_mismatch",
+        )

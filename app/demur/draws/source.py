@@ -1,0 +1,42 @@
+"""What the predictor needs from a source of draws."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.images import Pixels
+from demur.schemas.arrays import Indices
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some images after the work that all their draws share."""
+
+    # (N, D), for the check for unfamiliar images.
+    features: NDArray[np.float32]
+    # draw(images, start, stop) gives the network's (len(images), stop - start, ...) raw outputs.
+    # Draw number t of an image is the same in every batch, chunk and process.
+    draw: Callable[[Indices, int, int], NDArray[np.float32]]
+
+
+class DrawSource(Protocol):
+    """It must be safe to call from several threads."""
+
+    # How many draws exist, or None if there is no end to them.
+    count: int | None
+    # Whether the first few draws are a random sample of all. Stopping early needs that.
+    independent: bool
+    # The ONNX Runtime provider that it runs on.
+    provider: str
+    # The most images that `begin` should be given, and the batch sizes to run at start-up.
+    batch_size: int
+    warmed_sizes: list[int]
+
+    def begin(self, pixels: Pixels) -> Batch:
+        """Do the shared work for (N, H, W, C) bytes."""
+
+    def take_less(self) -> bool:
+        """After the device ran out of memory: make runs smaller, or return False if it cannot."""

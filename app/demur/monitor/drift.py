@@ -1,0 +1,132 @@
+"""Noticing, without labels, that traffic has left what calibration saw.
+
+Four shares are watched: of images referred, and of scores above three of calibration's deciles.
+Each has a Bernoulli CUSUM for a rise and one for a fall. A chart's null is not calibration's own
+share but the far end of its confidence interval, so a small calibration set makes the alarm slower
+and not noisier. While the true shares lie within those ends, each chart's likelihood ratio is a
+supermartingale; the sum of the charts' Shiryaev-Roberts statistics then shows that the mean run
+between false alarms is at least exp(LIMIT) / MOST_CHARTS, for independent images.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from pydantic import BaseModel, Field
+
+from demur.schemas.monitoring import Signal
+from demur.schemas.policy import Evidence
+from demur.stats.binomial import exact_interval
+
+QUANTILES = (0.1, 0.5, 0.9)
+MOST_CHARTS = 2 * (1 + len(QUANTILES))
+IMAGES_BETWEEN_FALSE_ALARMS = 100_000
+LIMIT = math.log(MOST_CHARTS * IMAGES_BETWEEN_FALSE_ALARMS)
+# That any of calibration's four intervals misses its true share.
+CALIBRATION_RISK = 0.01
+# The change in odds that a chart is quickest to see.
+ODDS_RATIO = 2
+ALARMS_KEPT = 10
+GROUPS_REMEMBERED = 256
+
+
+class Observation(NamedTuple):
+    at: float
+    referred: bool
+    score: float | None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    signal: Signal
+    # Its event is a score above this edge, or with no edge, a referral.
+    edge: float | None
+    on_event: float
+    otherwise: float
+
+
+class StoredAlarm(BaseModel):
+    signal: Signal
+    image: int
+    raised_at: float
+    cleared_at: float | None = None
+
+
+class DriftState(BaseModel):
+    images: int = 0
+    sums: list[float] = Field(default_factory=list)
+    # The charts that reached the limit and have not been back to zero since.
+    tripped: set[int] = Field(default_factory=set)
+    alarms: list[StoredAlarm] = Field(default_factory=list)
+    recent_groups: list[str] = Field(default_factory=list)
+
+
+class Detector:
+    def __init__(self, evidence: Evidence) -> None:
+        self._one_a_group = evidence.unit == "group"
+        self.charts = _pair(None, evidence.referred, evidence.images)
+        total = sum(evidence.score_counts)
+        up_to = dict(zip(evidence.score_edges, accumulate(evidence.score_counts), strict=False))
+        for edge in sorted({_nearest(up_to, share * total) for share in QUANTILES if up_to}):
+            self.charts += _pair(edge, total - up_to[edge], total)
+
+    def observe(self, state: DriftState, observations: Iterable[Observation]) -> list[StoredAlarm]:
+        """Advance `state`, and return a copy of an alarm each time one is raised or cleared."""
+        if len(state.sums) != len(self.charts):
+            state.sums = [0.0] * len(self.charts)
+        sums, tripped, news, images = state.sums, state.tripped, [], state.images
+        for at, referred, score, group in observations:
+            if self._one_a_group and group is not None and _seen_before(state, group):
+                continue
+            images += 1
+            was_raised = bool(tripped)
+            for index, chart in enumerate(self.charts):
+                event = referred if chart.edge is None else score is None or score > chart.edge
+                total = sums[index] + (chart.on_event if event else chart.otherwise)
+                # Held at the limit, so that an alarm clears as soon after a long drift as a short.
+                if total >= LIMIT:
+                    total = LIMIT
+                    tripped.add(index)
+                elif total <= 0:
+                    total = 0
+                    tripped.discard(index)
+                sums[index] = total
+            if tripped and not was_raised:
+                signal = self.charts[min(tripped)].signal
+                alarm = StoredAlarm(signal=signal, image=images, raised_at=at)
+                state.alarms = [*state.alarms, alarm][-ALARMS_KEPT:]
+                news.append(alarm.model_copy())
+            elif was_raised and not tripped:
+                state.alarms[-1].cleared_at = at
+                news.append(state.alarms[-1].model_copy())
+        state.images = images
+        return news
+
+
+def _nearest(up_to: dict[float, int], count: float) -> float:
+    return min(up_to, key=lambda edge: abs(up_to[edge] - count))
+
+
+def _pair(edge: float | None, events: int, images: int) -> list[Chart]:
+    low, high = exact_interval(events, images, 1 - CALIBRATION_RISK / (MOST_CHARTS / 2))
+    rise: Signal = "more_referrals" if edge is None else "higher_scores"
+    fall: Signal = "fewer_referrals" if edge is None else "lower_scores"
+    charts = []
+    for signal, null, odds in ((rise, high, ODDS_RATIO), (fall, low, 1 / ODDS_RATIO)):
+        if 0 < null < 1:
+            otherwise = -math.log1p(null * (odds - 1))
+            charts.append(Chart(signal, edge, math.log(odds) + otherwise, otherwise))
+    return charts
+
+
+def _seen_before(state: DriftState, group: str) -> bool:
+    """Images of one slide are alike, and calibration counted only one of them."""
+    digest = hashlib.sha256(group.encode()).hexdigest()[:12]
+    seen = digest in state.recent_groups
+    others = [other for other in state.recent_groups if other != digest]
+    state.recent_groups = [*others, digest][-GROUPS_REMEMBERED:]
+    return seen

@@ -1,0 +1,77 @@
+"""A stream is the traffic of one model version under one policy version."""
+
+import hashlib
+from collections.abc import Collection
+from functools import cached_property
+
+from pydantic import BaseModel, ConfigDict
+from sqlalchemy import Connection, select
+
+from demur.bundles.bundle import Bundle
+from demur.monitor import tables
+from demur.schemas.assessment import Guarantee, ModelIdentity, Referral
+from demur.schemas.policy import Evidence
+from demur.storage.database import insert_into
+from demur.tasks import TASKS
+from demur.tasks.task import Task
+
+
+class Stream(BaseModel):
+    """Holds all that reviewing and monitoring need, so that cases outlive their bundle."""
+
+    model_config = ConfigDict(frozen=True)
+
+    task: str
+    model: ModelIdentity
+    policy: str
+    policy_version: str
+    calibrated: bool
+    classes: tuple[str, ...]
+    intensity_range: tuple[float, float] | None
+    guarantee: Guarantee | None
+    evidence: Evidence | None
+
+    @classmethod
+    def of(cls, bundle: Bundle, referral: Referral) -> "Stream":
+        return cls(
+            task=bundle.manifest.task,
+            model=ModelIdentity(name=bundle.name, version=bundle.version),
+            policy=referral.policy,
+            policy_version=referral.policy_version,
+            calibrated=referral.calibrated,
+            classes=bundle.manifest.classes,
+            intensity_range=bundle.manifest.preprocessing.intensity_range,
+            guarantee=referral.guarantee,
+            evidence=bundle.policies[referral.policy].evidence if referral.calibrated else None,
+        )
+
+    def open_task(self) -> Task:
+        return TASKS[self.task](self.classes)
+
+    @cached_property
+    def id(self) -> str:
+        parts = (self.model.name, self.model.version, self.policy, self.policy_version)
+        return hashlib.sha256("/".join([*parts, str(self.calibrated)]).encode()).hexdigest()[:16]
+
+
+def register(connection: Connection, stream: Stream) -> None:
+    connection.execute(
+        insert_into(connection.dialect.name, tables.streams).on_conflict_do_nothing(),
+        {
+            "id": stream.id,
+            "model": stream.model.name,
+            "description": stream.model_dump(mode="json"),
+            "purged_until": 0,
+        },
+    )
+
+
+def read_streams(connection: Connection, ids: Collection[str] | None = None) -> dict[str, Stream]:
+    query = select(tables.streams.c.id, tables.streams.c.description)
+    if ids is not None:
+        query = query.where(tables.streams.c.id.in_(ids))
+    return {row.id: Stream.model_validate(row.description) for row in connection.execute(query)}
+
+
+def read_stream(connection: Connection, stream_id: str) -> Stream:
+    return read_streams(connection, [stream_id])[stream_id]

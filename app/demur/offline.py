@@ -1,0 +1,18 @@
+"""What the offline package uses of the service, besides errors, images, bundles, schemas, stats."""
+
+from demur.draws.masks import MaskSource
+from demur.draws.noise_bank import NoiseBank
+from demur.draws.reference import DRAWS_KEPT, probe, reference_file, relative_difference
+from demur.files import replacing, write_atomically
+from demur.predictor import Predictor, Sampled
+from demur.referral.decision import Decision, Looks, decide
+from demur.referral.familiarity import Familiarity, FeatureGroup, compress
+from demur.referral.stopping import early_look
+from demur.registry.loading import open_predictor, with_noise_rate
+from demur.runtime.rewrites.transforms import fourier_basis
+from demur.runtime.trunk import FEATURES, PIXELS
+from demur.settings import Device, Settings, read_settings
+from demur.spreadsheet import as_text, from_text
+from demur.tasks.classification import softmax
+from demur.tasks.classification_scores import SCORES
+from demur.tasks.task import Summary, Task, summarise

@@ -1,0 +1,170 @@
+"""The way of an image: pixels, draws, the task's summary, the policy's decision, the reply."""
+
+import math
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import FAMILIARITY
+from demur.draws.source import DrawSource
+from demur.errors import OptionError
+from demur.images import ImageInput, ImageLimits, Pixels, read_pixels
+from demur.referral.decision import ACCEPTED, EXPLANATIONS, Decision, Looks, decide
+from demur.referral.familiarity import Familiarity
+from demur.referral.stopping import early_look
+from demur.runtime.session import OutOfMemoryError
+from demur.schemas.arrays import Floats, Indices
+from demur.schemas.assessment import Assessment, ModelIdentity, Referral, finite_or_none
+from demur.schemas.policy import Policy
+from demur.settings import Settings
+from demur.tasks import TASKS
+from demur.tasks.task import Summary
+
+# The most numbers that are drawn at once. With many classes or draws, it makes the steps smaller.
+STEP_VALUES = 2**20
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """What the draws of a few images came to."""
+
+    summary: Summary
+    # How many draws each image had, and the draws themselves as far as they were kept.
+    counts: Indices
+    draws: Floats
+    unfamiliarity: Floats | None
+
+
+class Predictor:
+    """A loaded bundle; `open_predictor` makes one. Safe to call from several threads."""
+
+    def __init__(self, bundle: Bundle, settings: Settings, source: DrawSource) -> None:
+        self.bundle, self.settings, self.source = bundle, settings, source
+        self.name, self.classes = bundle.name, bundle.manifest.classes
+        self.task = TASKS[bundle.manifest.task](self.classes)
+        has_check = FAMILIARITY in bundle.manifest.files
+        self.familiarity = bundle.parse(FAMILIARITY, Familiarity.from_bytes) if has_check else None
+        self.limits = ImageLimits.from_settings(settings)
+
+    def predict(
+        self,
+        image: ImageInput,
+        *,
+        policy: str | None = None,
+        samples: int | None = None,
+        include_draws: bool = False,
+    ) -> Assessment:
+        """Assess a path, a file's bytes, a Pillow image or an (H, W) or (H, W, C) array."""
+        self.check_options(policy, samples)
+        return self.assess(self.read(image)[None], policy, samples, include_draws)[0]
+
+    def read(self, image: ImageInput) -> Pixels:
+        return read_pixels(image, self.bundle.manifest.preprocessing, self.limits)
+
+    def check_options(self, policy: str | None, samples: int | None) -> None:
+        self.bundle.policy(policy)
+        most = min(self.settings.max_samples, self.source.count or self.settings.max_samples)
+        if samples is not None and not 2 <= samples <= most:
+            raise OptionError(
+                f"samples must be from 2 to {most:,}, not {samples}.", code="samples_out_of_range"
+            )
+
+    def assess(
+        self,
+        pixels: Pixels,
+        policy: str | None = None,
+        samples: int | None = None,
+        include_draws: bool = False,
+    ) -> list[Assessment]:
+        """One reply for each of (N, H, W, C) images."""
+        self.check_options(policy, samples)
+        name, rule = self.bundle.policy(policy)
+        as_fitted = samples in (None, self.bundle.manifest.samples)
+        calibrated = as_fitted and rule.rule != "none"
+        replies = []
+        for step in self.sample(pixels, samples, rule if as_fitted else None, include_draws):
+            looks = Looks.final(step.summary, rule.score)
+            decision = decide(rule, looks, step.unfamiliarity, self.classes)
+            for row, count in enumerate(step.counts.tolist()):
+                reply = self.task.reply(
+                    step.summary,
+                    row,
+                    step.draws[row, :count] if include_draws else None,
+                    id=uuid.uuid4().hex,
+                    model=ModelIdentity(name=self.name, version=self.bundle.version),
+                    samples=count,
+                    referral=self._referral(name, decision, row, calibrated),
+                )
+                replies.append(reply)
+        return replies
+
+    def step_size(self, samples: int) -> int:
+        """How many images to draw for at once."""
+        by_memory = STEP_VALUES // (samples * math.prod(self.task.draw_shape))
+        return max(1, min(self.source.batch_size, by_memory))
+
+    def sample(
+        self,
+        pixels: Pixels,
+        samples: int | None = None,
+        policy: Policy | None = None,
+        keep_draws: bool = False,
+    ) -> Iterator[Sampled]:
+        """Draw for a few images at a time, in order. Given a policy, stop as early as it allows."""
+        samples = samples or self.bundle.manifest.samples
+        start = 0
+        while start < len(pixels):
+            some = pixels[start : start + self.step_size(samples)]
+            try:
+                step = self._step(some, samples, policy, keep_draws)
+            except OutOfMemoryError:
+                if self.source.take_less():
+                    continue
+                raise
+            start += len(some)
+            yield step
+
+    def _step(
+        self, pixels: Pixels, samples: int, policy: Policy | None, keep_draws: bool
+    ) -> Sampled:
+        batch, task = self.source.begin(pixels), self.task
+        unfamiliarity = self.familiarity.unfamiliarity(batch.features) if self.familiarity else None
+        stopping = policy.stopping if policy else None
+        stops = stopping.after if stopping else ()
+        kept = samples if keep_draws else max(stops, default=0)
+        draws = np.full((len(pixels), kept, *task.draw_shape), np.nan)
+        totals, undecided = task.totals(len(pixels)), np.arange(len(pixels))
+        chunk_size = max(1, STEP_VALUES // math.prod(task.draw_shape))
+        for start, stop in pairwise(sorted({*range(0, samples, chunk_size), *stops, samples})):
+            chunk = task.to_draws(batch.draw(undecided, start, stop))
+            totals.add(undecided, chunk)
+            if stop <= kept:
+                draws[undecided, start:stop] = chunk
+            if policy and stopping and stop in stops:
+                look = early_look(task, stopping, policy.score, totals.summary(), draws[:, :stop])
+                referred = decide(policy, look, unfamiliarity, self.classes).referred
+                undecided = undecided[referred[undecided]]
+                if len(undecided) == 0:
+                    break
+        return Sampled(totals.summary(), totals.counts, draws, unfamiliarity)
+
+    def _referral(self, name: str, decision: Decision, row: int, calibrated: bool) -> Referral:
+        policy = self.bundle.policies[name]
+        reasons = tuple(reason for reason, flags in decision.reasons.items() if flags[row])
+        return Referral(
+            refer=bool(decision.referred[row]),
+            reasons=reasons,
+            explanation=EXPLANATIONS[reasons[0]] if reasons else ACCEPTED,
+            policy=name,
+            policy_version=self.bundle.policy_versions[name],
+            score=policy.score,
+            value=finite_or_none(decision.values[row]),
+            threshold=policy.threshold,
+            thresholds={score: policy.thresholds.get(score) for score in self.task.shown_scores},
+            calibrated=calibrated,
+            guarantee=policy.guarantee if calibrated and policy.certified else None,
+        )

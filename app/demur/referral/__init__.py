@@ -1,0 +1,1 @@
+"""Deciding which images go to a person."""

@@ -1,0 +1,1 @@
+"""Opening models, and keeping track of those that a service holds."""

@@ -1,0 +1,72 @@
+"""The one way to open a model: on the right device, warmed up, and checked against its bundle."""
+
+import logging
+import os
+
+import numpy as np
+
+from demur.bundles.bundle import Bundle
+from demur.bundles.discovery import find_bundle
+from demur.bundles.manifest import MANIFEST
+from demur.draws.masks import MaskSource
+from demur.draws.reference import check_reference, probe
+from demur.errors import BundleError, DemurError, DeviceError
+from demur.predictor import Predictor
+from demur.runtime.session import CPU
+from demur.settings import Device, Settings, read_settings
+
+log = logging.getLogger("demur")
+
+
+def load(model: str | os.PathLike[str] | None = None, *, device: Device | None = None) -> Predictor:
+    """Load a bundle from a folder or by its name in the store; with neither, the default model."""
+    settings = read_settings(device=device)
+    return open_predictor(find_bundle(model, settings), settings)
+
+
+def open_predictor(
+    bundle: Bundle, settings: Settings, *, require_noise: bool = True, cold_on_cpu: bool = False
+) -> Predictor:
+    """With the device `auto`, fall back to the CPU if the GPU fails or gives other draws.
+
+    `cold_on_cpu` leaves the warm-up to the first image, which saves memory if none comes.
+    """
+    try:
+        predictor = Predictor(bundle, settings, MaskSource(bundle, settings))
+        if not cold_on_cpu or predictor.source.provider != CPU:
+            warm_up(predictor, require_noise=require_noise)
+        return predictor
+    except DeviceError as error:
+        if settings.device != "auto":
+            raise
+        log.warning("Using the CPU. %s", error)
+    on_cpu = settings.model_copy(update={"device": "cpu"})
+    return open_predictor(bundle, on_cpu, require_noise=require_noise, cold_on_cpu=cold_on_cpu)
+
+
+def with_noise_rate(predictor: Predictor, rate: float) -> Predictor:
+    """The same model on the same device, with another drop rate; 0 turns its noise off."""
+    bundle, settings = predictor.bundle, predictor.settings
+    return Predictor(bundle, settings, MaskSource(bundle, settings, rate))
+
+
+def warm_up(predictor: Predictor, *, require_noise: bool = True) -> None:
+    """Run the whole path, and refuse draws that are all equal or differ from the bundle's."""
+    bundle, source = predictor.bundle, predictor.source
+    try:
+        for size in source.warmed_sizes:
+            list(predictor.sample(probe(bundle, size)))
+        outputs = source.begin(probe(bundle)).draw(np.arange(1), 0, bundle.manifest.samples)[0]
+    except DemurError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        if source.provider != CPU:
+            raise DeviceError(f"CUDA cannot run model '{bundle.name}': {error}") from error
+        raise bundle.damaged(MANIFEST, f"it does not fit the graphs ({error})") from error
+    check_reference(bundle, source.provider, outputs)
+    if require_noise and (outputs == outputs[0]).all():
+        raise BundleError(
+            f"Every draw of model '{bundle.name}' is the same, so it cannot tell how unsure it "
+            "is. Only a model with noise can be served.",
+            code="draws_do_not_vary",
+        )

@@ -1,0 +1,119 @@
+"""A case and its history as the database holds them, and what a history adds up to."""
+
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sqlalchemy import Connection, select
+
+from demur.errors import NotFoundError
+from demur.review import tables
+from demur.schemas.cases import Action, Outcome, State
+from demur.tasks.task import Task
+
+ID_PATTERN = "^[0-9a-f]{32}$"
+
+
+@dataclass(frozen=True)
+class StoredCase:
+    id: str
+    stream_id: str
+    model: str
+    created_at: float
+    audit: bool
+    # Every image draws a number from 0 to 1. An accepted one is audited if it is below the rate.
+    lottery: float
+    audit_rate: float
+    doubt: float
+    # Empty when the model gave no usable numbers.
+    predicted: str
+    reference: str | None
+    group_name: str | None
+    file_name: str | None
+    state: State = "open"
+    revision: int = 0
+    outcome: Outcome | None = None
+    label: str | None = None
+    decided_at: float | None = None
+    first_reviewer: str = ""
+    # The first reviewer disagreed with the model, and a later one agreed with it.
+    overturned: bool = False
+    held_by: str | None = None
+    held_until: float = 0
+
+    @property
+    def sampled(self) -> bool:
+        """The audits, and the referrals that would have been audits, are a sample of all images."""
+        return self.lottery < self.audit_rate
+
+    def agrees_with(self, label: str | None, task: Task) -> bool:
+        """Whether a verdict with this label confirms the model's answer."""
+        return label is not None and not task.is_wrong(self.predicted, label)
+
+    def held_by_another(self, reviewer: str) -> bool:
+        return self.held_by != reviewer and self.held_until > time.time()
+
+
+@dataclass(frozen=True)
+class StoredEntry:
+    case_id: str
+    revision: int
+    action: Action
+    outcome: Outcome | None
+    label: str | None
+    note: str | None
+    reviewer: str
+    at: float
+    opinion_seen: bool
+
+
+def standing(history: Sequence[StoredEntry]) -> list[StoredEntry]:
+    """The verdicts that were not undone. The last one holds."""
+    verdicts: list[StoredEntry] = []
+    for entry in history:
+        if entry.action == "undo":
+            verdicts.pop()
+        else:
+            verdicts.append(entry)
+    return verdicts
+
+
+def replay(case: StoredCase, history: Sequence[StoredEntry], task: Task) -> StoredCase:
+    """The case as its whole history leaves it, held by nobody."""
+    case = replace(case, revision=len(history), held_by=None, held_until=0, overturned=False)
+    verdicts = standing(history)
+    if not verdicts:
+        return replace(
+            case, state="open", outcome=None, label=None, decided_at=None, first_reviewer=""
+        )
+    first_reviewer, last = verdicts[0].reviewer, verdicts[-1]
+    own = [verdict for verdict in verdicts if verdict.reviewer == first_reviewer]
+    first_disagrees = case.audit and not case.agrees_with(own[-1].label, task)
+    return replace(
+        case,
+        state="disputed" if first_disagrees and len(own) == len(verdicts) else "closed",
+        outcome=last.outcome,
+        label=last.label,
+        decided_at=history[-1].at,
+        first_reviewer=first_reviewer,
+        overturned=first_disagrees and case.agrees_with(last.label, task),
+    )
+
+
+def read_case(connection: Connection, case_id: str, *, lock: bool = False) -> StoredCase:
+    query = select(tables.cases).where(tables.cases.c.id == case_id)
+    if re.fullmatch(ID_PATTERN, case_id):
+        row = connection.execute(query.with_for_update() if lock else query).first()
+        if row is not None:
+            return StoredCase(*row)
+    raise NotFoundError("There is no such case; it may have been deleted.", code="unknown_case")
+
+
+def read_history(connection: Connection, case_ids: Sequence[str]) -> dict[str, list[StoredEntry]]:
+    history = tables.history
+    histories: dict[str, list[StoredEntry]] = {case_id: [] for case_id in case_ids}
+    query = select(history).where(history.c.case_id.in_(case_ids))
+    for row in connection.execute(query.order_by(history.c.case_id, history.c.revision)):
+        histories[row.case_id].append(StoredEntry(*row))
+    return histories

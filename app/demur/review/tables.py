@@ -1,0 +1,117 @@
+"""The tables of the review queue."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+    text,
+)
+
+from demur.storage.schema import Id, metadata, only_where
+
+# Spelled out, because a planner cannot match a bound parameter to a partial index.
+PENDING = text("state <> 'closed'")
+
+
+def _case_id() -> Column[str]:
+    return Column("case_id", Id, ForeignKey("cases.id", ondelete="CASCADE"), primary_key=True)
+
+
+cases = Table(
+    "cases",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("stream_id", Id, ForeignKey("streams.id"), nullable=False),
+    Column("model", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("audit", Boolean, nullable=False),
+    Column("lottery", Double, nullable=False),
+    Column("audit_rate", Double, nullable=False),
+    Column("doubt", Double, nullable=False),
+    Column("predicted", Text, nullable=False),
+    Column("reference", Text),
+    Column("group_name", Text),
+    Column("file_name", Text),
+    Column("state", Text, nullable=False),
+    Column("revision", Integer, nullable=False),
+    Column("outcome", Text),
+    Column("label", Text),
+    Column("decided_at", Double),
+    Column("first_reviewer", Text, nullable=False),
+    Column("overturned", Boolean, nullable=False),
+    Column("held_by", Text),
+    Column("held_until", Double, nullable=False),
+    Index("cases_oldest", "id", **only_where(PENDING)),
+    Index("cases_doubtful", text("doubt DESC"), "id", **only_where(PENDING)),
+    Index("cases_by_state", "state", "id"),
+    Index("cases_by_reference", "reference", "id", **only_where(text("reference IS NOT NULL"))),
+    Index("cases_by_group", "group_name", "id", **only_where(text("group_name IS NOT NULL"))),
+    Index("cases_by_decision", "decided_at", **only_where(text("decided_at IS NOT NULL"))),
+)
+
+# Apart from `cases`, whose rows are scanned and rewritten.
+originals = Table(
+    "originals",
+    metadata,
+    _case_id(),
+    Column("assessment", Text, nullable=False),
+    Column("image", LargeBinary, nullable=False),
+)
+
+history = Table(
+    "history",
+    metadata,
+    _case_id(),
+    Column("revision", Integer, primary_key=True),
+    Column("action", Text, nullable=False),
+    Column("outcome", Text),
+    Column("label", Text),
+    Column("note", Text),
+    Column("reviewer", Text, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("opinion_seen", Boolean, nullable=False),
+)
+
+opinions_seen = Table(
+    "opinions_seen", metadata, _case_id(), Column("reviewer", Text, primary_key=True)
+)
+
+receipts = Table(
+    "receipts",
+    metadata,
+    Column("key", Id, primary_key=True),
+    Column("fingerprint", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("assessments", Text, nullable=False),
+    Index("receipts_by_age", "created_at"),
+)
+
+# The next two hold running counts, so that no question has to read every case.
+backlog = Table(
+    "backlog",
+    metadata,
+    Column("model", Id, primary_key=True),
+    Column("predicted", Id, primary_key=True),
+    Column("first_reviewer", Id, primary_key=True),
+    Column("amount", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+group_tallies = Table(
+    "group_tallies",
+    metadata,
+    Column("group_name", Id, primary_key=True),
+    Column("model", Id, primary_key=True),
+    Column("measure", Id, primary_key=True),
+    Column("label", Id, primary_key=True),
+    Column("amount", BigInteger, nullable=False),
+    Column("changed_at", Double, nullable=False),
+    sqlite_with_rowid=False,
+)

@@ -1,0 +1,151 @@
+"""One thread that writes for all predictions, so that concurrent requests share a commit."""
+
+import asyncio
+import logging
+import queue
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+
+from demur.bundles.bundle import Bundle
+from demur.errors import DemurError, StorageError
+from demur.monitor import streams
+from demur.monitor.streams import Stream
+from demur.monitor.traffic import TrafficRecorder
+from demur.review import arrivals
+from demur.review.arrivals import Arrival, Submission
+from demur.schemas.assessment import Assessment
+from demur.storage.database import Database, logged_reason
+
+COMMIT_BYTES = 32 * 2**20
+COMMIT_REQUESTS = 256
+FLUSH_SECONDS = 0.5
+PATIENCE_SECONDS = 60
+
+log = logging.getLogger("demur")
+Waiting = tuple[Submission, Future[list[Assessment]]]
+
+
+class CaseWriter:
+    def __init__(self, database: Database, audit_rate: float, traffic: TrafficRecorder) -> None:
+        self.traffic = traffic
+        self.lottery = random.Random()
+        self._database = database
+        self._audit_rate = audit_rate
+        self._streams: dict[tuple[object, ...], Stream] = {}
+        self._registered: set[str] = set()
+        self._waiting: queue.SimpleQueue[Waiting | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="demur-writer", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        """Finish what is waiting first."""
+        self._waiting.put(None)
+        self._thread.join(PATIENCE_SECONDS)
+
+    def arrive(
+        self,
+        bundle: Bundle,
+        assessment: Assessment,
+        read_image: Callable[[], bytes],
+        file_name: str | None,
+        reference: str | None,
+        group: str | None,
+    ) -> Arrival:
+        """Decide whether the image becomes a case. It may read the file: call from a worker."""
+        referral = assessment.referral
+        key = (bundle.name, referral.policy, referral.policy_version, referral.calibrated)
+        if key not in self._streams:
+            self._streams[key] = Stream.of(bundle, referral)
+        return arrivals.arrive(
+            self._streams[key],
+            assessment,
+            read_image,
+            audit_rate=self._audit_rate,
+            lottery=self.lottery.random(),
+            file_name=file_name,
+            reference=reference,
+            group=group,
+        )
+
+    async def submit(self, submission: Submission) -> list[Assessment]:
+        """The replies to give, once all that they promise is committed."""
+        if submission.receipt is None and not any(a.case or a.group for a in submission.arrivals):
+            # Nothing was promised, so these wait for no disk and are counted within a second.
+            self.traffic.note(submission.observations, counted=False)
+            return submission.assessments
+        future: Future[list[Assessment]] = Future()
+        # The detector needs images in the order they came, not the referred ones bunched up late.
+        notes = self.traffic.note(submission.observations, counted=True, pending=True)
+        self._waiting.put((submission, future))
+        stored = False
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                replies = await asyncio.wrap_future(future)
+            # A retry gets the first reply back, and its images were noted then.
+            stored = all(a is b for a, b in zip(replies, submission.assessments, strict=False))
+            return replies
+        except TimeoutError:
+            raise StorageError("The database did not answer in time; try again later.") from None
+        finally:
+            notes.settle(stored=stored)
+
+    def _run(self) -> None:
+        running, flush_at = True, time.monotonic() + FLUSH_SECONDS
+        while running:
+            batch, running = self._gather(max(0, flush_at - time.monotonic()))
+            if batch:
+                self._commit(batch)
+            if not running or time.monotonic() >= flush_at:
+                try:
+                    self.traffic.flush()
+                except Exception:  # This thread must outlive any one failure.
+                    log.exception("The latest counts could not be stored.")
+                flush_at = time.monotonic() + FLUSH_SECONDS
+
+    def _gather(self, timeout: float) -> tuple[list[Waiting], bool]:
+        """Whatever queued up during the last commit. A lone request waits for no company."""
+        batch: list[Waiting] = []
+        size = 0
+        while size < COMMIT_BYTES and len(batch) < COMMIT_REQUESTS:
+            try:
+                waiting = self._waiting.get(block=not batch, timeout=timeout)
+            except queue.Empty:
+                break
+            if waiting is None:
+                return batch, False
+            if waiting[1].set_running_or_notify_cancel():
+                batch.append(waiting)
+                size += sum(len(arrival.image) for arrival in waiting[0].arrivals)
+        return batch, True
+
+    def _commit(self, batch: list[Waiting]) -> None:
+        submissions = [submission for submission, _ in batch]
+        try:
+            self._register(a.stream for submission in submissions for a in submission.arrivals)
+            with self._database.writing() as connection:
+                earlier = arrivals.store(connection, submissions)
+        except Exception as error:  # Each caller must hear of it, whatever it is.
+            if isinstance(error, StorageError):
+                log.error("%d requests were refused: %s.", len(batch), logged_reason(error))
+            # The database may come back from a backup that lacks them.
+            self._registered.clear()
+            for _, future in batch:
+                future.set_exception(error)
+            return
+        for (submission, future), reply in zip(batch, earlier, strict=True):
+            if isinstance(reply, DemurError):
+                future.set_exception(reply)
+            else:
+                future.set_result(submission.assessments if reply is None else reply)
+
+    def _register(self, used: Iterable[Stream]) -> None:
+        for stream in used:
+            if stream.id not in self._registered:
+                with self._database.writing() as connection:
+                    streams.register(connection, stream)
+                self._registered.add(stream.id)

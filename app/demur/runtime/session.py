@@ -1,0 +1,169 @@
+"""ONNX Runtime sessions, on the device that was asked for or with the reason why not."""
+
+import ctypes
+import functools
+import logging
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.errors import DeviceError
+from demur.runtime.threads import usable_cores
+from demur.settings import Device
+
+# ONNX Runtime ships no type information.
+Session = Any
+Value = Any
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+# TF32 would move scores across thresholds fitted on a CPU, and the default search for a
+# convolution algorithm is paid again for each new batch size.
+CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+OUT_OF_MEMORY = re.compile(
+    "Failed to allocate|Available memory of|out of memory|ALLOC_FAILED|bad_alloc"
+)
+
+log = logging.getLogger("demur")
+
+
+@functools.cache
+def _onnxruntime() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at import.
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(3)
+    return onnxruntime
+
+
+class OutOfMemoryError(DeviceError):
+    code = "out_of_memory"
+
+
+class Graph:
+    """A loaded graph whose inputs and outputs can stay on its device between runs."""
+
+    def __init__(self, graph: bytes, device: Device, threads: int | None, gpu: int = 0) -> None:
+        self._session = open_session(graph, device, threads, gpu)
+        self.provider = str(self._session.get_providers()[0])
+        self._place = ("cuda", gpu) if self.provider == CUDA else ("cpu", 0)
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        self._options = _onnxruntime().RunOptions()
+        self._options.log_severity_level = 4  # A failure is raised, so it need not be printed.
+        # No graph capture. Left unset, each run pays for an exception in looking it up.
+        self._options.add_run_config_entry("gpu_graph_id", "-1")
+
+    def output_shapes(self) -> dict[str, list[int]]:
+        """Without the batch axis."""
+        outputs = self._session.get_outputs()
+        return {o.name: [n for n in o.shape[1:] if isinstance(n, int)] for o in outputs}
+
+    def upload(self, array: NDArray[Any]) -> Value:
+        with _naming_memory_errors():
+            contiguous = np.ascontiguousarray(array)
+            return _onnxruntime().OrtValue.ortvalue_from_numpy(contiguous, *self._place)
+
+    def run(self, inputs: Mapping[str, Value | NDArray[Any]], to_host: str) -> dict[str, Value]:
+        """Only the output `to_host` is copied back from the device."""
+        # A binding of its own for each run lets threads share the session.
+        binding = self._session.io_binding()
+        with _naming_memory_errors():
+            for name, value in inputs.items():
+                if isinstance(value, np.ndarray):
+                    binding.bind_cpu_input(name, value)
+                else:
+                    binding.bind_ortvalue_input(name, value)
+            for name in self._outputs:
+                binding.bind_output(name, *(("cpu", 0) if name == to_host else self._place))
+            binding.synchronize_inputs()
+            self._session.run_with_iobinding(binding, self._options)
+            binding.synchronize_outputs()
+        return dict(zip(self._outputs, binding.get_outputs(), strict=True))
+
+
+@contextmanager
+def _naming_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # ONNX Runtime tells these apart only by their text.
+        if isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error)):
+            raise OutOfMemoryError("The device has run out of memory.") from error
+        raise
+
+
+def open_session(graph: bytes, device: Device, threads: int | None, gpu: int = 0) -> Session:
+    if device != "cpu":
+        try:
+            return _open_on_cuda(graph, threads, gpu)
+        except DeviceError as error:
+            if device == "cuda":
+                raise
+            log.debug("Using the CPU. %s", error)
+    return _open(graph, [CPU], threads)
+
+
+def _open(graph: bytes, providers: list[Any], threads: int | None) -> Session:
+    ort = _onnxruntime()
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads or usable_cores()
+    # Trunk and head take turns, so threads that spun on after one run would slow the other.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
+
+
+def _open_on_cuda(graph: bytes, threads: int | None, gpu: int) -> Session:
+    ort = _onnxruntime()
+    if CUDA not in ort.get_available_providers():
+        raise DeviceError("CUDA does not work: this build of ONNX Runtime has no CUDA provider.")
+    if problem := _driver_problem():
+        raise DeviceError(f"CUDA does not work: {problem}.")
+    with _captured_output() as output:
+        try:
+            ort.preload_dlls()
+            session = _open(graph, [(CUDA, CUDA_OPTIONS | {"device_id": str(gpu)}), CPU], threads)
+            # A provider that fails to load is dropped quietly; only the session knows.
+            if session.get_providers()[0] == CUDA:
+                return session
+        except Exception as error:
+            print(error, file=output)
+        output.seek(0)
+        cause = " ".join(output.read().split())[:500]
+    raise DeviceError(
+        f"CUDA does not work: ONNX Runtime could not start it; the 'gpu' extra installs the "
+        f"libraries that it needs ({cause})."
+    )
+
+
+@functools.cache
+def _driver_problem() -> str | None:
+    name = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+    try:
+        driver = ctypes.CDLL(name)
+    except OSError:
+        return f"no NVIDIA driver is installed ({name} cannot be loaded)"
+    if status := driver.cuInit(0):
+        return f"the NVIDIA driver finds no usable GPU (cuInit returned {status})"
+    return None
+
+
+@contextmanager
+def _captured_output() -> Iterator[IO[str]]:
+    """Collect what ONNX Runtime prints, from C++ as well: the cause is nowhere else."""
+    with tempfile.TemporaryFile("a+", buffering=1, errors="replace") as file:
+        sys.stderr.flush()
+        saved = os.dup(2)
+        os.dup2(file.fileno(), 2)
+        try:
+            with redirect_stdout(file):
+                yield file
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)

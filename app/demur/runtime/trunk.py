@@ -1,0 +1,56 @@
+"""The trunk: the part of a network that is the same in every draw, and so runs once an image."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import TRUNK
+from demur.images import Pixels
+from demur.runtime.device_cache import Values
+from demur.runtime.session import CUDA, Graph
+from demur.runtime.tuning import ON_CPU, ON_CUDA, Tuning
+from demur.settings import Settings
+
+PIXELS = "pixels"
+FEATURES = "features"
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The trunk's output for some images. `values` stay on the device."""
+
+    values: Values
+    features: NDArray[np.float32]
+
+
+class Trunk:
+    def __init__(self, bundle: Bundle, settings: Settings, tuning: Tuning | None = None) -> None:
+        with bundle.blaming(TRUNK):
+            self._graph = Graph(bundle.read(TRUNK), settings.device, settings.threads, settings.gpu)
+            self.values_an_image = sum(map(math.prod, self._graph.output_shapes().values()))
+        self.provider = self._graph.provider
+        self.tuning = tuning or (ON_CUDA if self.provider == CUDA else ON_CPU)
+        self._image_pixels = math.prod(bundle.manifest.preprocessing.shape[:2])
+
+    @property
+    def batch_size(self) -> int:
+        """The most images that `run` should be given."""
+        most = min(self.tuning.images, self.tuning.pixels // self._image_pixels)
+        return self.tuning.largest_batch(most)
+
+    @property
+    def warmed_sizes(self) -> list[int]:
+        """The batch sizes to run at start-up, so that no request waits for one to be planned."""
+        padded = {self.tuning.padded(size) for size in range(1, self.batch_size + 1)}
+        return sorted(padded) if self.tuning.pad_batches else [1]
+
+    def run(self, pixels: Pixels) -> Activations:
+        """Run on (N, H, W, C) bytes."""
+        count, height, width, channels = pixels.shape
+        planes = np.zeros((self.tuning.padded(count), channels, height, width), np.float32)
+        np.divide(pixels.transpose(0, 3, 1, 2), np.float32(255), out=planes[:count])
+        values = self._graph.run({PIXELS: planes}, to_host=FEATURES)
+        return Activations(values, values.pop(FEATURES).numpy()[:count].copy())

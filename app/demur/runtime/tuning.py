@@ -1,0 +1,36 @@
+"""How much work one run of a graph takes on, for each kind of device."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tuning:
+    # The most that one run of the trunk takes.
+    images: int
+    pixels: int
+    # The most that one run of the head takes. A row is one draw of one image.
+    rows: int
+    row_bytes: int
+    # The memory for masks that stay on the device between runs.
+    cache_bytes: int
+    # Whether to rewrite the head's convolutions into forms that cost a CPU less.
+    cheaper_forms: bool
+    # Whether to round batches up to a power of four, so that only a few shapes need planning.
+    pad_batches: bool
+
+    def padded(self, count: int) -> int:
+        """The size of the batch that holds `count` images."""
+        size = 1 if self.pad_batches else count
+        while size < count:
+            size *= 4
+        return size
+
+    def largest_batch(self, most: int) -> int:
+        """The largest batch, of at least one image, that padding does not push past `most`."""
+        most = max(1, most)
+        return most if self.padded(most) == most else self.padded(most) // 4
+
+
+# Small runs stay in a CPU's caches, while a GPU needs large ones, and has cuDNN's own fast forms.
+ON_CPU = Tuning(32, 2**17, 400, 2**27, 2**27, cheaper_forms=True, pad_batches=False)
+ON_CUDA = Tuning(64, 2**22, 6_400, 2**30, 2**32, cheaper_forms=False, pad_batches=True)

@@ -1,0 +1,106 @@
+"""The answer for one image, the same in Python, over HTTP and on the command line."""
+
+import math
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+def finite_or_none(value: float) -> float | None:
+    """JSON has no NaN or infinity, so a reply holds null in their place."""
+    return float(value) if math.isfinite(value) else None
+
+
+class _Result(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class ModelIdentity(_Result):
+    name: str = Field(examples=["cifar10"])
+    version: str = Field(description="A hash of all that decides the draws.", examples=["3f9c1a7e"])
+
+
+class ClassProbability(_Result):
+    label: str = Field(examples=["cat"])
+    probability: float | None = Field(examples=[0.58])
+
+
+class Uncertainty(_Result):
+    """Higher is less sure. A value that is not finite is null."""
+
+    sigma_pred: float | None = Field(examples=[0.19])
+    sigma_squared: float | None = Field(examples=[0.007])
+    sigma_model: float | None = Field(examples=[0.05])
+    variation_ratio: float | None = Field(examples=[0.27])
+    predictive_entropy: float | None = Field(examples=[0.93])
+    mutual_information: float | None = Field(examples=[0.09])
+
+
+class Target(_Result):
+    kind: Literal["error", "missed"] = Field(
+        description="`error`: the wrong share of accepted images, of one predicted label or of "
+        "all. `missed`: the share of a true label that is accepted as something else."
+    )
+    label: str | None = Field(None, examples=[None])
+    max: float = Field(gt=0, lt=1, examples=[0.02])
+
+    def describe(self) -> str:
+        rate = f"at most {self.max * 100:g}%"
+        if self.kind == "missed":
+            return f"{rate} of true '{self.label}' images are accepted as something else"
+        if self.label is None:
+            return f"{rate} of accepted images are wrong"
+        return f"{rate} of images accepted as '{self.label}' are wrong"
+
+
+class Guarantee(_Result):
+    confidence: float = Field(gt=0, lt=1, description="For all targets together.", examples=[0.95])
+    targets: tuple[Target, ...]
+
+    def describe(self) -> str:
+        promises = ", and ".join(target.describe() for target in self.targets)
+        return f"With {self.confidence * 100:g}% confidence, {promises}."
+
+
+class Referral(_Result):
+    refer: bool = Field(description="True when a person should look at the image.")
+    reasons: tuple[str, ...] = Field(
+        description="Any of `uncertain`, `unfamiliar`, `class_always_referred`, `uncertified` and "
+        "`non_finite`. More may be added.",
+        examples=[["uncertain"]],
+    )
+    explanation: str = Field(examples=["The model is too unsure of this image to decide alone."])
+    policy: str = Field(examples=["risk-2"])
+    policy_version: str = Field(description="A hash of the whole rule.", examples=["b81d02c4"])
+    score: str = Field(description="The one score that decides.", examples=["predictive_entropy"])
+    value: float | None = Field(examples=[0.93])
+    threshold: float | None = Field(description="Values above it are referred.", examples=[0.38])
+    thresholds: dict[str, float | None] = Field(
+        description="The same rule applied to each of the six scores; null with no solution.",
+        examples=[{"sigma_pred": 0.08, "predictive_entropy": 0.38}],
+    )
+    calibrated: bool = Field(description="False when the thresholds were not fitted for this T.")
+    guarantee: Guarantee | None
+    case: str | None = Field(None, description="The review case, if one was queued.")
+
+
+class Draws(_Result):
+    classes: tuple[str, ...]
+    values: list[list[float | None]] = Field(description="T rows of K probabilities.")
+
+
+class Assessment(_Result):
+    id: str = Field(examples=["9b1c0e6f2a7d4c58b3e1f0a2d4c6e8b0"])
+    task: Literal["classification"] = "classification"
+    model: ModelIdentity
+    samples: int = Field(description="T, the number of draws.", examples=[100])
+    prediction: ClassProbability
+    runner_up: ClassProbability = Field(examples=[{"label": "dog", "probability": 0.35}])
+    probabilities: dict[str, float | None] = Field(
+        examples=[{"cat": 0.58, "dog": 0.35, "frog": 0.07}]
+    )
+    uncertainty: Uncertainty
+    referral: Referral
+    draws: Draws | None = Field(
+        None, description="Present only on request.", exclude_if=lambda draws: draws is None
+    )

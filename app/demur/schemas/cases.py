@@ -1,0 +1,124 @@
+"""Cases, claims and verdicts, as the API sends and takes them."""
+
+from datetime import datetime
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from demur.schemas.assessment import Assessment, ClassProbability, ModelIdentity, Uncertainty
+from demur.schemas.text import Note, Storable, Tag
+
+State = Literal["open", "disputed", "closed"]
+Outcome = Literal["label", "none_of_these", "unusable"]
+Action = Literal["verdict", "second_opinion", "correction", "undo"]
+MOST_SKIPPED = 1_000
+
+
+class Entry(BaseModel):
+    revision: int
+    action: Action
+    outcome: Outcome | None = Field(description="Null for an undo.")
+    label: str | None = Field(examples=["cat"])
+    note: str | None
+    reviewer: str
+    at: datetime
+    opinion_seen: bool = Field(description="Whether the reviewer had seen the model's opinion.")
+    model: ModelIdentity
+    policy: str = Field(examples=["risk-2"])
+    policy_version: str = Field(examples=["b81d02c4"])
+
+
+class Case(BaseModel):
+    id: str
+    task: str = Field(examples=["classification"])
+    state: State = Field(description="`disputed`: an audit's verdict awaits a second opinion.")
+    revision: int = Field(description="Grows by one with each entry in the history.")
+    created_at: datetime
+    reference: str | None
+    group: str | None
+    file: str | None = Field(examples=["cat.jpg"])
+    model: ModelIdentity
+    policy: str = Field(examples=["risk-2"])
+    policy_version: str = Field(examples=["b81d02c4"])
+    audit: bool | None = Field(description="Null for reviewers.")
+    assessment: Assessment | None = Field(description="Null for reviewers.")
+    verdict: Entry | None = Field(description="The one that holds now.")
+    history: list[Entry]
+
+
+class CaseList(BaseModel):
+    items: list[Case] = Field(description="Newest first.")
+    next: str | None = Field(description="The `cursor` of the next page.")
+
+
+class DeletedCase(BaseModel):
+    id: str
+    revision: int
+
+
+class Opinion(BaseModel):
+    """An assessment without its referral, which would tell an audit from the rest."""
+
+    prediction: ClassProbability
+    probabilities: dict[str, float | None]
+    uncertainty: Uncertainty
+
+
+class Claim(BaseModel):
+    case: Case | None = Field(description="Null when nothing is free.")
+    classes: tuple[str, ...]
+    lease_seconds: float
+    left: int = Field(description="Cases that match and await you, held or not.")
+
+
+class Group(BaseModel):
+    name: str
+    images: int
+    counts: dict[str, int] = Field(description="Final classes: `accepted` plus `reviewed`.")
+    accepted: dict[str, int] = Field(description="Decided by the model alone.")
+    reviewed: dict[str, int] = Field(description="Decided by a person.")
+    none_of_these: int
+    unusable: int
+    open: int = Field(description="Referred, and in no class yet.")
+    open_audits: int = Field(description="Counted as accepted until their verdicts come.")
+    deleted: int = Field(description="Referred, and deleted before a verdict.")
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Search(_Request):
+    state: State | None = None
+    audit: bool | None = None
+    model: Storable | None = None
+    reference: Tag | None = None
+    group: Tag | None = None
+    cursor: str | None = Field(None, description="The `next` of the page before.")
+    limit: int = Field(50, ge=1, le=500)
+
+
+class ClaimRequest(_Request):
+    order: Literal["oldest", "doubtful"] = "oldest"
+    model: Storable | None = None
+    reference: Tag | None = None
+    group: Tag | None = None
+    predicted: Storable | None = Field(None, description="Counts as seeing the model's opinion.")
+    skip: list[Tag] = Field([], max_length=MOST_SKIPPED, description="Cases to pass over.")
+    case: Tag | None = Field(None, description="Take this one, or renew your lease on it.")
+
+
+class Change(_Request):
+    revision: int | None = Field(None, description="Refuse if the case is at another revision.")
+
+
+class Verdict(Change):
+    outcome: Outcome
+    label: Storable | None = Field(None, examples=["cat"])
+    note: Note | None = None
+
+    @model_validator(mode="after")
+    def _check_label(self) -> Self:
+        if (self.outcome == "label") != (self.label is not None):
+            raise ValueError("give a label when the outcome is 'label', and only then")
+        return self

@@ -1,0 +1,110 @@
+"""A stored rule that turns scores into a referral."""
+
+from typing import Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
+
+from demur.schemas.assessment import Guarantee
+
+Rule = Literal["mean", "median", "budget", "risk", "none"]
+ScoreName = Literal[
+    "sigma_pred",
+    "sigma_squared",
+    "sigma_model",
+    "variation_ratio",
+    "predictive_entropy",
+    "mutual_information",
+    "least_confidence",
+]
+ALL_SCORES: tuple[ScoreName, ...] = get_args(ScoreName)
+# `least_confidence` is the baseline that these have to beat.
+SIX_SCORES = ALL_SCORES[:6]
+# These depend on the mean of the draws alone, so a few draws say how far off they may be.
+STOPPABLE: tuple[ScoreName, ...] = ("predictive_entropy", "least_confidence")
+
+
+class _Stored(BaseModel):
+    # An unknown field may be part of a newer rule, and ignoring it could accept what it refers.
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Budget(_Stored):
+    max_referred: float = Field(gt=0, lt=1)
+    confidence: float = Field(gt=0, lt=1)
+
+    def describe(self) -> str:
+        return (
+            f"With {self.confidence * 100:g}% confidence, "
+            f"at most {self.max_referred * 100:g}% of images are referred."
+        )
+
+
+class Stopping(_Stored):
+    after: tuple[int, ...] = Field(description="The numbers of draws at which it may stop.")
+    standard_errors: float = Field(ge=0, allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _check_rising(self) -> Self:
+        if not self.after or self.after[0] < 2 or list(self.after) != sorted(set(self.after)):
+            raise ValueError("after must rise, from 2 or more")
+        return self
+
+
+class Evidence(_Stored):
+    """What the policy did on the images that it was fitted on."""
+
+    images: int = Field(ge=0)
+    referred: int = Field(ge=0)
+    wrongly_accepted: int = Field(ge=0)
+    unit: Literal["image", "group"] = Field(description="`group`: one image a group was counted.")
+    score_edges: tuple[FiniteFloat, ...] = Field(description="Deciles of the deciding score.")
+    score_counts: tuple[int, ...] = Field(
+        description="Images up to and including each edge, past the one before; then the rest."
+    )
+
+
+class Policy(_Stored):
+    rule: Rule
+    score: ScoreName
+    thresholds: dict[ScoreName, FiniteFloat | None]
+    unfamiliar_above: FiniteFloat | None = None
+    always_refer: tuple[str, ...] = ()
+    stopping: Stopping | None = None
+    # What was asked for. It is promised only if `certified`.
+    guarantee: Guarantee | None = None
+    budget: Budget | None = None
+    shortfall: str | None = Field(None, description="Why there is no threshold, if there is none.")
+    evidence: Evidence | None = None
+
+    @model_validator(mode="after")
+    def _check_score(self) -> Self:
+        if self.score not in self.thresholds:
+            raise ValueError(f"there is no threshold for the deciding score {self.score}")
+        if self.stopping and self.score not in STOPPABLE:
+            raise ValueError(f"{self.score} cannot stop early")
+        return self
+
+    @property
+    def threshold(self) -> float | None:
+        return self.thresholds[self.score]
+
+    @property
+    def certified(self) -> bool:
+        return self.threshold is not None
+
+    def describe(self) -> str:
+        if not self.certified:
+            return f"Refers every image. {self.shortfall or ''}".strip()
+        if promise := self.guarantee or self.budget:
+            early = " It stops drawing once acceptance is clear." if self.stopping else ""
+            return promise.describe() + early
+        return f"Refers above the {self.rule} score of misclassified images; promises nothing."
+
+
+UNCALIBRATED_NAME = "uncalibrated"
+UNCALIBRATED = Policy(
+    rule="none",
+    score="predictive_entropy",
+    thresholds={"predictive_entropy": None},
+    shortfall="The model has no policy yet; add one with `demur calibrate`.",
+)

@@ -1,0 +1,4 @@
+"""Intervals and statistical tests, shared by calibration, reports and the monitor."""
+
+from demur.stats.binomial import exact_interval, fewest_trials, lower_bound, p_value, upper_bound
+from demur.stats.ranking import Ranking, RiskCurve

@@ -1,0 +1,1 @@
+"""The database connection, its migrations and its backups."""

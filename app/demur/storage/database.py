@@ -1,0 +1,166 @@
+"""One way to reach SQLite or PostgreSQL, with every failure as a `StorageError`."""
+
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_data_path
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, make_url
+from sqlalchemy.dialects import postgresql, sqlite
+
+from demur.errors import OptionError, StorageError
+from demur.settings import Settings
+
+FILE_NAME = "demur.sqlite3"
+PATIENCE_SECONDS = 15
+POSTGRES_SCHEMES = ("postgres", "postgresql", "postgresql+psycopg")
+# A server that has vanished becomes an error in seconds, not after TCP's quarter of an hour.
+POSTGRES_DEFAULTS = {
+    "connect_timeout": "5",
+    "tcp_user_timeout": "15000",
+    "keepalives_idle": "10",
+    "application_name": "demur",
+    "client_encoding": "utf8",
+}
+
+
+def database_url(settings: Settings) -> URL:
+    if settings.database is None:
+        folder = settings.data_dir or user_data_path("demur", appauthor=False)
+        return URL.create("sqlite", database=str(folder.expanduser() / FILE_NAME))
+    with suppress(exc.ArgumentError, ValueError):
+        url = make_url(settings.database.get_secret_value())
+        if url.drivername in POSTGRES_SCHEMES:
+            query = POSTGRES_DEFAULTS | dict(url.query)
+            return url.set(drivername="postgresql+psycopg", query=query)
+        if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
+            return url
+    raise OptionError(
+        "Invalid database (DEMUR_DATABASE): expected postgresql://USER:PASSWORD@HOST/NAME "
+        "or sqlite:///FILE."
+    )
+
+
+def insert_into(dialect: str, table: Table) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that can take ON CONFLICT."""
+    return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+
+
+class Database:
+    """Makes no connection and no file until it is used."""
+
+    def __init__(self, settings: Settings) -> None:
+        url = database_url(settings)
+        self.file = Path(str(url.database)) if url.drivername == "sqlite" else None
+        self.name = str(self.file or url.set(query={}))
+        self.engine = _sqlite_engine(url) if self.file else _postgres_engine(url)
+        # SQLite's own wait for its one writer polls, and can starve a thread.
+        self._turn: AbstractContextManager[Any] = threading.Lock() if self.file else nullcontext()
+
+    @property
+    def exists(self) -> bool:
+        return self.file is None or self.file.exists()
+
+    def prepare(self) -> None:
+        """Create the database or bring it up to date. Several processes may do so at once."""
+        from demur.storage.migrations import upgrade  # Alembic is slow to import
+
+        try:
+            if self.file:
+                self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                if not self.file.exists():
+                    self.file.touch(mode=0o600)
+            with self.writing() as connection:
+                upgrade(connection)
+        except (OSError, StorageError) as error:
+            reason = _reason(error.__cause__ or error)
+            raise StorageError(f"Cannot use the database {self.name}: {reason}.") from error
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        """All statements see the same moment."""
+        with _as_storage_error(), self.engine.connect() as connection:
+            if self.file:
+                connection.exec_driver_sql("BEGIN")
+            else:
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            yield connection
+
+    @contextmanager
+    def writing(self) -> Iterator[Connection]:
+        """A transaction that is on disk once the block ends."""
+        with self._turn, _as_storage_error(), self.engine.begin() as connection:
+            if self.file:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    def scrub(self) -> None:
+        """After a deletion, drop the copies that SQLite's write-ahead log still holds."""
+        if self.file:
+            with self._turn, _as_storage_error(), self.engine.connect() as connection:
+                # A long export would otherwise hold up every write while this waits for it.
+                connection.exec_driver_sql("PRAGMA busy_timeout = 200")
+                try:
+                    connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+                finally:
+                    connection.exec_driver_sql(f"PRAGMA busy_timeout = {PATIENCE_SECONDS * 1000}")
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+
+def _postgres_engine(url: URL) -> Engine:
+    return create_engine(
+        url,
+        pool_pre_ping=True,
+        pool_timeout=PATIENCE_SECONDS,
+        hide_parameters=True,
+        isolation_level="READ COMMITTED",
+    )
+
+
+def _sqlite_engine(url: URL) -> Engine:
+    # With no isolation level, Python's driver leaves BEGIN to `reading` and `writing`.
+    options = {"timeout": PATIENCE_SECONDS, "isolation_level": None}
+    engine = create_engine(url, connect_args=options, hide_parameters=True, pool_use_lifo=True)
+    event.listen(engine, "connect", _configure_sqlite)
+    return engine
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            # The first switch to WAL fails at once, without waiting, if another process races it.
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+    for pragma in ("synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
+        connection.execute(f"PRAGMA {pragma}")
+
+
+@contextmanager
+def _as_storage_error() -> Iterator[None]:
+    try:
+        yield
+    except (exc.DBAPIError, exc.TimeoutError) as error:
+        # The driver's words can name hosts and users, so they stay in the cause, for the log.
+        full = "is full" in str(error) or "No space left" in str(error)
+        trouble = "The database's disk is full" if full else "The database is not available"
+        raise StorageError(f"{trouble}; try again later.") from error
+
+
+def _reason(error: BaseException) -> str:
+    cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or error
+    return str(cause).partition("\n")[0].rstrip(".")
+
+
+def logged_reason(error: StorageError) -> str:
+    return _reason(error.__cause__ or error)

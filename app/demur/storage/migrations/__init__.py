@@ -1,0 +1,29 @@
+"""Alembic's scripts. A released one never changes; a new schema is a new file in `versions/`."""
+
+from pathlib import Path
+
+from alembic import command
+from alembic.config import Config
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import Connection, func, select
+
+from demur.errors import StorageError
+
+VERSION_TABLE = "demur_schema"
+MIGRATION_LOCK = int.from_bytes(b"demur")
+
+
+def upgrade(connection: Connection) -> None:
+    """Bring the schema up to date, within the caller's write transaction."""
+    if connection.dialect.name == "postgresql":
+        # Replicas that start together take turns. On SQLite the transaction is the lock.
+        connection.execute(select(func.pg_advisory_xact_lock(MIGRATION_LOCK)))
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+    context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
+    found = context.get_current_revision()
+    if found is not None and found not in known:
+        raise StorageError(f"The database has schema {found}, from a newer Demur; upgrade Demur.")
+    command.upgrade(config, "head")

@@ -1,0 +1,71 @@
+"""Naming one class for the whole image. A draw is a probability for each class."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from demur.errors import OptionError
+from demur.schemas.arrays import Flags, Floats
+from demur.schemas.assessment import (
+    Assessment,
+    ClassProbability,
+    Draws,
+    Uncertainty,
+    finite_or_none,
+)
+from demur.schemas.cases import Verdict
+from demur.schemas.policy import SIX_SCORES, ScoreName
+from demur.tasks.classification_scores import SCORES, ClassTotals
+from demur.tasks.task import Score, Summary
+
+CLASSES_IN_A_MESSAGE = 12
+
+
+def softmax(logits: NDArray[np.floating]) -> Floats:
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(logits.astype(np.float64) - logits.max(axis=-1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+class Classification:
+    scores: Mapping[ScoreName, Score[Any]] = SCORES
+    shown_scores = SIX_SCORES
+
+    def __init__(self, classes: tuple[str, ...]) -> None:
+        self.classes = classes
+        self.draw_shape: tuple[int, ...] = (len(classes),)
+
+    def to_draws(self, outputs: NDArray[np.floating]) -> Floats:
+        return softmax(outputs)
+
+    def totals(self, images: int) -> ClassTotals:
+        return ClassTotals(images, len(self.classes))
+
+    def reply(self, summary: Summary, row: int, draws: Floats | None, **common: Any) -> Assessment:
+        mean = [finite_or_none(value) for value in summary.mean[row].tolist()]
+        first, second = np.argsort(-summary.mean[row], kind="stable")[:2]
+        if draws is not None:
+            values = [[finite_or_none(value) for value in draw] for draw in draws.tolist()]
+            common["draws"] = Draws(classes=self.classes, values=values)
+        scores = {name: finite_or_none(summary.scores[name][row]) for name in SIX_SCORES}
+        return Assessment(
+            prediction=ClassProbability(label=self.classes[first], probability=mean[first]),
+            runner_up=ClassProbability(label=self.classes[second], probability=mean[second]),
+            probabilities=dict(zip(self.classes, mean, strict=True)),
+            uncertainty=Uncertainty(**scores),
+            **common,
+        )
+
+    def check_verdict(self, verdict: Verdict) -> None:
+        if verdict.label is not None and verdict.label not in self.classes:
+            named = ", ".join(self.classes[:CLASSES_IN_A_MESSAGE])
+            more = ", ..." if len(self.classes) > CLASSES_IN_A_MESSAGE else ""
+            raise OptionError(
+                f"The label is not one of this case's classes: {named}{more}.", code="unknown_label"
+            )
+
+    def is_wrong(self, answers: ArrayLike, truths: ArrayLike) -> Flags:
+        """Classes may be given by number or by name."""
+        return np.asarray(answers != truths)

@@ -1,0 +1,1 @@
+"""Telling the operator's own system about verdicts and drift alarms."""

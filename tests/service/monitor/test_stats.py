@@ -1,0 +1,166 @@
+import random
+import re
+from collections import Counter
+
+import pytest
+from scipy.stats import binomtest
+
+from demur.monitor import promises
+from demur.monitor.tallies import DAY, HOUR, Daily
+from demur.schemas.assessment import Guarantee, Target
+from tests.support.review import answer, ok, post, review_of, send, send_many, stats
+from tests.support.toy import CLASSES, SURE, UNSURE, picture, toy_bundle, toy_policy
+
+
+def test_running_counts_equal_a_recount_after_any_sequence_of_changes(make_client):
+    client, chance = make_client(audit_rate=0.6), random.Random(3)
+    review_of(client).writer.lottery.seed(3)
+    images = chance.choices([SURE, picture("lime"), UNSURE], k=40)
+    made = send_many(client, images, group="g")
+    queued = [case for case in made if case]
+    for _ in range(120):
+        case, reviewer = chance.choice(queued), chance.choice("ab")
+        if chance.random() < 0.3:
+            assert post(client, f"{case}/undo", reviewer).status_code in (200, 409)
+            ok(post(client, f"{case}/release", reviewer))
+        else:
+            ok(
+                answer(
+                    client, case, chance.choice([*CLASSES, "none_of_these", "unusable"]), reviewer
+                )
+            )
+
+    cases = ok(client.get("/v1/cases"))["items"]
+    final = Counter(
+        "red" if image == SURE else "green"
+        for image, case in zip(images, made, strict=True)
+        if case is None
+    )
+    found = Counter()
+    for case in cases:
+        predicted, verdict = case["assessment"]["prediction"]["label"], case["verdict"]
+        if label := verdict["label"] if verdict else case["audit"] and predicted:
+            final[label] += 1
+        if verdict and verdict["outcome"] != "unusable":
+            found[case["audit"], predicted, verdict["label"] == predicted] += 1
+    states = Counter(case["state"] for case in cases)
+    assert min(states["open"], states["disputed"], states["closed"]) > 0
+
+    report = stats(client)
+    (policy,) = report["policies"]
+    assert (report["images"], report["referred"]) == (40, images.count(UNSURE))
+    assert report["backlog"]["open"] == report["timeline"][-1]["backlog"] == states["open"]
+    assert report["backlog"]["disputed"] == policy["audits"]["disputed"] == states["disputed"]
+    assert ok(post(client, "claim", "c"))["left"] == states["open"] + states["disputed"]
+    assert ok(client.get("/v1/groups/g"))["counts"] == final
+    reported = Counter()
+    for row in policy["agreement"]:
+        for audit, share in ((True, row["audits"]), (False, row["referrals"])):
+            reported[audit, row["label"], True] = share["count"]
+            reported[audit, row["label"], False] = share["of"] - share["count"]
+    assert +reported == found
+    wrong, right = (sum(found[True, name, agreed] for name in CLASSES) for agreed in (False, True))
+    error, interval = policy["audits"]["error"], binomtest(wrong, wrong + right).proportion_ci()
+    assert (error["count"], error["of"]) == (wrong, wrong + right)
+    assert (error["low"], error["high"]) == pytest.approx(interval)
+
+
+def test_a_second_opinion_moves_the_audited_error_and_a_deletion_does_not(make_client):
+    client = make_client(audit_rate=1)
+    slip, mistake, unanswered = send_many(client, [SURE] * 3)
+    for case in (slip, mistake):
+        ok(answer(client, case, "green", "a"))
+    assert stats(client)["policies"][0]["audits"]["error"]["count"] == 2
+    ok(answer(client, slip, "red", "b"))
+    for case in (mistake, unanswered):
+        ok(client.delete(f"/v1/cases/{case}"))
+    report = stats(client)
+    audits = report["policies"][0]["audits"]
+    assert (audits["error"]["count"], audits["error"]["of"], audits["overturned"]) == (1, 2, 1)
+    assert (audits["open"], audits["disputed"]) == (0, 0)
+    assert report["backlog"] == {"open": 0, "disputed": 0, "oldest_seconds": None}
+
+
+def test_each_policy_and_each_kind_of_target_has_its_own_figure(store, make_client):
+    targets = (
+        Target(kind="error", label="red", max=0.1),
+        Target(kind="missed", label="blue", max=0.1),
+    )
+    strict = toy_policy(guarantee=Guarantee(confidence=0.95, targets=targets))
+    toy_bundle(store / "other", policies={"strict": strict})
+    client = make_client(audit_rate=1, default_model="other")
+    sent = send_many(client, [SURE, SURE, picture("blue"), UNSURE, UNSURE])
+    for case, label in zip(sent, ("red", "blue", "blue", "blue"), strict=False):
+        ok(answer(client, case, label))
+    send(client, SURE, samples=10)
+    send(client, SURE, model="colours")
+    assert len(stats(client)["policies"]) == 3
+    calibrated, overridden = stats(client, model="other")["policies"]
+    observed = [
+        (p["observed"]["count"], p["observed"]["of"], p["open"]) for p in calibrated["promises"]
+    ]
+    assert observed == [(1, 2, 0), (1, 3, 1)]
+    assert (overridden["calibrated"], overridden["promises"], overridden["drift"]) == (
+        False,
+        [],
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "waiting", "status"),
+    [
+        (0, 0, 0, "undecided"),
+        (182, 0, 0, "undecided"),
+        (183, 0, 0, "kept"),
+        (183, 0, 1, "undecided"),
+        (90, 10, 0, "broken"),
+        (90, 10, 900, "undecided"),
+    ],
+)
+def test_a_promise_is_settled_only_whatever_the_open_audits_say(right, wrong, waiting, status):
+    # 0.98 ** 183 is the first power below 0.025.
+    amounts = {Daily.AUDIT_RIGHT: right, Daily.AUDIT_WRONG: wrong, Daily.AUDIT_OPEN: waiting}
+    counts = {measure: Counter(red=amount) for measure, amount in amounts.items()}
+    assert promises.promise(Target(kind="error", max=0.02), counts).status == status
+
+
+def test_the_timeline_follows_volume_backlog_and_waiting(client, skip_ahead):
+    first, second, _ = send_many(client, [UNSURE, UNSURE, SURE])
+    skip_ahead(2 * HOUR)
+    ok(answer(client, first, "red"))
+    report = stats(client)
+    shown = [(p["images"], p["referred"], p["backlog"], p["answered"]) for p in report["timeline"]]
+    assert shown[-4:] == [(0, 0, 0, 0), (3, 2, 2, 0), (0, 0, 2, 0), (0, 0, 1, 1)]
+    assert report["mean_wait_seconds"] == pytest.approx(2 * HOUR, abs=60)
+    assert report["backlog"]["oldest_seconds"] == pytest.approx(2 * HOUR, abs=60)
+    skip_ahead(10 * DAY)
+    ok(answer(client, second, "red"))
+    month, week = stats(client), stats(client, days=7)
+    assert (month["step_seconds"], month["images"], week["images"]) == (DAY, 3, 0)
+    assert [period["backlog"] for period in month["timeline"][-3:]] == [1, 1, 0]
+
+
+def test_the_headline_follows_the_versions_in_use(make_client, tmp_path):
+    def headline(client):
+        stats(client)
+        return re.search("<h2>(.*?)</h2>", client.get("/monitor").text)[1]
+
+    client = make_client(audit_rate=1)
+    assert "no images" in headline(client)
+    audits = send_many(client, [SURE] * 3)
+    assert "not settled" in headline(client)
+    send_many(client, [UNSURE] * 40)
+    assert "changed since calibration" in headline(client)
+    for case in audits:
+        ok(answer(client, case, "blue"))
+    assert "more errors than were promised" in headline(client)
+
+    lenient = Guarantee(confidence=0.95, targets=(Target(kind="error", max=0.75),))
+    policies = {"risk-2": toy_policy(guarantee=lenient)}
+    recalibrated = toy_bundle(tmp_path / "new" / "colours", policies=policies).folder
+    client = make_client(audit_rate=1, model_store=recalibrated)
+    for case in send_many(client, [SURE] * 3):
+        ok(answer(client, case, "red"))
+    assert "confirm the promise" in headline(client)
+    assert [policy["served"] for policy in stats(client)["policies"]] == [True, False]

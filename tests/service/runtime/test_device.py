@@ -1,0 +1,135 @@
+"""The GPU path's logic on the CPU provider, and the path itself where there is a GPU."""
+
+import json
+import platform
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import demur
+from demur.bundles.bundle import Bundle
+from demur.bundles.discovery import shipped_store
+from demur.draws.reference import reference_file
+from demur.registry.loading import warm_up
+from demur.runtime import session
+from demur.runtime.threads import usable_cores
+from demur.runtime.tuning import ON_CPU, ON_CUDA
+from demur_training.writing import add_file, copy_files
+from tests.support import data
+from tests.support.predictors import draws, unchecked
+
+PIXELS = np.random.default_rng(0).integers(256, size=(70, 8, 8, 3), dtype=np.uint8)
+
+
+@pytest.fixture
+def toy(store):
+    return Bundle.open(store / "colours")
+
+
+def test_padding_leaves_only_the_warmed_shapes_and_masks_are_uploaded_once(toy, monkeypatch):
+    shapes, uploads, run, upload = set(), [], session.Graph.run, session.Graph.upload
+
+    def watched_run(self, inputs, to_host):
+        on_host = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
+        assert set(on_host) in ({"pixels"}, {"images", "draws"})
+        shapes.add(tuple(value.shape for value in on_host.values()))
+        return run(self, inputs, to_host)
+
+    expected = draws(unchecked(toy), PIXELS)
+    monkeypatch.setattr(session.Graph, "run", watched_run)
+    monkeypatch.setattr(session.Graph, "upload", lambda *args: uploads.append(1) or upload(*args))
+    predictor = unchecked(toy, tuning=ON_CUDA)
+    warm_up(predictor)
+    warmed = set(shapes)
+    for count in (1, 2, 5, 17, 64, 70):
+        assert np.abs(draws(predictor, PIXELS[:count]) - expected[:count]).max() < 1e-5
+    assert (shapes, len(warmed), len(uploads)) == (warmed, 8, 1)
+
+
+@pytest.mark.parametrize("tuning", [ON_CPU, ON_CUDA])
+def test_runs_shrink_when_memory_runs_out(toy, monkeypatch, tuning):
+    expected, run, room = draws(unchecked(toy), PIXELS), session.Graph.run, 30
+
+    def cramped(self, inputs, to_host):
+        with session._naming_memory_errors():
+            if "images" in inputs and len(inputs["images"]) * inputs["draws"][0] > room:
+                raise RuntimeError("bfc_arena.cc: Failed to allocate memory for requested buffer")
+        return run(self, inputs, to_host)
+
+    monkeypatch.setattr(session.Graph, "run", cramped)
+    predictor = unchecked(toy, tuning=tuning)
+    assert np.abs(draws(predictor, PIXELS) - expected).max() < 1e-5
+    room = 0
+    with pytest.raises(demur.DeviceError, match="out of memory"):
+        draws(predictor, PIXELS)
+
+
+def test_resident_masks_stay_within_their_budget(toy):
+    predictor = unchecked(toy, tuning=replace(ON_CPU, cache_bytes=50_000))
+    for samples in range(2, 100, 3):
+        predictor.assess(PIXELS[:1], samples=samples)
+    assert 0 < predictor.source.cache.size <= 50_000
+
+
+def test_draws_that_differ_from_the_reference_are_refused(tmp_path, capsys):
+    bundle = copy_files(Bundle.open(shipped_store() / "cifar10"), tmp_path)
+    assert data.demur("doctor", "--model-store", tmp_path) is None
+    assert "matches its reference draws" in capsys.readouterr().out
+    add_file(bundle, "reference.npy", reference_file(np.load(tmp_path / "reference.npy") + 0.01))
+    assert "No device can serve" in data.demur("doctor", "--model-store", tmp_path)
+    assert "reference.npy by" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu.max": "250000 100000"}, 2),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"pod/cpu.max": "300000 100000", "pod/app/cpu.max": "max 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+        ({"cpu.max": "6400000 100000"}, 8),
+    ],
+)
+def test_threads_follow_quota_and_affinity(tmp_path, monkeypatch, files, expected):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
+    for name, content in (files | {"self": "0::/pod/app\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert usable_cores(tmp_path, tmp_path / "self") == expected
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("gcc"),
+    reason="it needs gcc, and ONNX Runtime's CUDA provider for Linux",
+)
+def test_every_shipped_op_has_a_cuda_kernel():
+    script = shipped_store().parent / "scripts" / "cuda_placement.py"
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "cifar10 trunk: on the CPU {}" in run.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("policy", ["risk-2", "risk-2-fast"])
+@pytest.mark.parametrize("count", [1, 3, 70])
+def test_cuda_gives_the_cpus_answers(count, policy):
+    on_gpu, on_cpu = (demur.load("cifar10", device=device) for device in ("cuda", "cpu"))
+    assert on_gpu.source.provider == session.CUDA
+    pixels = PIXELS.repeat(4, axis=1).repeat(4, axis=2)[:count]
+    assert on_gpu.source.trunk.run(pixels[:1]).values["trunk_0"].device_name() == "cuda"
+    for found, expected in zip(*(m.assess(pixels, policy) for m in (on_gpu, on_cpu)), strict=True):
+        assert found.probabilities == pytest.approx(expected.probabilities, abs=1e-5)
+
+
+@pytest.mark.gpu
+def test_training_on_cuda(tmp_path):
+    digits = data.write_digits(tmp_path / "digits")
+    options = ("--device", "cuda", "--epochs", 3, "--augment", "shift,noise")
+    assert data.demur("train", digits, "--out", tmp_path / "out", *options) is None
+    assert json.loads((tmp_path / "out" / "metrics.json").read_text())["accuracy"] > 0.85

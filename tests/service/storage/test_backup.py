@@ -1,0 +1,71 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+from sqlalchemy import select
+
+from demur.settings import Settings
+from demur.storage import backup
+from demur.storage.database import Database
+from demur.storage.schema import all_tables
+from tests.support.data import demur
+from tests.support.review import answer, ok, send, send_many, stats
+from tests.support.toy import SURE, UNSURE
+
+
+def contents(url):
+    with closing(Database(Settings(database=url))) as database, database.reading() as connection:
+        return {
+            table.name: connection.execute(select(table).order_by(*table.primary_key)).all()
+            for table in all_tables()
+        }
+
+
+@pytest.mark.parametrize("into", ["sqlite", "postgresql"])
+def test_a_live_database_is_restored_whole_into_either_database(
+    make_client, database_url, postgres_cluster, tmp_path, into, capsys
+):
+    client, file = make_client(), tmp_path / "desk ?#%.backup"
+    cases = send_many(client, [UNSURE] * 9 + [SURE], group="lot é")
+    ok(answer(client, cases[0], "blue", note="torn"))
+    stats(client)
+    demur("keys", "create", "boss", "--role", "admin", "--database", database_url)
+    key = {"Authorization": f"Bearer {capsys.readouterr().out.strip()}"}
+    url = f"sqlite:///{tmp_path}/new/db" if into == "sqlite" else postgres_cluster.new_database()
+    assert demur("backup", file, "--database", database_url) is None
+    assert file.stat().st_mode & 0o077 == 0
+    assert demur("restore", file, "--database", url) is None
+    assert contents(url) == contents(database_url)
+
+    restored = make_client(database=url)
+    restored.headers.update(key)
+    assert restored.get(f"/v1/cases/{cases[8]}/image").content == UNSURE
+    ok(answer(restored, cases[1], "green"))
+    send(restored)
+    assert stats(restored)["backlog"]["open"] == 8
+    assert "not empty" in demur("restore", file, "--database", url)
+    assert "exists already" in demur("backup", file, "--database", url)
+
+
+def test_a_backup_is_of_one_moment(make_client, database_url, tmp_path):
+    client, file = make_client(), tmp_path / "backup"
+    send(client)
+    with closing(Database(Settings(database=database_url))) as database:
+        assert backup.back_up(database, file, lambda *_: send(client)) == 1
+    kept = contents(f"sqlite:///{file}")
+    assert (len(kept["cases"]), len(kept["originals"]), kept["backlog"][0].amount) == (1, 1, 1)
+    assert len(contents(database_url)["cases"]) > 2
+
+
+def test_a_bad_backup_restores_nothing(make_client, database_url, tmp_path):
+    source, file = f"sqlite:///{tmp_path}/source", tmp_path / "backup"
+    send_many(make_client(database=source), [UNSURE] * 20)
+    demur("backup", file, "--database", source)
+    whole = file.read_bytes()
+    with closing(sqlite3.connect(file)) as connection, connection:
+        connection.execute("UPDATE demur_schema SET version_num = 'later'")
+    assert "another schema" in demur("restore", file, "--database", database_url)
+    for content in (whole[: len(whole) // 2], b"junk" * 100, b""):
+        file.write_bytes(content)
+        assert str(file) in demur("restore", file, "--database", database_url)
+    assert not any(contents(database_url).values())

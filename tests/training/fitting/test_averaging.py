@@ -1,0 +1,32 @@
+import pytest
+import torch
+from torch import nn
+
+from demur_training.fitting.averaging import average_if_better
+from demur_training.fitting.earlier_run import EarlierRun
+from demur_training.fitting.fit import CHECKPOINT, read_checkpoint
+from tests.support.data import demur
+
+
+@pytest.mark.parametrize(("ideal", "kept"), [(2.5, 3), (3.9, 4), (3.5, 4)])
+def test_the_mean_is_kept_only_if_it_validates_better(ideal, kept):
+    network = nn.BatchNorm1d(1)
+    first = {name: torch.full_like(tensor, 2) for name, tensor in network.state_dict().items()}
+    network.load_state_dict({name: 2 * tensor for name, tensor in first.items()})
+    average_if_better(network, first, lambda: abs(network.weight.item() - ideal))
+    assert network.weight.item() == network.running_var.item() == kept
+    assert network.num_batches_tracked.item() == 4
+
+
+def test_a_continued_run_hands_down_the_mean(trained, digits, tmp_path, monkeypatch, capsys):
+    # The epoch's score, then that of its weights again, then that of the mean.
+    briers = iter([0.2, 0.2, 0.1])
+    monkeypatch.setattr("demur_training.fitting.fit._validate", lambda *_: (0.9, next(briers)))
+    out, options = tmp_path / "out", ("--epochs", 1, "--sweep-images", 0, "--samples", 5)
+    assert demur("train", digits, "--out", out, "--from", trained, *options) is None
+    assert "Averaged with the earlier run" in capsys.readouterr().err
+    first, last = (
+        read_checkpoint(f / CHECKPOINT)["best"]["conv7.0.weight"] for f in (trained, out)
+    )
+    assert not torch.allclose(first, last)
+    torch.testing.assert_close(EarlierRun.open(out).weights["conv7.0.weight"], (first + last) / 2)

@@ -1,0 +1,128 @@
+"""What a model says of labelled images, through the same predictor that serves it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from demur.images import Pixels
+from demur.offline import (
+    Decision,
+    Looks,
+    Predictor,
+    Sampled,
+    Summary,
+    Task,
+    decide,
+    early_look,
+    summarise,
+)
+from demur.schemas import STOPPABLE, Flags, Floats, Indices, Policy, ScoreName, Stopping
+from demur_training.datasets.dataset import Dataset, Rows
+from demur_training.progress import progress
+
+
+@dataclass(frozen=True)
+class Observations:
+    task: Task
+    labels: Indices
+    summary: Summary
+    unfamiliarity: Floats | None = None
+    # The looks before the last, for each way of stopping early.
+    early: dict[tuple[Stopping, ScoreName], Looks] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.task.classes
+
+    @property
+    def wrong(self) -> Flags:
+        return self.task.is_wrong(self.summary.predicted, self.labels)
+
+    def looks(self, stopping: Stopping | None, score: ScoreName) -> Looks:
+        final = Looks.final(self.summary, score)
+        if stopping and score in STOPPABLE:
+            return Looks.join([self.early[stopping, score], final], axis=1)
+        return final
+
+    def decide(self, policy: Policy) -> Decision:
+        """What serving would have decided under this policy."""
+        looks = self.looks(policy.stopping, policy.score)
+        return decide(policy, looks, self.unfamiliarity, self.classes)
+
+    def take(self, index: Rows | Flags) -> "Observations":
+        scores = {name: values[index] for name, values in self.summary.scores.items()}
+        return Observations(
+            self.task,
+            self.labels[index],
+            Summary(self.summary.predicted[index], self.summary.mean[index], scores),
+            None if self.unfamiliarity is None else self.unfamiliarity[index],
+            {key: looks.take(index) for key, looks in self.early.items()},
+        )
+
+
+class Collector:
+    """Builds observations step by step, without keeping the draws."""
+
+    def __init__(self, task: Task, stoppings: Iterable[Stopping | None] = ()) -> None:
+        self._task = task
+        self._summaries: list[Summary] = []
+        self._unfamiliarity: list[Floats] = []
+        self._early: dict[tuple[Stopping, ScoreName], list[Looks]] = {
+            (stopping, score): [] for stopping in stoppings if stopping for score in STOPPABLE
+        }
+
+    def add(self, sampled: Sampled, samples: int | None = None) -> None:
+        """With `samples`, count only that many of the first draws."""
+        task, draws = self._task, sampled.draws
+        self._summaries.append(summarise(task, draws[:, :samples]) if samples else sampled.summary)
+        if sampled.unfamiliarity is not None:
+            self._unfamiliarity.append(sampled.unfamiliarity)
+        for (stopping, score), steps in self._early.items():
+            firsts = [draws[:, :count] for count in stopping.after]
+            looks = [early_look(task, stopping, score, summarise(task, d), d) for d in firsts]
+            steps.append(Looks.join(looks, axis=1))
+
+    def observations(self, labels: Indices) -> Observations:
+        parts = self._summaries
+        summary = Summary(
+            np.concatenate([part.predicted for part in parts]),
+            np.concatenate([part.mean for part in parts]),
+            {name: np.concatenate([p.scores[name] for p in parts]) for name in parts[0].scores},
+        )
+        unfamiliarity = np.concatenate(self._unfamiliarity) if self._unfamiliarity else None
+        early = {key: Looks.join(looks, axis=0) for key, looks in self._early.items()}
+        return Observations(self._task, labels, summary, unfamiliarity, early)
+
+
+def sample_rows(
+    predictor: Predictor,
+    pixels: Pixels,
+    rows: Rows,
+    description: str,
+    samples: int | None = None,
+    change: Callable[[Pixels], Pixels] = np.asarray,
+) -> Iterator[Sampled]:
+    step = predictor.step_size(samples or predictor.bundle.manifest.samples)
+    for start in progress(range(0, len(rows), step), description):
+        yield from predictor.sample(
+            change(pixels[rows[start : start + step]]), samples, keep_draws=True
+        )
+
+
+def observe(
+    predictor: Predictor,
+    dataset: Dataset,
+    rows: Rows,
+    description: str,
+    samples: int | None = None,
+    change: Callable[[Pixels], Pixels] = np.asarray,
+    stoppings: Iterable[Stopping | None] = (),
+) -> Observations:
+    collector = Collector(predictor.task, stoppings)
+    for sampled in sample_rows(predictor, dataset.pixels, rows, description, samples, change):
+        collector.add(sampled)
+    return collector.observations(dataset.labels[rows])

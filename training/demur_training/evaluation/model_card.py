@@ -1,0 +1,72 @@
+"""`MODEL_CARD.md`: what a model was made from, how it did, and where it stops."""
+
+import re
+from collections.abc import Mapping
+
+from demur.bundles import Bundle
+from demur_training.evaluation.measure import Metrics
+from demur_training.evaluation.summary import status
+
+LIMITS = """\
+## Limits
+
+- It names one of its classes for any image. A referral is the only sign that none fits.
+- Promises hold for images drawn like the calibration images. They do not cover another camera, \
+site or mix of classes, images made to deceive, or any class on its own unless they name it.
+- "Wrong" means "differs from the data's label", and labels have errors too.
+"""
+
+
+def _text(name: str) -> str:
+    return re.sub(r"([\\`*_<>\[\]|#])", r"\\\1", name)
+
+
+def _opening(bundle: Bundle) -> str:
+    manifest, form = bundle.manifest, bundle.manifest.preprocessing
+    return (
+        f"# {_text(bundle.name)}\n\n"
+        f"Version {bundle.version}. It takes {'RGB' if form.colour == 'rgb' else 'grey'} images of "
+        f"{form.width} by {form.height} pixels (resize: {form.resize}) and makes "
+        f"{manifest.samples} draws.\n\nClasses: {', '.join(map(_text, manifest.classes))}.\n"
+    )
+
+
+def exported_card(bundle: Bundle, network: str, difference: float) -> str:
+    return (
+        f"{_opening(bundle)}\nExported from a PyTorch `{network}`, which it matched to "
+        f"{difference:.1e} in probability. `demur evaluate` measures it.\n\n{LIMITS}"
+    )
+
+
+def trained_card(
+    bundle: Bundle,
+    metrics: Metrics,
+    data: str,
+    sizes: Mapping[str, int],
+    command: str,
+    difference: float,
+    trained_on_noise: bool,
+    origin: str | None,
+) -> str:
+    def percent(value: float | None) -> str:
+        return "n/a" if value is None else f"{value:.2%}"
+
+    splits = ", ".join(f"{count:,} {name}" for name, count in sizes.items())
+    policies = "".join(
+        f"| `{name}`{' (default)' if name == metrics.default_policy else ''} | "
+        f"{percent(outcome.accepted)} | {percent(outcome.error_among_accepted)} | "
+        f"{status(outcome)} |\n"
+        for name, outcome in metrics.policies.items()
+    )
+    noise = "- Training added noise to some images, so mild noise is no unseen shift for it.\n"
+    start = f"It was not trained from scratch: it started from {origin}.\n\n" if origin else ""
+    return (
+        f"{_opening(bundle)}\n## Data\n\n{_text(data)}. Images by split: {splits}.\n\n{start}"
+        f"## Command\n\n    {command}\n\n"
+        f"The exported graphs matched torch to {difference:.1e} in probability.\n\n"
+        f"## Figures\n\nOn the {metrics.images:,} test images, through the served path: accuracy "
+        f"{metrics.accuracy:.2%}, ECE {metrics.reliability.ece:.3f}, NLL "
+        f"{metrics.reliability.nll:.3f}. `report.html` has the rest.\n\n"
+        "| Policy | Accepted | Error among accepted | Promise |\n|---|---|---|---|\n"
+        f"{policies}\n{LIMITS}{noise if trained_on_noise else ''}"
+    )

@@ -1,0 +1,118 @@
+"""`demur tune`: the rate in prediction, and the smallest T, that refer best."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from demur.bundles import REFERENCE, Bundle
+from demur.errors import DataError, OptionError
+from demur.offline import (
+    DRAWS_KEPT,
+    MaskSource,
+    Settings,
+    open_predictor,
+    probe,
+    read_settings,
+    reference_file,
+    with_noise_rate,
+)
+from demur.schemas import ScoreName
+from demur.stats import Ranking
+from demur_training.calibration.observations import Observations
+from demur_training.datasets import Dataset, Split
+from demur_training.datasets.dataset import Rows
+from demur_training.datasets.history import History
+from demur_training.datasets.splits import one_per_cluster, shuffle_keys
+from demur_training.evaluation.selection import Estimate, compare_scores
+from demur_training.evaluation.shifts import with_fewer_samples
+from demur_training.writing import add_file, staging, write_bundle
+
+RATES = tuple(tenths / 10 for tenths in range(10))
+FEWEST_ERRORS = 10
+# A smaller T is good enough while its AURC is at most this many times that of the full T.
+TOLERANCE = 1.02
+
+
+@dataclass(frozen=True)
+class Trial:
+    accuracy: float
+    aurc: float
+    # Less the AURC of the bundle as it is, on the same bootstrap samples.
+    change: Estimate
+
+
+@dataclass(frozen=True)
+class Advice:
+    # None stands for the rates that the bundle has.
+    by_rate: dict[float | None, Trial]
+    by_samples: dict[int, Trial]
+    rate: float | None
+    samples: int
+
+
+def choose_validation_rows(dataset: Dataset, history: History, most: int) -> Rows:
+    """The recorded validation images if there are any here, and else images not yet used."""
+    free = ~history.touches(dataset, Split.TRAINING, Split.CALIBRATION, Split.TEST)
+    free &= dataset.given_splits < Split.CALIBRATION
+    recorded = free & history.touches(dataset, Split.VALIDATION)
+    rows = np.flatnonzero(recorded if recorded.any() else free)
+    if len(rows) == 0:
+        raise DataError("All these images are training, calibration or test images; use others.")
+    rows = one_per_cluster(rows, dataset.clusters, dataset.fingerprints)
+    return np.sort(rows[np.argsort(shuffle_keys(dataset.fingerprints[rows], seed=0))[:most]])
+
+
+def advise(
+    bundle: Bundle, dataset: Dataset, rows: Rows, score: ScoreName, settings: Settings
+) -> Advice:
+    """Another rate is advised only if it lowers the AURC beyond chance."""
+    if not bundle.manifest.noise:
+        raise OptionError("This model has no noise, so it has no rate to tune.")
+    full, predictor = bundle.manifest.samples, open_predictor(bundle, settings, require_noise=False)
+
+    def run(rate: float | None) -> dict[int, Observations]:
+        tried = predictor if rate is None else with_noise_rate(predictor, rate)
+        return with_fewer_samples(tried, dataset, rows)
+
+    runs: dict[float | None, dict[int, Observations]] = {None: run(None)}
+    as_it_is = runs[None][full]
+    if (errors := int(as_it_is.wrong.sum())) < FEWEST_ERRORS:
+        raise DataError(
+            f"Only {errors} of these {len(rows):,} images are misclassified; telling good referral "
+            f"from bad takes {FEWEST_ERRORS} or more."
+        )
+    runs |= {rate: run(rate) for rate in RATES}
+
+    def trial(seen: Observations) -> Trial:
+        pair = {"tried": seen, "as it is": as_it_is}
+        rankings = {name: Ranking(o.summary.scores[score], o.wrong) for name, o in pair.items()}
+        found = compare_scores(rankings, np.arange(len(rows)), baseline="as it is")["tried"]
+        return Trial(float((~seen.wrong).mean()), found.aurc.value or 0, found.aurc_over_baseline)
+
+    by_rate = {rate: trial(seen[full]) for rate, seen in runs.items()}
+    # A rate of 0 is shown for comparison, but a model without noise cannot be served.
+    better = [rate for rate, tried in by_rate.items() if rate and (tried.change.high or 0) < 0]
+    rate = min(better, key=lambda rate: by_rate[rate].aurc, default=None)
+    by_samples = {count: trial(seen) for count, seen in runs[rate].items()}
+    too_few = [n for n, tried in by_samples.items() if tried.aurc > TOLERANCE * by_rate[rate].aurc]
+    return Advice(
+        by_rate, by_samples, rate, min(n for n in by_samples if n > max(too_few, default=0))
+    )
+
+
+def write_tuned(bundle: Bundle, advice: Advice, history: History, out: Path) -> None:
+    """A copy that follows the advice. It has no policy, since the old ones no longer hold."""
+    manifest = bundle.manifest
+    change = {} if advice.rate is None else {"rate": advice.rate}
+    fields = manifest.model_dump(exclude={"files"}) | {
+        "noise": [site.model_copy(update=change) for site in manifest.noise],
+        "samples": advice.samples,
+    }
+    with staging(out) as folder:
+        files = {name: bundle.read(name) for name in manifest.files if name != REFERENCE}
+        tuned = write_bundle(folder, files, **fields)
+        batch = MaskSource(tuned, read_settings(device="cpu")).begin(probe(tuned))
+        logits = batch.draw(np.arange(1), 0, min(DRAWS_KEPT, advice.samples))
+        add_file(tuned, REFERENCE, reference_file(logits[0]))
+        history.write(folder)

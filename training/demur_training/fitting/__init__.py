@@ -1,0 +1,1 @@
+"""Training a network. This needs the `train` extra."""

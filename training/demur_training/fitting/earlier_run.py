@@ -1,0 +1,62 @@
+"""`--from`: continuing from the weights of a finished run."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from demur.bundles import Bundle
+from demur.errors import OptionError
+from demur_training.fitting.fit import CHECKPOINT, read_checkpoint
+from demur_training.fitting.options import TrainOptions
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    bundle: Bundle
+    settings: dict[str, Any]
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def open(cls, folder: Path) -> "EarlierRun":
+        if not (folder / CHECKPOINT).is_file():
+            raise OptionError(f"--from needs a folder of `demur train`, with its {CHECKPOINT}.")
+        state = read_checkpoint(folder / CHECKPOINT)
+        return cls(Bundle.open(folder), state["run"], state.get("kept", state["best"]))
+
+    def hand_down(self, options: TrainOptions) -> TrainOptions:
+        """The weights fit one network, and the fingerprints one preprocessing."""
+        form = self.bundle.manifest.preprocessing
+        fixed: dict[str, Any] = {
+            "net": self.settings["net"],
+            "noise": self.settings["noise"],
+            "noise_from": self.settings["noise-from"],
+            "size": form.width,
+            "colour": form.colour,
+            "resize": form.resize,
+            "intensity_range": form.intensity_range,
+        }
+        for name, value in fixed.items():
+            if getattr(options, name) not in (None, value):
+                flag = name.replace("_", "-")
+                raise OptionError(f"--{flag} cannot change with --from; that run had {value}.")
+        return replace(
+            options,
+            rate=self.settings["rate"] if options.rate is None else options.rate,
+            augment=options.augment or self.settings["augment"],
+            **fixed,
+        )
+
+    def load_into(self, network: nn.Module, classes: tuple[str, ...]) -> None:
+        """The output layer keeps what it knew of each class that is still there."""
+        before = self.bundle.manifest.classes
+        kept = [(row, before.index(name)) for row, name in enumerate(classes) if name in before]
+        state = network.state_dict()
+        output_layer = list(state)[-1].rpartition(".")[0]
+        for name, tensor in self.weights.items():
+            if name.rpartition(".")[0] != output_layer:
+                state[name].copy_(tensor)
+                continue
+            for row, earlier_row in kept:
+                state[name][row] = tensor[earlier_row]

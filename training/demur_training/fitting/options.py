@@ -1,0 +1,35 @@
+"""What `demur train` was asked for. None means the default of the network or the data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from demur.images import Resize
+from demur.offline import Device
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    data: str
+    out: Path
+    net: str | None = None
+    noise: str | None = None
+    rate: float | None = None
+    noise_from: str | None = None
+    freeze: bool = False
+    earlier_run: Path | None = None
+    optimiser: Literal["muon", "sgd", "adamw"] | None = None
+    epochs: int | None = None
+    batch_size: int | None = None
+    augment: str | None = None
+    seed: int = 0
+    samples: int = 100
+    size: int | None = None
+    colour: Literal["rgb", "grey"] | None = None
+    resize: Resize | None = None
+    intensity_range: tuple[float, float] | None = None
+    classes: tuple[str, ...] | None = None
+    skip_unreadable: bool = False
+    show_images: bool = True
+    sweep_images: int = 1_000
+    device: Device = "auto"
