@@ -38,7 +38,7 @@ class Held:
         return self.pool.submit(self.client.post, f"/v1/predict{query}", content=image)
 
     def wait_for(self, jobs):
-        wait_until(lambda: len(self.service._batchers["colours"]._waiting) == jobs)
+        wait_until(lambda: len(self.service.pipeline._batchers["colours"]._waiting) == jobs)
 
 
 @pytest.fixture
@@ -106,11 +106,11 @@ def test_an_image_waits_for_the_memory_of_one_that_is_being_decoded():
     backlog, limits = Backlog(10, 1_000), ImageLimits()
 
     def decode():
-        with backlog.share(None) as share, share.decoding(limits) as reserving:
+        with backlog.reserve(None) as share, share.decoding(limits) as reserving:
             reserving.reserve(600)
             return backlog.size
 
-    with ThreadPoolExecutor(1) as pool, backlog.share(None) as share:
+    with ThreadPoolExecutor(1) as pool, backlog.reserve(None) as share:
         with share.decoding(limits) as reserving:
             reserving.reserve(700)
             second = pool.submit(decode)

@@ -59,7 +59,7 @@ class Pipeline:
         replies = await batcher.assess(options, list(readable.values()), reservation.has_left)
         started = self._metrics.stage("model", started)
 
-        if queue_options and self._writer and replies:
+        if queue_options and self._writer:
             by_index = dict(zip(readable, replies, strict=True))
             replies = await store_assessments(
                 self._writer, options, queue_options, uploads, by_index

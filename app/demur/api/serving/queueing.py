@@ -33,6 +33,8 @@ async def store_assessments(
     assessments: Mapping[int, Assessment],
 ) -> list[Assessment]:
     """Store the assessments, given by their upload's index, and return them with their cases."""
+    if not assessments:
+        return []
     bundle, references = options.predictor.bundle, queue.references or [None] * len(uploads)
 
     def prepare() -> Submission:
