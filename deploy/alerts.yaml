@@ -1,4 +1,4 @@
-# Example rules for Prometheus. Every replica reports the same desk, so those figures take `max`.
+# Example rules for Prometheus. Every replica reports the same queue, so those figures take `max`.
 groups:
   - name: demur
     rules:

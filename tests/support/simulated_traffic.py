@@ -1,11 +1,14 @@
 """Scores from a standard normal, of which the top fifth is referred."""
 
+from datetime import UTC, datetime
+
 import numpy as np
 
 from demur.monitor.drift import Observation
 from demur.schemas.policy import Evidence
 
 THRESHOLD = 0.8416
+NOW = datetime.now(UTC)
 
 
 def calibrate(chance, images):
@@ -23,4 +26,4 @@ def calibrate(chance, images):
 
 def traffic(chance, images, shift=0):
     scores = (chance.standard_normal(images) + shift).tolist()
-    return [Observation(1, score > THRESHOLD, score) for score in scores]
+    return [Observation(NOW, score > THRESHOLD, score) for score in scores]

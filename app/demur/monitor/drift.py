@@ -1,23 +1,24 @@
-"""Noticing, without labels, that traffic has left what calibration saw.
+"""Noticing, without labels, that traffic has become unlike the calibration images.
 
 Four shares are watched: of images referred, and of scores above three of calibration's deciles.
-Each has a Bernoulli CUSUM for a rise and one for a fall. A chart's null is not calibration's own
-share but the far end of its confidence interval, so a small calibration set makes the alarm slower
-and not noisier. While the true shares lie within those ends, each chart's likelihood ratio is a
-supermartingale; the sum of the charts' Shiryaev-Roberts statistics then shows that the mean run
-between false alarms is at least exp(LIMIT) / MOST_CHARTS, for independent images.
+Each has two charts (Bernoulli CUSUMs), which add up the evidence for a rise and for a fall. A chart
+measures from the far end of the confidence interval around calibration's share, so a small
+calibration set makes the alarm slower and not noisier. While the true shares are within those
+intervals, false alarms are on average at least exp(LIMIT) / MOST_CHARTS independent images apart
+(the Shiryaev-Roberts bound).
 """
 
 import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import accumulate
 from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
-from demur.schemas.monitoring import Signal
+from demur.schemas.monitoring import Alarm, Signal
 from demur.schemas.policy import Evidence
 from demur.stats.binomial import exact_interval
 
@@ -25,7 +26,7 @@ QUANTILES = (0.1, 0.5, 0.9)
 MOST_CHARTS = 2 * (1 + len(QUANTILES))
 IMAGES_BETWEEN_FALSE_ALARMS = 100_000
 LIMIT = math.log(MOST_CHARTS * IMAGES_BETWEEN_FALSE_ALARMS)
-# That any of calibration's four intervals misses its true share.
+# The chance that any of calibration's four intervals misses its true share.
 CALIBRATION_RISK = 0.01
 # The change in odds that a chart is quickest to see.
 ODDS_RATIO = 2
@@ -34,7 +35,7 @@ GROUPS_REMEMBERED = 256
 
 
 class Observation(NamedTuple):
-    at: float
+    at: datetime
     referred: bool
     score: float | None
     group: str | None = None
@@ -49,45 +50,39 @@ class Chart:
     otherwise: float
 
 
-class StoredAlarm(BaseModel):
-    signal: Signal
-    image: int
-    raised_at: float
-    cleared_at: float | None = None
-
-
 class DriftState(BaseModel):
     images: int = 0
     sums: list[float] = Field(default_factory=list)
     # The charts that reached the limit and have not been back to zero since.
     tripped: set[int] = Field(default_factory=set)
-    alarms: list[StoredAlarm] = Field(default_factory=list)
+    alarms: list[Alarm] = Field(default_factory=list)
     recent_groups: list[str] = Field(default_factory=list)
 
 
 class Detector:
     def __init__(self, evidence: Evidence) -> None:
         self._one_a_group = evidence.unit == "group"
-        self.charts = _pair(None, evidence.referred, evidence.images)
+        self.charts = _rise_and_fall(None, evidence.referred, evidence.images)
         total = sum(evidence.score_counts)
         up_to = dict(zip(evidence.score_edges, accumulate(evidence.score_counts), strict=False))
-        for edge in sorted({_nearest(up_to, share * total) for share in QUANTILES if up_to}):
-            self.charts += _pair(edge, total - up_to[edge], total)
+        edges = {_nearest(up_to, share * total) for share in QUANTILES if up_to}
+        for edge in sorted(edges):
+            self.charts += _rise_and_fall(edge, total - up_to[edge], total)
 
-    def observe(self, state: DriftState, observations: Iterable[Observation]) -> list[StoredAlarm]:
+    def observe(self, state: DriftState, observations: Iterable[Observation]) -> list[Alarm]:
         """Advance `state`, and return a copy of an alarm each time one is raised or cleared."""
         if len(state.sums) != len(self.charts):
             state.sums = [0.0] * len(self.charts)
-        sums, tripped, news, images = state.sums, state.tripped, [], state.images
+        sums, tripped, changes = state.sums, state.tripped, []
         for at, referred, score, group in observations:
             if self._one_a_group and group is not None and _seen_before(state, group):
                 continue
-            images += 1
+            state.images += 1
             was_raised = bool(tripped)
             for index, chart in enumerate(self.charts):
                 event = referred if chart.edge is None else score is None or score > chart.edge
                 total = sums[index] + (chart.on_event if event else chart.otherwise)
-                # Held at the limit, so that an alarm clears as soon after a long drift as a short.
+                # Capped, so that the time to clear does not depend on how long the drift lasted.
                 if total >= LIMIT:
                     total = LIMIT
                     tripped.add(index)
@@ -97,21 +92,20 @@ class Detector:
                 sums[index] = total
             if tripped and not was_raised:
                 signal = self.charts[min(tripped)].signal
-                alarm = StoredAlarm(signal=signal, image=images, raised_at=at)
+                alarm = Alarm(signal=signal, image=state.images, raised_at=at, cleared_at=None)
                 state.alarms = [*state.alarms, alarm][-ALARMS_KEPT:]
-                news.append(alarm.model_copy())
+                changes.append(alarm.model_copy())
             elif was_raised and not tripped:
                 state.alarms[-1].cleared_at = at
-                news.append(state.alarms[-1].model_copy())
-        state.images = images
-        return news
+                changes.append(state.alarms[-1].model_copy())
+        return changes
 
 
 def _nearest(up_to: dict[float, int], count: float) -> float:
     return min(up_to, key=lambda edge: abs(up_to[edge] - count))
 
 
-def _pair(edge: float | None, events: int, images: int) -> list[Chart]:
+def _rise_and_fall(edge: float | None, events: int, images: int) -> list[Chart]:
     low, high = exact_interval(events, images, 1 - CALIBRATION_RISK / (MOST_CHARTS / 2))
     rise: Signal = "more_referrals" if edge is None else "higher_scores"
     fall: Signal = "fewer_referrals" if edge is None else "lower_scores"

@@ -11,13 +11,13 @@ from demur.monitor.drift import LIMIT, DriftState
 from demur.monitor.streams import Stream
 from demur.monitor.tables import tallies
 from demur.monitor.tallies import DAY, HOUR, Hourly
-from demur.schemas.monitoring import Alarm, Backlog, Drift, Period, PolicyStats, Stats
+from demur.schemas.monitoring import Backlog, Drift, Period, PolicyStats, Stats
 from demur.webhooks.outbox import deliveries
 
 MOST_HOURS_SHOWN = 72
 FEWEST_HOURS_SHOWN = 12
 
-# Each model's name with each of its policies' versions.
+# The (model name, policy version) pairs that are in use.
 Served = Container[tuple[str, str]]
 
 
@@ -102,7 +102,7 @@ def _drift(stream: Stream, state: DriftState) -> Drift | None:
         level=max(state.sums, default=0) / LIMIT,
         images=state.images,
         expected_referral_rate=evidence.referred / evidence.images if evidence.images else None,
-        alarms=[Alarm.model_validate(alarm.model_dump()) for alarm in reversed(state.alarms)],
+        alarms=state.alarms[::-1],
     )
 
 
@@ -115,7 +115,7 @@ def _timeline(
     for hour, counts in hours.items():
         steps[hour // step].update(counts)
     periods = []
-    # Backwards, since only today's backlog is known outright.
+    # Only the current backlog is stored, so earlier ones are worked out backwards from it.
     for index in range(max([*steps, int(now // step)]), first // step - 1, -1):
         counts = steps[index]
         periods.append(

@@ -1,4 +1,4 @@
-"""Setting what the audits found beside what a policy promised."""
+"""Comparing what the audits found with what a policy promised."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -17,7 +17,7 @@ from demur.tasks.task import Task
 
 
 class Stream(BaseModel):
-    """Holds all that reviewing and monitoring need, so that cases outlive their bundle."""
+    """What reviewing and monitoring need from a bundle, so that they work after it is removed."""
 
     model_config = ConfigDict(frozen=True)
 

@@ -1,4 +1,4 @@
-"""Gathering what each prediction says about the traffic, and storing it a few at a time."""
+"""Collecting predictions in memory, and adding them to the counts and the drift state in bulk."""
 
 import logging
 import threading
@@ -12,7 +12,7 @@ from demur.monitor import streams, tables
 from demur.monitor.drift import Detector, DriftState, Observation
 from demur.monitor.streams import Stream
 from demur.monitor.tallies import Hourly, TallyChanges
-from demur.schemas.monitoring import Alarm, DriftEvent
+from demur.schemas.monitoring import DriftEvent
 from demur.storage.database import Database
 from demur.webhooks.outbox import Outbox
 
@@ -23,15 +23,15 @@ log = logging.getLogger("demur")
 
 
 @dataclass(slots=True)
-class Notes:
-    """Of one request."""
-
+class RequestTraffic:
     observations: list[tuple[Stream, Observation]]
+    # The request's own transaction adds it to the hourly counts.
     counted: bool
+    # That transaction has not ended yet.
     pending: bool
 
     def settle(self, *, stored: bool) -> None:
-        """A refused request will come again, and a repeated one was seen before."""
+        """Forget a request that was refused (it will be sent again) or that was a retry."""
         if not stored:
             self.observations = []
         self.pending = False
@@ -41,8 +41,7 @@ class TrafficRecorder:
     def __init__(self, database: Database, outbox: Outbox) -> None:
         self._database = database
         self._outbox = outbox
-        self._notes: deque[Notes] = deque(maxlen=MOST_UNSTORED)
-        self._detectors: dict[str, Detector | None] = {}
+        self._requests: deque[RequestTraffic] = deque(maxlen=MOST_UNSTORED)
         self._flushing = threading.Lock()
 
     def note(
@@ -51,56 +50,49 @@ class TrafficRecorder:
         *,
         counted: bool,
         pending: bool = False,
-    ) -> Notes:
-        notes = Notes(observations, counted, pending)
-        self._notes.append(notes)
-        return notes
+    ) -> RequestTraffic:
+        request = RequestTraffic(observations, counted, pending)
+        self._requests.append(request)
+        return request
 
     def flush(self) -> None:
         with self._flushing:
             ready = []
-            while self._notes and not self._notes[0].pending:
-                ready.append(self._notes.popleft())
+            while self._requests and not self._requests[0].pending:
+                ready.append(self._requests.popleft())
             try:
                 self._store(ready)
             except StorageError:
-                room = MOST_UNSTORED - len(self._notes)
-                self._notes.extendleft(ready[::-1][:room])
+                room = MOST_UNSTORED - len(self._requests)
+                self._requests.extendleft(ready[::-1][:room])
 
-    def _store(self, ready: list[Notes]) -> None:
-        changes, used = TallyChanges(), {}
+    def _store(self, ready: list[RequestTraffic]) -> None:
+        changes, used, events = TallyChanges(), {}, []
         by_stream: dict[str, list[Observation]] = defaultdict(list)
-        for notes in ready:
-            for stream, observation in notes.observations:
+        for request in ready:
+            for stream, observation in request.observations:
                 used[stream.id] = stream
                 by_stream[stream.id].append(observation)
-                if not notes.counted:
-                    changes.hourly(stream.id, Hourly.ACCEPTED, observation.at)
+                if not request.counted:
+                    changes.hourly(stream.id, Hourly.ACCEPTED, observation.at.timestamp())
         if not used:
             return
-        new = {
-            stream_id: Detector(stream.evidence) if stream.evidence else None
-            for stream_id, stream in used.items()
-            if stream_id not in self._detectors
-        }
-        detectors, events = self._detectors | new, []
         with self._database.writing() as connection:
             for stream_id, stream in sorted(used.items()):
-                if stream_id in new:
-                    streams.register(connection, stream)
-                if detector := detectors[stream_id]:
-                    events += self._advance(connection, stream, detector, by_stream[stream_id])
+                streams.register(connection, stream)
+                events += self._detect_drift(connection, stream, by_stream[stream_id])
             changes.write(connection)
-        self._detectors = detectors
         for event in events:
             change = "cleared" if event.alarm.cleared_at else "raised"
             names = (event.model.name, event.policy, event.alarm.signal)
             log.warning("Drift alarm %s for model %s, policy %s: %s.", change, *names)
 
-    def _advance(
-        self, connection: Connection, stream: Stream, detector: Detector, seen: list[Observation]
+    def _detect_drift(
+        self, connection: Connection, stream: Stream, seen: list[Observation]
     ) -> list[DriftEvent]:
-        """Replicas take turns at one detector, so it sees all the traffic."""
+        """The stream's row is locked, so replicas update one shared state in turn."""
+        if stream.evidence is None:
+            return []
         this = tables.streams.c.id == stream.id
         query = select(tables.streams.c.drift).where(this).with_for_update(key_share=True)
         state = DriftState.model_validate(connection.scalar(query) or {})
@@ -109,9 +101,9 @@ class TrafficRecorder:
                 model=stream.model,
                 policy=stream.policy,
                 policy_version=stream.policy_version,
-                alarm=Alarm.model_validate(alarm.model_dump()),
+                alarm=alarm,
             )
-            for alarm in detector.observe(state, seen)
+            for alarm in Detector(stream.evidence).observe(state, seen)
         ]
         stored = state.model_dump(mode="json")
         connection.execute(update(tables.streams).where(this).values(drift=stored))

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, insert, select
@@ -31,7 +32,7 @@ _RECENT = (
 
 @dataclass(frozen=True)
 class Arrival:
-    """One assessed image. Only a case keeps the file."""
+    """One assessed image. It has a case and the file's bytes only if a person is to see it."""
 
     stream: Stream
     assessment: Assessment
@@ -58,7 +59,7 @@ class Submission:
     @property
     def observations(self) -> list[tuple[Stream, Observation]]:
         """What the drift detector needs to know of each image."""
-        now, found = time.time(), []
+        now, found = datetime.fromtimestamp(time.time(), UTC), []
         for arrival in self.arrivals:
             referral = arrival.assessment.referral
             seen = Observation(now, referral.refer, referral.value, arrival.group)
@@ -105,7 +106,7 @@ def arrive(
 
 
 def _doubt(referral: Referral, probability: float | None) -> float:
-    """From 0 to 1 with the threshold at one half, so that policies can share one order."""
+    """The score rescaled to 0..1 with the threshold at 0.5, to order cases across policies."""
     if referral.value is None or probability is None or "unfamiliar" in referral.reasons:
         return 1
     if referral.threshold is None or referral.threshold <= 0:
@@ -116,7 +117,7 @@ def _doubt(referral: Referral, probability: float | None) -> float:
 def store(
     connection: Connection, submissions: Sequence[Submission]
 ) -> list[list[Assessment] | OptionError | None]:
-    """For each: None if it was stored now, else its first reply or why that cannot be given."""
+    """For each submission: None if it was stored now; for a retry, the first reply or an error."""
     earlier = _take_receipts(connection, submissions)
     arrivals = [
         arrival
@@ -150,9 +151,9 @@ def _original(arrival: Arrival) -> dict[str, object]:
 
 
 def _disguise_audits(connection: Connection, cases: list[StoredCase]) -> list[StoredCase]:
-    """An audit borrows a recent referral's doubt, or "most doubtful first" would never reach it.
+    """Give each audit the doubt of a random recent referral, so that it has a place among them.
 
-    Its place then owes nothing to its own score, so the audits answered so far stay a fair sample.
+    With its own low score, "most doubtful first" would never reach it.
     """
     if not any(case.audit for case in cases):
         return cases

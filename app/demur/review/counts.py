@@ -37,7 +37,7 @@ class CountChanges:
             self.tallies.hourly(now.stream_id, Hourly.WAITED_MS, at, waited)
 
     def removed(self, case: StoredCase) -> None:
-        """A verdict stays in the counts, or deleting a case could hide an error."""
+        """A case's verdict stays in the counts, so that deleting it cannot hide an error."""
         if case.state == "open":
             self._count(case, -1, time.time())
             if case.group_name is not None and case.audit:

@@ -55,8 +55,8 @@ def choose(
 def _thin(connection: Connection, selection: Selection, model: str, since: float) -> None:
     """Keep the images whose lottery number is below the lowest audit rate that was in force.
 
-    The number was drawn blind to the image, the model and the policy, and every image that drew
-    so low became a case. What remains is to avoid stretches of time where some are missing.
+    That number is random, and every image below the rate became a case, so these are a random
+    sample. Periods in which some of them are missing or unanswered are left out.
     """
     selection.sampling = "random"
     ours = streams.c.model == model

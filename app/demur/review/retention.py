@@ -21,7 +21,7 @@ RECEIPTS_AT_ONCE = 2_000
 
 
 def sweep(database: Database, retention_days: float | None) -> bool:
-    """Do a little of the work, and say whether more is left."""
+    """Remove one batch of expired sessions, receipts and cases. Return whether more are left."""
     now, receipts = time.time(), tables.receipts
     old = select(receipts.c.key).where(receipts.c.created_at < now - RECEIPT_DAYS * DAY)
     some = old.limit(RECEIPTS_AT_ONCE).with_for_update(skip_locked=True)

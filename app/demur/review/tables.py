@@ -16,7 +16,7 @@ from sqlalchemy import (
 
 from demur.storage.schema import Id, metadata, only_where
 
-# Spelled out, because a planner cannot match a bound parameter to a partial index.
+# Literal SQL, because a query planner cannot match a bound parameter to a partial index.
 PENDING = text("state <> 'closed'")
 
 
@@ -56,7 +56,7 @@ cases = Table(
     Index("cases_by_decision", "decided_at", **only_where(text("decided_at IS NOT NULL"))),
 )
 
-# Apart from `cases`, whose rows are scanned and rewritten.
+# A table of its own keeps the rows of `cases`, which are often scanned and rewritten, small.
 originals = Table(
     "originals",
     metadata,
@@ -93,7 +93,7 @@ receipts = Table(
     Index("receipts_by_age", "created_at"),
 )
 
-# The next two hold running counts, so that no question has to read every case.
+# The next two hold running counts, so that no query has to read every case.
 backlog = Table(
     "backlog",
     metadata,

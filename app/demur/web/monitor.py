@@ -25,7 +25,7 @@ class Summary:
 
 
 def summary(stats: Stats) -> Summary:
-    """The answer to "can I still trust it?", which a replaced version has no part in."""
+    """The page's headline. Only the versions that are in use count."""
     policies = [policy for policy in stats.policies if policy.served]
     statuses = {promise.status for policy in policies for promise in policy.promises}
     if not policies:

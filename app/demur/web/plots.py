@@ -22,7 +22,7 @@ class Mark:
 class Plot:
     title: str
     kind: Literal["bars", "line"]
-    # Of one period.
+    # The width of one period, as a share of the plot's.
     width: float
     marks: list[Mark]
     levels: list[tuple[float, str]]

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 
 from demur.monitor.drift import LIMIT, MOST_CHARTS, Detector, DriftState, Observation
 from tests.support.review import WEBHOOK_SECRET, eventually, receiving, send_many, stats
-from tests.support.simulated_traffic import calibrate, traffic
+from tests.support.simulated_traffic import NOW, calibrate, traffic
 from tests.support.toy import SURE, UNSURE, picture, toy_policy
 
 
@@ -66,8 +66,8 @@ def test_storing_the_state_between_images_changes_nothing():
 def test_one_odd_slide_is_one_observation_if_calibration_counted_by_group():
     by_image = toy_policy().evidence
     by_group = by_image.model_copy(update={"unit": "group"})
-    one_slide = [Observation(0, True, 1.0, "slide")] * 200
-    many_slides = [Observation(0, True, None, f"slide {index}") for index in range(200)]
+    one_slide = [Observation(NOW, True, 1.0, "slide")] * 200
+    many_slides = [Observation(NOW, True, None, f"slide {index}") for index in range(200)]
     assert [len(alarms(by_image, one_slide)), len(alarms(by_group, one_slide))] == [1, 0]
     assert len(alarms(by_group, many_slides)) == 1
 

@@ -1,4 +1,4 @@
-"""`/metrics`: this server's counts, and the state of the desk that all replicas share."""
+"""`/metrics`: this server's counts, and the review and monitor figures that replicas share."""
 
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from demur.api.problems import problem_responses
-from demur.api.routes.stats import USUAL_DAYS, get_stats
+from demur.api.routes.stats import get_stats
 from demur.api.service import Service, ServiceDependency
 from demur.errors import StorageError
 from demur.registry.model_store import ModelStore
@@ -47,13 +47,10 @@ async def scrape(service: ServiceDependency) -> Response:
 
 
 async def _stats(service: Service) -> Stats | None:
-    with suppress(StorageError, TimeoutError):
-        async with asyncio.timeout(DATABASE_SECONDS):
-            return (
-                await get_stats(service.review, service, USUAL_DAYS)
-                if service.review.reachable
-                else None
-            )
+    if service.review.reachable:
+        with suppress(StorageError, TimeoutError):
+            async with asyncio.timeout(DATABASE_SECONDS):
+                return await get_stats(service.review, service)
     return None
 
 

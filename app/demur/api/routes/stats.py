@@ -1,4 +1,4 @@
-"""`/v1/stats`: can the model still be trusted, and are the reviewers keeping up?"""
+"""`/v1/stats`: audit results, drift and the reviewers' workload."""
 
 from typing import Annotated
 
