@@ -1,4 +1,4 @@
-"""Short ways to drive the review desk over HTTP, and a webhook receiver."""
+"""Short ways to drive the review queue over HTTP, and a webhook receiver."""
 
 import json
 import threading

@@ -1,4 +1,4 @@
-"""A case and its history as the database holds them, and what a history adds up to."""
+"""A case and its history as the database holds them, and the state that follows from a history."""
 
 import re
 import time
@@ -44,7 +44,7 @@ class StoredCase:
 
     @property
     def sampled(self) -> bool:
-        """The audits, and the referrals that would have been audits, are a sample of all images."""
+        """True for an audit, and for a referral that would have been audited if accepted."""
         return self.lottery < self.audit_rate
 
     def agrees_with(self, label: str | None, task: Task) -> bool:
@@ -80,7 +80,7 @@ def standing(history: Sequence[StoredEntry]) -> list[StoredEntry]:
 
 
 def replay(case: StoredCase, history: Sequence[StoredEntry], task: Task) -> StoredCase:
-    """The case as its whole history leaves it, held by nobody."""
+    """The case with its state worked out from its whole history, and with no lease."""
     case = replace(case, revision=len(history), held_by=None, held_until=0, overturned=False)
     verdicts = standing(history)
     if not verdicts:

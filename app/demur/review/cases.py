@@ -38,7 +38,11 @@ class Original:
 def describe(
     connection: Connection, stored: Sequence[StoredCase], blind_for: str | None = None
 ) -> list[Case]:
-    """With `blind_for`, leave out all that could sway that reviewer."""
+    """The cases as the API shows them.
+
+    The reviewer named by `blind_for` is not shown the assessment, whether a case is an audit, or
+    the verdict on which they would give the second opinion.
+    """
     ids = [case.id for case in stored]
     streams = read_streams(connection, {case.stream_id for case in stored})
     histories = read_history(connection, ids)
@@ -73,8 +77,8 @@ def describe(
 
 
 def _entry(entry: StoredEntry, stream: Stream) -> Entry:
-    judged = {"model": stream.model, "policy": stream.policy}
-    return Entry.model_validate(vars(entry) | judged | {"policy_version": stream.policy_version})
+    source = {name: getattr(stream, name) for name in ("model", "policy", "policy_version")}
+    return Entry.model_validate(vars(entry) | source)
 
 
 def read_assessments(connection: Connection, ids: Sequence[str]) -> dict[str, Assessment]:
@@ -89,7 +93,7 @@ def get(connection: Connection, case_id: str, blind_for: str | None = None) -> C
     return describe(connection, [read_case(connection, case_id)], blind_for)[0]
 
 
-def matching(**wanted: str | bool | None) -> list[ColumnElement[bool]]:
+def column_conditions(**wanted: str | bool | None) -> list[ColumnElement[bool]]:
     """Conditions on columns of `cases`. An empty value, as a form sends it, is no condition."""
     return [cases.c[name] == value for name, value in wanted.items() if value not in (None, "")]
 
@@ -97,11 +101,13 @@ def matching(**wanted: str | bool | None) -> list[ColumnElement[bool]]:
 def search(connection: Connection, wanted: Search, blind_for: str | None = None) -> CaseList:
     if wanted.cursor and not re.fullmatch(ID_PATTERN, wanted.cursor):
         raise OptionError("The cursor is not the `next` of a page.", code="invalid_cursor")
-    queries = [_newest(wanted, wanted.state)]
+    queries = [_page_query(wanted, wanted.state)]
     if blind_for and wanted.state:
         # A disputed audit is closed to its first reviewer, and open to the others.
         own = cases.c.first_reviewer == blind_for
-        queries.append(_newest(wanted, "disputed").where(own if wanted.state == "closed" else ~own))
+        queries.append(
+            _page_query(wanted, "disputed").where(own if wanted.state == "closed" else ~own)
+        )
     found = [StoredCase(*row) for query in queries for row in connection.execute(query)]
     page = sorted(found, key=lambda case: case.id, reverse=True)[: wanted.limit]
     return CaseList(
@@ -110,9 +116,9 @@ def search(connection: Connection, wanted: Search, blind_for: str | None = None)
     )
 
 
-def _newest(wanted: Search, state: State | None) -> Select[*tuple[Any, ...]]:
-    """Written so that each planner can only take the index that keeps the query short."""
-    conditions = matching(
+def _page_query(wanted: Search, state: State | None) -> Select[*tuple[Any, ...]]:
+    """The query for one page of cases, written so that both databases choose the right index."""
+    conditions = column_conditions(
         audit=wanted.audit, model=wanted.model, reference=wanted.reference, group_name=wanted.group
     )
     query = select(cases).where(*conditions).limit(wanted.limit + 1)
@@ -127,7 +133,7 @@ def _newest(wanted: Search, state: State | None) -> Select[*tuple[Any, ...]]:
     return query.where(cases.c.id < before).order_by(cases.c.id.desc())
 
 
-def original(connection: Connection, case_id: str) -> Original:
+def read_original(connection: Connection, case_id: str) -> Original:
     case = read_case(connection, case_id)
     content = connection.execute(select(originals.c.image).where(originals.c.case_id == case_id))
     stream = read_stream(connection, case.stream_id)
@@ -135,7 +141,7 @@ def original(connection: Connection, case_id: str) -> Original:
 
 
 def remove(connection: Connection, outbox: Outbox, case_id: str) -> None:
-    """Its image, history and unsent messages go with it."""
+    """Delete a case with its image, history and unsent webhooks."""
     case = read_case(connection, case_id, lock=True)
     connection.execute(delete(cases).where(cases.c.id == case_id))
     outbox.add(connection, "case.deleted", DeletedCase(id=case_id, revision=case.revision + 1))
@@ -154,17 +160,17 @@ def group(connection: Connection, name: str, model: str | None = None) -> Group:
         counts[row.measure][row.label] += row.amount
     if not counts:
         raise NotFoundError("No image has been sent with that group.", code="unknown_group")
-    final = counts["accepted"] + counts["reviewed"]
-    classless = {
+    by_class = counts["accepted"] + counts["reviewed"]
+    without_class = {
         measure: counts[measure].total()
         for measure in ("none_of_these", "unusable", "open", "deleted")
     }
     return Group(
         name=name,
-        images=final.total() + sum(classless.values()),
-        counts=dict(final.most_common()),
+        images=by_class.total() + sum(without_class.values()),
+        counts=dict(by_class.most_common()),
         accepted=counts["accepted"],
         reviewed=counts["reviewed"],
         open_audits=counts["open_audits"].total(),
-        **classless,
+        **without_class,
     )

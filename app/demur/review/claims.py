@@ -8,7 +8,7 @@ from demur.errors import ConflictError
 from demur.monitor.streams import read_stream
 from demur.review import tables
 from demur.review.case_state import StoredCase, read_case
-from demur.review.cases import describe, matching, read_assessments
+from demur.review.cases import column_conditions, describe, read_assessments
 from demur.review.tables import PENDING, backlog, cases
 from demur.schemas.cases import Claim, ClaimRequest, Opinion
 from demur.schemas.monitoring import Backlog
@@ -24,13 +24,13 @@ def claim(connection: Connection, wanted: ClaimRequest, reviewer: str, seconds: 
         refuse_if_held(case, reviewer)
     else:
         case = _next_free(connection, wanted, reviewer)
-    left = _left(connection, wanted, reviewer)
+    left = _count_left(connection, wanted, reviewer)
     if case is None:
         return Claim(case=None, classes=(), lease_seconds=seconds, left=left)
     lease = {"held_by": reviewer, "held_until": time.time() + seconds}
     connection.execute(update(cases).where(cases.c.id == case.id).values(lease))
     if wanted.predicted:
-        _note_seen(connection, case.id, reviewer)
+        _record_opinion_seen(connection, case.id, reviewer)
     return Claim(
         case=describe(connection, [case], blind_for=reviewer)[0],
         classes=read_stream(connection, case.stream_id).classes,
@@ -47,7 +47,7 @@ def release(connection: Connection, case_id: str, reviewer: str) -> None:
 
 def reveal_opinion(connection: Connection, case_id: str, reviewer: str) -> Opinion:
     read_case(connection, case_id, lock=True)
-    _note_seen(connection, case_id, reviewer)
+    _record_opinion_seen(connection, case_id, reviewer)
     assessment = read_assessments(connection, [case_id])[case_id]
     return Opinion.model_validate(assessment, from_attributes=True)
 
@@ -57,16 +57,16 @@ def refuse_if_held(case: StoredCase, reviewer: str) -> None:
         raise ConflictError(f"This case is with {case.held_by}.", code="case_held")
 
 
-def _note_seen(connection: Connection, case_id: str, reviewer: str) -> None:
+def _record_opinion_seen(connection: Connection, case_id: str, reviewer: str) -> None:
     statement = insert_into(connection.dialect.name, tables.opinions_seen).on_conflict_do_nothing()
     connection.execute(statement, {"case_id": case_id, "reviewer": reviewer})
 
 
-def _awaiting(wanted: ClaimRequest, reviewer: str) -> list[ColumnElement[bool]]:
-    """Nobody gives the second opinion on their own verdict."""
+def _conditions(wanted: ClaimRequest, reviewer: str) -> list[ColumnElement[bool]]:
+    """Conditions for the request's filters, leaving out audits that this reviewer disputed."""
     return [
         cases.c.first_reviewer != reviewer,
-        *matching(
+        *column_conditions(
             model=wanted.model,
             reference=wanted.reference,
             group_name=wanted.group,
@@ -78,7 +78,7 @@ def _awaiting(wanted: ClaimRequest, reviewer: str) -> list[ColumnElement[bool]]:
 def _next_free(connection: Connection, wanted: ClaimRequest, reviewer: str) -> StoredCase | None:
     query = (
         select(cases)
-        .where(PENDING, *_awaiting(wanted, reviewer), cases.c.held_until <= time.time())
+        .where(PENDING, *_conditions(wanted, reviewer), cases.c.held_until <= time.time())
         .order_by(*ORDERS[wanted.order])
         .limit(1)
         .with_for_update(skip_locked=True)
@@ -89,9 +89,9 @@ def _next_free(connection: Connection, wanted: ClaimRequest, reviewer: str) -> S
     return None if row is None else StoredCase(*row)
 
 
-def _left(connection: Connection, wanted: ClaimRequest, reviewer: str) -> int:
+def _count_left(connection: Connection, wanted: ClaimRequest, reviewer: str) -> int:
     if wanted.reference or wanted.group:
-        query = select(func.count()).where(PENDING, *_awaiting(wanted, reviewer))
+        query = select(func.count()).where(PENDING, *_conditions(wanted, reviewer))
     else:
         query = select(func.sum(backlog.c.amount)).where(backlog.c.first_reviewer != reviewer)
         for name, value in (("model", wanted.model), ("predicted", wanted.predicted)):

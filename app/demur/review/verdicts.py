@@ -54,7 +54,7 @@ def undo(
     reviewer: str,
     *,
     lease_seconds: float,
-    anyones: bool,
+    is_admin: bool,
 ) -> StoredCase:
     """Take back the verdict that holds. The case stays with whoever undid it."""
     case = read_case(connection, case_id, lock=True)
@@ -63,7 +63,7 @@ def undo(
     verdicts = standing(history)
     if not verdicts:
         raise ConflictError("This case has no verdict to undo.", code="nothing_to_undo")
-    if verdicts[-1].reviewer != reviewer and not anyones:
+    if verdicts[-1].reviewer != reviewer and not is_admin:
         raise ForbiddenError("Only its author or an admin can undo a verdict.")
     now, seen = time.time(), _has_seen_opinion(connection, case_id, reviewer)
     entry = StoredEntry(case_id, case.revision + 1, "undo", None, None, None, reviewer, now, seen)
@@ -77,20 +77,20 @@ def _append(
     connection: Connection,
     outbox: Outbox,
     before: StoredCase,
-    now: StoredCase,
+    after: StoredCase,
     entry: StoredEntry,
     task: Task,
 ) -> StoredCase:
-    columns = {name: value for name, value in vars(now).items() if value != vars(before)[name]}
+    changed = {name: value for name, value in vars(after).items() if value != vars(before)[name]}
     connection.execute(insert(tables.history), vars(entry))
-    connection.execute(update(tables.cases).where(tables.cases.c.id == now.id), columns)
+    connection.execute(update(tables.cases).where(tables.cases.c.id == after.id), changed)
     if outbox.enabled:
-        kind = "case.reopened" if now.state == "open" else "case.decided"
-        outbox.add(connection, kind, describe(connection, [now])[0], now.id)
+        kind = "case.reopened" if after.state == "open" else "case.decided"
+        outbox.add(connection, kind, describe(connection, [after])[0], after.id)
     changes = CountChanges()
-    changes.changed(before, now, entry.at, task)
+    changes.changed(before, after, entry.at, task)
     changes.write(connection)
-    return now
+    return after
 
 
 def _check_revision(case: StoredCase, change: Change, history: list[StoredEntry]) -> None:

@@ -25,7 +25,7 @@ Note = Annotated[str, StringConstraints(max_length=NOTE_LENGTH), AfterValidator(
 
 
 def checked_tag(text: object, what: str) -> str | None:
-    """For a reference or a group that came by another way than a validated model."""
+    """Check a reference or a group that no Pydantic model has validated. Empty text gives None."""
     if not isinstance(text, str) or len(text) > TAG_LENGTH or _UNSTORABLE.search(text):
         raise OptionError(
             f"A {what} must be text of {TAG_LENGTH} characters at most, with no NUL character.",
@@ -39,5 +39,5 @@ def repaired(text: str) -> str:
 
 
 def file_name(name: str | None) -> str | None:
-    """An odd name is no reason to lose an image, so it is mended and not refused."""
+    """The name in a form that can be stored. It is repaired, since refusing would lose an image."""
     return repaired(name)[-FILE_NAME_LENGTH:] if name else None

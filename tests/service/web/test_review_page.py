@@ -73,7 +73,7 @@ def page(browser, server):
 
 def showing(page, case):
     expect(page.locator("#work:visible")).to_have_attribute("data-case", case)
-    expect(page.locator("#desk")).to_have_attribute("aria-busy", "false")
+    expect(page.locator("#review")).to_have_attribute("aria-busy", "false")
     expect(page.locator("#stage img")).to_be_visible()
 
 

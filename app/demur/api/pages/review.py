@@ -46,7 +46,7 @@ async def find_cases(
 
     def work(connection: Connection) -> tuple[CaseList, Group | None]:
         # Blind even for an admin, who may be about to review these.
-        found = cases.search(connection, wanted, blind_for=_reader(request))
+        found = cases.search(connection, wanted, blind_for=_reviewer_name(request))
         with suppress(NotFoundError):
             return found, cases.group(connection, group) if group else None
         return found, None
@@ -56,7 +56,7 @@ async def find_cases(
     return render(request, "cases.html", found=found, group=counted, filters=filters)
 
 
-def _reader(request: Request) -> str:
-    """With no keys, the name that this browser reviews under."""
+def _reviewer_name(request: Request) -> str:
+    """The key's name or, on a service without keys, the name chosen in this browser."""
     caller, chosen = caller_of(request), request.cookies.get("demur_reviewer")
     return repaired(unquote(chosen)) if chosen and caller.by == "open" else caller.name

@@ -56,7 +56,7 @@ async def delete_case(id: str, review: ReviewDependency) -> None:
     responses={200: IMAGE},
 )
 async def get_image(id: str, review: ReviewDependency) -> Response:
-    original = await review.read(lambda connection: cases.original(connection, id))
+    original = await review.read(lambda connection: cases.read_original(connection, id))
     suffix, media_type = file_type(original.content)
     name = original.file_name or id + suffix
     # What is saved must not be a program just because the sender named it like one.
@@ -79,7 +79,7 @@ async def get_preview(
     service: ServiceDependency,
     side: Annotated[int, Query(ge=16, le=16_384, description="The most pixels a side.")] = 2_048,
 ) -> Response:
-    original = await review.read(lambda connection: cases.original(connection, id))
+    original = await review.read(lambda connection: cases.read_original(connection, id))
     return await service.workers.run(lambda: _preview(original, side))
 
 

@@ -65,7 +65,7 @@ async def undo(
             change or Change(),
             reviewer,
             lease_seconds=review.settings.lease_seconds,
-            anyones=caller_of(request).may(),
+            is_admin=caller_of(request).may(),
         )
         return cases.describe(connection, [case], blind_for(request))[0]
 

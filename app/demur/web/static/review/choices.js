@@ -5,7 +5,7 @@ import { element } from "./text.js";
 export const NUMBER_KEYS = [..."1234567890"];
 const MOST_SHOWN = 200;
 
-const plain = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
+const simplified = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
 
 export class Choices {
   chosen = null;
@@ -53,11 +53,11 @@ export class Choices {
   }
 
   #matches() {
-    const typed = plain(this.find.value.trim());
+    const typed = simplified(this.find.value.trim());
     if (!typed) return this.#classes;
     // The whole name first, so that "cat" is not "caterpillar"; then its start, then anywhere.
     const rank = (name) => (name === typed ? 0 : name.startsWith(typed) ? 1 : name.includes(typed) ? 2 : 3);
-    const ranked = this.#classes.map((label) => [rank(plain(label)), label]);
+    const ranked = this.#classes.map((label) => [rank(simplified(label)), label]);
     return ranked.filter(([place]) => place < 3).sort(([a], [b]) => a - b).map(([, label]) => label);
   }
 

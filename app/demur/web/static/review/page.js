@@ -10,18 +10,18 @@ const POLL_MS = 3000;
 const AWAY_MS = 10 * 60_000;
 const PAN_PIXELS = 80;
 
-const the = (id) => document.getElementById(id);
-const { root, mostSkipped } = the("desk").dataset;
+const byId = (id) => document.getElementById(id);
+const { root, mostSkipped } = byId("review").dataset;
 const address = new URLSearchParams(location.search);
-const viewer = new Viewer(the("stage"));
+const viewer = new Viewer(byId("stage"));
 const queue = new Queue({ root, reviewer: ownName(), filters: readFilters(), mostSkipped: Number(mostSkipped) });
 const choices = new Choices({
-  list: the("labels"),
-  find: the("find"),
+  list: byId("labels"),
+  find: byId("find"),
   others: document.querySelectorAll("[data-outcome]"),
   onChange(answer) {
-    the("save").disabled = !answer;
-    the("save-text").textContent = answer ? `Save as ${answerName(answer)}` : "Save";
+    byId("save").disabled = !answer;
+    byId("save-text").textContent = answer ? `Save as ${answerName(answer)}` : "Save";
   },
 });
 // What Undo takes back, the latest last.
@@ -31,73 +31,73 @@ let lastActive = Date.now();
 
 // With no keys, a browser goes by a name of its own, so that two people are still two reviewers.
 function ownName() {
-  if (!the("reviewer")) return null;
+  if (!byId("reviewer")) return null;
   localStorage.reviewer ||= `reviewer-${Math.random().toString(36).slice(2, 6)}`;
   // For the list of cases, which the server draws.
   document.cookie = `demur_reviewer=${encodeURIComponent(localStorage.reviewer)}; path=${root}/review; samesite=strict`;
-  return (the("reviewer").value = localStorage.reviewer);
+  return (byId("reviewer").value = localStorage.reviewer);
 }
 
 function readFilters() {
   const filters = {};
-  for (const field of the("filters").querySelectorAll("[name]")) {
+  for (const field of byId("filters").querySelectorAll("[name]")) {
     if (address.get(field.name)) field.value = filters[field.name] = address.get(field.name);
   }
   const { order, ...narrowing } = filters;
   const words = [order === "doubtful" ? "most doubtful first" : "oldest first", ...Object.values(narrowing)];
-  the("filter-summary").textContent = words.join(", ");
-  the("unfilter").hidden = words.length === 1;
+  byId("filter-summary").textContent = words.join(", ");
+  byId("unfilter").hidden = words.length === 1;
   return filters;
 }
 
 function report(error) {
-  const trouble = the("trouble");
-  trouble.replaceChildren(error.message);
-  trouble.hidden = false;
+  const banner = byId("error");
+  banner.replaceChildren(error.message);
+  banner.hidden = false;
   if (error.code === "key_required") {
     const again = Object.assign(element("a", "Sign in again"), { href: `${root}/sign-in?next=/review`, target: "_blank" });
-    trouble.replaceChildren("You have been signed out. ", again, ", then come back to this tab.");
+    banner.replaceChildren("You have been signed out. ", again, ", then come back to this tab.");
   }
 }
 
 // One action at a time, so that a key pressed twice cannot answer an image that was never seen.
-async function act(action, { quietly = false } = {}) {
+async function runAction(action, { quietly = false } = {}) {
   if (busy) return;
-  the("desk").ariaBusy = busy = true;
-  if (!quietly) the("trouble").hidden = true;
+  byId("review").ariaBusy = busy = true;
+  if (!quietly) byId("error").hidden = true;
   try {
     await action();
   } catch (error) {
     if (!(error instanceof Refusal)) throw error;
     report(error);
   } finally {
-    the("undo").disabled = !steps.length;
-    the("desk").ariaBusy = busy = false;
+    byId("undo").disabled = !steps.length;
+    byId("review").ariaBusy = busy = false;
   }
 }
 
 function showCount() {
-  the("left").textContent = `${queue.left.toLocaleString()} left`;
-  the("left").hidden = false;
+  byId("left").textContent = `${queue.left.toLocaleString()} left`;
+  byId("left").hidden = false;
 }
 
 async function show() {
   const claim = queue.current;
-  the("work").hidden = !claim;
-  the("empty").hidden = Boolean(claim);
+  byId("work").hidden = !claim;
+  byId("empty").hidden = Boolean(claim);
   showCount();
   choices.offer(claim?.classes ?? []);
   if (!claim) return explainEmpty();
-  the("work").dataset.case = claim.case.id;
-  the("about").title = the("about").textContent = about(claim.case);
-  the("original").href = queue.url(`${claim.case.id}/image`);
-  the("history").replaceChildren(...claim.case.history.map(historyItem));
-  the("history").hidden = !claim.case.verdict;
-  the("note").value = "";
-  the("opinion").hidden = true;
-  the("reveal").hidden = false;
+  byId("work").dataset.case = claim.case.id;
+  byId("about").title = byId("about").textContent = about(claim.case);
+  byId("original").href = queue.url(`${claim.case.id}/image`);
+  byId("history").replaceChildren(...claim.case.history.map(historyItem));
+  byId("history").hidden = !claim.case.verdict;
+  byId("note").value = "";
+  byId("opinion").hidden = true;
+  byId("reveal").hidden = false;
   const typing = claim.classes.length > NUMBER_KEYS.length && matchMedia("(pointer: fine)").matches;
-  if (!the("filter-panel").open) the(typing ? "find" : "stage").focus({ preventScroll: true });
+  if (!byId("filter-panel").open) byId(typing ? "find" : "stage").focus({ preventScroll: true });
   queue.preload()?.then(showCount);
   await viewer.show(claim);
   // Whatever was pressed while the image loaded was not an answer to it.
@@ -107,8 +107,8 @@ async function show() {
 function explainEmpty() {
   const skipped = queue.skipped.length > 0 && queue.left > 0;
   const why = skipped ? "You skipped the rest, or others have them." : "The rest are with other reviewers.";
-  the("why-empty").textContent = `${queue.left ? why : ""} New cases appear here as they come.`;
-  the("unskip").hidden = !skipped;
+  byId("why-empty").textContent = `${queue.left ? why : ""} New cases appear here as they come.`;
+  byId("unskip").hidden = !skipped;
 }
 
 async function advance() {
@@ -122,12 +122,12 @@ async function advance() {
 async function save() {
   if (!queue.current || !choices.chosen) return;
   const shown = queue.current.case;
-  const answer = { ...choices.chosen, note: the("note").value || null };
+  const answer = { ...choices.chosen, note: byId("note").value || null };
   try {
     await queue.preload();
     const { revision } = await queue.post(`${shown.id}/verdict`, { ...answer, revision: shown.revision });
     steps.push({ id: shown.id, revision, answer });
-    the("done").textContent = `${caseName(shown)}: saved as ${answerName(answer)}.`;
+    byId("done").textContent = `${caseName(shown)}: saved as ${answerName(answer)}.`;
     if (shown.state === "open") queue.left = Math.max(0, queue.left - 1);
   } catch (error) {
     // After any other failure the answer stays on the screen, to be sent again.
@@ -140,7 +140,7 @@ async function save() {
 async function skip() {
   if (!queue.current) return;
   steps.push({ id: queue.current.case.id });
-  the("done").textContent = `${caseName(queue.current.case)}: skipped.`;
+  byId("done").textContent = `${caseName(queue.current.case)}: skipped.`;
   await queue.skip();
   await advance();
 }
@@ -158,17 +158,17 @@ async function undo() {
   queue.skipped = queue.skipped.filter((other) => other !== id);
   await queue.open(id);
   await show();
-  the("note").value = answer?.note ?? "";
-  the("done").textContent = `${caseName(queue.current.case)}: ${answer ? `took back ${answerName(answer)}` : "back again"}.`;
+  byId("note").value = answer?.note ?? "";
+  byId("done").textContent = `${caseName(queue.current.case)}: ${answer ? `took back ${answerName(answer)}` : "back again"}.`;
 }
 
 async function reveal() {
   if (!queue.current) return;
   const opinion = await queue.post(`${queue.current.case.id}/opinion`);
-  the("opinion").querySelector("table").replaceChildren(...opinionRows(opinion));
-  the("opinion").hidden = false;
-  the("reveal").hidden = true;
-  the("opinion").scrollIntoView({ block: "nearest" });
+  byId("opinion").querySelector("table").replaceChildren(...opinionRows(opinion));
+  byId("opinion").hidden = false;
+  byId("reveal").hidden = true;
+  byId("opinion").scrollIntoView({ block: "nearest" });
 }
 
 function unskip() {
@@ -188,31 +188,31 @@ async function start() {
 }
 
 for (const [id, action] of Object.entries({ save, skip, undo, reveal, unskip })) {
-  the(id).addEventListener("click", () => act(action));
+  byId(id).addEventListener("click", () => runAction(action));
 }
-the("zoom-in").addEventListener("click", () => viewer.zoomBy(1.5));
-the("zoom-out").addEventListener("click", () => viewer.zoomBy(1 / 1.5));
-the("zoom-fit").addEventListener("click", () => viewer.fit());
+byId("zoom-in").addEventListener("click", () => viewer.zoomBy(1.5));
+byId("zoom-out").addEventListener("click", () => viewer.zoomBy(1 / 1.5));
+byId("zoom-fit").addEventListener("click", () => viewer.fit());
 
-the("filters").addEventListener("submit", async (event) => {
+byId("filters").addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (the("reviewer")?.value.trim()) localStorage.reviewer = the("reviewer").value.trim();
+  if (byId("reviewer")?.value.trim()) localStorage.reviewer = byId("reviewer").value.trim();
   await queue.releaseAll();
-  location.search = new URLSearchParams([...new FormData(the("filters"))].filter(([, value]) => value));
+  location.search = new URLSearchParams([...new FormData(byId("filters"))].filter(([, value]) => value));
 });
 
-const IN_FIELD = { Enter: () => act(save), Escape: () => the("stage").focus() };
+const IN_FIELD = { Enter: () => runAction(save), Escape: () => byId("stage").focus() };
 const IN_FIND = { ...IN_FIELD, ArrowDown: () => choices.move(1), ArrowUp: () => choices.move(-1) };
 const ELSEWHERE = {
   ...Object.fromEntries(NUMBER_KEYS.map((key, index) => [key, () => choices.chooseAt(index)])),
-  Enter: () => act(save),
+  Enter: () => runAction(save),
   n: () => choices.choose({ outcome: "none_of_these" }),
   u: () => choices.choose({ outcome: "unusable" }),
-  s: () => act(skip),
-  z: () => act(undo),
-  m: () => act(reveal),
-  t: () => the("note").focus(),
-  "/": () => the("find").focus(),
+  s: () => runAction(skip),
+  z: () => runAction(undo),
+  m: () => runAction(reveal),
+  t: () => byId("note").focus(),
+  "/": () => byId("find").focus(),
   "+": () => viewer.zoomBy(1.5),
   "=": () => viewer.zoomBy(1.5),
   "-": () => viewer.zoomBy(1 / 1.5),
@@ -228,8 +228,8 @@ document.addEventListener("keydown", (event) => {
   lastActive = Date.now();
   if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
   if (target.closest("#filter-panel")) {
-    if (event.key === "Escape") the("filter-panel").open = false;
-    if (the("filter-panel").open) return;
+    if (event.key === "Escape") byId("filter-panel").open = false;
+    if (byId("filter-panel").open) return;
   }
   const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
   // Enter presses the control that has the focus, unless that is an answer already chosen.
@@ -238,7 +238,7 @@ document.addEventListener("keydown", (event) => {
   if (!action) return;
   event.preventDefault();
   // So that the next Enter saves, whichever button was last clicked.
-  if (target.matches("a, summary, button")) the("stage").focus({ preventScroll: true });
+  if (target.matches("a, summary, button")) byId("stage").focus({ preventScroll: true });
   if (!event.repeat || !["Enter", "s", "z"].includes(key)) action();
 });
 document.addEventListener("pointermove", () => (lastActive = Date.now()));
@@ -247,8 +247,8 @@ addEventListener("pagehide", () => queue.releaseAll());
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 setInterval(() => {
   if (document.hidden || busy) return;
-  if (!queue.current) act(advance, { quietly: true });
+  if (!queue.current) runAction(advance, { quietly: true });
   else if (Date.now() - lastActive < AWAY_MS) queue.keepCurrent().catch((error) => error.lostCase && report(error));
 }, POLL_MS);
 
-act(start);
+runAction(start);
