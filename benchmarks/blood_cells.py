@@ -1,4 +1,4 @@
-"""The tutorial's two experiments on a folder of blood cells.
+"""The two experiments on blood cells in docs/results.md.
 
 Usage: blood_cells.py unseen|few BLOOD_CELLS WORK_FOLDER
 """

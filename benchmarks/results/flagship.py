@@ -54,36 +54,35 @@ def main(data, votes, work):
         (
             "Accuracy",
             with_interval(metrics["accuracy"], images, 2),
-            "93.5%",
             "Murray 83.63%; McClure and Kriegeskorte's best 91.0%",
         ),
         (
             "Accepted under `risk-2`",
             with_interval(policy["accepted"], images, 2),
-            "85%",
             "Geifman and El-Yaniv 84.7%",
         ),
         (
             "Wrong among those",
             with_interval(promise["rate"], promise["trials"], 2),
-            "2%",
-            "Theirs 1.49%",
+            "Geifman and El-Yaniv 1.49%",
         ),
-        ("ECE", f"{metrics['reliability']['ece']:.4f} ({low:.4f} to {high:.4f})", "0.015", ""),
         (
-            f"With one voter on the {REFERRED:.0%} most doubtful",
+            "Calibration error (ECE)",
+            f"{metrics['reliability']['ece']:.4f} ({low:.4f} to {high:.4f})",
+            "",
+        ),
+        (
+            f"Accuracy when one voter answers the {REFERRED:.0%} most doubtful",
             mean_with_interval(team),
-            "97%",
             f"The voter alone {mean_with_interval(voter)}",
         ),
         (
             f"Accuracy at noise variance {VARIANCE}",
             with_interval(noisy["accuracy"], metrics["sweep_images"]),
-            "65%",
             "Murray 63.2%",
         ),
     ]
-    publish("flagship", ("Measure", "`cifar10`", "Target", "Reference"), rows)
+    publish("flagship", ("Measure", "`cifar10`", "For comparison"), rows)
 
 
 if __name__ == "__main__":

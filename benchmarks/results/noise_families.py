@@ -26,14 +26,14 @@ RECIPES = {"mnist": "--epochs 5 --augment shift", "cifar10": "--epochs 12"}
 UNCERTAIN = {"mnist": 0.02, "cifar10": 0.25}
 SEEDS, SWEEP_IMAGES, SCORE = 5, 2_000, "predictive_entropy"
 VARIANCES = (0, 0.01, 0.05, 0.25)
-# Percentages of error with the noise off, and sampled.
+# Errors with the noise off, and sampled.
 PUBLISHED = {
-    "none": {"mnist": "0.76", "cifar10": "25.86"},
-    "bernoulli-dropconnect": {"mnist": "0.56 / 0.56", "cifar10": "16.46 / 16.59"},
-    "gaussian-dropconnect": {"mnist": "0.56 / 0.58", "cifar10": "16.78 / 16.65"},
-    "bernoulli-dropout": {"mnist": "0.49 / 0.48", "cifar10": "11.23 / 9.95"},
-    "gaussian-dropout": {"mnist": "0.42 / 0.36", "cifar10": "9.07 / 9.00"},
-    "spike-and-slab": {"mnist": "0.48 / 0.46", "cifar10": "10.64 / 10.05"},
+    "none": {"mnist": ("0.76%", ""), "cifar10": ("25.86%", "")},
+    "bernoulli-dropconnect": {"mnist": ("0.56%", "0.56%"), "cifar10": ("16.46%", "16.59%")},
+    "gaussian-dropconnect": {"mnist": ("0.56%", "0.58%"), "cifar10": ("16.78%", "16.65%")},
+    "bernoulli-dropout": {"mnist": ("0.49%", "0.48%"), "cifar10": ("11.23%", "9.95%")},
+    "gaussian-dropout": {"mnist": ("0.42%", "0.36%"), "cifar10": ("9.07%", "9.00%")},
+    "spike-and-slab": {"mnist": ("0.48%", "0.46%"), "cifar10": ("10.64%", "10.05%")},
 }
 
 
@@ -87,19 +87,23 @@ def main(name, data, work):
                 f"`{family}`",
                 with_interval(1 - metrics["accuracy_noise_off"], metrics["images"], 2),
                 sampled,
-                PUBLISHED[family][name],
+                *PUBLISHED[family][name],
                 *mobiny([row for row in predictions if row["model"] == family], UNCERTAIN[name]),
                 "{value:.3%} ({low:.3%} to {high:.3%})".format(
                     **metrics["selection"][SCORE]["aurc"]
                 ),
             )
         )
-        points = (point for point in metrics["added_noise"] if point["level"] in VARIANCES)
-        cells = (f"{1 - p['accuracy']:.1%}; {p['calibration_mse']:.3f}" for p in points)
-        noisy.append((f"`{family}`", *cells))
-    head = ("Noise", "Error, noise off", "Sampled", "Published", "R_cc", "R_iu", "UA", "AURC")
-    publish(name, head, clean)
-    publish(f"{name} under noise", ("Noise", *(f"Variance {v}" for v in VARIANCES)), noisy)
+        points = [point for point in metrics["added_noise"] if point["level"] in VARIANCES]
+        error_cells = (f"{1 - point['accuracy']:.1%}" for point in points)
+        mse_cells = (f"{point['calibration_mse']:.3f}" for point in points)
+        noisy.append((f"`{family}`", *error_cells, *mse_cells))
+    head = ("Noise", "Error, noise off", "Sampled", "Published, noise off", "Published, sampled")
+    publish(name, (*head, "R_cc", "R_iu", "UA", "AURC"), clean)
+    head = [
+        f"{cell} {v}" for cell in ("Error at variance", "Calibration MSE at") for v in VARIANCES
+    ]
+    publish(f"{name} under noise", ("Noise", *head), noisy)
 
 
 if __name__ == "__main__":

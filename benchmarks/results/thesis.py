@@ -16,7 +16,7 @@ from benchmarks.results.common import demur, evaluated, publish, trained, with_i
 
 MODEL = "cifar10-lenet"
 SPLITS, HELD_OUT, TUNING_IMAGES = 100, 1_000, 1_000
-# The thesis's entropies fit base 10, and Demur's are in nats.
+# Murray's entropies fit base 10, and Demur's are in nats.
 NATS = math.log(10)
 # By score and rule: the threshold, the percentage referred, and the percentage successful.
 PUBLISHED_RULES = {
@@ -34,9 +34,9 @@ PUBLISHED_RULES = {
     "sigma_pred": {"mean": (0.20806, 23.5, 37.9), "median": (0.20727, 24.0, 38.8)},
 }
 PUBLISHED_MEANS = {
-    "sigma_model": "0.0618 / 0.0289",
-    "sigma_squared": "0.0103 / 0.00412",
-    "sigma_pred": "0.208 / 0.113",
+    "sigma_model": (0.0618, 0.0289),
+    "sigma_squared": (0.0103, 0.00412),
+    "sigma_pred": (0.208, 0.113),
 }
 PUBLISHED_NOISE = {0.01: 63.2, 0.02: 49.1, 0.03: 40, 0.04: 34, 0.05: 29.5, 0.25: 12.6, 0.5: 11.1}
 
@@ -50,7 +50,7 @@ def variants(everywhere, dense):
     ]
     images = everywhere["images"]
     rows = [(name, with_interval(ours, images, 2), theirs) for name, ours, theirs in rows]
-    publish("variants", ("Variant", "Accuracy", "Thesis"), rows)
+    publish("variants", ("Variant", "Accuracy", "Murray"), rows)
 
 
 def mean_and_margin(values):
@@ -62,11 +62,11 @@ def score_means(scores, wrong, labels):
         (
             f"`{name}`",
             *(mean_and_margin(values[chosen]) for chosen in (wrong, ~wrong)),
-            PUBLISHED_MEANS.get(name, ""),
+            *PUBLISHED_MEANS.get(name, ("", "")),
         )
         for name, values in scores.items()
     ]
-    publish("means", ("Score", "Wrong", "Right", "Thesis, wrong / right"), rows)
+    publish("means", ("Score", "Wrong", "Right", "Murray, wrong", "Murray, right"), rows)
     rows = []
     for label in np.unique(labels):
         chosen = labels == label
@@ -97,11 +97,12 @@ def referral_table(rule, scores, wrong):
             spread(referred[index]),
             spread(successful[index]),
             firsts[index],
-            "{:.3g}; {}%; {}%".format(*PUBLISHED_RULES[name][rule]),
+            *map(str.format, ("{:.3g}", "{}%", "{}%"), PUBLISHED_RULES[name][rule]),
         )
         for index, name in enumerate(scores)
     ]
-    head = ("Score", "Threshold", "Referred", "Successful", "Splits won", "Thesis")
+    head = ("Score", "Threshold", "Referred", "Successful", "Splits won")
+    head += ("Murray's threshold", "Murray's referred", "Murray's successful")
     publish(f"{rule} rule", head, rows)
 
 
@@ -115,7 +116,7 @@ def added_noise(metrics):
         )
         for point in metrics["added_noise"]
     ]
-    publish("noise", ("Variance", "Accuracy", "Thesis", "Mean top probability"), rows)
+    publish("noise", ("Variance", "Accuracy", "Murray", "Mean top probability"), rows)
 
 
 def rates(data, saved):

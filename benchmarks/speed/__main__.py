@@ -14,7 +14,7 @@ from demur.runtime.threads import usable_cores
 DOCS = Path("docs/performance.md")
 PARTS = {
     "one": in_process.one_image,
-    "thesis": in_process.thesis_network,
+    "lenet": in_process.lenet,
     "many": in_process.many_images,
     "jpeg": over_http.large_jpeg,
     "http": over_http.throughput,

@@ -66,22 +66,20 @@ def torch_contenders(model, images, device, with_baal):
     return contenders
 
 
-def compared(measure, times, targets):
-    for prefix, target in targets.items():
+def compared(measure, times, prefixes):
+    for prefix in prefixes:
         best = fastest(times, [name for name in times if name.startswith(prefix)])
         ours, theirs = times["demur"], times[best]
-        yield Row(
-            measure, milliseconds(ours), best, milliseconds(theirs), ratio(theirs, ours), target
-        )
+        yield Row(measure, milliseconds(ours), best, milliseconds(theirs), ratio(theirs, ours))
 
 
 def one_image(images, device):
     model = demur.load("cifar10", device=device)
     times = take_turns(checked(model, images, torch_contenders(model, images, device, True)), 7)
-    yield from compared("`cifar10`, one image", times, {"baal": "20x", "tiled in torch": "10x"})
+    yield from compared("`cifar10`, one image", times, ("baal", "tiled in torch"))
 
 
-def thesis_network(images, device):
+def lenet(images, device):
     model = demur.load("cifar10-lenet", device=device)
     session = plain.session_with_dropout(model.bundle, usable_cores(), device)
     contenders = torch_contenders(model, images, device, False)
@@ -89,8 +87,7 @@ def thesis_network(images, device):
         None, {"pixels": planes(images, number).repeat(T, 1, 1, 1).numpy()}
     )[0]
     times = take_turns(checked(model, images, contenders), 7, seconds=0.4)
-    targets = {"tiled in torch": "10x", "tiled in ONNX": "4x"}
-    yield from compared("The thesis's network, one image", times, targets)
+    yield from compared("`cifar10-lenet`, one image", times, ("tiled in torch", "tiled in ONNX"))
 
 
 def many_images(images, device):
@@ -121,7 +118,6 @@ def many_images(images, device):
         f"float32 matrix product in {best}",
         f"{statistics.median(peak) / 1e9:.0f} GFLOP/s",
         ratio(ours, peak, "{:.0%}"),
-        "70%",
     )
 
     # The same threshold on both sides, so that only the stopping differs.
@@ -134,11 +130,10 @@ def many_images(images, device):
     ]
     same = np.mean([first == second for first, second in zip(*decisions, strict=True)])
     yield Row(
-        f"Adaptive sampling, many images: {np.mean([r.samples for r in fast]):.0f} draws on "
+        f"Stopping early, many images: {np.mean([r.samples for r in fast]):.0f} draws on "
         f"average, the same decision on {same:.2%} of {len(images):,}",
         f"{MANY / statistics.median(times['fast']):.0f} images/s",
-        "full T",
+        f"all {T} draws",
         f"{MANY / statistics.median(times['full']):.0f} images/s",
         ratio(times["full"], times["fast"], "{:.2f}x"),
-        "2x, 99.9%",
     )

@@ -105,7 +105,7 @@ def throughput(images, device):
                 rates.setdefault(name, []).append(rate)
                 slowest.setdefault(name, []).append(float(np.quantile(latencies, 0.99)))
 
-    def row(measure, ours, against, name, form, target):
+    def row(measure, ours, against, name, form):
         figures = (f"{statistics.median(rates[each]):.0f} images/s" for each in (ours, name))
         return Row(
             measure,
@@ -113,20 +113,19 @@ def throughput(images, device):
             against,
             next(figures),
             ratio(rates[ours], rates[name], form),
-            target,
         )
 
     measure = f"HTTP, {CLIENTS} clients, queue off"
-    yield row(measure, "queue off", "the engine in process", "engine", "{:.0%}", "80%")
+    yield row(measure, "queue off", "the model without HTTP", "engine", "{:.0%}")
     for peer in ("LitServe", "BentoML"):
         settings = [name for name in rates if name.startswith(peer)]
         best = max(settings, key=lambda name: statistics.median(rates[name]))
-        yield row(measure, "queue off", best, best, "{:.2f}x", "ahead")
+        yield row(measure, "queue off", best, best, "{:.2f}x")
         best = min(settings, key=lambda name: statistics.median(slowest[name]))
         ours, theirs = slowest["queue off"], slowest[best]
         figures = milliseconds(ours), best, milliseconds(theirs), ratio(theirs, ours, "{:.2f}x")
-        yield Row("The same, p99 latency", *figures, "ahead")
-    yield row("The same, queue on", "queue on", "queue off", "queue off", "{:.0%}", "85%")
+        yield Row("The same, 99th percentile of latency", *figures)
+    yield row("The same, queue on", "queue on", "queue off", "queue off", "{:.0%}")
 
 
 def large_jpeg(images, device):
@@ -154,5 +153,4 @@ def large_jpeg(images, device):
         "Pillow's plain decode and resize alone",
         milliseconds(times["pillow"]),
         ratio(times["pillow"], times["demur"]),
-        "2x",
     )

@@ -12,7 +12,6 @@ class Row:
     against: str
     theirs: str
     ratio: str
-    target: str = ""
 
 
 def take_turns(contenders, rounds, seconds=0.25):
@@ -48,5 +47,5 @@ def fastest(times, names):
 
 
 def table(rows):
-    lines = ["| Measure | Demur | Against | It takes or gives | Ratio | Target |", "|---" * 6 + "|"]
+    lines = ["| Measure | Demur | Compared with | Its figure | Ratio |", "|---" * 5 + "|"]
     return "\n".join(lines + [f"| {' | '.join(vars(row).values())} |" for row in rows])
