@@ -33,7 +33,7 @@ class Keyring:
         self._exposed = not is_loopback(settings.host)
         self._from_file = [_read(settings.admin_key_file)] if settings.admin_key_file else []
         self._refreshing = threading.Lock()
-        self._hold([])
+        self._remember([])
 
     @property
     def always_required(self) -> bool:
@@ -41,7 +41,7 @@ class Keyring:
 
     @property
     def required(self) -> bool:
-        """Revoked keys count, so that revoking the last one does not open the door."""
+        """Whether callers need a key. Revoking the last key does not turn this off."""
         return self.always_required or (not self.turned_off and bool(self.stored))
 
     @property
@@ -51,13 +51,13 @@ class Keyring:
 
     def refresh(self) -> None:
         with self._refreshing, self._database.reading() as connection:
-            self._hold(keys.read_all(connection))
+            self._remember(keys.read_all(connection))
 
     def find(self, digest: str | None) -> Key | None:
         return self._live.get(digest or "")
 
     def find_afresh(self, digest: str) -> Key | None:
-        """For a key that may have been made since the last refresh."""
+        """Read the keys again first, to find one that was made since the last refresh."""
         if self.required:
             self.refresh()
         return self.find(digest)
@@ -81,7 +81,7 @@ class Keyring:
         self.refresh()
         return secret
 
-    def _hold(self, stored: list[Key]) -> None:
+    def _remember(self, stored: list[Key]) -> None:
         self._live = {key.digest: key for key in stored + self._from_file if not key.revoked_at}
         self.stored = stored
 

@@ -1,4 +1,4 @@
-"""What a route may ask about its caller, whom the guard has already identified."""
+"""What a route may ask about its caller, whom the access middleware has identified."""
 
 from typing import Annotated, Any
 
@@ -31,7 +31,7 @@ def needs(*roles: Role) -> Any:
 
 
 def blind_for(request: Request) -> str | None:
-    """A reviewer's key gets the model's opinion only by asking for it, which is recorded."""
+    """The caller's name if the model's opinion must be hidden from them, as from a reviewer."""
     caller = caller_of(request)
     return caller.name if caller.role == "review" else None
 

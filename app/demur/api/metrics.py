@@ -67,7 +67,7 @@ class Metrics:
         if folder := os.environ.get(SHARED_FOLDER):
             _forget_dead_workers(folder)
             return list(multiprocess.MultiProcessCollector(None, folder).collect())
-        return [_without_birthdays(family) for family in self._registry.collect()]
+        return [_without_created_series(family) for family in self._registry.collect()]
 
     # Finding a series by its labels costs more than counting, so each is found once.
     def _counter(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
@@ -86,16 +86,16 @@ class Metrics:
         return Gauge(f"demur_{name}", meaning, registry=self._registry, multiprocess_mode="livesum")
 
 
-def _without_birthdays(family: Metric) -> Metric:
-    """Several workers give no `_created` series, and one should look the same."""
+def _without_created_series(family: Metric) -> Metric:
+    """Several workers give no `_created` series, so a single process leaves them out too."""
     family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
     return family
 
 
 def _forget_dead_workers(folder: str) -> None:
-    """Their counts stay, but what they held when they died is no longer held."""
+    """Remove the gauges of workers that have died. Their counters stay."""
     if os.name != "posix":
-        return  # Elsewhere, signal 0 is not a harmless question.
+        return  # On Windows, signal 0 would interrupt the process.
     for file in Path(folder).glob("gauge_livesum_*.db"):
         try:
             os.kill(int(file.stem.rpartition("_")[2]), 0)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 from sqlalchemy import Connection
@@ -18,16 +18,16 @@ from demur.storage.database import Database, logged_reason
 from demur.webhooks.outbox import Outbox
 from demur.webhooks.sender import WebhookSender
 
-REFRESH_SECONDS = 1
+REFRESH_SECONDS = 1.0
 DELIVERY_SECONDS = 0.25
-SWEEP_SECONDS = 600
+SWEEP_SECONDS = 600.0
 
 log = logging.getLogger("demur")
 Result = TypeVar("Result")
 
 
 class ReviewSystem:
-    """Making one opens the database, so it blocks."""
+    """The constructor opens the database, so it blocks."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -64,11 +64,10 @@ class ReviewSystem:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         stopping = asyncio.Event()
-        chores = [(self._check, REFRESH_SECONDS), (self._sweep, SWEEP_SECONDS)]
-        tasks = [asyncio.create_task(_repeat(*chore, stopping)) for chore in chores]
+        jobs = [(self._check, REFRESH_SECONDS), (self._sweep, SWEEP_SECONDS)]
         if self._webhook:
-            delivery = _repeat(self._webhook.deliver, DELIVERY_SECONDS, stopping)
-            tasks.append(asyncio.create_task(delivery))
+            jobs.append((self._webhook.deliver, DELIVERY_SECONDS))
+        tasks = [asyncio.create_task(_repeat(job, seconds, stopping)) for job, seconds in jobs]
         self.writer.start()
         try:
             yield
@@ -107,18 +106,16 @@ class ReviewSystem:
 
 
 async def _repeat(
-    chore: Callable[[], Awaitable[bool]], seconds: float, stopping: asyncio.Event
+    job: Callable[[], Awaitable[bool]], seconds: float, stopping: asyncio.Event
 ) -> None:
-    """A chore returns whether it has more to do at once."""
+    """Run a job every few seconds, and again at once if it returns True."""
     while not stopping.is_set():
         more = False
         try:
-            more = await chore()
+            more = await job()
         except StorageError:
             pass  # `_check` reports an outage, once.
         except Exception:
-            log.exception("A background chore failed, and will run again.")
-        try:
+            log.exception("A background job failed, and will run again.")
+        with suppress(TimeoutError):
             await asyncio.wait_for(stopping.wait(), 0.01 if more else seconds)
-        except TimeoutError:
-            continue

@@ -36,7 +36,7 @@ class _Supervisor(Multiprocess):
 def run_alone(
     settings: Settings, store: ModelStore, review: ReviewSystem, listener: socket.socket
 ) -> None:
-    uvicorn.Server(_config(partial(create_app, settings, store, review), settings)).run([listener])
+    uvicorn.Server(_config(partial(_app, settings, store, review), settings)).run([listener])
 
 
 def run_workers(settings: Settings, listener: socket.socket) -> None:
@@ -49,12 +49,14 @@ def run_workers(settings: Settings, listener: socket.socket) -> None:
 
 def _worker_app(settings: Settings) -> FastAPI:
     configure_logs(settings.log_format)
-    return create_app(settings)
+    return _app(settings)
 
 
-def _made_to_last(make_app: Callable[[], FastAPI]) -> FastAPI:
-    app = make_app()
-    # Searching all that start-up made would stall every request for a tenth of a second at a time.
+def _app(
+    settings: Settings, store: ModelStore | None = None, review: ReviewSystem | None = None
+) -> FastAPI:
+    app = create_app(settings, store, review)
+    # Otherwise each full garbage collection scans all that start-up made, and stalls requests.
     gc.collect()
     gc.freeze()
     return app
@@ -62,7 +64,7 @@ def _made_to_last(make_app: Callable[[], FastAPI]) -> FastAPI:
 
 def _config(make_app: Callable[[], FastAPI], settings: Settings) -> uvicorn.Config:
     return uvicorn.Config(
-        partial(_made_to_last, make_app),
+        make_app,
         factory=True,
         workers=settings.workers,
         http=BoundedProtocol,

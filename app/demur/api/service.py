@@ -4,7 +4,7 @@ import asyncio
 import logging
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -47,16 +47,15 @@ class Service:
         self.pipeline = Pipeline(self.workers, self.metrics, writer)
         async with self._review.running():
             await asyncio.to_thread(self._offer_first_key)
-            jobs = [asyncio.create_task(self._keep_gauges())]
+            jobs = [asyncio.create_task(self._refresh_gauges())]
             if self.settings.reload_seconds:
-                jobs.append(asyncio.create_task(self._follow_store()))
+                jobs.append(asyncio.create_task(self._reload_models()))
             try:
                 yield
             finally:
                 for job in jobs:
                     job.cancel()
-                    with suppress(asyncio.CancelledError):
-                        await job
+                await asyncio.wait(jobs)
 
     def _offer_first_key(self) -> None:
         keyring, notice = self.review.keyring, "Other machines can reach Demur, so it needs keys."
@@ -68,8 +67,8 @@ class Service:
             advice = "Keep it now; it is not shown again."
             print(f"{notice} Admin key: {secret}\n{advice}", file=sys.stderr, flush=True)
 
-    async def _keep_gauges(self) -> None:
-        """Another worker may be the one that is scraped."""
+    async def _refresh_gauges(self) -> None:
+        """Keep this worker's gauges fresh, since Prometheus may scrape another worker."""
         while True:
             self.update_gauges()
             await asyncio.sleep(GAUGE_SECONDS)
@@ -78,7 +77,7 @@ class Service:
         self.metrics.backlog_images.set(self.backlog.images)
         self.metrics.backlog_bytes.set(self.backlog.size)
 
-    async def _follow_store(self) -> None:
+    async def _reload_models(self) -> None:
         while True:
             await asyncio.sleep(self.settings.reload_seconds)
             try:

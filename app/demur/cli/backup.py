@@ -18,8 +18,8 @@ def backup(
     """Copy cases, images, verdicts, counts and keys into one file, while the service runs."""
     from demur.storage.backup import back_up
 
-    with opened(database) as store, _bar("Backing up") as progress:
-        cases = back_up(store, file, progress)
+    with opened(database) as opened_database, _bar("Backing up") as progress:
+        cases = back_up(opened_database, file, progress)
     print(f"Wrote {cases:,} cases to {file}.")
 
 
@@ -30,9 +30,9 @@ def restore(
     """Fill a new, empty database from a backup of either kind of database."""
     from demur.storage import backup as backups
 
-    with opened(database, create=True) as store, _bar("Restoring") as progress:
-        cases = backups.restore(file, store, progress)
-    print(f"Restored {cases:,} cases into {store.name}.")
+    with opened(database, create=True) as opened_database, _bar("Restoring") as progress:
+        cases = backups.restore(file, opened_database, progress)
+    print(f"Restored {cases:,} cases into {opened_database.name}.")
 
 
 @contextmanager

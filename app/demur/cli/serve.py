@@ -41,7 +41,8 @@ def serve(
     configure_logs(settings.log_format)
     # Loading and binding here makes each failure one clear line, not a traceback from uvicorn.
     store = ModelStore(settings)
-    _announce(store)
+    for name, model in store.predictors.items():
+        log.info("Model %s (%s) runs on %s.", name, model.bundle.version, model.source.provider)
     review = ReviewSystem(settings)
     if review.stores:
         log.info("Cases are kept in %s.", review.database.name)
@@ -57,15 +58,8 @@ def serve(
             return
         # Each worker opens its own.
         review.database.close()
-        del store
+        del store, model
         run_workers(settings, listener)
-
-
-def _announce(store: ModelStore) -> None:
-    for name, predictor in store.predictors.items():
-        log.info(
-            "Model %s (%s) runs on %s.", name, predictor.bundle.version, predictor.source.provider
-        )
 
 
 def _listen(host: str, port: int) -> socket.socket:

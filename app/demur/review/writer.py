@@ -73,9 +73,9 @@ class CaseWriter:
         )
 
     async def submit(self, submission: Submission) -> list[Assessment]:
-        """The replies to give, once all that they promise is committed."""
+        """Return the replies, once their cases, groups and receipt are committed."""
         if submission.receipt is None and not any(a.case or a.group for a in submission.arrivals):
-            # Nothing was promised, so these wait for no disk and are counted within a second.
+            # There is no case, group or receipt to commit. The images are counted within a second.
             self.traffic.note(submission.observations, counted=False)
             return submission.assessments
         future: Future[list[Assessment]] = Future()
@@ -108,7 +108,7 @@ class CaseWriter:
                 flush_at = time.monotonic() + FLUSH_SECONDS
 
     def _gather(self, timeout: float) -> tuple[list[Waiting], bool]:
-        """Whatever queued up during the last commit. A lone request waits for no company."""
+        """The requests that queued up during the last commit, and whether to keep running."""
         batch: list[Waiting] = []
         size = 0
         while size < COMMIT_BYTES and len(batch) < COMMIT_REQUESTS:

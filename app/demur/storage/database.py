@@ -59,7 +59,9 @@ class Database:
         self.name = str(self.file or url.set(query={}))
         self.engine = _sqlite_engine(url) if self.file else _postgres_engine(url)
         # SQLite's own wait for its one writer polls, and can starve a thread.
-        self._turn: AbstractContextManager[Any] = threading.Lock() if self.file else nullcontext()
+        self._write_lock: AbstractContextManager[Any] = (
+            threading.Lock() if self.file else nullcontext()
+        )
 
     @property
     def exists(self) -> bool:
@@ -77,12 +79,12 @@ class Database:
             with self.writing() as connection:
                 upgrade(connection)
         except (OSError, StorageError) as error:
-            reason = _reason(error.__cause__ or error)
+            reason = logged_reason(error)
             raise StorageError(f"Cannot use the database {self.name}: {reason}.") from error
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        """All statements see the same moment."""
+        """A transaction whose statements all see the database as it was at one moment."""
         with _as_storage_error(), self.engine.connect() as connection:
             if self.file:
                 connection.exec_driver_sql("BEGIN")
@@ -93,7 +95,7 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         """A transaction that is on disk once the block ends."""
-        with self._turn, _as_storage_error(), self.engine.begin() as connection:
+        with self._write_lock, _as_storage_error(), self.engine.begin() as connection:
             if self.file:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
@@ -101,7 +103,7 @@ class Database:
     def scrub(self) -> None:
         """After a deletion, drop the copies that SQLite's write-ahead log still holds."""
         if self.file:
-            with self._turn, _as_storage_error(), self.engine.connect() as connection:
+            with self._write_lock, _as_storage_error(), self.engine.connect() as connection:
                 # A long export would otherwise hold up every write while this waits for it.
                 connection.exec_driver_sql("PRAGMA busy_timeout = 200")
                 try:
@@ -157,10 +159,8 @@ def _as_storage_error() -> Iterator[None]:
         raise StorageError(f"{trouble}; try again later.") from error
 
 
-def _reason(error: BaseException) -> str:
+def logged_reason(error: BaseException) -> str:
+    """The first line of what the driver or the system said. It may name hosts and users."""
+    error = error.__cause__ if isinstance(error, StorageError) and error.__cause__ else error
     cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or error
     return str(cause).partition("\n")[0].rstrip(".")
-
-
-def logged_reason(error: StorageError) -> str:
-    return _reason(error.__cause__ or error)

@@ -64,6 +64,7 @@ class Outbox:
         return messages
 
     def settle(self, messages: Sequence[Message], failures: Sequence[str | None]) -> None:
+        """Delete the messages that were delivered, and set a time to retry the others."""
         with self._database.writing() as connection:
             for message, failure in zip(messages, failures, strict=True):
                 this, attempts = outbox.c.id == message.id, message.attempts + 1

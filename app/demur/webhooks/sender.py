@@ -41,7 +41,7 @@ class WebhookSender:
         await self._client.aclose()
 
     async def _send(self, message: Message) -> str | None:
-        """Why it failed, if it did."""
+        """Send one message. Return why it failed, or None if it was delivered."""
         message_id, now = f"msg_{message.id}", datetime.now(UTC)
         headers = {
             "content-type": "application/json",

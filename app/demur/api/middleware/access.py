@@ -1,4 +1,4 @@
-"""What every request passes first. A route added later is closed until its caller is known."""
+"""Checks each request's host, key and origin, so that no route is open by mistake."""
 
 import asyncio
 import functools
@@ -80,7 +80,7 @@ async def _admit(request: Request, *, public: bool) -> None:
 
 @functools.lru_cache(maxsize=64)
 def _known_host(header: str, allowed: tuple[str, ...]) -> str:
-    """Another site can point its own name at this machine; it cannot do so with an address."""
+    """The host, if it is an address or an allowed name. This stops DNS rebinding."""
     match = HOST.fullmatch(header)
     host = (match[1] or match[2]) if match else ""
     names = ("localhost", socket.gethostname().lower(), *allowed)
@@ -123,14 +123,14 @@ async def _identify(request: Request, keyring: Keyring, host: str) -> Caller:
 
 
 def _is_local(request: Request, host: str) -> bool:
-    """A proxy, or another ASGI server, can expose a service that believes itself on loopback."""
+    """Whether the request came straight to a loopback address, and not through a proxy."""
     headers, (address, _) = request.headers, request.scope.get("server") or ("", None)
     proxied = any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
     return not proxied and is_loopback(host) and is_loopback(address)
 
 
 def _refuse_other_sites(request: Request, host_header: str, *, by_cookie: bool) -> None:
-    """Browsers say where a request began, in headers that no page can set."""
+    """Refuse a request that another site's page made, going by headers that no page can set."""
     headers = request.headers
     if site := headers.get("sec-fetch-site"):
         own = site in ("same-origin", "none")

@@ -38,7 +38,7 @@ async def submit(
 ) -> HTMLResponse:
     try:
         predictor = _predictor(service, model)
-        async with many_images(request, service.settings, service.backlog) as form:
+        async with many_images(request) as form:
             policy = str(form.fields.get("policy", "")) or None
             options = PredictionOptions(predictor, policy, include_draws=True)
             uploads = _chosen(form)

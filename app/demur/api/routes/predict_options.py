@@ -54,10 +54,8 @@ def read_options(
     except ValidationError as error:
         causes = [cause | {"loc": ("query", *cause["loc"])} for cause in error.errors()]
         raise RequestValidationError(causes) from None
-    model = service.models.get(options.model)
-    prediction = PredictionOptions(
-        model, options.policy, options.samples, options.include == "draws"
-    )
+    model, include_draws = service.models.get(options.model), options.include == "draws"
+    prediction = PredictionOptions(model, options.policy, options.samples, include_draws)
     if not options.queue:
         return prediction, None
     retry_key = (caller_of(request).name, options.retry_key) if options.retry_key else None

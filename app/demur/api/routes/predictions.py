@@ -53,7 +53,7 @@ def _with_references(
     )
 
 
-def _described(fields: dict[str, Any], **other_content: Any) -> dict[str, Any]:
+def _openapi_inputs(fields: dict[str, Any], **other_content: Any) -> dict[str, Any]:
     """The routes read their own options and bodies, so OpenAPI has to be told."""
     form = {"schema": {"type": "object", "required": ["file"], "properties": fields}}
     body = {"required": True, "content": {"multipart/form-data": form, **other_content}}
@@ -63,14 +63,14 @@ def _described(fields: dict[str, Any], **other_content: Any) -> dict[str, Any]:
 @router.post(
     "/predict",
     summary="Assess one image",
-    openapi_extra=_described({"file": FILE}, **{"application/octet-stream": {"schema": FILE}}),
+    openapi_extra=_openapi_inputs({"file": FILE}, **{"application/octet-stream": {"schema": FILE}}),
 )
 async def predict(request: Request) -> Assessment:
     """Send the image as the multipart field `file`, or as the raw body."""
     require_role(request, "predict")
     service: Service = request.app.state.service
     options, queue_options = read_options(request, service)
-    async with one_image(request, service.settings, service.backlog) as form:
+    async with one_image(request) as form:
         queue_options = _with_references(queue_options, form.fields.getlist("reference"), 1)
         (outcome,) = await service.pipeline.assess(
             options, require_images(form), form.reservation, queue_options
@@ -83,7 +83,7 @@ async def predict(request: Request) -> Assessment:
 @router.post(
     "/predict/batch",
     summary="Assess many images",
-    openapi_extra=_described(
+    openapi_extra=_openapi_inputs(
         {
             "file": {"type": "array", "items": FILE},
             "reference": {"type": "array", "items": {"type": "string"}},
@@ -95,7 +95,7 @@ async def predict_batch(request: Request) -> Batch:
     require_role(request, "predict")
     service: Service = request.app.state.service
     options, queue_options = read_options(request, service)
-    async with many_images(request, service.settings, service.backlog) as form:
+    async with many_images(request) as form:
         uploads = require_images(form)
         queue_options = _with_references(
             queue_options, form.fields.getlist("reference"), len(uploads)

@@ -3,16 +3,12 @@
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 from demur.errors import DemurError
 from demur.images import ImageLimits
 
 HasLeft = Callable[[], Awaitable[bool]]
-
-
-class OverloadedError(DemurError):
-    code = "overloaded"
 
 
 class CallerLeftError(DemurError):
@@ -22,101 +18,75 @@ class CallerLeftError(DemurError):
         super().__init__("The caller closed the connection.")
 
 
-@dataclass
-class _Load:
-    images: int = 0
-    size: int = 0
-
-
 class Backlog:
-    """A request that is alone is always let in, so that none is refused for ever."""
+    """The totals of all requests. One that is alone is always let in, whatever its size."""
 
     def __init__(self, most_images: int, most_bytes: float) -> None:
-        self._most_images, self._most_bytes = most_images, most_bytes
-        self._total = _Load()
-        self._lock = threading.Condition()
-        self._decoders = 0
-
-    @property
-    def images(self) -> int:
-        return self._total.images
-
-    @property
-    def size(self) -> int:
-        return self._total.size
+        self.most_images, self.most_bytes = most_images, most_bytes
+        self.images = self.size = self.decoders = 0
+        self.lock = threading.Condition()
 
     @contextmanager
     def reserve(self, has_left: HasLeft) -> Iterator["Reservation"]:
         """One request's part of it. When the backlog is full, this refuses before any upload."""
-        if self._total.images >= self._most_images:
-            raise self._refusal("images")
+        if self.images >= self.most_images:
+            raise _overloaded("images")
         reservation = Reservation(self, has_left)
         try:
             yield reservation
         finally:
-            self.change(reservation.load, -reservation.load.images, -reservation.load.size)
-
-    def change(self, own: _Load, images: int, size: int) -> None:
-        with self._lock:
-            total = self._total
-            if (
-                images > 0
-                and total.images + images > self._most_images
-                and own.images < total.images
-            ):
-                raise self._refusal("images")
-            if size > 0 and total.size + size > self._most_bytes and own.size < total.size:
-                raise self._refusal("image data")
-            for load in (own, total):
-                load.images += images
-                load.size += size
-
-    def start_decoding(self, own: _Load, size: int) -> None:
-        """Waits for room while other images are decoded, since their memory is soon free."""
-        with self._lock:
-            self._lock.wait_for(
-                lambda: not self._decoders or self._total.size + size <= self._most_bytes
-            )
-            self.change(own, 0, size)
-            self._decoders += 1
-
-    def end_decoding(self, own: _Load, size: int) -> None:
-        with self._lock:
-            self.change(own, 0, -size)
-            self._decoders -= 1
-            self._lock.notify_all()
-
-    @staticmethod
-    def _refusal(what: str) -> OverloadedError:
-        return OverloadedError(f"The service holds all the {what} that it can; try again shortly.")
+            reservation.take(images=-reservation.images, size=-reservation.size)
 
 
-@dataclass(frozen=True)
 class Reservation:
-    backlog: Backlog
-    has_left: HasLeft
-    load: _Load = field(default_factory=_Load)
+    """The images and bytes that one request holds."""
+
+    def __init__(self, backlog: Backlog, has_left: HasLeft) -> None:
+        self._backlog, self.has_left = backlog, has_left
+        self.images = self.size = 0
 
     def take(self, *, images: int = 0, size: int = 0) -> None:
-        self.backlog.change(self.load, images, size)
+        """Reserve more, or raise if there is no room. Negative amounts are given back."""
+        total = self._backlog
+        with total.lock:
+            others_have_images, others_have_bytes = (
+                self.images < total.images,
+                self.size < total.size,
+            )
+            if images > 0 and others_have_images and total.images + images > total.most_images:
+                raise _overloaded("images")
+            if size > 0 and others_have_bytes and total.size + size > total.most_bytes:
+                raise _overloaded("image data")
+            for holder in (self, total):
+                holder.images += images
+                holder.size += size
 
     @contextmanager
     def decoding(self, limits: ImageLimits) -> Iterator[ImageLimits]:
         """Limits that also reserve, from an image's header, the memory to decode it. May block."""
-        reserved = 0
+        total, reserved = self._backlog, 0
 
         def reserve(size: int) -> None:
             nonlocal reserved
-            if size <= reserved:
-                return
-            if reserved:
-                self.take(size=size - reserved)
-            else:
-                self.backlog.start_decoding(self.load, size)
-            reserved = size
+            with total.lock:
+                # Memory that other images are being decoded in is soon free, so wait for it.
+                while not reserved and total.decoders and total.size + size > total.most_bytes:
+                    total.lock.wait()
+                if size > reserved:
+                    self.take(size=size - reserved)
+                    total.decoders += 0 if reserved else 1
+                    reserved = size
 
         try:
-            yield ImageLimits(limits.megabytes, limits.megapixels, reserve)
+            yield replace(limits, reserve=reserve)
         finally:
             if reserved:
-                self.backlog.end_decoding(self.load, reserved)
+                with total.lock:
+                    self.take(size=-reserved)
+                    total.decoders -= 1
+                    total.lock.notify_all()
+
+
+def _overloaded(what: str) -> DemurError:
+    message = f"The service holds all the {what} that it can; try again shortly."
+    return DemurError(message, code="overloaded")

@@ -21,7 +21,7 @@ from demur.schemas.assessment import Assessment
 
 @dataclass(frozen=True)
 class PredictionOptions:
-    """Which model to ask, and how."""
+    """The model, policy and draws that a request asks for."""
 
     predictor: Predictor
     policy: str | None = None
@@ -39,13 +39,9 @@ class _Job:
     has_left: HasLeft
     answered: asyncio.Future[list[Assessment]] = field(default_factory=asyncio.Future)
 
-    def settle(self, outcome: list[Assessment] | Exception) -> None:
-        if self.answered.done():
-            return
-        if isinstance(outcome, Exception):
-            self.answered.set_exception(outcome)
-        else:
-            self.answered.set_result(outcome)
+    def fail(self, error: Exception) -> None:
+        if not self.answered.done():
+            self.answered.set_exception(error)
 
 
 class Batcher:
@@ -79,7 +75,7 @@ class Batcher:
                 await self._run(jobs)
             except Exception as error:
                 for job in jobs:
-                    job.settle(error)
+                    job.fail(error)
 
     def _next_batch(self) -> list[_Job]:
         """The oldest job, and those after it that have the same options and fit."""
@@ -97,7 +93,7 @@ class Batcher:
     async def _run(self, jobs: list[_Job]) -> None:
         for job in jobs:
             if await job.has_left():
-                job.settle(CallerLeftError())
+                job.fail(CallerLeftError())
         if not (wanted := [job for job in jobs if not job.answered.done()]):
             return
         pixels = [image for job in wanted for image in job.pixels]
@@ -105,7 +101,9 @@ class Batcher:
             await asyncio.wrap_future(self._thread.submit(self._answer, wanted[0].options, pixels))
         )
         for job in wanted:
-            job.settle([next(answers) for _ in job.pixels])
+            own = [next(answers) for _ in job.pixels]
+            if not job.answered.done():
+                job.answered.set_result(own)
 
     def _answer(self, options: PredictionOptions, pixels: Sequence[Pixels]) -> list[Assessment]:
         predictor, started = options.predictor, time.perf_counter()

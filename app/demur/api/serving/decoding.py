@@ -21,14 +21,7 @@ async def decode_uploads(
     """The pixels of each upload, or the reason why it cannot be read."""
     if thumbnail := _read_if_thumbnail(predictor, uploads):
         return thumbnail
-    return await workers.run(
-        lambda: _read_all(predictor, uploads, reservation), reservation.has_left
-    )
 
-
-def _read_all(
-    predictor: Predictor, uploads: Sequence[Upload], reservation: Reservation
-) -> list[Pixels | DemurError]:
     def read(upload: Upload) -> Pixels | DemurError:
         try:
             with reservation.decoding(predictor.limits) as limits:
@@ -36,7 +29,7 @@ def _read_all(
         except (ImageError, LimitError) as error:
             return error.detached()
 
-    return [read(upload) for upload in uploads]
+    return await workers.run(lambda: [read(upload) for upload in uploads], reservation.has_left)
 
 
 def _read_if_thumbnail(
@@ -52,5 +45,5 @@ def _read_if_thumbnail(
         if identify(data) in ("PNG", "JPEG") and form.width * form.height <= THUMBNAIL_PIXELS:
             return [read_pixels(data, form, limits)]
     except (ImageError, LimitError):
-        pass  # `_read_all` takes it, or names the cause.
+        pass  # It is read again in a thread, with the full limits.
     return None

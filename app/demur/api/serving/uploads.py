@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import BinaryIO, cast
 
@@ -14,7 +13,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
-from demur.api.serving.backlog import Backlog, Reservation
+from demur.api.serving.backlog import Reservation
 from demur.errors import DemurError, LimitError, OptionError
 from demur.images import ImageLimits
 from demur.schemas.text import file_name
@@ -23,7 +22,7 @@ from demur.settings import Settings
 # Room for the boundaries and headers around one image of the largest size.
 FORM_OVERHEAD = 64 * 1024
 SMALL_BODY = 128 * 1024
-# Each byte buys an upload time at this rate, so that a trickle cannot hold its place for ever.
+# An upload that falls too far behind this rate is refused, or it could hold memory for ever.
 SLOWEST_BYTES_A_SECOND = 8_000
 
 
@@ -60,53 +59,43 @@ class _WholeFormParser(MultiPartParser):
 
 
 @asynccontextmanager
-async def one_image(request: Request, settings: Settings, backlog: Backlog) -> AsyncIterator[Form]:
+async def one_image(request: Request) -> AsyncIterator[Form]:
     """The multipart field `file`, or else the body itself, whatever its content type claims."""
-    limits, multipart = ImageLimits.from_settings(settings), _is_multipart(request)
+    limits, multipart = ImageLimits.from_settings(_settings(request)), _is_multipart(request)
 
     def check(size: int) -> None:
-        limits.check_bytes(size - FORM_OVERHEAD * multipart)
-        _check_request_size(size, settings)
+        limits.check_bytes(size - FORM_OVERHEAD if multipart else size)
 
-    with backlog.reserve(request.is_disconnected) as reservation:
-        body = _body(request, check, reservation)
-        if not multipart:
-            # Like a form's parts. Held as chunks, large uploads would fragment the heap.
-            with SpooledTemporaryFile(MultiPartParser.spool_max_size) as spool:
-                file = UploadFile(cast(BinaryIO, spool), size=0)
-                with _naming_disk_errors():
-                    async for chunk in body:
-                        await file.write(chunk)
-                yield Form(
-                    [Upload(None, partial(_read, file, limits), file.size or 0)], reservation
-                )
+    with request.app.state.service.backlog.reserve(request.is_disconnected) as reservation:
+        body = _body(request, reservation, check)
+        if multipart:
+            message = "Send one file here, or many to /v1/predict/batch."
+            too_many = OptionError(message, code="too_many_images")
+            async with _form(request, body, 1, too_many, reservation) as form:
+                yield form
             return
-        too_many = OptionError(
-            "Send one file here, or many to /v1/predict/batch.", code="too_many_images"
-        )
-        async with _form(request, body, 1, too_many, limits, reservation) as form:
-            yield form
+        # Kept in a file like a form's parts, since large uploads in chunks fragment the heap.
+        with SpooledTemporaryFile(MultiPartParser.spool_max_size) as spool:
+            file = UploadFile(cast(BinaryIO, spool), size=0)
+            with _naming_disk_errors():
+                async for chunk in body:
+                    await file.write(chunk)
+            yield Form([_upload(file, limits)], reservation)
 
 
 @asynccontextmanager
-async def many_images(
-    request: Request, settings: Settings, backlog: Backlog
-) -> AsyncIterator[Form]:
+async def many_images(request: Request) -> AsyncIterator[Form]:
     if not _is_multipart(request):
         raise OptionError("Send multipart/form-data with 'file' parts.", code="file_required")
-    most = settings.max_batch_images
+    most = _settings(request).max_batch_images
     too_many = LimitError(f"A request may hold {most} images at most.", code="too_many_images")
-    with backlog.reserve(request.is_disconnected) as reservation:
-        body = _body(request, partial(_check_request_size, settings=settings), reservation)
-        async with _form(
-            request, body, most, too_many, ImageLimits.from_settings(settings), reservation
-        ) as form:
+    with request.app.state.service.backlog.reserve(request.is_disconnected) as reservation:
+        async with _form(request, _body(request, reservation), most, too_many, reservation) as form:
             yield form
 
 
-async def whole_body(request: Request, settings: Settings, reservation: Reservation) -> bytes:
-    body = _body(request, partial(_check_request_size, settings=settings), reservation)
-    return b"".join([chunk async for chunk in body])
+async def whole_body(request: Request, reservation: Reservation) -> bytes:
+    return b"".join([chunk async for chunk in _body(request, reservation)])
 
 
 async def small_body(request: Request) -> bytes:
@@ -118,7 +107,7 @@ async def small_body(request: Request) -> bytes:
                 f"The request is larger than {SMALL_BODY // 1024} KB.", code="request_too_large"
             )
 
-    return b"".join([chunk async for chunk in _body(request, check)])
+    return b"".join([chunk async for chunk in _body(request, None, check)])
 
 
 def require_images(form: Form) -> list[Upload]:
@@ -134,24 +123,26 @@ def _is_multipart(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
 
 
-def _check_request_size(size: int, settings: Settings) -> None:
-    if size > settings.max_request_mb * 1e6:
-        raise LimitError(
-            f"The request is larger than the limit of {settings.max_request_mb:g} MB.",
-            code="request_too_large",
-        )
+def _settings(request: Request) -> Settings:
+    return cast(Settings, request.app.state.service.settings)
 
 
 async def _body(
-    request: Request, check: Callable[[int], None], reservation: Reservation | None = None
+    request: Request, reservation: Reservation | None, check: Callable[[int], None] | None = None
 ) -> AsyncGenerator[bytes]:
-    """Refuse on the declared length before reading, and on the real one while reading."""
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal():
-        check(int(declared))
-    service, chunks = request.app.state.service, request.stream()
-    most_patience = patience = service.settings.max_stall_seconds
-    received, started = 0, time.perf_counter()
+    """The body's chunks. Its declared length is checked first, and its real one as it comes."""
+    settings, chunks = _settings(request), request.stream()
+
+    def check_size(size: int) -> None:
+        if check:
+            check(size)
+        if reservation and size > settings.max_request_mb * 1e6:
+            message = f"The request is larger than the limit of {settings.max_request_mb:g} MB."
+            raise LimitError(message, code="request_too_large")
+
+    if (declared := request.headers.get("content-length", "")).isdecimal():
+        check_size(int(declared))
+    patience, received, started = settings.max_stall_seconds, 0, time.perf_counter()
     try:
         while True:
             asked = time.perf_counter()
@@ -160,9 +151,9 @@ async def _body(
             if not chunk:
                 break
             earned = len(chunk) / SLOWEST_BYTES_A_SECOND - (time.perf_counter() - asked)
-            patience = min(most_patience, patience + earned)
+            patience = min(settings.max_stall_seconds, patience + earned)
             received += len(chunk)
-            check(received)
+            check_size(received)
             if reservation:
                 reservation.take(size=len(chunk))
             yield chunk
@@ -173,7 +164,7 @@ async def _body(
     finally:
         await chunks.aclose()
     if reservation:
-        service.metrics.stage("upload", started)
+        request.app.state.service.metrics.stage("upload", started)
 
 
 @asynccontextmanager
@@ -182,7 +173,6 @@ async def _form(
     body: AsyncGenerator[bytes],
     most_files: int,
     too_many: DemurError,
-    limits: ImageLimits,
     reservation: Reservation,
 ) -> AsyncIterator[Form]:
     parser = _WholeFormParser(
@@ -199,8 +189,7 @@ async def _form(
         if error.message.startswith("Too many files"):
             raise too_many from None
         raise DemurError(
-            f"The form cannot be read: {error.message}",
-            code="malformed_request",
+            f"The form cannot be read: {error.message}", code="malformed_request"
         ) from None
     try:
         parts = fields.getlist("file")
@@ -213,11 +202,8 @@ async def _form(
             )
         # A browser sends one empty, nameless part when nothing was picked.
         picked = [file for file in files if file.filename or file.size or len(files) > 1]
-        uploads = [
-            Upload(file_name(file.filename), partial(_read, file, limits), file.size or 0)
-            for file in picked
-        ]
-        yield Form(uploads, reservation, fields)
+        limits = ImageLimits.from_settings(_settings(request))
+        yield Form([_upload(file, limits) for file in picked], reservation, fields)
     finally:
         await fields.close()
 
@@ -232,7 +218,10 @@ def _naming_disk_errors() -> Iterator[None]:
         ) from error
 
 
-def _read(file: UploadFile, limits: ImageLimits) -> bytes:
-    limits.check_bytes(file.size or 0)
-    file.file.seek(0)
-    return file.file.read()
+def _upload(file: UploadFile, limits: ImageLimits) -> Upload:
+    def read() -> bytes:
+        limits.check_bytes(file.size or 0)
+        file.file.seek(0)
+        return file.file.read()
+
+    return Upload(file_name(file.filename), read, file.size or 0)

@@ -5,6 +5,7 @@ import io
 import json
 import math
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from PIL import Image
@@ -41,11 +42,7 @@ def read_request(
         files = _files(tensor, binary, settings)
     else:
         files = _pictures(tensor, binary, settings, reservation)
-    return request, [_upload(file) for file in files]
-
-
-def _upload(file: bytes) -> Upload:
-    return Upload(None, lambda: file, len(file))
+    return request, [Upload(None, partial(bytes, file), len(file)) for file in files]
 
 
 def _header_length(text: str, most: int) -> int:

@@ -37,6 +37,7 @@ router.get("/health/ready", summary="The service is ready")(probes.readyz)
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
+    """The schema with each reference replaced by its definition."""
     if isinstance(schema, list):
         return [_inlined(part, definitions) for part in schema]
     if not isinstance(schema, dict):
@@ -46,16 +47,15 @@ def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
     return {key: _inlined(part, definitions) for key, part in schema.items() if key != "$defs"}
 
 
-def _describe_infer(**more: Any) -> dict[str, Any]:
+def _describe_infer(summary: str) -> dict[str, Any]:
     """The route reads its own body, which may not be JSON alone, so OpenAPI has to be told."""
     schema = wire.InferenceRequest.model_json_schema()
     content = {"application/json": {"schema": _inlined(schema, schema["$defs"])}}
     return {
-        "summary": "Assess images",
+        "summary": summary,
         "dependencies": [needs("predict")],
         "response_model": wire.InferenceResponse,
         "openapi_extra": {"requestBody": {"required": True, "content": content}},
-        **more,
     }
 
 
@@ -109,7 +109,7 @@ async def version_ready(model: Versioned) -> wire.ModelReadiness:
     return await model_ready(model)
 
 
-@router.post(f"{MODEL}/infer", **_describe_infer())
+@router.post(f"{MODEL}/infer", **_describe_infer("Assess images"))
 async def infer(
     request: Request,
     service: ServiceDependency,
@@ -121,7 +121,7 @@ async def infer(
         raise DemurError("Send the request without compression.", code="unsupported_encoding")
     settings, length = service.settings, request.headers.get(wire.HEADER_LENGTH)
     with service.backlog.reserve(request.is_disconnected) as reservation:
-        body = await whole_body(request, settings, reservation)
+        body = await whole_body(request, reservation)
         message, uploads = await service.workers.run(
             lambda: read_request(body, length, settings, reservation)
         )
@@ -139,7 +139,7 @@ async def infer(
     return outputs.respond(message.id, chosen, assessments)
 
 
-@router.post(f"{VERSION}/infer", **_describe_infer(summary="Assess images, if at this version"))
+@router.post(f"{VERSION}/infer", **_describe_infer("Assess images, if at this version"))
 async def infer_at_version(
     request: Request,
     service: ServiceDependency,
