@@ -1,4 +1,4 @@
-"""Writing files so that a reader, or a crash, never meets half of one."""
+"""Writing files whole or not at all, so that no reader sees a partly written one."""
 
 import os
 import secrets

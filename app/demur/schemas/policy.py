@@ -19,7 +19,7 @@ ScoreName = Literal[
 ALL_SCORES: tuple[ScoreName, ...] = get_args(ScoreName)
 # `least_confidence` is the baseline that these have to beat.
 SIX_SCORES = ALL_SCORES[:6]
-# These depend on the mean of the draws alone, so a few draws say how far off they may be.
+# These depend only on the mean of the draws, so a few draws give their standard error.
 STOPPABLE: tuple[ScoreName, ...] = ("predictive_entropy", "least_confidence")
 
 

@@ -13,8 +13,9 @@ from demur.schemas.assessment import Guarantee, Target
 from demur.schemas.policy import Budget
 from demur.stats import binomial
 from demur_training.calibration.budget import budget_threshold
-from demur_training.calibration.risk import Candidates, choose_start, make_grid, risk_threshold
+from demur_training.calibration.risk import choose_start, make_grid, risk_threshold
 from demur_training.calibration.rules import risk_request
+from demur_training.calibration.sweep import Sweep
 from tests.support.simulated import simulate
 from tests.support.toy import toy_policy
 
@@ -23,18 +24,22 @@ SCORE = "predictive_entropy"
 TWO_PERCENT = risk_request(0.02).guarantee
 
 
-def candidates(seen):
-    return Candidates(seen, toy_policy(None))
+def sweep(seen):
+    return Sweep.of(seen, toy_policy(None), SCORE)
 
 
 def draws(guide=1_000, images=3_000, count=DRAWS, **world):
     for seed in range(count):
         generator = np.random.default_rng(seed)
-        yield [candidates(simulate(generator, size, **world)) for size in (guide, images)]
+        yield [sweep(simulate(generator, size, **world)) for size in (guide, images)]
+
+
+def threshold(guarantee, guide, calibration):
+    return risk_threshold(guarantee, guide, calibration, make_grid(guide.bounds))
 
 
 def thresholds(guarantee, **world):
-    return np.array([risk_threshold(guarantee, *pair, SCORE) or 0 for pair in draws(**world)])
+    return np.array([threshold(guarantee, *pair) or 0 for pair in draws(**world)])
 
 
 @pytest.mark.parametrize("steps", [None, 50], ids=["distinct", "tied"])
@@ -50,8 +55,8 @@ def test_the_error_target_holds_and_is_not_timid(steps):
 def test_the_plain_empirical_threshold_fails_the_same_test():
     broken = 0
     for _, calibration in draws(slope=0.06):
-        grid = np.sort(calibration.observations.summary.scores[SCORE])
-        errors, accepted = calibration.tally(TWO_PERCENT.targets[0], SCORE, grid)
+        grid = np.sort(calibration.seen.summary.scores[SCORE])
+        errors, accepted = calibration.count(TWO_PERCENT.targets[0], grid)
         broken += 0.06 * grid[errors <= 0.02 * accepted][-1] / 2 > 0.02
     assert broken > 4 * MOST_BROKEN
 
@@ -74,7 +79,7 @@ def test_the_confidence_holds_for_all_targets_together():
 
 def test_the_budget_holds_and_is_nearly_spent():
     budget = Budget(max_referred=0.1, confidence=0.95)
-    referred = 1 - np.array([budget_threshold(budget, pair[1], SCORE) for pair in draws(1, 1_000)])
+    referred = 1 - np.array([budget_threshold(budget, pair[1]) for pair in draws(1, 1_000)])
     assert (referred > 0.1).sum() <= MOST_BROKEN
     assert np.median(referred) > 0.08
 
@@ -88,9 +93,9 @@ def test_thresholds_agree_with_mapie(steps):
     )
     agreed = 0
     for guide, calibration in draws(count=10, images=6_000, slope=0.05, steps=steps):
-        grid = make_grid(guide, SCORE)
-        grid = grid[choose_start(TWO_PERCENT, guide, 6_000, SCORE, grid) :]
-        seen = calibration.observations
+        grid = make_grid(guide.bounds)
+        grid = grid[choose_start(TWO_PERCENT, guide, 6_000, grid) :]
+        seen = calibration.seen
         controller = BinaryClassificationController(
             lambda scores: np.column_stack([scores, 1 - scores]),
             risk=error_among_accepted,
@@ -103,8 +108,8 @@ def test_thresholds_agree_with_mapie(steps):
         controller.calibrate(seen.summary.scores[SCORE][:, None], (~seen.wrong).astype(int))
         # MAPIE rounds n times the risk up, so float error can add a failure and stop it early.
         passed = len(controller.valid_predict_params)
-        failures, trials = calibration.tally(TWO_PERCENT.targets[0], SCORE, grid)
-        found = risk_threshold(TWO_PERCENT, guide, calibration, SCORE)
+        failures, trials = calibration.count(TWO_PERCENT.targets[0], grid)
+        found = threshold(TWO_PERCENT, guide, calibration)
         if found == pytest.approx(1 - np.min(controller.valid_predict_params)):
             agreed += 1
         else:

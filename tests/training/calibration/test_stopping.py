@@ -10,7 +10,7 @@ from demur.schemas.assessment import Target
 from demur.schemas.policy import STOPPABLE, Stopping
 from demur.tasks.classification import Classification, softmax
 from demur_training.calibration.observations import observe
-from demur_training.calibration.risk import Candidates
+from demur_training.calibration.sweep import Sweep
 from demur_training.datasets import load_dataset, open_source
 from tests.support import data
 from tests.support.toy import toy_bundle, toy_policy
@@ -58,8 +58,8 @@ def test_the_replay_is_what_is_served(tmp_path, colours, threshold):
         if not r.referral.refer
     ]
     as_red = [truth for label, truth in accepted if label == "red"]
-    tally = Candidates(seen, policy).tally(
-        Target(kind="error", label="red", max=0.1), policy.score, np.array([threshold])
+    tally = Sweep.of(seen, policy, policy.score).count(
+        Target(kind="error", label="red", max=0.1), np.array([threshold])
     )
     assert np.ravel(tally).tolist() == [len(as_red) - as_red.count("red"), len(as_red)]
     assert {result.samples for result in model.assess(dataset.pixels[:9], samples=40)} == {40}

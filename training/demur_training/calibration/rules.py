@@ -1,4 +1,4 @@
-"""From what a user asks for, and observations, to a policy."""
+"""Fitting the policy that a user asks for to observations of labelled images."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +22,8 @@ from demur.schemas import (
 from demur.stats import Ranking
 from demur_training.calibration.budget import budget_shortfall, budget_threshold
 from demur_training.calibration.observations import Observations
-from demur_training.calibration.risk import Candidates, risk_shortfall, risk_threshold
+from demur_training.calibration.risk import make_grid, risk_shortfall, risk_threshold
+from demur_training.calibration.sweep import Sweep
 
 USUAL_SCORE: ScoreName = "predictive_entropy"
 # Chosen on the CIFAR-10 validation split: few stops, and no decision changed there.
@@ -97,30 +98,29 @@ def fit_policy(
     unit: Literal["image", "group"] = "image",
 ) -> Policy:
     """Thresholds come from `calibration`, and every other choice from `guide`."""
-    checks = (
-        request.rule in ("risk", "budget") if request.unfamiliar is None else request.unfamiliar
-    )
+    checks_unfamiliar = request.unfamiliar
+    if checks_unfamiliar is None:
+        checks_unfamiliar = request.rule in ("risk", "budget")
     choices = STOPPABLE if request.stopping else ALL_SCORES
     score = best_score(guide, choices) if request.score == "auto" else request.score
-    rest = Policy(
+    policy = Policy(
         rule=request.rule,
         score=score,
         thresholds={score: None},
-        unfamiliar_above=unfamiliar_above if checks else None,
+        unfamiliar_above=unfamiliar_above if checks_unfamiliar else None,
         always_refer=request.always_refer,
         stopping=request.stopping,
         guarantee=request.guarantee,
         budget=request.budget,
     )
-    guiding, fitting = (Candidates(seen, rest) for seen in (guide, calibration))
-    thresholds = {name: _threshold(request, guiding, fitting, name) for name in ALL_SCORES}
-    shortfall = _shortfall(request, guiding, fitting, score) if thresholds[score] is None else None
-    policy = rest.model_copy(update={"thresholds": thresholds, "shortfall": shortfall})
+    thresholds = {name: _threshold(policy, guide, calibration, name) for name in ALL_SCORES}
+    shortfall = _shortfall(policy, guide, calibration) if thresholds[score] is None else None
+    policy = policy.model_copy(update={"thresholds": thresholds, "shortfall": shortfall})
     return policy.model_copy(update={"evidence": _evidence(policy, calibration, unit)})
 
 
 def best_score(guide: Observations, choices: Sequence[ScoreName]) -> ScoreName:
-    """The lowest AURC, which is steadier than the coverage at any one target."""
+    """The score with the lowest AURC, which varies less than the coverage at any one target."""
 
     def merit(name: ScoreName) -> tuple[float, bool]:
         return Ranking(guide.summary.scores[name], guide.wrong).curve().aurc(), name != USUAL_SCORE
@@ -128,35 +128,31 @@ def best_score(guide: Observations, choices: Sequence[ScoreName]) -> ScoreName:
     return min(choices, key=merit)
 
 
-def thesis_threshold(rule: str, seen: Observations, score: ScoreName) -> float | None:
-    """The mean or the median score of the misclassified images."""
-    values = seen.summary.scores[score][seen.wrong]
-    values = values[np.isfinite(values)]
-    if len(values) == 0:
-        return None
-    return float(values.mean() if rule == "mean" else np.median(values))
-
-
 def _threshold(
-    request: Request, guide: Candidates, calibration: Candidates, score: ScoreName
+    policy: Policy, guide: Observations, seen: Observations, score: ScoreName
 ) -> float | None:
-    if request.guarantee:
-        return risk_threshold(request.guarantee, guide, calibration, score)
-    if request.budget:
-        return budget_threshold(request.budget, calibration, score)
-    return thesis_threshold(request.rule, calibration.observations, score)
+    if policy.guarantee:
+        sweeps = Sweep.of(guide, policy, score), Sweep.of(seen, policy, score)
+        return risk_threshold(policy.guarantee, *sweeps, make_grid(guide.summary.scores[score]))
+    if policy.budget:
+        return budget_threshold(policy.budget, Sweep.of(seen, policy, score))
+    of_errors = seen.summary.scores[score][seen.wrong]
+    of_errors = of_errors[np.isfinite(of_errors)]
+    if len(of_errors) == 0:
+        return None
+    return float(of_errors.mean() if policy.rule == "mean" else np.median(of_errors))
 
 
-def _shortfall(
-    request: Request, guide: Candidates, calibration: Candidates, score: ScoreName
-) -> str:
-    if request.guarantee:
-        return risk_shortfall(request.guarantee, guide, calibration, score)
-    if request.budget:
-        return budget_shortfall(request.budget, calibration, score)
+def _shortfall(policy: Policy, guide: Observations, seen: Observations) -> str:
+    score = policy.score
+    if policy.guarantee:
+        sweeps = Sweep.of(guide, policy, score), Sweep.of(seen, policy, score)
+        return risk_shortfall(policy.guarantee, *sweeps, make_grid(guide.summary.scores[score]))
+    if policy.budget:
+        return budget_shortfall(policy.budget, Sweep.of(seen, policy, score))
     return (
-        f"None of the {len(calibration.observations):,} images was misclassified, so there is no "
-        f"{request.rule} score of errors."
+        f"None of the {len(seen):,} images was misclassified, so there is no "
+        f"{policy.rule} score of errors."
     )
 
 

@@ -32,7 +32,7 @@ def check_sampling(source: Source, request: Request) -> None:
 
 
 def choose_rows(dataset: Dataset, history: History, needs_guide: bool) -> tuple[Rows, Rows]:
-    """The (guide, calibration) rows of data that the bundle may have seen in part."""
+    """The (guide, calibration) rows: those that are no training, validation or test images."""
     if len(history.used[Split.TRAINING]) == 0:
         warn("The bundle has no record of its training images. Make sure that none is among these.")
     trained = history.touches(dataset, Split.TRAINING)
@@ -55,7 +55,7 @@ def choose_rows(dataset: Dataset, history: History, needs_guide: bool) -> tuple[
         )
     if not needs_guide:
         return rows[:0], rows
-    # The validation images guide well only if the new ones are those that were split off with them.
+    # The validation images are a good guide only to images from the same data.
     if validated.any() and history.touches(dataset, Split.CALIBRATION)[rows].mean() > 0.5:
         return np.flatnonzero(validated), rows
     guiding = guide_flags(rows, dataset.clusters, dataset.fingerprints)
@@ -70,9 +70,8 @@ def fit_policies(
     rows: Rows,
     requests: Mapping[str, Request],
 ) -> dict[str, Policy]:
-    counted, guide = (
-        one_per_cluster(part, dataset.clusters, dataset.fingerprints) for part in (rows, guide)
-    )
+    counted = one_per_cluster(rows, dataset.clusters, dataset.fingerprints)
+    guide = one_per_cluster(guide, dataset.clusters, dataset.fingerprints)
     unit: Literal["image", "group"] = "group" if len(counted) < len(rows) else "image"
     if unit == "group":
         say(

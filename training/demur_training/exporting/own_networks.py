@@ -1,4 +1,4 @@
-"""Bringing a PyTorch network that was trained elsewhere."""
+"""Exporting a PyTorch network that was trained elsewhere as a bundle."""
 
 import copy
 import os

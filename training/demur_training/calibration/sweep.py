@@ -1,0 +1,50 @@
+"""Counting what a policy would do to labelled images at each of many thresholds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from demur.schemas import Flags, Floats, Indices, Policy, ScoreName, Target
+from demur_training.calibration.observations import Observations
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """N labelled images under a policy whose threshold is not chosen yet.
+
+    The arrays are (N, S), for the S looks at each image's draws. A policy that stops early may
+    give another answer at each threshold, because another look is the first to accept.
+    """
+
+    seen: Observations
+    # The lowest threshold at which each look accepts; infinity if none does.
+    bounds: Floats
+    predicted: Indices
+
+    @classmethod
+    def of(cls, seen: Observations, policy: Policy, score: ScoreName) -> "Sweep":
+        loosest = policy.model_copy(update={"score": score, "thresholds": {score: np.inf}})
+        looks = seen.looks(policy.stopping, score)
+        bounds = np.where(seen.decide(loosest).accepting, looks.bounds, np.inf)
+        return cls(seen, bounds, looks.predicted)
+
+    def count(self, target: Target, grid: Floats) -> tuple[Floats, Floats]:
+        """The target's (failures, trials) at each threshold."""
+        labels = self.seen.labels[:, None]
+        among = np.ones(self.bounds.shape, dtype=bool)
+        if target.label is not None:
+            named = labels if target.kind == "missed" else self.predicted
+            among &= named == self.seen.classes.index(target.label)
+        failures = self.accepted(among & self.seen.task.is_wrong(self.predicted, labels), grid)
+        if target.kind == "missed":
+            return failures, np.full(len(grid), float(among[:, 0].sum()))
+        return failures, self.accepted(among, grid)
+
+    def accepted(self, among: Flags, grid: Floats) -> Floats:
+        """How many images each threshold accepts at one of the looks marked in `among`."""
+        # A look decides from its own bound up to the lowest bound of the looks before it.
+        earlier = np.minimum.accumulate(np.insert(self.bounds[:, :-1], 0, np.inf, axis=1), axis=1)
+        decides = among & (self.bounds < earlier)
+        began = np.searchsorted(np.sort(self.bounds[decides]), grid, "right")
+        ended = np.searchsorted(np.sort(earlier[decides]), grid, "right")
+        return np.asarray(began - ended, dtype=np.float64)
