@@ -2,3 +2,4 @@
 
 from demur.stats.binomial import exact_interval, fewest_trials, lower_bound, p_value, upper_bound
 from demur.stats.ranking import Ranking, RiskCurve
+from demur.stats.status import STATUS_WORDS, Judgement, Status, Tally, judge
