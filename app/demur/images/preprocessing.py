@@ -1,5 +1,6 @@
 """How a picture of any size becomes the array that a model takes."""
 
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -7,11 +8,42 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
-from demur.images.decoded import Box, Picture
+from demur.images.decoded import Box, Decoded, Picture
 
 Pixels = NDArray[np.uint8]
 Side = Annotated[int, Field(ge=1, le=4096)]
 Resize = Literal["crop", "pad", "stretch"]
+Byte = Annotated[int, Field(ge=0, le=255)]
+# A picture this many times longer than wide would take too much memory to scale whole.
+MOST_ELONGATED = 20
+
+
+class Scaling(BaseModel):
+    """How a library scales the whole picture, before the model's pixels are cut from its centre."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    library: Literal["transformers", "timm"] = Field(description="Whose rounding is followed.")
+    width: Side
+    height: Side
+    interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+    fill: tuple[Byte, ...] = Field((0,), description="The colour around a picture too small.")
+
+    def size_for(self, width: int, height: int, resize: Resize) -> tuple[int, int]:
+        """The size of a scaled picture, which covers this size, fits in it, or is stretched."""
+        if resize == "stretch":
+            return self.width, self.height
+        if resize == "crop" and self.width == self.height:
+            shorter = min(width, height)
+            return int(self.width * width / shorter), int(self.width * height / shorter)
+        ratio = (min if resize == "crop" else max)(width / self.width, height / self.height)
+        return max(1, round(width / ratio)), max(1, round(height / ratio))
+
+    def margin(self, spare: int) -> int:
+        """How many of `spare` pixels are cut from the left or top. A negative number are added."""
+        if self.library == "transformers":
+            return spare // 2
+        return round(spare / 2) if spare > 0 else -(-spare // 2)
 
 
 class Preprocessing(BaseModel):
@@ -24,21 +56,39 @@ class Preprocessing(BaseModel):
     intensity_range: tuple[FiniteFloat, FiniteFloat] | None = Field(
         None, description="The values that are black and white in files of more than 8 bits."
     )
+    scaling: Scaling | None = Field(
+        None, description="Set for a model that takes its pixels as transformers or timm make them."
+    )
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:
         if self.intensity_range and self.intensity_range[0] >= self.intensity_range[1]:
             raise ValueError("intensity_range must rise from black to white")
+        if self.scaling and len(self.scaling.fill) not in (1, self.shape[2]):
+            raise ValueError("fill must have one value, or one for each channel")
         return self
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, 3 if self.colour == "rgb" else 1
 
+    @property
+    def wanted_side(self) -> int | None:
+        """The side that a decoder's short cuts must do justice to. None allows no short cuts."""
+        return None if self.scaling else max(self.width, self.height)
+
+    def picture(self, decoded: Decoded) -> Picture:
+        """The picture to `apply` this to. With `scaling`, a colour profile is ignored."""
+        if self.scaling:
+            decoded = replace(decoded, icc_profile=None)
+        return decoded.picture(self.intensity_range)
+
     def apply(self, picture: Picture) -> Pixels:
         """Return an array of `shape`."""
         mode = "RGB" if self.colour == "rgb" else "L"
         image = picture.image.convert("L") if mode == "L" else picture.image
+        if self.scaling:
+            return np.asarray(self._scale_and_crop(image, mode, self.scaling)).reshape(self.shape)
         left, top, right, bottom = box = picture.box
         scales = (self.width / (right - left), self.height / (bottom - top))
         size = (self.width, self.height)
@@ -53,6 +103,29 @@ class Preprocessing(BaseModel):
         corner = ((self.width - size[0]) // 2, (self.height - size[1]) // 2)
         canvas.paste(resample(image, size, box), corner)
         return np.asarray(canvas).reshape(self.shape)
+
+    def _scale_and_crop(self, image: Image.Image, mode: str, scaling: Scaling) -> Image.Image:
+        width, height = scaling.size_for(*image.size, self.resize)
+        left, top = scaling.margin(width - self.width), scaling.margin(height - self.height)
+        interpolation = Image.Resampling[scaling.interpolation.upper()]
+        if max(image.size) <= MOST_ELONGATED * min(image.size):
+            scaled, corner = image.resize((width, height), interpolation), (-left, -top)
+        else:
+            # Only the part that is kept is scaled, so it differs a little from the library's.
+            x0, x1 = max(left, 0), min(left + self.width, width)
+            y0, y1 = max(top, 0), min(top + self.height, height)
+            box = (
+                x0 * image.width / width,
+                y0 * image.height / height,
+                x1 * image.width / width,
+                y1 * image.height / height,
+            )
+            scaled = image.resize((x1 - x0, y1 - y0), interpolation, box, reducing_gap=4)
+            corner = (x0 - left, y0 - top)
+        fill = scaling.fill * (self.shape[2] // len(scaling.fill))
+        canvas = Image.new(mode, (self.width, self.height), fill)
+        canvas.paste(scaled, corner)
+        return canvas
 
 
 def scaled_size(box: Box, scale: float) -> tuple[int, int]:
