@@ -62,7 +62,7 @@ def test_splits_sampling_and_escaped_cells(read, tmp_path):
     source = read("path,label,split,sampling\nimages/b.png,'=a,Test,reviewed\nimages/c.png,-1,,")
     assert source.classes == ("-1", "=a")
     assert source.given_splits.tolist() == [Split.TEST, Split.UNASSIGNED]
-    assert open_source(tmp_path).biased
+    assert open_source(tmp_path).reviewed.tolist() == [True, False]
 
 
 @pytest.mark.parametrize(

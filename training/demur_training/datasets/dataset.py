@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from demur.errors import DataError, DemurError
 from demur.images import Pixels, Preprocessing, read_pixels
 from demur_training.datasets.source import Source
-from demur_training.datasets.splits import find_clusters
+from demur_training.datasets.splits import find_clusters, make_splits
 from demur_training.progress import progress, warn
 
 Result = TypeVar("Result")
@@ -38,6 +38,16 @@ class Dataset:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def reviewed(self) -> NDArray[np.bool_]:
+        """Which rows are reviewed cases. They may train a model, but never certify or test it."""
+        return self.source.reviewed[self.source_rows]
+
+    def split(self, seed: int, earlier: NDArray[np.int8] | None = None) -> NDArray[np.int8]:
+        """Assign every row a `Split`, as `make_splits` describes."""
+        ties = (self.fingerprints, self.clusters)
+        return make_splits(self.labels, *ties, self.given_splits, seed, earlier, self.reviewed)
 
     def name(self, row: int) -> str:
         return self.source.names[int(self.source_rows[row])].encode(errors="replace").decode()

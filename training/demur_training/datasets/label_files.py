@@ -31,11 +31,7 @@ def read_label_file(path: Path) -> Source:
     if not entries:
         raise DataError(f"{path} lists no images.")
     names = sorted(entries)
-    return Source.of_entries(
-        [entries[name] for name in names],
-        lambda row: locate(names[row]),
-        biased=any(row.cells.get("sampling", "").casefold() == "reviewed" for row in rows),
-    )
+    return Source.of_entries([entries[name] for name in names], lambda row: locate(names[row]))
 
 
 def _entry(path: Path, row: Row) -> Entry:
@@ -54,7 +50,8 @@ def _entry(path: Path, row: Row) -> Entry:
     group = row.cells.get("group", "")
     group = "" if group in NO_VALUE else loose_spelling(group)
     name = PurePosixPath(row.cells["path"].replace("\\", "/")).as_posix()
-    return Entry(name, clean_text(row.cells["label"]), split, group)
+    reviewed = row.cells.get("sampling", "").casefold() == "reviewed"
+    return Entry(name, clean_text(row.cells["label"]), split, group, reviewed)
 
 
 class _Locator:

@@ -27,6 +27,7 @@ class Entry:
     label: str
     split: Split = Split.UNASSIGNED
     group: str = ""
+    reviewed: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,20 +37,25 @@ class Source:
     labels: NDArray[np.int64]
     given_splits: NDArray[np.int8]
     groups: Sequence[str]
+    # Cases from the review desk: picked for being hard, so no random sample.
+    reviewed: NDArray[np.bool_]
     fetch: Callable[[int], ImageInput]
     in_arrays: bool = False
     # The format holds class numbers, but no names.
     numbered: bool = False
     # Mirrored digits are other digits, or none.
     can_flip: bool = True
-    # Reviewed cases: picked for being hard, so no random sample.
-    biased: bool = False
     credit: str | None = None
     # Images that the layout gives no label, to be listed with the unreadable ones.
     unlabelled: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    @property
+    def biased(self) -> bool:
+        """Whether every row is a reviewed case, so that no promise can rest on any."""
+        return bool(self.reviewed.all())
 
     @classmethod
     def of_entries(
@@ -65,6 +71,7 @@ class Source:
             np.array([index[label] for label in labels], dtype=np.int64),
             np.array([entry.split for entry in entries], dtype=np.int8),
             [entry.group for entry in entries],
+            np.array([entry.reviewed for entry in entries], dtype=bool),
             fetch,
             **details,
         )
@@ -97,6 +104,7 @@ class Source:
             labels,
             np.repeat([part[1] for part in parts], sizes).astype(np.int8),
             [""] * len(labels),
+            np.zeros(len(labels), dtype=bool),
             fetch,
             in_arrays=True,
             numbered=classes is None,

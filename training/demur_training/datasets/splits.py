@@ -61,12 +61,38 @@ def make_splits(
     given: NDArray[np.int8],
     seed: int,
     earlier: NDArray[np.int8] | None = None,
+    reviewed: NDArray[np.bool_] | None = None,
 ) -> NDArray[np.int8]:
     """Assign every image a `Split`.
 
     `given` is the data's own assignment; the splits that it lacks are cut from its training
     images. `earlier` is that of a run being continued, which outranks it.
+
+    `reviewed` rows train, unless there are no others. One whose group or duplicate is held out is
+    left out: moving that group to training would rid the held-out splits of their hard images.
     """
+    if reviewed is None or reviewed.all() or not reviewed.any():
+        return _split_sample(labels, fingerprints, clusters, given, seed, earlier)
+    sample = ~reviewed
+    if earlier is not None:
+        seen = np.isin(clusters, clusters[earlier == Split.TRAINING])
+        earlier = np.where(seen, Split.TRAINING, earlier).astype(np.int8)[sample]
+    splits = np.full(len(labels), Split.TRAINING, dtype=np.int8)
+    splits[sample] = _split_sample(
+        labels[sample], fingerprints[sample], clusters[sample], given[sample], seed, earlier
+    )
+    splits[reviewed & np.isin(clusters, clusters[splits > Split.TRAINING])] = Split.LEFT_OUT
+    return splits
+
+
+def _split_sample(
+    labels: NDArray[np.int64],
+    fingerprints: NDArray[np.uint64],
+    clusters: NDArray[np.int64],
+    given: NDArray[np.int8],
+    seed: int,
+    earlier: NDArray[np.int8] | None,
+) -> NDArray[np.int8]:
     # A cluster that the data spreads over several splits stays in the most protected one.
     of_cluster = np.full(clusters.max() + 1, Split.UNASSIGNED, dtype=np.int8)
     np.maximum.at(of_cluster, clusters, given)
@@ -93,8 +119,9 @@ def make_splits(
 
     for split in SPLITS:
         if not (splits == split).any():
+            groups = len(np.unique(clusters))
             raise DataError(
-                f"{len(labels):,} images in {len(of_cluster):,} independent groups leave the "
+                f"{len(labels):,} images in {groups:,} independent groups leave the "
                 f"{split.name.lower()} split empty. Add images, or use smaller groups."
             )
     return splits

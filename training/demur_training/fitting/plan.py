@@ -16,7 +16,7 @@ from demur_training.datasets import Dataset, Source, Split, load_dataset, open_s
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
 from demur_training.datasets.source import check_distinct
-from demur_training.datasets.splits import SPLITS, make_splits
+from demur_training.datasets.splits import SPLITS
 from demur_training.datasets.survey import choose_preprocessing
 from demur_training.fitting.augment import parse_augmentations
 from demur_training.fitting.earlier_run import EarlierRun
@@ -138,14 +138,7 @@ def make_plan(options: TrainOptions) -> Plan:
     )
 
     history = History.of(earlier.bundle) if earlier else History.empty()
-    splits = make_splits(
-        dataset.labels,
-        dataset.fingerprints,
-        dataset.clusters,
-        dataset.given_splits,
-        options.seed,
-        history.splits_of(dataset) if earlier else None,
-    )
+    splits = dataset.split(options.seed, history.splits_of(dataset) if earlier else None)
     for split in SPLITS:
         history = history.adding(split, dataset.fingerprints[splits == split])
 
