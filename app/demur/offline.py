@@ -5,9 +5,10 @@ from demur.draws.noise_bank import NoiseBank
 from demur.draws.reference import DRAWS_KEPT, probe, reference_file, relative_difference
 from demur.files import replacing, write_atomically
 from demur.predictor import Predictor, Sampled
-from demur.referral.decision import Decision, Looks, decide
+from demur.referral.decision import Decision, Looks, decide, likeliest_other
 from demur.referral.familiarity import Familiarity, FeatureGroup, compress
 from demur.referral.stopping import early_look
+from demur.referral.targets import failures_and_trials
 from demur.registry.loading import open_predictor, with_noise_rate
 from demur.runtime.rewrites.transforms import fourier_basis
 from demur.runtime.trunk import FEATURES, PIXELS

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from demur.schemas.arrays import Flags, Floats, Indices
+from demur.schemas.assessment import Screening
 from demur.schemas.policy import Policy, ScoreName
 from demur.tasks.task import Summary
 
@@ -15,6 +16,7 @@ EXPLANATIONS = {
     "uncertified": "This policy has no certified threshold, so every image goes to a person.",
     "unfamiliar": "This image is unlike those the model learned from, so a person should look.",
     "class_always_referred": "Images that look like this class always go to a person.",
+    "inconclusive": "The class screened for is neither ruled in nor out, so a person should look.",
     "uncertain": "The model is too unsure of this image to decide alone.",
 }
 ACCEPTED = "The model is sure enough of this image to decide alone."
@@ -31,11 +33,13 @@ class Looks:
     # What is compared with the threshold: the score, plus a margin while draws are still to come.
     bounds: Floats
     predicted: Indices
+    # (N, K): the mean of the draws, which screening needs. Joined looks have none.
+    mean: Floats | None = None
 
     @classmethod
     def final(cls, summary: Summary, score: ScoreName) -> "Looks":
         values = summary.scores[score][:, None]
-        return cls(values, values, summary.predicted[:, None])
+        return cls(values, values, summary.predicted[:, None], summary.mean)
 
     @classmethod
     def join(cls, parts: Sequence["Looks"], axis: int) -> "Looks":
@@ -46,7 +50,8 @@ class Looks:
         )
 
     def take(self, images: Indices | Flags) -> "Looks":
-        return Looks(self.values[images], self.bounds[images], self.predicted[images])
+        mean = None if self.mean is None else self.mean[images]
+        return Looks(self.values[images], self.bounds[images], self.predicted[images], mean)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class Decision:
     reasons: dict[str, Flags]
     look: Indices
     values: Floats
+    # The answer to give. Under a screening policy it need not be the likeliest class.
     predicted: Indices
     # (N, S): whether each look would accept.
     accepting: Flags
@@ -66,6 +72,9 @@ def decide(
     policy: Policy, looks: Looks, unfamiliarity: Floats | None, classes: Sequence[str]
 ) -> Decision:
     reasons = {"non_finite": ~np.isfinite(looks.bounds)}
+    predicted, inconclusive = looks.predicted, None
+    if policy.screening:
+        predicted, inconclusive = _screen(policy.screening, looks, classes)
     if policy.threshold is None:
         reasons["uncertified"] = np.ones(looks.bounds.shape, dtype=bool)
     if policy.unfamiliar_above is not None:
@@ -76,7 +85,9 @@ def decide(
         reasons["unfamiliar"] = at_each_look > policy.unfamiliar_above
     if policy.always_refer:
         listed = np.array([name in policy.always_refer for name in classes])
-        reasons["class_always_referred"] = listed[looks.predicted]
+        reasons["class_always_referred"] = listed[predicted]
+    if inconclusive is not None:
+        reasons["inconclusive"] = inconclusive
     if policy.threshold is not None:
         reasons["uncertain"] = looks.bounds > policy.threshold
 
@@ -85,6 +96,22 @@ def decide(
     look = np.where(referred, accepting.shape[1] - 1, accepting.argmax(axis=1))
     deciding = np.arange(len(look)), look
     held = {reason: flags[deciding] for reason, flags in reasons.items()}
-    return Decision(
-        referred, held, look, looks.values[deciding], looks.predicted[deciding], accepting
-    )
+    return Decision(referred, held, look, looks.values[deciding], predicted[deciding], accepting)
+
+
+def likeliest_other(mean: Floats, label: int) -> Indices:
+    """For each of (N, K) probabilities, the likeliest class but `label`."""
+    others = np.delete(np.arange(mean.shape[1]), label)
+    return np.asarray(others[mean[:, others].argmax(axis=1)])
+
+
+def _screen(screening: Screening, looks: Looks, classes: Sequence[str]) -> tuple[Indices, Flags]:
+    """The answers, and which images lie between the thresholds and so keep the model's own."""
+    if looks.mean is None:
+        raise ValueError("A screening policy needs the probabilities.")
+    label = classes.index(screening.label)
+    probability = looks.mean[:, [label]]
+    ruled_in, ruled_out = probability > screening.rule_in, probability <= screening.rule_out
+    other = likeliest_other(looks.mean, label)[:, None]
+    answers = np.select([ruled_in, ruled_out], [label, other], looks.predicted)
+    return answers, ~(ruled_in | ruled_out)

@@ -1,9 +1,10 @@
 """The answer for one image, the same in Python, over HTTP and on the command line."""
 
 import math
-from typing import Literal
+from collections.abc import Mapping
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 
 def finite_or_none(value: float) -> float | None:
@@ -36,15 +37,43 @@ class Uncertainty(_Result):
     mutual_information: float | None = Field(examples=[0.09])
 
 
+TargetKind = Literal["error", "missed", "false_negative", "false_positive"]
+Prevalence = Annotated[
+    dict[str, Annotated[float, Field(gt=0, lt=1)]] | None,
+    Field(
+        description="The share of each named class in the population that the promise is about. "
+        "Absent if that population is the one that the calibration images came from.",
+        exclude_if=lambda prevalence: prevalence is None,
+    ),
+]
+
+
+def describe_population(prevalence: Mapping[str, float] | None) -> str:
+    """A clause to end a promise with, or nothing if the class mix is the data's own."""
+    shares = [f"{share * 100:g}% '{label}'" for label, share in (prevalence or {}).items()]
+    return f", in a population that is {' and '.join(shares)}" if shares else ""
+
+
 class Target(_Result):
-    kind: Literal["error", "missed"] = Field(
+    kind: TargetKind = Field(
         description="`error`: the wrong share of accepted images, of one predicted label or of "
-        "all. `missed`: the share of a true label that is accepted as something else."
+        "all. `missed`: the share of a true label that is accepted as something else. "
+        "`false_negative` and `false_positive`: 1 minus the label's sensitivity and 1 minus its "
+        "specificity, among accepted images."
     )
     label: str | None = Field(None, examples=[None])
     max: float = Field(gt=0, lt=1, examples=[0.02])
 
+    @property
+    def screens(self) -> bool:
+        """Whether it is a target for sensitivity or specificity."""
+        return self.kind in ("false_negative", "false_positive")
+
     def describe(self) -> str:
+        if self.screens:
+            measure = "sensitivity" if self.kind == "false_negative" else "specificity"
+            least = f"at least {(1 - self.max) * 100:g}%"
+            return f"{measure} for '{self.label}' is {least} among accepted images"
         rate = f"at most {self.max * 100:g}%"
         if self.kind == "missed":
             return f"{rate} of true '{self.label}' images are accepted as something else"
@@ -56,17 +85,41 @@ class Target(_Result):
 class Guarantee(_Result):
     confidence: float = Field(gt=0, lt=1, description="For all targets together.", examples=[0.95])
     targets: tuple[Target, ...]
+    prevalence: Prevalence = None
 
     def describe(self) -> str:
         promises = ", and ".join(target.describe() for target in self.targets)
-        return f"With {self.confidence * 100:g}% confidence, {promises}."
+        population = describe_population(self.prevalence)
+        return f"With {self.confidence * 100:g}% confidence, {promises}{population}."
+
+
+class Screening(_Result):
+    """Two thresholds on one class's probability. An image between them is referred."""
+
+    label: str = Field(examples=["pneumonia"])
+    rule_out: float = Field(
+        ge=0, le=1, description="Up to this, the answer is the likeliest other class."
+    )
+    rule_in: float = Field(ge=0, le=1, description="Above this, the answer is the class.")
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.rule_out > self.rule_in:
+            raise ValueError("rule_out is above rule_in")
+        return self
+
+    def describe(self) -> str:
+        return (
+            f"It rules '{self.label}' out up to a probability of {self.rule_out:.6g}, "
+            f"and in above {self.rule_in:.6g}."
+        )
 
 
 class Referral(_Result):
     refer: bool = Field(description="True when a person should look at the image.")
     reasons: tuple[str, ...] = Field(
-        description="Any of `uncertain`, `unfamiliar`, `class_always_referred`, `uncertified` and "
-        "`non_finite`. More may be added.",
+        description="Any of `uncertain`, `inconclusive`, `unfamiliar`, `class_always_referred`, "
+        "`uncertified` and `non_finite`. More may be added.",
         examples=[["uncertain"]],
     )
     explanation: str = Field(examples=["The model is too unsure of this image to decide alone."])
@@ -81,6 +134,11 @@ class Referral(_Result):
     )
     calibrated: bool = Field(description="False when the thresholds were not fitted for this T.")
     guarantee: Guarantee | None
+    screening: Screening | None = Field(
+        None,
+        description="Present only under a policy for sensitivity or specificity.",
+        exclude_if=lambda screening: screening is None,
+    )
     case: str | None = Field(None, description="The review case, if one was queued.")
 
 

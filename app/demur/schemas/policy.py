@@ -4,7 +4,7 @@ from typing import Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
-from demur.schemas.assessment import Guarantee
+from demur.schemas.assessment import Guarantee, Prevalence, Screening, describe_population
 
 Rule = Literal["mean", "median", "budget", "risk", "none"]
 ScoreName = Literal[
@@ -31,11 +31,13 @@ class _Stored(BaseModel):
 class Budget(_Stored):
     max_referred: float = Field(gt=0, lt=1)
     confidence: float = Field(gt=0, lt=1)
+    prevalence: Prevalence = None
 
     def describe(self) -> str:
         return (
             f"With {self.confidence * 100:g}% confidence, "
-            f"at most {self.max_referred * 100:g}% of images are referred."
+            f"at most {self.max_referred * 100:g}% of images are referred"
+            f"{describe_population(self.prevalence)}."
         )
 
 
@@ -70,6 +72,7 @@ class Policy(_Stored):
     unfamiliar_above: FiniteFloat | None = None
     always_refer: tuple[str, ...] = ()
     stopping: Stopping | None = None
+    screening: Screening | None = Field(None, exclude_if=lambda screening: screening is None)
     # What was asked for. It is promised only if `certified`.
     guarantee: Guarantee | None = None
     budget: Budget | None = None
@@ -82,6 +85,8 @@ class Policy(_Stored):
             raise ValueError(f"there is no threshold for the deciding score {self.score}")
         if self.stopping and self.score not in STOPPABLE:
             raise ValueError(f"{self.score} cannot stop early")
+        if self.stopping and self.screening:
+            raise ValueError("a screening policy cannot stop early")
         return self
 
     @property
@@ -92,12 +97,18 @@ class Policy(_Stored):
     def certified(self) -> bool:
         return self.threshold is not None
 
+    @property
+    def prevalence(self) -> dict[str, float] | None:
+        promise = self.guarantee or self.budget
+        return promise.prevalence if promise else None
+
     def describe(self) -> str:
         if not self.certified:
             return f"Refers every image. {self.shortfall or ''}".strip()
         if promise := self.guarantee or self.budget:
             early = " It stops drawing once acceptance is clear." if self.stopping else ""
-            return promise.describe() + early
+            screening = f" {self.screening.describe()}" if self.screening else ""
+            return promise.describe() + screening + early
         return f"Refers above the {self.rule} score of misclassified images; promises nothing."
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 
 from demur.referral.decision import Looks, decide
+from demur.schemas.assessment import Screening
 from tests.support.toy import CLASSES, toy_policy
 
 
@@ -27,3 +28,18 @@ def test_every_reason_that_holds_is_given():
 
 def test_an_uncertified_policy_refers_even_the_surest():
     assert reasons(toy_policy(None), [0.0]) == [["uncertified"]]
+
+
+def test_screening_answers_by_its_own_thresholds_and_refers_between_them():
+    policy = toy_policy(1, screening=Screening(label="red", rule_out=0.1, rule_in=0.2))
+    mean = np.array([[0.1, 0.3, 0.6], [0.2, 0.5, 0.3], [0.21, 0.79, 0], [np.nan] * 3])
+    values = 1 - mean.max(axis=1, keepdims=True)
+    looks = Looks(values, values, mean.argmax(axis=1)[:, None], mean)
+    decision = decide(policy, looks, None, CLASSES)
+    assert decision.referred.tolist() == [False, True, False, True]
+    assert decision.reasons["inconclusive"][:3].tolist() == [False, True, False]
+    assert decision.predicted[:3].tolist() == [2, 1, 0]
+
+    # A class that is always referred is the one decided on, not the likeliest.
+    cautious = policy.model_copy(update={"always_refer": ("red",)})
+    assert decide(cautious, looks, None, CLASSES).referred[2]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from demur.offline import failures_and_trials
 from demur.schemas import Flags, Floats, Indices, Policy, ScoreName, Target
 from demur_training.calibration.observations import Observations
 
@@ -30,15 +31,12 @@ class Sweep:
 
     def count(self, target: Target, grid: Floats) -> tuple[Floats, Floats]:
         """The target's (failures, trials) at each threshold."""
-        labels = self.seen.labels[:, None]
-        among = np.ones(self.bounds.shape, dtype=bool)
-        if target.label is not None:
-            named = labels if target.kind == "missed" else self.predicted
-            among &= named == self.seen.classes.index(target.label)
-        failures = self.accepted(among & self.seen.task.is_wrong(self.predicted, labels), grid)
-        if target.kind == "missed":
-            return failures, np.full(len(grid), float(among[:, 0].sum()))
-        return failures, self.accepted(among, grid)
+        truths = np.broadcast_to(self.seen.labels[:, None], self.bounds.shape)
+        task, everywhere = self.seen.task, np.ones(self.bounds.shape, dtype=bool)
+        failures, trials = failures_and_trials(target, task, everywhere, self.predicted, truths)
+        _, even_if_referred = failures_and_trials(target, task, ~everywhere, self.predicted, truths)
+        counted = self.accepted(trials & ~even_if_referred, grid) + even_if_referred[:, 0].sum()
+        return self.accepted(failures, grid), counted
 
     def accepted(self, among: Flags, grid: Floats) -> Floats:
         """How many images each threshold accepts at one of the looks marked in `among`."""
