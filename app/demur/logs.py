@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 REQUEST_ID: ContextVar[str | None] = ContextVar("request_id", default=None)
 # They quote from uploads, or give a webhook's address, which may hold a token.
-SILENCED = ("httpx", "PIL", "pydicom", "python_multipart", "tifffile")
+SILENCED = ("httpx", "imagecodecs", "PIL", "pydicom", "python_multipart", "tifffile")
 
 
 class JsonFormatter(logging.Formatter):

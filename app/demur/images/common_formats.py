@@ -10,12 +10,18 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from demur.images.decoded import Decoded, DeepPixels
-from demur.images.limits import DEEP_SAMPLE_BYTES, ImageLimits, check_one_frame, missing_extra
+from demur.images.limits import (
+    DEEP_SAMPLE_BYTES,
+    PLAIN_PIXEL_BYTES,
+    ImageLimits,
+    check_one_frame,
+    missing_extra,
+)
 
 Opener = Callable[[io.BytesIO], ImageFile.ImageFile]
 
-# A decoder may reduce a JPEG only while this many pixels remain for each one wanted.
-OVERSAMPLING = 4
+# These decoders keep whole pictures of their own beside Pillow's.
+PIXEL_BYTES: dict[str | None, int] = {"WEBP": 28, "AVIF": 28, "HEIF": 28}
 PNG_CHUNKS_OF_THE_PICTURE = {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"acTL", b"fcTL", b"fdAT"}
 
 
@@ -37,40 +43,32 @@ def from_pillow(image: Image.Image) -> Decoded:
 
 def decode_still(opener: Opener, data: bytes, limits: ImageLimits) -> Decoded:
     image = opener(io.BytesIO(data))
-    limits.check_pixels(*image.size)
+    pixel_bytes = PIXEL_BYTES.get(image.format, PLAIN_PIXEL_BYTES)
+    limits.check_pixels(*image.size, pixel_bytes, 2 * len(data))
     check_one_frame(2 if getattr(image, "is_animated", False) else 1, image.format or "image")
     return from_pillow(image)
-
-
-def decode_jpeg(data: bytes, limits: ImageLimits, wanted_side: int | None) -> Decoded:
-    """Read the first picture: those that phones append are previews and depth or gain maps."""
-    from PIL.JpegImagePlugin import JpegImageFile
-
-    image = JpegImageFile(io.BytesIO(data))
-    if image.info.get("progressive"):
-        # Its decoder holds every coefficient of the full image, reduced or not.
-        limits.check_pixels(*image.size)
-    draft = image.draft(None, (wanted_side * OVERSAMPLING,) * 2) if wanted_side else None
-    limits.check_pixels(*image.size)
-    return replace(from_pillow(image), exact_size=draft[1][2:] if draft else None)
 
 
 def decode_png(data: bytes, limits: ImageLimits) -> Decoded:
     from PIL.PngImagePlugin import PngImageFile
 
     width, height, depth = struct.unpack_from(">IIB", data, 16)
+    is_grey = data[25:26] == b"\0"
+    # Pillow drops the low byte of 16-bit colour, and misses these depths' transparent grey.
+    needs_libpng = depth == 16 or (depth in (2, 4) and is_grey)
     if data[12:16] == b"IHDR":
-        limits.check_pixels(width, height)
+        pixel_bytes = (
+            DEEP_SAMPLE_BYTES * (1 if is_grey else 4) if needs_libpng else PLAIN_PIXEL_BYTES
+        )
+        limits.check_pixels(width, height, pixel_bytes, 2 * len(data))
     try:
         decoded = decode_still(PngImageFile, data, limits)
     except (SyntaxError, ValueError, OSError):
         data = _without_png_metadata(data)
         decoded = decode_still(PngImageFile, data, limits)
-    if depth == 16 or (depth in (2, 4) and data[25] == 0):
-        # Pillow drops the low byte of 16-bit colour, and misses these depths' transparent grey.
+    if needs_libpng:
         from imagecodecs import png_decode
 
-        limits.check_pixels(width, height, DEEP_SAMPLE_BYTES * (1 if data[25] == 0 else 4))
         array = png_decode(_without_png_metadata(data))
         content = DeepPixels.from_array(array) if depth == 16 else Image.fromarray(array)
         return replace(decoded, content=content)

@@ -34,10 +34,15 @@ class DeepPixels:
     white_is_zero: bool = False
     # The range to use when the bundle records none, if the format suggests one.
     fallback_range: IntensityRange | None = None
+    # Whether the values have been multiplied by the alpha.
+    premultiplied: bool = False
 
     @classmethod
-    def from_array(cls, array: NDArray[Any], *, white_is_zero: bool = False) -> "DeepPixels":
-        """Take (H, W), or (H, W, C) for grey or RGB with or without alpha."""
+    def from_array(cls, array: NDArray[Any], bits: int | None = None) -> "DeepPixels":
+        """Take (H, W), or (H, W, C) for grey or RGB with or without alpha.
+
+        `bits` is the depth of unsigned samples that do not fill their type.
+        """
         array = array[..., None] if array.ndim == 2 else array
         if array.ndim != 3 or not 1 <= array.shape[2] <= 4 or array.dtype.kind not in "uif":
             raise ImageError(
@@ -46,9 +51,15 @@ class DeepPixels:
         if array.dtype.kind == "f" and not np.isfinite(array).all():
             raise ImageError("The image holds pixels that are NaN or infinite.")
         if array.shape[2] in (1, 3):
-            return cls(array, None, white_is_zero)
+            return cls(array)
         opaque = 1.0 if array.dtype.kind == "f" else float(np.iinfo(array.dtype).max)
-        return cls(array[..., :-1], to_bytes(array[..., -1], (0, opaque)), white_is_zero)
+        if bits and array.dtype.kind == "u":
+            opaque = 2.0**bits - 1
+        return cls(array[..., :-1], to_bytes(array[..., -1], (0, opaque)))
+
+    def extremes(self) -> IntensityRange:
+        """The lowest and highest value to allow for. A DICOM file's padding is left out."""
+        return self.fallback_range or (float(self.values.min()), float(self.values.max()))
 
     def range_for(self, recorded: IntensityRange | None) -> IntensityRange:
         low, high = float(self.values.min()), float(self.values.max())
@@ -62,11 +73,17 @@ class DeepPixels:
             return recorded
         if self.fallback_range is not None:
             return self.fallback_range
+        if self.values.dtype == np.int8 and low < 0:
+            return -128, 127
         tops = [top for top in (255, 4_095, 65_535) if low >= 0 and high <= top]
         return (0, tops[0]) if tops else (low, high)
 
     def to_image(self, recorded: IntensityRange | None) -> Image.Image:
         pixels = to_bytes(self.values, self.range_for(recorded))
+        if self.premultiplied and self.alpha is not None:
+            # In whole numbers, as Pillow does it for 8-bit files.
+            divided = pixels * np.uint16(255) // self.alpha.clip(1)[..., None]
+            pixels = divided.clip(0, 255).astype(np.uint8)
         if self.white_is_zero:
             pixels = 255 - pixels
         if self.alpha is not None:

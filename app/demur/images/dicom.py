@@ -1,70 +1,75 @@
-"""Single-frame DICOM, shown as a viewer would: rescaled, windowed, and with white as bright."""
+"""Single-frame DICOM: opening the file, within the limits, and taking out its stored values."""
 
 import io
-from typing import TYPE_CHECKING, Any
+import zlib
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from pydicom import Dataset, dcmread, filereader, pixels, uid
 
-from demur.errors import ImageError
-from demur.images.decoded import Decoded, DeepPixels, IntensityRange, to_bytes
-from demur.images.limits import DEEP_SAMPLE_BYTES, ImageLimits, check_one_frame, missing_extra
+from demur.errors import ImageError, LimitError
+from demur.images import dicom_codecs
+from demur.images.decoded import Decoded
+from demur.images.dicom_display import displayed
+from demur.images.limits import ImageLimits, check_one_frame
 
-if TYPE_CHECKING:
-    from pydicom import Dataset
+# The peak, reached while a window is applied in 64-bit floats.
+PIXEL_BYTES = 40
+# No pixel takes more in a file, so a deflated one may not grow past this for each pixel allowed.
+LARGEST_STORED_PIXEL = 12
+# pydicom unpacks a whole RLE segment, up to 64 times as long, into a buffer with room to spare.
+RLE_GROWTH = 72
+# By (implicit value representations, little endian), for a file that does not name its own.
+PLAIN_SYNTAXES: dict[tuple[bool | None, bool | None], uid.UID] = {
+    (True, True): uid.ImplicitVRLittleEndian,
+    (False, True): uid.ExplicitVRLittleEndian,
+    (False, False): uid.ExplicitVRBigEndian,
+}
 
 
 def decode_dicom(data: bytes, limits: ImageLimits) -> Decoded:
-    try:
-        from pydicom import dcmread, pixels
-    except ImportError:
-        raise missing_extra("DICOM", "dicom") from None
-
+    if data[128:132] != b"DICM":
+        data = bytes(128) + b"DICM" + data.removeprefix(b"DICM")
+    inflated = _inflated_size(data, limits)
+    held = 3 * max(len(data), inflated)
+    if inflated:
+        limits.check_pixels(0, 0, other_bytes=held)
     dataset = dcmread(io.BytesIO(data))
     if "Rows" not in dataset or "Columns" not in dataset:
         raise ImageError("The DICOM file holds no image.")
     check_one_frame(int(dataset.get("NumberOfFrames") or 1), "DICOM")
-    limits.check_pixels(dataset.Columns, dataset.Rows, 2 * DEEP_SAMPLE_BYTES)
+    dataset.NumberOfFrames = 1  # pydicom warns of an empty one.
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        dataset.file_meta.TransferSyntaxUID = PLAIN_SYNTAXES[dataset.original_encoding]
+    if dataset.file_meta.TransferSyntaxUID == uid.RLELossless:
+        held += RLE_GROWTH * len(data)
+    limits.check_pixels(dataset.Columns, dataset.Rows, PIXEL_BYTES, held)
+    return displayed(_stored_values(dataset), dataset)
+
+
+def _stored_values(dataset: Dataset) -> NDArray[Any]:
+    """(H, W) for grey and palette images, and (H, W, 3) in RGB for the others."""
     syntax = dataset.file_meta.TransferSyntaxUID
-    if not pixels.get_decoder(syntax).is_available:
-        raise ImageError(
-            f"There is no installed decoder for this DICOM file's compression, {syntax.name}; "
-            "install pylibjpeg[all] beside Demur.",
-            code="missing_extra",
-        )
-    stored = dataset.pixel_array
-    stored_range = (0.0, 2.0 ** dataset.get("BitsStored", 8) - 1)
-
-    if dataset.PhotometricInterpretation == "PALETTE COLOR":
-        colours = pixels.apply_color_lut(stored, dataset)
-        return Decoded(Image.fromarray(to_bytes(colours, (0, np.iinfo(colours.dtype).max))))
-    if stored.ndim == 3:
-        return Decoded(Image.fromarray(to_bytes(stored, stored_range)))
-
-    values = pixels.apply_modality_lut(stored, dataset)
-    inverted = dataset.PhotometricInterpretation == "MONOCHROME1"
-    if windowed := _apply_window(values, dataset):
-        shown = to_bytes(*windowed)
-    elif stored.dtype == np.uint8:
-        shown = to_bytes(stored, stored_range)
-    else:
-        own_range = (float(values.min()), float(values.max()))
-        return Decoded(DeepPixels(values[..., None], None, inverted, own_range))
-    return Decoded(Image.fromarray(255 - shown if inverted else shown))
+    if syntax not in (*uid.UncompressedTransferSyntaxes, uid.RLELossless):
+        return dicom_codecs.decompress(dataset)
+    stored, found = pixels.get_decoder(syntax).as_array(dataset, **pixels.as_pixel_options(dataset))
+    check_one_frame(int(found["number_of_frames"]), "DICOM")
+    return stored
 
 
-def _apply_window(
-    values: NDArray[Any], dataset: "Dataset"
-) -> tuple[NDArray[Any], IntensityRange] | None:
-    """The file's first lookup table or window, and the range of what it puts out."""
-    from pydicom import pixels
-
-    if dataset.get("VOILUTSequence"):
-        bits = dataset.VOILUTSequence[0].LUTDescriptor[2]
-        return pixels.apply_voi(np.rint(values).astype(np.int64), dataset), (0, 2**bits - 1)
-    if dataset.get("WindowCenter") is None or not dataset.get("WindowWidth"):
-        return None
-    with np.errstate(over="ignore"):
-        ends = pixels.apply_windowing(np.array([-1e12, 1e12]), dataset)
-        return pixels.apply_windowing(values, dataset), (float(ends[0]), float(ends[1]))
+def _inflated_size(data: bytes, limits: ImageLimits) -> int:
+    """What a deflated file grows to, or 0 for any other. pydicom would inflate it unchecked."""
+    file = io.BytesIO(data)
+    file.seek(132)
+    meta = filereader.read_dataset(file, False, True, stop_when=lambda tag, *_: tag >> 16 != 2)
+    if meta.get("TransferSyntaxUID") != uid.DeflatedExplicitVRLittleEndian:
+        return 0
+    most = (limits.megapixels * LARGEST_STORED_PIXEL + limits.megabytes) * 1e6
+    inflater, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+    while not inflater.eof and (piece := file.read(2**10)):
+        size += len(inflater.decompress(piece))
+        if size > most:
+            raise LimitError(
+                f"The DICOM file unpacks to more than {most / 1e6:g} MB.", code="image_too_large"
+            )
+    return size

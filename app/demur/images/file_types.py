@@ -13,6 +13,9 @@ class FileType(NamedTuple):
 _IRREGULAR = {
     "JPEG": FileType(".jpg", "image/jpeg"),
     "DICOM": FileType(".dcm", "application/dicom"),
+    "PPM": FileType(".ppm", "image/x-portable-pixmap"),
+    "PGM": FileType(".pgm", "image/x-portable-graymap"),
+    "PBM": FileType(".pbm", "image/x-portable-bitmap"),
 }
 
 

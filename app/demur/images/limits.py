@@ -1,5 +1,6 @@
 """What the reader refuses before it decodes anything."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,12 +8,18 @@ from demur.errors import ImageError, LimitError
 from demur.settings import Settings
 
 # At the peak of decoding: the image, and the copies that turning and converting it make.
-PLAIN_PIXEL_BYTES = 12
+# tests/service/images/worst_cases.py measures these and each format's own figures.
+PLAIN_PIXEL_BYTES = 15
 DEEP_SAMPLE_BYTES = 16
+# Decoders and copies also spend memory on each row and column, which counts in a thin image.
+LINE_BYTES = 64
+LONGEST_SIDE = 1_000_000
 
 
 @dataclass(frozen=True)
 class ImageLimits:
+    """Limits on one file. Infinite `megapixels` lift the limit on a side too."""
+
     megabytes: float = 50
     megapixels: float = 64
     # Told how much memory decoding will take, before it starts; it may refuse by raising.
@@ -29,15 +36,27 @@ class ImageLimits:
                 code="image_too_large",
             )
 
-    def check_pixels(self, width: int, height: int, pixel_bytes: int = PLAIN_PIXEL_BYTES) -> None:
+    def check_size(self, width: int, height: int) -> None:
         if width * height > self.megapixels * 1e6:
             raise LimitError(
                 f"The image has {width:,} by {height:,} pixels, "
                 f"more than the limit of {self.megapixels:g} megapixels.",
                 code="too_many_pixels",
             )
+        if max(width, height) > LONGEST_SIDE and math.isfinite(self.megapixels):
+            raise LimitError(
+                f"The image has {width:,} by {height:,} pixels, "
+                f"more than the limit of {LONGEST_SIDE:,} on a side.",
+                code="too_many_pixels",
+            )
+
+    def check_pixels(
+        self, width: int, height: int, pixel_bytes: int = PLAIN_PIXEL_BYTES, other_bytes: int = 0
+    ) -> None:
+        """Refuse a size past the limits, or reserve the memory that decoding takes at its peak."""
+        self.check_size(width, height)
         if self.reserve:
-            self.reserve(width * height * pixel_bytes)
+            self.reserve(width * height * pixel_bytes + (width + height) * LINE_BYTES + other_bytes)
 
 
 def check_one_frame(frames: int, kind: str) -> None:

@@ -1,6 +1,8 @@
 """Telling a file's format from its bytes, and turning every failure into a clear error."""
 
+import importlib.util
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,19 @@ from PIL import AvifImagePlugin, BmpImagePlugin, GifImagePlugin, Image, WebPImag
 from demur.errors import DemurError, ImageError, LimitError
 from demur.images import common_formats
 from demur.images.decoded import Decoded, DeepPixels, IntensityRange
-from demur.images.dicom import decode_dicom
-from demur.images.limits import ImageLimits
+from demur.images.jpeg import decode_jpeg
+from demur.images.limits import ImageLimits, missing_extra
+from demur.images.netpbm import decode_netpbm, netpbm_kind
 from demur.images.preprocessing import Pixels, Preprocessing, resample, scaled_size
 
 ImageInput = bytes | str | os.PathLike[str] | Image.Image | NDArray[Any]
 
-FORMATS = "JPEG, PNG, TIFF, WebP, AVIF, BMP, GIF, HEIC or DICOM"
+FORMATS = "JPEG, PNG, TIFF, WebP, AVIF, BMP, GIF, PPM, PGM, PBM, HEIC or DICOM"
+# Without its preamble, DICOM opens with an early tag of group 2 or 8, and that element's type or
+# short length. The last form is big-endian.
+BARE_DICOM = re.compile(
+    rb"(DICM)?[\x02\x08]\0[\0-\x70]\0([A-Z]{2}|.\0\0\0)|\0\x08\0[\0-\x70][A-Z]{2}", re.DOTALL
+)
 HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 # Named one by one, since `Image.open` would try dozens of formats and apply a limit of its own.
 STILL_OPENERS: dict[str, common_formats.Opener] = {
@@ -105,17 +113,27 @@ def identify(data: bytes) -> str:
             return "AVIF"
         if brands.startswith(HEIC_BRANDS):
             return "HEIC"
+    if kind := netpbm_kind(data):
+        return kind
+    if BARE_DICOM.match(data):
+        return "DICOM"
     raise ImageError(f"The file is not an image in {FORMATS} format.", code="not_an_image")
 
 
 def _decode_as(kind: str, data: bytes, limits: ImageLimits, wanted_side: int | None) -> Decoded:
     if kind == "JPEG":
-        return common_formats.decode_jpeg(data, limits, wanted_side)
+        return decode_jpeg(data, limits, wanted_side)
     if kind == "PNG":
         return common_formats.decode_png(data, limits)
     if kind == "HEIC":
         return common_formats.decode_heic(data, limits)
+    if kind in ("PPM", "PGM", "PBM"):
+        return decode_netpbm(data, limits)
     if kind == "DICOM":
+        if not importlib.util.find_spec("pydicom"):
+            raise missing_extra("DICOM", "dicom")
+        from demur.images.dicom import decode_dicom
+
         return decode_dicom(data, limits)
     if kind == "TIFF":
         from demur.images.tiff import decode_tiff  # tifffile is slow to import

@@ -14,6 +14,7 @@ from PIL import Image, ImageCms, ImageOps
 from demur.errors import ImageError, LimitError
 from demur.images import ImageLimits, Preprocessing, read_pixels
 from demur.web.samples import SAMPLES
+from tests.service.images.files import netpbm, saved, tiff
 from tests.support.data import shared
 
 FORM = Preprocessing(width=32, height=32)
@@ -21,19 +22,6 @@ CAT = Image.open(io.BytesIO(SAMPLES["cat"].read())).resize((150, 100))
 GREY = CAT.convert("L")
 # The mean difference, in levels of 255, that docs/images.md allows a lossy format.
 LOSSY = 2
-
-
-def saved(image, kind, **options):
-    buffer = io.BytesIO()
-    image.save(buffer, kind, **options)
-    return buffer.getvalue()
-
-
-def tiff(array, **options):
-    buffer = io.BytesIO()
-    usual = {"photometric": "rgb"} if array.ndim == 3 else {}
-    tifffile.imwrite(buffer, array, **usual | options)
-    return buffer.getvalue()
 
 
 def distance(data, original=CAT, form=FORM):
@@ -59,6 +47,12 @@ EXACT = {
     "png bad profile": lambda image: with_chunk(saved(image, "PNG"), b"iCCP", b"a\0\7junk"),
     "png bad exif": lambda image: with_chunk(saved(image, "PNG"), b"eXIf", b"junk"),
     "bmp": lambda image: saved(image, "BMP"),
+    "ppm": lambda image: saved(image, "PPM"),
+    "ppm text": lambda image: netpbm(np.asarray(image), 255, text=True),
+    "ppm 10": lambda image: netpbm(widened(image, 1023), 1023),
+    "ppm 16": lambda image: netpbm(widened(image), 65_535),
+    "ppm 12 in 16 text": lambda image: netpbm(widened(image, 4095), 65_535, text=True),
+    "jpeg lossless": lambda image: imagecodecs.jpeg8_encode(np.asarray(image), lossless=True),
     "webp": lambda image: saved(image, "WEBP", lossless=True),
     "tiff": lambda image: saved(image, "TIFF", compression="tiff_lzw"),
     "tiff 16": lambda image: tiff(widened(image), compression="lzw"),
