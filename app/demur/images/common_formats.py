@@ -1,6 +1,7 @@
 """Decoding through Pillow, which serves every 8-bit format."""
 
 import io
+import logging
 import struct
 import zlib
 from collections.abc import Callable
@@ -23,6 +24,9 @@ Opener = Callable[[io.BytesIO], ImageFile.ImageFile]
 # These decoders keep whole pictures of their own beside Pillow's.
 PIXEL_BYTES: dict[str | None, int] = {"WEBP": 28, "AVIF": 28, "HEIF": 28}
 PNG_CHUNKS_OF_THE_PICTURE = {b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND", b"acTL", b"fcTL", b"fdAT"}
+
+# Or libpng's warning about every deep interlaced file would be printed to stderr.
+logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 
 
 def orientation_of(image: Image.Image) -> int:

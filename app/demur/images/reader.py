@@ -41,8 +41,8 @@ def read_pixels(
     image: ImageInput, preprocessing: Preprocessing, limits: ImageLimits = DEFAULT_LIMITS
 ) -> Pixels:
     """What the model sees: an (H, W, C) array of bytes."""
-    decoded = decode(image, limits, max(preprocessing.width, preprocessing.height))
-    return preprocessing.apply(decoded.picture(preprocessing.intensity_range))
+    decoded = decode(image, limits, preprocessing.wanted_side)
+    return preprocessing.apply(preprocessing.picture(decoded))
 
 
 def read_preview(
