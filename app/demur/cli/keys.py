@@ -49,11 +49,13 @@ def show(database: DatabaseOption = None) -> None:
 
 @app.command()
 def revoke(name: NameArgument, database: DatabaseOption = None) -> None:
-    """Revoke a key, and end its sign-ins."""
+    """Revoke a key, end its sign-ins, and hand back the cases that it holds."""
     from demur.access import keys
+    from demur.review import claims
 
     with opened(database) as store, store.writing() as connection:
         keys.revoke(connection, name)
+        claims.release_all(connection, name)
     print(f"Revoked the key of {name}.")
 
 

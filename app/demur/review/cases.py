@@ -1,18 +1,13 @@
-"""Reading, searching and deleting cases."""
+"""Reading and deleting cases."""
 
-import re
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Select, delete, select, tuple_
+from sqlalchemy import Connection, delete, func, select
 
-from demur.errors import NotFoundError, OptionError
+from demur.errors import NotFoundError
 from demur.monitor.streams import Stream, read_stream, read_streams
-from demur.review import tables
 from demur.review.case_state import (
-    ID_PATTERN,
     StoredCase,
     StoredEntry,
     read_case,
@@ -22,10 +17,8 @@ from demur.review.case_state import (
 from demur.review.counts import CountChanges
 from demur.review.tables import cases, originals
 from demur.schemas.assessment import Assessment
-from demur.schemas.cases import Case, CaseList, DeletedCase, Entry, Group, Search, State
+from demur.schemas.cases import Case, DeletedCase, Entry
 from demur.webhooks.outbox import Outbox
-
-AFTER_EVERY_ID = "g"
 
 
 @dataclass(frozen=True)
@@ -47,6 +40,7 @@ def describe(
     streams = read_streams(connection, {case.stream_id for case in stored})
     histories = read_history(connection, ids)
     assessments = {} if blind_for else read_assessments(connection, ids)
+    with_image = _ids_with_image(connection, ids)
     described = []
     for case in stored:
         stream, history, state = streams[case.stream_id], histories[case.id], case.state
@@ -64,6 +58,7 @@ def describe(
                 reference=case.reference,
                 group=case.group_name,
                 file=case.file_name,
+                has_image=case.id in with_image,
                 model=stream.model,
                 policy=stream.policy,
                 policy_version=stream.policy_version,
@@ -81,6 +76,12 @@ def _entry(entry: StoredEntry, stream: Stream) -> Entry:
     return Entry.model_validate(vars(entry) | source)
 
 
+def _ids_with_image(connection: Connection, ids: Sequence[str]) -> set[str]:
+    # Both databases know a value's length without reading the value.
+    query = select(originals.c.case_id).where(func.length(originals.c.image) > 0)
+    return set(connection.scalars(query.where(originals.c.case_id.in_(ids))))
+
+
 def read_assessments(connection: Connection, ids: Sequence[str]) -> dict[str, Assessment]:
     query = select(originals.c.case_id, originals.c.assessment).where(originals.c.case_id.in_(ids))
     return {
@@ -93,51 +94,13 @@ def get(connection: Connection, case_id: str, blind_for: str | None = None) -> C
     return describe(connection, [read_case(connection, case_id)], blind_for)[0]
 
 
-def column_conditions(**wanted: str | bool | None) -> list[ColumnElement[bool]]:
-    """Conditions on columns of `cases`. An empty value, as a form sends it, is no condition."""
-    return [cases.c[name] == value for name, value in wanted.items() if value not in (None, "")]
-
-
-def search(connection: Connection, wanted: Search, blind_for: str | None = None) -> CaseList:
-    if wanted.cursor and not re.fullmatch(ID_PATTERN, wanted.cursor):
-        raise OptionError("The cursor is not the `next` of a page.", code="invalid_cursor")
-    queries = [_page_query(wanted, wanted.state)]
-    if blind_for and wanted.state:
-        # A disputed audit is closed to its first reviewer, and open to the others.
-        own = cases.c.first_reviewer == blind_for
-        queries.append(
-            _page_query(wanted, "disputed").where(own if wanted.state == "closed" else ~own)
-        )
-    found = [StoredCase(*row) for query in queries for row in connection.execute(query)]
-    page = sorted(found, key=lambda case: case.id, reverse=True)[: wanted.limit]
-    return CaseList(
-        items=describe(connection, page, blind_for),
-        next=page[-1].id if len(found) > len(page) else None,
-    )
-
-
-def _page_query(wanted: Search, state: State | None) -> Select[*tuple[Any, ...]]:
-    """The query for one page of cases, written so that both databases choose the right index."""
-    conditions = column_conditions(
-        audit=wanted.audit, model=wanted.model, reference=wanted.reference, group_name=wanted.group
-    )
-    query = select(cases).where(*conditions).limit(wanted.limit + 1)
-    before = wanted.cursor or AFTER_EVERY_ID
-    if state and not (wanted.reference or wanted.group):
-        # Given `state = ...`, PostgreSQL would walk the primary key back through the backlog.
-        in_range = (cases.c.state >= state, tuple_(cases.c.state, cases.c.id) < (state, before))
-        return query.where(*in_range).order_by(cases.c.state.desc(), cases.c.id.desc())
-    if state:
-        # The suffix hides the state's index, which narrows far less than a reference or a group.
-        query = query.where(cases.c.state + "" == state)
-    return query.where(cases.c.id < before).order_by(cases.c.id.desc())
-
-
 def read_original(connection: Connection, case_id: str) -> Original:
     case = read_case(connection, case_id)
-    content = connection.execute(select(originals.c.image).where(originals.c.case_id == case_id))
+    content = connection.scalar(select(originals.c.image).where(originals.c.case_id == case_id))
+    if not content:
+        raise NotFoundError("No image was sent with this case.", code="no_image")
     stream = read_stream(connection, case.stream_id)
-    return Original(content.scalar_one(), case.file_name, stream.intensity_range)
+    return Original(content, case.file_name, stream.intensity_range)
 
 
 def remove(connection: Connection, outbox: Outbox, case_id: str) -> None:
@@ -150,27 +113,3 @@ def remove(connection: Connection, outbox: Outbox, case_id: str) -> None:
     if case.sampled:
         changes.left_the_sample(case)
     changes.write(connection)
-
-
-def group(connection: Connection, name: str, model: str | None = None) -> Group:
-    tallies = tables.group_tallies
-    query = select(tallies).where(tallies.c.group_name == name, tallies.c.amount != 0)
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for row in connection.execute(query.where(tallies.c.model == model) if model else query):
-        counts[row.measure][row.label] += row.amount
-    if not counts:
-        raise NotFoundError("No image has been sent with that group.", code="unknown_group")
-    by_class = counts["accepted"] + counts["reviewed"]
-    without_class = {
-        measure: counts[measure].total()
-        for measure in ("none_of_these", "unusable", "open", "deleted")
-    }
-    return Group(
-        name=name,
-        images=by_class.total() + sum(without_class.values()),
-        counts=dict(by_class.most_common()),
-        accepted=counts["accepted"],
-        reviewed=counts["reviewed"],
-        open_audits=counts["open_audits"].total(),
-        **without_class,
-    )

@@ -7,28 +7,27 @@ from sqlalchemy import ColumnElement, Connection, func, select, update
 from demur.errors import ConflictError
 from demur.monitor.streams import read_stream
 from demur.review import tables
-from demur.review.case_state import StoredCase, read_case
-from demur.review.cases import column_conditions, describe, read_assessments
+from demur.review.case_state import StoredCase, StoredEntry, read_case, read_history, standing
+from demur.review.cases import describe, read_assessments
+from demur.review.search import column_conditions
 from demur.review.tables import PENDING, backlog, cases
 from demur.schemas.cases import Claim, ClaimRequest, Opinion
 from demur.schemas.monitoring import Backlog
 from demur.storage.database import insert_into
 
+NO_LEASE = {"held_by": None, "held_until": 0}
 ORDERS = {"oldest": [cases.c.id.asc()], "doubtful": [cases.c.doubt.desc(), cases.c.id.asc()]}
 
 
 def claim(connection: Connection, wanted: ClaimRequest, reviewer: str, seconds: float) -> Claim:
-    case: StoredCase | None
-    if wanted.case:
-        case = read_case(connection, wanted.case, lock=True)
-        refuse_if_held(case, reviewer)
-    else:
-        case = _next_free(connection, wanted, reviewer)
+    case = _choose(connection, wanted, reviewer)
     left = _count_left(connection, wanted, reviewer)
     if case is None:
-        return Claim(case=None, classes=(), lease_seconds=seconds, left=left)
-    lease = {"held_by": reviewer, "held_until": time.time() + seconds}
-    connection.execute(update(cases).where(cases.c.id == case.id).values(lease))
+        return Claim(case=None, classes=(), lease_seconds=seconds, left=left, locked=None)
+    if not wanted.look:
+        refuse_if_held(case, reviewer)
+        lease = {"held_by": reviewer, "held_until": time.time() + seconds}
+        connection.execute(update(cases).where(cases.c.id == case.id).values(lease))
     if wanted.predicted:
         _record_opinion_seen(connection, case.id, reviewer)
     return Claim(
@@ -36,13 +35,26 @@ def claim(connection: Connection, wanted: ClaimRequest, reviewer: str, seconds: 
         classes=read_stream(connection, case.stream_id).classes,
         lease_seconds=seconds,
         left=left,
+        locked=_why_locked(connection, case, reviewer) if wanted.look else None,
     )
+
+
+def _choose(connection: Connection, wanted: ClaimRequest, reviewer: str) -> StoredCase | None:
+    if wanted.case:
+        return read_case(connection, wanted.case, lock=True)
+    free = _next_case(connection, wanted, reviewer, cases.c.held_until <= time.time())
+    if free is None and wanted.include_own:
+        return _next_case(connection, wanted, reviewer, cases.c.held_by == reviewer)
+    return free
 
 
 def release(connection: Connection, case_id: str, reviewer: str) -> None:
     if read_case(connection, case_id, lock=True).held_by == reviewer:
-        freed = update(cases).values(held_by=None, held_until=0)
-        connection.execute(freed.where(cases.c.id == case_id))
+        connection.execute(update(cases).where(cases.c.id == case_id).values(NO_LEASE))
+
+
+def release_all(connection: Connection, reviewer: str) -> None:
+    connection.execute(update(cases).where(cases.c.held_by == reviewer).values(NO_LEASE))
 
 
 def reveal_opinion(connection: Connection, case_id: str, reviewer: str) -> Opinion:
@@ -55,6 +67,28 @@ def reveal_opinion(connection: Connection, case_id: str, reviewer: str) -> Opini
 def refuse_if_held(case: StoredCase, reviewer: str) -> None:
     if case.held_by_another(reviewer):
         raise ConflictError(f"This case is with {case.held_by}.", code="case_held")
+
+
+def refuse_if_settled(case: StoredCase, history: list[StoredEntry], reviewer: str) -> None:
+    """An audit's first reviewer may not overrule the second opinion on their own verdict."""
+    if reviewer != case.first_reviewer:
+        return
+    for verdict in standing(history):
+        if verdict.action == "second_opinion":
+            raise ConflictError(
+                f"{verdict.reviewer} gave a second opinion on your verdict, "
+                "so only another reviewer can correct this case.",
+                code="second_opinion_given",
+            )
+
+
+def _why_locked(connection: Connection, case: StoredCase, reviewer: str) -> str | None:
+    try:
+        refuse_if_settled(case, read_history(connection, [case.id])[case.id], reviewer)
+        refuse_if_held(case, reviewer)
+    except ConflictError as error:
+        return str(error)
+    return None
 
 
 def _record_opinion_seen(connection: Connection, case_id: str, reviewer: str) -> None:
@@ -75,10 +109,12 @@ def _conditions(wanted: ClaimRequest, reviewer: str) -> list[ColumnElement[bool]
     ]
 
 
-def _next_free(connection: Connection, wanted: ClaimRequest, reviewer: str) -> StoredCase | None:
+def _next_case(
+    connection: Connection, wanted: ClaimRequest, reviewer: str, available: ColumnElement[bool]
+) -> StoredCase | None:
     query = (
         select(cases)
-        .where(PENDING, *_conditions(wanted, reviewer), cases.c.held_until <= time.time())
+        .where(PENDING, *_conditions(wanted, reviewer), available)
         .order_by(*ORDERS[wanted.order])
         .limit(1)
         .with_for_update(skip_locked=True)
@@ -103,13 +139,14 @@ def _count_left(connection: Connection, wanted: ClaimRequest, reviewer: str) -> 
 def waiting(connection: Connection, model: str | None) -> Backlog:
     """The cases that await a person."""
     query = select(backlog.c.first_reviewer, func.sum(backlog.c.amount))
-    oldest = select(cases.c.created_at).where(PENDING, cases.c.outcome.is_(None))
+    oldest = select(cases.c.created_at).where(PENDING)
     if model:
         query, oldest = query.where(backlog.c.model == model), oldest.where(cases.c.model == model)
     rows = connection.execute(query.group_by(backlog.c.first_reviewer))
     by_reviewer = {reviewer: int(amount) for reviewer, amount in rows}
+    waits = any(by_reviewer.values())
     unanswered = by_reviewer.pop("", 0)
-    created = connection.scalar(oldest.order_by(cases.c.id).limit(1)) if unanswered else None
+    created = connection.scalar(oldest.order_by(cases.c.id).limit(1)) if waits else None
     return Backlog(
         open=unanswered,
         disputed=sum(by_reviewer.values()),

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 from sqlalchemy import Connection, insert, select, update
 
@@ -17,11 +18,23 @@ from demur.review.case_state import (
     standing,
 )
 from demur.review.cases import describe
-from demur.review.claims import refuse_if_held, release
+from demur.review.claims import refuse_if_held, refuse_if_settled, release
 from demur.review.counts import CountChanges
-from demur.schemas.cases import Action, Change, Verdict
+from demur.schemas.cases import Action, Change, Outcome, Verdict
 from demur.tasks.task import Task
 from demur.webhooks.outbox import Outbox
+
+
+class _Said(NamedTuple):
+    """What a request asks for, to compare with the history. An undo has no outcome."""
+
+    outcome: Outcome | None
+    label: str | None
+    note: str | None
+    reviewer: str
+
+    def matches(self, entry: StoredEntry) -> bool:
+        return self == (entry.outcome, entry.label, entry.note, entry.reviewer)
 
 
 def give(
@@ -31,13 +44,15 @@ def give(
     history = read_history(connection, [case_id])[case_id]
     task = read_stream(connection, case.stream_id).open_task()
     task.check_verdict(verdict)
-    said = (verdict.outcome, verdict.label, verdict.note or None, reviewer)
-    if history and said == ((last := history[-1]).outcome, last.label, last.note, last.reviewer):
-        # A retry, whose first reply was lost.
+    said = _Said(verdict.outcome, verdict.label, verdict.note or None, reviewer)
+    verdicts = standing(history)
+    if verdicts and said.matches(verdicts[-1]):
+        # This verdict already holds, as when a request is sent again.
         release(connection, case_id, reviewer)
         return case
     refuse_if_held(case, reviewer)
-    _check_revision(case, verdict, history)
+    _refuse_if_stale(case, history, verdict, said)
+    refuse_if_settled(case, history, reviewer)
     action: Action = "verdict" if case.state == "open" else "correction"
     if case.state == "disputed" and reviewer != case.first_reviewer:
         action = "second_opinion"
@@ -56,21 +71,27 @@ def undo(
     lease_seconds: float,
     is_admin: bool,
 ) -> StoredCase:
-    """Take back the verdict that holds. The case stays with whoever undid it."""
+    """Take back the verdict that holds.
+
+    The case is then leased to whoever undid it, unless someone else's verdict now closes it.
+    """
     case = read_case(connection, case_id, lock=True)
     history = read_history(connection, [case_id])[case_id]
-    _check_revision(case, change, history)
+    said = _Said(None, None, None, reviewer)
+    _refuse_if_stale(case, history, change, said)
     verdicts = standing(history)
     if not verdicts:
         raise ConflictError("This case has no verdict to undo.", code="nothing_to_undo")
     if verdicts[-1].reviewer != reviewer and not is_admin:
         raise ForbiddenError("Only its author or an admin can undo a verdict.")
+    refuse_if_held(case, reviewer)
     now, seen = time.time(), _has_seen_opinion(connection, case_id, reviewer)
-    entry = StoredEntry(case_id, case.revision + 1, "undo", None, None, None, reviewer, now, seen)
+    entry = StoredEntry(case_id, case.revision + 1, "undo", *said, now, seen)
     task = read_stream(connection, case.stream_id).open_task()
     undone = replay(case, [*history, entry], task)
-    held = replace(undone, held_by=reviewer, held_until=now + lease_seconds)
-    return _append(connection, outbox, case, held, entry, task)
+    if undone.state != "closed" or verdicts[-2].reviewer == reviewer:
+        undone = replace(undone, held_by=reviewer, held_until=now + lease_seconds)
+    return _append(connection, outbox, case, undone, entry, task)
 
 
 def _append(
@@ -93,12 +114,23 @@ def _append(
     return after
 
 
-def _check_revision(case: StoredCase, change: Change, history: list[StoredEntry]) -> None:
-    if change.revision not in (None, case.revision):
-        by = f", by {history[-1].reviewer}" if history else ""
-        raise ConflictError(
-            f"This case has changed: it is at revision {case.revision}{by}.", code="stale_revision"
-        )
+def _refuse_if_stale(
+    case: StoredCase, history: list[StoredEntry], change: Change, said: _Said
+) -> None:
+    """Refuse a request whose sender has not seen the latest change to the case.
+
+    Without a revision that cannot be known in general. But a request that is already in the
+    history may be a late retry, and so must not reverse what someone else has done since.
+    """
+    last = history[-1] if history else None
+    if change.revision is not None:
+        stale = change.revision != case.revision
+    else:
+        stale = bool(last and last.reviewer != said.reviewer and any(map(said.matches, history)))
+    if stale:
+        done = "changed" if last and last.action == "undo" else "answered"
+        by = f"Already {done} by {last.reviewer}. " if last else ""
+        raise ConflictError(f"{by}This case is at revision {case.revision}.", code="stale_revision")
 
 
 def _has_seen_opinion(connection: Connection, case_id: str, reviewer: str) -> bool:

@@ -37,6 +37,7 @@ class Case(BaseModel):
     reference: str | None
     group: str | None
     file: str | None = Field(examples=["cat.jpg"])
+    has_image: bool = Field(description="False when the case was sent without its image.")
     model: ModelIdentity
     policy: str = Field(examples=["risk-2"])
     policy_version: str = Field(examples=["b81d02c4"])
@@ -69,6 +70,7 @@ class Claim(BaseModel):
     classes: tuple[str, ...]
     lease_seconds: float
     left: int = Field(description="Cases that match and await you, held or not.")
+    locked: str | None = Field(description="With `look`: why you may not answer it now.")
 
 
 class Group(BaseModel):
@@ -80,7 +82,7 @@ class Group(BaseModel):
     none_of_these: int
     unusable: int
     open: int = Field(description="Referred, and in no class yet.")
-    open_audits: int = Field(description="Counted as accepted until their verdicts come.")
+    open_audits: int = Field(description="Unanswered or disputed, and counted as accepted.")
     deleted: int = Field(description="Referred, and deleted before a verdict.")
 
 
@@ -106,6 +108,8 @@ class ClaimRequest(_Request):
     predicted: Storable | None = Field(None, description="Counts as seeing the model's opinion.")
     skip: list[Tag] = Field([], max_length=MOST_SKIPPED, description="Cases to pass over.")
     case: Tag | None = Field(None, description="Take this one, or renew your lease on it.")
+    look: bool = Field(False, description="Take no lease, and show `case` even if it is held.")
+    include_own: bool = Field(False, description="If no case is free, take one that you hold.")
 
 
 class Change(_Request):

@@ -1,5 +1,7 @@
 import io
+import re
 import secrets
+import sqlite3
 from contextlib import closing
 
 import httpx
@@ -11,7 +13,16 @@ from playwright.sync_api import expect
 from demur.access import keys
 from demur.settings import Settings
 from demur.storage.database import Database
-from tests.support.review import WEBHOOK_SECRET, answer, claim, eventually, ok, receiving, send
+from tests.support.review import (
+    WEBHOOK_SECRET,
+    answer,
+    claim,
+    eventually,
+    ok,
+    post,
+    receiving,
+    send,
+)
 from tests.support.server import serving
 from tests.support.toy import HIDDEN, SURE, UNSURE, picture, toy_bundle
 
@@ -36,8 +47,14 @@ def receiver():
 
 
 @pytest.fixture(scope="module")
-def server(models, receiver):
+def data_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("data")
+
+
+@pytest.fixture(scope="module")
+def server(models, receiver, data_dir):
     variables = {
+        "DEMUR_DATA_DIR": str(data_dir),
         "DEMUR_DEFAULT_MODEL": "colours",
         "DEMUR_WEBHOOK_URL": receiver.url,
         "DEMUR_WEBHOOK_SECRET": WEBHOOK_SECRET,
@@ -62,7 +79,10 @@ def group():
 def page(browser, server):
     """Fails the test on a script's error, a breach of the policy, or a request to another host."""
     with browser.new_context(base_url=server.url) as context:
+        context.add_init_script("localStorage.reviewer = 'me'")
         page, faults = context.new_page(), []
+        # The clock runs as usual, but a test can skip to the page's next poll.
+        page.clock.install()
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
         own = ("http://127.0.0.1:", "data:", "blob:")
@@ -71,9 +91,28 @@ def page(browser, server):
     assert faults == []
 
 
+def idle(page):
+    expect(page.locator("#review")).to_have_attribute("aria-busy", "false")
+
+
+def next_poll(page, seconds=3):
+    idle(page)
+    page.clock.fast_forward(seconds * 1_000)
+
+
+def lose_reply(page, pattern):
+    """The next such request takes effect, but the browser never hears of it."""
+    page.route(pattern, lambda route: (route.fetch(), route.abort()), times=1)
+
+
+def history(api, case):
+    entries = ok(api.get(f"/v1/cases/{case}"))["history"]
+    return [(entry["reviewer"], entry["label"] or entry["action"]) for entry in entries]
+
+
 def showing(page, case):
     expect(page.locator("#work:visible")).to_have_attribute("data-case", case)
-    expect(page.locator("#review")).to_have_attribute("aria-busy", "false")
+    idle(page)
     expect(page.locator("#stage img")).to_be_visible()
 
 
@@ -181,11 +220,15 @@ def test_zooming_fetches_the_whole_of_a_large_tiff(page, api, group):
     image = page.locator("#stage img")
     fitted = image.bounding_box()
     expect(image).to_have_js_property("naturalWidth", 2048)
-    press(page, "+", "+", "ArrowRight")
+    page.route("**/preview*", lambda route: route.abort(), times=1)
+    press(page, "+")
+    expect(page.locator("#stage")).to_contain_text("the full image could not be loaded")
+    press(page, "+", "ArrowRight")
     expect(image).to_have_js_property("naturalWidth", 3000)
     assert image.bounding_box()["width"] == pytest.approx(2.25 * fitted["width"])
     press(page, "f")
     assert image.bounding_box() == fitted
+    expect(page.locator("#about")).to_contain_text(re.compile(r"\d\d:\d\d UTC"))
 
 
 def test_a_failed_save_keeps_the_answer_and_a_lost_case_says_so(page, api, group):
@@ -205,6 +248,165 @@ def test_a_failed_save_keeps_the_answer_and_a_lost_case_says_so(page, api, group
     assert claim(api, group=group) is None
     page.goto("/monitor")
     assert eventually(lambda: claim(api, group=group)) == third
+
+
+def test_going_back_to_a_skipped_case_does_not_overwrite_a_colleague(page, api, group):
+    first, second = (send(api, group=group) for _ in range(2))
+    page.goto(f"/review?group={group}")
+    showing(page, first)
+    press(page, "s")
+    showing(page, second)
+    ok(answer(api, first, "green", "ben"))
+    press(page, "z")
+    showing(page, first)
+    expect(page.locator("#standing")).to_contain_text("Already answered by ben: green")
+    press(page, "1", "Enter")
+    idle(page)
+    assert history(api, first) == [("ben", "green")]
+    press(page, "c")
+    page.get_by_role("button", name="red").click()
+    page.get_by_role("button", name="Correct green to red").click()
+    showing(page, second)
+    assert history(api, first) == [("ben", "green"), ("me", "red")]
+
+
+def test_undo_after_saving_the_same_verdict_changes_nothing(page, api, group):
+    case = send(api, group=group)
+    for label in ("red", "blue", "red", "blue", "green"):
+        ok(answer(api, case, label, "me", note="as it was"))
+    page.goto(f"/review?group={group}&case={case}")
+    showing(page, case)
+    expect(page.locator("#standing")).to_contain_text("by you: green")
+    expect(page.locator("#history li", has_text="green")).to_be_in_viewport(ratio=1)
+    press(page, "2", "Enter")
+    expect(page.locator("#empty")).to_be_visible()
+    expect(page.locator("#done")).to_contain_text("unchanged")
+    press(page, "z")
+    showing(page, case)
+    assert history(api, case)[4:] == [("me", "green")]
+
+
+def test_a_held_or_deleted_case_is_never_replaced_by_another(page, api, group):
+    held, other = (send(api, group=group) for _ in range(2))
+    assert claim(api, "ben", group=group) == held
+    page.goto(f"/review?group={group}&case={held}")
+    page.reload()
+    showing(page, held)
+    expect(page.locator("#standing")).to_have_text("This case is with ben.")
+    press(page, "1")
+    expect(page.locator("#save")).to_be_disabled()
+    ok(api.delete(f"/v1/cases/{held}"))
+    page.reload()
+    next_poll(page)
+    expect(page.get_by_role("alert")).to_contain_text("no such case")
+    expect(page.locator("#work")).to_be_hidden()
+    assert claim(api, "ben", group=group) == other
+
+
+def test_after_a_lost_reply_the_page_says_what_is_stored(page, api, group):
+    first, second = (send(api, group=group) for _ in range(2))
+    done = page.locator("#done")
+    page.goto(f"/review?group={group}")
+    showing(page, first)
+    press(page, "2", "Enter")
+    showing(page, second)
+    lose_reply(page, "**/undo*")
+    press(page, "z")
+    expect(done).to_contain_text("not known yet")
+    next_poll(page)
+    expect(done).to_contain_text("no verdict is stored")
+    expect(page.get_by_role("alert")).to_be_hidden()
+    lose_reply(page, "**/verdict*")
+    press(page, "3", "Enter")
+    next_poll(page)
+    expect(done).to_contain_text("stored as blue by me")
+    press(page, "z")
+    expect(done).to_contain_text("took back blue")
+    assert history(api, first) == [("me", "green"), ("me", "undo")]
+    assert history(api, second) == [("me", "blue"), ("me", "undo")]
+
+
+def test_undo_leaves_a_case_with_the_colleague_who_has_it(page, api, group):
+    case = send(api, group=group)
+    page.goto(f"/review?group={group}")
+    showing(page, case)
+    press(page, "2", "Enter")
+    expect(page.locator("#empty")).to_be_visible()
+    claim(api, "ben", case=case)
+    press(page, "z")
+    expect(page.get_by_role("alert")).to_contain_text("not taken back. This case is with ben")
+    ok(answer(api, case, "blue", "ben", revision=1))
+
+
+def test_a_case_answered_while_its_lease_had_lapsed_becomes_read_only(page, api, group):
+    case = send(api, group=group)
+    page.goto(f"/review?group={group}")
+    showing(page, case)
+    press(page, "1")
+    ok(post(api, f"{case}/release", "me"))
+    ok(answer(api, case, "green", "ben"))
+    next_poll(page, 120)
+    expect(page.locator("#standing")).to_contain_text("Already answered by ben")
+    expect(page.locator("#save")).to_be_disabled()
+
+
+def test_no_class_is_accepted_for_an_image_that_failed_to_load(page, api, group):
+    case = send(api, group=group)
+    page.route("**/preview*", lambda route: route.abort())
+    page.goto(f"/review?group={group}")
+    expect(page.locator("#stage")).to_contain_text("could not be loaded")
+    press(page, "1", "n")
+    expect(page.locator("#save")).to_be_disabled()
+    press(page, "u", "Enter")
+    assert eventually(lambda: verdict(api, case))["outcome"] == "unusable"
+
+
+def test_a_case_sent_without_an_image_can_be_answered(page, api, group, data_dir):
+    case = send(api, group=group, reference="slide 7, tile 12")
+    with closing(sqlite3.connect(data_dir / "demur.sqlite3")) as database, database:
+        database.execute("UPDATE originals SET image = x'' WHERE case_id = ?", [case])
+    page.goto(f"/review?group={group}")
+    expect(page.locator("#stage")).to_contain_text("No image was sent")
+    expect(page.locator("#stage strong")).to_have_text("slide 7, tile 12")
+    expect(page.locator("#original")).to_be_hidden()
+    press(page, "2", "Enter")
+    assert eventually(lambda: verdict(api, case))["label"] == "green"
+
+
+def test_undo_keeps_the_next_draft_and_works_while_typing(page, api, group):
+    first, second = (send(api, model="many", group=group) for _ in range(2))
+    # As a tab that crashed would leave it.
+    claim(api, "me", case=second)
+    page.goto(f"/review?group={group}")
+    showing(page, first)
+    page.keyboard.type("cat\n")
+    showing(page, second)
+    page.keyboard.type("caterp")
+    page.locator("#note").fill("legs")
+    press(page, "Escape", "z")
+    showing(page, first)
+    press(page, "Escape", "s")
+    showing(page, second)
+    expect(page.locator("#note")).to_have_value("legs")
+    page.get_by_role("button", name="Zoom in").click()
+    press(page, "Enter")
+    assert eventually(lambda: verdict(api, second))["label"] == "caterpillar"
+    page.get_by_role("button", name="Go through the skipped").click()
+    showing(page, first)
+    expect(page.locator("#undo")).to_have_text("Undo Ctrl+Z", use_inner_text=True)
+    press(page, "Control+z")
+    showing(page, second)
+    assert verdict(api, second) is None
+
+
+def test_the_end_of_a_group_leads_to_each_models_counts(page, api, group):
+    for model in ("colours", "many"):
+        ok(answer(api, send(api, model=model, group=group), "unusable"))
+    page.goto(f"/review?group={group[1:]}")
+    expect(page.get_by_role("heading", name="No image has the group")).to_be_visible()
+    page.goto(f"/review?group={group}")
+    page.get_by_role("link", name="See this group's counts").click()
+    expect(page.get_by_role("region", name="Group")).to_contain_text(["1 image:", "1 image:"])
 
 
 def test_users_text_stays_text_and_every_page_fits_a_phone(page, api):

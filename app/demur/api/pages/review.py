@@ -1,7 +1,6 @@
 """`/review`, where cases get their verdicts, and `/review/cases`, where they are found."""
 
-from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
 from fastapi import APIRouter, Query, Request
@@ -10,50 +9,69 @@ from sqlalchemy import Connection
 
 from demur.api.callers import caller_of, needs
 from demur.api.service import ReviewDependency
-from demur.errors import NotFoundError
 from demur.monitor.streams import read_streams
-from demur.review import cases
-from demur.schemas.cases import MOST_SKIPPED, CaseList, Group, Search
-from demur.schemas.text import NOTE_LENGTH, Tag, repaired
+from demur.review import groups, search
+from demur.schemas.cases import MOST_SKIPPED, CaseList, Search
+from demur.schemas.text import FILE_NAME_LENGTH, NOTE_LENGTH, Storable, Tag, repaired
 from demur.web import render
+
+MOST_GROUPS_OFFERED = 30
 
 router = APIRouter(include_in_schema=False, dependencies=[needs("review")])
 
 
 @router.get("/review")
-async def show_review(request: Request, review: ReviewDependency) -> HTMLResponse:
-    streams = (await review.read(read_streams)).values()
-    return render(
-        request,
-        "review.html",
-        models=sorted({stream.model.name for stream in streams}),
-        classes=sorted({label for stream in streams for label in stream.classes}),
-        note_length=NOTE_LENGTH,
-        most_skipped=MOST_SKIPPED,
-    )
+async def show_review(
+    request: Request,
+    review: ReviewDependency,
+    reference: Annotated[Tag, Query()] = "",
+    group: Annotated[Tag, Query()] = "",
+) -> HTMLResponse:
+    def work(connection: Connection) -> dict[str, Any]:
+        streams = read_streams(connection).values()
+        unknown = None
+        if group and not groups.models_of(connection, group):
+            unknown = ("group", group)
+        elif reference and not search.find_cases(connection, Search(reference=reference)).items:
+            unknown = ("reference", reference)
+        return {
+            "models": sorted({stream.model.name for stream in streams}),
+            "classes": sorted({label for stream in streams for label in stream.classes}),
+            "unknown_filter": unknown,
+        }
+
+    limits = {"note_length": NOTE_LENGTH, "most_skipped": MOST_SKIPPED}
+    return render(request, "review.html", 200, group=group, **limits, **await review.read(work))
 
 
 @router.get("/review/cases")
 async def find_cases(
     request: Request,
     review: ReviewDependency,
-    reference: Annotated[Tag, Query()] = "",
+    reference: Annotated[Storable, Query(max_length=FILE_NAME_LENGTH)] = "",
     group: Annotated[Tag, Query()] = "",
     state: Literal["", "open", "closed"] = "",
     cursor: str | None = None,
 ) -> HTMLResponse:
-    wanted = Search(reference=reference, group=group, state=state or None, cursor=cursor)
+    group = group if group.strip() else ""
 
-    def work(connection: Connection) -> tuple[CaseList, Group | None]:
+    def work(connection: Connection) -> dict[str, Any]:
+        names = groups.find_names(connection, group, MOST_GROUPS_OFFERED) if group else []
+        if group and len(names) != 1:
+            return {"found": CaseList(items=[], next=None), "counts": {}, "group_names": names}
+        name = names[0] if names else ""
+        wanted = Search(group=name, state=state or None, cursor=cursor)
         # Blind even for an admin, who may be about to review these.
-        found = cases.search(connection, wanted, blind_for=_reviewer_name(request))
-        with suppress(NotFoundError):
-            return found, cases.group(connection, group) if group else None
-        return found, None
+        found = search.find_cases(connection, wanted, _reviewer_name(request), reference.strip())
+        # Each model is counted apart, since several may have seen the same images.
+        counts = {
+            model: groups.read_group(connection, name, model)
+            for model in groups.models_of(connection, name)
+        }
+        return {"found": found, "counts": counts, "group_names": names}
 
-    found, counted = await review.read(work)
     filters = {"reference": reference, "group": group, "state": state}
-    return render(request, "cases.html", found=found, group=counted, filters=filters)
+    return render(request, "cases.html", filters=filters, **await review.read(work))
 
 
 def _reviewer_name(request: Request) -> str:

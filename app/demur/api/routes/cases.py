@@ -6,6 +6,7 @@ from typing import Annotated
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from demur.api.callers import blind_for, needs
 from demur.api.problems import problem_responses
@@ -13,7 +14,7 @@ from demur.api.service import ReviewDependency, ServiceDependency
 from demur.errors import ForbiddenError
 from demur.images import ImageLimits, read_preview
 from demur.images.file_types import file_type
-from demur.review import cases
+from demur.review import cases, groups, search
 from demur.schemas.cases import Case, CaseList, Group, Search
 from demur.schemas.text import Storable, Tag
 
@@ -32,7 +33,7 @@ async def list_cases(
     reviewer = blind_for(request)
     if reviewer and (wanted.audit is not None or wanted.state == "disputed"):
         raise ForbiddenError("A reviewer may not tell audits from other cases.")
-    return await review.read(lambda connection: cases.search(connection, wanted, reviewer))
+    return await review.read(lambda connection: search.find_cases(connection, wanted, reviewer))
 
 
 @router.get("/cases/{id}", summary="Read a case and its verdict", dependencies=READERS)
@@ -95,6 +96,15 @@ def _preview(original: cases.Original, side: int) -> Response:
     return Response(buffer.getvalue(), media_type="image/png")
 
 
+class _AnyText(PathConvertor):
+    """Starlette's own `path` stops at a line break, which a group's name may hold."""
+
+    regex = r"[\s\S]*"
+
+
+register_url_convertor("path", _AnyText())
+
+
 @router.get("/groups/{name:path}", summary="Count a group's final classes", dependencies=READERS)
 async def get_group(name: Tag, review: ReviewDependency, model: Storable | None = None) -> Group:
-    return await review.read(lambda connection: cases.group(connection, name, model))
+    return await review.read(lambda connection: groups.read_group(connection, name, model))

@@ -3,6 +3,7 @@
 import { element } from "./text.js";
 
 export const NUMBER_KEYS = [..."1234567890"];
+export const OUTCOMES = ["label", "none_of_these", "unusable"];
 const MOST_SHOWN = 200;
 
 const simplified = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
@@ -11,26 +12,32 @@ export class Choices {
   chosen = null;
   #classes = [];
   #shown = [];
+  #allowed = [];
 
   constructor({ list, find, others, onChange }) {
     Object.assign(this, { list, find, others, onChange });
-    find.addEventListener("input", () => {
-      this.#draw();
-      this.choose(find.value.trim() && this.#shown.length ? this.#answer(0) : null);
-    });
+    find.addEventListener("input", () => this.#chooseTyped());
     for (const button of others) {
       button.addEventListener("click", () => this.choose({ outcome: button.dataset.outcome }));
     }
   }
 
+  // Nothing can be chosen until `allow` is called.
   offer(classes) {
     this.#classes = classes;
     this.find.value = "";
-    this.#draw();
+    this.allow([]);
+  }
+
+  allow(outcomes) {
+    this.#allowed = outcomes;
+    for (const button of this.others) button.disabled = !outcomes.includes(button.dataset.outcome);
     this.choose(null);
+    this.#chooseTyped();
   }
 
   choose(answer) {
+    if (answer && !this.#allowed.includes(answer.outcome)) return;
     this.chosen = answer;
     for (const [index, button] of this.list.querySelectorAll("button").entries()) {
       button.ariaPressed = this.#shown[index] === answer?.label;
@@ -46,6 +53,11 @@ export class Choices {
 
   move(by) {
     this.chooseAt(this.#shown.indexOf(this.chosen?.label) + by);
+  }
+
+  #chooseTyped() {
+    this.#draw();
+    this.choose(this.find.value.trim() && this.#shown.length ? this.#answer(0) : null);
   }
 
   #answer(index) {
@@ -66,6 +78,7 @@ export class Choices {
     this.#shown = matches.slice(0, MOST_SHOWN);
     this.list.replaceChildren(...this.#shown.map((label, index) => {
       const button = element("button", ...(index in NUMBER_KEYS ? [element("kbd", NUMBER_KEYS[index])] : []), label);
+      button.disabled = !this.#allowed.includes("label");
       button.addEventListener("click", () => this.chooseAt(index));
       return button;
     }));

@@ -1,37 +1,36 @@
-// The review page: what each button and key does.
+// The review page: what each button does.
 
-import { Choices, NUMBER_KEYS } from "./choices.js";
+import { listenForKeys } from "./keys.js";
 import { Queue, Refusal } from "./queue.js";
-import { about, answerName, caseName, element, historyItem, opinionRows } from "./text.js";
-import { Viewer } from "./viewer.js";
+import { choices, readDraft, showCase, showCount, showEmpty, viewer } from "./screen.js";
+import { answerName, byId, caseName, element, opinionRows, sameAnswer, storedState } from "./text.js";
 
 const POLL_MS = 3000;
 // With no key or pointer for this long, the lease is left to lapse.
 const AWAY_MS = 10 * 60_000;
-const PAN_PIXELS = 80;
 
-const byId = (id) => document.getElementById(id);
-const { root, mostSkipped } = byId("review").dataset;
+const { root, caller, mostSkipped } = byId("review").dataset;
 const address = new URLSearchParams(location.search);
-const viewer = new Viewer(byId("stage"));
-const queue = new Queue({ root, reviewer: ownName(), filters: readFilters(), mostSkipped: Number(mostSkipped) });
-const choices = new Choices({
-  list: byId("labels"),
-  find: byId("find"),
-  others: document.querySelectorAll("[data-outcome]"),
-  onChange(answer) {
-    byId("save").disabled = !answer;
-    byId("save-text").textContent = answer ? `Save as ${answerName(answer)}` : "Save";
-  },
+const queue = new Queue({
+  root,
+  reviewer: ownName(),
+  filters: readFilters(),
+  mostSkipped: Number(mostSkipped),
+  onReply: () => outage && hideError(),
 });
-// What Undo takes back, the latest last.
-const steps = [];
+// What Undo takes back, the latest last. A save has its answer, and the revision that it makes.
+let steps = [];
+// By case id: unsaved choices and notes, kept while Undo shows another case.
+const drafts = new Map();
+// By case id: the case as it was before a save or an undo that got no reply.
+const unconfirmed = new Map();
 let busy = false;
+let outage = false;
 let lastActive = Date.now();
 
 // With no keys, a browser goes by a name of its own, so that two people are still two reviewers.
 function ownName() {
-  if (!byId("reviewer")) return null;
+  if (!byId("reviewer")) return caller;
   localStorage.reviewer ||= `reviewer-${Math.random().toString(36).slice(2, 6)}`;
   // For the list of cases, which the server draws.
   document.cookie = `demur_reviewer=${encodeURIComponent(localStorage.reviewer)}; path=${root}/review; samesite=strict`;
@@ -50,25 +49,37 @@ function readFilters() {
   return filters;
 }
 
+function showError(...content) {
+  byId("error").replaceChildren(...content);
+  byId("error").hidden = outage = false;
+}
+
+function hideError() {
+  byId("error").hidden = true;
+  outage = false;
+}
+
 function report(error) {
-  const banner = byId("error");
-  banner.replaceChildren(error.message);
-  banner.hidden = false;
+  if (!(error instanceof Refusal)) throw error;
   if (error.code === "key_required") {
     const again = Object.assign(element("a", "Sign in again"), { href: `${root}/sign-in?next=/review`, target: "_blank" });
-    banner.replaceChildren("You have been signed out. ", again, ", then come back to this tab.");
-  }
+    showError("You have been signed out. ", again, ", then come back to this tab.");
+  } else showError(error.message);
+  outage = error.uncertain || error.code === "key_required";
+}
+
+function tell(subject, what) {
+  byId("done").textContent = `${caseName(subject)}: ${what}.`;
 }
 
 // One action at a time, so that a key pressed twice cannot answer an image that was never seen.
-async function runAction(action, { quietly = false } = {}) {
+async function runAction(action, { keepError = false } = {}) {
   if (busy) return;
   byId("review").ariaBusy = busy = true;
-  if (!quietly) byId("error").hidden = true;
+  if (!keepError) hideError();
   try {
     await action();
   } catch (error) {
-    if (!(error instanceof Refusal)) throw error;
     report(error);
   } finally {
     byId("undo").disabled = !steps.length;
@@ -76,46 +87,62 @@ async function runAction(action, { quietly = false } = {}) {
   }
 }
 
-function showCount() {
-  byId("left").textContent = `${queue.left.toLocaleString()} left`;
-  byId("left").hidden = false;
-}
-
-async function show() {
+function show() {
   const claim = queue.current;
-  byId("work").hidden = !claim;
-  byId("empty").hidden = Boolean(claim);
-  showCount();
-  choices.offer(claim?.classes ?? []);
-  if (!claim) return explainEmpty();
-  byId("work").dataset.case = claim.case.id;
-  byId("about").title = byId("about").textContent = about(claim.case);
-  byId("original").href = queue.url(`${claim.case.id}/image`);
-  byId("history").replaceChildren(...claim.case.history.map(historyItem));
-  byId("history").hidden = !claim.case.verdict;
-  byId("note").value = "";
-  byId("opinion").hidden = true;
-  byId("reveal").hidden = false;
-  const typing = claim.classes.length > NUMBER_KEYS.length && matchMedia("(pointer: fine)").matches;
-  if (!byId("filter-panel").open) byId(typing ? "find" : "stage").focus({ preventScroll: true });
-  queue.preload()?.then(showCount);
-  await viewer.show(claim);
-  // Whatever was pressed while the image loaded was not an answer to it.
-  choices.offer(claim.classes);
-}
-
-function explainEmpty() {
-  const skipped = queue.skipped.length > 0 && queue.left > 0;
-  const why = skipped ? "You skipped the rest, or others have them." : "The rest are with other reviewers.";
-  byId("why-empty").textContent = `${queue.left ? why : ""} New cases appear here as they come.`;
-  byId("unskip").hidden = !skipped;
+  showCount(queue.left);
+  // The address names the case, so that a reload or Back shows the same one.
+  if (claim) address.set("case", claim.case.id);
+  const search = address.size ? `?${address}` : "";
+  if (search !== location.search) history.replaceState(null, "", location.pathname + search);
+  if (!claim) return showEmpty(queue);
+  showCase(claim, queue, drafts.get(claim.case.id));
+  drafts.delete(claim.case.id);
+  queue.preload()?.then(() => showCount(queue.left));
 }
 
 async function advance() {
+  address.delete("case");
   try {
     await queue.advance();
-  } finally {
-    await show();
+  } catch (error) {
+    // Whether anything is waiting is not known, so neither a case nor "nothing" is shown.
+    byId("work").hidden = true;
+    throw error;
+  }
+  show();
+}
+
+// Show the case on the screen as it is stored now. The note is kept, and the answer must be chosen again.
+async function refresh(correcting) {
+  const { id } = queue.current.case;
+  choices.choose(null);
+  await queue.open(id, correcting);
+  if (readDraft().note) drafts.set(id, { note: readDraft().note });
+  show();
+}
+
+async function change(subject, route, body) {
+  try {
+    const changed = await queue.post(`${subject.id}/${route}`, body);
+    unconfirmed.delete(subject.id);
+    return changed;
+  } catch (error) {
+    if (error.uncertain) {
+      unconfirmed.set(subject.id, { ...subject, revision: body.revision });
+      tell(subject, `it is not known yet whether your ${route} was stored`);
+    }
+    throw error;
+  }
+}
+
+async function confirmChanges() {
+  for (const [id, before] of unconfirmed) {
+    const now = await queue.look(id).catch((error) => (error.deleted ? null : Promise.reject(error)));
+    // The reviewer may have sent it again meanwhile.
+    if (unconfirmed.get(id) !== before) continue;
+    unconfirmed.delete(id);
+    tell(before, now ? storedState(now.case) : "deleted");
+    if (now?.case.revision === before.revision) showError(`Your change to ${caseName(before)} was not stored. Try again.`);
   }
 }
 
@@ -123,16 +150,22 @@ async function save() {
   if (!queue.current || !choices.chosen) return;
   const shown = queue.current.case;
   const answer = { ...choices.chosen, note: byId("note").value || null };
+  const step = { id: shown.id, revision: shown.revision + 1, answer };
+  const stepsBefore = steps;
+  // Noted before it is sent: if the reply is lost, Undo must still mean this case and not the one before.
+  steps = [...steps.filter(({ id, revision }) => id !== step.id || revision !== step.revision), step];
+  await queue.preload();
   try {
-    await queue.preload();
-    const { revision } = await queue.post(`${shown.id}/verdict`, { ...answer, revision: shown.revision });
-    steps.push({ id: shown.id, revision, answer });
-    byId("done").textContent = `${caseName(shown)}: saved as ${answerName(answer)}.`;
+    const { revision } = await change(shown, "verdict", { ...answer, revision: shown.revision });
+    if (revision !== step.revision) step.answer = null;
+    tell(shown, `${revision === shown.revision ? "unchanged, still" : "saved as"} ${answerName(answer)}`);
     if (shown.state === "open") queue.left = Math.max(0, queue.left - 1);
   } catch (error) {
+    if (!error.uncertain) steps = stepsBefore;
     // After any other failure the answer stays on the screen, to be sent again.
-    if (!error.lostCase) throw error;
-    report(new Refusal({ detail: `Your answer for ${caseName(shown)} was not saved. ${error.message}` }));
+    if (!error.conflict && !error.deleted) throw error;
+    showError(`Your answer for ${caseName(shown)} was not saved. ${error.message}`);
+    if (error.conflict) return refresh();
   }
   await advance();
 }
@@ -140,26 +173,40 @@ async function save() {
 async function skip() {
   if (!queue.current) return;
   steps.push({ id: queue.current.case.id });
-  byId("done").textContent = `${caseName(queue.current.case)}: skipped.`;
+  tell(queue.current.case, queue.current.case.verdict ? "left as it was" : "skipped");
   await queue.skip();
   await advance();
 }
 
+// Go back to the case of the last step. Its verdict is taken back only if it is the one that this step saved.
 async function undo() {
   if (!steps.length) return;
   const { id, revision, answer } = steps.at(-1);
+  const interrupted = queue.current?.case.id;
+  let tookBack = false;
   try {
-    if (answer) await queue.post(`${id}/undo`, { revision });
+    const { case: stored } = await queue.look(id);
+    if (answer && stored.revision === revision && stored.verdict?.reviewer === queue.reviewer && sameAnswer(stored.verdict, answer)) {
+      await change(stored, "undo", { revision });
+      tell(stored, `took back ${answerName(answer)}`);
+      tookBack = true;
+    }
   } catch (error) {
-    if (error.lostCase) steps.pop();
-    throw error;
+    if (error.deleted) steps.pop();
+    if (!error.conflict) throw error;
+    showError(`Your verdict was not taken back. ${error.message}`);
   }
-  steps.pop();
-  queue.skipped = queue.skipped.filter((other) => other !== id);
   await queue.open(id);
-  await show();
-  byId("note").value = answer?.note ?? "";
-  byId("done").textContent = `${caseName(queue.current.case)}: ${answer ? `took back ${answerName(answer)}` : "back again"}.`;
+  steps.pop();
+  unconfirmed.delete(id);
+  if (interrupted) drafts.set(interrupted, readDraft());
+  if (answer) drafts.set(id, { note: answer.note });
+  if (!tookBack) tell(queue.current.case, `back again; ${storedState(queue.current.case)}`);
+  show();
+}
+
+async function correct() {
+  if (queue.current?.readOnly) await refresh(queue.current.case.revision);
 }
 
 async function reveal() {
@@ -177,22 +224,41 @@ function unskip() {
 }
 
 async function start() {
-  const [id, seen] = [address.get("case"), address.has("opinion")];
-  for (const name of ["case", "opinion"]) address.delete(name);
-  history.replaceState(null, "", address.size ? `?${address}` : location.pathname);
-  if (id) await queue.open(id).catch(report);
-  if (!queue.current) return advance();
-  await show();
-  // The upload page has already shown it.
-  if (seen) await reveal();
+  const id = address.get("case");
+  if (!id) return advance();
+  try {
+    await queue.open(id);
+  } catch (error) {
+    // No other case may take its place, or it would be answered as if it were this one.
+    byId("not-shown").hidden = error.uncertain || error.conflict;
+    throw error;
+  }
+  // The upload page has already shown the opinion.
+  const opinionSeen = address.has("opinion");
+  address.delete("opinion");
+  show();
+  if (opinionSeen) await reveal();
 }
 
-for (const [id, action] of Object.entries({ save, skip, undo, reveal, unskip })) {
-  byId(id).addEventListener("click", () => runAction(action));
+async function poll() {
+  if (document.hidden || busy || !byId("not-shown").hidden) return;
+  if (!queue.current) await runAction(start, { keepError: true });
+  await confirmChanges();
+  const claim = queue.current;
+  if (!claim || busy || Date.now() - lastActive > AWAY_MS) return;
+  // Any reply clears the message about an outage.
+  if (outage) await queue.look(claim.case.id);
+  const upToDate = await queue.keepCurrent().catch((error) => (error.conflict ? false : Promise.reject(error)));
+  if (!upToDate && queue.current === claim) await runAction(refresh, { keepError: true });
 }
+
+const actions = { save, skip, undo, correct, reveal, unskip };
+const run = (id) => runAction(actions[id]);
+for (const id of Object.keys(actions)) byId(id).addEventListener("click", () => run(id));
 byId("zoom-in").addEventListener("click", () => viewer.zoomBy(1.5));
 byId("zoom-out").addEventListener("click", () => viewer.zoomBy(1 / 1.5));
 byId("zoom-fit").addEventListener("click", () => viewer.fit());
+listenForKeys({ choices, viewer, run });
 
 byId("filters").addEventListener("submit", async (event) => {
   event.preventDefault();
@@ -201,54 +267,9 @@ byId("filters").addEventListener("submit", async (event) => {
   location.search = new URLSearchParams([...new FormData(byId("filters"))].filter(([, value]) => value));
 });
 
-const IN_FIELD = { Enter: () => runAction(save), Escape: () => byId("stage").focus() };
-const IN_FIND = { ...IN_FIELD, ArrowDown: () => choices.move(1), ArrowUp: () => choices.move(-1) };
-const ELSEWHERE = {
-  ...Object.fromEntries(NUMBER_KEYS.map((key, index) => [key, () => choices.chooseAt(index)])),
-  Enter: () => runAction(save),
-  n: () => choices.choose({ outcome: "none_of_these" }),
-  u: () => choices.choose({ outcome: "unusable" }),
-  s: () => runAction(skip),
-  z: () => runAction(undo),
-  m: () => runAction(reveal),
-  t: () => byId("note").focus(),
-  "/": () => byId("find").focus(),
-  "+": () => viewer.zoomBy(1.5),
-  "=": () => viewer.zoomBy(1.5),
-  "-": () => viewer.zoomBy(1 / 1.5),
-  f: () => viewer.fit(),
-  ArrowLeft: () => viewer.panBy(PAN_PIXELS, 0),
-  ArrowRight: () => viewer.panBy(-PAN_PIXELS, 0),
-  ArrowUp: () => viewer.panBy(0, PAN_PIXELS),
-  ArrowDown: () => viewer.panBy(0, -PAN_PIXELS),
-};
-
-document.addEventListener("keydown", (event) => {
-  const { target } = event;
-  lastActive = Date.now();
-  if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
-  if (target.closest("#filter-panel")) {
-    if (event.key === "Escape") byId("filter-panel").open = false;
-    if (byId("filter-panel").open) return;
-  }
-  const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
-  // Enter presses the control that has the focus, unless that is an answer already chosen.
-  if (key === "Enter" && target.matches('a, summary, button:not([aria-pressed="true"])')) return;
-  const action = ({ find: IN_FIND, note: IN_FIELD }[target.id] ?? ELSEWHERE)[key];
-  if (!action) return;
-  event.preventDefault();
-  // So that the next Enter saves, whichever button was last clicked.
-  if (target.matches("a, summary, button")) byId("stage").focus({ preventScroll: true });
-  if (!event.repeat || !["Enter", "s", "z"].includes(key)) action();
-});
-document.addEventListener("pointermove", () => (lastActive = Date.now()));
-
+for (const type of ["keydown", "pointermove"]) document.addEventListener(type, () => (lastActive = Date.now()));
 addEventListener("pagehide", () => queue.releaseAll());
 addEventListener("pageshow", (event) => event.persisted && location.reload());
-setInterval(() => {
-  if (document.hidden || busy) return;
-  if (!queue.current) runAction(advance, { quietly: true });
-  else if (Date.now() - lastActive < AWAY_MS) queue.keepCurrent().catch((error) => error.lostCase && report(error));
-}, POLL_MS);
+setInterval(() => poll().catch(report), POLL_MS);
 
 runAction(start);

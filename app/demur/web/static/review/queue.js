@@ -1,18 +1,20 @@
-// The reviewer's side of the queue: the case in hand, the one preloaded, and their leases.
+// The reviewer's side of the queue: the case on the screen, the one preloaded, and their leases.
 
-export const PREVIEW_SIDE = 2048;
+import { loadImage } from "./viewer.js";
 
 export class Refusal extends Error {
-  constructor({ detail, code }) {
+  constructor({ detail, code }, status) {
     super(detail);
     this.code = code;
-  }
-
-  // Someone else has the case, has answered it or has deleted it.
-  get lostCase() {
-    return ["case_held", "stale_revision", "unknown_case"].includes(this.code);
+    // With no reply, or a failure of the service or a proxy, the request may have taken effect.
+    this.uncertain = !(status < 500);
+    // Someone else has the case or has answered it.
+    this.conflict = status === 409;
+    this.deleted = code === "unknown_case";
   }
 }
+
+const secondsSince = (claim) => (Date.now() - claim.claimedAt) / 1000;
 
 export class Queue {
   current = null;
@@ -20,8 +22,9 @@ export class Queue {
   skipped = [];
   #next = null;
 
-  constructor({ root, reviewer, filters, mostSkipped }) {
-    Object.assign(this, { root, reviewer, filters, mostSkipped });
+  // `onReply` is called whenever the service has answered a request without an error.
+  constructor({ root, reviewer, filters, mostSkipped, onReply }) {
+    Object.assign(this, { root, reviewer, filters, mostSkipped, onReply });
   }
 
   url(path) {
@@ -29,54 +32,72 @@ export class Queue {
   }
 
   async post(path, body = {}, options = {}) {
-    const query = this.reviewer ? `?${new URLSearchParams({ reviewer: this.reviewer })}` : "";
-    const response = await fetch(this.url(path) + query, {
+    const unreachable = () => {
+      throw new Refusal({ detail: "The service cannot be reached. Try again.", code: "unreachable" });
+    };
+    const response = await fetch(`${this.url(path)}?${new URLSearchParams({ reviewer: this.reviewer })}`, {
       method: "POST",
       headers: { "Content-Type": "application/json" },
       body: JSON.stringify(body),
       signal: AbortSignal.timeout(30_000),
       ...options,
-    }).catch(() => {
-      throw new Refusal({ detail: "The service cannot be reached. Nothing was lost; try again." });
-    });
-    if (response.ok) return response.status === 204 ? null : response.json();
-    const unexplained = { detail: `The service answered with status ${response.status}.` };
-    throw new Refusal(await response.json().catch(() => unexplained));
+    }).catch(unreachable);
+    if (!response.ok) {
+      const unexplained = { detail: `The service answered with status ${response.status}.` };
+      throw new Refusal(await response.json().catch(() => unexplained), response.status);
+    }
+    const reply = response.status === 204 ? null : await response.json().catch(unreachable);
+    this.onReply();
+    return reply;
   }
 
-  async #claim(more) {
-    const claim = await this.post("claim", { ...this.filters, skip: this.skipped, ...more });
+  async #ask(more) {
+    const claim = await this.post("claim", { ...this.filters, ...more });
     this.left = claim.left;
-    if (!claim.case) return null;
-    const image = Object.assign(new Image(), { alt: "The image to review" });
-    image.src = this.url(`${claim.case.id}/preview?side=${PREVIEW_SIDE}`);
-    const loaded = image.decode().then(() => true, () => false);
-    return { ...claim, image, loaded, claimedAt: Date.now() };
+    return claim.case && { ...claim, claimedAt: Date.now() };
+  }
+
+  // The case as it is stored now. This takes no lease.
+  look(id) {
+    return this.#ask({ case: id, look: true });
+  }
+
+  answeredByAnother(claim) {
+    return Boolean(claim.case.verdict) && claim.case.verdict.reviewer !== this.reviewer;
   }
 
   // Resolves once the following case is claimed too. A failure there is met again in `advance`.
   preload() {
-    if (this.current && !this.#next) {
+    if (this.current && !this.current.readOnly && !this.#next) {
       const skip = [...this.skipped, this.current.case.id].slice(-this.mostSkipped);
-      this.#next = this.#claim({ skip }).catch(() => null);
+      const withImage = (claim) =>
+        claim?.case.has_image ? { ...claim, image: loadImage(this.url(`${claim.case.id}/preview`)) } : claim;
+      this.#next = this.#ask({ skip }).then(withImage, () => null);
     }
     return this.#next;
   }
 
   async advance() {
-    const next = await this.#next;
+    let next = await this.#next;
     this.current = this.#next = null;
-    const stale = next && Date.now() - next.claimedAt > 500 * next.lease_seconds;
-    this.current = (stale ? await this.#renew(next).catch(() => null) : next) ?? (await this.#claim());
+    if (next && secondsSince(next) > next.lease_seconds / 2 && !(await this.#renew(next).catch(() => false))) next = null;
+    // A lost reply or a crashed tab leaves cases leased to this reviewer and shown nowhere.
+    this.current = next ?? (await this.#ask({ skip: this.skipped, include_own: true }));
   }
 
-  // Go to a named case. The one in hand becomes the next.
-  async open(id) {
-    const wanted = await this.#claim({ case: id });
+  // Go to a named case; the one on the screen becomes the next. It is read-only while it is locked, or
+  // has someone else's verdict. To correct that verdict, give the revision at which it was seen.
+  async open(id, correcting = null) {
+    const readOnly = (claim) =>
+      Boolean(claim.locked) || (this.answeredByAnother(claim) && claim.case.revision !== correcting);
+    let wanted = await this.look(id);
+    if (!readOnly(wanted)) wanted = await this.#ask({ case: id });
     const [interrupted, next] = [this.current, await this.#next];
-    if (next && next.case.id !== id) this.#release(next);
-    this.#next = interrupted && interrupted.case.id !== id ? Promise.resolve(interrupted) : null;
-    this.current = wanted;
+    const keep = interrupted && interrupted.case.id !== id && !interrupted.readOnly ? interrupted : next;
+    if (next && next !== keep && next.case.id !== id) this.#release(next);
+    this.#next = keep && keep.case.id !== id ? Promise.resolve(keep) : null;
+    this.skipped = this.skipped.filter((other) => other !== id);
+    this.current = { ...wanted, readOnly: readOnly(wanted) };
   }
 
   skip() {
@@ -84,24 +105,24 @@ export class Queue {
     return this.#release(this.current);
   }
 
+  // Resolves to false if someone changed the case while its lease had lapsed.
   async #renew(claim) {
-    const renewed = await this.post("claim", { ...this.filters, case: claim.case.id });
-    if (renewed.case.revision !== claim.case.revision) {
-      // Answered by someone else while the lease had lapsed.
-      await this.#release(claim);
-      return null;
-    }
-    return Object.assign(claim, { claimedAt: Date.now() });
+    const renewed = await this.#ask({ case: claim.case.id });
+    claim.claimedAt = renewed.claimedAt;
+    if (renewed.case.revision === claim.case.revision) return true;
+    await this.#release(claim);
+    return false;
   }
 
-  // The preloaded case is left to lapse, so that a long look at one image holds up no other.
+  // Resolves to false if the case on the screen is out of date. The preloaded case is left to lapse,
+  // so that a long look at one image holds up no other.
   async keepCurrent() {
     const claim = this.current;
-    if (claim && Date.now() - claim.claimedAt > 333 * claim.lease_seconds) await this.#renew(claim);
+    return !claim || claim.readOnly || secondsSince(claim) < claim.lease_seconds / 3 || this.#renew(claim);
   }
 
   #release(claim) {
-    return this.post(`${claim.case.id}/release`, {}, { keepalive: true, signal: null }).catch(() => {});
+    return this.post(`${claim.case.id}/release`, {}, { keepalive: true }).catch(() => {});
   }
 
   async releaseAll() {

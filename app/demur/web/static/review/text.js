@@ -1,5 +1,7 @@
 // Everything from a user reaches the page through `append`, which never reads it as HTML.
 
+export const byId = (id) => document.getElementById(id);
+
 export function element(tag, ...children) {
   const made = document.createElement(tag);
   made.append(...children);
@@ -9,9 +11,22 @@ export function element(tag, ...children) {
 export const answerName = ({ outcome, label }) =>
   label ?? { none_of_these: "none of these", unusable: "unusable" }[outcome];
 
+export const sameAnswer = (one, other) => one.outcome === other.outcome && answerName(one) === answerName(other);
+
 export const caseName = ({ reference, file, id }) => reference ?? file ?? `Case ${id.slice(-8)}`;
 
-const moment = (iso) => new Date(iso).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+// In UTC, as on the pages that the server draws.
+const moment = (iso) =>
+  `${new Date(iso).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "short", timeZone: "UTC" })} UTC`;
+
+export const storedState = ({ verdict }) =>
+  verdict ? `stored as ${answerName(verdict)} by ${verdict.reviewer}` : "no verdict is stored";
+
+export function withoutImage(shown) {
+  const where = shown.reference ? "Find it by this reference, then give your verdict." : "It has no reference either.";
+  const lines = [element("span", "No image was sent with this case."), element("strong", caseName(shown)), element("span", where)];
+  return Object.assign(element("p", ...lines), { className: "no-image" });
+}
 
 export const about = (shown) =>
   [caseName(shown), shown.group, shown.model.name, moment(shown.created_at)].filter(Boolean).join(" · ");

@@ -1,15 +1,24 @@
 // Zooming and panning, by wheel, drag, pinch or key.
 
-import { PREVIEW_SIDE } from "./queue.js";
+import { element } from "./text.js";
 
+const PREVIEW_SIDE = 2048;
 const FULL_SIDE = 16384;
 const MOST_ZOOM = 64;
+
+// Resolves to the image, or to null if it cannot be loaded.
+export function loadImage(url, side = PREVIEW_SIDE) {
+  const image = Object.assign(new Image(), { alt: "The image to review", src: `${url}?side=${side}` });
+  return image.decode().then(() => image, () => null);
+}
 
 export class Viewer {
   #zoom = 1;
   #x = 0;
   #y = 0;
   #image = null;
+  // The image asked for last: its `url`, and `whole` once it is being fetched in full.
+  #source = null;
   #pointers = new Map();
 
   constructor(stage) {
@@ -21,6 +30,7 @@ export class Viewer {
     stage.addEventListener("dblclick", (event) =>
       this.#zoom > 1 ? this.fit() : this.zoomBy(3, this.#fromCentre(event)));
     stage.addEventListener("pointerdown", (event) => {
+      if (!this.#image) return;
       stage.setPointerCapture(event.pointerId);
       this.#pointers.set(event.pointerId, this.#fromCentre(event));
     });
@@ -29,12 +39,20 @@ export class Viewer {
     new ResizeObserver(() => this.#place()).observe(stage);
   }
 
-  // Resolves to whether there is an image on the screen.
-  async show({ image, loaded }) {
-    this.#image = null;
-    this.stage.replaceChildren("Loading the image…");
-    if (!(await loaded)) {
-      this.stage.replaceChildren("The image could not be loaded. Reload the page, or open the original.");
+  showText(content) {
+    this.#image = this.#source = null;
+    this.stage.replaceChildren(content);
+  }
+
+  // Resolves to whether the image is on the screen.
+  async show(url, preloaded) {
+    if (this.#image && this.#source.url === url) return true;
+    this.showText("Loading the image…");
+    const source = (this.#source = { url });
+    const image = (await preloaded) ?? (await loadImage(url));
+    if (this.#source !== source) return false;
+    if (!image) {
+      this.showText(element("p", "The image could not be loaded. Reload the page to try again, skip the case, or mark it unusable."));
       return false;
     }
     this.#image = image;
@@ -94,14 +112,20 @@ export class Viewer {
 
   // A large image comes reduced, and is fetched whole at the first zoom.
   async #sharpen() {
-    const image = this.#image;
-    if (!image || image.dataset.whole || Math.max(image.naturalWidth, image.naturalHeight) < PREVIEW_SIDE) return;
-    const whole = Object.assign(new Image(), { alt: image.alt });
-    whole.dataset.whole = image.dataset.whole = "true";
-    whole.src = image.src.replace(/side=\d+$/, `side=${FULL_SIDE}`);
-    if (!(await whole.decode().then(() => true, () => false)) || this.#image !== image) return;
-    image.replaceWith(whole);
+    const [image, source] = [this.#image, this.#source];
+    if (!image || source.whole || Math.max(image.naturalWidth, image.naturalHeight) < PREVIEW_SIDE) return;
+    source.whole = true;
+    const remark = Object.assign(element("p", "Reduced resolution. Loading the full image…"), { className: "notice warn reduced" });
+    this.stage.replaceChildren(image, remark);
+    const whole = await loadImage(source.url, FULL_SIDE);
+    if (this.#source !== source) return;
+    if (!whole) {
+      source.whole = false;
+      remark.textContent = "Reduced resolution: the full image could not be loaded. Zoom to try again.";
+      return;
+    }
     this.#image = whole;
+    this.stage.replaceChildren(whole);
     this.#place();
   }
 }

@@ -1,0 +1,63 @@
+// The keyboard: which key does what, in a text field and outside one.
+
+import { NUMBER_KEYS } from "./choices.js";
+import { byId } from "./text.js";
+
+const PAN_PIXELS = 80;
+
+// `run` takes the id of a button, and does what that button does.
+export function listenForKeys({ choices, viewer, run }) {
+  const focusImage = () => byId("stage").focus({ preventScroll: true });
+  const inField = { Enter: () => run("save"), Escape: focusImage };
+  const inFind = { ...inField, ArrowDown: () => choices.move(1), ArrowUp: () => choices.move(-1) };
+  const elsewhere = {
+    ...Object.fromEntries(NUMBER_KEYS.map((key, index) => [key, () => choices.chooseAt(index)])),
+    Enter: () => run("save"),
+    n: () => choices.choose({ outcome: "none_of_these" }),
+    u: () => choices.choose({ outcome: "unusable" }),
+    s: () => run("skip"),
+    z: () => run("undo"),
+    m: () => run("reveal"),
+    c: () => run("correct"),
+    t: () => byId("note").focus(),
+    "/": () => byId("find").focus(),
+    "+": () => viewer.zoomBy(1.5),
+    "=": () => viewer.zoomBy(1.5),
+    "-": () => viewer.zoomBy(1 / 1.5),
+    f: () => viewer.fit(),
+    ArrowLeft: () => viewer.panBy(PAN_PIXELS, 0),
+    ArrowRight: () => viewer.panBy(-PAN_PIXELS, 0),
+    ArrowUp: () => viewer.panBy(0, PAN_PIXELS),
+    ArrowDown: () => viewer.panBy(0, -PAN_PIXELS),
+  };
+
+  function actionFor(event, key) {
+    const { target } = event;
+    // In a field that holds text, Ctrl+Z is the browser's own undo of the typing.
+    if (event.ctrlKey || event.metaKey) return key === "z" && !event.shiftKey && !target.value ? elsewhere.z : null;
+    // Enter presses the control that has the focus, unless that is an answer already chosen.
+    if (key === "Enter" && target.matches('a, summary, button:not([aria-pressed="true"])')) return null;
+    return ({ find: inFind, note: inField }[target.id] ?? elsewhere)[key];
+  }
+
+  document.addEventListener("keydown", (event) => {
+    const { target } = event;
+    if (event.altKey || event.isComposing) return;
+    if (target.closest("#filter-panel")) {
+      if (event.key === "Escape") byId("filter-panel").open = false;
+      if (byId("filter-panel").open) return;
+    }
+    const key = event.key.length === 1 ? event.key.toLowerCase() : event.key;
+    const action = actionFor(event, key);
+    if (!action) return;
+    event.preventDefault();
+    // So that the next Enter saves, whichever button had the focus.
+    if (target.matches("a, summary, button")) focusImage();
+    if (!event.repeat || !["Enter", "s", "z"].includes(key)) action();
+  });
+
+  // A button that was clicked with a pointer does not keep the focus, for the same reason.
+  byId("review").addEventListener("click", ({ detail, target }) => {
+    if (detail && target.closest(":is(#work, .last) :is(a, button)")) focusImage();
+  }, { capture: true });
+}
