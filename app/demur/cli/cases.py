@@ -4,6 +4,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
+from rich.console import Console
+from rich.progress import Progress
 from typer import Option, Typer
 
 from demur.cli.database import DatabaseOption, opened
@@ -25,9 +27,6 @@ def export(
     database: DatabaseOption = None,
 ) -> None:
     """Write reviewed cases as labels.csv and images/, which `demur train` reads."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     from demur.review import export as exporting
 
     start = since.replace(tzinfo=UTC).timestamp() if since else 0
@@ -39,4 +38,4 @@ def export(
             exporting.write(connection, chosen, out, lambda: progress.advance(task))
     print(f"Wrote {chosen.count:,} cases to {out / exporting.LABELS}.", *chosen.remarks, sep="\n")
     if not random_sample:
-        print("These lean to hard images: train on them, but calibrate on --random-sample.")
+        print("These are mostly hard images: train on them, but calibrate on --random-sample.")

@@ -12,28 +12,22 @@ from demur.registry.loading import open_predictor
 from demur.runtime.threads import usable_cores
 from demur.settings import read_settings
 
+RUNTIMES = ("onnxruntime", "onnxruntime-gpu")
+
 
 def doctor(model_store: ModelStoreOption = None) -> None:
     """Try every bundle on the CPU and on CUDA, and say what works and why not."""
     settings = read_settings(model_store=model_store)
-    versions = {
-        package.name.lower().replace("_", "-"): package.version for package in distributions()
-    }
-    runtimes = [
-        f"{name} {versions[name]}"
-        for name in ("onnxruntime", "onnxruntime-gpu")
-        if name in versions
-    ]
-    print(
-        f"Demur {versions.get('demur')}, Python {platform.python_version()}, {', '.join(runtimes)}"
-    )
+    versions = {each.name.lower().replace("_", "-"): each.version for each in distributions()}
+    runtimes = [f"{name} {versions[name]}" for name in RUNTIMES if name in versions]
+    python = platform.python_version()
+    print(f"Demur {versions.get('demur')}, Python {python}, {', '.join(runtimes)}")
     if len(runtimes) > 1:
         print("These two overwrite each other: uninstall both, then install one of them again.")
     print(f"Threads: {settings.threads or usable_cores()}")
 
-    unusable = []
-    for name, folder in list_bundles(settings).items():
-        works = False
+    bundles, usable = list_bundles(settings), set()
+    for name, folder in bundles.items():
         for device in ("cpu", "cuda"):
             try:
                 bundle = Bundle.open(folder)
@@ -41,10 +35,9 @@ def doctor(model_store: ModelStoreOption = None) -> None:
             except DemurError as error:
                 print(f"{name} on {device}: {error}")
                 continue
-            checked = ", and matches its reference draws" * (REFERENCE in bundle.manifest.files)
+            has_reference = REFERENCE in bundle.manifest.files
+            checked = ", and matches its reference draws" if has_reference else ""
             print(f"{name} on {device}: works through {predictor.source.provider}{checked}.")
-            works = True
-        if not works:
-            unusable.append(name)
-    if unusable:
+            usable.add(name)
+    if unusable := [name for name in bundles if name not in usable]:
         raise BundleError(f"No device can serve {', '.join(unusable)}.")

@@ -4,6 +4,9 @@ import sys
 from datetime import UTC, datetime
 from typing import Annotated, Literal
 
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 from typer import Argument, Option, Typer
 
 from demur.cli.database import DatabaseOption, opened
@@ -19,7 +22,7 @@ def create(
     role: Annotated[Literal["predict", "review", "admin"], Option(help="What it may do.")],
     database: DatabaseOption = None,
 ) -> None:
-    """Make a key and print it, this once."""
+    """Make a key and print it. It cannot be shown again."""
     from demur.access import keys
 
     with opened(database, create=True) as store, store.writing() as connection:
@@ -34,10 +37,6 @@ def create(
 @app.command("list")
 def show(database: DatabaseOption = None) -> None:
     """Show every key's name and role."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     from demur.access import keys
 
     table = Table("Name", "Role", "Made", "Revoked", box=None, pad_edge=False)

@@ -3,7 +3,6 @@
 import csv
 import json
 import sys
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, TextIO
@@ -30,7 +29,7 @@ def predict(
         str | None, Option(metavar="BUNDLE", help="A bundle's folder, or its name in the store.")
     ] = None,
     policy: Annotated[str | None, Option(help="Default: the model's default.")] = None,
-    samples: Annotated[int | None, Option(help="T. Default: the model's own.")] = None,
+    samples: Annotated[int | None, Option(help="Draws an image. Default: the model's.")] = None,
     format: Annotated[Literal["table", "jsonl", "csv"], Option(help="How to print.")] = "table",
     model_store: ModelStoreOption = None,
     device: DeviceOption = None,
@@ -47,7 +46,7 @@ def predict(
         float, Option(min=0, max=1, help="With --ray: the share of a GPU that a worker takes.")
     ] = 0,
 ) -> None:
-    """Assess images here, by a service or on a cluster. A bad file is reported; the rest go on."""
+    """Assess images locally, through a service or on a cluster. A bad file gets an error row."""
     if url and ray:
         raise OptionError("Give --url or --ray, not both.")
     settings = read_settings(model_store=model_store, device=device)
@@ -56,22 +55,25 @@ def predict(
     elif ray:
         scoring = scorers.on_ray(ray, settings, model, policy, samples, ray_gpus)
     else:
-        scoring = scorers.here(settings, model, policy, samples)
-    failed: Counter[bool] = Counter()
-    out = sys.stdout
+        scoring = scorers.locally(settings, model, policy, samples)
+    out = sys.stdout  # Taken now, because --ray redirects sys.stdout.
+    total = failed = 0
 
     def rows(scorer: scorers.Scorer) -> Iterator[Row]:
+        nonlocal total, failed
         for file, outcome in _with_progress(scorer.assess(_files(paths)), paths, out):
-            failed[isinstance(outcome, DemurError)] += 1
-            yield _shown(file), outcome
+            total += 1
+            failed += isinstance(outcome, DemurError)
+            # A name that is not valid UTF-8 must not end the run.
+            yield str(file).encode(errors="backslashreplace").decode(), outcome
 
     printer = {"table": _print_table, "jsonl": _print_jsonl, "csv": _print_csv}[format]
     with scoring as scorer:
         if next(_files(paths), None) is None:
             raise ImageError(f"There is no image in {', '.join(map(str, paths))}.")
         printer(rows(scorer), scorer.classes, out)
-    if failed[True]:
-        raise ImageError(f"{failed[True]:,} of {failed.total():,} files could not be assessed.")
+    if failed:
+        raise ImageError(f"{failed:,} of {total:,} files could not be assessed.")
 
 
 def _files(paths: Sequence[Path]) -> Iterator[Path]:
@@ -81,17 +83,12 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
 def _with_progress(
     outcomes: scorers.Outcomes, paths: Sequence[Path], out: TextIO
 ) -> scorers.Outcomes:
-    # Rows on the same terminal already show progress.
+    # When rows are printed to the terminal, they show the progress themselves.
     if out.isatty() or not sys.stderr.isatty():
         yield from outcomes
         return
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         yield from bar.track(outcomes, sum(1 for _ in _files(paths)), description="Assessing")
-
-
-def _shown(file: Path) -> str:
-    """A name that is not valid UTF-8 must not end the run."""
-    return str(file).encode(errors="backslashreplace").decode()
 
 
 def _print_table(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None:
@@ -114,12 +111,10 @@ def _print_table(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> No
 def _print_jsonl(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None:
     for file, row in rows:
         if isinstance(row, DemurError):
-            print(
-                json.dumps({"file": file, "error": {"code": row.code, "detail": str(row)}}),
-                file=out,
-            )
+            fields = {"error": {"code": row.code, "detail": str(row)}}
         else:
-            print(json.dumps({"file": file, **row.model_dump(mode="json")}), file=out)
+            fields = row.model_dump(mode="json")
+        print(json.dumps({"file": file, **fields}), file=out)
 
 
 def _print_csv(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None:

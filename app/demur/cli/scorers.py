@@ -25,7 +25,7 @@ class Scorer:
 
 
 @contextmanager
-def here(
+def locally(
     settings: Settings, model: str | None, policy: str | None, samples: int | None
 ) -> Iterator[Scorer]:
     predictor = open_predictor(find_bundle(model, settings), settings)
@@ -46,7 +46,7 @@ def by_service(
             )
             yield from zip(batch, outcomes, strict=True)
 
-    # Not a flag, which other users of the machine could read.
+    # The key is no flag, because other users of the machine can read a command line.
     with Client(url, os.environ.get("DEMUR_API_KEY")) as client:
         yield Scorer(client.classes(model), assess)
 

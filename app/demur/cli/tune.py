@@ -30,7 +30,7 @@ def tune(
     model_store: ModelStoreOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Recommend the rate in prediction, and the smallest T, that refer best on validation data."""
+    """Recommend a noise rate and a number of draws (T) that refer well on validation images."""
     from demur_training.datasets import Split, load_dataset, open_source
     from demur_training.datasets.history import History
     from demur_training.evaluation import tuning

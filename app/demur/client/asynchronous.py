@@ -31,7 +31,7 @@ class AsyncClient:
         idempotency_key: str | None = None,
         **options: Unpack[Options],
     ) -> Assessment:
-        return await self._follow(self._plans.predict(image, reference, idempotency_key, options))
+        return await self._run(self._plans.predict(image, reference, idempotency_key, options))
 
     async def predict_many(
         self,
@@ -40,16 +40,16 @@ class AsyncClient:
         references: Sequence[str] | None = None,
         **options: Unpack[Options],
     ) -> list[Assessment | DemurError]:
-        return await self._follow(self._plans.predict_many(images, references, options))
+        return await self._run(self._plans.predict_many(images, references, options))
 
     async def classes(self, model: str | None = None) -> tuple[str, ...]:
-        return await self._follow(self._plans.classes(model))
+        return await self._run(self._plans.classes(model))
 
     async def case(self, case: str) -> Case:
-        return await self._follow(self._plans.case(case))
+        return await self._run(self._plans.case(case))
 
     async def wait_for_verdict(self, case: str, *, timeout: float | None = None) -> Case:
-        return await self._follow(self._plans.wait_for_verdict(case, timeout))
+        return await self._run(self._plans.wait_for_verdict(case, timeout))
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -60,7 +60,7 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _follow(self, plan: Plan[Result]) -> Result:
+    async def _run(self, plan: Plan[Result]) -> Result:
         outcome: Outcome = None
         # In a thread, since a step may read or encode images.
         while not isinstance(step := await asyncio.to_thread(advance, plan, outcome), Done):

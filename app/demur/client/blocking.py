@@ -15,9 +15,9 @@ from demur.schemas.cases import Case
 
 
 class Client:
-    """Safe to share between threads.
+    """Calls a running service. Safe to share between threads.
 
-    `timeout` bounds each wait on the network. A request that fails for a passing reason is tried
+    `timeout` bounds each wait on the network. A request that fails for a temporary reason is tried
     again for up to `retry_seconds`, and cannot queue a case twice.
     """
 
@@ -36,7 +36,7 @@ class Client:
         **options: Unpack[Options],
     ) -> Assessment:
         """Assess a path, a file's bytes, a Pillow image or an (H, W) or (H, W, C) array."""
-        return self._follow(self._plans.predict(image, reference, idempotency_key, options))
+        return self._run(self._plans.predict(image, reference, idempotency_key, options))
 
     def predict_many(
         self,
@@ -46,17 +46,17 @@ class Client:
         **options: Unpack[Options],
     ) -> list[Assessment | DemurError]:
         """One outcome an image, in order. An image that fails has its error in its place."""
-        return self._follow(self._plans.predict_many(images, references, options))
+        return self._run(self._plans.predict_many(images, references, options))
 
     def classes(self, model: str | None = None) -> tuple[str, ...]:
-        return self._follow(self._plans.classes(model))
+        return self._run(self._plans.classes(model))
 
     def case(self, case: str) -> Case:
-        return self._follow(self._plans.case(case))
+        return self._run(self._plans.case(case))
 
     def wait_for_verdict(self, case: str, *, timeout: float | None = None) -> Case:
-        """The case once it is closed. After `timeout` seconds, raises the code `no_verdict`."""
-        return self._follow(self._plans.wait_for_verdict(case, timeout))
+        """The case once it is closed. Raises `no_verdict` after `timeout` seconds."""
+        return self._run(self._plans.wait_for_verdict(case, timeout))
 
     def close(self) -> None:
         self._http.close()
@@ -67,7 +67,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _follow(self, plan: Plan[Result]) -> Result:
+    def _run(self, plan: Plan[Result]) -> Result:
         outcome: Outcome = None
         while not isinstance(step := advance(plan, outcome), Done):
             outcome = None

@@ -1,6 +1,7 @@
-"""One request with its retries, as steps that either client can carry out.
+"""One request with its retries, written once for both the blocking and the asyncio client.
 
-A plan yields a `Call` and is sent the response or the transport's error, or yields seconds to wait.
+A plan is a generator that does no input or output itself. It yields a `Call`, and is sent the
+response or the network error; or it yields a number of seconds, and is resumed after that wait.
 """
 
 import random
@@ -23,7 +24,7 @@ from demur.errors import (
     ServiceError,
 )
 
-# What a proxy says while a replica is away, and what Demur says when it is busy.
+# The statuses of a busy service, and of a proxy whose replica is down.
 WORTH_RETRYING = frozenset((408, 429, 500, 502, 503, 504))
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 10
@@ -50,6 +51,7 @@ class Done(Generic[Result]):
 
 
 def advance(plan: Plan[Result], outcome: Outcome) -> Call | float | Done[Result]:
+    """The plan's next step. StopIteration becomes `Done`, since asyncio cannot pass it on."""
     try:
         return plan.send(outcome)
     except StopIteration as end:
@@ -62,7 +64,7 @@ class Problem(BaseModel):
     detail: str
 
     def error(self) -> DemurError:
-        """Of the kind that a model in this process would have raised."""
+        """The error, of the class that a local model would have raised."""
         by_status = KIND_BY_STATUS.get(self.status, ServiceError)
         kind = ImageError if self.code in IMAGE_CODES else by_status
         return kind(self.detail, code=self.code)
@@ -97,7 +99,7 @@ def exchange(call: Call, kind: type[Reply], retry_seconds: float) -> Plan[Reply]
             cause = str(outcome).rstrip(".") or type(outcome).__name__
             error = ServiceError(f"The service cannot be reached: {cause}.", code="unreachable")
             asked = 0
-        # Callers who were refused together must not come back together.
+        # The pause is random so that clients refused together do not all retry together.
         pause = asked + random.uniform(backoff / 2, backoff)
         if time.monotonic() + pause > deadline:
             raise error

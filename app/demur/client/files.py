@@ -1,4 +1,4 @@
-"""Whatever a caller has for an image, as a file to upload."""
+"""Turning a path, bytes, a Pillow image or an array into a file to upload."""
 
 import io
 import os
@@ -25,7 +25,7 @@ def as_file(image: ImageInput) -> File:
         return File("image", image)
     if isinstance(image, str | os.PathLike):
         return _read(Path(image))
-    # Both forms lose nothing, so the service sees what a model in this process would.
+    # TIFF and PNG are lossless, so the service sees the pixels that a local model would.
     decoded, buffer = decode(image), io.BytesIO()
     if isinstance(decoded.content, DeepPixels):
         import tifffile  # slow to import

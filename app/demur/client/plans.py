@@ -1,4 +1,4 @@
-"""What the clients do, apart from how they wait."""
+"""The plan behind each method of the clients. `exchange` explains what a plan is."""
 
 import time
 import uuid
@@ -16,8 +16,8 @@ from demur.images import ImageInput
 from demur.schemas.assessment import Assessment
 from demur.schemas.cases import Case
 
-IMAGES_A_REQUEST = 32
-BYTES_A_REQUEST = 32_000_000
+IMAGES_PER_REQUEST = 32
+BYTES_PER_REQUEST = 32_000_000
 FIRST_POLL_SECONDS = 0.25
 LONGEST_POLL_SECONDS = 5
 
@@ -84,13 +84,12 @@ class Plans:
         try:
             for index, image in enumerate(images):
                 try:
-                    parts.append(
-                        _Part(index, as_file(image), references[index] if references else "")
-                    )
+                    reference = references[index] if references else ""
+                    parts.append(_Part(index, as_file(image), reference))
                 except DemurError as error:
                     outcomes[index] = error.detached()
                 size = sum(len(part.file.content) for part in parts)
-                if len(parts) == IMAGES_A_REQUEST or size >= BYTES_A_REQUEST:
+                if len(parts) == IMAGES_PER_REQUEST or size >= BYTES_PER_REQUEST:
                     yield from self._send(parts, options, outcomes)
                     parts = []
             yield from self._send(parts, options, outcomes)
@@ -113,7 +112,7 @@ class Plans:
             if len(parts) == 1:
                 outcomes[parts[0].index] = error.detached()
                 return
-            # This service takes less at once than most.
+            # The service's limits are below the defaults, so send each half by itself.
             yield from self._send(parts[: len(parts) // 2], options, outcomes)
             yield from self._send(parts[len(parts) // 2 :], options, outcomes)
             return
@@ -156,14 +155,11 @@ def _upload(path: str, parts: Sequence[_Part], options: Options, key: str | None
     query: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     if query.pop("include_draws", False):
         query["include"] = "draws"
-    return Call(
-        "POST",
-        path,
-        {
-            "params": query,
-            # Made once, so that every retry carries the same one.
-            "headers": {"Idempotency-Key": key or uuid.uuid4().hex},
-            "files": [("file", (part.file.name, part.file.content)) for part in parts],
-            "data": {"reference": [part.reference for part in parts]},
-        },
-    )
+    request = {
+        "params": query,
+        # Made once, so that every retry carries the same one.
+        "headers": {"Idempotency-Key": key or uuid.uuid4().hex},
+        "files": [("file", (part.file.name, part.file.content)) for part in parts],
+        "data": {"reference": [part.reference for part in parts]},
+    }
+    return Call("POST", path, request)

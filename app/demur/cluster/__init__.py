@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ray.serve import Application
 
-# Nothing leaves the machine unless the operator says so.
+# Ray would otherwise send usage statistics to its makers.
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 
 

@@ -24,7 +24,7 @@ from demur.registry.loading import open_predictor
 from demur.schemas.assessment import Assessment
 from demur.settings import Settings
 
-FILES_A_BLOCK = 256
+FILES_PER_BLOCK = 256
 
 
 @dataclass(frozen=True)
@@ -42,19 +42,17 @@ class _Worker:
 
     @cached_property
     def _predictor(self) -> Predictor:
-        """Not loaded in the constructor, whose failure Ray answers by trying again."""
+        """Loaded on first use, because Ray retries a constructor that fails."""
         bundle = Bundle.open(self._job.folder)
         if bundle.policy_versions != self._job.policy_versions:
             raise BundleError(f"A node has another model or policy at {bundle.folder}.")
-        settings = self._job.settings
-        return open_predictor(
-            bundle, settings.model_copy(update={"threads": settings.threads or 1})
-        )
+        threads = self._job.settings.threads or 1
+        return open_predictor(bundle, self._job.settings.model_copy(update={"threads": threads}))
 
     def __call__(self, block: dict[str, Any]) -> dict[str, Any]:
         files = [Path(json.loads(name)) for name in block["item"]]
         outcomes = assess_files(self._predictor, files, self._job.policy, self._job.samples)
-        return {"outcome": np.array([_packed(outcome) for _, outcome in outcomes], object)}
+        return {"outcome": np.array([_to_json(outcome) for _, outcome in outcomes], object)}
 
 
 @contextmanager
@@ -64,7 +62,7 @@ def connected(address: str) -> Iterator[None]:
         try:
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, RuntimeError, RayError) as error:
-            raise OptionError(f"Cannot join Ray at {address}: {_gist(error)}") from error
+            raise OptionError(f"Cannot join Ray at {address}: {_cause(error)}") from error
         try:
             yield
         finally:
@@ -74,7 +72,7 @@ def connected(address: str) -> Iterator[None]:
 def assess(
     job: Job, files: Iterator[Path], gpus: float
 ) -> Iterator[tuple[Path, Assessment | DemurError]]:
-    """In the order of `files`."""
+    """Yield each file with its assessment or error, in order."""
     from ray import data
 
     context = data.DataContext.get_current()
@@ -82,7 +80,7 @@ def assess(
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     names, here = [os.fspath(file) for file in files], Path.cwd()
-    blocks, cores = math.ceil(len(names) / FILES_A_BLOCK), job.settings.threads or 1
+    blocks, cores = math.ceil(len(names) / FILES_PER_BLOCK), job.settings.threads or 1
     resources = ray.cluster_resources()
     if gpus and not resources.get("GPU"):
         raise OptionError("The Ray cluster has no GPU; leave out --ray-gpus.")
@@ -93,33 +91,33 @@ def assess(
     scored = data.from_items(items, override_num_blocks=blocks).map_batches(
         _Worker,
         fn_constructor_args=(job,),
-        batch_size=FILES_A_BLOCK,
+        batch_size=FILES_PER_BLOCK,
         compute=data.ActorPoolStrategy(min_size=1, max_size=blocks),
         num_cpus=cores,
         num_gpus=gpus,
     )
     try:
         for name, row in zip(names, scored.iter_rows(), strict=True):
-            yield Path(name), _unpacked(row["outcome"])
+            yield Path(name), _from_json(row["outcome"])
     except (RayError, DemurError) as error:
-        raise ServiceError(f"A Ray worker failed: {_gist(error)}") from error
+        raise ServiceError(f"A Ray worker failed: {_cause(error)}") from error
 
 
-def _packed(outcome: Assessment | DemurError) -> str:
+def _to_json(outcome: Assessment | DemurError) -> str:
     if isinstance(outcome, DemurError):
         return json.dumps([outcome.code, str(outcome)])
     return outcome.model_dump_json()
 
 
-def _unpacked(text: str) -> Assessment | DemurError:
+def _from_json(text: str) -> Assessment | DemurError:
     if text.startswith("["):
         code, message = json.loads(text)
         return DemurError(message, code=code)
     return Assessment.model_validate_json(text)
 
 
-def _gist(error: BaseException) -> str:
-    """Ray puts a whole traceback into a message, and Demur's own error in the middle of it."""
+def _cause(error: BaseException) -> str:
+    """Pick Demur's own error, or else the last line, from the traceback in Ray's message."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     own = [line.partition(": ")[2] for line in lines if line.startswith("demur.errors.")]
     return (own or lines)[-1]

@@ -10,8 +10,8 @@ from demur.logs import configure_logs
 from demur.settings import Settings, read_settings
 from demur.storage.database import database_url
 
-# Ray's default of 5 would leave the engine nothing to batch.
-REQUESTS_A_REPLICA = 64
+# Ray's default of 5 would leave the model too few images to batch.
+REQUESTS_PER_REPLICA = 64
 
 
 def build(arguments: dict[str, object]) -> serve.Application:
@@ -23,7 +23,7 @@ def build(arguments: dict[str, object]) -> serve.Application:
         return _replica_app(arguments)
 
     deployment = serve.deployment(
-        name="Demur", max_ongoing_requests=REQUESTS_A_REPLICA, graceful_shutdown_timeout_s=40
+        name="Demur", max_ongoing_requests=REQUESTS_PER_REPLICA, graceful_shutdown_timeout_s=40
     )(serve.ingress(make_app)())
     bound: serve.Application = deployment.bind()
     return bound

@@ -61,7 +61,7 @@ class Graph:
         self._options.add_run_config_entry("gpu_graph_id", "-1")
 
     def output_shapes(self) -> dict[str, list[int]]:
-        """Without the batch axis."""
+        """Each output's shape, without the batch axis."""
         outputs = self._session.get_outputs()
         return {o.name: [n for n in o.shape[1:] if isinstance(n, int)] for o in outputs}
 

@@ -27,7 +27,7 @@ def _quotas(cgroups: Path, membership: Path) -> list[float]:
         version_2 = [cgroups / group / "cpu.max"]
         version_1 = [cgroups / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
         for files in (version_2, version_1):
-            # With no quota, the one says "max" and the other -1.
+            # With no quota, version 2 says "max" and version 1 says -1.
             with contextlib.suppress(OSError, ValueError):
                 quota, period = map(int, " ".join(file.read_text() for file in files).split())
                 if quota > 0 and period > 0:

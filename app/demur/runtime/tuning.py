@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tuning:
-    # The most that one run of the trunk takes.
+    # The most images and pixels that one run of the trunk takes.
     images: int
     pixels: int
-    # The most that one run of the head takes. A row is one draw of one image.
+    # The most rows and bytes that one run of the head takes. A row is one draw of one image.
     rows: int
     row_bytes: int
     # The memory for masks that stay on the device between runs.

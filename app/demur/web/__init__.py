@@ -1,6 +1,5 @@
 """Templates, static files, and what the pages show."""
 
-import functools
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ CONTENT_SECURITY_POLICY = (
 
 
 def percent(value: float | None) -> str:
-    """Never rounds a doubt away to 0% or 100%."""
+    """A share as a percentage. Only exactly 0 and 1 are shown as 0% and 100%."""
     if value is None:
         return "n/a"
     if 0 < value < 0.001:
@@ -48,26 +47,21 @@ def moment(value: datetime) -> str:
     return f"{value.day} {value:%b %Y, %H:%M} UTC"
 
 
-@functools.cache
-def _templates() -> Environment:
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent / "templates"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        show.__name__: show for show in (percent, number, duration, count, moment)
-    }
-    return environment
+TEMPLATES = Environment(
+    loader=FileSystemLoader(Path(__file__).parent / "templates"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.filters |= {show.__name__: show for show in (percent, number, duration, count, moment)}
 
 
 def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
     root = request.scope.get("root_path", "")
     caller = request.scope.get("demur.caller")
     return HTMLResponse(
-        _templates().get_template(template).render(root=root, caller=caller, **values),
+        TEMPLATES.get_template(template).render(root=root, caller=caller, **values),
         status,
         {"Content-Security-Policy": CONTENT_SECURITY_POLICY},
     )

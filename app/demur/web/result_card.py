@@ -26,6 +26,8 @@ class Bar:
 
 @dataclass(frozen=True)
 class Gauge:
+    """One score beside its threshold. `decides` marks the score that the policy uses."""
+
     name: str
     meaning: str
     value: float | None
@@ -49,6 +51,7 @@ class ResultCard:
     name: str | None
     assessment: Assessment
     picture: str
+    # The image as the model saw it, after resizing.
     seen: str
     seen_size: tuple[int, int]
     bars: list[Bar]

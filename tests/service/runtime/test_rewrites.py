@@ -113,7 +113,7 @@ def test_transforms_agree_with_scipy(size, taps):
         [fourier(kernel, *size)], [winograd(kernel)] if size == (4, 4) else []
     ):
         values = maps.transpose(1, 2, 0)
-        for stage in form.stages:
+        for stage in form:
             values = stage @ values.reshape(len(stage), stage.shape[2], -1)
         assert pytest.approx(expected, abs=1e-5) == values.reshape(-1, 2).T
 

@@ -39,7 +39,7 @@ def _shift(images: Tensor) -> Tensor:
 
 
 def _erase(images: Tensor) -> Tensor:
-    """Cover a patch with the image's mean colour, for classes that no one spot decides."""
+    """Cover a random patch with the image's mean colour."""
     count, _, height, width = images.shape
 
     def band(length: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""A continued run forgets some of what it began with; the mean of both ends often beats either."""
+"""Averaging a continued run's first and last weights, which often does better than either."""
 
 import copy
 from collections.abc import Callable, Mapping

@@ -25,8 +25,8 @@ class EarlierRun:
         state = read_checkpoint(folder / CHECKPOINT)
         return cls(Bundle.open(folder), state["run"], state.get("kept", state["best"]))
 
-    def hand_down(self, options: TrainOptions) -> TrainOptions:
-        """The weights fit one network, and the fingerprints one preprocessing."""
+    def complete(self, options: TrainOptions) -> TrainOptions:
+        """Fill in `options` from this run. Refuse another network or preprocessing."""
         form = self.bundle.manifest.preprocessing
         fixed: dict[str, Any] = {
             "net": self.settings["net"],
@@ -49,7 +49,7 @@ class EarlierRun:
         )
 
     def load_into(self, network: nn.Module, classes: tuple[str, ...]) -> None:
-        """The output layer keeps what it knew of each class that is still there."""
+        """Copy the weights. In the output layer, copy only those of classes that both runs have."""
         before = self.bundle.manifest.classes
         kept = [(row, before.index(name)) for row, name in enumerate(classes) if name in before]
         state = network.state_dict()

@@ -6,6 +6,7 @@ import pickle
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +24,9 @@ from demur_training.fitting.optimisers import Optimisation
 from demur_training.fitting.temperature import best_factor, scale_logits
 from demur_training.progress import progress, say
 
-# Validation samples the noise too: with it off, the thesis's network is near useless.
+# Validation samples the noise too: with it off, `lenet-all-mc` is near useless.
 VALIDATION_DRAWS = 3
-# Below a run's folder. It is no part of the bundle.
+# Relative to the --out folder. It is no part of the bundle.
 CHECKPOINT = Path("run", "checkpoint.pt")
 
 
@@ -57,7 +58,7 @@ class Schedule:
     averaged: bool = False
 
     def steps_for(self, examples: Examples) -> int:
-        # Whole batches only: a new shape costs a kernel search, and batch norm dislikes small ones.
+        # The last, smaller batch is dropped: it would be slow, and noisy for batch norm.
         return max(1, len(examples.rows) // self.batch_size)
 
 
@@ -111,10 +112,11 @@ def fit(
         state = _resume(checkpoint, run, network, optimisation)
         say(f"Resuming after epoch {state['epoch']} of {schedule.epochs}.")
 
+    validation_draws = partial(_draw_logits, network, validation, schedule.batch_size, device)
     for epoch in range(state["epoch"], schedule.epochs):
         started = time.monotonic()
         loss = _train_epoch(network, training, schedule, optimisation, epoch, device)
-        accuracy, brier = _validate(network, validation, schedule.batch_size, device)
+        accuracy, brier = _validate(validation_draws())
         if not math.isfinite(loss + brier):
             raise DataError(f"Training diverged in epoch {epoch + 1}; try a lower --rate.")
         if brier < state["best_brier"]:
@@ -133,19 +135,13 @@ def fit(
     network.load_state_dict(state["best"])
     if first_weights:
         torch.manual_seed(schedule.seed)
-        average_if_better(
-            network,
-            first_weights,
-            lambda: _validate(network, validation, schedule.batch_size, device)[1],
-        )
-        # Beside "best", so that a resumed run does not average twice.
+        average_if_better(network, first_weights, lambda: _validate(validation_draws())[1])
+        # "best" stays as it was, so that a resumed run does not average twice.
         with replacing(checkpoint) as file:
             torch.save(state | {"kept": network.state_dict()}, file)
     if schedule.tempered:
         torch.manual_seed(schedule.seed)  # A run resumed after its last epoch gets the same draws.
-        logits, labels = zip(
-            *_draw_logits(network, validation, schedule.batch_size, device), strict=True
-        )
+        logits, labels = zip(*validation_draws(), strict=True)
         factor = best_factor(torch.cat(logits, 1), torch.cat(labels))
         scale_logits(network, factor)
         say(f"Temperature {1 / factor:.2f}, fitted on the validation images.")
@@ -213,13 +209,12 @@ def _draw_logits(
         yield logits.float(), labels
 
 
-def _validate(
-    network: nn.Module, examples: Examples, batch_size: int, device: torch.device
-) -> tuple[float, float]:
+def _validate(batches: Iterator[tuple[Tensor, Tensor]]) -> tuple[float, float]:
     """Accuracy and Brier score of the mean over the draws."""
-    right = brier = 0.0
-    for logits, labels in _draw_logits(network, examples, batch_size, device):
+    right = brier = count = 0.0
+    for logits, labels in batches:
         mean = logits.softmax(2).mean(0)
         right += float((mean.argmax(1) == labels).sum())
         brier += float((mean - functional.one_hot(labels, mean.shape[1])).square().sum())
-    return right / len(examples.rows), brier / len(examples.rows)
+        count += len(labels)
+    return right / count, brier / count

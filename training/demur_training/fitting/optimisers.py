@@ -18,11 +18,11 @@ class Optimisation:
 class ConvMuon(torch.optim.Optimizer):
     """Muon for convolutions; `torch.optim.Muon` takes matrices only.
 
-    Batch norm or a later layer makes up for their scale, so it is held fixed instead of decayed.
+    The weights' norm is held fixed, with no weight decay: later layers make up for their scale.
     """
 
-    def __init__(self, weights: Iterable[Tensor], lr: float, momentum: float = 0.85) -> None:
-        super().__init__(weights, {"lr": lr, "momentum": momentum})
+    def __init__(self, weights: Iterable[Tensor], lr: float) -> None:
+        super().__init__(weights, {"lr": lr, "momentum": 0.85})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -54,7 +54,7 @@ def _has_batch_norm(network: nn.Module) -> bool:
 
 
 def muon(network: nn.Module, steps: int) -> Optimisation:
-    """For the convolutions, with AdamW for the rest."""
+    """Muon for the convolutions, and AdamW for the other weights."""
     filters = [p for p in network.parameters() if p.ndim == 4 and p.requires_grad]
     others = [p for p in network.parameters() if p.ndim != 4]
     # Without batch norm a dense layer sees large inputs, and big steps would kill its units.
@@ -65,7 +65,8 @@ def muon(network: nn.Module, steps: int) -> Optimisation:
     return Optimisation([ConvMuon(filters, lr=rate), adam], _warm_up_then_fall)
 
 
-def thesis_sgd(network: nn.Module, steps: int) -> Optimisation:
+def plain_sgd(network: nn.Module, steps: int) -> Optimisation:
+    """The settings of Murray's thesis."""
     sgd = torch.optim.SGD(network.parameters(), lr=0.01, momentum=0.9, weight_decay=0.0005)
     return Optimisation([sgd], lambda step, _: float((1 + 0.0001 * step) ** -0.75))
 
@@ -82,4 +83,4 @@ def fine_tuning(network: nn.Module, steps: int) -> Optimisation:
     return Optimisation([torch.optim.AdamW(groups, weight_decay=0.05)], _warm_up_then_fall)
 
 
-OPTIMISERS = {"muon": muon, "sgd": thesis_sgd, "adamw": fine_tuning}
+OPTIMISERS = {"muon": muon, "sgd": plain_sgd, "adamw": fine_tuning}

@@ -1,6 +1,7 @@
 """Reading the data, splitting it, and settling every option before training starts."""
 
 import hashlib
+import math
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,6 @@ from demur_training.fitting.optimisers import OPTIMISERS
 from demur_training.fitting.options import TrainOptions
 from demur_training.nets import PRETRAINED_PREFIX, Recipe, recipe_for
 from demur_training.nets.noise import Noise
-from demur_training.nets.parts import check_layer
 from demur_training.progress import say, warn
 
 MOST_CLASSES = 1_000
@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """By flag, all that decides the weights besides the data."""
+        """Everything but the data that decides the weights, by the name of its flag."""
         return {
             "net": self.net,
             "noise": self.noise.family,
@@ -84,7 +84,7 @@ class Plan:
 
     @property
     def command(self) -> str:
-        """With names in place of paths, since a model card is passed on."""
+        """The command for the model card. It has names for paths, since a card is shared."""
         form = self.preprocessing
         flags = {**self.settings, "size": form.width, "colour": form.colour, "resize": form.resize}
         if self.options.samples != TrainOptions.samples:
@@ -104,13 +104,17 @@ class Plan:
 
 def make_plan(options: TrainOptions) -> Plan:
     earlier = EarlierRun.open(options.earlier_run) if options.earlier_run else None
-    options = earlier.hand_down(options) if earlier else options
+    options = earlier.complete(options) if earlier else options
     net = options.net or "compact"
     recipe = recipe_for(net, options.freeze)
     rate = recipe.rate if options.rate is None else options.rate
     noise = Noise(options.noise or "bernoulli-dropout", rate)
     noise_from = options.noise_from or recipe.noise_from
-    check_layer(recipe.layers, noise_from)
+    if noise_from not in recipe.layers[:-1]:
+        raise OptionError(
+            f"--noise-from '{noise_from}' is not a hidden layer of this network; "
+            f"choose from {', '.join(recipe.layers[:-1])}."
+        )
     optimiser = options.optimiser or recipe.optimiser
     if optimiser == "muon" and net.startswith(PRETRAINED_PREFIX):
         raise OptionError("muon would wipe out pretrained weights; use --optimiser adamw or sgd.")
@@ -118,19 +122,20 @@ def make_plan(options: TrainOptions) -> Plan:
     if options.freeze and augmentations:
         raise OptionError("--freeze caches each image's features once, so use --augment none.")
 
-    source = _named(open_source(options.data), options, earlier)
+    source = _with_class_names(open_source(options.data), options, earlier)
     if options.augment is None and not source.can_flip:
         augmentations = tuple(name for name in augmentations if name != "flip")
     if earlier:
         preprocessing = earlier.bundle.manifest.preprocessing
     else:
-        given = (
-            options.size or recipe.size,
-            options.colour,
-            options.resize,
-            options.intensity_range,
+        size = options.size or recipe.size
+        preprocessing = choose_preprocessing(
+            source, size, options.colour, options.resize, options.intensity_range
         )
-        preprocessing = choose_preprocessing(source, *given)
+    if preprocessing.width < recipe.smallest_size:
+        raise OptionError(
+            f"{net} needs --size {recipe.smallest_size} or more, not {preprocessing.width}."
+        )
     cache = (options.out / CHECKPOINT).parent
     cache.mkdir(parents=True, exist_ok=True)
     dataset = load_dataset(
@@ -147,7 +152,7 @@ def make_plan(options: TrainOptions) -> Plan:
     usual_epochs = recipe.epochs(images, batch_size)
     known_classes = set(earlier.bundle.manifest.classes if earlier else ())
     schedule = Schedule(
-        options.epochs or (-(-usual_epochs // 2) if earlier else usual_epochs),
+        options.epochs or (math.ceil(usual_epochs / 2) if earlier else usual_epochs),
         batch_size,
         augmentations,
         options.seed,
@@ -173,7 +178,7 @@ def make_plan(options: TrainOptions) -> Plan:
     )
 
 
-def _named(source: Source, options: TrainOptions, earlier: EarlierRun | None) -> Source:
+def _with_class_names(source: Source, options: TrainOptions, earlier: EarlierRun | None) -> Source:
     if options.classes:
         if not source.numbered or len(options.classes) != len(source.classes):
             raise OptionError(

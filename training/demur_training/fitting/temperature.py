@@ -6,12 +6,12 @@ import torch
 from scipy import optimize
 from torch import Tensor, nn
 
-# Validation images without an error would otherwise ask for endless confidence.
+# Without bounds, validation images that are all right would push the factor to infinity.
 FACTORS = (0.25, 2)
 
 
 def best_factor(logits: Tensor, labels: Tensor) -> float:
-    """For logits of shape (draws, images, classes): the likeliest under the draws' mean."""
+    """The factor on (draws, images, classes) logits that makes the labels most probable."""
 
     def loss(log_factor: float) -> float:
         draws = (logits.double() * math.exp(log_factor)).log_softmax(2)
@@ -23,7 +23,7 @@ def best_factor(logits: Tensor, labels: Tensor) -> float:
 
 @torch.no_grad()
 def scale_logits(network: nn.Module, factor: float) -> None:
-    """In the last layer's weights, so that a bundle needs no field for it."""
+    """Multiply the last layer's weights by `factor`, so that a bundle need not store it."""
     *_, last = network.children()
     for weights in last.parameters():
         weights.mul_(factor)

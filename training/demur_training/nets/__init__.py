@@ -23,14 +23,15 @@ class Recipe:
     rate: float
     noise_from: str
     augment: str
-    # From the training images and the batch size.
+    # (training images, batch size) -> epochs
     epochs: Callable[[int, int], int]
-    # Small sets get smaller batches, down to the first of these.
+    # The smallest and the largest batch. Small sets get smaller batches.
     batch_sizes: tuple[int, int]
     size: int | None = None
+    smallest_size: int = 1
     # Round the trained weights to float16, which halves the bundle.
     half_weights: bool = False
-    # Whose weights it starts from, for the model card. They get smaller steps.
+    # The pretrained weights that it starts from, for the model card. Such a network learns slower.
     origin: str | None = None
     # Fit a temperature on the validation images.
     tempered: bool = False
@@ -62,6 +63,7 @@ RECIPES = {
         augment="flip,shift,erase,noise",
         epochs=_compact_epochs,
         batch_sizes=(64, 256),
+        smallest_size=17,
         half_weights=True,
         origin=resnet.ORIGIN,
         tempered=True,
@@ -75,6 +77,7 @@ RECIPES = {
         augment="flip,shift",
         epochs=lambda *_: 30,
         batch_sizes=(128, 128),
+        smallest_size=16,
         half_weights=True,
     ),
     "small": Recipe(
@@ -86,6 +89,7 @@ RECIPES = {
         augment="flip,shift",
         epochs=lambda images, batch_size: min(max(round(4_000 * batch_size / images), 5), 100),
         batch_sizes=(32, 128),
+        smallest_size=16,
     ),
 }
 

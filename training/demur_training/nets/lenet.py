@@ -1,11 +1,10 @@
-"""The network of Murray's thesis, with no activation after its convolutions."""
+"""The network of S. M. Murray's thesis (2018), with no activation after its convolutions."""
 
 from collections import OrderedDict
 
 from torch import Tensor, nn
 from torch.overrides import has_torch_function
 
-from demur.errors import OptionError
 from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise, noise_by_layer
 from demur_training.nets.shortcuts import first_block, second_block
@@ -13,11 +12,10 @@ from demur_training.nets.shortcuts import first_block, second_block
 LAYERS = ("conv1", "conv2", "dense1", "dense2")
 FILTERS = 192
 HIDDEN = 1000
-SMALLEST_SIDE = 16
 
 
 class LeNet(nn.Sequential):
-    """Takes the shortcuts where they apply. Export intercepts torch, and sees the plain layers."""
+    """Uses the cheaper layers of `shortcuts` where they apply. Export sees the plain layers."""
 
     def forward(self, pixels: Tensor) -> Tensor:
         normalise, first, second, flatten, hidden, output = self
@@ -40,13 +38,11 @@ class LeNet(nn.Sequential):
 def lenet(
     normalise: Normalise, side: int, classes: int, noise: Noise, noise_from: str
 ) -> nn.Sequential:
-    if side < SMALLEST_SIDE:
-        raise OptionError(f"lenet-all-mc needs --size {SMALLEST_SIDE} or more, not {side}.")
     noise_of = noise_by_layer(LAYERS, noise, noise_from)
     last_side = ((side - 4) // 2 - 4) // 2
 
     def weighted(name: str, layer: nn.Conv2d | nn.Linear) -> nn.Module:
-        # Keras's defaults, which the thesis used.
+        # Keras's defaults, which Murray used.
         nn.init.xavier_uniform_(layer.weight)
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)

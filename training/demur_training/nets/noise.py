@@ -99,7 +99,7 @@ class WeightNoise(nn.Module):
 
 @dataclass(frozen=True)
 class Noise:
-    """A family and its rate, which hands a network the layers that apply it."""
+    """A family of noise and its rate. Its methods make the layers that apply it."""
 
     family: str
     rate: float

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from demur.errors import OptionError
 from demur_training.nets.noise import NO_NOISE, Noise
 
 
@@ -22,14 +21,6 @@ class Normalise(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         return (pixels - self.mean) / self.std
-
-
-def check_layer(layers: Sequence[str], first: str) -> None:
-    if first not in layers[:-1]:
-        raise OptionError(
-            f"--noise-from '{first}' is not a hidden layer of this network; "
-            f"choose from {', '.join(layers[:-1])}."
-        )
 
 
 def noise_by_layer(layers: Sequence[str], noise: Noise, first: str) -> dict[str, Noise]:

@@ -25,11 +25,10 @@ LAYERS = ("features", "conv", "dense")
 WIDTHS = (64, 128, 256)
 # Smaller images are seen as if enlarged twofold, since the stages shrink them sixteenfold.
 SMALLEST_PLAIN_SIDE = 64
-SMALLEST_SIDE = 17
 
 
 class Block(nn.Module):
-    """Its parts have the names that they have in the weights' file."""
+    """A residual block. Its attributes are named as in the file of pretrained weights."""
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
@@ -64,7 +63,7 @@ def download_weights() -> dict[str, Tensor]:
 
 
 def _stem(weights: dict[str, Tensor], channels: int, enlarge: bool) -> nn.Sequential:
-    """Frozen, with its batch norm folded in: it has the largest maps and the least to learn."""
+    """The first convolution and its batch norm as one layer. Training it would cost much."""
     scale = weights["bn1.weight"] / (weights["bn1.running_var"] + 1e-5).sqrt()
     kernel = weights["conv1.weight"] * scale.view(-1, 1, 1, 1)
     if channels == 1:
@@ -83,8 +82,6 @@ def _stem(weights: dict[str, Tensor], channels: int, enlarge: bool) -> nn.Sequen
 def resnet(
     normalise: Normalise, side: int, classes: int, noise: Noise, noise_from: str
 ) -> nn.Sequential:
-    if side < SMALLEST_SIDE:
-        raise OptionError(f"resnet needs --size {SMALLEST_SIDE} or more, not {side}.")
     noise_of, weights = noise_by_layer(LAYERS, noise, noise_from), download_weights()
     stages, inputs = nn.Sequential(), WIDTHS[0]
     for number, width in enumerate(WIDTHS, start=1):

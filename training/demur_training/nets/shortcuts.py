@@ -1,4 +1,4 @@
-"""Cheaper, exact forms of the thesis's layers, for training on a CPU.
+"""Cheaper, exact forms of `lenet`'s layers, for training on a CPU.
 
 Maps are (height, width, image, channel), so that every step is a matrix product or a pass over
 long rows. The work goes one strip at a time, which keeps it in the processor's cache.

@@ -4,21 +4,17 @@ from collections import OrderedDict
 
 from torch import nn
 
-from demur.errors import OptionError
 from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise, noise_by_layer
 
 LAYERS = ("conv1", "conv2", "dense1", "dense2")
 WIDTHS = (32, 64)
 HIDDEN = 256
-SMALLEST_SIDE = 16
 
 
 def small(
     normalise: Normalise, side: int, classes: int, noise: Noise, noise_from: str
 ) -> nn.Sequential:
-    if side < SMALLEST_SIDE:
-        raise OptionError(f"small needs --size {SMALLEST_SIDE} or more, not {side}.")
     noise_of = noise_by_layer(LAYERS, noise, noise_from)
     stages: dict[str, nn.Module] = {"normalise": normalise}
     width = normalise.mean.numel()

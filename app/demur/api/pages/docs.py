@@ -38,7 +38,7 @@ async def show(request: Request) -> HTMLResponse:
 
 
 def declare_keys(app: FastAPI) -> None:
-    """The guard checks keys before any route does, so OpenAPI has to be told of them."""
+    """Add keys to the OpenAPI document. FastAPI cannot see them: a middleware checks them."""
     describe = app.openapi
 
     def with_keys() -> dict[str, Any]:

@@ -29,7 +29,7 @@ async def show(request: Request, service: ServiceDependency, model: str | None =
     try:
         return _page(request, service, _predictor(service, model))
     except DemurError as error:
-        return _failure(request, service, error, cards_only=False)
+        return _failure(request, service, error, model, cards_only=False)
 
 
 @router.post("/", dependencies=[needs("predict")])
@@ -41,26 +41,26 @@ async def submit(
         async with many_images(request) as form:
             policy = str(form.fields.get("policy", "")) or None
             options = PredictionOptions(predictor, policy, include_draws=True)
-            uploads = _chosen(form)
+            uploads = _chosen_images(form)
             outcomes = await service.pipeline.assess(
                 options, uploads, form.reservation, QueueOptions()
             )
             cards = await service.workers.run(lambda: _cards(predictor, uploads, outcomes))
     except DemurError as error:
-        return _failure(request, service, error, cards_only, model)
+        return _failure(request, service, error, model, cards_only)
     if cards_only:
         return render(request, "cards.html", cards=cards)
     return _page(request, service, predictor, cards, policy)
 
 
 def _predictor(service: Service, name: str | None) -> Predictor:
-    """Unlike the API, the page shows which model it uses, so it may start on any."""
+    """The named model, the default, or else the first: the page shows which one it uses."""
     store = service.models
     usual = store.default if store.default in store.predictors else next(iter(store.predictors))
     return store.get(name or usual)
 
 
-def _chosen(form: Form) -> list[Upload]:
+def _chosen_images(form: Form) -> list[Upload]:
     if sample := SAMPLES.get(str(form.fields.get("sample"))):
         return [Upload(sample.file, sample.read)]
     if not form.uploads:
@@ -80,11 +80,7 @@ def _cards(
 
 
 def _failure(
-    request: Request,
-    service: Service,
-    error: DemurError,
-    cards_only: bool,
-    model: str | None = None,
+    request: Request, service: Service, error: DemurError, model: str | None, cards_only: bool
 ) -> HTMLResponse:
     cards, status = [FailureCard(None, str(error))], Problem.from_error(error).status
     if cards_only:

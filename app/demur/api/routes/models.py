@@ -19,7 +19,7 @@ router = APIRouter(
     prefix="/v1/models", tags=["Models"], responses=problem_responses(401, 404, 422, 503)
 )
 
-# A report comes with a bundle, from anyone, so it runs apart from the service's own origin.
+# Anyone may have written a bundle's report, so its scripts get no access to the service's origin.
 REPORT_POLICY = (
     "sandbox allow-scripts; default-src 'none'; img-src data:; "
     "style-src 'unsafe-inline'; script-src 'unsafe-inline'"
@@ -44,7 +44,7 @@ class ModelDescription(BaseModel):
     classes: tuple[str, ...] = Field(examples=[["airplane", "automobile", "bird"]])
     input: Preprocessing
     samples: int = Field(examples=[100])
-    provider: str = Field(description="The one really in use.", examples=["CPUExecutionProvider"])
+    provider: str = Field(description="What runs the model.", examples=["CPUExecutionProvider"])
     default_policy: str = Field(examples=["risk-2"])
     policies: dict[str, PolicyDescription]
     report: str | None = Field(description="Its path.", examples=["/v1/models/cifar10/report"])
@@ -54,7 +54,7 @@ class ModelList(BaseModel):
     default: str | None = Field(examples=["cifar10"])
     models: list[ModelDescription]
     unavailable: dict[str, Problem] = Field(
-        description="Damaged bundles. If the name is also in `models`, the one before it serves.",
+        description="Damaged bundles. If the name is also in `models`, the older version serves.",
         examples=[{}],
     )
 

@@ -1,6 +1,6 @@
 """The head's first convolution in a cheaper form, with the masks and pooling around it.
 
-This stretch works on (position, channel, image, draw) tensors. In that layout each step is one
+These steps work on (position, channel, image, draw) tensors. In that layout each step is one
 large matrix product or a pass over whole rows, and masks are stored ready for it.
 """
 
@@ -14,14 +14,14 @@ from onnx import NodeProto, TensorProto
 
 from demur.bundles.manifest import NoiseSite
 from demur.runtime.rewrites.editor import Editor
-from demur.runtime.rewrites.grid import IMAGES, Grid, Mask, Preparation
-from demur.runtime.rewrites.patterns import as_averaging, as_pooling, plain_kernel, site_of
+from demur.runtime.rewrites.grid import DRAWS, IMAGE_COUNT, IMAGES, Mask, Preparation
+from demur.runtime.rewrites.patterns import as_pooling, is_averaging, plain_kernel, site_of
 from demur.runtime.rewrites.transforms import Transform, cheaper_form
 
 
 @dataclass(frozen=True)
 class _Maps:
-    """A tensor of this stretch, and the size of the maps in it."""
+    """The name of a tensor in the fast layout, and the size of the feature maps in it."""
 
     name: str
     channels: int
@@ -32,14 +32,14 @@ class _Maps:
     def shape(self) -> list[int]:
         return [self.channels, self.height, self.width]
 
-    def as_(self, name: str, step: int = 1) -> "_Maps":
+    def named(self, name: str, step: int = 1) -> "_Maps":
         return _Maps(name, self.channels, self.height // step, self.width // step)
 
 
 def rewrite_convolution(
-    editor: Editor, grid: Grid, source: str, sites: Mapping[str, NoiseSite], rate: float | None
+    editor: Editor, source: str, sites: Mapping[str, NoiseSite], rate: float | None
 ) -> dict[str, Preparation]:
-    """Match `source * mask [-> pool] -> convolution`, and return how its masks are now given."""
+    """Rewrite `source * mask [-> pool] -> convolution`. Return how to lay out its masks."""
     shape, masking = editor.shape(source), editor.only_reader(source)
     site = site_of(editor, masking, sites, shape)
     if len(shape) != 3 or not site or not masking:
@@ -53,25 +53,27 @@ def rewrite_convolution(
         return {}
 
     editor.remove(masking, convolution, *filter(None, [pooling]))
-    stretch = _Stretch(editor, grid, sites)
-    maps = stretch.enter(source, shape)
+    layout = _FastLayout(editor, sites)
+    maps = layout.enter(source, shape)
     if pooling and site.distribution == "bernoulli":
-        maps = stretch.look_up_pooled(maps, site, site.rate if rate is None else rate)
+        maps = layout.look_up_pooled(maps, site, site.rate if rate is None else rate)
     else:
-        maps = stretch.mask(maps, site)
-        maps = stretch.pool(maps) if pooling else maps
-    maps = stretch.convolve(maps, transform, kernel.shape, convolution)
-    stretch.follow_and_leave(maps, convolution)
-    return stretch.preparations
+        maps = layout.mask(maps, site)
+        maps = layout.pool(maps) if pooling else maps
+    maps = layout.convolve(maps, transform, kernel.shape, convolution)
+    layout.finish(maps, convolution)
+    return layout.preparations
 
 
-class _Stretch:
-    def __init__(self, editor: Editor, grid: Grid, sites: Mapping[str, NoiseSite]) -> None:
-        self._editor, self._grid, self._sites = editor, grid, sites
+class _FastLayout:
+    """Adds nodes that work on (position, channel, image, draw) tensors."""
+
+    def __init__(self, editor: Editor, sites: Mapping[str, NoiseSite]) -> None:
+        self._editor, self._sites = editor, sites
         self.preparations: dict[str, Preparation] = {}
 
     def enter(self, source: str, shape: list[int]) -> _Maps:
-        """The draws' axis has length 1 until the first mask."""
+        """Move `source` into this layout. The draws' axis has length 1 until the first mask."""
         editor = self._editor
         chosen = editor.reshape(editor.add("Gather", source, IMAGES), 0, shape[0], -1, 1)
         return _Maps(editor.add("Transpose", chosen, perm=[2, 1, 0, 3]), *shape)
@@ -79,14 +81,14 @@ class _Stretch:
     def mask(self, maps: _Maps, site: NoiseSite) -> _Maps:
         self.preparations[site.input] = _laid_out
         masks = self._editor.declare(site.input, TensorProto.FLOAT, 4)
-        return maps.as_(self._editor.add("Mul", maps.name, masks))
+        return maps.named(self._editor.add("Mul", maps.name, masks))
 
     def pool(self, maps: _Maps) -> _Maps:
         editor, name = self._editor, maps.name
         # Pairs of rows, and then pairs of columns: each half is a long run in memory.
         for pairs in (maps.height // 2, maps.height * maps.width // 4):
             name = editor.add("Max", *editor.halves(editor.reshape(name, pairs, 2, -1)))
-        return self._on_grid(maps.as_(name, step=2))
+        return self._restore_axes(maps.named(name, step=2))
 
     def look_up_pooled(self, maps: _Maps, site: NoiseSite, rate: float) -> _Maps:
         """Masking and pooling in one: a window has 16 possible results, and a draw picks one."""
@@ -110,36 +112,36 @@ class _Stretch:
             for corner, mask in zip(corners, masks, strict=True)
         ]
         table = editor.reshape(editor.add("Max", *masked), corners.shape[1], maps.channels, -1, 16)
-        by_image = editor.add("Concat", self._grid.images, editor.constant([1]), axis=0)
+        by_image = editor.add("Concat", IMAGE_COUNT, editor.constant([1]), axis=0)
         picks = editor.add("Expand", editor.declare(site.input, TensorProto.INT32, 4), by_image)
-        return maps.as_(editor.add("GatherElements", table, picks, axis=3), step=2)
+        return maps.named(editor.add("GatherElements", table, picks, axis=3), step=2)
 
     def convolve(
         self, maps: _Maps, transform: Transform, kernel: tuple[int, ...], node: NodeProto
     ) -> _Maps:
         editor, name = self._editor, maps.name
-        for stage in transform.stages:
+        for stage in transform:
             name = self._multiply(stage, name)
         result = _Maps(name, kernel[0], maps.height - kernel[2] + 1, maps.width - kernel[3] + 1)
         if len(node.input) > 2 and node.input[2]:
             rows = editor.reshape(name, result.height * result.width, result.channels, -1)
-            result = result.as_(editor.add("Add", rows, editor.reshape(node.input[2], -1, 1)))
-        return self._on_grid(result)
+            result = result.named(editor.add("Add", rows, editor.reshape(node.input[2], -1, 1)))
+        return self._restore_axes(result)
 
-    def follow_and_leave(self, maps: _Maps, last: NodeProto) -> None:
-        """Take over the nodes after `last` that work in this layout too, then restore the usual."""
+    def finish(self, maps: _Maps, last: NodeProto) -> None:
+        """Rewrite the nodes after `last` for as long as they fit this layout, then leave it."""
         editor = self._editor
         while node := editor.only_reader(last.output[0]):
             if node.op_type == "Relu":
-                maps = maps.as_(editor.add("Relu", maps.name))
+                maps = maps.named(editor.add("Relu", maps.name))
             elif site := site_of(editor, node, self._sites, maps.shape):
                 maps = self.mask(maps, site)
             elif as_pooling(node, maps.height, maps.width):
                 maps = self.pool(maps)
-            elif as_averaging(editor, node):
+            elif is_averaging(editor, node):
                 count = maps.height * maps.width
                 mean = self._multiply(np.full((1, 1, count), 1 / count), maps.name)
-                maps = self._on_grid(_Maps(mean, maps.channels, 1, 1))
+                maps = self._restore_axes(_Maps(mean, maps.channels, 1, 1))
             else:
                 break
             editor.remove(last := node)
@@ -153,9 +155,9 @@ class _Stretch:
         rows = self._editor.reshape(name, len(stage), stage.shape[2], -1)
         return self._editor.add("MatMul", self._editor.constant(stage, np.float32), rows)
 
-    def _on_grid(self, maps: _Maps) -> _Maps:
-        axes = (maps.height * maps.width, maps.channels, self._grid.images, self._grid.draws)
-        return maps.as_(self._editor.reshape(maps.name, *axes))
+    def _restore_axes(self, maps: _Maps) -> _Maps:
+        axes = (maps.height * maps.width, maps.channels, IMAGE_COUNT, DRAWS)
+        return maps.named(self._editor.reshape(maps.name, *axes))
 
 
 def _laid_out(masks: NDArray[Any]) -> NDArray[Any]:

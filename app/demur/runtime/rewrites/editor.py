@@ -1,4 +1,4 @@
-"""A little help with reading and extending an ONNX graph."""
+"""Reading and changing an ONNX graph."""
 
 import itertools
 from typing import Any
@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 
 class Editor:
-    """Holds the nodes that are left of a graph, and those added ahead of them."""
+    """Holds a graph's remaining nodes, and new nodes that will run before them."""
 
     def __init__(self, graph: bytes) -> None:
         self.model = onnx.load_from_string(graph)
@@ -23,7 +23,7 @@ class Editor:
         self._widen_weights()
 
     def _widen_weights(self) -> None:
-        """A bundle may store a weight as float16, behind a cast."""
+        """Replace each float16 weight and its cast by a float32 weight."""
         for node in list(self.nodes):
             to_float = node.op_type == "Cast" and attributes(node)["to"] == TensorProto.FLOAT
             stored = self.weight(node.input[0]) if to_float else None
@@ -33,7 +33,7 @@ class Editor:
                 self.remove(node)
 
     def shape(self, name: str) -> list[int]:
-        """An input's axes after the batch."""
+        """An input's shape, without the batch axis."""
         return [axis.dim_value for axis in self.inputs[name].type.tensor_type.shape.dim[1:]]
 
     def weight(self, name: str) -> NDArray[Any] | None:
@@ -64,7 +64,7 @@ class Editor:
         return output
 
     def halves(self, tensor: str) -> list[str]:
-        """Along the second axis."""
+        """Split a tensor in two along its second axis."""
         outputs = [f"rewritten_{next(self._numbers)}" for _ in range(2)]
         self.added.append(helper.make_node("Split", [tensor], outputs, axis=1, num_outputs=2))
         return outputs

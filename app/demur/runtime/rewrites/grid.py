@@ -1,12 +1,11 @@
-"""One run of the head for several images times several draws.
+"""Changes the head so that one run covers a grid of several images times several draws.
 
-The stored head takes one row of activations and one of masks for each result. Here it takes the
-trunk's whole output, the numbers of the images wanted, and one row of masks a draw, so nothing is
-tiled outside the device. Results come out image by image.
+The stored head takes one row of activations and one row of masks for each result. The changed head
+takes the trunk's whole output, the indices of the images wanted, and one row of masks a draw. It
+repeats them itself, so that no copies are sent to the device. Results come out image by image.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,23 +14,19 @@ from onnx import TensorProto
 
 from demur.runtime.rewrites.editor import Editor, attributes
 
+# Two new inputs: the indices of the images wanted, and the number of draws.
 IMAGES = "images"
 DRAWS = "draws"
+# A tensor inside the graph, which holds the length of IMAGES.
+IMAGE_COUNT = "rewritten_image_count"
 
 Mask = NDArray[np.float32]
 # From (T, *shape) masks to the form in which the graph takes them.
 Preparation = Callable[[Mask], NDArray[Any]]
 
 
-@dataclass(frozen=True)
-class Grid:
-    """The names of tensors that hold the number of images and of draws."""
-
-    images: str
-    draws: str
-
-
-def open_grid(editor: Editor) -> Grid:
+def add_grid_inputs(editor: Editor) -> None:
+    """Declare IMAGES and DRAWS, and have the graph take its number of rows from them."""
     for node in list(editor.nodes):
         if (
             node.op_type == "Identity"
@@ -48,15 +43,14 @@ def open_grid(editor: Editor) -> Grid:
         and attributes(node) == {"end": 1}
     ]
     editor.remove(*row_counts)
-    images = editor.add("Shape", editor.declare(IMAGES, TensorProto.INT64, 1))
-    grid = Grid(images, editor.declare(DRAWS, TensorProto.INT64, 1))
+    editor.add("Shape", editor.declare(IMAGES, TensorProto.INT64, 1), output=IMAGE_COUNT)
+    editor.declare(DRAWS, TensorProto.INT64, 1)
     for node in row_counts:
-        editor.add("Mul", grid.images, grid.draws, output=node.output[0])
-    return grid
+        editor.add("Mul", IMAGE_COUNT, DRAWS, output=node.output[0])
 
 
-def tile(editor: Editor, grid: Grid, name: str, *, by_image: bool) -> None:
-    """Give what reads an input the rows that the stored graph expects."""
+def tile(editor: Editor, name: str, *, by_image: bool) -> None:
+    """Repeat the input `name`, which has a row an image or a row a draw, over the whole grid."""
     if not editor.readers(name):
         return
     shape = editor.shape(name)
@@ -64,5 +58,5 @@ def tile(editor: Editor, grid: Grid, name: str, *, by_image: bool) -> None:
         rows = editor.reshape(editor.add("Gather", name, IMAGES), -1, 1, *shape)
     else:
         rows = editor.reshape(name, 1, -1, *shape)
-    full = editor.add("Concat", grid.images, grid.draws, editor.constant(shape), axis=0)
+    full = editor.add("Concat", IMAGE_COUNT, DRAWS, editor.constant(shape), axis=0)
     editor.redirect(name, editor.reshape(editor.add("Expand", rows, full), -1, *shape))

@@ -1,4 +1,4 @@
-"""Recognising the nodes that the rewrites can take over."""
+"""Recognising the nodes that the rewrites can replace."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,8 @@ from onnx import NodeProto
 from demur.bundles.manifest import NoiseSite
 from demur.runtime.rewrites.editor import Editor, attributes
 
-USUAL = {"dilations": [1, 1], "pads": [0] * 4, "strides": [1, 1], "auto_pad": b"NOTSET", "group": 1}
+# The attributes of a plain convolution or pooling.
+PLAIN = {"dilations": [1, 1], "pads": [0] * 4, "strides": [1, 1], "auto_pad": b"NOTSET", "group": 1}
 
 
 def site_of(
@@ -23,8 +24,8 @@ def site_of(
 
 
 def _is_plain(node: NodeProto, **expected: list[int]) -> bool:
-    found = USUAL | attributes(node)
-    return all(found.get(name) == value for name, value in (USUAL | expected).items())
+    found = PLAIN | attributes(node)
+    return all(found.get(name) == value for name, value in (PLAIN | expected).items())
 
 
 def as_pooling(node: NodeProto | None, height: int, width: int) -> NodeProto | None:
@@ -34,13 +35,13 @@ def as_pooling(node: NodeProto | None, height: int, width: int) -> NodeProto | N
     return node if _is_plain(node, kernel_shape=[2, 2], strides=[2, 2]) else None
 
 
-def as_averaging(editor: Editor, node: NodeProto | None) -> NodeProto | None:
-    """`node`, if it averages each channel over the whole map."""
-    if node is None or node.op_type != "ReduceMean" or len(node.input) < 2:
-        return node if node and node.op_type == "GlobalAveragePool" else None
+def is_averaging(editor: Editor, node: NodeProto) -> bool:
+    """Whether `node` averages each channel over the whole map."""
+    if node.op_type != "ReduceMean" or len(node.input) < 2:
+        return node.op_type == "GlobalAveragePool"
     axes = editor.weight(node.input[1])
     whole_map = axes is not None and sorted(axes % 4) == [2, 3]
-    return node if whole_map and attributes(node).get("keepdims", 1) == 1 else None
+    return whole_map and attributes(node).get("keepdims", 1) == 1
 
 
 def plain_kernel(editor: Editor, node: NodeProto | None) -> NDArray[np.float32] | None:

@@ -4,7 +4,6 @@ Each carries the positions of a map into another basis, multiplies there by one 
 for each basis vector, and carries the result back.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,28 +13,16 @@ from demur.schemas.arrays import Floats
 
 # The transformed weights are larger than the plain ones, by much for large maps.
 LARGEST_WEIGHTS = 64 * 2**20
-# The extra passes over memory eat any smaller saving.
+# A form that needs more than this share of the multiplications is no faster in practice.
 WORTHWHILE_COST = 0.6
 
-
-@dataclass(frozen=True)
-class Transform:
-    """A stage of shape (blocks, out, in) multiplies a tensor seen as (blocks, in, -1).
-
-    The stages take (y, x, channel, ...) to the convolution's (y, x, channel, ...).
-    """
-
-    forward: tuple[Floats, ...]
-    weights: NDArray[np.float32]
-    backward: tuple[Floats, ...]
-
-    @property
-    def stages(self) -> tuple[NDArray[np.floating], ...]:
-        return (*self.forward, self.weights, *self.backward)
+# Matrix products that take (y, x, channel, ...) to the convolution's (y, x, channel, ...).
+# A stage of shape (blocks, out, in) multiplies a tensor seen as (blocks, in, -1).
+Transform = tuple[NDArray[np.floating], ...]
 
 
 def cheaper_form(kernel: NDArray[np.float32], height: int, width: int) -> Transform | None:
-    """For a kernel of shape (outputs, inputs, h, w), if there is one that pays."""
+    """A faster form for a kernel of shape (outputs, inputs, h, w), or None if there is none."""
     outputs, inputs, kernel_height, kernel_width = kernel.shape
     plain = (height - kernel_height + 1) * (width - kernel_width + 1) * kernel.size
     if (height, width, kernel_height, kernel_width) == (4, 4, 3, 3):
@@ -52,15 +39,13 @@ def winograd(kernel: NDArray[np.float32]) -> Transform:
     data = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
     taps = np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
     back = np.array([[1, 1, 1, 0], [0, 1, -1, -1]])
-    forward, backward = (
-        np.kron(matrix, matrix).astype(np.float64)[None] for matrix in (data, back)
-    )
-    return Transform((forward,), _weights(np.kron(taps, taps), kernel), (backward,))
+    forward, backward = (np.kron(side, side).astype(np.float64)[None] for side in (data, back))
+    return forward, _weights(np.kron(taps, taps), kernel), backward
 
 
 def fourier(kernel: NDArray[np.float32], height: int, width: int) -> Transform:
     forward, taps, backward = fourier_basis(kernel.shape[2], kernel.shape[3], height, width)
-    return Transform(forward, _weights(taps, kernel), backward)
+    return *forward, _weights(taps, kernel), *backward
 
 
 def fourier_basis(
@@ -71,11 +56,8 @@ def fourier_basis(
     The convolution becomes circular, but no kept position wraps around. The columns are real, so
     half of their frequencies are enough: each is a pair of rows, which the two real ones share.
     """
-    pairs, kept_height, kept_width = (
-        height // 2,
-        height - kernel_height + 1,
-        width - kernel_width + 1,
-    )
+    pairs = height // 2
+    kept_height, kept_width = height - kernel_height + 1, width - kernel_width + 1
     down, along = _waves(height), _waves(width)
 
     columns = np.stack([down[:pairs].real, down[:pairs].imag], axis=1)
@@ -89,9 +71,8 @@ def fourier_basis(
     undo = along[:, :kept_width].conj() / width
 
     def kernel_waves(u: int) -> NDArray[np.complex128]:
-        return np.asarray(
-            np.kron(down[u, :kernel_height], along[:, :kernel_width]).conj(), np.complex128
-        )
+        waves = np.kron(down[u, :kernel_height], along[:, :kernel_width])
+        return np.asarray(waves.conj(), np.complex128)
 
     for u in range(1, pairs):
         data[u], taps[u], result = _three_products(
