@@ -1,8 +1,10 @@
 """What the offline package uses of the service, besides errors, images, bundles, schemas, stats."""
 
+from demur.draws import SOURCES
 from demur.draws.masks import MaskSource
 from demur.draws.noise_bank import NoiseBank
 from demur.draws.reference import DRAWS_KEPT, probe, reference_file, relative_difference
+from demur.draws.stored import ALL_DRAWS, PLAIN_DRAW
 from demur.files import replacing, write_atomically
 from demur.predictor import Predictor, Sampled
 from demur.referral.decision import Decision, Looks, decide, likeliest_other
@@ -11,6 +13,7 @@ from demur.referral.stopping import early_look
 from demur.referral.targets import failures_and_trials
 from demur.registry.loading import open_predictor, with_noise_rate
 from demur.runtime.rewrites.transforms import fourier_basis
+from demur.runtime.session import Session, open_session
 from demur.runtime.trunk import FEATURES, PIXELS
 from demur.settings import Device, Settings, read_settings
 from demur.spreadsheet import as_text, from_text

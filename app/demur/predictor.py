@@ -19,7 +19,7 @@ from demur.referral.stopping import early_look
 from demur.runtime.session import OutOfMemoryError
 from demur.schemas.arrays import Floats, Indices
 from demur.schemas.assessment import Assessment, ModelIdentity, Referral, finite_or_none
-from demur.schemas.policy import Policy
+from demur.schemas.policy import Policy, ScoreName
 from demur.settings import Settings
 from demur.tasks import TASKS
 from demur.tasks.task import Summary
@@ -50,6 +50,17 @@ class Predictor:
         self.familiarity = bundle.parse(FAMILIARITY, Familiarity.from_bytes) if has_check else None
         self.limits = ImageLimits.from_settings(settings)
 
+    @property
+    def has_draws(self) -> bool:
+        """False for a model that gives one answer an image."""
+        return self.bundle.manifest.samples > 1
+
+    @property
+    def scores(self) -> tuple[ScoreName, ...]:
+        """The scores that exist for this model. The others are NaN, and null in a reply."""
+        scores = self.task.scores
+        return tuple(name for name in scores if self.has_draws or not scores[name].needs_draws)
+
     def predict(
         self,
         image: ImageInput,
@@ -68,9 +79,11 @@ class Predictor:
     def check_options(self, policy: str | None, samples: int | None) -> None:
         self.bundle.policy(policy)
         most = min(self.settings.max_samples, self.source.count or self.settings.max_samples)
-        if samples is not None and not 2 <= samples <= most:
+        least = 2 if self.has_draws else 1
+        if samples is not None and not least <= samples <= most:
+            allowed = f"from {least} to {most:,}" if least < most else f"{most} for this model"
             raise OptionError(
-                f"samples must be from 2 to {most:,}, not {samples}.", code="samples_out_of_range"
+                f"samples must be {allowed}, not {samples}.", code="samples_out_of_range"
             )
 
     def assess(

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 from demur.images import Preprocessing
 from demur.schemas.policy import Policy
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 THRESHOLDS = "thresholds.json"
 TRUNK = "trunk.onnx"
@@ -20,6 +20,10 @@ REFERENCE = "reference.npy"
 FINGERPRINTS = "fingerprints.npz"
 MODEL_CARD = "MODEL_CARD.md"
 REPORT = "report.html"
+
+DrawSourceName = Literal["masks", "stored"]
+# The files that decide the draws of each kind of source.
+GRAPHS: dict[DrawSourceName, tuple[str, ...]] = {"masks": (TRUNK, HEAD), "stored": (TRUNK,)}
 
 # An ONNX file holds 2 GB at most.
 LARGEST_MASK = 2**29
@@ -52,12 +56,14 @@ class NoiseSite(_Stored):
 
 
 class Manifest(_Stored):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     task: Literal["classification"] = "classification"
     classes: tuple[str, ...] = Field(min_length=2)
     preprocessing: Preprocessing
+    draws: DrawSourceName = "masks"
+    method: str | None = Field(None, description="How an imported model got its draws, for people.")
     noise: tuple[NoiseSite, ...]
-    samples: int = Field(ge=2, le=100_000)
+    samples: int = Field(ge=1, le=100_000)
     seed: int = Field(ge=0)
     feature_groups: tuple[PositiveInt, ...] = Field(description="Widths in the trunk's features.")
     files: dict[PlainName, str] = Field(description="SHA-256 of each file that serving reads.")
@@ -66,8 +72,8 @@ class Manifest(_Stored):
     def _check(self) -> Self:
         if len(set(self.classes)) != len(self.classes):
             raise ValueError("two classes have the same name")
-        if not {TRUNK, HEAD} <= self.files.keys():
-            raise ValueError(f"files must list {TRUNK} and {HEAD}")
+        if not set(GRAPHS[self.draws]) <= self.files.keys():
+            raise ValueError(f"files must list {' and '.join(GRAPHS[self.draws])}")
         return self
 
     @property
@@ -75,10 +81,10 @@ class Manifest(_Stored):
         # Defaults are left out so that a field added later keeps old bundles' versions.
         settings = self.model_dump(
             mode="json",
-            include={"classes", "preprocessing", "noise", "seed"},
+            include={"classes", "preprocessing", "draws", "noise", "seed"},
             exclude_defaults=True,
         )
-        return short_hash([settings, self.files[TRUNK], self.files[HEAD]])
+        return short_hash([settings, *(self.files[name] for name in GRAPHS[self.draws])])
 
 
 class Thresholds(_Stored):

@@ -7,7 +7,19 @@ from typing import Annotated
 
 import typer
 
-from demur.cli import backup, calibrate, cases, doctor, evaluate, keys, predict, serve, train, tune
+from demur.cli import (
+    backup,
+    calibrate,
+    cases,
+    doctor,
+    evaluate,
+    importing,
+    keys,
+    predict,
+    serve,
+    train,
+    tune,
+)
 from demur.errors import DemurError
 
 app = typer.Typer(
@@ -29,6 +41,7 @@ for command in (
     doctor.doctor,
 ):
     app.command()(command)
+app.command("import")(importing.import_model)
 app.add_typer(keys.app, name="keys")
 app.add_typer(cases.app, name="cases")
 

@@ -57,13 +57,11 @@ class MaskSource:
         return Batch(activations.features, partial(self._draw, activations))
 
     def take_less(self) -> bool:
-        if self._rows == 1 and self.batch_size == 1:
-            return False
-        tuning = self.trunk.tuning
+        tuning, before = self.trunk.tuning, (self.batch_size, self._rows)
         self.trunk.tuning = replace(tuning, images=self.batch_size // 2, rows=self._rows // 2)
         self.batch_size = self.trunk.batch_size
         self.cache.halve()
-        return True
+        return (self.batch_size, self._rows) != before
 
     def _draw(
         self, activations: Activations, images: Indices, start: int, stop: int

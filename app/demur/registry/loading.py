@@ -8,7 +8,7 @@ import numpy as np
 from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import find_bundle
 from demur.bundles.manifest import MANIFEST
-from demur.draws.masks import MaskSource
+from demur.draws import SOURCES
 from demur.draws.reference import check_reference, probe
 from demur.errors import BundleError, DemurError, DeviceError
 from demur.predictor import Predictor
@@ -32,7 +32,7 @@ def open_predictor(
     `cold_on_cpu` leaves the warm-up to the first image, which saves memory if none comes.
     """
     try:
-        predictor = Predictor(bundle, settings, MaskSource(bundle, settings))
+        predictor = _predictor(bundle, settings)
         if not cold_on_cpu or predictor.source.provider != CPU:
             warm_up(predictor, require_noise=require_noise)
         return predictor
@@ -46,8 +46,11 @@ def open_predictor(
 
 def with_noise_rate(predictor: Predictor, rate: float) -> Predictor:
     """The same model on the same device, with another drop rate; 0 turns its noise off."""
-    bundle, settings = predictor.bundle, predictor.settings
-    return Predictor(bundle, settings, MaskSource(bundle, settings, rate))
+    return _predictor(predictor.bundle, predictor.settings, rate)
+
+
+def _predictor(bundle: Bundle, settings: Settings, rate: float | None = None) -> Predictor:
+    return Predictor(bundle, settings, SOURCES[bundle.manifest.draws](bundle, settings, rate))
 
 
 def warm_up(predictor: Predictor, *, require_noise: bool = True) -> None:
@@ -64,7 +67,7 @@ def warm_up(predictor: Predictor, *, require_noise: bool = True) -> None:
             raise DeviceError(f"CUDA cannot run model '{bundle.name}': {error}") from error
         raise bundle.damaged(MANIFEST, f"it does not fit the graphs ({error})") from error
     check_reference(bundle, source.provider, outputs)
-    if require_noise and (outputs == outputs[0]).all():
+    if require_noise and predictor.has_draws and (outputs == outputs[0]).all():
         raise BundleError(
             f"Every draw of model '{bundle.name}' is the same, so it cannot tell how unsure it "
             "is. Only a model with noise can be served.",

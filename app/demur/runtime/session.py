@@ -60,6 +60,11 @@ class Graph:
         # No graph capture. Left unset, each run pays for an exception in looking it up.
         self._options.add_run_config_entry("gpu_graph_id", "-1")
 
+    def fixed_batch(self) -> int | None:
+        """The length of the first input's first axis, if the graph fixes it."""
+        length = self._session.get_inputs()[0].shape[0]
+        return length if isinstance(length, int) else None
+
     def output_shapes(self) -> dict[str, list[int]]:
         """Each output's shape, without the batch axis."""
         outputs = self._session.get_outputs()

@@ -31,6 +31,8 @@ class Trunk:
         with bundle.blaming(TRUNK):
             self._graph = Graph(bundle.read(TRUNK), settings.device, settings.threads, settings.gpu)
             self.values_an_image = sum(map(math.prod, self._graph.output_shapes().values()))
+        # Many exported graphs take only one size of batch.
+        self._fixed_batch = self._graph.fixed_batch()
         self.provider = self._graph.provider
         self.tuning = tuning or (ON_CUDA if self.provider == CUDA else ON_CPU)
         self._image_pixels = math.prod(bundle.manifest.preprocessing.shape[:2])
@@ -39,18 +41,19 @@ class Trunk:
     def batch_size(self) -> int:
         """The most images that `run` should be given."""
         most = min(self.tuning.images, self.tuning.pixels // self._image_pixels)
-        return self.tuning.largest_batch(most)
+        return self._fixed_batch or self.tuning.largest_batch(most)
 
     @property
     def warmed_sizes(self) -> list[int]:
         """The batch sizes to run at start-up, so that no request waits for one to be planned."""
         padded = {self.tuning.padded(size) for size in range(1, self.batch_size + 1)}
-        return sorted(padded) if self.tuning.pad_batches else [1]
+        return sorted(padded) if self.tuning.pad_batches and not self._fixed_batch else [1]
 
     def run(self, pixels: Pixels) -> Activations:
         """Run on (N, H, W, C) bytes."""
         count, height, width, channels = pixels.shape
-        planes = np.zeros((self.tuning.padded(count), channels, height, width), np.float32)
+        rows = self._fixed_batch or self.tuning.padded(count)
+        planes = np.zeros((rows, channels, height, width), np.float32)
         np.divide(pixels.transpose(0, 3, 1, 2), np.float32(255), out=planes[:count])
         values = self._graph.run({PIXELS: planes}, to_host=FEATURES)
         return Activations(values, values.pop(FEATURES).numpy()[:count].copy())

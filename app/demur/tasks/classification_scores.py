@@ -41,6 +41,9 @@ class ClassTotals:
 
     def summary(self) -> Summary:
         scores = {name: score.compute(self) for name, score in SCORES.items()}
+        for name, score in SCORES.items():
+            if score.needs_draws:
+                scores[name][self.counts < 2] = np.nan
         return Summary(self.mean.argmax(axis=1), self.mean.copy(), scores)
 
 
@@ -87,6 +90,7 @@ SCORES: dict[ScoreName, Score[ClassTotals]] = {
         "How widely the average answer is spread over the classes.",
         lambda totals: entropy(totals.mean),
         _influence_on_entropy,
+        needs_draws=False,
     ),
     "mutual_information": Score(
         "The part of the doubt that comes from draws disagreeing.", _mutual_information
@@ -95,5 +99,6 @@ SCORES: dict[ScoreName, Score[ClassTotals]] = {
         "The probability left for all classes but the winner.",
         lambda totals: 1 - totals.mean.max(axis=1),
         _influence_on_confidence,
+        needs_draws=False,
     ),
 }

@@ -23,6 +23,8 @@ class Score(Generic[TaskTotals]):
     compute: Callable[[TaskTotals], Floats]
     # How far each of (N, t, ...) draws pulls the score, as (N, t). Stopping early needs it.
     influence: Callable[[Floats], Floats] | None = None
+    # Whether it measures how draws differ, and so does not exist for a single one.
+    needs_draws: bool = True
 
 
 @dataclass(frozen=True)

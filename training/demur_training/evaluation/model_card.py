@@ -1,7 +1,7 @@
 """`MODEL_CARD.md`: what a model was made from, how it did, and where it stops."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from demur.bundles import Bundle
 from demur_training.evaluation.measure import Metrics
@@ -23,11 +23,12 @@ def _text(name: str) -> str:
 
 def _opening(bundle: Bundle) -> str:
     manifest, form = bundle.manifest, bundle.manifest.preprocessing
+    draws = f"{manifest.samples} draws" if manifest.samples > 1 else "no draws"
     return (
         f"# {_text(bundle.name)}\n\n"
         f"Version {bundle.version}. It takes {'RGB' if form.colour == 'rgb' else 'grey'} images of "
         f"{form.width} by {form.height} pixels (resize: {form.resize}) and makes "
-        f"{manifest.samples} draws.\n\nClasses: {', '.join(map(_text, manifest.classes))}.\n"
+        f"{draws}.\n\nClasses: {', '.join(map(_text, manifest.classes))}.\n"
     )
 
 
@@ -48,25 +49,50 @@ def trained_card(
     trained_on_noise: bool,
     origin: str | None,
 ) -> str:
+    noise = "- Training added noise to some images, so mild noise is no unseen shift for it.\n"
+    start = f"It was not trained from scratch: it started from {origin}.\n\n" if origin else ""
+    return (
+        f"{_opening(bundle)}\n## Data\n\n{_text(data)}. {_splits(sizes)}\n\n{start}"
+        f"## Command\n\n    {command}\n\n"
+        f"The exported graphs matched torch to {difference:.1e} in probability.\n\n"
+        f"{_figures(metrics)}{LIMITS}{noise if trained_on_noise else ''}"
+    )
+
+
+def imported_card(
+    bundle: Bundle,
+    origin: str,
+    notes: Sequence[str],
+    metrics: Metrics | None = None,
+    sizes: Mapping[str, int] | None = None,
+) -> str:
+    assumed = "".join(f"- {_text(note)}\n" for note in notes)
+    measured = f"## Data\n\n{_splits(sizes)}\n\n{_figures(metrics)}" if metrics and sizes else ""
+    return (
+        f"{_opening(bundle)}\n## Origin\n\nImported from {_text(origin)}, with "
+        f"`--draws {bundle.manifest.method}`.\n\n{assumed}\n{measured}{LIMITS}"
+        "- Demur does not know which images this model learned from. Promises hold only if none "
+        "of them was among the calibration images.\n"
+    )
+
+
+def _splits(sizes: Mapping[str, int]) -> str:
+    return f"Images by split: {', '.join(f'{count:,} {name}' for name, count in sizes.items())}."
+
+
+def _figures(metrics: Metrics) -> str:
     def percent(value: float | None) -> str:
         return "n/a" if value is None else f"{value:.2%}"
 
-    splits = ", ".join(f"{count:,} {name}" for name, count in sizes.items())
     policies = "".join(
         f"| `{name}`{' (default)' if name == metrics.default_policy else ''} | "
         f"{percent(outcome.accepted)} | {percent(outcome.error_among_accepted)} | "
         f"{status(outcome)} |\n"
         for name, outcome in metrics.policies.items()
     )
-    noise = "- Training added noise to some images, so mild noise is no unseen shift for it.\n"
-    start = f"It was not trained from scratch: it started from {origin}.\n\n" if origin else ""
     return (
-        f"{_opening(bundle)}\n## Data\n\n{_text(data)}. Images by split: {splits}.\n\n{start}"
-        f"## Command\n\n    {command}\n\n"
-        f"The exported graphs matched torch to {difference:.1e} in probability.\n\n"
         f"## Figures\n\nOn the {metrics.images:,} test images, through the served path: accuracy "
         f"{metrics.accuracy:.2%}, ECE {metrics.reliability.ece:.3f}, NLL "
         f"{metrics.reliability.nll:.3f}. `report.html` has the rest.\n\n"
-        "| Policy | Accepted | Error among accepted | Promise |\n|---|---|---|---|\n"
-        f"{policies}\n{LIMITS}{noise if trained_on_noise else ''}"
+        f"| Policy | Accepted | Error among accepted | Promise |\n|---|---|---|---|\n{policies}\n"
     )

@@ -8,13 +8,8 @@ import numpy as np
 from demur.bundles import REFERENCE, Bundle
 from demur.errors import DataError, OptionError
 from demur.offline import (
-    DRAWS_KEPT,
-    MaskSource,
     Settings,
     open_predictor,
-    probe,
-    read_settings,
-    reference_file,
     with_noise_rate,
 )
 from demur.schemas import ScoreName
@@ -26,7 +21,8 @@ from demur_training.datasets.history import History
 from demur_training.datasets.splits import one_per_cluster, shuffle_keys
 from demur_training.evaluation.selection import Estimate, compare_scores
 from demur_training.evaluation.shifts import with_fewer_samples
-from demur_training.writing import add_file, staging, write_bundle
+from demur_training.references import add_reference
+from demur_training.writing import staging, write_bundle
 
 RATES = tuple(tenths / 10 for tenths in range(10))
 FEWEST_ERRORS = 10
@@ -111,8 +107,5 @@ def write_tuned(bundle: Bundle, advice: Advice, history: History, out: Path) -> 
     }
     with staging(out) as folder:
         files = {name: bundle.read(name) for name in manifest.files if name != REFERENCE}
-        tuned = write_bundle(folder, files, **fields)
-        batch = MaskSource(tuned, read_settings(device="cpu")).begin(probe(tuned))
-        logits = batch.draw(np.arange(1), 0, min(DRAWS_KEPT, advice.samples))
-        add_file(tuned, REFERENCE, reference_file(logits[0]))
+        add_reference(write_bundle(folder, files, **fields))
         history.write(folder)

@@ -1,6 +1,6 @@
 """Cutting a graph where the noise begins."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -8,7 +8,8 @@ from onnx import NodeProto, helper
 
 from demur.errors import ExportError
 from demur.offline import FEATURES, PIXELS
-from demur_training.exporting.features import Shapes, feature_nodes
+from demur_training.graphs.builder import Builder, cut_model, float_tensor, needed_nodes
+from demur_training.graphs.features import add_features, float_shapes
 
 LOGITS = "logits"
 
@@ -30,45 +31,30 @@ def split_graph(model: onnx.ModelProto, masks: Sequence[str]) -> Graphs:
     in_trunk = from_pixels - noisy
 
     reads = (
-        name for node in _needed(graph.node, [LOGITS], in_trunk) for name in _values_read(node)
+        name for node in needed_nodes(graph.node, [LOGITS], in_trunk) for name in _values_read(node)
     )
     crossing = [name for name in dict.fromkeys([*reads, LOGITS]) if name in in_trunk]
     if not crossing:
         raise ExportError("The network's output does not depend on the image.")
-    head_nodes = _needed(_batch_size_from(crossing[0], graph), [LOGITS], in_trunk)
+    head_nodes = needed_nodes(_batch_size_from(crossing[0], graph), [LOGITS], in_trunk)
     crossing += sorted({n for node in head_nodes for n in node.input} & in_trunk - set(crossing))
 
-    shapes: Shapes = {
-        name: [axis.dim_value for axis in info.type.tensor_type.shape.dim[1:]]
-        for name, info in described.items()
-        if name in in_trunk and info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
-    }
-    trunk_nodes = _needed(_batch_size_from(PIXELS, graph), crossing, {PIXELS})
-    measuring, widths = feature_nodes(trunk_nodes, crossing, shapes)
-    features = helper.make_tensor_value_info(
-        FEATURES, onnx.TensorProto.FLOAT, ["batch", sum(widths)]
-    )
+    shapes = {name: shape for name, shape in float_shapes(model).items() if name in in_trunk}
+    trunk_nodes = needed_nodes(_batch_size_from(PIXELS, graph), crossing, {PIXELS})
+    measuring = Builder(FEATURES)
+    widths = add_features(measuring, trunk_nodes, crossing, shapes)
+    features = float_tensor(FEATURES, "batch", sum(widths))
 
     # The tensors that cross get names of their own, since one may be an input or the output.
     aliases = {name: f"trunk_{index}" for index, name in enumerate(crossing)}
     border = [helper.make_value_info(aliases[name], described[name].type) for name in crossing]
     leaving = [helper.make_node("Identity", [name], [alias]) for name, alias in aliases.items()]
     entering = [helper.make_node("Identity", [alias], [name]) for name, alias in aliases.items()]
+    trunk = trunk_nodes + measuring.nodes + leaving
+    head_inputs = border + [described[mask] for mask in masks]
     return Graphs(
-        _model(
-            model,
-            "trunk",
-            trunk_nodes + measuring + leaving,
-            [described[PIXELS]],
-            [*border, features],
-        ),
-        _model(
-            model,
-            "head",
-            entering + head_nodes,
-            border + [described[mask] for mask in masks],
-            [described[LOGITS]],
-        ),
+        cut_model(model, trunk, [described[PIXELS]], [*border, features], measuring.weights),
+        cut_model(model, entering + head_nodes, head_inputs, [described[LOGITS]]),
         widths,
     )
 
@@ -85,18 +71,6 @@ def _descendants(nodes: Sequence[NodeProto], origins: set[str]) -> set[str]:
     return reached
 
 
-def _needed(
-    nodes: Sequence[NodeProto], outputs: Sequence[str], given: Collection[str]
-) -> list[NodeProto]:
-    wanted = {name for name in outputs if name not in given}
-    kept = []
-    for node in reversed(nodes):
-        if wanted.intersection(node.output):
-            kept.append(node)
-            wanted.update(name for name in node.input if name and name not in given)
-    return kept[::-1]
-
-
 def _batch_size_from(tensor: str, graph: onnx.GraphProto) -> list[NodeProto]:
     """The exporter reads the batch size off any input, but each half has a batch of its own."""
     inputs = {info.name for info in graph.input}
@@ -110,18 +84,3 @@ def _batch_size_from(tensor: str, graph: onnx.GraphProto) -> list[NodeProto]:
         helper.make_node("Shape", [tensor], node.output, end=1) if reads_batch_size(node) else node
         for node in graph.node
     ]
-
-
-def _model(
-    whole: onnx.ModelProto,
-    name: str,
-    nodes: list[NodeProto],
-    inputs: list[onnx.ValueInfoProto],
-    outputs: list[onnx.ValueInfoProto],
-) -> onnx.ModelProto:
-    used = {tensor for node in nodes for tensor in node.input}
-    weights = [tensor for tensor in whole.graph.initializer if tensor.name in used]
-    graph = helper.make_graph(nodes, name, inputs, outputs, weights)
-    return helper.make_model(
-        graph, opset_imports=whole.opset_import, ir_version=whole.ir_version, producer_name="demur"
-    )

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections import OrderedDict
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,26 +9,22 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from demur.bundles import MODEL_CARD, Bundle
-from demur.offline import Predictor, open_predictor, read_settings, write_atomically
-from demur.schemas import Budget
-from demur_training.calibration.rules import STOPS, Request, risk_request, usual_stopping
-from demur_training.calibration.run import fit_policies, outcome
+from demur.bundles import MODEL_CARD
+from demur.offline import read_settings, write_atomically
 from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.datasets import Split
-from demur_training.evaluation.measure import Metrics, measure
+from demur_training.evaluation.finishing import calibrate_and_report
+from demur_training.evaluation.measure import Metrics
 from demur_training.evaluation.model_card import trained_card
-from demur_training.evaluation.report import write_report
 from demur_training.exporting import export_network
 from demur_training.exporting.rounding import round_to_half
 from demur_training.fitting.fit import CHECKPOINT, Examples, choose_device, fit
 from demur_training.fitting.options import TrainOptions
 from demur_training.fitting.plan import Plan, describe, make_plan
 from demur_training.nets.parts import Normalise
-from demur_training.progress import progress, say, warn
-from demur_training.writing import add_policies, refuse_to_overwrite, staging
+from demur_training.progress import progress, say
+from demur_training.writing import refuse_to_overwrite, staging
 
-THESIS_POLICIES = {"mean": Request("mean"), "median": Request("median")}
 PIXELS_FOR_STATISTICS = 2_048_000
 FEATURE_BATCH = 32
 
@@ -57,18 +52,17 @@ def train(options: TrainOptions) -> Metrics:
         # torch can have CUDA where ONNX Runtime has not, and the answers are the same.
         serving = read_settings(device="cpu" if options.device == "cpu" else "auto")
         bundle = add_familiarity(bundle, dataset.pixels, training, validation, serving)
-        bundle = _calibrate(open_predictor(bundle, serving, require_noise=False), plan)
-        evaluation = measure(
-            open_predictor(bundle, serving, require_noise=False),
+        metrics = calibrate_and_report(
+            bundle,
             dataset,
-            plan.rows(Split.TEST),
+            plan.splits,
+            serving,
             sweep_images=options.sweep_images,
             show_images=options.show_images,
         )
-        write_report([evaluation], folder)
         card = trained_card(
             bundle,
-            evaluation.metrics,
+            metrics,
             dataset.source.credit or plan.data_name,
             plan.sizes,
             plan.command,
@@ -77,7 +71,7 @@ def train(options: TrainOptions) -> Metrics:
             origin=plan.recipe.origin,
         )
         write_atomically(folder / MODEL_CARD, card)
-    return evaluation.metrics
+    return metrics
 
 
 def _build(plan: Plan) -> nn.Sequential:
@@ -120,30 +114,3 @@ def _cached_features(backbone: nn.Module, plan: Plan, device: torch.device) -> N
         features[batch] = backbone(images.take(batch, device)[0]).cpu().numpy()
     backbone.cpu()
     return features
-
-
-def _promising_policies(samples: int) -> dict[str, Request]:
-    requests = {"risk-1": risk_request(0.01), "risk-2": risk_request(0.02)}
-    if samples > STOPS[0]:
-        requests["risk-2-fast"] = replace(risk_request(0.02), stopping=usual_stopping(samples))
-    return requests | {
-        "risk-5": risk_request(0.05),
-        "budget-10": Request("budget", budget=Budget(max_referred=0.1, confidence=0.95)),
-    }
-
-
-def _calibrate(predictor: Predictor, plan: Plan) -> Bundle:
-    biased = plan.dataset.source.biased
-    policies = fit_policies(
-        predictor,
-        plan.dataset,
-        plan.rows(Split.VALIDATION),
-        plan.rows(Split.CALIBRATION),
-        ({} if biased else _promising_policies(plan.options.samples)) | THESIS_POLICIES,
-    )
-    for name, policy in policies.items():
-        say(outcome(name, policy))
-    default = "mean" if biased else "risk-2" if policies["risk-2"].certified else "budget-10"
-    if default != "risk-2":
-        warn(f"risk-2 is out of reach, so the default policy is {default} (no error bound).")
-    return add_policies(predictor.bundle, policies, default)

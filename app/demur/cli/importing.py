@@ -1,0 +1,112 @@
+"""`demur import`."""
+
+import math
+import shlex
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from demur.bundles.manifest import REPORT
+from demur.cli.options import DeviceOption, NoImagesOption, SkipUnreadableOption, SweepImagesOption
+from demur.errors import OptionError
+from demur.images.preprocessing import Resize
+from demur.settings import read_settings
+
+
+def import_model(
+    model: Annotated[
+        str, Argument(help="An .onnx file, hf:NAME, timm:NAME, or a folder saved by either.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
+    data: Annotated[
+        str | None,
+        Option(help="Labelled images that the model did not learn from, to calibrate on."),
+    ] = None,
+    draws: Annotated[
+        Literal["laplace", "sgld", "dropout", "none"] | None,
+        Option(help="Where the draws come from. Default: laplace with --data, else none."),
+    ] = None,
+    classes: Annotated[
+        str | None,
+        Option(metavar="A,B|FILE", help="The classes in the model's order; in a file, one a line."),
+    ] = None,
+    size: Annotated[
+        int | None, Option(min=1, max=4096, help="The input's side, if the model does not fix it.")
+    ] = None,
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Subtracted from pixels in [0, 1].")
+    ] = None,
+    std: Annotated[str | None, Option(metavar="R,G,B", help="Divides them after that.")] = None,
+    bgr: Annotated[bool, Option("--bgr", help="The model takes blue first, as in OpenCV.")] = False,
+    resize: Annotated[
+        Resize | None, Option(help="For images of another shape. Default: stretch.")
+    ] = None,
+    intensity_range: Annotated[
+        tuple[float, float] | None,
+        Option(metavar="BLACK WHITE", help="For files of more than 8 bits."),
+    ] = None,
+    output: Annotated[
+        str | None, Option(metavar="NAME", help="The output with the classes, among several.")
+    ] = None,
+    samples: Annotated[int, Option(min=2, max=1_000, help="T, the draws an image.")] = 100,
+    seed: Annotated[int, Option(min=0, max=2**32)] = 0,
+    skip_unreadable: SkipUnreadableOption = False,
+    no_images: NoImagesOption = False,
+    sweep_images: SweepImagesOption = 100,
+    device: DeviceOption = None,
+) -> None:
+    """Make a bundle of a classifier that you already have. With --data, calibrate it too."""
+    from demur_training.datasets import open_source
+    from demur_training.evaluation.summary import summary_lines
+    from demur_training.importing import run
+    from demur_training.importing.class_names import read_class_names
+    from demur_training.importing.options import ImportOptions
+
+    if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
+        raise OptionError("--intensity-range must rise from black to white.")
+    options = ImportOptions(
+        model=model,
+        out=out,
+        draws=draws,
+        samples=samples,
+        seed=seed,
+        classes=read_class_names(classes) if classes else None,
+        size=size,
+        mean=_numbers("--mean", mean, above=-math.inf),
+        std=_numbers("--std", std, above=0),
+        bgr=bgr,
+        resize=resize,
+        intensity_range=intensity_range,
+        output=output,
+        skip_unreadable=skip_unreadable,
+        show_images=not no_images,
+        sweep_images=sweep_images,
+    )
+    source = open_source(data) if data else None
+    if metrics := run.import_model(options, source, read_settings(device=device)):
+        print(*summary_lines(metrics), f"Report: {out / REPORT}", sep="\n")
+    else:
+        print(f"Wrote {out}. It refers everything until `demur calibrate` gives it a policy.")
+    print(f"Serve it with: demur serve --model-store {shlex.quote(str(out))}")
+
+
+def _numbers(flag: str, text: str | None, above: float) -> tuple[float, ...] | None:
+    """From `0.5` or `0.485,0.456,0.406`, also with the brackets and spaces of pasted code."""
+    if text is None:
+        return None
+    try:
+        numbers = tuple(float(part) for part in text.strip("[]() ").split(","))
+    except ValueError:
+        numbers = ()
+    if len(numbers) not in (1, 3) or not all(above < number < math.inf for number in numbers):
+        kind = "number" if above < 0 else "positive number"
+        raise OptionError(f"{flag} takes one {kind}, or three with commas, not '{text}'.")
+    # Such values are for pixels from 0 to 255, and would turn every image into the same one.
+    if max(numbers) > 2:
+        scaled = ",".join(f"{number / 255:.4g}" for number in numbers)
+        raise OptionError(
+            f"{flag} applies to pixels in [0, 1], so divide both --mean and --std by 255 "
+            f"(--std is 0.003922 if the model divides by nothing): {flag} {scaled}."
+        )
+    return numbers

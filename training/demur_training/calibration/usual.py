@@ -1,0 +1,37 @@
+"""The policies that a new bundle gets without asking."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from demur.bundles import Bundle
+from demur.offline import Predictor
+from demur.schemas import Budget, Policy
+from demur_training.calibration.rules import STOPS, Request, risk_request, usual_stopping
+from demur_training.calibration.run import outcome
+from demur_training.progress import say, warn
+from demur_training.writing import add_policies
+
+
+def usual_requests(predictor: Predictor, *, may_promise: bool) -> dict[str, Request]:
+    """`may_promise` is false for images that are no random sample."""
+    plain = {"mean": Request("mean"), "median": Request("median")}
+    if not may_promise:
+        return plain
+    samples = predictor.bundle.manifest.samples
+    requests = {"risk-1": risk_request(0.01), "risk-2": risk_request(0.02)}
+    if samples > STOPS[0] and predictor.source.independent:
+        requests["risk-2-fast"] = replace(risk_request(0.02), stopping=usual_stopping(samples))
+    budget = Request("budget", budget=Budget(max_referred=0.1, confidence=0.95))
+    return requests | {"risk-5": risk_request(0.05), "budget-10": budget} | plain
+
+
+def store_usual_policies(bundle: Bundle, policies: Mapping[str, Policy]) -> Bundle:
+    """Store the fitted policies, with `risk-2` as the default if it was certified."""
+    for name, policy in policies.items():
+        say(outcome(name, policy))
+    default = "mean"
+    if "risk-2" in policies:
+        default = "risk-2" if policies["risk-2"].certified else "budget-10"
+    if default != "risk-2":
+        warn(f"risk-2 is out of reach, so the default policy is {default} (no error bound).")
+    return add_policies(bundle, policies, default)

@@ -1,0 +1,1 @@
+"""`demur import`: from a model that was made elsewhere to a bundle. Only hub models need torch."""

@@ -1,0 +1,170 @@
+"""Writing an imported network as a bundle, with each way of getting draws from it.
+
+Laplace and dropout become a head that takes a mask, so they are served like a trained network's
+noise. SGLD's samples, and the one answer of a network without draws, are outputs of the trunk.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import TensorProto, helper
+
+from demur.bundles import HEAD, TRUNK, Bundle, NoiseSite
+from demur.offline import (
+    ALL_DRAWS,
+    FEATURES,
+    PLAIN_DRAW,
+)
+from demur_training.graphs.builder import Builder, cut_model, float_tensor
+from demur_training.graphs.features import add_features, float_shapes
+from demur_training.importing.laplace import Curvature, Matrix
+from demur_training.importing.last_layer import LastLayer
+from demur_training.importing.network import LOGITS, Network
+from demur_training.references import add_reference
+from demur_training.writing import write_bundle
+
+DROPOUT_RATE = 0.1
+# A Gaussian mask of this rate has mean 1 and variance 1.
+UNIT_VARIANCE_RATE = 0.5
+MASK = "mask"
+# The last layer's input, as (N, D) float32.
+LAYER_INPUT = "last_layer_input"
+EMPTY_MODEL = onnx.ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 18)])
+
+
+@dataclass
+class Ending:
+    """What is added to the network: nodes in the trunk, their outputs, and perhaps a head."""
+
+    method: str
+    samples: int
+    trunk: Builder = field(default_factory=lambda: Builder("draws"))
+    # Each output's shape for one image.
+    outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    head: Builder | None = None
+    mask: NoiseSite | None = None
+
+
+def no_draws(classes: int) -> Ending:
+    ending = Ending("none", samples=1, outputs=dict.fromkeys((ALL_DRAWS, PLAIN_DRAW), (1, classes)))
+    for name in ending.outputs:
+        ending.trunk.reshape(LOGITS, -1, 1, classes, output=name)
+    return ending
+
+
+def sgld_draws(changes: Matrix) -> Ending:
+    """From (T, D + 1, K) changes to the last layer."""
+    samples, _, classes = changes.shape
+    ending = Ending(
+        "sgld", samples, outputs={ALL_DRAWS: (samples, classes), PLAIN_DRAW: (1, classes)}
+    )
+    trunk, side_by_side = ending.trunk, changes.transpose(1, 0, 2).reshape(-1, samples * classes)
+    shift = trunk.add(
+        "Gemm", LAYER_INPUT, trunk.constant(side_by_side[:-1]), trunk.constant(side_by_side[-1])
+    )
+    plain = trunk.reshape(LOGITS, -1, 1, classes, output=PLAIN_DRAW)
+    trunk.add("Add", trunk.reshape(shift, -1, samples, classes), plain, output=ALL_DRAWS)
+    return ending
+
+
+def dropout_draws(layer: LastLayer, samples: int) -> Ending:
+    width, head = len(layer.weights), Builder("head")
+    kept = head.add("Mul", LAYER_INPUT, MASK)
+    head.add("Gemm", kept, head.constant(layer.weights), head.constant(layer.bias), output=LOGITS)
+    mask = NoiseSite(
+        input=MASK, target="units", distribution="bernoulli", rate=DROPOUT_RATE, shape=(width,)
+    )
+    return Ending("dropout", samples, outputs={LAYER_INPUT: (width,)}, head=head, mask=mask)
+
+
+def laplace_draws(curvature: Curvature, prior: float, samples: int) -> Ending:
+    """The trunk gives the logits' mean and deviations, and the head adds Gaussian noise."""
+    of_weights, of_biases = curvature.variances(prior)
+    trunk, head, shape = Builder("draws"), Builder("head"), (len(of_biases),)
+    along_axes = trunk.add("MatMul", LAYER_INPUT, trunk.constant(curvature.input_axes))
+    squares = trunk.add("Mul", along_axes, along_axes)
+    variances = trunk.add("Gemm", squares, trunk.constant(of_weights), trunk.constant(of_biases))
+    deviations = trunk.add("Sqrt", variances, output="deviations")
+    mean = trunk.add("Identity", LOGITS, output="mean_logits")
+
+    noise = head.add("Mul", head.add("Sub", MASK, head.constant(1)), deviations)
+    head.add("Gemm", noise, head.constant(curvature.output_axes.T), mean, output=LOGITS)
+    mask = NoiseSite(
+        input=MASK, target="units", distribution="gaussian", rate=UNIT_VARIANCE_RATE, shape=shape
+    )
+    return Ending("laplace", samples, trunk, {mean: shape, deviations: shape}, head, mask)
+
+
+class Assembler:
+    """A network with the features that tell unfamiliar images, ready to be given an ending."""
+
+    def __init__(self, network: Network, layer: LastLayer | None) -> None:
+        self._network, self._builder = network, Builder(FEATURES)
+        self._layer_width = len(layer.weights) if layer else 0
+        shapes, deepest = float_shapes(onnx.shape_inference.infer_shapes(network.graph)), LOGITS
+        if layer:
+            floats = self._builder.add("Cast", layer.tensor, to=TensorProto.FLOAT)
+            deepest = self._builder.add("Flatten", floats, output=LAYER_INPUT)
+        shapes[deepest] = [self._layer_width or len(network.classes)]
+        self.feature_groups = add_features(
+            self._builder, network.graph.graph.node, [deepest], shapes
+        )
+
+    def write_for_measuring(self, folder: Path) -> Bundle:
+        """A bundle without draws whose features are followed by the last layer's whole input."""
+        ending, nodes = no_draws(len(self._network.classes)), list(self._builder.nodes)
+        if self._layer_width:
+            nodes[-1] = helper.make_node(
+                "Concat", [*nodes[-1].input, LAYER_INPUT], [FEATURES], axis=1
+            )
+        return self._write(
+            folder, ending, nodes, sum(self.feature_groups) + self._layer_width, {}, 0
+        )
+
+    def write(self, folder: Path, ending: Ending, files: Mapping[str, bytes], seed: int) -> Bundle:
+        return self._write(
+            folder, ending, self._builder.nodes, sum(self.feature_groups), files, seed
+        )
+
+    def _write(
+        self,
+        folder: Path,
+        ending: Ending,
+        feature_nodes: Sequence[onnx.NodeProto],
+        width: int,
+        files: Mapping[str, bytes],
+        seed: int,
+    ) -> Bundle:
+        network, graph = self._network, self._network.graph.graph
+        outputs = [float_tensor(name, "batch", *shape) for name, shape in ending.outputs.items()]
+        graphs = {
+            TRUNK: cut_model(
+                network.graph,
+                [*graph.node, *feature_nodes, *ending.trunk.nodes],
+                graph.input,
+                [*outputs, float_tensor(FEATURES, "batch", width)],
+                self._builder.weights + ending.trunk.weights,
+            ).SerializeToString()
+        }
+        fields: dict[str, Any] = {"draws": "stored", "noise": ()}
+        if ending.head and ending.mask:
+            inputs = [*outputs, float_tensor(MASK, "batch", *ending.mask.shape)]
+            logits = float_tensor(LOGITS, "batch", len(network.classes))
+            head = cut_model(EMPTY_MODEL, ending.head.nodes, inputs, [logits], ending.head.weights)
+            graphs[HEAD], fields = head.SerializeToString(), {"noise": (ending.mask,)}
+        bundle = write_bundle(
+            folder,
+            graphs | dict(files),
+            classes=network.classes,
+            preprocessing=network.preprocessing,
+            method=ending.method,
+            samples=ending.samples,
+            seed=seed,
+            feature_groups=self.feature_groups,
+            **fields,
+        )
+        del graphs
+        return add_reference(bundle)

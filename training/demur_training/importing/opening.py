@@ -1,0 +1,13 @@
+"""Telling what kind of model was named, and opening it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from demur_training.importing.network import Network
+from demur_training.importing.onnx_file import open_onnx
+from demur_training.importing.options import ImportOptions
+
+
+def open_network(options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
+    """`data_classes` are those of `--data`, for a model that does not name its own."""
+    return open_onnx(Path(options.model), options, data_classes)

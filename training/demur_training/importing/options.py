@@ -1,0 +1,29 @@
+"""What `demur import` was asked for. None means that it is read from the model, or assumed."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from demur.images import Resize
+
+Method = Literal["laplace", "sgld", "dropout", "none"]
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    model: str
+    out: Path
+    draws: Method | None = None
+    samples: int = 100
+    seed: int = 0
+    classes: tuple[str, ...] | None = None
+    size: int | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    bgr: bool = False
+    resize: Resize | None = None
+    intensity_range: tuple[float, float] | None = None
+    output: str | None = None
+    skip_unreadable: bool = False
+    show_images: bool = True
+    sweep_images: int = 100
