@@ -43,6 +43,7 @@ class Settings(BaseSettings):
     max_batch_images: PositiveInt = 256
     max_request_mb: PositiveFloat = 200
     max_samples: int = Field(1_000, ge=2)
+    max_reply_mb: PositiveFloat = 64
     max_backlog_images: PositiveInt = 512
     max_backlog_mb: PositiveFloat = 1_000
     max_stall_seconds: float = Field(10, gt=0, le=86_400)
@@ -50,6 +51,7 @@ class Settings(BaseSettings):
     storage: Literal["on", "off"] = "on"
     data_dir: Path | None = None
     database: SecretStr | None = None
+    database_seconds: float = Field(8, gt=0, le=3_600)
     audit_rate: float = Field(0.02, ge=0, le=1)
     lease_seconds: float = Field(300, gt=0, le=86_400)
     retention_days: float | None = Field(None, gt=0, le=100_000)

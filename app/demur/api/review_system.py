@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import TypeVar
 
 from sqlalchemy import Connection
@@ -12,15 +13,19 @@ from demur.access.keyring import Keyring
 from demur.errors import StorageError
 from demur.monitor.traffic import TrafficRecorder
 from demur.review import retention
+from demur.review.write_check import check_writable
 from demur.review.writer import CaseWriter
 from demur.settings import Settings
 from demur.storage.database import Database, logged_reason
+from demur.storage.deadlines import DatabaseThreads
 from demur.webhooks.outbox import Outbox
 from demur.webhooks.sender import WebhookSender
 
 REFRESH_SECONDS = 1.0
 DELIVERY_SECONDS = 0.25
 SWEEP_SECONDS = 600.0
+# Of each of three kinds. With the case writer's, they stay within the pool's 15 connections.
+THREADS = 4
 
 log = logging.getLogger("demur")
 Result = TypeVar("Result")
@@ -35,11 +40,16 @@ class ReviewSystem:
         self.database = Database(settings)
         self.keyring = Keyring(settings, self.database)
         self.outbox = Outbox(self.database, enabled=self.stores and bool(settings.webhook_url))
-        self.writer = CaseWriter(
-            self.database, settings.audit_rate, TrafficRecorder(self.database, self.outbox)
+        traffic, seconds = TrafficRecorder(self.database, self.outbox), settings.database_seconds
+        self.writer = CaseWriter(self.database, settings.audit_rate, traffic, seconds)
+        self.readers = DatabaseThreads("read", THREADS, seconds)
+        self._writers = DatabaseThreads("write", THREADS, seconds)
+        self._background = DatabaseThreads("background", THREADS, seconds)
+        # What the latest checks found the database unable to do: "read", "written" or both.
+        self._failures: dict[str, StorageError] = {}
+        self._webhook = (
+            WebhookSender(settings, self.outbox, self._background) if self.outbox.enabled else None
         )
-        self.reachable = True
-        self._webhook = WebhookSender(settings, self.outbox) if self.outbox.enabled else None
         self._prepared = False
         try:
             self._refresh()
@@ -47,24 +57,35 @@ class ReviewSystem:
             self.database.close()
             raise
 
+    @property
+    def reachable(self) -> bool:
+        """Whether the database could be both read and written when it was last checked."""
+        return not self._failures
+
+    def require_reachable(self) -> None:
+        for failure in self._failures.values():
+            raise failure.detached()
+
     async def read(self, work: Callable[[Connection], Result]) -> Result:
         def run() -> Result:
             with self.database.reading() as connection:
                 return work(connection)
 
-        return await asyncio.to_thread(run)
+        return await self.readers.run(run)
 
     async def write(self, work: Callable[[Connection], Result]) -> Result:
         def run() -> Result:
             with self.database.writing() as connection:
                 return work(connection)
 
-        return await asyncio.to_thread(run)
+        return await self._writers.run(run)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         stopping = asyncio.Event()
-        jobs = [(self._check, REFRESH_SECONDS), (self._sweep, SWEEP_SECONDS)]
+        jobs = [(self._check_reading, REFRESH_SECONDS), (self._sweep, SWEEP_SECONDS)]
+        if self.stores:
+            jobs.append((self._check_writing, REFRESH_SECONDS))
         if self._webhook:
             jobs.append((self._webhook.deliver, DELIVERY_SECONDS))
         tasks = [asyncio.create_task(_repeat(job, seconds, stopping)) for job, seconds in jobs]
@@ -73,8 +94,11 @@ class ReviewSystem:
             yield
         finally:
             stopping.set()
-            await asyncio.to_thread(self.writer.stop)
-            await asyncio.gather(*tasks)
+            # A webhook that is cut short stays in the outbox, and is sent again.
+            jobs_ended = asyncio.wait(tasks, timeout=self.settings.database_seconds)
+            await asyncio.gather(asyncio.to_thread(self.writer.stop), jobs_ended)
+            for task in tasks:
+                task.cancel()
             if self._webhook:
                 await self._webhook.close()
             self.database.close()
@@ -89,20 +113,28 @@ class ReviewSystem:
         if self._prepared:
             keyring.refresh()
 
-    async def _check(self) -> bool:
-        try:
-            await asyncio.to_thread(self._refresh)
-        except StorageError as error:
-            if self.reachable:
-                log.error("The database is not available: %s.", logged_reason(error))
-            self.reachable = False
-        else:
-            self.reachable = True
+    async def _check_reading(self) -> bool:
+        await self._check("read", self._refresh)
         return False
 
+    async def _check_writing(self) -> bool:
+        await self._check("written", lambda: check_writable(self.database))
+        return False
+
+    async def _check(self, ability: str, attempt: Callable[[], None]) -> None:
+        try:
+            await self._background.run(attempt)
+        except StorageError as error:
+            if ability not in self._failures:
+                log.error("The database cannot be %s: %s.", ability, logged_reason(error))
+            self._failures[ability] = error
+        else:
+            if self._failures.pop(ability, None):
+                log.info("The database can be %s again.", ability)
+
     async def _sweep(self) -> bool:
-        days = self.settings.retention_days
-        return self._prepared and await asyncio.to_thread(retention.sweep, self.database, days)
+        sweep = partial(retention.sweep, self.database, self.settings.retention_days)
+        return self._prepared and await self._background.run(sweep)
 
 
 async def _repeat(

@@ -2,9 +2,12 @@
 
 import gc
 import math
+import multiprocessing
 import os
+import signal
 import socket
 import tempfile
+import threading
 from collections.abc import Callable
 from functools import partial
 
@@ -26,6 +29,13 @@ WORKER_PATIENCE_SECONDS = 120
 
 
 class _Supervisor(Multiprocess):
+    def keep_subprocess_alive(self) -> None:
+        # While this process holds a worker's end of their pipe too, a worker that dies before it
+        # answers a ping looks like one that is slow, and is waited for.
+        for worker in self.processes:
+            worker.child_conn.close()
+        super().keep_subprocess_alive()
+
     def terminate_all(self) -> None:
         # Left open, the port would take in connections that no worker will ever answer.
         for listener in self.sockets:
@@ -49,7 +59,15 @@ def run_workers(settings: Settings, listener: socket.socket) -> None:
 
 def _worker_app(settings: Settings) -> FastAPI:
     configure_logs(settings.log_format)
+    threading.Thread(target=_stop_with_parent, name="demur-parent", daemon=True).start()
     return _app(settings)
+
+
+def _stop_with_parent() -> None:
+    """A parent that is killed cannot tell its workers to stop, and they would keep the port."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _app(

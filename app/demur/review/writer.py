@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from demur.bundles.bundle import Bundle
 from demur.errors import DemurError, StorageError
@@ -18,22 +19,33 @@ from demur.review import arrivals
 from demur.review.arrivals import Arrival, Submission
 from demur.schemas.assessment import Assessment
 from demur.storage.database import Database, logged_reason
+from demur.storage.deadlines import TOO_SLOW, wait_for_thread, within
 
 COMMIT_BYTES = 32 * 2**20
 COMMIT_REQUESTS = 256
 FLUSH_SECONDS = 0.5
-PATIENCE_SECONDS = 60
+# A commit ends at its oldest request's deadline, so it takes none with less of its time left.
+LEAST_TIME_LEFT = 0.25
 
 log = logging.getLogger("demur")
-Waiting = tuple[Submission, Future[list[Assessment]]]
+
+
+@dataclass(frozen=True)
+class Waiting:
+    submission: Submission
+    deadline: float
+    replies: Future[list[Assessment]] = field(default_factory=Future)
 
 
 class CaseWriter:
-    def __init__(self, database: Database, audit_rate: float, traffic: TrafficRecorder) -> None:
+    def __init__(
+        self, database: Database, audit_rate: float, traffic: TrafficRecorder, seconds: float
+    ) -> None:
         self.traffic = traffic
         self.lottery = random.Random()
         self._database = database
         self._audit_rate = audit_rate
+        self._seconds = seconds
         self._streams: dict[tuple[object, ...], Stream] = {}
         self._registered: set[str] = set()
         self._waiting: queue.SimpleQueue[Waiting | None] = queue.SimpleQueue()
@@ -45,7 +57,7 @@ class CaseWriter:
     def stop(self) -> None:
         """Finish what is waiting first."""
         self._waiting.put(None)
-        self._thread.join(PATIENCE_SECONDS)
+        self._thread.join(2 * self._seconds)
 
     def arrive(
         self,
@@ -78,19 +90,16 @@ class CaseWriter:
             # There is no case, group or receipt to commit. The images are counted within a second.
             self.traffic.note(submission.observations, counted=False)
             return submission.assessments
-        future: Future[list[Assessment]] = Future()
+        waiting = Waiting(submission, time.monotonic() + self._seconds)
         # The detector needs images in the order they came, not the referred ones bunched up late.
         notes = self.traffic.note(submission.observations, counted=True, pending=True)
-        self._waiting.put((submission, future))
+        self._waiting.put(waiting)
         stored = False
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                replies = await asyncio.wrap_future(future)
+            replies = await wait_for_thread(asyncio.wrap_future(waiting.replies), self._seconds)
             # A retry gets the first reply back, and its images were noted then.
             stored = all(a is b for a, b in zip(replies, submission.assessments, strict=False))
             return replies
-        except TimeoutError:
-            raise StorageError("The database did not answer in time; try again later.") from None
         finally:
             notes.settle(stored=stored)
 
@@ -99,10 +108,12 @@ class CaseWriter:
         while running:
             batch, running = self._gather(max(0, flush_at - time.monotonic()))
             if batch:
-                self._commit(batch)
+                with within(batch[0].deadline - time.monotonic()):
+                    self._commit(batch)
             if not running or time.monotonic() >= flush_at:
                 try:
-                    self.traffic.flush()
+                    with within(self._seconds):
+                        self.traffic.flush()
                 except Exception:  # This thread must outlive any one failure.
                     log.exception("The latest counts could not be stored.")
                 flush_at = time.monotonic() + FLUSH_SECONDS
@@ -118,13 +129,17 @@ class CaseWriter:
                 break
             if waiting is None:
                 return batch, False
-            if waiting[1].set_running_or_notify_cancel():
-                batch.append(waiting)
-                size += sum(len(arrival.image) for arrival in waiting[0].arrivals)
+            if not waiting.replies.set_running_or_notify_cancel():
+                continue
+            if waiting.deadline - time.monotonic() < LEAST_TIME_LEFT * self._seconds:
+                waiting.replies.set_exception(StorageError(TOO_SLOW))
+                continue
+            batch.append(waiting)
+            size += sum(len(arrival.image) for arrival in waiting.submission.arrivals)
         return batch, True
 
     def _commit(self, batch: list[Waiting]) -> None:
-        submissions = [submission for submission, _ in batch]
+        submissions = [waiting.submission for waiting in batch]
         try:
             self._register(a.stream for submission in submissions for a in submission.arrivals)
             with self._database.writing() as connection:
@@ -134,14 +149,16 @@ class CaseWriter:
                 log.error("%d requests were refused: %s.", len(batch), logged_reason(error))
             # The database may come back from a backup that lacks them.
             self._registered.clear()
-            for _, future in batch:
-                future.set_exception(error)
+            for waiting in batch:
+                waiting.replies.set_exception(error)
             return
-        for (submission, future), reply in zip(batch, earlier, strict=True):
+        for waiting, reply in zip(batch, earlier, strict=True):
             if isinstance(reply, DemurError):
-                future.set_exception(reply)
+                waiting.replies.set_exception(reply)
             else:
-                future.set_result(submission.assessments if reply is None else reply)
+                waiting.replies.set_result(
+                    waiting.submission.assessments if reply is None else reply
+                )
 
     def _register(self, used: Iterable[Stream]) -> None:
         for stream in used:

@@ -1,22 +1,25 @@
 """One way to reach SQLite or PostgreSQL, with every failure as a `StorageError`."""
 
+import math
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from platformdirs import user_data_path
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, make_url
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 
 from demur.errors import OptionError, StorageError
 from demur.settings import Settings
+from demur.storage.deadlines import TOO_SLOW, require_time_left, within
 
 FILE_NAME = "demur.sqlite3"
+# How long work that has no deadline waits for SQLite's lock.
 PATIENCE_SECONDS = 15
+SCRUB_SECONDS = 2
 POSTGRES_SCHEMES = ("postgres", "postgresql", "postgresql+psycopg")
 # A server that has vanished becomes an error in seconds, not after TCP's quarter of an hour.
 POSTGRES_DEFAULTS = {
@@ -26,6 +29,10 @@ POSTGRES_DEFAULTS = {
     "application_name": "demur",
     "client_encoding": "utf8",
 }
+_SET_TIMEOUTS = text(
+    "SELECT set_config('statement_timeout', :milliseconds, true), "
+    "set_config('idle_in_transaction_session_timeout', :milliseconds, true)"
+)
 
 
 def database_url(settings: Settings) -> URL:
@@ -57,11 +64,16 @@ class Database:
         url = database_url(settings)
         self.file = Path(str(url.database)) if url.drivername == "sqlite" else None
         self.name = str(self.file or url.set(query={}))
-        self.engine = _sqlite_engine(url) if self.file else _postgres_engine(url)
+        if self.file:
+            self.engine = _sqlite_engine(url)
+        else:
+            from demur.storage import postgres  # psycopg is slow to import
+
+            self.engine = postgres.open_engine(url)
         # SQLite's own wait for its one writer polls, and can starve a thread.
-        self._write_lock: AbstractContextManager[Any] = (
-            threading.Lock() if self.file else nullcontext()
-        )
+        self._write_lock = threading.Lock()
+        # Set by any write that fails, and cleared by `check_writable`.
+        self.write_failed = False
 
     @property
     def exists(self) -> bool:
@@ -87,54 +99,91 @@ class Database:
         """A transaction whose statements all see the database as it was at one moment."""
         with _as_storage_error(), self.engine.connect() as connection:
             if self.file:
+                _wait_for_locks(connection, _patience())
                 connection.exec_driver_sql("BEGIN")
             else:
                 connection.execution_options(isolation_level="REPEATABLE READ")
+                _pass_deadline_on(connection)
             yield connection
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        """A transaction that is on disk once the block ends."""
-        with self._write_lock, _as_storage_error(), self.engine.begin() as connection:
-            if self.file:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-            yield connection
+        """A transaction that is on disk once the block ends, or undone if its deadline passed."""
+        try:
+            with _as_storage_error():
+                if self.file:
+                    with self._only_writer(), self.engine.begin() as connection:
+                        _wait_for_locks(connection, _patience())
+                        connection.exec_driver_sql("BEGIN IMMEDIATE")
+                        yield connection
+                        require_time_left()
+                else:
+                    with self.engine.begin() as connection:
+                        _pass_deadline_on(connection)
+                        yield connection
+                        _pass_deadline_on(connection)
+        except StorageError:
+            self.write_failed = True
+            raise
 
     def scrub(self) -> None:
-        """After a deletion, drop the copies that SQLite's write-ahead log still holds."""
-        if self.file:
-            with self._write_lock, _as_storage_error(), self.engine.connect() as connection:
-                # A long export would otherwise hold up every write while this waits for it.
-                connection.exec_driver_sql("PRAGMA busy_timeout = 200")
-                try:
-                    connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
-                finally:
-                    connection.exec_driver_sql(f"PRAGMA busy_timeout = {PATIENCE_SECONDS * 1000}")
+        """After a deletion, drop the copies that SQLite's write-ahead log still holds.
+
+        The deletion stands in any case, so this gives up quietly if the database is busy or full.
+        """
+        if not self.file:
+            return
+        with (
+            suppress(StorageError, exc.DBAPIError),
+            within(SCRUB_SECONDS),
+            self._only_writer(),
+            self.engine.connect() as connection,
+        ):
+            # A long export would otherwise hold up every write while this waits for it.
+            _wait_for_locks(connection, 0.2)
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
         self.engine.dispose()
 
+    @contextmanager
+    def _only_writer(self) -> Iterator[None]:
+        if not self._write_lock.acquire(timeout=_patience()):
+            raise StorageError(TOO_SLOW)
+        try:
+            yield
+        finally:
+            self._write_lock.release()
 
-def _postgres_engine(url: URL) -> Engine:
-    return create_engine(
-        url,
-        pool_pre_ping=True,
-        pool_timeout=PATIENCE_SECONDS,
-        hide_parameters=True,
-        isolation_level="READ COMMITTED",
-    )
+
+def _patience() -> float:
+    return require_time_left() or PATIENCE_SECONDS
+
+
+def _wait_for_locks(connection: Connection, seconds: float) -> None:
+    connection.exec_driver_sql(f"PRAGMA busy_timeout = {round(seconds * 1000)}")
+
+
+def _pass_deadline_on(connection: Connection) -> None:
+    """Have PostgreSQL end this transaction at the deadline too.
+
+    It then leaves no query waiting for a lock, and a server that wakes up late rolls back
+    without reading a COMMIT that its caller has given up on.
+    """
+    if (left := require_time_left()) is not None:
+        connection.execute(_SET_TIMEOUTS, {"milliseconds": str(math.ceil(left * 1000))})
 
 
 def _sqlite_engine(url: URL) -> Engine:
     # With no isolation level, Python's driver leaves BEGIN to `reading` and `writing`.
-    options = {"timeout": PATIENCE_SECONDS, "isolation_level": None}
+    options = {"isolation_level": None}
     engine = create_engine(url, connect_args=options, hide_parameters=True, pool_use_lifo=True)
     event.listen(engine, "connect", _configure_sqlite)
     return engine
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + _patience()
     while True:
         try:
             connection.execute("PRAGMA journal_mode = WAL")

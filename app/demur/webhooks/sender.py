@@ -10,6 +10,7 @@ import standardwebhooks
 
 from demur.errors import OptionError
 from demur.settings import Settings
+from demur.storage.deadlines import DatabaseThreads
 from demur.webhooks.outbox import Message, Outbox
 
 AT_ONCE = 16
@@ -20,19 +21,21 @@ log = logging.getLogger("demur")
 
 
 class WebhookSender:
-    def __init__(self, settings: Settings, outbox: Outbox) -> None:
+    def __init__(self, settings: Settings, outbox: Outbox, threads: DatabaseThreads) -> None:
         self._url = str(settings.webhook_url)
         self._signer = standardwebhooks.Webhook(_secret(settings))
-        self._outbox = outbox
+        self._outbox, self._threads = outbox, threads
         self._client = httpx.AsyncClient(timeout=None)
 
     async def deliver(self) -> bool:
         """Send some of what is due, and say whether to go straight on."""
-        messages = await asyncio.to_thread(self._outbox.take_due, AT_ONCE, 2 * TIMEOUT_SECONDS)
+        messages = await self._threads.run(
+            lambda: self._outbox.take_due(AT_ONCE, 2 * TIMEOUT_SECONDS)
+        )
         if not messages:
             return False
         failures = await asyncio.gather(*map(self._send, messages))
-        await asyncio.to_thread(self._outbox.settle, messages, failures)
+        await self._threads.run(lambda: self._outbox.settle(messages, failures))
         if failed := [failure for failure in failures if failure]:
             log.warning("%d webhook messages will be tried again: %s", len(failed), failed[0])
         return not failed

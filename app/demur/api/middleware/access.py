@@ -1,6 +1,5 @@
 """Checks each request's host, key and origin, so that no route is open by mistake."""
 
-import asyncio
 import functools
 import ipaddress
 import re
@@ -13,10 +12,11 @@ from fastapi.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from demur.access import keys
-from demur.access.keyring import Keyring, is_loopback
+from demur.access.keyring import is_loopback
 from demur.access.keys import Caller
 from demur.api.callers import CALLER
 from demur.api.problems import Problem, route_path, wants_page
+from demur.api.review_system import ReviewSystem
 from demur.api.service import Service
 from demur.errors import DemurError, ForbiddenError
 
@@ -70,7 +70,7 @@ async def _admit(request: Request, *, public: bool) -> None:
     service: Service = request.app.state.service
     header = request.headers.get("host", "").lower()
     host = _known_host(header, (*service.settings.allowed_hosts, service.settings.host.lower()))
-    caller = None if public else await _identify(request, service.review.keyring, host)
+    caller = None if public else await _identify(request, service.review, host)
     if request.method not in SAFE_METHODS and (caller is None or caller.by != "key"):
         by_cookie = bool(caller and caller.by == "session")
         if by_cookie or request.headers.get("origin") not in service.settings.cors_origins:
@@ -102,19 +102,22 @@ def _is_address(host: str) -> bool:
     return True
 
 
-async def _identify(request: Request, keyring: Keyring, host: str) -> Caller:
+async def _identify(request: Request, review: ReviewSystem, host: str) -> Caller:
+    keyring = review.keyring
     if keyring.turned_off or (not keyring.required and _is_local(request, host)):
         return ANYONE
     if authorization := request.headers.get("authorization"):
         scheme, _, secret = authorization.partition(" ")
         if scheme.lower() == "bearer":
             digest = keys.digest(secret.strip())
-            key = keyring.find(digest) or await asyncio.to_thread(keyring.find_afresh, digest)
+            key = keyring.find(digest) or await review.readers.run(
+                lambda: keyring.find_afresh(digest)
+            )
             if key is None:
                 raise DemurError("The key is unknown or revoked.", code="invalid_key")
             return Caller(key.name, key.role, "key")
     token = request.cookies.get(COOKIE)
-    if token and (key := await asyncio.to_thread(keyring.find_by_session, token)):
+    if token and (key := await review.readers.run(lambda: keyring.find_by_session(token))):
         return Caller(key.name, key.role, "session")
     raise DemurError(
         "Send a key as 'Authorization: Bearer KEY'; `demur keys create` makes one.",

@@ -1,6 +1,5 @@
 """`/sign-in`: a key is traded for a cookie, so that no page or script has to hold it."""
 
-import asyncio
 import re
 from typing import Annotated
 
@@ -28,7 +27,7 @@ async def sign_in(
     request: Request, service: ServiceDependency, key: Annotated[str, Form()] = "", next: str = "/"
 ) -> Response:
     review, root = service.review, request.scope.get("root_path", "")
-    found = await asyncio.to_thread(review.keyring.find_afresh, keys.digest(key.strip()))
+    found = await review.readers.run(lambda: review.keyring.find_afresh(keys.digest(key.strip())))
     if found is None:
         return render(request, "sign_in.html", 403, next=next, refused=True)
     token = await review.write(lambda connection: keys.start_session(connection, found))

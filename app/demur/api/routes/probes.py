@@ -7,7 +7,6 @@ from pydantic import BaseModel
 
 from demur.api.problems import problem_responses
 from demur.api.service import ServiceDependency
-from demur.errors import StorageError
 
 router = APIRouter(tags=["Probes"])
 
@@ -27,10 +26,10 @@ async def livez() -> Liveness:
 
 @router.get(
     "/readyz",
-    summary="The models are warm and the database answers",
+    summary="The models are warm and the database can be read and written",
     responses=problem_responses(503),
 )
 async def readyz(service: ServiceDependency) -> Readiness:
-    if service.review.stores and not service.review.reachable:
-        raise StorageError("The database is not available.")
+    if service.review.stores:
+        service.review.require_reachable()
     return Readiness(ready=bool(service.models.predictors))
