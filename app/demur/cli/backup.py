@@ -7,7 +7,7 @@ from typing import Annotated
 
 from rich.console import Console
 from rich.progress import Progress
-from typer import Argument
+from typer import Argument, Option
 
 from demur.cli.database import DatabaseOption, opened
 
@@ -26,12 +26,22 @@ def backup(
 def restore(
     file: Annotated[Path, Argument(help="What `demur backup` wrote.")],
     database: DatabaseOption = None,
+    allow_damage: Annotated[
+        bool,
+        Option(
+            "--allow-damage",
+            envvar="DEMUR_RESTORE_ALLOW_DAMAGE",
+            help="Restore a backup whose checksums fail, and list what is damaged.",
+        ),
+    ] = False,
 ) -> None:
     """Fill a new, empty database from a backup of either kind of database."""
     from demur.storage import backup as backups
 
     with opened(database, create=True) as opened_database, _bar("Restoring") as progress:
-        cases = backups.restore(file, opened_database, progress)
+        cases, damaged = backups.restore(file, opened_database, progress, allow_damage=allow_damage)
+    for part in damaged:
+        print(f"Damaged: {part}")
     print(f"Restored {cases:,} cases into {opened_database.name}.")
 
 

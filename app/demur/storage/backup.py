@@ -1,21 +1,26 @@
 """The whole database as one SQLite file, taken from either database and restored into either."""
 
 import secrets
+import shutil
 import sqlite3
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from sqlalchemy import Connection, NullPool, create_engine, exc, func, insert, select, text
 
-from demur.errors import OptionError
+from demur.errors import OptionError, StorageError
+from demur.storage.checksums import damaged_parts, write_checksums
 from demur.storage.database import Database
 from demur.storage.migrations import VERSION_TABLE, upgrade
 from demur.storage.schema import all_tables
 
 ROWS_AT_ONCE = 1_000
-# Each may be 50 MB.
-IMAGES_AT_ONCE = 4
+# An image or a receipt may take 50 MB or more.
+LARGE_ROW_TABLES = ("originals", "receipts")
+LARGE_ROWS_AT_ONCE = 4
+PARTS_NAMED = 20
 
 # Told the rows copied so far, and of how many.
 Progress = Callable[[int, int], None]
@@ -31,25 +36,59 @@ def back_up(database: Database, file: Path, progress: Progress) -> int:
         with database.reading() as source, _opened(draft, "rw", f"Cannot write {file}") as target:
             upgrade(target)
             cases = _copy(source, target, progress)
+            write_checksums(target)
         draft.replace(file)
     finally:
         draft.unlink(missing_ok=True)
     return cases
 
 
-def restore(file: Path, database: Database, progress: Progress) -> int:
-    """Fill an empty database, wholly or not at all, and return the number of cases."""
+def restore(
+    file: Path, database: Database, progress: Progress, *, allow_damage: bool = False
+) -> tuple[int, list[str]]:
+    """Fill an empty database, wholly or not at all. The backup is only read.
+
+    Returns the number of cases, and the parts that were restored although they are damaged.
+    """
     if not file.is_file():
         raise OptionError(f"There is no file {file}.")
-    with database.writing() as target, _opened(file, "ro", f"Cannot restore {file}") as source:
+    failure = f"Cannot restore {file}"
+    with database.writing() as target, _opened(file, "ro", failure) as source:
+        if any(_counts(target).values()):
+            raise OptionError(f"The database {database.name} is not empty; restore into a new one.")
         if (verdict := source.scalar(text("PRAGMA quick_check(1)"))) != "ok":
             raise OptionError(f"{file} is damaged: {' '.join(verdict.split())}.")
         revision = text(f"SELECT version_num FROM {VERSION_TABLE}")
-        if source.scalar(revision) != target.scalar(revision):
-            raise OptionError(f"{file} has another schema; restore it with the Demur that made it.")
-        if any(_counts(target).values()):
-            raise OptionError(f"The database {database.name} is not empty; restore into a new one.")
-        return _copy(source, target, progress)
+        is_current = source.scalar(revision) == target.scalar(revision)
+        if (damaged := damaged_parts(source)) and not allow_damage:
+            more = f" and {len(damaged) - PARTS_NAMED:,} more" if damaged[PARTS_NAMED:] else ""
+            raise OptionError(
+                f"{file} is damaged in {', '.join(damaged[:PARTS_NAMED])}{more}. "
+                "Use another backup, or restore this one as it is with --allow-damage."
+            )
+        if is_current:
+            return _copy(source, target, progress), damaged
+        with _migrated_copy(file, failure) as migrated:
+            return _copy(migrated, target, progress), damaged
+
+
+@contextmanager
+def _migrated_copy(file: Path, failure: str) -> Iterator[Connection]:
+    """A temporary copy of an older backup, brought up to today's schema."""
+    with tempfile.TemporaryDirectory(prefix="demur-restore-") as folder:
+        try:
+            copy = shutil.copyfile(file, Path(folder) / "backup")
+        except OSError as error:
+            raise OptionError(
+                f"{failure}: it has an older schema, and cannot be copied to {folder} to be "
+                f"migrated ({error.strerror}). Set TMPDIR to a folder with room."
+            ) from error
+        with _opened(copy, "rw", failure) as connection:
+            try:
+                upgrade(connection)
+            except StorageError as error:
+                raise OptionError(f"{failure}: {error}") from error
+            yield connection
 
 
 @contextmanager
@@ -79,7 +118,7 @@ def _counts(connection: Connection) -> dict[str, int]:
 def _copy(source: Connection, target: Connection, progress: Progress) -> int:
     counts, done = _counts(source), 0
     for table in all_tables():
-        step = IMAGES_AT_ONCE if table.name == "originals" else ROWS_AT_ONCE
+        step = LARGE_ROWS_AT_ONCE if table.name in LARGE_ROW_TABLES else ROWS_AT_ONCE
         with source.execute(select(table).execution_options(yield_per=step)) as result:
             for rows in result.mappings().partitions():
                 target.execute(insert(table), [dict(row) for row in rows])

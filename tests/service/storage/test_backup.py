@@ -8,6 +8,7 @@ from demur.settings import Settings
 from demur.storage import backup
 from demur.storage.database import Database
 from demur.storage.schema import all_tables
+from tests.releases import running
 from tests.support.data import demur
 from tests.support.review import answer, ok, send, send_many, stats
 from tests.support.toy import SURE, UNSURE
@@ -25,7 +26,7 @@ def contents(url):
 def test_a_live_database_is_restored_whole_into_either_database(
     make_client, database_url, postgres_cluster, tmp_path, into, capsys
 ):
-    client, file = make_client(), tmp_path / "desk ?#%.backup"
+    client, file = make_client(), tmp_path / "cases ?#%.backup"
     cases = send_many(client, [UNSURE] * 9 + [SURE], group="lot é")
     ok(answer(client, cases[0], "blue", note="torn"))
     stats(client)
@@ -64,8 +65,48 @@ def test_a_bad_backup_restores_nothing(make_client, database_url, tmp_path):
     whole = file.read_bytes()
     with closing(sqlite3.connect(file)) as connection, connection:
         connection.execute("UPDATE demur_schema SET version_num = 'later'")
-    assert "another schema" in demur("restore", file, "--database", database_url)
+        connection.execute("DROP TABLE backup_checksums")
+    assert "from a newer Demur" in demur("restore", file, "--database", database_url)
     for content in (whole[: len(whole) // 2], b"junk" * 100, b""):
         file.write_bytes(content)
         assert str(file) in demur("restore", file, "--database", database_url)
     assert not any(contents(database_url).values())
+
+
+def flip_a_bit(file, inside):
+    content = bytearray(file.read_bytes())
+    assert content.count(inside) == 1
+    content[content.index(inside) + 1] ^= 1
+    file.write_bytes(content)
+
+
+def test_a_flipped_bit_is_named(make_client, database_url, tmp_path, capsys):
+    source, file = f"sqlite:///{tmp_path}/source", tmp_path / "backup"
+    client = make_client(database=source)
+    sound, marked = send_many(client, [UNSURE, UNSURE + b"in this image alone"])
+    ok(answer(client, sound, "red", note="in this note alone"))
+    demur("backup", file, "--database", source)
+
+    flip_a_bit(file, b"in this image alone")
+    assert f"is damaged in case {marked}. " in demur("restore", file, "--database", database_url)
+    flip_a_bit(file, b"in this note alone")
+    assert "table history" in demur("restore", file, "--database", database_url)
+    assert not any(contents(database_url).values())
+
+    assert demur("restore", file, "--database", database_url, "--allow-damage") is None
+    assert f"Damaged: table history\nDamaged: case {marked}\n" in capsys.readouterr().out
+    assert make_client().get(f"/v1/cases/{sound}/image").content == UNSURE
+
+
+def test_a_backup_of_release_1_is_migrated_and_left_as_it_was(database_url, tmp_path):
+    release = running.frozen_releases()[0]
+    file = running.unpack(release / "database.backup.gz", tmp_path / "backup")
+    before, migrated = file.read_bytes(), f"sqlite:///{tmp_path}/migrated"
+    assert demur("restore", file, "--database", database_url) is None
+    assert file.read_bytes() == before
+    running.load_database(release, migrated)
+    with closing(Database(Settings(database=migrated))) as database:
+        database.prepare()
+    restored, expected = contents(database_url), contents(migrated)
+    for table in ("cases", "originals", "history", "backlog", "receipts"):
+        assert restored[table] == expected[table] != []
