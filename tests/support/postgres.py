@@ -3,14 +3,17 @@
 import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psycopg
+
+from tests.support.processes import children_of
 
 
 def find_programs():
@@ -22,6 +25,12 @@ def find_programs():
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def _signal_all(processes, number):
+    for process in processes:
+        with suppress(ProcessLookupError):
+            os.kill(process, number)
 
 
 @dataclass
@@ -43,6 +52,18 @@ class Cluster:
 
     def stop(self):
         self.run("pg_ctl", "stop", "--wait", "--mode", "immediate")
+
+    @contextmanager
+    def frozen(self):
+        """Its processes stop where they are, while the kernel keeps their connections alive."""
+        parent = int((self.folder / "data/postmaster.pid").read_text().split()[0])
+        os.kill(parent, signal.SIGSTOP)
+        processes = [parent, *children_of(parent)]
+        try:
+            _signal_all(processes, signal.SIGSTOP)
+            yield
+        finally:
+            _signal_all(processes, signal.SIGCONT)
 
     def new_database(self):
         """A schema of its own, which is far quicker to make and remove than a database."""
