@@ -82,7 +82,7 @@ def toy_bundle(folder, classes=CLASSES, rate=0.3, weights=WEIGHTS, policies=None
             node("MatMul", ["kept", "weights"], ["logits"]),
         ],
         {"hidden": (HIDDEN,), "mask": (HIDDEN,)},
-        {"logits": (3,)},
+        {"logits": (weights.shape[1],)},
         weights=weights,
     )
     site = NoiseSite(
@@ -101,3 +101,8 @@ def toy_bundle(folder, classes=CLASSES, rate=0.3, weights=WEIGHTS, policies=None
     if policies is None:
         policies = {"risk-2": toy_policy(), "mean": toy_policy(2.0, rule="mean", guarantee=None)}
     return add_policies(bundle, policies) if policies else bundle
+
+
+def many_classes_bundle(folder, count=1_000):
+    weights = np.random.default_rng(0).normal(size=(HIDDEN, count)).astype(np.float32)
+    return toy_bundle(folder, [f"class {number}" for number in range(count)], weights=weights)

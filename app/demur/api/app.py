@@ -12,6 +12,7 @@ from fastapi_offline import FastAPIOffline
 from demur.api.middleware.access import AccessMiddleware
 from demur.api.middleware.path_prefix import PathPrefixMiddleware
 from demur.api.middleware.request_log import RequestLogMiddleware
+from demur.api.middleware.reservations import ReservationMiddleware
 from demur.api.pages import docs, monitor, sign_in, upload
 from demur.api.pages import review as review_page
 from demur.api.problems import handle_errors
@@ -59,6 +60,7 @@ def create_app(
     app.state.service = Service(settings, store, review)
     handle_errors(app)
     # The last one added is the first that a request meets.
+    app.add_middleware(ReservationMiddleware, backlog=app.state.service.backlog)
     app.add_middleware(AccessMiddleware)
     if settings.cors_origins:
         app.add_middleware(

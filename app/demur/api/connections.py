@@ -9,13 +9,14 @@ MOST_HEADER_BYTES = 2**19
 
 
 class BoundedProtocol(HttpToolsProtocol):
-    """Closes a connection whose next request is too long in coming.
+    """Closes a connection whose next request is too long in coming, or whose reply is not read.
 
-    That ends idle connections, headers that trickle, and the rest of a body that was refused. The
-    last is not cut off at once, since a caller who is still sending would miss the refusal.
+    The first ends idle connections, headers that trickle, and the rest of a body that was refused.
+    That body is not cut off at once, since a caller who is still sending would miss the refusal.
     """
 
     _deadline: asyncio.TimerHandle | None = None
+    _reading_deadline: asyncio.TimerHandle | None = None
     _header_bytes = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -24,7 +25,18 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
+        if self._reading_deadline:
+            self._reading_deadline.cancel()
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._reading_deadline = self.loop.call_later(self.timeout_keep_alive, self.transport.abort)
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        if self._reading_deadline:
+            self._reading_deadline.cancel()
+        super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)

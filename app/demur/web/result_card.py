@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.images import Pixels, data_url, read_preview
+from demur.images import ImageLimits, Pixels, data_url, read_preview
 from demur.predictor import Predictor
 from demur.schemas.assessment import Assessment
 from demur.tasks.task import Task
@@ -64,15 +64,18 @@ class FailureCard:
     error: str
 
 
-def result_card(
-    name: str | None, data: bytes, pixels: Pixels, assessment: Assessment, predictor: Predictor
-) -> ResultCard:
+def preview_url(data: bytes, predictor: Predictor, limits: ImageLimits) -> str:
     intensity_range = predictor.bundle.manifest.preprocessing.intensity_range
-    preview = read_preview(data, PREVIEW_SIDE, intensity_range, predictor.limits)
+    return data_url(np.asarray(read_preview(data, PREVIEW_SIDE, intensity_range, limits)), "JPEG")
+
+
+def result_card(
+    name: str | None, preview: str, pixels: Pixels, assessment: Assessment, predictor: Predictor
+) -> ResultCard:
     return ResultCard(
         name,
         assessment,
-        data_url(np.asarray(preview), "JPEG"),
+        preview,
         data_url(pixels),
         (pixels.shape[1], pixels.shape[0]),
         _bars(assessment),

@@ -10,7 +10,7 @@ import pytest
 import uvicorn
 
 from demur.api.app import create_app
-from demur.api.serving.backlog import Backlog
+from demur.api.serving.backlog import Backlog, Reservation
 from demur.images import ImageLimits
 from demur.predictor import Predictor
 from demur.settings import Settings
@@ -106,12 +106,12 @@ def test_an_image_waits_for_the_memory_of_one_that_is_being_decoded():
     backlog, limits = Backlog(10, 1_000), ImageLimits()
 
     def decode():
-        with backlog.reserve(None) as share, share.decoding(limits) as reserving:
+        with Reservation(backlog, None).decoding(limits) as reserving:
             reserving.reserve(600)
             return backlog.size
 
-    with ThreadPoolExecutor(1) as pool, backlog.reserve(None) as share:
-        with share.decoding(limits) as reserving:
+    with ThreadPoolExecutor(1) as pool:
+        with Reservation(backlog, None).decoding(limits) as reserving:
             reserving.reserve(700)
             second = pool.submit(decode)
             assert not wait([second], 0.2).done

@@ -1,5 +1,6 @@
 """`/`: the upload page. Its script posts one image at a time; without it, the form posts all."""
 
+import math
 from collections.abc import Sequence
 
 from fastapi import APIRouter, Request
@@ -9,15 +10,21 @@ from demur.api.callers import caller_of, needs
 from demur.api.problems import Problem
 from demur.api.routes.models import describe
 from demur.api.service import Service, ServiceDependency
+from demur.api.serving.backlog import Reservation
 from demur.api.serving.batching import PredictionOptions
 from demur.api.serving.pipeline import AssessedImage
 from demur.api.serving.queueing import QueueOptions
+from demur.api.serving.reply_size import reply_memory
 from demur.api.serving.uploads import Form, Upload, many_images
-from demur.errors import DemurError, OptionError
+from demur.errors import DemurError, ImageError, LimitError, OptionError
 from demur.predictor import Predictor
 from demur.web import render
-from demur.web.result_card import FailureCard, ResultCard, result_card
+from demur.web.result_card import FailureCard, ResultCard, preview_url, result_card
 from demur.web.samples import SAMPLES
+
+# The memory for a card's share of the page, beside that for the picture that the model saw.
+CARD_BYTES = 1_500_000
+BYTES_A_SEEN_VALUE = 6
 
 router = APIRouter(include_in_schema=False)
 
@@ -42,10 +49,17 @@ async def submit(
             policy = str(form.fields.get("policy", "")) or None
             options = PredictionOptions(predictor, policy, include_draws=True)
             uploads = _chosen_images(form)
+            reply_memory(options, len(uploads))  # Refuse before any preview is made.
+            # These may be refused, so they come before any case is stored.
+            previews = await service.workers.run(
+                lambda: _previews(predictor, uploads, form.reservation)
+            )
             outcomes = await service.pipeline.assess(
                 options, uploads, form.reservation, QueueOptions()
             )
-            cards = await service.workers.run(lambda: _cards(predictor, uploads, outcomes))
+            cards = await service.workers.run(
+                lambda: _cards(predictor, uploads, previews, outcomes)
+            )
     except DemurError as error:
         return _failure(request, service, error, model, cards_only)
     if cards_only:
@@ -68,14 +82,34 @@ def _chosen_images(form: Form) -> list[Upload]:
     return form.uploads
 
 
+def _previews(
+    predictor: Predictor, uploads: Sequence[Upload], reservation: Reservation
+) -> list[str]:
+    """Empty for a file that cannot be read. The pipeline names the cause."""
+    seen_values = math.prod(predictor.bundle.manifest.preprocessing.shape)
+    reservation.take(size=len(uploads) * (CARD_BYTES + BYTES_A_SEEN_VALUE * seen_values))
+
+    def preview(upload: Upload) -> str:
+        try:
+            with reservation.decoding(predictor.limits) as limits:
+                return preview_url(upload.read(), predictor, limits)
+        except (ImageError, LimitError):
+            return ""
+
+    return [preview(upload) for upload in uploads]
+
+
 def _cards(
-    predictor: Predictor, uploads: Sequence[Upload], outcomes: Sequence[AssessedImage | DemurError]
+    predictor: Predictor,
+    uploads: Sequence[Upload],
+    previews: Sequence[str],
+    outcomes: Sequence[AssessedImage | DemurError],
 ) -> list[ResultCard | FailureCard]:
     return [
         FailureCard(upload.name, str(outcome))
         if isinstance(outcome, DemurError)
-        else result_card(upload.name, upload.read(), outcome.pixels, outcome.assessment, predictor)
-        for upload, outcome in zip(uploads, outcomes, strict=True)
+        else result_card(upload.name, preview, outcome.pixels, outcome.assessment, predictor)
+        for upload, preview, outcome in zip(uploads, previews, outcomes, strict=True)
     ]
 
 

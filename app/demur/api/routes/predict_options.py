@@ -11,8 +11,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from demur.api.callers import caller_of
 from demur.api.service import Service
-from demur.api.serving.batching import PredictionOptions
 from demur.api.serving.queueing import QueueOptions
+from demur.api.serving.retries import RequestedOptions
 from demur.schemas.text import Tag
 
 RETRY_HEADER = "idempotency-key"
@@ -47,16 +47,19 @@ OPENAPI_PARAMETERS = [
 
 def read_options(
     request: Request, service: Service
-) -> tuple[PredictionOptions, QueueOptions | None]:
+) -> tuple[RequestedOptions, QueueOptions | None]:
     given = {**request.query_params, RETRY_HEADER: request.headers.get(RETRY_HEADER)}
     try:
         options = _Options.model_validate(given)
     except ValidationError as error:
         causes = [cause | {"loc": ("query", *cause["loc"])} for cause in error.errors()]
         raise RequestValidationError(causes) from None
-    model, include_draws = service.models.get(options.model), options.include == "draws"
-    prediction = PredictionOptions(model, options.policy, options.samples, include_draws)
+    include_draws = options.include == "draws"
+    requested = RequestedOptions(options.model, options.policy, options.samples, include_draws)
+    if not options.retry_key:
+        # Refuse before the upload. A retry cannot be, since its first reply may be on record.
+        requested.resolve(service.models)
     if not options.queue:
-        return prediction, None
+        return requested, None
     retry_key = (caller_of(request).name, options.retry_key) if options.retry_key else None
-    return prediction, QueueOptions([options.reference or None], options.group or None, retry_key)
+    return requested, QueueOptions([options.reference or None], options.group or None, retry_key)

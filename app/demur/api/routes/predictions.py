@@ -12,6 +12,7 @@ from demur.api.problems import Problem, problem_responses
 from demur.api.routes.predict_options import OPENAPI_PARAMETERS, read_options
 from demur.api.service import Service
 from demur.api.serving.queueing import QueueOptions
+from demur.api.serving.retries import assess_or_repeat
 from demur.api.serving.uploads import many_images, one_image, require_images
 from demur.errors import DemurError, OptionError
 from demur.schemas.assessment import Assessment
@@ -72,12 +73,12 @@ async def predict(request: Request) -> Assessment:
     options, queue_options = read_options(request, service)
     async with one_image(request) as form:
         queue_options = _with_references(queue_options, form.fields.getlist("reference"), 1)
-        (outcome,) = await service.pipeline.assess(
-            options, require_images(form), form.reservation, queue_options
+        (outcome,) = await assess_or_repeat(
+            service, options, require_images(form), form.reservation, queue_options
         )
     if isinstance(outcome, DemurError):
         raise outcome
-    return outcome.assessment
+    return outcome
 
 
 @router.post(
@@ -100,12 +101,14 @@ async def predict_batch(request: Request) -> Batch:
         queue_options = _with_references(
             queue_options, form.fields.getlist("reference"), len(uploads)
         )
-        outcomes = await service.pipeline.assess(options, uploads, form.reservation, queue_options)
+        outcomes = await assess_or_repeat(
+            service, options, uploads, form.reservation, queue_options
+        )
     return Batch(
         results=[
             BatchItem(file=upload.name, error=Problem.from_error(outcome))
             if isinstance(outcome, DemurError)
-            else BatchItem(file=upload.name, result=outcome.assessment)
+            else BatchItem(file=upload.name, result=outcome)
             for upload, outcome in zip(form.uploads, outcomes, strict=True)
         ]
     )

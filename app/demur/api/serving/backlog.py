@@ -5,10 +5,14 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from starlette.requests import HTTPConnection
+
 from demur.errors import DemurError
 from demur.images import ImageLimits
 
 HasLeft = Callable[[], Awaitable[bool]]
+# Where a request's scope holds its reservation.
+RESERVATION = "demur.reservation"
 
 
 class CallerLeftError(DemurError):
@@ -26,16 +30,10 @@ class Backlog:
         self.images = self.size = self.decoders = 0
         self.lock = threading.Condition()
 
-    @contextmanager
-    def reserve(self, has_left: HasLeft) -> Iterator["Reservation"]:
-        """One request's part of it. When the backlog is full, this refuses before any upload."""
+    def refuse_if_full(self) -> None:
+        """Asked before an upload is read, to spare the caller from sending it."""
         if self.images >= self.most_images:
             raise _overloaded("images")
-        reservation = Reservation(self, has_left)
-        try:
-            yield reservation
-        finally:
-            reservation.take(images=-reservation.images, size=-reservation.size)
 
 
 class Reservation:
@@ -44,6 +42,7 @@ class Reservation:
     def __init__(self, backlog: Backlog, has_left: HasLeft) -> None:
         self._backlog, self.has_left = backlog, has_left
         self.images = self.size = 0
+        self._replying = False
 
     def take(self, *, images: int = 0, size: int = 0) -> None:
         """Reserve more, or raise if there is no room. Negative amounts are given back."""
@@ -57,9 +56,20 @@ class Reservation:
                 raise _overloaded("images")
             if size > 0 and others_have_bytes and total.size + size > total.most_bytes:
                 raise _overloaded("image data")
-            for holder in (self, total):
-                holder.images += images
-                holder.size += size
+            # A thread that the request gave up on may get here late, and nobody would give it back.
+            if not self._replying:
+                self._add(images, size)
+
+    def hold_only(self, size: int) -> None:
+        """The work is over, and only that many bytes of its reply are still in memory."""
+        with self._backlog.lock:
+            self._replying = True
+            self._add(-self.images, size - self.size)
+
+    def _add(self, images: int, size: int) -> None:
+        for holder in (self, self._backlog):
+            holder.images += images
+            holder.size += size
 
     @contextmanager
     def decoding(self, limits: ImageLimits) -> Iterator[ImageLimits]:
@@ -85,6 +95,11 @@ class Reservation:
                     self.take(size=-reserved)
                     total.decoders -= 1
                     total.lock.notify_all()
+
+
+def reservation_of(request: HTTPConnection) -> Reservation:
+    reservation: Reservation = request.scope[RESERVATION]
+    return reservation
 
 
 def _overloaded(what: str) -> DemurError:

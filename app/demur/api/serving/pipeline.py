@@ -11,6 +11,7 @@ from demur.api.serving.backlog import Reservation
 from demur.api.serving.batching import Batcher, PredictionOptions
 from demur.api.serving.decoding import decode_uploads
 from demur.api.serving.queueing import QueueOptions, store_assessments
+from demur.api.serving.reply_size import reply_memory
 from demur.api.serving.uploads import Upload
 from demur.api.serving.workers import Workers
 from demur.errors import DemurError
@@ -45,7 +46,7 @@ class Pipeline:
         """
         predictor, started = options.predictor, time.perf_counter()
         size = len(uploads) * math.prod(predictor.bundle.manifest.preprocessing.shape)
-        reservation.take(images=len(uploads), size=size)
+        reservation.take(images=len(uploads), size=size + reply_memory(options, len(uploads)))
         readings = await decode_uploads(predictor, uploads, reservation, self._workers)
         started = self._metrics.stage("decode", started)
         readable = {}

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from demur.api.serving.batching import PredictionOptions
@@ -44,20 +44,30 @@ async def store_assessments(
             )
             for i, reply in assessments.items()
         ]
-        if queue.retry_key is None:
-            return Submission(arrivals)
-        images = [
-            hashlib.sha256(upload.read()).hexdigest() if index in assessments else None
-            for index, upload in enumerate(uploads)
-        ]
-        # Stored receipts hold a digest of this list, so its form must not change.
-        asked = [bundle.name, options.policy, options.samples, options.include_draws]
-        request = [asked, images, references, queue.group]
-        return Submission(arrivals, Receipt(_digest(queue.retry_key), _digest(request)))
+        asked = (bundle.name, options.policy, options.samples, options.include_draws)
+        return Submission(arrivals, make_receipt(asked, queue, uploads, assessments))
 
     small = len(uploads) == 1 and uploads[0].size <= SMALL_UPLOAD
     return await writer.submit(prepare() if small else await asyncio.to_thread(prepare))
 
 
-def _digest(value: object) -> str:
+def make_receipt(
+    asked: tuple[str, str | None, int | None, bool],
+    queue: QueueOptions,
+    uploads: Sequence[Upload],
+    readable: Container[int],
+) -> Receipt | None:
+    """`asked` is the model's name, the policy, the samples and whether to include the draws."""
+    if queue.retry_key is None:
+        return None
+    images = [
+        hashlib.sha256(upload.read()).hexdigest() if index in readable else None
+        for index, upload in enumerate(uploads)
+    ]
+    # Stored receipts hold a digest of this list, so its form must not change.
+    request = [asked, images, queue.references or [None] * len(uploads), queue.group]
+    return Receipt(digest(queue.retry_key), digest(request))
+
+
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -13,7 +13,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
-from demur.api.serving.backlog import Reservation
+from demur.api.serving.backlog import Reservation, reservation_of
 from demur.errors import DemurError, LimitError, OptionError
 from demur.images import ImageLimits
 from demur.schemas.text import file_name
@@ -66,21 +66,20 @@ async def one_image(request: Request) -> AsyncIterator[Form]:
     def check(size: int) -> None:
         limits.check_bytes(size - FORM_OVERHEAD if multipart else size)
 
-    with request.app.state.service.backlog.reserve(request.is_disconnected) as reservation:
-        body = _body(request, reservation, check)
-        if multipart:
-            message = "Send one file here, or many to /v1/predict/batch."
-            too_many = OptionError(message, code="too_many_images")
-            async with _form(request, body, 1, too_many, reservation) as form:
-                yield form
-            return
-        # Kept in a file like a form's parts, since large uploads in chunks fragment the heap.
-        with SpooledTemporaryFile(MultiPartParser.spool_max_size) as spool:
-            file = UploadFile(cast(BinaryIO, spool), size=0)
-            with _naming_disk_errors():
-                async for chunk in body:
-                    await file.write(chunk)
-            yield Form([_upload(file, limits)], reservation)
+    reservation = reservation_of(request)
+    body = _body(request, reservation, check)
+    if multipart:
+        message = "Send one file here, or many to /v1/predict/batch."
+        async with _form(request, body, 1, OptionError(message, code="too_many_images")) as form:
+            yield form
+        return
+    # Kept in a file like a form's parts, since large uploads in chunks fragment the heap.
+    with SpooledTemporaryFile(MultiPartParser.spool_max_size) as spool:
+        file = UploadFile(cast(BinaryIO, spool), size=0)
+        with _naming_disk_errors():
+            async for chunk in body:
+                await file.write(chunk)
+        yield Form([_upload(file, limits)], reservation)
 
 
 @asynccontextmanager
@@ -89,13 +88,12 @@ async def many_images(request: Request) -> AsyncIterator[Form]:
         raise OptionError("Send multipart/form-data with 'file' parts.", code="file_required")
     most = _settings(request).max_batch_images
     too_many = LimitError(f"A request may hold {most} images at most.", code="too_many_images")
-    with request.app.state.service.backlog.reserve(request.is_disconnected) as reservation:
-        async with _form(request, _body(request, reservation), most, too_many, reservation) as form:
-            yield form
+    async with _form(request, _body(request, reservation_of(request)), most, too_many) as form:
+        yield form
 
 
-async def whole_body(request: Request, reservation: Reservation) -> bytes:
-    return b"".join([chunk async for chunk in _body(request, reservation)])
+async def whole_body(request: Request) -> bytes:
+    return b"".join([chunk async for chunk in _body(request, reservation_of(request))])
 
 
 async def small_body(request: Request) -> bytes:
@@ -140,6 +138,8 @@ async def _body(
             message = f"The request is larger than the limit of {settings.max_request_mb:g} MB."
             raise LimitError(message, code="request_too_large")
 
+    if reservation:
+        request.app.state.service.backlog.refuse_if_full()
     if (declared := request.headers.get("content-length", "")).isdecimal():
         check_size(int(declared))
     patience, received, started = settings.max_stall_seconds, 0, time.perf_counter()
@@ -169,11 +169,7 @@ async def _body(
 
 @asynccontextmanager
 async def _form(
-    request: Request,
-    body: AsyncGenerator[bytes],
-    most_files: int,
-    too_many: DemurError,
-    reservation: Reservation,
+    request: Request, body: AsyncGenerator[bytes], most_files: int, too_many: DemurError
 ) -> AsyncIterator[Form]:
     parser = _WholeFormParser(
         request.headers,
@@ -203,7 +199,7 @@ async def _form(
         # A browser sends one empty, nameless part when nothing was picked.
         picked = [file for file in files if file.filename or file.size or len(files) > 1]
         limits = ImageLimits.from_settings(_settings(request))
-        yield Form([_upload(file, limits) for file in picked], reservation, fields)
+        yield Form([_upload(file, limits) for file in picked], reservation_of(request), fields)
     finally:
         await fields.close()
 

@@ -39,6 +39,7 @@ def read_request(
     if (size or 0) != len(binary):
         raise malformed(f"{len(binary):,} bytes follow the JSON, which declares {size or 0:,}.")
     if tensor.datatype == "BYTES":
+        reservation.take(size=len(binary))  # The files are copied out of the body.
         files = _files(tensor, binary, settings)
     else:
         files = _pictures(tensor, binary, settings, reservation)

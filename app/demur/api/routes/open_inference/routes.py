@@ -1,5 +1,6 @@
 """Health, metadata and inference."""
 
+from dataclasses import replace
 from http import HTTPStatus
 from importlib.metadata import version as installed_version
 from typing import Annotated, Any
@@ -11,13 +12,14 @@ from demur.api.routes import probes
 from demur.api.routes.open_inference import outputs, wire
 from demur.api.routes.open_inference.inputs import read_request
 from demur.api.routes.predict_options import RETRY_KEY
-from demur.api.service import ServiceDependency
-from demur.api.serving.batching import PredictionOptions
-from demur.api.serving.pipeline import AssessedImage
+from demur.api.service import Service, ServiceDependency
+from demur.api.serving.backlog import reservation_of
 from demur.api.serving.queueing import QueueOptions
+from demur.api.serving.retries import RequestedOptions, assess_or_repeat
 from demur.api.serving.uploads import whole_body
-from demur.errors import DemurError, NotFoundError
+from demur.errors import DemurError
 from demur.predictor import Predictor
+from demur.schemas.assessment import Assessment
 
 MODEL = "/models/{name}"
 VERSION = "/models/{name}/versions/{version}"
@@ -66,12 +68,8 @@ async def _model(name: str, service: ServiceDependency) -> Predictor:
 Model = Annotated[Predictor, Depends(_model)]
 
 
-async def _versioned(version: str, model: Model) -> Predictor:
-    if version != model.bundle.version:
-        raise NotFoundError(
-            f"Model '{model.name}' is at version {model.bundle.version}.", code="unknown_version"
-        )
-    return model
+async def _versioned(name: str, version: str, service: ServiceDependency) -> Predictor:
+    return RequestedOptions(name, version=version).resolve(service.models).predictor
 
 
 Versioned = Annotated[Predictor, Depends(_versioned)]
@@ -111,39 +109,44 @@ async def version_ready(model: Versioned) -> wire.ModelReadiness:
 
 @router.post(f"{MODEL}/infer", **_describe_infer("Assess images"))
 async def infer(
-    request: Request,
-    service: ServiceDependency,
-    model: Model,
-    idempotency_key: IdempotencyKey = None,
+    request: Request, service: ServiceDependency, name: str, idempotency_key: IdempotencyKey = None
 ) -> Response:
     """One bad image fails the whole request, and then nothing is queued."""
-    if request.headers.get("content-encoding", "identity") != "identity":
-        raise DemurError("Send the request without compression.", code="unsupported_encoding")
-    settings, length = service.settings, request.headers.get(wire.HEADER_LENGTH)
-    with service.backlog.reserve(request.is_disconnected) as reservation:
-        body = await whole_body(request, reservation)
-        message, uploads = await service.workers.run(
-            lambda: read_request(body, length, settings, reservation)
-        )
-        given, chosen = message.parameters, outputs.choose(message)
-        options, queue_options = PredictionOptions(model, given.policy, given.samples), None
-        if given.queue:
-            retry_key = (caller_of(request).name, idempotency_key) if idempotency_key else None
-            queue_options = QueueOptions(
-                [given.reference or None] * len(uploads), given.group or None, retry_key
-            )
-        answers = await service.pipeline.assess(
-            options, uploads, reservation, queue_options, all_or_none=True
-        )
-    assessments = [answer.assessment for answer in answers if isinstance(answer, AssessedImage)]
-    return outputs.respond(message.id, chosen, assessments)
+    return await _infer(request, service, RequestedOptions(name), idempotency_key)
 
 
 @router.post(f"{VERSION}/infer", **_describe_infer("Assess images, if at this version"))
 async def infer_at_version(
     request: Request,
     service: ServiceDependency,
-    model: Versioned,
+    name: str,
+    version: str,
     idempotency_key: IdempotencyKey = None,
 ) -> Response:
-    return await infer(request, service, model, idempotency_key)
+    return await _infer(request, service, RequestedOptions(name, version=version), idempotency_key)
+
+
+async def _infer(
+    request: Request, service: Service, requested: RequestedOptions, idempotency_key: str | None
+) -> Response:
+    if not idempotency_key:
+        requested.resolve(service.models)  # An unknown model is refused before the upload.
+    if request.headers.get("content-encoding", "identity") != "identity":
+        raise DemurError("Send the request without compression.", code="unsupported_encoding")
+    reservation, length = reservation_of(request), request.headers.get(wire.HEADER_LENGTH)
+    body = await whole_body(request)
+    message, uploads = await service.workers.run(
+        lambda: read_request(body, length, service.settings, reservation)
+    )
+    given, chosen, queue_options = message.parameters, outputs.choose(message), None
+    requested = replace(requested, policy=given.policy, samples=given.samples)
+    if given.queue:
+        retry_key = (caller_of(request).name, idempotency_key) if idempotency_key else None
+        queue_options = QueueOptions(
+            [given.reference or None] * len(uploads), given.group or None, retry_key
+        )
+    answers = await assess_or_repeat(
+        service, requested, uploads, reservation, queue_options, all_or_none=True
+    )
+    assessments = [answer for answer in answers if isinstance(answer, Assessment)]
+    return outputs.respond(message.id, chosen, assessments)

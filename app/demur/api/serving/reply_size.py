@@ -1,0 +1,37 @@
+"""How large a reply will be, known before any of it is computed."""
+
+import math
+
+from demur.api.serving.batching import PredictionOptions
+from demur.errors import LimitError
+
+# As JSON: a number with its comma, and the fields of an assessment that do not grow with classes.
+NUMBER_BYTES = 24
+FIXED_BYTES = 2_000
+# For each byte of JSON: Python's objects, the text of the reply, and the copies for a receipt.
+MEMORY_PER_BYTE = 8
+
+
+def assessment_bytes(options: PredictionOptions) -> int:
+    """The size of one image's assessment, as JSON."""
+    predictor = options.predictor
+    names = len('"":'.join(predictor.classes).encode())
+    row = NUMBER_BYTES * math.prod(predictor.task.draw_shape)
+    size = FIXED_BYTES + names + row
+    if options.include_draws:
+        size += names + row * (options.samples or predictor.bundle.manifest.samples)
+    return size
+
+
+def reply_memory(options: PredictionOptions, images: int) -> int:
+    """The memory to reserve for a reply. Raises if the reply would be past the limit."""
+    each, most_mb = assessment_bytes(options), options.predictor.settings.max_reply_mb
+    if each * images > most_mb * 1e6:
+        fitting = int(most_mb * 1e6 // each)
+        advice = f"send at most {fitting:,} images at once" if fitting else "ask for fewer draws"
+        raise LimitError(
+            f"The reply would take about {each * images / 1e6:,.1f} MB, more than the limit of "
+            f"{most_mb:g} MB; {advice}.",
+            code="reply_too_large",
+        )
+    return each * images * MEMORY_PER_BYTE
