@@ -5,11 +5,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Form, Request
 from fastapi.responses import RedirectResponse, Response
+from sqlalchemy import Connection
 
 from demur.access import keys
+from demur.api.callers import caller_of
 from demur.api.middleware.access import COOKIE, SIGN_IN
 from demur.api.service import ServiceDependency
 from demur.api.serving.small_bodies import SmallBodyRoute
+from demur.review import claims
 from demur.web import render
 
 OWN_PAGE = re.compile(r"/(review|review/cases|monitor|docs)?(\?[!-~]*)?")
@@ -44,7 +47,13 @@ async def sign_in(
 async def sign_out(request: Request, service: ServiceDependency) -> Response:
     review, root = service.review, request.scope.get("root_path", "")
     if review.keyring.required and (token := request.cookies.get(COOKIE)):
-        await review.write(lambda connection: keys.end_session(connection, token))
+        caller = caller_of(request)
+
+        def leave(connection: Connection) -> None:
+            keys.end_session(connection, token)
+            claims.release_all(connection, caller.name)
+
+        await review.write(leave)
     response = RedirectResponse(root + SIGN_IN, 303)
     response.delete_cookie(COOKIE, path=root or "/")
     return response

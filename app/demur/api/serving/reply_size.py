@@ -1,9 +1,12 @@
 """How large a reply will be, known before any of it is computed."""
 
 import math
+from collections.abc import Iterable
 
+from demur.api.serving.backlog import Reservation
 from demur.api.serving.batching import PredictionOptions
 from demur.errors import LimitError
+from demur.predictor import Predictor
 
 # As JSON: a number with its comma, and the fields of an assessment that do not grow with classes.
 NUMBER_BYTES = 24
@@ -35,3 +38,12 @@ def reply_memory(options: PredictionOptions, images: int) -> int:
             code="reply_too_large",
         )
     return each * images * MEMORY_PER_BYTE
+
+
+def reserve_page(reservation: Reservation, models: Iterable[Predictor], cases: int) -> int:
+    """Reserve the memory for a page of cases, and return how many of them fit in one reply."""
+    largest = max(map(PredictionOptions, models), key=assessment_bytes)
+    each, most = assessment_bytes(largest), largest.predictor.settings.max_reply_mb * 1e6
+    fitting = max(1, min(cases, int(most // each)))
+    reservation.take(size=each * fitting * MEMORY_PER_BYTE)
+    return fitting
