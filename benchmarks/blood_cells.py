@@ -22,8 +22,16 @@ UNSEEN = "erythroblast"
 FEW = 100
 CONTENDERS = {
     "scratch": [],
-    "dinov2": ["--net", "hf:facebook/dinov2-small", "--freeze", "--size", "112"],
-    "resnet-50": ["--net", "hf:microsoft/resnet-50", "--size", "64"],
+    "dinov2": [
+        "--net",
+        "hf:facebook/dinov2-small",
+        "--freeze",
+        "--size",
+        "112",
+        "--resize",
+        "crop",
+    ],
+    "resnet-50": ["--net", "hf:microsoft/resnet-50", "--size", "64", "--resize", "crop"],
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -26,6 +26,7 @@ from demur_training.fitting.optimisers import OPTIMISERS
 from demur_training.fitting.options import TrainOptions
 from demur_training.nets import PRETRAINED_PREFIX, Recipe, recipe_for
 from demur_training.nets.noise import Noise
+from demur_training.nets.pretrained import own_preprocessing
 from demur_training.progress import say, warn
 
 MOST_CLASSES = 1_000
@@ -87,6 +88,8 @@ class Plan:
         """The command for the model card. It has names for paths, since a card is shared."""
         form = self.preprocessing
         flags = {**self.settings, "size": form.width, "colour": form.colour, "resize": form.resize}
+        if form.scaling:
+            del flags["resize"]  # The flag would set the backbone's own resizing aside.
         if self.options.samples != TrainOptions.samples:
             flags["samples"] = self.options.samples
         if self.options.classes:
@@ -128,10 +131,7 @@ def make_plan(options: TrainOptions) -> Plan:
     if earlier:
         preprocessing = earlier.bundle.manifest.preprocessing
     else:
-        size = options.size or recipe.size
-        preprocessing = choose_preprocessing(
-            source, size, options.colour, options.resize, options.intensity_range
-        )
+        preprocessing = _new_preprocessing(source, options, net, recipe)
     if preprocessing.width < recipe.smallest_size:
         raise OptionError(
             f"{net} needs --size {recipe.smallest_size} or more, not {preprocessing.width}."
@@ -178,6 +178,18 @@ def make_plan(options: TrainOptions) -> Plan:
     )
 
 
+def _new_preprocessing(
+    source: Source, options: TrainOptions, net: str, recipe: Recipe
+) -> Preprocessing:
+    given = (options.size or recipe.size, options.colour, options.resize, options.intensity_range)
+    chosen = choose_preprocessing(source, *given)
+    if options.resize or not net.startswith(PRETRAINED_PREFIX):
+        return chosen
+    own = own_preprocessing(net.removeprefix(PRETRAINED_PREFIX), options.size)
+    of_the_data = {"colour": chosen.colour, "intensity_range": chosen.intensity_range}
+    return own.model_copy(update=of_the_data) if own else chosen
+
+
 def _with_class_names(source: Source, options: TrainOptions, earlier: EarlierRun | None) -> Source:
     if options.classes:
         if not source.numbered or len(options.classes) != len(source.classes):
@@ -206,6 +218,8 @@ def describe(plan: Plan) -> None:
     say(f"Found {len(dataset):,} images in {len(classes):,} classes: {', '.join(listed)}.")
     say(f"Splits: {', '.join(f'{name} {size:,}' for name, size in plan.sizes.items())}.")
     say(f"Input: {form.width} by {form.height}, {form.colour}, resized by {form.resize}.")
+    if form.scaling:
+        say("Images are scaled as the backbone's own processor does; --resize overrides that.")
     if form.intensity_range:
         say("Deep files run from {:g} (black) to {:g} (white).".format(*form.intensity_range))
     say(

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from demur.errors import OptionError
+from demur.images import Preprocessing
 from demur_training.extras import require_extra
 from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise, noise_by_layer
+from demur_training.nets.processors import Colours, ModelInput, load_processor, read_processor
 
 LAYERS = ("features", "dense1", "dense2")
 HIDDEN = 512
@@ -25,8 +27,8 @@ class Backbone(nn.Module):
 
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.model, statistics = _load(name)
-        self.normalise = Normalise(statistics["image_mean"], statistics["image_std"])
+        self.model, colours = _load(name), _colours(name)
+        self.normalise, self._bgr = Normalise(colours.mean, colours.std), colours.bgr
         accepted = inspect.signature(self.model.forward).parameters
         self._options = {key: True for key in ("interpolate_pos_encoding",) if key in accepted}
         for layer in self.model.modules():
@@ -34,6 +36,7 @@ class Backbone(nn.Module):
                 layer.p = 0  # Or export would take it for noise, and run the backbone T times.
 
     def forward(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.flip(1) if self._bgr else pixels
         output = self.model(pixel_values=self.normalise(pixels), **self._options)
         hidden: Tensor = output.last_hidden_state
         # A transformer's pooler is often untrained, so its first token is taken instead.
@@ -44,27 +47,60 @@ class Backbone(nn.Module):
         )
 
 
-def _load(name: str) -> tuple[Any, dict[str, Any]]:
+def own_preprocessing(name: str, side: int | None) -> Preprocessing | None:
+    """The resizing of the backbone's processor, in proportion to `side` if that is given.
+
+    None if the backbone has no processor that Demur can follow, or takes no square images.
+    """
+    found = _model_input(name)
+    if found is None or found.preprocessing.width != found.preprocessing.height:
+        return None
+    own = found.preprocessing.model_dump()
+    side = side or own["width"]
+    for edge in ("width", "height"):
+        own["scaling"][edge] = round(own["scaling"][edge] * side / own[edge])
+        own[edge] = side
+    return Preprocessing.model_validate(own)
+
+
+def _transformers() -> Any:
     require_extra("hf")
     import transformers
-    from transformers.utils.hub import cached_file
 
     # It lists the dropped classifier at length.
     logging.getLogger("transformers").setLevel(logging.ERROR)
+    return transformers
+
+
+def _load(name: str) -> Any:
+    auto = _transformers().AutoModel
     try:
-        model = transformers.AutoModel.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False
-        )
+        model = auto.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         cause = str(error).strip().splitlines()[0]
         raise OptionError(f"The backbone '{name}' cannot be loaded: {cause}") from error
     if model.main_input_name != "pixel_values":
         raise OptionError(f"'{name}' is not a model of images.")
+    return model
+
+
+def _model_input(name: str) -> ModelInput | None:
+    _transformers()
     try:
-        found = cached_file(name, "preprocessor_config.json")
+        return read_processor(load_processor(name))
+    except Exception:  # A backbone needs no processor, and odd ones raise nearly anything.
+        return None
+
+
+def _colours(name: str) -> Colours:
+    if found := _model_input(name):
+        return found.colours
+    try:
+        file = _transformers().utils.cached_file(name, "preprocessor_config.json")
     except OSError:
-        found = None
-    return model, IMAGENET | (json.loads(Path(found).read_bytes()) if found else {})
+        file = None
+    statistics = IMAGENET | (json.loads(Path(file).read_bytes()) if file else {})
+    return Colours(statistics["image_mean"], statistics["image_std"])
 
 
 def pretrained(name: str, side: int, classes: int, noise: Noise, noise_from: str) -> nn.Sequential:
