@@ -57,7 +57,7 @@ export async function showCase(claim, queue, draft) {
   byId("opinion").hidden = true;
   byId("reveal").hidden = false;
   byId("skip-text").textContent = claim.readOnly ? "Go on" : "Skip";
-  byId("find").disabled = byId("note").disabled = Boolean(claim.readOnly);
+  byId("find").hidden = byId("note").hidden = Boolean(claim.readOnly);
   byId("note").value = draft?.note ?? (verdict?.reviewer === queue.reviewer ? verdict.note : null) ?? "";
   showVerdict(claim, queue.reviewer);
   choices.offer(claim.classes);
