@@ -1,5 +1,6 @@
 """Templates, static files, and what the pages show."""
 
+import mimetypes
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,17 @@ CONTENT_SECURITY_POLICY = (
     "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'self'; "
     "frame-ancestors 'none'"
 )
+# Starlette asks `mimetypes` for a file's type, and that asks the system. Some Windows registries
+# call a script text/plain, which a browser then refuses to run.
+MEDIA_TYPES = {
+    ".css": "text/css",
+    ".html": "text/html",
+    ".jpg": "image/jpeg",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+for suffix, media_type in MEDIA_TYPES.items():
+    mimetypes.add_type(media_type, suffix)
 
 
 def percent(value: float | None) -> str:
