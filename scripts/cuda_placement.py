@@ -27,7 +27,12 @@ BODIES = {
     "cudaHostAlloc": ALLOCATE,
     "cudaGetDeviceCount": "(int *n) { *n = 1; return 0; }",
     "cudaGetDevice": "(int *n) { *n = 0; return 0; }",
+    "cuDriverGetVersion": "(int *n) { *n = 13000; return 0; }",
+    "cuDeviceGetCount": "(int *n) { *n = 1; return 0; }",
 }
+# What Demur itself asks of the driver, before it opens a session.
+ASKED = ["cuInit", "cuDriverGetVersion"]
+ASKED += [f"cuDeviceGet{what}" for what in ("", "Count", "Name", "Attribute")]
 
 
 def load_stand_ins(folder):
@@ -36,8 +41,13 @@ def load_stand_ins(folder):
     libraries = {name: [] for name in re.findall(r"NEEDED.*\[(libcu.*)\]", header)}
     for name, version in re.findall(r" (_*cu\w+)(?:@(\S+))?$", listing, re.MULTILINE):
         libraries[version or "libcuda.so.1"].append(name)
+    libraries["libcuda.so.1"] += ASKED
+    # The provider looks these up when a session opens, so they are not among its symbols.
+    libraries["libcudnn.so.9"] = ["cudnnCreate", "cudnnSetStream", "cudnnDestroy"]
     for library, names in libraries.items():
-        source = "".join(f"long {name}{BODIES.get(name, '() { return 0; }')}\n" for name in names)
+        source = "".join(
+            f"long {name}{BODIES.get(name, '() { return 0; }')}\n" for name in set(names)
+        )
         flags = ["-shared", "-fPIC", f"-Wl,-soname,{library},--default-symver"]
         command = ["gcc", *flags, "-include", "stdlib.h", "-xc", "-", "-o", folder / library]
         subprocess.run(command, input=source, text=True, check=True)
@@ -65,6 +75,7 @@ for folder in sorted(shipped_store().iterdir()):
         bundle.read("head.onnx"), bundle.manifest.noise, None, ON_CUDA.cheaper_forms
     )
     for name, graph in {"trunk": bundle.read("trunk.onnx"), "head": head}.items():
+        assert session.open_session(graph, "cuda", 1).get_providers()[0] == session.CUDA
         places = placement(graph)
         print(f"{bundle.name} {name}: on CUDA {dict(places[session.CUDA])}")
         print(f"{bundle.name} {name}: on the CPU {dict(places[session.CPU])}")

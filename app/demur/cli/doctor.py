@@ -7,8 +7,9 @@ from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import list_bundles
 from demur.bundles.manifest import REFERENCE
 from demur.cli.options import ModelStoreOption
-from demur.errors import BundleError, DemurError
+from demur.errors import BundleError, DemurError, DeviceError
 from demur.registry.loading import open_predictor
+from demur.runtime.session import usable_gpu
 from demur.runtime.threads import usable_cores
 from demur.settings import read_settings
 
@@ -25,10 +26,16 @@ def doctor(model_store: ModelStoreOption = None) -> None:
     if len(runtimes) > 1:
         print("These two overwrite each other: uninstall both, then install one of them again.")
     print(f"Threads: {settings.threads or usable_cores()}")
+    devices = ["cpu"]
+    try:
+        print(f"CUDA: {usable_gpu(settings.gpu)}")
+        devices.append("cuda")
+    except DeviceError as error:
+        print(error)
 
     bundles, usable = list_bundles(settings), set()
     for name, folder in bundles.items():
-        for device in ("cpu", "cuda"):
+        for device in devices:
             try:
                 bundle = Bundle.open(folder)
                 predictor = open_predictor(bundle, settings.model_copy(update={"device": device}))

@@ -35,18 +35,19 @@ def relative_difference(found: NDArray[np.float32], expected: NDArray[np.float32
 
 
 def check_reference(bundle: Bundle, provider: str, logits: NDArray[np.float32]) -> None:
-    """`logits` are those of the probe's first draws."""
+    """`logits` are (images, draws, ...), for copies of the probe. Each copy must match."""
     if REFERENCE not in bundle.manifest.files:
         return
 
     def compare(content: bytes) -> float:
         expected = np.load(io.BytesIO(content), allow_pickle=False)
-        return relative_difference(logits[: len(expected)], expected)
+        return relative_difference(logits[:, : len(expected)], expected)
 
     difference = bundle.parse(REFERENCE, compare)
     if not difference <= TOLERANCE:
         raise (BundleError if provider == CPU else DeviceError)(
             f"On {provider}, the draws of model '{bundle.name}' differ from "
-            f"{bundle.name}/{REFERENCE} by {difference:.2g}, so its thresholds would not hold.",
+            f"{bundle.name}/{REFERENCE} by {difference:.2g} in a batch of {len(logits)}, "
+            "so its thresholds would not hold.",
             code="reference_mismatch",
         )

@@ -12,7 +12,7 @@ from demur.draws import SOURCES
 from demur.draws.reference import check_reference, probe
 from demur.errors import BundleError, DemurError, DeviceError
 from demur.predictor import Predictor
-from demur.runtime.session import CPU
+from demur.runtime.session import CPU, usable_gpu
 from demur.settings import Device, Settings, read_settings
 
 log = logging.getLogger("demur")
@@ -54,20 +54,26 @@ def _predictor(bundle: Bundle, settings: Settings, rate: float | None = None) ->
 
 
 def warm_up(predictor: Predictor, *, require_noise: bool = True) -> None:
-    """Run the whole path, and refuse draws that are all equal or differ from the bundle's."""
-    bundle, source = predictor.bundle, predictor.source
+    """Run the whole path, and refuse draws that are all equal or differ from the bundle's.
+
+    A GPU may compute each batch size in another way, so every image of every size is compared.
+    """
+    bundle, source, samples = predictor.bundle, predictor.source, predictor.bundle.manifest.samples
     try:
         for size in source.warmed_sizes:
             list(predictor.sample(probe(bundle, size)))
-        outputs = source.begin(probe(bundle)).draw(np.arange(1), 0, bundle.manifest.samples)[0]
+            # No more than the predictor draws for at once, which is less after a lack of memory.
+            count = min(size, predictor.step_size(samples))
+            outputs = source.begin(probe(bundle, count)).draw(np.arange(count), 0, samples)
+            check_reference(bundle, source.provider, outputs)
     except DemurError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class.
         if source.provider != CPU:
-            raise DeviceError(f"CUDA cannot run model '{bundle.name}': {error}") from error
+            gpu = usable_gpu(predictor.settings.gpu)
+            raise gpu.failure(f"model '{bundle.name}' cannot run ({error})") from error
         raise bundle.damaged(MANIFEST, f"it does not fit the graphs ({error})") from error
-    check_reference(bundle, source.provider, outputs)
-    if require_noise and predictor.has_draws and (outputs == outputs[0]).all():
+    if require_noise and predictor.has_draws and (outputs[0] == outputs[0, 0]).all():
         raise BundleError(
             f"Every draw of model '{bundle.name}' is the same, so it cannot tell how unsure it "
             "is. Only a model with noise can be served.",

@@ -1,20 +1,19 @@
 """ONNX Runtime sessions, on the device that was asked for or with the reason why not."""
 
-import ctypes
 import functools
 import logging
 import os
 import re
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
-from typing import IO, Any
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from demur.errors import DeviceError
+from demur.runtime.cuda import Gpu, NoCudaError, check_libraries, find_gpu
 from demur.runtime.threads import usable_cores
 from demur.settings import Device
 
@@ -24,8 +23,9 @@ Value = Any
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
-# TF32 would move scores across thresholds fitted on a CPU, and the default search for a
-# convolution algorithm is paid again for each new batch size.
+# TF32 would move scores across thresholds fitted on a CPU. ONNX Runtime still uses it for a shape
+# that has no other plan, so the warm-up checks each batch size against the bundle's reference.
+# The default search for a convolution algorithm would be paid again for each new batch size.
 CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 OUT_OF_MEMORY = re.compile(
     "Failed to allocate|Available memory of|out of memory|ALLOC_FAILED|bad_alloc"
@@ -104,10 +104,11 @@ def _naming_memory_errors() -> Iterator[None]:
 
 
 def open_session(graph: bytes, device: Device, threads: int | None, gpu: int = 0) -> Session:
+    """`auto` takes the CPU where CUDA is not installed. Any other failure of CUDA is raised."""
     if device != "cpu":
         try:
             return _open_on_cuda(graph, threads, gpu)
-        except DeviceError as error:
+        except NoCudaError as error:
             if device == "cuda":
                 raise
             log.debug("Using the CPU. %s", error)
@@ -124,51 +125,30 @@ def _open(graph: bytes, providers: list[Any], threads: int | None) -> Session:
     return ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
 
 
-def _open_on_cuda(graph: bytes, threads: int | None, gpu: int) -> Session:
+def usable_gpu(index: int) -> Gpu:
+    """That GPU, once the driver and libraries that it needs are known to be there."""
     ort = _onnxruntime()
     if CUDA not in ort.get_available_providers():
-        raise DeviceError("CUDA does not work: this build of ONNX Runtime has no CUDA provider.")
-    if problem := _driver_problem():
-        raise DeviceError(f"CUDA does not work: {problem}.")
-    with _captured_output() as output:
-        try:
-            ort.preload_dlls()
-            session = _open(graph, [(CUDA, CUDA_OPTIONS | {"device_id": str(gpu)}), CPU], threads)
-            # A provider that fails to load is dropped quietly; only the session knows.
-            if session.get_providers()[0] == CUDA:
-                return session
-        except Exception as error:
-            print(error, file=output)
-        output.seek(0)
-        cause = " ".join(output.read().split())[:500]
-    raise DeviceError(
-        f"CUDA does not work: ONNX Runtime could not start it; the 'gpu' extra installs the "
-        f"libraries that it needs ({cause})."
-    )
+        raise NoCudaError("CUDA does not work: this build of ONNX Runtime has no CUDA provider.")
+    cuda_major = int(ort.cuda_version.partition(".")[0])
+    gpu = find_gpu(index, cuda_major)
+    check_libraries(Path(ort.__file__).parents[1], cuda_major)
+    return gpu
+
+
+def _open_on_cuda(graph: bytes, threads: int | None, index: int) -> Session:
+    gpu = usable_gpu(index)
+    _preload_libraries()
+    try:
+        session = _open(graph, [(CUDA, CUDA_OPTIONS | {"device_id": str(index)}), CPU], threads)
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise gpu.failure(error) from error
+    # A provider that fails to load raises nothing: the session just goes on without it.
+    if session.get_providers()[0] != CUDA:
+        raise gpu.failure("ONNX Runtime could not load its provider, and has logged the cause")
+    return session
 
 
 @functools.cache
-def _driver_problem() -> str | None:
-    name = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-    try:
-        driver = ctypes.CDLL(name)
-    except OSError:
-        return f"no NVIDIA driver is installed ({name} cannot be loaded)"
-    if status := driver.cuInit(0):
-        return f"the NVIDIA driver finds no usable GPU (cuInit returned {status})"
-    return None
-
-
-@contextmanager
-def _captured_output() -> Iterator[IO[str]]:
-    """Collect what ONNX Runtime prints, from C++ as well: the cause is nowhere else."""
-    with tempfile.TemporaryFile("a+", buffering=1, errors="replace") as file:
-        sys.stderr.flush()
-        saved = os.dup(2)
-        os.dup2(file.fileno(), 2)
-        try:
-            with redirect_stdout(file):
-                yield file
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
+def _preload_libraries() -> None:
+    _onnxruntime().preload_dlls()

@@ -11,13 +11,11 @@ import demur
 from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import NoiseSite
 from demur.draws.noise_bank import NoiseBank
-from demur.runtime import session
 from demur.tasks.classification import softmax
 from tests.support.predictors import draws, unchecked
 from tests.support.toy import WEIGHTS
 
 PIXELS = np.random.default_rng(0).integers(256, size=(70, 8, 8, 3), dtype=np.uint8)
-no_gpu = pytest.mark.skipif(session._driver_problem() is None, reason="there is a GPU here")
 
 
 def bank(distribution="bernoulli", rate=0.3, shape=(50, 200), index=0, seed=0):
@@ -73,17 +71,3 @@ def test_the_same_answer_in_any_batch_chunk_or_thread():
 def test_a_rate_of_zero_turns_the_noise_off(store):
     found = draws(unchecked(Bundle.open(store / "colours"), rate=0), PIXELS[:2])
     assert np.ptp(found, axis=1).max() == 0
-
-
-@no_gpu
-@pytest.mark.parametrize("driver_works", [False, True])
-def test_without_cuda_auto_is_quiet_and_cuda_names_the_cause(
-    store, capfd, monkeypatch, driver_works
-):
-    if driver_works:
-        # ONNX Runtime then really tries, and falls back to the CPU by itself.
-        monkeypatch.setattr(session, "_driver_problem", lambda: None)
-    assert demur.load(store / "colours", device="auto").source.provider == session.CPU
-    with pytest.raises(demur.DeviceError, match=r"CUDA does not work: .*(driver|CUDA|cuda)"):
-        demur.load(store / "colours", device="cuda")
-    assert tuple(capfd.readouterr()) == ("", "")

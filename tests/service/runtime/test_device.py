@@ -13,7 +13,7 @@ import pytest
 import demur
 from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import shipped_store
-from demur.draws.reference import reference_file
+from demur.draws.reference import probe, reference_file
 from demur.registry.loading import warm_up
 from demur.runtime import session
 from demur.runtime.threads import usable_cores
@@ -82,6 +82,26 @@ def test_draws_that_differ_from_the_reference_are_refused(tmp_path, capsys):
     add_file(bundle, "reference.npy", reference_file(np.load(tmp_path / "reference.npy") + 0.01))
     assert "No device can serve" in data.demur("doctor", "--model-store", tmp_path)
     assert "reference.npy by" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("size", "row"), [(1, 0), (4, 3), (16, 7), (64, 63)])
+def test_every_row_of_every_batch_size_is_compared_with_the_reference(toy, monkeypatch, size, row):
+    exact = unchecked(toy).source.begin(probe(toy)).draw(np.arange(1), 0, 4)[0]
+    bundle, run = add_file(toy, "reference.npy", reference_file(exact)), session.Graph.run
+    warm_up(unchecked(bundle, tuning=ON_CUDA))
+
+    def imprecise_in_one_shape(self, inputs, to_host):
+        outputs = run(self, inputs, to_host)
+        if len(inputs.get("images", ())) == size:
+            logits = outputs["logits"].numpy().copy()
+            # TF32 keeps ten bits of a number.
+            logits.reshape(size, -1)[row] *= 1 + 2**-10
+            outputs["logits"] = self.upload(logits)
+        return outputs
+
+    monkeypatch.setattr(session.Graph, "run", imprecise_in_one_shape)
+    with pytest.raises(demur.DemurError, match=f"in a batch of {size},"):
+        warm_up(unchecked(bundle, tuning=ON_CUDA))
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from demur.errors import DataError, DeviceError, OptionError
-from demur.offline import replacing
+from demur.offline import read_settings, replacing
 from demur_training.fitting.augment import augment
 from demur_training.fitting.averaging import average_if_better
 from demur_training.fitting.optimisers import Optimisation
@@ -68,7 +68,11 @@ def choose_device(name: str) -> torch.device:
     if not torch.cuda.is_available():
         cause = "it finds no GPU or driver" if torch.version.cuda else "it is a CPU-only build"
         raise DeviceError(f"torch {torch.__version__} cannot use CUDA: {cause}.")
-    return torch.device("cuda")
+    index, count = read_settings().gpu, torch.cuda.device_count()
+    if index >= count:
+        raise DeviceError(f"DEMUR_GPU is {index}, but torch sees {count} GPU(s), numbered from 0.")
+    torch.cuda.set_device(index)  # Questions such as that about bfloat16 go to the current one.
+    return torch.device("cuda", index)
 
 
 def _half_precision(device: torch.device) -> torch.autocast:
