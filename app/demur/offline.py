@@ -1,6 +1,7 @@
 """What the offline package uses of the service, besides errors, images, bundles, schemas, stats."""
 
 from demur.draws import SOURCES
+from demur.draws.given import FULL_DECIMALS, are_probabilities, decimals_of, describe_fault, pack
 from demur.draws.masks import MaskSource
 from demur.draws.noise_bank import NoiseBank
 from demur.draws.reference import DRAWS_KEPT, probe, reference_file, relative_difference

@@ -79,7 +79,7 @@ class Predictor:
     def check_options(self, policy: str | None, samples: int | None) -> None:
         self.bundle.policy(policy)
         most = min(self.settings.max_samples, self.source.count or self.settings.max_samples)
-        least = 2 if self.has_draws else 1
+        least = 2 if self.has_draws and self.bundle.manifest.takes_images else 1
         if samples is not None and not least <= samples <= most:
             allowed = f"from {least} to {most:,}" if least < most else f"{most} for this model"
             raise OptionError(

@@ -18,6 +18,7 @@ from demur.api.pages import review as review_page
 from demur.api.problems import handle_errors
 from demur.api.review_system import ReviewSystem
 from demur.api.routes import (
+    assess,
     cases,
     models,
     open_inference,
@@ -32,7 +33,7 @@ from demur.registry.model_store import ModelStore
 from demur.settings import Settings
 from demur.web import STATIC
 
-RESOURCES = (reviewing, cases, stats, models, open_inference, probes, prometheus)
+RESOURCES = (assess, reviewing, cases, stats, models, open_inference, probes, prometheus)
 PAGES = (upload, review_page, monitor, sign_in, docs)
 
 

@@ -9,6 +9,7 @@ from demur.bundles.manifest import (
     MODEL_CARD,
     REFERENCE,
     REPORT,
+    TABLE,
     THRESHOLDS,
     TRUNK,
     Manifest,

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
+from demur.errors import OptionError
 from demur.images import Preprocessing
 from demur.schemas.policy import Policy
 
@@ -15,15 +16,20 @@ MANIFEST = "manifest.json"
 THRESHOLDS = "thresholds.json"
 TRUNK = "trunk.onnx"
 HEAD = "head.onnx"
+TABLE = "table.json"
 FAMILIARITY = "familiarity.npz"
 REFERENCE = "reference.npy"
 FINGERPRINTS = "fingerprints.npz"
 MODEL_CARD = "MODEL_CARD.md"
 REPORT = "report.html"
 
-DrawSourceName = Literal["masks", "stored"]
-# The files that decide the draws of each kind of source.
-GRAPHS: dict[DrawSourceName, tuple[str, ...]] = {"masks": (TRUNK, HEAD), "stored": (TRUNK,)}
+DrawSourceName = Literal["masks", "stored", "given"]
+# The files that tell one model from another, for each kind of source.
+MODEL_FILES: dict[DrawSourceName, tuple[str, ...]] = {
+    "masks": (TRUNK, HEAD),
+    "stored": (TRUNK,),
+    "given": (TABLE,),
+}
 
 # An ONNX file holds 2 GB at most.
 LARGEST_MASK = 2**29
@@ -36,7 +42,7 @@ def short_hash(value: object) -> str:
 
 
 class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
 
 
 class NoiseSite(_Stored):
@@ -59,7 +65,8 @@ class Manifest(_Stored):
     format_version: Literal[1, 2] = 2
     task: Literal["classification"] = "classification"
     classes: tuple[str, ...] = Field(min_length=2)
-    preprocessing: Preprocessing
+    # None for a model that runs elsewhere. Code that needs images reads `preprocessing` below.
+    image_input: Preprocessing | None = Field(alias="preprocessing")
     draws: DrawSourceName = "masks"
     method: str | None = Field(None, description="How an imported model got its draws, for people.")
     noise: tuple[NoiseSite, ...]
@@ -72,19 +79,40 @@ class Manifest(_Stored):
     def _check(self) -> Self:
         if len(set(self.classes)) != len(self.classes):
             raise ValueError("two classes have the same name")
-        if not set(GRAPHS[self.draws]) <= self.files.keys():
-            raise ValueError(f"files must list {' and '.join(GRAPHS[self.draws])}")
+        if not set(MODEL_FILES[self.draws]) <= self.files.keys():
+            raise ValueError(f"files must list {' and '.join(MODEL_FILES[self.draws])}")
+        if self.takes_images == (self.draws == "given"):
+            raise ValueError("preprocessing must be null if the draws are given, and only then")
         return self
+
+    @property
+    def takes_images(self) -> bool:
+        return self.image_input is not None
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """Raises an `OptionError` for a model that takes no images."""
+        if self.image_input is None:
+            raise OptionError(
+                "This model runs elsewhere, so it takes its probabilities and not images: send "
+                "them to /v1/assess, or give a table of them to calibrate and evaluate.",
+                code="model_takes_scores",
+            )
+        return self.image_input
+
+    @property
+    def intensity_range(self) -> tuple[float, float] | None:
+        return self.image_input.intensity_range if self.image_input else None
 
     @property
     def version(self) -> str:
         # Defaults are left out so that a field added later keeps old bundles' versions.
         settings = self.model_dump(
             mode="json",
-            include={"classes", "preprocessing", "draws", "noise", "seed"},
+            include={"classes", "image_input", "draws", "noise", "seed"},
             exclude_defaults=True,
         )
-        return short_hash([settings, *(self.files[name] for name in GRAPHS[self.draws])])
+        return short_hash([settings, *(self.files[name] for name in MODEL_FILES[self.draws])])
 
 
 class Thresholds(_Stored):

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from demur.bulk import FILES_A_BATCH, assess_files
+from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import find_bundle
 from demur.errors import DemurError, OptionError
 from demur.registry.loading import open_predictor
@@ -24,11 +25,17 @@ class Scorer:
     assess: Callable[[Iterator[Path]], Outcomes]
 
 
+def _find_image_model(model: str | None, settings: Settings) -> Bundle:
+    bundle = find_bundle(model, settings)
+    _ = bundle.manifest.preprocessing  # Refuses a model that takes no images.
+    return bundle
+
+
 @contextmanager
 def locally(
     settings: Settings, model: str | None, policy: str | None, samples: int | None
 ) -> Iterator[Scorer]:
-    predictor = open_predictor(find_bundle(model, settings), settings)
+    predictor = open_predictor(_find_image_model(model, settings), settings)
     predictor.check_options(policy, samples)
     yield Scorer(predictor.classes, lambda files: assess_files(predictor, files, policy, samples))
 
@@ -68,7 +75,7 @@ def on_ray(
     from demur.cluster import scoring
 
     # Loaded here once, so that a bad bundle or option is one clear line before any worker starts.
-    bundle = find_bundle(model, settings)
+    bundle = _find_image_model(model, settings)
     on_cpu = settings.model_copy(update={"device": "cpu"})
     open_predictor(bundle, on_cpu).check_options(policy, samples)
     job = scoring.Job(bundle.folder.absolute(), bundle.policy_versions, settings, policy, samples)

@@ -7,7 +7,7 @@ from typing import Self, Unpack
 import httpx
 
 from demur.client.exchange import Call, Done, Outcome, Plan, Result, advance, connection_options
-from demur.client.plans import Options, Plans
+from demur.client.plans import Options, Plans, ScoresInput
 from demur.errors import DemurError
 from demur.images import ImageInput
 from demur.schemas.assessment import Assessment
@@ -41,6 +41,19 @@ class AsyncClient:
         **options: Unpack[Options],
     ) -> list[Assessment | DemurError]:
         return await self._run(self._plans.predict_many(images, references, options))
+
+    async def assess(
+        self,
+        scores: ScoresInput,
+        *,
+        classes: Sequence[str] | None = None,
+        image: ImageInput | None = None,
+        reference: str | None = None,
+        idempotency_key: str | None = None,
+        **options: Unpack[Options],
+    ) -> Assessment:
+        plan = self._plans.assess(scores, classes, image, reference, idempotency_key, options)
+        return await self._run(plan)
 
     async def classes(self, model: str | None = None) -> tuple[str, ...]:
         return await self._run(self._plans.classes(model))

@@ -7,7 +7,7 @@ from typing import Self, Unpack
 import httpx
 
 from demur.client.exchange import Call, Done, Outcome, Plan, Result, advance, connection_options
-from demur.client.plans import Options, Plans
+from demur.client.plans import Options, Plans, ScoresInput
 from demur.errors import DemurError
 from demur.images import ImageInput
 from demur.schemas.assessment import Assessment
@@ -47,6 +47,24 @@ class Client:
     ) -> list[Assessment | DemurError]:
         """One outcome an image, in order. An image that fails has its error in its place."""
         return self._run(self._plans.predict_many(images, references, options))
+
+    def assess(
+        self,
+        scores: ScoresInput,
+        *,
+        classes: Sequence[str] | None = None,
+        image: ImageInput | None = None,
+        reference: str | None = None,
+        idempotency_key: str | None = None,
+        **options: Unpack[Options],
+    ) -> Assessment:
+        """Assess what a model that runs elsewhere said of one image.
+
+        `scores` maps each class to its probability. With `classes`, it is instead an array of K
+        probabilities, or of (T, K) draws. `image` is only shown to the reviewer.
+        """
+        plan = self._plans.assess(scores, classes, image, reference, idempotency_key, options)
+        return self._run(plan)
 
     def classes(self, model: str | None = None) -> tuple[str, ...]:
         return self._run(self._plans.classes(model))

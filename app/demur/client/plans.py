@@ -1,12 +1,15 @@
 """The plan behind each method of the clients. `exchange` explains what a plan is."""
 
+import json
 import time
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
 from urllib.parse import quote
 
+import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import BaseModel
 
 from demur.client.exchange import Call, Plan, Problem, exchange
@@ -22,6 +25,7 @@ FIRST_POLL_SECONDS = 0.25
 LONGEST_POLL_SECONDS = 5
 
 Outcomes = list[Assessment | DemurError]
+ScoresInput = Mapping[Any, float] | ArrayLike
 
 
 class Options(TypedDict, total=False):
@@ -69,6 +73,21 @@ class Plans:
         self, image: ImageInput, reference: str | None, key: str | None, options: Options
     ) -> Plan[Assessment]:
         call = _upload("/v1/predict", [_Part(0, as_file(image), reference or "")], options, key)
+        return exchange(call, Assessment, self.retry_seconds)
+
+    def assess(
+        self,
+        scores: ScoresInput,
+        classes: Sequence[str] | None,
+        image: ImageInput | None,
+        reference: str | None,
+        key: str | None,
+        options: Options,
+    ) -> Plan[Assessment]:
+        parts = [] if image is None else [_Part(0, as_file(image), "")]
+        call = _upload("/v1/assess", parts, options, key)
+        call.options["files"].append(("scores", (None, _scores_json(scores, classes))))
+        call.options["data"] = {"reference": reference or ""}
         return exchange(call, Assessment, self.retry_seconds)
 
     def predict_many(
@@ -145,6 +164,27 @@ class Plans:
             yield min(pause, left)
             pause = min(1.5 * pause, LONGEST_POLL_SECONDS)
         return found
+
+
+def _scores_json(scores: ScoresInput, classes: Sequence[str] | None) -> bytes:
+    """The body of `/v1/assess`. The service checks that the numbers are probabilities."""
+    if isinstance(scores, Mapping) == (classes is not None):
+        raise OptionError("Give a mapping from class to probability, or an array with classes=.")
+    if isinstance(scores, Mapping):
+        classes, scores = list(scores), list(scores.values())
+    names = [] if classes is None else [str(name) for name in classes]
+    try:
+        values = np.asarray(scores, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"The scores are not numbers: {error}.", code="invalid_scores") from None
+    if values.ndim not in (1, 2) or values.shape[-1] != len(names):
+        raise OptionError(
+            f"The scores have the shape {values.shape}, not ({len(names)},) or (T, {len(names)}).",
+            code="invalid_scores",
+        )
+    if values.ndim == 2:
+        return json.dumps({"draws": {"classes": names, "values": values.tolist()}}).encode()
+    return json.dumps({"probabilities": dict(zip(names, values.tolist(), strict=True))}).encode()
 
 
 def _upload(path: str, parts: Sequence[_Part], options: Options, key: str | None) -> Call:

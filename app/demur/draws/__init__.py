@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from demur.bundles.bundle import Bundle
+from demur.draws.given import GivenSource
 from demur.draws.masks import MaskSource
 from demur.draws.source import DrawSource
 from demur.draws.stored import StoredSource
@@ -12,4 +13,5 @@ from demur.settings import Settings
 SOURCES: dict[str, Callable[[Bundle, Settings, float | None], DrawSource]] = {
     "masks": MaskSource,
     "stored": StoredSource,
+    "given": GivenSource,
 }

@@ -33,7 +33,8 @@ def open_predictor(
     """
     try:
         predictor = _predictor(bundle, settings)
-        if not cold_on_cpu or predictor.source.provider != CPU:
+        stays_cold = cold_on_cpu and predictor.source.provider == CPU
+        if bundle.manifest.takes_images and not stays_cold:
             warm_up(predictor, require_noise=require_noise)
         return predictor
     except DeviceError as error:

@@ -136,6 +136,7 @@ def _page(
         "upload.html",
         status,
         model=describe(predictor, request),
+        takes_images=predictor.bundle.manifest.takes_images,
         model_names=list(service.models.predictors),
         chosen_policy=policy or predictor.bundle.default_policy,
         max_image_mb=service.settings.max_image_mb,

@@ -37,12 +37,20 @@ class PolicyDescription(BaseModel):
     guarantee: Guarantee | None
 
 
+class ScoresInput(BaseModel):
+    """The input of a model that runs elsewhere."""
+
+    scores: Literal["probabilities", "draws"] = Field(
+        description="What it was calibrated on, and so what to send to `/v1/assess`."
+    )
+
+
 class ModelDescription(BaseModel):
     name: str = Field(examples=["cifar10"])
     version: str = Field(examples=["3f9c1a7e"])
     task: Literal["classification"]
     classes: tuple[str, ...] = Field(examples=[["airplane", "automobile", "bird"]])
-    input: Preprocessing
+    input: Preprocessing | ScoresInput
     samples: int = Field(examples=[100])
     provider: str = Field(description="What runs the model.", examples=["CPUExecutionProvider"])
     default_policy: str = Field(examples=["risk-2"])
@@ -67,7 +75,8 @@ def describe(predictor: Predictor, request: Request) -> ModelDescription:
         version=bundle.version,
         task=manifest.task,
         classes=manifest.classes,
-        input=manifest.preprocessing,
+        input=manifest.image_input
+        or ScoresInput(scores="draws" if predictor.has_draws else "probabilities"),
         samples=manifest.samples,
         provider=predictor.source.provider,
         default_policy=bundle.default_policy,

@@ -14,8 +14,10 @@ from demur.api.serving.queueing import QueueOptions, store_assessments
 from demur.api.serving.reply_size import reply_memory
 from demur.api.serving.uploads import Upload
 from demur.api.serving.workers import Workers
+from demur.draws.given import read_scores
 from demur.errors import DemurError
 from demur.images import Pixels
+from demur.predictor import Predictor
 from demur.review.writer import CaseWriter
 from demur.schemas.assessment import Assessment
 
@@ -45,9 +47,8 @@ class Pipeline:
         An image that cannot be read fails alone, unless `all_or_none` is set.
         """
         predictor, started = options.predictor, time.perf_counter()
-        size = len(uploads) * math.prod(predictor.bundle.manifest.preprocessing.shape)
-        reservation.take(images=len(uploads), size=size + reply_memory(options, len(uploads)))
-        readings = await decode_uploads(predictor, uploads, reservation, self._workers)
+        reservation.take(images=len(uploads), size=reply_memory(options, len(uploads)))
+        readings = await self._read(predictor, uploads, reservation)
         started = self._metrics.stage("decode", started)
         readable = {}
         for index, reading in enumerate(readings):
@@ -73,3 +74,13 @@ class Pipeline:
             reading if isinstance(reading, DemurError) else AssessedImage(reading, next(in_order))
             for reading in readings
         ]
+
+    async def _read(
+        self, predictor: Predictor, uploads: Sequence[Upload], reservation: Reservation
+    ) -> list[Pixels | DemurError]:
+        """The model's input for each upload: the scores that came with it, or else its pixels."""
+        bundle = predictor.bundle
+        if given := [upload.scores for upload in uploads if upload.scores]:
+            return await self._workers.run(lambda: [read_scores(each, bundle) for each in given])
+        reservation.take(size=len(uploads) * math.prod(bundle.manifest.preprocessing.shape))
+        return await decode_uploads(predictor, uploads, reservation, self._workers)

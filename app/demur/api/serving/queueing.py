@@ -47,7 +47,7 @@ async def store_assessments(
         asked = (bundle.name, options.policy, options.samples, options.include_draws)
         return Submission(arrivals, make_receipt(asked, queue, uploads, assessments))
 
-    small = len(uploads) == 1 and uploads[0].size <= SMALL_UPLOAD
+    small = len(uploads) == 1 and uploads[0].size <= SMALL_UPLOAD and not uploads[0].scores
     return await writer.submit(prepare() if small else await asyncio.to_thread(prepare))
 
 
@@ -66,6 +66,8 @@ def make_receipt(
     ]
     # Stored receipts hold a digest of this list, so its form must not change.
     request = [asked, images, queue.references or [None] * len(uploads), queue.group]
+    if scores := [upload.scores.model_dump() for upload in uploads if upload.scores]:
+        return Receipt(digest(queue.retry_key), digest([request, scores]))
     return Receipt(digest(queue.retry_key), digest(request))
 
 

@@ -90,8 +90,9 @@ async def _first_reply(
         return None
     errors: dict[int, DemurError] = {}
     if len(assessments) < len(uploads):
-        # A receipt leaves out the files that could not be read. Any model finds them again.
-        any_model = next(iter(service.models.predictors.values()))
+        # A receipt leaves out the files that could not be read. Any image model finds them.
+        served = service.models.predictors.values()
+        any_model = max(served, key=lambda model: model.bundle.manifest.takes_images)
         for index, upload in enumerate(uploads):
             (reading,) = await decode_uploads(any_model, [upload], reservation, service.workers)
             if isinstance(reading, DemurError):

@@ -1,6 +1,7 @@
 """Taking images out of a request, within the limits on its size."""
 
 import asyncio
+import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -16,12 +17,15 @@ from starlette.requests import ClientDisconnect
 from demur.api.serving.backlog import Reservation, reservation_of
 from demur.errors import DemurError, LimitError, OptionError
 from demur.images import ImageLimits
+from demur.schemas.scores import Scores
 from demur.schemas.text import file_name
 from demur.settings import Settings
 
 # Room for the boundaries and headers around one image of the largest size.
 FORM_OVERHEAD = 64 * 1024
 SMALL_BODY = 128 * 1024
+# Room for 100 draws of 1,000 classes.
+LARGEST_SCORES = 4_000_000
 # An upload that falls too far behind this rate is refused, or it could hold memory for ever.
 SLOWEST_BYTES_A_SECOND = 8_000
 
@@ -32,6 +36,8 @@ class Upload:
     # Large parts wait on disk, so call this in a worker thread.
     read: Callable[[], bytes]
     size: int = 0
+    # Set for a model that runs elsewhere. The file is then only for the reviewer, and may be empty.
+    scores: Scores | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,36 @@ async def many_images(request: Request) -> AsyncIterator[Form]:
     too_many = LimitError(f"A request may hold {most} images at most.", code="too_many_images")
     async with _form(request, _body(request, reservation_of(request)), most, too_many) as form:
         yield form
+
+
+@asynccontextmanager
+async def scores_and_image(request: Request) -> AsyncIterator[tuple[bytes, Form]]:
+    """The multipart field `scores` and a form with at most one image, or else the body itself."""
+    limits, reservation = ImageLimits.from_settings(_settings(request)), reservation_of(request)
+    message = f"The scores are larger than the limit of {LARGEST_SCORES / 1e6:g} MB."
+
+    def check_scores(size: int) -> None:
+        if size > LARGEST_SCORES:
+            raise LimitError(message, code="request_too_large")
+
+    if not _is_multipart(request):
+        chunks = [chunk async for chunk in _body(request, reservation, check_scores)]
+        yield b"".join(chunks), Form([], reservation)
+        return
+    spare = LARGEST_SCORES + FORM_OVERHEAD
+    body = _body(request, reservation, lambda size: limits.check_bytes(size - spare))
+    too_many = OptionError("Send one file, beside its scores.", code="too_many_images")
+    # The scores may come as a file too. Their size is checked here, for the clearer error.
+    async with _form(request, body, 2, too_many, sys.maxsize) as form:
+        parts = form.fields.getlist("scores")
+        if len(form.uploads) > 1:
+            raise too_many
+        if len(parts) != 1:
+            raise OptionError("Send the JSON in one field named 'scores'.", code="scores_required")
+        (part,) = parts
+        text = part.encode() if isinstance(part, str) else await part.read(LARGEST_SCORES + 1)
+        check_scores(len(text))
+        yield text, form
 
 
 async def whole_body(request: Request) -> bytes:
@@ -169,14 +205,18 @@ async def _body(
 
 @asynccontextmanager
 async def _form(
-    request: Request, body: AsyncGenerator[bytes], most_files: int, too_many: DemurError
+    request: Request,
+    body: AsyncGenerator[bytes],
+    most_files: int,
+    too_many: DemurError,
+    largest_field: int = FORM_OVERHEAD,
 ) -> AsyncIterator[Form]:
     parser = _WholeFormParser(
         request.headers,
         body,
         max_files=most_files,
         max_fields=most_files + 16,
-        max_part_size=FORM_OVERHEAD,
+        max_part_size=largest_field,
     )
     try:
         with _naming_disk_errors():
