@@ -1,27 +1,82 @@
-"""Writing files whole or not at all, so that no reader sees a partly written one."""
+"""Writing files whole or not at all, and removing the drafts that a killed process left."""
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from filelock import FileLock
+
+# A draft is a folder named `.demur-` and eight characters. Its maker holds a lock on a file of the
+# same name plus `.lock`, and the system frees that lock however the process ends.
+DRAFT = ".demur-????????"
+# Release 1 wrote single drafts under such names, with no lock.
+OLD_DRAFT = f".*.{'[0-9a-f]' * 8}.part"
+
+
+@contextmanager
+def draft_folder(parent: Path) -> Iterator[Path]:
+    """Yield a hidden, empty folder in `parent`, and remove it afterwards with what it holds.
+
+    Drafts in `parent` that no running process owns are removed first.
+    """
+    # The lock would create a missing parent, and so hide a mistyped path.
+    parent.stat()
+    _remove_abandoned_drafts(parent)
+    folder = parent / f".demur-{secrets.token_hex(4)}"
+    with _owning(folder):
+        folder.mkdir(mode=0o700)
+        yield folder
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only once it is whole and on disk."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
-    try:
+    with draft_folder(path.parent) as folder:
+        draft = folder / path.name
         with draft.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
     with replacing(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def locked(lock_file: Path, wait: bool = True) -> Iterator[None]:
+    """Exclude other threads and processes that lock the same path. The file is removed after."""
+    with FileLock(lock_file, blocking=wait):
+        try:
+            yield
+        finally:
+            # Windows refuses, and there the lock removes its own file.
+            with suppress(OSError):
+                lock_file.unlink()
+
+
+@contextmanager
+def _owning(folder: Path, wait: bool = True) -> Iterator[None]:
+    """Hold a draft's lock, and remove the draft at the end."""
+    with locked(folder.with_name(f"{folder.name}.lock"), wait):
+        try:
+            yield
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_abandoned_drafts(parent: Path) -> None:
+    with_lock = {file.with_suffix("") for file in parent.glob(f"{DRAFT}.lock")}
+    for folder in with_lock.union(parent.glob(DRAFT)):
+        # The lock of a live draft times out, and that of another user may be out of reach.
+        with suppress(OSError), _owning(folder, wait=False):
+            pass
+    for file in parent.glob(OLD_DRAFT):
+        with suppress(OSError):
+            file.unlink()

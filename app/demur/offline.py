@@ -6,9 +6,9 @@ from demur.draws.masks import MaskSource
 from demur.draws.noise_bank import NoiseBank
 from demur.draws.reference import DRAWS_KEPT, probe, reference_file, relative_difference
 from demur.draws.stored import ALL_DRAWS, PLAIN_DRAW
-from demur.files import replacing, write_atomically
+from demur.files import draft_folder, locked, replacing, write_atomically
 from demur.predictor import Predictor, Sampled
-from demur.referral.decision import Decision, Looks, decide, likeliest_other
+from demur.referral.decision import Decision, Looks, decide
 from demur.referral.familiarity import Familiarity, FeatureGroup, compress
 from demur.referral.stopping import early_look
 from demur.referral.targets import failures_and_trials

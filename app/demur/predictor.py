@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -102,9 +102,10 @@ class Predictor:
         for step in self.sample(pixels, samples, rule if as_fitted else None, include_draws):
             looks = Looks.final(step.summary, rule.score)
             decision = decide(rule, looks, step.unfamiliarity, self.classes)
+            decided = replace(step.summary, predicted=decision.predicted)
             for row, count in enumerate(step.counts.tolist()):
                 reply = self.task.reply(
-                    step.summary,
+                    decided,
                     row,
                     step.draws[row, :count] if include_draws else None,
                     id=uuid.uuid4().hex,
@@ -180,4 +181,5 @@ class Predictor:
             thresholds={score: policy.thresholds.get(score) for score in self.task.shown_scores},
             calibrated=calibrated,
             guarantee=policy.guarantee if calibrated and policy.certified else None,
+            screening=policy.screening,
         )

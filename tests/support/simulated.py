@@ -21,11 +21,11 @@ def observations(scores, wrong, labels=None, unfamiliarity=None):
     )
 
 
-def simulate(generator, count, slope=0.1, rare=0.0, rare_slope=0.0, steps=None):
-    """A score is uniform, and an image is wrong with chance slope * score.
+def simulate(generator, count, slope=0.1, rare=0.0, rare_slope=0.0, steps=None, floor=0.0):
+    """A score is uniform, and an image is wrong with chance floor + slope * score.
 
-    So the error among images accepted up to t is slope * t / 2. `steps` rounds scores up, to ties.
+    So the error among images accepted up to t is floor + slope * t / 2. `steps` rounds scores up.
     """
     scores, labels = generator.random(count), (generator.random(count) < rare).astype(int)
-    wrong = generator.random(count) < np.where(labels, rare_slope, slope) * scores
+    wrong = generator.random(count) < floor + np.where(labels, rare_slope, slope) * scores
     return observations(np.ceil(scores * steps) / steps if steps else scores, wrong, labels)

@@ -2,15 +2,14 @@
 
 import hashlib
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from demur.bundles import FAMILIARITY, MANIFEST, THRESHOLDS, Bundle, Manifest, Thresholds
-from demur.errors import OptionError
-from demur.offline import write_atomically
+from demur.errors import BundleError, OptionError
+from demur.offline import draft_folder, write_atomically
 from demur.schemas import Policy
 
 
@@ -27,10 +26,8 @@ def staging(out: Path) -> Iterator[Path]:
     refuse_to_overwrite(out)
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(
-        prefix=".demur-", dir=out if out.exists() else out.parent
-    ) as top:
-        folder = Path(top) / out.name
+    with draft_folder(out if out.exists() else out.parent) as draft:
+        folder = draft / out.name
         folder.mkdir()
         yield folder
         if not out.exists():
@@ -56,12 +53,23 @@ def add_file(bundle: Bundle, name: str, content: bytes) -> Bundle:
     return write_bundle(bundle.folder, files, **bundle.manifest.model_dump(exclude={"files"}))
 
 
+def reopen(bundle: Bundle) -> Bundle:
+    """The bundle with the policies that it has now, if its folder still holds the same model."""
+    current = Bundle.open(bundle.folder)
+    if current.manifest != bundle.manifest:
+        raise BundleError(
+            f"The model in {bundle.folder} was replaced meanwhile, so nothing was stored. "
+            "Calibrate it again."
+        )
+    return current
+
+
 def add_policies(
     bundle: Bundle, policies: Mapping[str, Policy], default: str | None = None
 ) -> Bundle:
     """Add or replace policies. The first that a bundle gets is its default unless one is named."""
     # Read again, since fitting takes minutes and another run may have added its own meanwhile.
-    bundle = Bundle.open(bundle.folder)
+    bundle = reopen(bundle)
     kept = bundle.policies if (bundle.folder / THRESHOLDS).exists() else {}
     thresholds = Thresholds(
         model_version=bundle.version,

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
+from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import find_bundle, shipped_store
 from demur.bundles.manifest import PLAIN_NAME
 from demur.cli.options import (
@@ -17,9 +18,9 @@ from demur.cli.options import (
     ModelStoreOption,
     SkipUnreadableOption,
 )
-from demur.errors import OptionError
+from demur.errors import DataError, OptionError
 from demur.registry.loading import open_predictor
-from demur.schemas.assessment import Guarantee, Target
+from demur.schemas.assessment import Guarantee, Target, TargetKind
 from demur.schemas.policy import ALL_SCORES, Budget, ScoreName
 from demur.settings import read_settings
 
@@ -41,6 +42,18 @@ def calibrate(
     max_missed: Annotated[
         list[str] | None,
         Option(metavar="CLASS=RATE", help="risk: the share of CLASS accepted as something else."),
+    ] = None,
+    min_sensitivity: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS=RATE", help="risk: the sensitivity for CLASS among accepted images."),
+    ] = None,
+    min_specificity: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS=RATE", help="risk: the specificity for CLASS among accepted images."),
+    ] = None,
+    prevalence: Annotated[
+        list[str] | None,
+        Option(metavar="CLASS=RATE", help="The share of CLASS where the model will be used."),
     ] = None,
     max_referred: Annotated[
         str | None, Option(metavar="RATE", help="budget: the share that may be referred.")
@@ -64,26 +77,43 @@ def calibrate(
 ) -> None:
     """Add a named policy to a bundle. A RATE is a share such as 0.02, or 2%."""
     from demur_training.calibration import run
+    from demur_training.calibration.evidence import outcome
     from demur_training.calibration.rules import Request, usual_stopping
     from demur_training.datasets import load_dataset, open_source
     from demur_training.writing import copy_files, staging
 
-    targets = [_target("error", text) for text in max_error or ()]
-    targets += [_target("missed", text) for text in max_missed or ()]
+    targets = (
+        *_targets("error", "--max-error", max_error),
+        *_targets("missed", "--max-missed", max_missed),
+        *_targets("false_negative", "--min-sensitivity", min_sensitivity),
+        *_targets("false_positive", "--min-specificity", min_specificity),
+    )
     if (rule == "risk") != bool(targets):
-        raise OptionError("--rule risk goes with --max-error or --max-missed, and they with it.")
+        raise OptionError(
+            "--rule risk goes with --max-error, --max-missed, --min-sensitivity or "
+            "--min-specificity, and they with it."
+        )
+    mix = dict(_class_rate("--prevalence", text) for text in prevalence or ()) or None
+    if mix and rule not in ("risk", "budget"):
+        raise OptionError("--prevalence goes with the rules risk and budget.")
+    if mix and prevalence and len(mix) < len(prevalence):
+        raise OptionError("--prevalence names a class twice.")
     if (rule == "budget") != bool(max_referred):
         raise OptionError("--rule budget goes with --max-referred, and that with it.")
     level = _rate(confidence)
     if level < 0.5:
         raise OptionError(f"--confidence {confidence} is below one half; the usual is 95%.")
     settings = read_settings(model_store=model_store, device=device)
-    opened = find_bundle(bundle, settings)
+    found = find_bundle(bundle, settings)
+    # A link is followed once, since it may come to point at another model meanwhile.
+    opened = Bundle.open(found.folder.resolve())
     request = Request(
         rule,
         _score(score),
-        Guarantee(confidence=level, targets=tuple(targets)) if targets else None,
-        Budget(max_referred=_rate(max_referred), confidence=level) if max_referred else None,
+        Guarantee(confidence=level, targets=targets, prevalence=mix) if targets else None,
+        Budget(max_referred=_rate(max_referred), confidence=level, prevalence=mix)
+        if max_referred
+        else None,
         tuple(always_refer or ()),
         unfamiliar,
         usual_stopping(opened.manifest.samples) if fast else None,
@@ -92,7 +122,7 @@ def calibrate(
     if not re.fullmatch(PLAIN_NAME, name):
         raise OptionError("--name takes up to 64 ASCII letters, digits, '.', '_' and '-'.")
 
-    if out is None and opened.folder.resolve().parent == shipped_store():
+    if out is None and opened.folder.parent == shipped_store():
         raise OptionError(f"'{opened.name}' ships with Demur; calibrate a copy, with --out DIR.")
     with ExitStack() as stack:
         if out is not None:
@@ -104,10 +134,17 @@ def calibrate(
         dataset = load_dataset(
             source, opened.manifest.preprocessing, skip_unreadable=skip_unreadable
         )
-        calibrated = run.calibrate(predictor, dataset, name, request, default)
-    print(run.outcome(name, calibrated.policies[name]))
-    stored = "Replaced" if name in opened.policies else "Stored"
-    print(f"{stored} in {out or opened.folder}; the default policy is {calibrated.default_policy}.")
+        calibrated, stored_as = run.calibrate(predictor, dataset, name, request, default)
+    policy = calibrated.policies[stored_as]
+    print(outcome(stored_as, policy))
+    stored = "Replaced" if stored_as in opened.policies else "Stored"
+    print(f"{stored} in {out or found.folder}; the default policy is {calibrated.default_policy}.")
+    if stored_as != name:
+        raise DataError(f"The new policy is not certified, so the working '{name}' was kept.")
+    if default and not policy.certified:
+        kept = calibrated.default_policy != name
+        result = "it was not made the default" if kept else "the model refers every image"
+        raise DataError(f"'{name}' is not certified, so {result}.")
 
 
 def _score(name: str) -> ScoreName | Literal["auto"]:
@@ -124,13 +161,22 @@ def _rate(text: str) -> float:
         rate = round(float(number[:-1]) / 100, 12) if number.endswith("%") else float(number)
     except ValueError:
         rate = math.nan
-    if not 1e-6 <= rate < 1:
+    if not 1e-6 <= rate <= 1 - 1e-9:
         raise OptionError(f"'{text}' is not a rate between 0 and 1, such as 0.02 or 2%.")
     return rate
 
 
-def _target(kind: Literal["error", "missed"], text: str) -> Target:
+def _class_rate(flag: str, text: str) -> tuple[str, float]:
     label, _, rate = text.rpartition("=")
-    if kind == "missed" and not label:
-        raise OptionError(f"--max-missed takes CLASS=RATE, not '{text}'.")
-    return Target(kind=kind, label=label.strip() or None, max=_rate(rate))
+    if not label.strip() and flag != "--max-error":
+        raise OptionError(f"{flag} takes CLASS=RATE, not '{text}'.")
+    return label.strip(), _rate(rate)
+
+
+def _targets(kind: TargetKind, flag: str, texts: list[str] | None) -> list[Target]:
+    targets = []
+    for text in texts or ():
+        label, rate = _class_rate(flag, text)
+        most = round(1 - rate, 12) if flag.startswith("--min") else rate
+        targets.append(Target(kind=kind, label=label or None, max=most))
+    return targets

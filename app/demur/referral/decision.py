@@ -99,12 +99,6 @@ def decide(
     return Decision(referred, held, look, looks.values[deciding], predicted[deciding], accepting)
 
 
-def likeliest_other(mean: Floats, label: int) -> Indices:
-    """For each of (N, K) probabilities, the likeliest class but `label`."""
-    others = np.delete(np.arange(mean.shape[1]), label)
-    return np.asarray(others[mean[:, others].argmax(axis=1)])
-
-
 def _screen(screening: Screening, looks: Looks, classes: Sequence[str]) -> tuple[Indices, Flags]:
     """The answers, and which images lie between the thresholds and so keep the model's own."""
     if looks.mean is None:
@@ -112,6 +106,7 @@ def _screen(screening: Screening, looks: Looks, classes: Sequence[str]) -> tuple
     label = classes.index(screening.label)
     probability = looks.mean[:, [label]]
     ruled_in, ruled_out = probability > screening.rule_in, probability <= screening.rule_out
-    other = likeliest_other(looks.mean, label)[:, None]
-    answers = np.select([ruled_in, ruled_out], [label, other], looks.predicted)
+    others = np.delete(np.arange(len(classes)), label)
+    likeliest_other = others[looks.mean[:, others].argmax(axis=1, keepdims=True)]
+    answers = np.select([ruled_in, ruled_out], [label, likeliest_other], looks.predicted)
     return answers, ~(ruled_in | ruled_out)

@@ -63,6 +63,11 @@ class Evidence(_Stored):
     score_counts: tuple[int, ...] = Field(
         description="Images up to and including each edge, past the one before; then the rest."
     )
+    screening: dict[str, FiniteFloat] | None = Field(
+        None,
+        description="Sensitivity, specificity, PPV and NPV among accepted images, where defined.",
+        exclude_if=lambda rates: rates is None,
+    )
 
 
 class Policy(_Stored):

@@ -45,7 +45,10 @@ class Classification:
 
     def reply(self, summary: Summary, row: int, draws: Floats | None, **common: Any) -> Assessment:
         mean = [finite_or_none(value) for value in summary.mean[row].tolist()]
-        first, second = np.argsort(-summary.mean[row], kind="stable")[:2]
+        # A policy may have decided on another class than the likeliest.
+        first = summary.predicted[row]
+        likeliest, next_likeliest = np.argsort(-summary.mean[row], kind="stable")[:2]
+        second = next_likeliest if first == likeliest else likeliest
         if draws is not None:
             values = [[finite_or_none(value) for value in draw] for draw in draws.tolist()]
             common["draws"] = Draws(classes=self.classes, values=values)

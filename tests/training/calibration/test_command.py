@@ -67,6 +67,27 @@ def test_reviewed_cases_give_no_guarantee_but_a_random_sample_does(store, colour
     assert demur("calibrate", store / "colours", random, *RISK) is None
 
 
+def test_reviewed_cases_are_left_out_and_the_others_certify(store, colours, tmp_path):
+    columns = {
+        "sampling": lambda index: "" if index % 9 else "reviewed",
+        "split": lambda index: "" if index % 18 else "train",
+    }
+    labels = write_labels(tmp_path / "l.csv", colours, **columns)
+    assert demur("calibrate", store / "colours", labels, *RISK) is None
+    policy = Bundle.open(store / "colours").policies["risk-5"]
+    assert (policy.certified, policy.evidence.images) == (True, 800 - 160)
+
+
+def test_a_split_named_as_training_never_certifies(store, colours, tmp_path):
+    def calibrate(*splits):
+        labels = write_labels(tmp_path / "l.csv", colours, split=lambda i: splits[i % len(splits)])
+        return demur("calibrate", store / "colours", labels, *RISK)
+
+    assert "fewer than two are left" in calibrate("train", "test")
+    assert calibrate("train", "val", "test") is None
+    assert Bundle.open(store / "colours").policies["risk-5"].evidence.images == 300 - 60
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -75,6 +96,13 @@ def test_reviewed_cases_give_no_guarantee_but_a_random_sample_does(store, colour
         (("--rule", "risk", "--max-error", "2"), "such as 0.02 or 2%"),
         (("--rule", "risk", "--max-missed", "0.1"), "CLASS=RATE"),
         (("--rule", "risk", "--max-missed", "pink=0.1"), "no class 'pink'"),
+        (("--rule", "risk", "--min-sensitivity", "0.9"), "--min-sensitivity takes CLASS=RATE"),
+        ((*RISK, "--min-sensitivity", "red=.9", "--min-specificity", "blue=.9"), "same class"),
+        ((*RISK, "--min-sensitivity", "red=.9", "--fast"), "--fast does not go"),
+        ((*RISK, "--min-sensitivity", "red=.9", "--always-refer", "red"), "always referred"),
+        ((*RISK, "--prevalence", "pink=1%"), "no class 'pink'"),
+        ((*RISK, "--prevalence", "red=.5", "--prevalence", "blue=.5"), "leaves no share"),
+        (("--rule", "mean", "--prevalence", "red=1%"), "goes with the rules"),
         ((*RISK, "--score", "luck"), "Unknown score"),
         ((*RISK, "--name", "a b"), "--name takes"),
         ((*RISK, "--confidence", "0.05"), "below one half"),

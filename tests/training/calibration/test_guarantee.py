@@ -13,7 +13,7 @@ from demur.schemas.assessment import Guarantee, Target
 from demur.schemas.policy import Budget
 from demur.stats import binomial
 from demur_training.calibration.budget import budget_threshold
-from demur_training.calibration.risk import choose_start, make_grid, risk_threshold
+from demur_training.calibration.risk import Search, last_passing, make_grid
 from demur_training.calibration.rules import risk_request
 from demur_training.calibration.sweep import Sweep
 from tests.support.simulated import simulate
@@ -35,7 +35,8 @@ def draws(guide=1_000, images=3_000, count=DRAWS, **world):
 
 
 def threshold(guarantee, guide, calibration):
-    return risk_threshold(guarantee, guide, calibration, make_grid(guide.bounds))
+    search = Search(guide, calibration, make_grid(guide.bounds))
+    return search.loosest(guarantee.targets, 1 - guarantee.confidence)
 
 
 def thresholds(guarantee, **world):
@@ -59,6 +60,39 @@ def test_the_plain_empirical_threshold_fails_the_same_test():
         errors, accepted = calibration.count(TWO_PERCENT.targets[0], grid)
         broken += 0.06 * grid[errors <= 0.02 * accepted][-1] / 2 > 0.02
     assert broken > 4 * MOST_BROKEN
+
+
+def test_it_holds_for_a_weak_model_where_testing_every_threshold_does_not():
+    # Every threshold is a little past the target, so any that is certified breaks the promise.
+    targets, broken, uncorrected = risk_request(0.2).guarantee.targets, 0, 0
+    for guide, calibration in draws(100, 400, count=400, slope=0, floor=0.201):
+        search = Search(guide, calibration, make_grid(guide.bounds))
+        broken += search.loosest(targets, 0.05) is not None
+        uncorrected += search.p_values(targets).min() <= 0.05
+    assert broken <= stats.binom.ppf(0.999, 400, 0.05) < uncorrected / 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "label"), [("error", None), ("error", "rare"), ("missed", "rare")]
+)
+def test_a_looser_target_never_refers_more(kind, label):
+    beside = [Target(kind="error", max=0.3)] if label else []
+    world = {"slope": 0.2, "floor": 0.1, "rare": 0.5, "rare_slope": 0.2}
+    for guide, calibration in draws(100, 424, count=12, **world):
+        search = Search(guide, calibration, make_grid(guide.bounds))
+        found = [
+            search.loosest([Target(kind=kind, label=label, max=rate), *beside], 0.05) or 0
+            for rate in np.arange(0.1, 0.41, 0.02)
+        ]
+        assert found == sorted(found)
+        assert found[-1] > 0.9
+
+
+def test_an_unlucky_early_test_does_not_end_the_search():
+    risks = np.array([0.03, 0, 0.01, 0, 0.01, 0])
+    assert last_passing(np.array([0.5, 0.001, 0.01, 0.011, 0.5, 0]), risks) == 2
+    # What a passing test did not spend goes on to the next start.
+    assert last_passing(np.array([0.03, 0.03, 0.039, 0.039, 0.049, 0.051]), risks) == 4
 
 
 def test_the_confidence_holds_for_all_targets_together():
@@ -87,14 +121,14 @@ def test_the_budget_holds_and_is_nearly_spent():
 @pytest.mark.parametrize("steps", [None, 20], ids=["distinct", "tied"])
 @pytest.mark.filterwarnings("ignore:Fixed sequence testing requires")
 def test_thresholds_agree_with_mapie(steps):
-    """Accepted is the positive prediction, and being right the positive class."""
+    """From one start the search is a fixed sequence. Accepted is positive, and so is right."""
     error_among_accepted = BinaryRisk(
         lambda right, _: right == 0, lambda _, accepted: accepted == 1, higher_is_better=False
     )
     agreed = 0
     for guide, calibration in draws(count=10, images=6_000, slope=0.05, steps=steps):
         grid = make_grid(guide.bounds)
-        grid = grid[choose_start(TWO_PERCENT, guide, 6_000, grid) :]
+        grid = grid[len(grid) // 4 :]
         seen = calibration.seen
         controller = BinaryClassificationController(
             lambda scores: np.column_stack([scores, 1 - scores]),
@@ -109,7 +143,8 @@ def test_thresholds_agree_with_mapie(steps):
         # MAPIE rounds n times the risk up, so float error can add a failure and stop it early.
         passed = len(controller.valid_predict_params)
         failures, trials = calibration.count(TWO_PERCENT.targets[0], grid)
-        found = threshold(TWO_PERCENT, guide, calibration)
+        chances = Search(guide, calibration, grid).p_values(TWO_PERCENT.targets)
+        found = grid[last_passing(chances, 0.05 * np.eye(len(grid))[0])]
         if found == pytest.approx(1 - np.min(controller.valid_predict_params)):
             agreed += 1
         else:

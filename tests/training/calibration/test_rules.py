@@ -16,7 +16,7 @@ def perfect(count):
     return observations(np.zeros(count), np.zeros(count, bool))
 
 
-def test_two_percent_takes_149_images_without_an_error():
+def test_two_percent_takes_149_equal_images_without_an_error():
     assert fit_policy(risk_request(0.02), perfect(50), perfect(149)).threshold == 0
     policy = fit_policy(risk_request(0.02), perfect(50), perfect(148))
     assert "148 images cannot certify" in policy.shortfall

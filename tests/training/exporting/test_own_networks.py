@@ -123,3 +123,10 @@ def test_a_network_that_cannot_be_served_gets_the_cause(tmp_path, layer, cause):
     with pytest.raises(demur.ExportError, match=cause):
         export(network, tmp_path / "own", classes=CLASSES, size=8)
     assert not (tmp_path / "own").exists()
+
+
+def test_a_file_name_or_a_repeated_class_gets_the_cause(tmp_path):
+    with pytest.raises(demur.OptionError, match="demur import"):
+        export("plain.onnx", tmp_path / "own", classes=CLASSES, size=8)
+    with pytest.raises(demur.OptionError, match="'cat' is repeated"):
+        export(plain(nn.Linear(16, 3)), tmp_path / "own", classes=["cat", "dog", "cat"], size=8)

@@ -1,19 +1,29 @@
 """The loosest threshold at which error targets hold, by Learn-then-Test.
 
-Thresholds are tested from strict to loose, and testing stops at the first failure, so the whole
-sequence costs the confidence of one test. A threshold passes only if every target does, which
-needs no correction either. The grid and the start come from other images, the guide.
+Thresholds are tested from strict to loose by the fallback procedure. The risk (1 - confidence) is
+shared among a few starts. A test that passes hands its share to the next threshold, and one that
+fails loses it, so the search resumes at the next start. A threshold passes only if every target
+does, which needs no correction.
+
+The grid and the shares come from other images, the guide, and do not depend on the targets' rates.
+A looser target only lowers each p-value, so it passes every threshold that a stricter one does.
 """
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from demur.schemas import Floats, Guarantee
+from demur.schemas import Floats, Guarantee, Target
 from demur.stats import fewest_trials, p_value, upper_bound
 from demur_training.calibration.sweep import Sweep
 
 GRID_POINTS = 400
-# This many times the fewest images that could certify a target leave room for a few errors.
-AMPLE = 3
+# These three were chosen on simulations and on the CIFAR-10 validation split.
+MAIN_SHARE = 0.85
+OTHER_STARTS = 5
+# The guide's best threshold tends to lie at the end of a lucky run, so the main start is earlier.
+MAIN_START = 0.85
 SIZES_TRIED = np.geomspace(10, 1e7, 150)
 
 
@@ -25,52 +35,72 @@ def make_grid(scores: Floats) -> Floats:
     return np.unique(np.quantile(values, np.linspace(0, 1, GRID_POINTS + 1), method="higher"))
 
 
-def choose_start(guarantee: Guarantee, guide: Sweep, images: int, grid: Floats) -> int:
-    """The index of the first threshold to test. If that test fails, nothing is certified.
+def last_passing(p_values: Floats, risks: Floats) -> int | None:
+    """The fallback procedure: the last test that passes, given each test's own part of the risk."""
+    last, level = None, 0.0
+    for index, (chance, risk) in enumerate(zip(p_values.tolist(), risks.tolist(), strict=True)):
+        level += risk
+        if level > 0 and chance <= level:
+            last = index
+        else:
+            level = 0.0
+    return last
 
-    It is where the guide's error bounds are lowest, or earlier if that accepts ample images.
-    """
-    ample = np.ones(len(grid), dtype=bool)
-    scale = images / len(guide.seen)
-    tightness = np.zeros(len(grid))
+
+@dataclass(frozen=True)
+class Search:
+    """Thresholds from strict to loose, and the two sets of images that they are tried on."""
+
+    guide: Sweep
+    calibration: Sweep
+    grid: Floats
+
+    def loosest(self, targets: Sequence[Target], risk: float) -> float | None:
+        """The loosest certified threshold. The chance that it breaks a target is at most `risk`."""
+        if len(self.grid) == 0:
+            return None
+        last = last_passing(self.p_values(targets), risk * self.shares(targets))
+        return None if last is None else float(self.grid[last])
+
+    def p_values(self, targets: Sequence[Target]) -> Floats:
+        each = [p_value(*self.calibration.count(t, self.grid), t.max) for t in targets]
+        return np.asarray(np.max(each, axis=0))
+
+    def shares(self, targets: Sequence[Target]) -> Floats:
+        """Each threshold's share of the risk. Most goes where the guide's error bounds are low."""
+        scale = len(self.calibration.seen) / len(self.guide.seen)
+        log_bounds = np.zeros(len(self.grid))
+        for target in targets:
+            failures, trials = self.guide.count(target, self.grid)
+            # One imagined failure keeps a few flawless images from looking best.
+            log_bounds += np.log(upper_bound((failures + 1) * scale, (trials + 1) * scale))
+        shares = np.zeros(len(self.grid))
+        shares[int(MAIN_START * log_bounds.argmin())] = MAIN_SHARE
+        others = np.arange(1, OTHER_STARTS + 1) * (len(self.grid) - 1) // OTHER_STARTS
+        np.add.at(shares, others, (1 - MAIN_SHARE) / OTHER_STARTS)
+        return shares
+
+    def pooled_rates(self, target: Target) -> Floats:
+        """The target's failures and trials per image at each threshold, over both sets."""
+        sweeps = self.guide, self.calibration
+        counts = np.sum([sweep.count(target, self.grid) for sweep in sweeps], axis=0)
+        return np.asarray(counts / sum(len(sweep.seen) for sweep in sweeps))
+
+
+def risk_shortfall(guarantee: Guarantee, searches: Sequence[Search]) -> str:
+    """Say why searches that shared the risk certified nothing, and about how many images would."""
+    images = len(searches[0].calibration.seen)
+    risk = (1 - guarantee.confidence) * MAIN_SHARE / len(searches)
+    enough = np.array(True)
     for target in guarantee.targets:
-        failures, trials = guide.count(target, grid)
-        # One imagined failure keeps a lucky run of the guide from pulling the start too far.
-        bound = upper_bound((failures + 1) * scale, (trials + 1) * scale, guarantee.confidence)
-        tightness += np.square(bound / target.max)
-        if target.kind == "error":
-            ample &= trials * scale >= AMPLE * fewest_trials(target.max, guarantee.confidence)
-    return int(np.append(np.flatnonzero(ample), tightness.argmin()).min())
-
-
-def risk_threshold(
-    guarantee: Guarantee, guide: Sweep, calibration: Sweep, grid: Floats
-) -> float | None:
-    if len(grid) == 0:
-        return None
-    grid = grid[choose_start(guarantee, guide, len(calibration.seen), grid) :]
-    passed = np.ones(len(grid), dtype=bool)
-    for target in guarantee.targets:
-        chance = p_value(*calibration.count(target, grid), target.max)
-        passed &= chance <= 1 - guarantee.confidence
-    run = int(np.logical_and.accumulate(passed).sum())
-    return float(grid[run - 1]) if run else None
-
-
-def risk_shortfall(guarantee: Guarantee, guide: Sweep, calibration: Sweep, grid: Floats) -> str:
-    """Say why nothing was certified, and about how many images would do."""
-    images = len(calibration.seen)
-    pooled = images + len(guide.seen)
-    enough = np.ones((len(SIZES_TRIED), len(grid)), dtype=bool)
-    for target in guarantee.targets:
-        tallies = np.add(guide.count(target, grid), calibration.count(target, grid))
-        failures, trials = tallies[:, None] * SIZES_TRIED[:, None] / pooled
-        enough &= p_value(failures, trials, target.max) <= 1 - guarantee.confidence
+        rates = np.concatenate([search.pooled_rates(target) for search in searches], axis=1)
+        failures, trials = rates[:, None] * SIZES_TRIED[:, None]
+        enough = enough & (p_value(failures, trials, target.max) <= risk)
         if not enough.any():
-            least = fewest_trials(target.max, guarantee.confidence)
+            least = fewest_trials(target.max, 1 - risk)
             cause = (
                 "at no threshold were these images that good, so more of them are unlikely to help"
-                if tallies[1].any()
+                if trials.any()
                 else f"there is no image that counts towards it, and it takes {least:,} or more"
             )
             return f"{images:,} images cannot certify that {target.describe()}: {cause}."

@@ -6,13 +6,12 @@ from typing import Literal
 
 import numpy as np
 
-from demur.errors import OptionError
+from demur.errors import DataError, OptionError
 from demur.offline import Predictor
 from demur.schemas import (
     ALL_SCORES,
     STOPPABLE,
     Budget,
-    Evidence,
     Guarantee,
     Policy,
     ScoreName,
@@ -21,8 +20,10 @@ from demur.schemas import (
 )
 from demur.stats import Ranking
 from demur_training.calibration.budget import budget_shortfall, budget_threshold
+from demur_training.calibration.evidence import gather_evidence
 from demur_training.calibration.observations import Observations
-from demur_training.calibration.risk import make_grid, risk_shortfall, risk_threshold
+from demur_training.calibration.risk import Search, make_grid, risk_shortfall
+from demur_training.calibration.screening import SCREENING_SCORE, fit_screening
 from demur_training.calibration.sweep import Sweep
 
 USUAL_SCORE: ScoreName = "predictive_entropy"
@@ -43,6 +44,20 @@ class Request:
     stopping: Stopping | None = None
 
     @property
+    def targets(self) -> tuple[Target, ...]:
+        return self.guarantee.targets if self.guarantee else ()
+
+    @property
+    def prevalence(self) -> dict[str, float]:
+        promise = self.guarantee or self.budget
+        return (promise.prevalence if promise else None) or {}
+
+    @property
+    def screened(self) -> set[str | None]:
+        """The classes that have a target for sensitivity or specificity."""
+        return {target.label for target in self.targets if target.screens}
+
+    @property
     def usual_name(self) -> str:
         if self.stopping:
             return f"{replace(self, stopping=None).usual_name}-fast"
@@ -50,6 +65,8 @@ class Request:
             return f"budget-{self.budget.max_referred * 100:g}"
         if self.guarantee is None:
             return self.rule
+        if self.screened:
+            return "screening"
         first, *others = self.guarantee.targets
         plain = not (others or first.label or self.always_refer)
         return f"risk-{first.max * 100:g}" if plain else "risk-by-class"
@@ -60,13 +77,19 @@ class Request:
 
     def check(self, predictor: Predictor) -> None:
         classes = predictor.classes
-        targets = self.guarantee.targets if self.guarantee else ()
-        for label in (*self.always_refer, *(target.label for target in targets)):
+        for label in (*self.always_refer, *self.prevalence, *(t.label for t in self.targets)):
             if label is not None and label not in classes:
                 raise OptionError(f"The model has no class '{label}'; it has {', '.join(classes)}.")
-        for target in targets:
-            if target.kind == "error" and target.label in self.always_refer:
+        for target in self.targets:
+            if target.kind != "missed" and target.label in self.always_refer:
                 raise OptionError(f"'{target.label}' is always referred, so it has no error rate.")
+        if self.score not in (*predictor.scores, "auto"):
+            raise OptionError(
+                f"This model makes no draws, so it has no {self.score}; "
+                f"use {' or '.join(predictor.scores)}."
+            )
+        self._check_screening()
+        self._check_prevalence(classes)
         if self.stopping and self.score not in (*STOPPABLE, "auto"):
             raise OptionError(f"--fast needs the score {' or '.join(STOPPABLE)}.")
         if self.stopping and not (self.guarantee or self.budget):
@@ -77,6 +100,23 @@ class Request:
             raise OptionError(
                 "This bundle cannot tell unfamiliar images; export it with training_data."
             )
+
+    def _check_screening(self) -> None:
+        if len(self.screened) > 1:
+            raise OptionError(
+                "--min-sensitivity and --min-specificity must name one and the same class."
+            )
+        if self.screened and self.stopping:
+            raise OptionError("--fast does not go with --min-sensitivity or --min-specificity.")
+        if self.screened and self.score not in (USUAL_SCORE, SCREENING_SCORE, "auto"):
+            raise OptionError("Screening decides on the class's probability; leave out --score.")
+
+    def _check_prevalence(self, classes: Sequence[str]) -> None:
+        rest = round(1 - sum(self.prevalence.values()), 9)
+        if len(self.prevalence) == len(classes) and rest != 0:
+            raise OptionError("--prevalence names every class, so the shares must add up to 100%.")
+        if len(self.prevalence) < len(classes) and rest <= 0:
+            raise OptionError("--prevalence leaves no share for the classes that it does not name.")
 
 
 def usual_stopping(samples: int) -> Stopping:
@@ -101,8 +141,8 @@ def fit_policy(
     checks_unfamiliar = request.unfamiliar
     if checks_unfamiliar is None:
         checks_unfamiliar = request.rule in ("risk", "budget")
-    choices = STOPPABLE if request.stopping else ALL_SCORES
-    score = best_score(guide, choices) if request.score == "auto" else request.score
+    _check_classes(request.prevalence, calibration)
+    score = _choose_score(request, guide)
     policy = Policy(
         rule=request.rule,
         score=score,
@@ -113,27 +153,54 @@ def fit_policy(
         guarantee=request.guarantee,
         budget=request.budget,
     )
-    thresholds = {name: _threshold(policy, guide, calibration, name) for name in ALL_SCORES}
-    shortfall = _shortfall(policy, guide, calibration) if thresholds[score] is None else None
-    policy = policy.model_copy(update={"thresholds": thresholds, "shortfall": shortfall})
-    return policy.model_copy(update={"evidence": _evidence(policy, calibration, unit)})
+    if request.guarantee and request.screened:
+        policy = fit_screening(policy, request.guarantee, guide, calibration)
+    else:
+        thresholds = {name: _threshold(policy, guide, calibration, name) for name in ALL_SCORES}
+        shortfall = _shortfall(policy, guide, calibration) if thresholds[score] is None else None
+        policy = policy.model_copy(update={"thresholds": thresholds, "shortfall": shortfall})
+    return policy.model_copy(update={"evidence": gather_evidence(policy, calibration, unit)})
 
 
-def best_score(guide: Observations, choices: Sequence[ScoreName]) -> ScoreName:
-    """The score with the lowest AURC, which varies less than the coverage at any one target."""
+def _check_classes(prevalence: dict[str, float], seen: Observations) -> None:
+    present = {seen.classes[label] for label in np.unique(seen.labels)}
+    if absent := prevalence.keys() - present:
+        raise DataError(
+            f"--prevalence needs calibration images of '{min(absent)}'; there are none."
+        )
+    if 0 < len(prevalence) < len(seen.classes) and present <= prevalence.keys():
+        raise DataError(
+            "--prevalence needs calibration images of the other classes; there are none."
+        )
+
+
+def _choose_score(request: Request, guide: Observations) -> ScoreName:
+    """For `auto`, the score with the lowest AURC, which varies less than any one coverage."""
+    if request.screened:
+        return SCREENING_SCORE
+    if request.score != "auto":
+        return request.score
+    choices = STOPPABLE if request.stopping else ALL_SCORES
+    # A model without draws lacks the scores that need them.
+    existing = [name for name in choices if np.isfinite(guide.summary.scores[name]).any()]
 
     def merit(name: ScoreName) -> tuple[float, bool]:
         return Ranking(guide.summary.scores[name], guide.wrong).curve().aurc(), name != USUAL_SCORE
 
-    return min(choices, key=merit)
+    return min(existing or choices, key=merit)
+
+
+def _search(policy: Policy, guide: Observations, seen: Observations, score: ScoreName) -> Search:
+    grid = make_grid(guide.summary.scores[score])
+    return Search(Sweep.of(guide, policy, score), Sweep.of(seen, policy, score), grid)
 
 
 def _threshold(
     policy: Policy, guide: Observations, seen: Observations, score: ScoreName
 ) -> float | None:
     if policy.guarantee:
-        sweeps = Sweep.of(guide, policy, score), Sweep.of(seen, policy, score)
-        return risk_threshold(policy.guarantee, *sweeps, make_grid(guide.summary.scores[score]))
+        risk = 1 - policy.guarantee.confidence
+        return _search(policy, guide, seen, score).loosest(policy.guarantee.targets, risk)
     if policy.budget:
         return budget_threshold(policy.budget, Sweep.of(seen, policy, score))
     of_errors = seen.summary.scores[score][seen.wrong]
@@ -146,28 +213,10 @@ def _threshold(
 def _shortfall(policy: Policy, guide: Observations, seen: Observations) -> str:
     score = policy.score
     if policy.guarantee:
-        sweeps = Sweep.of(guide, policy, score), Sweep.of(seen, policy, score)
-        return risk_shortfall(policy.guarantee, *sweeps, make_grid(guide.summary.scores[score]))
+        return risk_shortfall(policy.guarantee, [_search(policy, guide, seen, score)])
     if policy.budget:
         return budget_shortfall(policy.budget, Sweep.of(seen, policy, score))
     return (
         f"None of the {len(seen):,} images was misclassified, so there is no "
         f"{policy.rule} score of errors."
-    )
-
-
-def _evidence(policy: Policy, seen: Observations, unit: Literal["image", "group"]) -> Evidence:
-    served = seen.decide(policy)
-    referred, values = served.referred, served.values
-    finite = values[np.isfinite(values)]
-    deciles = np.quantile(finite, np.arange(1, 10) / 10, method="higher") if len(finite) else finite
-    edges = np.unique(deciles)
-    counts = np.bincount(np.searchsorted(edges, values), minlength=len(edges) + 1)
-    return Evidence(
-        images=len(seen),
-        referred=int(referred.sum()),
-        wrongly_accepted=int((seen.task.is_wrong(served.predicted, seen.labels) & ~referred).sum()),
-        unit=unit,
-        score_edges=tuple(edges.tolist()),
-        score_counts=tuple(counts.tolist()),
     )

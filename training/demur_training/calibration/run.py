@@ -8,16 +8,15 @@ import numpy as np
 from demur.bundles import Bundle
 from demur.errors import DataError
 from demur.offline import Predictor
-from demur.schemas import Policy
-from demur.stats import upper_bound
+from demur.schemas import Flags, Policy
 from demur_training.calibration.observations import observe
 from demur_training.calibration.rules import Request, fit_policy
+from demur_training.calibration.storing import store_policy
 from demur_training.datasets import Dataset, Source, Split
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
 from demur_training.datasets.splits import guide_flags, one_per_cluster
 from demur_training.progress import say, warn
-from demur_training.writing import add_policies
 
 
 def check_sampling(source: Source, request: Request) -> None:
@@ -43,6 +42,14 @@ def choose_rows(dataset: Dataset, history: History, needs_guide: bool) -> tuple[
             "share a group with one."
         )
     usable = ~(trained | validated)
+    if not dataset.source.biased and (reviewed := int((dataset.reviewed & usable).sum())):
+        warn(f"Leaving out {reviewed:,} reviewed cases, which are no random sample.")
+        # Their groups stay, or the sample would lose the groups with hard images.
+        usable &= ~dataset.reviewed
+    named_training = _named_training(dataset, history) & usable
+    if named_training.any():
+        warn(f"Leaving out {named_training.sum():,} images that the data names as training images.")
+    usable &= ~named_training
     testing = history.touches(dataset, Split.TEST) | (dataset.given_splits == Split.TEST)
     testing = np.isin(dataset.clusters, dataset.clusters[testing])
     if kept := int((testing & usable).sum()):
@@ -51,7 +58,8 @@ def choose_rows(dataset: Dataset, history: History, needs_guide: bool) -> tuple[
     if len(np.unique(dataset.clusters[rows])) < 2:
         raise DataError(
             f"Of {len(dataset):,} images, fewer than two are left to calibrate on; the others are "
-            "training, validation or test images, or are not independent."
+            "training, validation or test images, or are not independent. Give images that the "
+            "model has not seen, in a folder of their own or as a validation or calibration split."
         )
     if not needs_guide:
         return rows[:0], rows
@@ -61,6 +69,16 @@ def choose_rows(dataset: Dataset, history: History, needs_guide: bool) -> tuple[
     guiding = guide_flags(rows, dataset.clusters, dataset.fingerprints)
     say(f"Setting {int(guiding.sum()):,} images aside to choose which thresholds to test.")
     return rows[guiding], rows[~guiding]
+
+
+def _named_training(dataset: Dataset, history: History) -> Flags:
+    """The data's own training split and its groups, but for what `demur train` held out of it."""
+    named = dataset.given_splits == Split.TRAINING
+    # Only `demur train` records validation images.
+    if len(history.used[Split.VALIDATION]):
+        named &= ~history.touches(dataset, Split.CALIBRATION, Split.TEST)
+    in_group = np.isin(dataset.clusters, dataset.clusters[named & ~dataset.reviewed])
+    return np.asarray(named | in_group)
 
 
 def fit_policies(
@@ -91,26 +109,10 @@ def fit_policies(
 
 def calibrate(
     predictor: Predictor, dataset: Dataset, name: str, request: Request, make_default: bool
-) -> Bundle:
+) -> tuple[Bundle, str]:
+    """Fit a policy and store it. Return the bundle, and the name that the policy got there."""
     bundle = predictor.bundle
     guide, rows = choose_rows(dataset, History.of(bundle), request.needs_guide)
     policies = fit_policies(predictor, dataset, guide, rows, {name: request})
     used = dataset.fingerprints[np.concatenate([guide, rows])]
-    History.of(bundle).adding(Split.CALIBRATION, used).write(bundle.folder)
-    return add_policies(bundle, policies, name if make_default else None)
-
-
-def outcome(name: str, policy: Policy) -> str:
-    """A policy and what to expect of it, in a line."""
-    seen = policy.evidence
-    if policy.threshold is None or seen is None:
-        return f"{name}: {policy.describe()}"
-    accepted = seen.images - seen.referred
-    errors = "nothing is accepted"
-    if accepted:
-        bound = float(upper_bound(seen.wrongly_accepted, accepted))
-        errors = f"{seen.wrongly_accepted / accepted:.1%} of the rest wrong (95% bound {bound:.1%})"
-    return (
-        f"{name}: {policy.describe()} Threshold {policy.threshold:.4g} on {policy.score}. "
-        f"Expect {seen.referred / seen.images:.1%} referred, and {errors}."
-    )
+    return store_policy(bundle, name, policies[name], make_default, used)

@@ -1,12 +1,14 @@
 """Counting what a policy would do to labelled images at each of many thresholds."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from demur.offline import failures_and_trials
 from demur.schemas import Flags, Floats, Indices, Policy, ScoreName, Target
 from demur_training.calibration.observations import Observations
+from demur_training.calibration.population import Population
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,18 @@ class Sweep:
     # The lowest threshold at which each look accepts; infinity if none does.
     bounds: Floats
     predicted: Indices
+    prevalence: dict[str, float] | None
 
     @classmethod
     def of(cls, seen: Observations, policy: Policy, score: ScoreName) -> "Sweep":
         loosest = policy.model_copy(update={"score": score, "thresholds": {score: np.inf}})
         looks = seen.looks(policy.stopping, score)
         bounds = np.where(seen.decide(loosest).accepting, looks.bounds, np.inf)
-        return cls(seen, bounds, looks.predicted)
+        return cls(seen, bounds, looks.predicted, policy.prevalence)
+
+    @cached_property
+    def population(self) -> Population:
+        return Population.draw(self.seen, self.prevalence)
 
     def count(self, target: Target, grid: Floats) -> tuple[Floats, Floats]:
         """The target's (failures, trials) at each threshold."""
@@ -35,8 +42,14 @@ class Sweep:
         task, everywhere = self.seen.task, np.ones(self.bounds.shape, dtype=bool)
         failures, trials = failures_and_trials(target, task, everywhere, self.predicted, truths)
         _, even_if_referred = failures_and_trials(target, task, ~everywhere, self.predicted, truths)
-        counted = self.accepted(trials & ~even_if_referred, grid) + even_if_referred[:, 0].sum()
-        return self.accepted(failures, grid), counted
+        rows = self.population.rows_for(target)[:, None]
+        # An image that the subsample called for in vain is taken to be a failure.
+        missing = self.population.missing if self.population.changes(target) else 0
+        always = missing + (even_if_referred & rows)[:, 0].sum()
+        return (
+            missing + self.accepted(failures & rows, grid),
+            always + self.accepted(trials & ~even_if_referred & rows, grid),
+        )
 
     def accepted(self, among: Flags, grid: Floats) -> Floats:
         """How many images each threshold accepts at one of the looks marked in `among`."""

@@ -6,8 +6,8 @@ from dataclasses import replace
 from demur.bundles import Bundle
 from demur.offline import Predictor
 from demur.schemas import Budget, Policy
+from demur_training.calibration.evidence import outcome
 from demur_training.calibration.rules import STOPS, Request, risk_request, usual_stopping
-from demur_training.calibration.run import outcome
 from demur_training.progress import say, warn
 from demur_training.writing import add_policies
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -51,9 +52,18 @@ def export(
     `training_data`, the bundle can tell unfamiliar images, and never calibrates on those it saw.
     The bundle refers every image until `demur calibrate` gives it a policy.
     """
+    if not isinstance(module, nn.Module):
+        raise OptionError(
+            f"export takes a torch.nn.Module, not a {type(module).__name__}. "
+            "For a saved model, such as an ONNX file, use `demur import`."
+        )
     height, width = (size, size) if isinstance(size, int) else size
+    if isinstance(classes, str):
+        raise OptionError("classes must be a list of names, not one string.")
     classes = [str(name) for name in classes]
-    if len(classes) < 2 or len(set(classes)) != len(classes):
+    if repeated := [name for name, count in Counter(classes).items() if count > 1]:
+        raise OptionError(f"classes must hold different names, but '{repeated[0]}' is repeated.")
+    if len(classes) < 2:
         raise OptionError("classes must hold two or more different names.")
     if samples < 2 or seed < 0:
         raise OptionError("samples must be 2 or more, and seed must not be negative.")
@@ -95,6 +105,8 @@ def add_dropout(module: Network, rate: float = 0.2, *, before: Sequence[str] = (
 
     `module` is changed in place and its saved weights still load. Fine-tune it before export.
     """
+    if not isinstance(module, nn.Module):
+        raise OptionError(f"add_dropout takes a torch.nn.Module, not a {type(module).__name__}.")
     if not 0 < rate < 1:
         raise OptionError(f"The rate must lie between 0 and 1, not {rate}.")
     layers = {

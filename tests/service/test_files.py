@@ -1,0 +1,45 @@
+import subprocess
+import sys
+
+import pytest
+
+from demur.files import draft_folder, write_atomically
+
+WRITER = """
+import pathlib, sys
+from demur.files import replacing
+with replacing(pathlib.Path(sys.argv[1])) as file:
+    print("writing", flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_the_next_run_removes_the_drafts_of_killed_runs_only(tmp_path):
+    command = [sys.executable, "-c", WRITER, tmp_path / "never"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        live = set(tmp_path.rglob("*"))
+        write_atomically(tmp_path / "first", "whole")
+        assert live
+        assert set(tmp_path.rglob("*")) == live | {tmp_path / "first"}
+        writer.kill()
+    with draft_folder(tmp_path) as own:
+        write_atomically(tmp_path / "second", "whole")
+        assert own.is_dir()
+    assert {file.name for file in tmp_path.iterdir()} == {"first", "second"}
+
+
+def test_drafts_of_release_1_go_too_and_the_users_own_files_stay(tmp_path):
+    (tmp_path / ".demur-k2_x9abc" / "model").mkdir(parents=True)
+    (tmp_path / ".nightly.backup.0a1b2c3d.part").touch()
+    own = {".demur-notes", "film.part", ".film.part"}
+    for name in own:
+        (tmp_path / name).touch()
+    write_atomically(tmp_path / "new", "whole")
+    assert {file.name for file in tmp_path.iterdir()} == own | {"new"}
+
+
+def test_a_missing_folder_is_not_created(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        write_atomically(tmp_path / "mistyped" / "file", "")
+    assert list(tmp_path.iterdir()) == []

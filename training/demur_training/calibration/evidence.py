@@ -1,0 +1,75 @@
+"""What a policy did on the images that it was fitted on, and saying so to the user."""
+
+from typing import Literal
+
+import numpy as np
+
+from demur.schemas import Evidence, Flags, Floats, Policy
+from demur.stats import upper_bound
+from demur_training.calibration.observations import Observations
+from demur_training.calibration.population import Population
+
+
+def gather_evidence(
+    policy: Policy, seen: Observations, unit: Literal["image", "group"]
+) -> Evidence:
+    """With a prevalence, the counts are those of a subsample that has it."""
+    population = Population.draw(seen, policy.prevalence)
+    sample = seen.take(population.rows)
+    served = sample.decide(policy)
+    wrong = seen.task.is_wrong(served.predicted, sample.labels)
+    finite = served.values[np.isfinite(served.values)]
+    deciles = np.quantile(finite, np.arange(1, 10) / 10, method="higher") if len(finite) else finite
+    edges = np.unique(deciles)
+    counts = np.bincount(np.searchsorted(edges, served.values), minlength=len(edges) + 1)
+    return Evidence(
+        images=len(sample),
+        referred=int(served.referred.sum()),
+        wrongly_accepted=int((wrong & ~served.referred).sum()),
+        unit=unit,
+        score_edges=tuple(edges.tolist()),
+        score_counts=tuple(counts.tolist()),
+        screening=_screening_rates(policy, seen, population.weights),
+    )
+
+
+def _screening_rates(
+    policy: Policy, seen: Observations, weights: Floats
+) -> dict[str, float] | None:
+    if policy.screening is None:
+        return None
+    served, label = seen.decide(policy), seen.classes.index(policy.screening.label)
+    positive, called = seen.labels == label, served.predicted == label
+    accepted = weights * ~served.referred
+    parts: dict[str, tuple[Flags, Flags]] = {
+        "sensitivity": (called, positive),
+        "specificity": (~called, ~positive),
+        "PPV": (positive, called),
+        "NPV": (~positive, ~called),
+    }
+    return {
+        name: float(accepted[hits & among].sum() / accepted[among].sum())
+        for name, (hits, among) in parts.items()
+        if accepted[among].any()
+    }
+
+
+def outcome(name: str, policy: Policy) -> str:
+    """A policy and what to expect of it, in a line."""
+    seen = policy.evidence
+    if policy.threshold is None or seen is None:
+        return f"{name}: {policy.describe()}"
+    line = f"{name}: {policy.describe()}"
+    if policy.screening is None or policy.threshold < 1:
+        line += f" Threshold {policy.threshold:.4g} on {policy.score}."
+    accepted = seen.images - seen.referred
+    errors = "nothing is accepted"
+    if accepted:
+        bound = float(upper_bound(seen.wrongly_accepted, accepted))
+        errors = f"{seen.wrongly_accepted / accepted:.1%} of the rest wrong (95% bound {bound:.1%})"
+    line += f" Expect {seen.referred / seen.images:.1%} referred, and {errors}"
+    line += f", going by {seen.images:,} images with that class mix." if policy.prevalence else "."
+    if seen.screening:
+        rates = ", ".join(f"{measure} {rate:.1%}" for measure, rate in seen.screening.items())
+        line += f" Among accepted images, expect {rates}."
+    return line

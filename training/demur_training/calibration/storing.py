@@ -1,0 +1,70 @@
+"""Adding one fitted policy to a bundle that may be in use, or that others calibrate too."""
+
+import html
+import re
+from pathlib import Path
+
+from demur.bundles import MODEL_CARD, REPORT, Bundle
+from demur.offline import locked, write_atomically
+from demur.schemas import Policy
+from demur_training.datasets import Split
+from demur_training.datasets.history import Fingerprints, History
+from demur_training.writing import add_policies, reopen
+
+LOCK = ".calibrate.lock"
+UNCERTIFIED = "-uncertified"
+LONGEST_NAME = 64
+
+NOTICE_START, NOTICE_END = "<!-- calibrated since -->", "<!-- end of calibrated since -->"
+NOTICE = (
+    "The model was calibrated after this was written, so anything below about its policies may be "
+    "out of date; demur evaluate measures them. They are now:"
+)
+
+
+def store_policy(
+    fitted_on: Bundle, name: str, policy: Policy, make_default: bool, used: Fingerprints
+) -> tuple[Bundle, str]:
+    """Store a policy and the images it used. Return the bundle, and the name that the policy got.
+
+    A policy that refers everything takes neither the name nor the default from one that works.
+    """
+    with locked(fitted_on.folder / LOCK):
+        bundle = reopen(fitted_on)
+        working = {each for each, stored in bundle.policies.items() if stored.certified}
+        if not policy.certified:
+            make_default &= bundle.default_policy not in working
+            if name in working:
+                name = name[: LONGEST_NAME - len(UNCERTIFIED)] + UNCERTIFIED
+        History.of(bundle).adding(Split.CALIBRATION, used).write(bundle.folder)
+        bundle = add_policies(bundle, {name: policy}, name if make_default else None)
+        _mark_out_of_date(bundle)
+    return bundle, name
+
+
+def _mark_out_of_date(bundle: Bundle) -> None:
+    """Head the report and the model card with a notice, and the policies as they are now."""
+    lines = [
+        html.escape(
+            f"{name}{' (default)' if name == bundle.default_policy else ''}: {policy.describe()}",
+            quote=False,
+        )
+        for name, policy in bundle.policies.items()
+    ]
+    # Markdown shows a block of HTML as it is, so one notice serves both files.
+    items = "".join(f"<li>{' '.join(line.split())}</li>\n" for line in lines)
+    notice = f"<div class='callout'>\n<p><strong>{NOTICE}</strong></p>\n<ul>\n{items}</ul>\n</div>"
+    _insert_notice(bundle.folder / REPORT, notice, after="<main[^>]*>")
+    _insert_notice(bundle.folder / MODEL_CARD, notice, after=r"\A# .*")
+
+
+def _insert_notice(path: Path, notice: str, after: str) -> None:
+    """Put the notice after the first match of a pattern, in place of any earlier one."""
+    if not path.is_file():
+        return
+    # As bytes, since the user may have saved the file in any encoding.
+    content = re.sub(f"(?s)\n\n{NOTICE_START}.*?{NOTICE_END}\n".encode(), b"", path.read_bytes())
+    title = re.search(after.encode(), content)
+    place = title.end() if title else 0
+    block = f"\n\n{NOTICE_START}\n{notice}\n{NOTICE_END}\n".encode()
+    write_atomically(path, content[:place] + block + content[place:])
