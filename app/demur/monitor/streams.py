@@ -40,7 +40,7 @@ class Stream(BaseModel):
             policy_version=referral.policy_version,
             calibrated=referral.calibrated,
             classes=bundle.manifest.classes,
-            intensity_range=bundle.manifest.preprocessing.intensity_range,
+            intensity_range=bundle.manifest.intensity_range,
             guarantee=referral.guarantee,
             evidence=bundle.policies[referral.policy].evidence if referral.calibrated else None,
         )
