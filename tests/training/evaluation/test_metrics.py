@@ -9,16 +9,21 @@ from scipy import stats
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
+from demur.stats import Tally, judge
 from demur.stats.ranking import Ranking
 from demur.tasks.classification import Classification, softmax
 from demur.tasks.task import summarise
 from demur_training.calibration.observations import Observations
+from demur_training.evaluation.gain import gains
 from demur_training.evaluation.mobiny import mobiny_curves
-from demur_training.evaluation.promises import judge
+from demur_training.evaluation.promises import judge_promise
 from demur_training.evaluation.reliability import reliability
+from demur_training.evaluation.screening import screening_figures
 from demur_training.evaluation.selection import compare_scores
 from demur_training.evaluation.shifts import add_noise
+from demur_training.evaluation.summary import gain_verdict
 from demur_training.evaluation.thesis import score_profiles
+from tests.support.toy import toy_policy
 
 tied = st.lists(st.tuples(st.integers(0, 3), st.booleans()), min_size=2, max_size=6)
 
@@ -102,17 +107,71 @@ def test_mobinys_curves_agree_with_scikit_learn(seen):
 
 
 def test_profiles_agree_with_scipy(seen):
-    scores, profile = seen.summary.scores["sigma_pred"], score_profiles(seen)["sigma_pred"]
+    scores, profile = (
+        seen.summary.scores["sigma_pred"],
+        score_profiles(seen, ["sigma_pred"])["sigma_pred"],
+    )
     assert profile.wrong.iqr == pytest.approx(stats.iqr(scores[seen.wrong]))
     assert profile.mean_by_class["c"] == pytest.approx(scores[seen.labels == 2].mean())
 
 
 @pytest.mark.parametrize(
     ("failures", "trials", "status"),
-    [(20, 1000, "kept"), (28, 1000, "within chance"), (29, 1000, "broken"), (0, 0, "untested")],
+    [
+        (5, 1000, "kept"),
+        (0, 3, "undecided"),
+        (20, 1000, "undecided"),
+        (40, 1000, "broken"),
+        (0, 0, "undecided"),
+    ],
 )
-def test_a_promise_is_broken_only_beyond_chance(failures, trials, status):
-    assert judge("", 0.02, np.arange(trials) < failures, np.ones(trials, bool)).status == status
+def test_a_promise_is_kept_or_broken_only_beyond_chance(failures, trials, status):
+    found = judge_promise("", 0.02, np.arange(trials) < failures, np.ones(trials, bool), promises=1)
+    assert found.status == status == judge(Tally(failures, trials), 0.02).status
+
+
+def test_draws_gain_over_a_worse_pass_and_nothing_over_themselves(seen):
+    noisy = seen.summary.mean * np.random.default_rng(1).lognormal(0, 1.5, seen.summary.mean.shape)
+    one_draw = (noisy / noisy.sum(axis=1, keepdims=True))[:, None]
+    plain = Observations(seen.task, seen.labels, summarise(seen.task, one_draw))
+    found = gains(seen, plain, "least_confidence", np.arange(len(seen)))
+    differences = seen.wrong.astype(float) - plain.wrong
+    expected = stats.ttest_1samp(differences, 0).confidence_interval()
+    assert (found["error"].difference.low, found["error"].difference.high) == pytest.approx(
+        expected, abs=0.005
+    )
+    assert found["NLL"].plain == pytest.approx(metrics.log_loss(seen.labels, one_draw[:, 0]))
+    assert "beyond chance, in error, AURC" in gain_verdict(found)
+    assert "earn nothing" in gain_verdict(
+        gains(seen, seen, "least_confidence", np.arange(len(seen)))
+    )
+
+
+def test_the_screening_figures_agree_with_scikit_learn():
+    generator = np.random.default_rng(0)
+    labels = (generator.random(800) < 0.3).astype(int)
+    logits = 1.5 * np.eye(2)[labels][:, None] + generator.normal(size=(800, 1, 2)).round(1)
+    task = Classification(("well", "ill"))
+    seen = Observations(task, labels, summarise(task, softmax(logits)))
+    found = screening_figures(toy_policy(0.55), seen)
+    chance, doubt = seen.summary.mean[:, 1], seen.summary.scores["predictive_entropy"]
+    for figures, rows in (
+        (found.without_referral, doubt >= 0),
+        (found.with_referral, doubt <= 0.55),
+    ):
+        precision, recall, *_ = metrics.precision_recall_fscore_support(
+            labels[rows], seen.summary.predicted[rows]
+        )
+        assert [rate.value for rate in figures.rates.values()] == pytest.approx(
+            [*recall[::-1], *precision[::-1]]
+        )
+        assert figures.roc.auc == pytest.approx(metrics.roc_auc_score(labels[rows], chance[rows]))
+        area = np.trapezoid(figures.roc.sensitivity, figures.roc.false_positive_rate)
+        assert area == pytest.approx(figures.roc.auc, abs=0.002)
+    curve = found.by_share_referred
+    rest = np.argsort(doubt)[: round(800 * (1 - curve.referred[9]))]
+    assert curve.accuracy[9] == pytest.approx(1 - seen.wrong[rest].mean())
+    assert curve.auc[9] == pytest.approx(metrics.roc_auc_score(labels[rest], chance[rest]))
 
 
 def test_added_noise_has_the_stated_variance():

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.data import demur, write_colours
+from tests.support.exported import write_onnx
 from tests.support.toy import WEIGHTS, toy_bundle, toy_policy
 
 AWKWARD = ("=cmd", "$a^$ 猫", "<img src=x onerror=alert(1)>")
@@ -46,8 +47,8 @@ def test_a_broken_promise_is_said_plainly_and_no_images_means_none(store, tmp_pa
     data = write_colours(tmp_path / "data", 300, blur=110)
     metrics, _, page = evaluate(store / "colours", data, "--no-images", out=tmp_path / "out")
     assert metrics["policies"]["risk-2"]["promises"][0]["status"] == "broken"
-    assert "was BROKEN" in capsys.readouterr().out
-    assert page.index("was BROKEN") < page.index("<h2")
+    assert "Broken: the promise" in capsys.readouterr().out
+    assert page.index("Broken: the promise") < page.index("<h2")
     assert "No score beats the plain softmax" in page
     assert 'src="data:image/png' not in (tmp_path / "out" / "report.html").read_text()
 
@@ -82,3 +83,15 @@ def test_compare_puts_bundles_side_by_side(store, tmp_path):
 def test_a_class_that_the_model_lacks_is_named(store, tmp_path):
     data = write_colours(tmp_path / "data", 4, classes=("red", "pink"))
     assert "the class 'pink'" in demur("evaluate", store / "colours", data, "--out", tmp_path / "o")
+
+
+def test_two_classes_without_draws(tmp_path):
+    file = write_onnx(tmp_path / "model.onnx", layer="one number")
+    assert demur("import", file, "--out", tmp_path / "model", "--classes", "green,red") is None
+    data = write_colours(tmp_path / "data", 60, classes=("red", "green"))
+    metrics, rows, page = evaluate(tmp_path / "model", data, out=tmp_path / "out")
+    assert list(metrics["scores"]) == ["predictive_entropy", "least_confidence"]
+    assert (metrics["gains"], {row["sigma_pred"] for row in rows}) == ({}, {""})
+    assert metrics["screening"]["without_referral"]["roc"]["auc"] > 0.8
+    assert "As a test for 'red'" in page
+    assert "sigma_pred" not in page

@@ -7,18 +7,19 @@ import numpy as np
 from demur.bundles import Bundle
 from demur.errors import DataError
 from demur.offline import Predictor, with_noise_rate
-from demur.schemas import ALL_SCORES
-from demur.stats import Ranking
+from demur.stats import FEWEST_IMAGES, Ranking
 from demur_training.calibration.observations import Observations, observe
 from demur_training.datasets import Dataset, Split
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
 from demur_training.datasets.splits import one_per_cluster, shuffle_keys
+from demur_training.evaluation.gain import Gain, gains
 from demur_training.evaluation.galleries import Exhibit, galleries
 from demur_training.evaluation.mobiny import MobinyCurves, mobiny_curves
 from demur_training.evaluation.promises import PolicyOutcome, policy_outcome
 from demur_training.evaluation.reliability import Reliability, reliability
-from demur_training.evaluation.selection import FEWEST_IMAGES, SOFTMAX, Selection, compare_scores
+from demur_training.evaluation.screening import ScreeningFigures, screening_figures
+from demur_training.evaluation.selection import SOFTMAX, Selection, compare_scores
 from demur_training.evaluation.shifts import SweepPoint, noise_sweep, samples_sweep, sweep_point
 from demur_training.evaluation.thesis import (
     RuleOutcome,
@@ -46,6 +47,10 @@ class Metrics:
     default_policy: str
     policies: dict[str, PolicyOutcome]
     selection: dict[str, Selection]
+    # Empty for a model without draws.
+    gains: dict[str, Gain]
+    # Only for two classes.
+    screening: ScreeningFigures | None
     reliability: Reliability
     reliability_noise_off: Reliability
     scores: dict[str, ScoreProfile]
@@ -101,11 +106,17 @@ def measure(
     show_images: bool = True,
 ) -> Evaluation:
     bundle, classes = predictor.bundle, predictor.classes
+    if not bundle.manifest.takes_images:
+        sweep_images, show_images = 0, False
+    # A table holds no plain pass to compare its draws with.
+    has_plain_pass = predictor.has_draws and bundle.manifest.takes_images
     stoppings = {policy.stopping for policy in bundle.policies.values()}
     seen = observe(predictor, dataset, rows, "Evaluating", stoppings=stoppings)
-    plain = observe(with_noise_rate(predictor, 0), dataset, rows, "Noise off", samples=1)
+    plain, policy = seen, bundle.policy(None)[1]
+    if has_plain_pass:
+        plain = observe(with_noise_rate(predictor, 0), dataset, rows, "Noise off", samples=1)
     rankings: dict[str, Ranking] = {
-        name: Ranking(seen.summary.scores[name], seen.wrong) for name in ALL_SCORES
+        name: Ranking(seen.summary.scores[name], seen.wrong) for name in predictor.scores
     }
     rankings[SOFTMAX] = Ranking(plain.summary.scores["least_confidence"], plain.wrong)
     independent = np.isin(rows, one_per_cluster(rows, dataset.clusters, dataset.fingerprints))
@@ -115,8 +126,9 @@ def measure(
     swept = np.sort(np.argsort(shuffle_keys(dataset.fingerprints[rows], seed=0))[:sweep_images])
     added_noise, fewer_samples = [], []
     if len(swept):
-        clean = sweep_point(0, seen.take(swept), bundle.policy(None)[1])
+        clean = sweep_point(0, seen.take(swept), policy)
         added_noise = [clean, *noise_sweep(predictor, dataset, rows[swept])]
+    if len(swept) and predictor.has_draws:
         fewer_samples = samples_sweep(predictor, dataset, rows[swept])
 
     metrics = Metrics(
@@ -134,11 +146,13 @@ def measure(
             for name, policy in bundle.policies.items()
         },
         selection=compare_scores(rankings, dataset.clusters[rows]),
+        gains=gains(seen, plain, policy.score, dataset.clusters[rows]) if has_plain_pass else {},
+        screening=screening_figures(policy, seen) if len(classes) == 2 else None,
         reliability=reliability(seen),
         reliability_noise_off=reliability(plain),
-        scores=score_profiles(seen),
+        scores=score_profiles(seen, predictor.scores),
         referral_table=referral_table(bundle.policies, seen),
-        mobiny={name: mobiny_curves(rankings[name].curve()) for name in ALL_SCORES},
+        mobiny={name: mobiny_curves(rankings[name].curve()) for name in predictor.scores},
         confusion=confusion.tolist(),
         sweep_images=len(swept),
         added_noise=added_noise,
@@ -168,8 +182,13 @@ def _notes(bundle: Bundle, dataset: Dataset, seen: Observations, independent: in
         ),
         f"Promises are judged on one image from each group or set of duplicates: {independent:,} "
         f"of {len(seen):,}.": independent < len(seen),
+        "The model gives one answer an image, so the scores that compare draws do not exist.": (
+            bundle.manifest.samples == 1
+        ),
+        "The default policy is for another mix of classes than these images have. Its promises are "
+        "judged on a random part of them that has that mix.": bundle.policy(None)[1].prevalence,
         "The model has no noise, so its draws are equal and it cannot be served.": (
-            not bundle.manifest.noise
+            bundle.manifest.draws == "masks" and not bundle.manifest.noise
         ),
     }
     return [note for note, holds in conditions.items() if holds]

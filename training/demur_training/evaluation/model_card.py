@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from demur.bundles import Bundle
 from demur_training.evaluation.measure import Metrics
-from demur_training.evaluation.summary import status
+from demur_training.evaluation.summary import status_words
 
 LIMITS = """\
 ## Limits
@@ -22,14 +22,16 @@ def _text(name: str) -> str:
 
 
 def _opening(bundle: Bundle) -> str:
-    manifest, form = bundle.manifest, bundle.manifest.preprocessing
-    draws = f"{manifest.samples} draws" if manifest.samples > 1 else "no draws"
-    return (
-        f"# {_text(bundle.name)}\n\n"
-        f"Version {bundle.version}. It takes {'RGB' if form.colour == 'rgb' else 'grey'} images of "
-        f"{form.width} by {form.height} pixels (resize: {form.resize}) and makes "
-        f"{draws}.\n\nClasses: {', '.join(map(_text, manifest.classes))}.\n"
-    )
+    manifest, takes = bundle.manifest, "It runs elsewhere, and Demur is sent its probabilities."
+    if manifest.takes_images:
+        form = manifest.preprocessing
+        draws = f"{manifest.samples} draws" if manifest.samples > 1 else "no draws"
+        takes = (
+            f"It takes {'RGB' if form.colour == 'rgb' else 'grey'} images of {form.width} by "
+            f"{form.height} pixels (resize: {form.resize}) and makes {draws}."
+        )
+    classes = ", ".join(map(_text, manifest.classes))
+    return f"# {_text(bundle.name)}\n\nVersion {bundle.version}. {takes}\n\nClasses: {classes}.\n"
 
 
 def exported_card(bundle: Bundle, network: str, difference: float) -> str:
@@ -66,11 +68,12 @@ def imported_card(
     metrics: Metrics | None = None,
     sizes: Mapping[str, int] | None = None,
 ) -> str:
+    draws = f", with `--draws {bundle.manifest.method}`" if bundle.manifest.method else ""
     assumed = "".join(f"- {_text(note)}\n" for note in notes)
     measured = f"## Data\n\n{_splits(sizes)}\n\n{_figures(metrics)}" if metrics and sizes else ""
     return (
-        f"{_opening(bundle)}\n## Origin\n\nImported from {_text(origin)}, with "
-        f"`--draws {bundle.manifest.method}`.\n\n{assumed}\n{measured}{LIMITS}"
+        f"{_opening(bundle)}\n## Origin\n\nImported from {_text(origin)}{draws}."
+        f"\n\n{assumed}\n{measured}{LIMITS}"
         "- Demur does not know which images this model learned from. Promises hold only if none "
         "of them was among the calibration images.\n"
     )
@@ -87,7 +90,7 @@ def _figures(metrics: Metrics) -> str:
     policies = "".join(
         f"| `{name}`{' (default)' if name == metrics.default_policy else ''} | "
         f"{percent(outcome.accepted)} | {percent(outcome.error_among_accepted)} | "
-        f"{status(outcome)} |\n"
+        f"{status_words(outcome)} |\n"
         for name, outcome in metrics.policies.items()
     )
     return (

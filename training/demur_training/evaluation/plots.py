@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,10 +16,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from demur.schemas import SIX_SCORES, ScoreName
+from demur.schemas import ScoreName
 from demur_training.calibration.observations import Observations
 from demur_training.evaluation.mobiny import MobinyCurves
 from demur_training.evaluation.reliability import Reliability
+from demur_training.evaluation.screening import ScreeningFigures
 from demur_training.evaluation.selection import COVERAGES, SOFTMAX, Selection
 from demur_training.evaluation.shifts import SweepPoint
 
@@ -76,6 +78,11 @@ def _panels(rows: int, columns: int, height: float, width: float = 10) -> tuple[
     return figure, list(figure.subplots(rows, columns, squeeze=False).ravel())
 
 
+def _panel_a_score(names: Sequence[str]) -> tuple[Figure, list[Axes]]:
+    """For all six scores, or for the two of a model without draws."""
+    return _panels(2, 3, 5) if len(names) == 6 else _panels(1, len(names), 3)
+
+
 def _legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
     figure.legend(handles, [_short(label) for label in labels], loc="outside right upper")
 
@@ -102,9 +109,9 @@ def risk_against_coverage(selections: Mapping[str, Selection], random: float | N
 
 
 @_as_image
-def score_distributions(seen: Observations) -> Figure:
-    figure, panels = _panels(2, 3, 4.8)
-    for axes, name in zip(panels, SIX_SCORES, strict=True):
+def score_distributions(seen: Observations, names: Sequence[ScoreName]) -> Figure:
+    figure, panels = _panel_a_score(names)
+    for axes, name in zip(panels, names, strict=True):
         values = np.nan_to_num(seen.summary.scores[name])
         edges = np.linspace(0, max(values.max(), 1e-9), 25)
         for flags, colour in ((~seen.wrong, COLOURS[0]), (seen.wrong, COLOURS[4])):
@@ -148,11 +155,11 @@ def confusion_and_scores(seen: Observations, counts: list[list[int]], score: Sco
 
 
 @_as_image
-def scores_against_probability(seen: Observations) -> Figure:
-    shown = seen.take(np.arange(0, len(seen), -(-len(seen) // SCATTERED_IMAGES)))
+def scores_against_probability(seen: Observations, names: Sequence[ScoreName]) -> Figure:
+    shown = seen.take(np.arange(0, len(seen), math.ceil(len(seen) / SCATTERED_IMAGES)))
     second, first = np.sort(np.nan_to_num(shown.summary.mean), axis=1)[:, -2:].T
-    figure, panels = _panels(2, 3, 5.2)
-    for axes, name in zip(panels, SIX_SCORES, strict=True):
+    figure, panels = _panel_a_score(names)
+    for axes, name in zip(panels, names, strict=True):
         values = shown.summary.scores[name]
         dots = axes.scatter(first, values, 5, second, vmin=0, vmax=0.5, lw=0, rasterized=True)
         axes.set_title(name)
@@ -206,4 +213,36 @@ def sweep(series: Mapping[str, Sequence[SweepPoint]], label: str) -> Figure:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
     if len(series) > 1:
         _legend(figure, panels[0].lines, list(series))
+    return figure
+
+
+@_as_image
+def screening(found: ScreeningFigures) -> Figure:
+    figure, (curves, accuracy, area) = _panels(1, 3, 3.4)
+    for label, way in (
+        ("nothing referred", found.without_referral),
+        ("accepted", found.with_referral),
+    ):
+        curves.plot(way.roc.false_positive_rate, way.roc.sensitivity, label=label)
+    curves.axline((0, 0), slope=1, color="#8a979f", linestyle=":")
+    curves.set(title="ROC curve", xlabel="1 - specificity", ylabel="Sensitivity")
+    curves.set(xlim=(-0.02, 1), ylim=(0, 1.02))
+    curves.legend(loc="lower right")
+    rest = found.by_share_referred
+    for axes, title, values in ((accuracy, "Accuracy", rest.accuracy), (area, "AUC", rest.auc)):
+        series = np.array(values, dtype=np.float64)
+        axes.plot(
+            rest.referred, series, "o-", markersize=3, color=COLOURS[2], label="most doubtful"
+        )
+        axes.plot(
+            [0, 0.5],
+            series[:1].repeat(2) if values else [np.nan] * 2,
+            ":",
+            color="#8a979f",
+            label="at random",
+        )
+        axes.set(title=f"{title} of the rest", xlabel="Images referred")
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    accuracy.yaxis.set_major_formatter(PercentFormatter(1))
+    area.legend(loc="best")
     return figure

@@ -1,14 +1,14 @@
 """What each policy did on the evaluated images, and whether its promises held."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from demur.offline import Decision
-from demur.schemas import Flags, Policy, Target
-from demur.stats import lower_bound, upper_bound
+from demur.offline import failures_and_trials
+from demur.schemas import Flags, Policy
+from demur.stats import Status, Tally, judge, lower_bound, upper_bound
 from demur_training.calibration.observations import Observations
+from demur_training.calibration.population import Population
 
 
 def share(part: float, whole: float) -> float | None:
@@ -17,7 +17,7 @@ def share(part: float, whole: float) -> float | None:
 
 @dataclass(frozen=True)
 class Promise:
-    """Broken means that the exact one-sided 95% lower bound is above the promised rate."""
+    """The bounds are exact, one-sided and at 95%. The status is the monitor's, which asks more."""
 
     text: str
     promised: float
@@ -26,7 +26,7 @@ class Promise:
     rate: float | None
     lower_bound: float
     upper_bound: float
-    status: Literal["kept", "within chance", "broken", "untested"]
+    status: Status
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,31 @@ class PolicyOutcome:
         return [promise for promise in self.promises if promise.status == "broken"]
 
 
-def judge(text: str, promised: float, failed: Flags, among: Flags) -> Promise:
+def judge_promise(
+    text: str, promised: float, failed: Flags, among: Flags, promises: int
+) -> Promise:
+    """`promises` is how many the policy makes in all."""
     failures, trials = int((failed & among).sum()), int(among.sum())
-    rate, low = share(failures, trials), lower_bound(failures, trials)
-    status: Literal["kept", "within chance", "broken", "untested"] = "untested"
-    if rate is not None:
-        status = "broken" if low > promised else "within chance" if rate > promised else "kept"
-    high = float(upper_bound(failures, trials))
-    return Promise(text, promised, failures, trials, rate, low, high, status)
+    status = judge(Tally(failures, trials), promised, promises).status
+    low, high = lower_bound(failures, trials), float(upper_bound(failures, trials))
+    return Promise(text, promised, failures, trials, share(failures, trials), low, high, status)
+
+
+def _promises(policy: Policy, seen: Observations) -> list[Promise]:
+    if not policy.certified:
+        return []
+    served, population = seen.decide(policy), Population.draw(seen, policy.prevalence)
+    claims = []
+    for target in policy.guarantee.targets if policy.guarantee else ():
+        failed, among = failures_and_trials(
+            target, seen.task, ~served.referred, served.predicted, seen.labels
+        )
+        claims.append((target.describe(), target.max, failed, among & population.rows_for(target)))
+    if policy.budget:
+        most = policy.budget.max_referred
+        text = f"at most {most * 100:g}% of images are referred"
+        claims.append((text, most, served.referred, population.rows))
+    return [judge_promise(*claim, promises=len(claims)) for claim in claims]
 
 
 def policy_outcome(
@@ -73,21 +90,12 @@ def policy_outcome(
     referred, wrong = served.referred, seen.task.is_wrong(served.predicted, seen.labels)
     draws_by_look = np.array([*(policy.stopping.after if policy.stopping else ()), samples])
     slipped = wrong & ~referred
-    promises = []
-    if policy.certified and policy.guarantee:
-        for target in policy.guarantee.targets:
-            among = _trials(target, seen, served) & independent
-            promises.append(judge(target.describe(), target.max, slipped, among))
-    if policy.certified and policy.budget:
-        most = policy.budget.max_referred
-        text = f"at most {most * 100:g}% of images are referred"
-        promises.append(judge(text, most, referred, independent))
 
     def count(flags: Flags) -> list[int]:
         return list(np.bincount(seen.labels[flags], minlength=len(seen.classes)).tolist())
 
     tallies = zip(
-        count(wrong | ~wrong), count(~wrong), count(referred), count(slipped), strict=True
+        count(np.ones_like(wrong)), count(~wrong), count(referred), count(slipped), strict=True
     )
     return PolicyOutcome(
         description=policy.describe(),
@@ -98,18 +106,9 @@ def policy_outcome(
         errors_caught=share((wrong & referred).sum(), wrong.sum()),
         mean_samples=float(draws_by_look[served.look].mean()),
         reasons={name: int(flags.sum()) for name, flags in served.reasons.items() if flags.any()},
-        promises=promises,
+        promises=_promises(policy, seen.take(independent)),
         by_class={
             name: ClassOutcome(images, *(share(part, images) for part in parts))
             for name, (images, *parts) in zip(seen.classes, tallies, strict=True)
         },
     )
-
-
-def _trials(target: Target, seen: Observations, served: Decision) -> Flags:
-    if target.label is None:
-        return ~served.referred
-    label = seen.classes.index(target.label)
-    if target.kind == "missed":
-        return np.asarray(seen.labels == label)
-    return np.asarray(~served.referred & (served.predicted == label))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from demur.schemas import Indices
 from demur_training.calibration.observations import Observations
 
 BINS = 15
@@ -23,20 +24,33 @@ class Reliability:
     images: list[int]
 
 
+class Confidence:
+    """Each image's top probability and its bin, kept so that a resample costs linear time."""
+
+    def __init__(self, seen: Observations) -> None:
+        # An image with no finite answer counts as a uniform guess.
+        mean = np.nan_to_num(seen.summary.mean, nan=1 / len(seen.classes))
+        of_truth = mean[np.arange(len(seen)), seen.labels]
+        self.top, self.right = mean.max(axis=1), ~seen.wrong
+        self.bins = np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], self.top)
+        self.log_losses = -np.log(np.maximum(of_truth, SMALLEST_PROBABILITY))
+        self.squared_errors = np.square(mean).sum(axis=1) - 2 * of_truth + 1
+
+    def ece(self, copies: Indices) -> float:
+        gaps = np.bincount(self.bins, copies * (self.right - self.top))
+        return float(np.abs(gaps).sum() / copies.sum())
+
+
 def reliability(seen: Observations) -> Reliability:
-    # An image with no finite answer counts as a uniform guess.
-    mean = np.nan_to_num(seen.summary.mean, nan=1 / len(seen.classes))
-    top, of_truth = mean.max(axis=1), mean[np.arange(len(seen)), seen.labels]
-    bins = np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], top)
-    images = np.bincount(bins)
-    confidence = np.bincount(bins, top)[images > 0] / images[images > 0]
-    accuracy = np.bincount(bins, ~seen.wrong)[images > 0] / images[images > 0]
-    gaps = accuracy - confidence
+    found = Confidence(seen)
+    images = np.bincount(found.bins)
+    confidence = np.bincount(found.bins, found.top)[images > 0] / images[images > 0]
+    accuracy = np.bincount(found.bins, found.right)[images > 0] / images[images > 0]
     return Reliability(
-        ece=float(np.average(np.abs(gaps), weights=images[images > 0])),
-        calibration_mse=float(np.square(gaps).mean()),
-        nll=float(-np.log(np.maximum(of_truth, SMALLEST_PROBABILITY)).mean()),
-        brier=float((np.square(mean).sum(axis=1) - 2 * of_truth + 1).mean()),
+        ece=found.ece(np.ones(len(seen), dtype=np.int64)),
+        calibration_mse=float(np.square(accuracy - confidence).mean()),
+        nll=float(found.log_losses.mean()),
+        brier=float(found.squared_errors.mean()),
         confidence=confidence.tolist(),
         accuracy=accuracy.tolist(),
         images=images[images > 0].tolist(),

@@ -12,10 +12,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from demur.bundles import REPORT
 from demur.offline import SCORES, as_text, replacing, write_atomically
-from demur.schemas import ALL_SCORES, SIX_SCORES
+from demur.schemas import ALL_SCORES
+from demur.stats import STATUS_WORDS, Estimate
 from demur_training.evaluation import plots, summary
 from demur_training.evaluation.measure import Evaluation
-from demur_training.evaluation.selection import Estimate
 
 METRICS = "metrics.json"
 PREDICTIONS = "predictions.csv"
@@ -56,7 +56,7 @@ def _templates() -> Environment:
     )
     environment.filters |= {"percent": _percent, "number": _number, "interval": _interval}
     meanings = {name: score.meaning for name, score in SCORES.items()}
-    environment.globals.update(plots=plots, summary=summary, MEANINGS=meanings, SIX=SIX_SCORES)
+    environment.globals.update(plots=plots, summary=summary, MEANINGS=meanings, WORDS=STATUS_WORDS)
     return environment
 
 
@@ -77,15 +77,15 @@ def _write_predictions(evaluations: Sequence[Evaluation], path: Path) -> None:
 
 def _prediction_rows(evaluation: Evaluation) -> Iterator[dict[str, str]]:
     seen, bundle = evaluation.seen, evaluation.bundle
-    predicted = seen.summary.predicted
-    reasons = seen.decide(bundle.policy(None)[1]).reasons
+    served = seen.decide(bundle.policy(None)[1])
+    predicted, reasons = served.predicted, served.reasons
     flags = {
         f"refer_{name}": seen.decide(policy).referred for name, policy in bundle.policies.items()
     }
-    flags |= {"refer": flags[f"refer_{bundle.default_policy}"], "correct": ~seen.wrong}
+    flags |= {"refer": served.referred, "correct": ~seen.task.is_wrong(predicted, seen.labels)}
     numbers = {f"p_{name}": seen.summary.mean[:, k] for k, name in enumerate(seen.classes)}
     numbers |= {str(name): values for name, values in seen.summary.scores.items()}
-    numbers["probability"] = seen.summary.mean.max(axis=1)
+    numbers["probability"] = seen.summary.mean[np.arange(len(seen)), predicted]
     if seen.unfamiliarity is not None:
         numbers["unfamiliarity"] = seen.unfamiliarity
     for row, file in enumerate(evaluation.files):

@@ -4,22 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from demur.stats import Ranking, RiskCurve
+from demur.schemas import Floats, Indices
+from demur.stats import Estimate, Ranking, resample
 
 SOFTMAX = "softmax"
-RESAMPLES = 200
 COVERAGES = np.arange(1, 101) / 100
-# Fewer independent images than these give intervals that mean nothing.
-FEWEST_IMAGES = 20
-
-
-@dataclass(frozen=True)
-class Estimate:
-    value: float | None
-    low: float | None = None
-    high: float | None = None
 
 
 @dataclass(frozen=True)
@@ -34,50 +24,32 @@ class Selection:
 
     @property
     def beats_baseline(self) -> bool:
-        return self.aurc_over_baseline.high is not None and self.aurc_over_baseline.high < 0
+        return self.aurc_over_baseline.below_zero
 
 
 def compare_scores(
-    rankings: Mapping[str, Ranking], clusters: NDArray[np.int64], baseline: str = SOFTMAX
+    rankings: Mapping[str, Ranking], clusters: Indices, baseline: str = SOFTMAX
 ) -> dict[str, Selection]:
     """`baseline` is one of `rankings`. Whole clusters are resampled, being independent."""
-    members = np.unique(clusters, return_inverse=True)[1]
-    count = int(members.max()) + 1
-    generator = np.random.default_rng(0)
-    resampled: dict[str, list[list[float]]] = {name: [] for name in rankings}
-    for _ in range(RESAMPLES if count >= FEWEST_IMAGES else 0):
-        copies = np.bincount(generator.integers(count, size=count), minlength=count)[members]
-        for name, ranking in rankings.items():
-            resampled[name].append(_areas(ranking.curve(copies)))
-
-    def table(name: str) -> NDArray[np.float64]:
-        return np.array([_areas(rankings[name].curve()), *resampled[name]])
-
+    areas = {name: _resampled_areas(ranking, clusters) for name, ranking in rankings.items()}
+    accepted = np.maximum(COVERAGES * len(clusters), 1)
     selections = {}
     for name, ranking in rankings.items():
-        aurc, augrc, auroc = table(name).T
-        curve = ranking.curve()
-        accepted = np.maximum(COVERAGES * len(clusters), 1)
+        aurc, augrc, auroc = areas[name].T
         selections[name] = Selection(
-            aurc=_estimate(aurc),
-            augrc=_estimate(augrc),
-            auroc=_estimate(auroc),
-            aurc_over_baseline=_estimate(aurc - table(baseline)[:, 0]),
-            risk=(curve.errors_at(accepted) / accepted).tolist(),
+            aurc=Estimate.of(aurc),
+            augrc=Estimate.of(augrc),
+            auroc=Estimate.of(auroc),
+            aurc_over_baseline=Estimate.of(aurc - areas[baseline][:, 0]),
+            risk=(ranking.curve().errors_at(accepted) / accepted).tolist(),
         )
     return selections
 
 
-def _areas(curve: RiskCurve) -> list[float]:
-    auroc = curve.auroc()
-    return [curve.aurc(), curve.augrc(), np.nan if auroc is None else auroc]
+def _resampled_areas(ranking: Ranking, clusters: Indices) -> Floats:
+    def areas(copies: Indices) -> list[float]:
+        curve = ranking.curve(copies)
+        auroc = curve.auroc()
+        return [curve.aurc(), curve.augrc(), np.nan if auroc is None else auroc]
 
-
-def _estimate(values: NDArray[np.float64]) -> Estimate:
-    """The first value is that of the data, and the rest those of its resamples."""
-    value, others = float(values[0]), values[1:][np.isfinite(values[1:])]
-    if np.isnan(value):
-        return Estimate(None)
-    if len(others) < RESAMPLES / 2:
-        return Estimate(value)
-    return Estimate(value, *np.quantile(others, [0.025, 0.975]).tolist())
+    return resample(clusters, areas)

@@ -1,5 +1,9 @@
 """An evaluation in plain words, for the report, the terminal and the model card."""
 
+from collections.abc import Mapping
+
+from demur.stats import STATUS_WORDS, Status
+from demur_training.evaluation.gain import Gain
 from demur_training.evaluation.measure import Metrics
 from demur_training.evaluation.promises import PolicyOutcome, Promise
 
@@ -16,24 +20,49 @@ def headline(metrics: Metrics) -> str:
 
 
 def verdict(promise: Promise) -> str:
+    start = f"{STATUS_WORDS[promise.status]}: the promise that {promise.text}."
     if promise.rate is None:
-        return f"No image here tests the promise that {promise.text}."
-    found = f"{promise.failures:,} of {promise.trials:,} ({promise.rate:.2%})"
-    if promise.status == "broken":
-        return (
-            f"The promise that {promise.text} was BROKEN: {found}, and at least "
-            f"{promise.lower_bound:.2%} with 95% confidence."
-        )
-    if promise.status == "within chance":
-        return f"The promise that {promise.text} was exceeded, but within chance: {found}."
-    return f"The promise that {promise.text} was kept: {found}."
+        return f"{start} No image here tests it."
+    found = (
+        f"{start} {promise.failures:,} of {promise.trials:,} ({promise.rate:.2%}) went against it, "
+        f"and it allows {promise.promised * 100:g}%."
+    )
+    if promise.status == "undecided":
+        return f"{found} These images are too few to tell that from chance."
+    return found
 
 
-def status(outcome: PolicyOutcome) -> str:
-    """The worst of a policy's promises."""
+def status(outcome: PolicyOutcome) -> Status | None:
+    """The worst of a policy's promises, if it makes any."""
     found = {promise.status for promise in outcome.promises}
-    worst_first = ("broken", "within chance", "untested", "kept")
-    return next((name for name in worst_first if name in found), "none made")
+    worst_first: tuple[Status, ...] = ("broken", "undecided", "kept")
+    return next((name for name in worst_first if name in found), None)
+
+
+def status_words(outcome: PolicyOutcome) -> str:
+    worst = status(outcome)
+    return STATUS_WORDS[worst] if worst else "None made"
+
+
+def worst_class(outcome: PolicyOutcome) -> str:
+    label, found = max(outcome.by_class.items(), key=lambda item: item[1].wrongly_accepted or 0)
+    if not found.wrongly_accepted:
+        return "No image was wrongly accepted."
+    return (
+        f"The worst is '{label}': {found.wrongly_accepted:.1%} of its {found.images:,} images are "
+        "accepted as something else."
+    )
+
+
+def gain_verdict(gains: Mapping[str, Gain]) -> str:
+    if any(gain.difference.low is None for gain in gains.values()):
+        return "There are too few images to compare the draws with one plain pass."
+    better = [name for name, gain in gains.items() if gain.difference.below_zero]
+    worse = [name for name, gain in gains.items() if gain.difference.above_zero]
+    start = "The draws earn nothing here: no figure is better than one plain pass's, beyond chance."
+    if better:
+        start = f"The draws beat one plain pass, beyond chance, in {', '.join(better)}."
+    return f"{start} They are worse in {', '.join(worse)}." if worse else start
 
 
 def softmax_verdict(metrics: Metrics) -> str:
@@ -52,4 +81,6 @@ def summary_lines(metrics: Metrics) -> list[str]:
     for name, outcome in metrics.policies.items():
         shown = outcome.promises if name == metrics.default_policy else outcome.broken
         lines += [f"{name}: {verdict(promise)}" for promise in shown]
+    if metrics.gains:
+        lines.append(gain_verdict(metrics.gains))
     return lines + metrics.notes

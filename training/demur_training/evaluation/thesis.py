@@ -1,11 +1,11 @@
-"""The thesis's analysis: scores of right and wrong predictions, and its two referral rules."""
+"""Murray's analysis: scores of right and wrong predictions, and the mean and median rules."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from demur.schemas import ALL_SCORES, Floats, Policy
+from demur.schemas import Floats, Policy, ScoreName
 from demur_training.calibration.observations import Observations
 from demur_training.evaluation.promises import share
 
@@ -40,9 +40,9 @@ def _spread(values: Floats) -> Spread | None:
     return Spread(float(values.mean()), median, high - low)
 
 
-def score_profiles(seen: Observations) -> dict[str, ScoreProfile]:
+def score_profiles(seen: Observations, names: Sequence[ScoreName]) -> dict[str, ScoreProfile]:
     profiles: dict[str, ScoreProfile] = {}
-    for name in ALL_SCORES:
+    for name in names:
         finite = np.isfinite(seen.summary.scores[name])
         values, wrong = seen.summary.scores[name][finite], seen.wrong[finite]
         sums, counts = (

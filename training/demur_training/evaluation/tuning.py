@@ -13,13 +13,13 @@ from demur.offline import (
     with_noise_rate,
 )
 from demur.schemas import ScoreName
-from demur.stats import Ranking
+from demur.stats import Estimate, Ranking
 from demur_training.calibration.observations import Observations
 from demur_training.datasets import Dataset, Split
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
 from demur_training.datasets.splits import one_per_cluster, shuffle_keys
-from demur_training.evaluation.selection import Estimate, compare_scores
+from demur_training.evaluation.selection import compare_scores
 from demur_training.evaluation.shifts import with_fewer_samples
 from demur_training.references import add_reference
 from demur_training.writing import staging, write_bundle
@@ -88,7 +88,7 @@ def advise(
 
     by_rate = {rate: trial(seen[full]) for rate, seen in runs.items()}
     # A rate of 0 is shown for comparison, but a model without noise cannot be served.
-    better = [rate for rate, tried in by_rate.items() if rate and (tried.change.high or 0) < 0]
+    better = [rate for rate, tried in by_rate.items() if rate and tried.change.below_zero]
     rate = min(better, key=lambda rate: by_rate[rate].aurc, default=None)
     by_samples = {count: trial(seen) for count, seen in runs[rate].items()}
     too_few = [n for n, tried in by_samples.items() if tried.aurc > TOLERANCE * by_rate[rate].aurc]
