@@ -108,9 +108,16 @@ def _mismatch(manifest: Manifest, thresholds: Thresholds) -> str | None:
             return f"has a policy '{name}' fitted with another {FAMILIARITY}"
         if policy.stopping and policy.stopping.after[-1] >= manifest.samples:
             return f"has a policy '{name}' that stops after more draws than there are"
-        if unknown := set(policy.always_refer) - set(manifest.classes):
+        if unknown := _classes_named(policy) - set(manifest.classes):
             return f"has a policy '{name}' that names an unknown class '{min(unknown)}'"
     return None
+
+
+def _classes_named(policy: Policy) -> set[str]:
+    targets = policy.guarantee.targets if policy.guarantee else ()
+    named = {*policy.always_refer, *(policy.prevalence or ())}
+    named |= {target.label for target in targets if target.label is not None}
+    return named | ({policy.screening.label} if policy.screening else set())
 
 
 def _shown(path: Path) -> str:

@@ -118,3 +118,22 @@ def test_the_shipped_model_has_its_policies_and_refers_a_blank():
 @pytest.mark.parametrize("folder", sorted(shipped_store().iterdir()), ids=lambda path: path.name)
 def test_a_shipped_bundle_stays_under_15_megabytes(folder):
     assert sum(file.stat().st_size for file in folder.iterdir()) < 15e6
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"always_refer": ["pink"]},
+        {
+            "guarantee": {
+                "confidence": 0.95,
+                "targets": [{"kind": "missed", "label": "pink", "max": 0.1}],
+            }
+        },
+        {"guarantee": {"confidence": 0.95, "targets": [], "prevalence": {"pink": 0.1}}},
+        {"screening": {"label": "pink", "rule_out": 0.1, "rule_in": 0.9}},
+    ],
+)
+def test_a_policy_that_names_another_class_is_refused(tmp_path, fields):
+    with pytest.raises(demur.BundleError, match="unknown class 'pink'"):
+        toy_bundle(tmp_path / "toy", policies={"odd": toy_policy(**fields)})
