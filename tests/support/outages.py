@@ -46,10 +46,10 @@ def fill(folder):
     return filler
 
 
-def writers(client, case, count, label="red"):
+def writers(client, case, count, image=UNSURE, label="red"):
     """Predictions, claims and verdicts, each as a function that makes its request."""
     kinds = (
-        lambda: client.post("/v1/predict", content=UNSURE),
+        lambda: client.post("/v1/predict", content=image),
         lambda: post(client, "claim"),
         lambda: answer(client, case, label),
     )

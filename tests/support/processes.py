@@ -18,6 +18,16 @@ def children_of(parent):
     return children
 
 
+def workers_of(server):
+    """Its children, but for the one in which Python's multiprocessing tracks resources."""
+    workers = set()
+    for child in children_of(server):
+        with suppress(OSError):
+            if b"spawn_main" in Path(f"/proc/{child}/cmdline").read_bytes():
+                workers.add(child)
+    return workers
+
+
 def is_running(process):
     try:
         return _status(process, "State") != "Z"

@@ -76,6 +76,7 @@ class Receiver(ThreadingHTTPServer):
         self.status = 204
         self.attempts = []
         self.messages = []
+        self.requests = []
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -85,6 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
         status = self.server.status
         self.server.attempts.append(self.headers["webhook-id"])
         if status < 300:
+            self.server.requests.append((self.headers, body))
             self.server.messages.append(json.loads(body))
         self.send_response(status)
         self.end_headers()

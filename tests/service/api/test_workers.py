@@ -4,23 +4,14 @@ import os
 import signal
 import socket
 import sys
-from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.service.api.test_operations import start_upload
-from tests.support.processes import children_of, is_running
+from tests.support.processes import is_running, workers_of
 from tests.support.review import eventually
 from tests.support.server import metric, serving
-
-
-def workers_of(server):
-    return {
-        child
-        for child in children_of(server.process.pid)
-        if b"spawn_main" in Path(f"/proc/{child}/cmdline").read_bytes()
-    }
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It needs Linux's /proc")
@@ -29,10 +20,10 @@ def test_killed_workers_come_back_without_their_gauges_and_end_with_their_parent
     with serving("--model-store", store, "--workers", 2, **settings) as server:
 
         def kill_workers():
-            killed = workers_of(server)
+            killed = workers_of(server.process.pid)
             for worker in killed:
                 os.kill(worker, signal.SIGKILL)
-            eventually(lambda: len(workers_of(server) - killed) == 2)
+            eventually(lambda: len(workers_of(server.process.pid) - killed) == 2)
 
         with start_upload(server.url, 20):
             kill_workers()
@@ -40,7 +31,7 @@ def test_killed_workers_come_back_without_their_gauges_and_end_with_their_parent
         kill_workers()
         assert metric(httpx.get(f"{server.url}/metrics", timeout=120), "backlog_bytes") == 0
 
-        workers = workers_of(server)
+        workers = workers_of(server.process.pid)
         server.process.kill()
         eventually(lambda: not any(map(is_running, workers)), patience=60)
         with socket.socket() as probe:
