@@ -4,25 +4,19 @@ Bad uploads under a 1 GB cap, and then 32 very large images at once. Linux only.
 """
 
 import io
-import re
 import resource
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import numpy as np
 from PIL import Image
 
 from tests.support.bad_uploads import converse, head, scenarios
+from tests.support.processes import peak_megabytes
 from tests.support.server import serving
 from tests.support.toy import SURE
-
-
-def peak_megabytes(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1_024 / 1e6
 
 
 def bad_uploads():
@@ -40,7 +34,7 @@ def bad_uploads():
             print(f"{name}: {status or 'closed'} in {seconds:.2f} s")
             assert status == cases[name][0]
         httpx.post(f"{server.url}/v1/predict", content=SURE).raise_for_status()
-        print(f"Peak RSS {peak_megabytes(server):.0f} MB", flush=True)
+        print(f"Peak RSS {peak_megabytes(server.process.pid):.0f} MB", flush=True)
 
 
 def large_images():
@@ -61,7 +55,7 @@ def large_images():
         with serving("--device", "cpu") as server, ThreadPoolExecutor(32) as pool:
             ports = [httpx.URL(server.url).port] * 32
             statuses = Counter(pool.map(converse, ports, [request] * 32))
-            peak = peak_megabytes(server)
+            peak = peak_megabytes(server.process.pid)
         print(
             f"{name}, {len(request) / 1e6:.0f} MB: {dict(statuses)}, peak RSS {peak:.0f} MB",
             flush=True,

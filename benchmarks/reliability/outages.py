@@ -75,19 +75,16 @@ def outage(name, url, begin):
 
 def killed_workers():
     with serving("--device", "cpu", "--workers", 2) as server:
-
-        def started():
-            return server.log.read_text().count("Application startup complete")
-
-        eventually(lambda: started() == 2, patience=120)
-        before = workers_of(server.process.pid)
-        os.kill(min(before), signal.SIGKILL)
-        replaced = seconds_until(lambda: workers_of(server.process.pid) - before)
-        ready = replaced + seconds_until(lambda: started() == 3)
+        # All of them, so that only a new one can answer.
+        killed = workers_of(server.process.pid)
+        for worker in killed:
+            os.kill(worker, signal.SIGKILL)
+        replaced = seconds_until(lambda: len(workers_of(server.process.pid) - killed) == 2)
+        ready = replaced + seconds_until(lambda: httpx.get(f"{server.url}/readyz", timeout=120))
         workers = workers_of(server.process.pid)
         server.process.kill()
         gone = seconds_until(lambda: not any(map(is_running, workers)))
-    print(f"A killed worker: replaced after {replaced:.1f} s, and serving after {ready:.1f} s")
+    print(f"Killed workers: replaced after {replaced:.1f} s, and serving after {ready:.1f} s")
     print(f"A killed parent: its workers were gone after {gone:.1f} s")
 
 

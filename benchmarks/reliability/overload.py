@@ -14,8 +14,8 @@ from statistics import median, quantiles
 import httpx
 import numpy as np
 
-from benchmarks.reliability.memory import peak_megabytes
 from benchmarks.speed.load import drive, png, request
+from tests.support.processes import peak_megabytes
 from tests.support.server import metric, serving
 
 MOST_CONNECTIONS = 4_000
@@ -86,7 +86,7 @@ def main(seconds="300"):
             metric(figures, "review_cases"),
         )
         print(f"{answered} answered, {referred:.0f} referred, {kept:.0f} cases kept")
-        print(f"Peak RSS {peak_megabytes(server):.0f} MB")
+        print(f"Peak RSS {peak_megabytes(server.process.pid):.0f} MB")
         assert statuses.keys() == {200, 503}
         assert (referred, metric(figures, "backlog_images")) == (kept, 0)
 
