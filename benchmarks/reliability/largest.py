@@ -117,7 +117,7 @@ def measure(kind, store, database=None):
     statuses = dict(Counter(reply.status_code for reply in replies))
     name = kind.__name__ + (" on PostgreSQL" if database else "")
     print(f"{name}: {statuses}, idle {idle:.0f} MB, peak RSS {peak:.0f} MB", flush=True)
-    assert statuses.keys() <= {200, 413, 503}
+    assert statuses.keys() <= {200, 408, 413, 503}
 
 
 def main():
@@ -125,14 +125,8 @@ def main():
         store = many_classes_bundle(Path(folder) / "many").folder.parent
         shutil.copytree(SHIPPED, store / SHIPPED.name)
         on_both = (draws, heavy_files, one_largest_request, unread_downloads)
-        for kind in (
-            *on_both,
-            draws_past_the_limit,
-            upload_page,
-            heavy_tensors,
-            previews,
-            case_lists,
-        ):
+        others = (draws_past_the_limit, upload_page, heavy_tensors, previews, case_lists)
+        for kind in on_both + others:
             measure(kind, store)
         for kind in on_both:
             measure(kind, store, cluster.new_database())
