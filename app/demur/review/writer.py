@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from demur.bundles.bundle import Bundle
 from demur.errors import DemurError, StorageError
@@ -33,6 +34,7 @@ log = logging.getLogger("demur")
 @dataclass(frozen=True)
 class Waiting:
     submission: Submission
+    image_bytes: int
     deadline: float
     replies: Future[list[Assessment]] = field(default_factory=Future)
 
@@ -90,13 +92,15 @@ class CaseWriter:
             # There is no case, group or receipt to commit. The images are counted within a second.
             self.traffic.note(submission.observations, counted=False)
             return submission.assessments
-        waiting = Waiting(submission, time.monotonic() + self._seconds)
+        size = sum(len(arrival.image) for arrival in submission.arrivals)
+        seconds = self._seconds * (2 if size >= COMMIT_BYTES else 1)
+        waiting = Waiting(submission, size, time.monotonic() + seconds)
         # The detector needs images in the order they came, not the referred ones bunched up late.
         notes = self.traffic.note(submission.observations, counted=True, pending=True)
         self._waiting.put(waiting)
         stored = False
         try:
-            replies = await wait_for_thread(asyncio.wrap_future(waiting.replies), self._seconds)
+            replies = await wait_for_thread(asyncio.wrap_future(waiting.replies), seconds)
             # A retry gets the first reply back, and its images were noted then.
             stored = all(a is b for a, b in zip(replies, submission.assessments, strict=False))
             return replies
@@ -107,9 +111,11 @@ class CaseWriter:
         running, flush_at = True, time.monotonic() + FLUSH_SECONDS
         while running:
             batch, running = self._gather(max(0, flush_at - time.monotonic()))
-            if batch:
-                with within(batch[0].deadline - time.monotonic()):
-                    self._commit(batch)
+            # A large request has more time than the others, and so a commit of its own.
+            for _, alike in groupby(batch, lambda waiting: waiting.image_bytes >= COMMIT_BYTES):
+                together = list(alike)
+                with within(together[0].deadline - time.monotonic()):
+                    self._commit(together)
             if not running or time.monotonic() >= flush_at:
                 try:
                     with within(self._seconds):
@@ -135,7 +141,7 @@ class CaseWriter:
                 waiting.replies.set_exception(StorageError(TOO_SLOW))
                 continue
             batch.append(waiting)
-            size += sum(len(arrival.image) for arrival in waiting.submission.arrivals)
+            size += waiting.image_bytes
         return batch, True
 
     def _commit(self, batch: list[Waiting]) -> None:

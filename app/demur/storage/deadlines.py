@@ -13,8 +13,8 @@ from typing import TypeVar
 
 from demur.errors import StorageError
 
-# How long after its deadline a thread may take to report how its transaction ended.
-GRACE_SECONDS = 1.0
+# A commit that began in time may end late. This share of the time is added for that.
+GRACE = 0.2
 TOO_SLOW = "The database did not answer in time; try again later."
 
 Result = TypeVar("Result")
@@ -46,7 +46,7 @@ def require_time_left() -> float | None:
 async def wait_for_thread(outcome: Awaitable[Result], seconds: float) -> Result:
     """Wait for work that has that long. If it is still in a queue by then, it is cancelled."""
     try:
-        return await asyncio.wait_for(outcome, seconds + GRACE_SECONDS)
+        return await asyncio.wait_for(outcome, seconds * (1 + GRACE))
     except TimeoutError:
         raise StorageError(TOO_SLOW) from None
 

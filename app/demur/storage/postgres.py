@@ -7,7 +7,10 @@ from psycopg.abc import RV, PQGen
 from psycopg.pq import TransactionStatus
 from sqlalchemy import URL, Engine, create_engine, event
 
-from demur.storage.deadlines import GRACE_SECONDS, require_time_left, seconds_left
+from demur.storage.deadlines import require_time_left, seconds_left
+
+# The wait past the deadline, so that the server's own timeouts have run out first.
+LATE_SECONDS = 0.5
 
 
 class _Connection(psycopg.Connection[Any]):
@@ -15,7 +18,7 @@ class _Connection(psycopg.Connection[Any]):
         """Every exchange with the server passes here. A frozen server's kernel keeps the
         connection alive, so no setting of TCP would end the wait."""
         if (left := seconds_left()) is not None:
-            timeout = left + GRACE_SECONDS / 2
+            timeout = left + LATE_SECONDS
         try:
             return super().wait(gen, interval, timeout)
         except psycopg.OperationalError:

@@ -8,13 +8,14 @@ import httpx
 import numpy as np
 import pytest
 
+from demur.api.serving.backlog import Reservation
 from demur.api.serving.batching import PredictionOptions
 from demur.api.serving.reply_size import assessment_bytes
 from demur.predictor import Predictor
 from tests.support.bad_uploads import head
 from tests.support.review import eventually, ok, problem, send
 from tests.support.server import metric, serving
-from tests.support.toy import SURE, UNSURE, many_classes_bundle
+from tests.support.toy import SURE, UNSURE, many_classes_bundle, picture
 
 
 @pytest.fixture
@@ -54,6 +55,25 @@ def test_the_foreseen_size_is_a_close_upper_bound(client, model, draws):
     size = len(client.post("/v1/predict", content=UNSURE, params=query).content)
     options = PredictionOptions(client.app.state.service.models.get(model), include_draws=draws)
     assert size <= assessment_bytes(options) < 1.5 * size
+
+
+def test_a_page_of_cases_is_cut_to_the_limit_and_loses_none(make_client):
+    client = make_client(max_reply_mb=0.1)
+    made = [send(client, model="many") for _ in range(3)]
+    first = ok(client.get("/v1/cases"))
+    second = ok(client.get("/v1/cases", params={"cursor": first["next"]}))
+    pages = [[case["id"] for case in page["items"]] for page in (first, second)]
+    assert pages == [[made[2], made[1]], [made[0]]]
+
+
+def test_a_preview_reserves_the_memory_to_decode_it(make_client):
+    client = make_client(max_backlog_mb=5)
+    case = send(client, picture("grey", size=(1_000, 1_000)), model="colours")
+    other = Reservation(client.app.state.service.backlog, None)
+    other.take(size=1)
+    assert problem(client.get(f"/v1/cases/{case}/preview")) == (503, "overloaded")
+    other.hold_only(0)
+    assert client.get(f"/v1/cases/{case}/preview").status_code == 200
 
 
 def test_replies_that_nobody_reads_fill_the_backlog_until_they_are_cut_off(store):

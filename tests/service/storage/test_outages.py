@@ -13,6 +13,7 @@ from sqlalchemy import func, select
 from demur.access import keys
 from demur.access.tables import keys as keys_table
 from demur.errors import StorageError
+from demur.review import writer
 from demur.settings import Settings
 from demur.storage.database import Database
 from demur.storage.deadlines import within
@@ -99,6 +100,17 @@ class TestFrozenPostgresql:
             ok(httpx.post(f"{server.url}/v1/predict", content=SURE))
             server.process.terminate()
             server.process.wait(30)
+
+
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+def test_a_large_request_has_twice_the_time(make_client, database_url, monkeypatch):
+    monkeypatch.setattr(writer, "COMMIT_BYTES", 10_000)
+    client = make_client(database_seconds=2)
+    with ThreadPoolExecutor(1) as pool:
+        with locked(database_url):
+            large = pool.submit(send, client, UNSURE + bytes(10_000))
+            assert problem(client.post("/v1/predict", content=UNSURE)) == UNAVAILABLE
+        assert large.result()
 
 
 def test_work_that_ends_after_its_deadline_is_undone(database_url):
