@@ -1,6 +1,5 @@
 """The whole database as one SQLite file, taken from either database and restored into either."""
 
-import secrets
 import shutil
 import sqlite3
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 from sqlalchemy import Connection, NullPool, create_engine, exc, func, insert, select, text
 
 from demur.errors import OptionError, StorageError
+from demur.files import draft_folder
 from demur.storage.checksums import damaged_parts, write_checksums
 from demur.storage.database import Database
 from demur.storage.migrations import VERSION_TABLE, upgrade
@@ -30,16 +30,14 @@ def back_up(database: Database, file: Path, progress: Progress) -> int:
     """Copy one moment of a database that may be in use, and return the number of cases."""
     if file.exists():
         raise OptionError(f"{file} exists already.")
-    draft = file.with_name(f".{file.name}.{secrets.token_hex(4)}.part")
-    draft.touch(mode=0o600)
-    try:
+    with draft_folder(file.parent) as folder:
+        draft = folder / file.name
+        draft.touch(mode=0o600)
         with database.reading() as source, _opened(draft, "rw", f"Cannot write {file}") as target:
             upgrade(target)
             cases = _copy(source, target, progress)
             write_checksums(target)
         draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
     return cases
 
 
@@ -75,12 +73,12 @@ def restore(
 @contextmanager
 def _migrated_copy(file: Path, failure: str) -> Iterator[Connection]:
     """A temporary copy of an older backup, brought up to today's schema."""
-    with tempfile.TemporaryDirectory(prefix="demur-restore-") as folder:
+    with draft_folder(Path(tempfile.gettempdir())) as folder:
         try:
-            copy = shutil.copyfile(file, Path(folder) / "backup")
+            copy = shutil.copyfile(file, folder / "backup")
         except OSError as error:
             raise OptionError(
-                f"{failure}: it has an older schema, and cannot be copied to {folder} to be "
+                f"{failure}: it has an older schema, and cannot be copied to {folder.parent} to be "
                 f"migrated ({error.strerror}). Set TMPDIR to a folder with room."
             ) from error
         with _opened(copy, "rw", failure) as connection:
