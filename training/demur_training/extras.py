@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from demur.errors import DemurError
 
-MODULES = {"train": ("torch", "onnxscript"), "hf": ("transformers",)}
+MODULES = {"train": ("torch", "onnxscript"), "hf": ("transformers",), "parquet": ("pyarrow",)}
 
 
 def require_extra(extra: str) -> None:

@@ -14,6 +14,7 @@ from demur.cli import (
     doctor,
     evaluate,
     importing,
+    inspect,
     keys,
     predict,
     serve,
@@ -31,6 +32,7 @@ app = typer.Typer(
 for command in (
     serve.serve,
     predict.predict,
+    inspect.inspect,
     train.train,
     calibrate.calibrate,
     evaluate.evaluate,

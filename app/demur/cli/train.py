@@ -2,13 +2,13 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
 from demur.bundles.manifest import REPORT
+from demur.cli.data_options import reads_data
 from demur.cli.options import (
-    DataArgument,
     DeviceOption,
     NoImagesOption,
     SkipUnreadableOption,
@@ -17,9 +17,13 @@ from demur.cli.options import (
 from demur.errors import OptionError
 from demur.images.preprocessing import Resize
 
+if TYPE_CHECKING:
+    from demur_training.datasets import DataRequest
 
+
+@reads_data()
 def train(
-    data: DataArgument,
+    data: "DataRequest",
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
     net: Annotated[
         str | None, Option(help="compact (the default), resnet, lenet-all-mc, small, or hf:NAME.")

@@ -1,14 +1,15 @@
 """`demur tune`."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import BadParameter, Option
 
 from demur.bundles.discovery import find_bundle
+from demur.cli.data_options import reads_data
 from demur.cli.options import (
     BundleArgument,
-    DataArgument,
     DeviceOption,
     ModelStoreOption,
     SkipUnreadableOption,
@@ -16,12 +17,35 @@ from demur.cli.options import (
 from demur.schemas.policy import ScoreName
 from demur.settings import read_settings
 
+if TYPE_CHECKING:
+    from demur_training.datasets import DataRequest
 
+USUAL_IMAGES = 2_500
+
+
+def _count_or_folder(text: str) -> int | str:
+    try:
+        count = int(text)
+    except ValueError:
+        return text
+    if count < 1:
+        raise BadParameter("It takes a number from 1, or a folder.")
+    return count
+
+
+@reads_data()
 def tune(
     bundle: BundleArgument,
-    data: DataArgument,
+    data: "DataRequest",
     score: Annotated[ScoreName, Option(help="The score that will decide.")] = "predictive_entropy",
-    images: Annotated[int, Option(min=1, help="The most validation images to use.")] = 2_500,
+    images: Annotated[
+        Any,
+        Option(
+            parser=_count_or_folder,
+            metavar="N|DIR",
+            help="The most validation images to use, or the folder that holds a table's images.",
+        ),
+    ] = USUAL_IMAGES,
     out: Annotated[
         Path | None,
         Option(metavar="DIR", help="Write an uncalibrated copy that follows the advice."),
@@ -36,6 +60,8 @@ def tune(
     from demur_training.evaluation import tuning
     from demur_training.writing import refuse_to_overwrite
 
+    if isinstance(images, str):
+        data, images = replace(data, images=images), USUAL_IMAGES
     if out:
         refuse_to_overwrite(out)
     settings = read_settings(model_store=model_store, device=device)

@@ -16,7 +16,8 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from demur.errors import DataError
-from demur_training.datasets.source import Source, split_named
+from demur_training.datasets.names import split_named
+from demur_training.datasets.source import Source
 from demur_training.datasets.splits import Split
 
 IDX_IMAGES = re.compile(r"(.*?)(train|t10k|test)-images([-.])idx3-ubyte(\.gz)?")
@@ -45,10 +46,6 @@ def read_medmnist(path: Path) -> Source:
     return Source.of_arrays(sorted(parts, key=lambda part: part[1]))
 
 
-def holds_idx(folder: Path) -> bool:
-    return any(IDX_IMAGES.fullmatch(file.name) for file in folder.iterdir())
-
-
 def read_idx_folder(folder: Path) -> Source:
     # torchvision leaves each file both packed and unpacked; one of the two is enough.
     matches = filter(None, (IDX_IMAGES.fullmatch(file.name) for file in sorted(folder.iterdir())))
@@ -61,7 +58,7 @@ def read_idx_folder(folder: Path) -> Source:
             raise DataError(f"{folder} has {match[0]} but no {stem}.")
         split = Split.TRAINING if match[2] == "train" else Split.TEST
         parts.append((prefix, split, _idx(folder / match[0], 3), _idx(labels[0], 1)))
-    return Source.of_arrays(sorted(parts, key=lambda part: part[1]), can_flip=False)
+    return Source.of_arrays(sorted(parts, key=lambda part: part[1]), can_flip=False, published=True)
 
 
 def _idx(path: Path, dimensions: int) -> NDArray[Any]:

@@ -3,16 +3,15 @@
 import io
 import pickle
 import re
-import tarfile
-import zlib
-from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from demur.errors import DataError
+from demur_training.datasets.files import Files
 from demur_training.datasets.source import Source
 from demur_training.datasets.splits import Split
 
@@ -20,32 +19,17 @@ CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "hors
 CREDIT = "CIFAR-10, by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton (2009)"
 BATCH_NAME = re.compile(r"(data_batch_[1-5]|test_batch)(\.bin)?")
 RECORD_BYTES = 1 + 3 * 32 * 32
-LARGEST_BATCH = 200_000_000
 
 
-def holds_cifar(folder: Path) -> bool:
-    return any(BATCH_NAME.fullmatch(file.name) for file in folder.iterdir())
+def holds_cifar(names: Iterable[str]) -> bool:
+    return any(BATCH_NAME.fullmatch(name.rpartition("/")[2]) for name in names)
 
 
-def read_cifar_folder(folder: Path) -> Source:
-    files = (file for file in folder.iterdir() if BATCH_NAME.fullmatch(file.name))
-    return _from_batches(folder, {file.name: file.read_bytes() for file in files})
-
-
-def read_cifar_archive(path: Path) -> Source:
-    batches = {}
-    try:
-        with tarfile.open(path) as archive:
-            for member in archive:
-                name = PurePosixPath(member.name).name
-                wanted = member.isfile() and BATCH_NAME.fullmatch(name)
-                if wanted and member.size < LARGEST_BATCH and (file := archive.extractfile(member)):
-                    batches[name] = file.read()
-    except (tarfile.TarError, EOFError, zlib.error) as error:
-        raise DataError(f"{path} is damaged or truncated: {error}.") from error
-    if not batches:
-        raise DataError(f"{path} is not CIFAR-10. Unpack other archives first, or use a zip.")
-    return _from_batches(path, batches)
+def read_cifar(files: Files) -> Source:
+    # The outermost copy wins, should there be another in a folder below it.
+    batches = sorted(filter(lambda name: holds_cifar([name]), files.names), key=len, reverse=True)
+    found = {name.rpartition("/")[2]: name for name in batches}
+    return _from_batches(files.place, {batch: files.read(name) for batch, name in found.items()})
 
 
 def _from_batches(place: Path, batches: Mapping[str, bytes]) -> Source:
@@ -61,7 +45,7 @@ def _from_batches(place: Path, batches: Mapping[str, bytes]) -> Source:
             planes, labels = _python_batch(stem, batches[stem])
         split = Split.TEST if stem == "test_batch" else Split.TRAINING
         parts.append((stem, split, planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1), labels))
-    return Source.of_arrays(parts, CLASSES, credit=CREDIT)
+    return Source.of_arrays(parts, CLASSES, credit=CREDIT, published=True)
 
 
 def _binary_batch(name: str, data: bytes) -> tuple[NDArray[np.uint8], NDArray[Any]]:

@@ -1,102 +1,152 @@
-"""One folder a class, on disk or in a zip, with or without folders for the splits."""
+"""Classes and splits from the folders that images lie in."""
 
-import contextlib
-import weakref
-import zipfile
-import zlib
-from collections.abc import Callable, Mapping
-from pathlib import Path, PurePosixPath
-from typing import TypeVar
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from demur.errors import DataError, ImageError
-from demur.images import ImageInput, ImageLimits, may_be_image, walk_images
-from demur_training.datasets.source import Entry, Source, split_named
+from demur.errors import DataError
+from demur_training.datasets.names import folded, split_mentioned, split_named, splits_among, words
+from demur_training.datasets.request import DataRequest, some
 from demur_training.datasets.splits import Split
 
-Handle = TypeVar("Handle")
-UTF8_NAME_FLAG = 0x800
+Parts = tuple[str, ...]
+
+WRAPPER = re.compile(r"(jpe?g|png)?_?(images?|imgs?)|data")
+UNLABELLED = re.compile(r"unknown|unlabell?ed|.*pred(ict(ions?)?)?|inference")
 
 
-def read_folder(folder: Path) -> Source:
-    files = {file.relative_to(folder).parts: file for file in walk_images(folder)}
-    return _from_tree(folder, files, lambda file: file)
+class Place(NamedTuple):
+    """What a folder says of the images in it."""
+
+    label: str
+    split: Split
+    group: str
 
 
-def read_zip(path: Path) -> Source:
-    try:
-        archive = zipfile.ZipFile(path)
-    except zipfile.BadZipFile as error:
-        raise DataError(f"{path} is a damaged zip file: {error}.") from error
+@dataclass(frozen=True)
+class Layout:
+    # The folders that only wrap the data, with a final slash.
+    wrapper: str
+    places: dict[str, Place]
+    # Folders of a split that has no classes, such as a competition's test images.
+    unlabelled: set[str]
+    # Folders below the classes that may be patients, or the real classes.
+    subfolders: dict[str, set[str]]
 
-    def read(member: zipfile.ZipInfo) -> bytes:
-        ImageLimits().check_bytes(member.file_size)
-        try:
-            return archive.read(member)
-        except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
-            raise ImageError(f"It cannot be unpacked: {error}.") from error
+    def place_of(self, name: str) -> Place | None:
+        return self.places.get(name.rpartition("/")[0])
 
-    weakref.finalize(read, archive.close)
-    names = {_member_name(member): member for member in archive.infolist()}
-    files = {
-        PurePosixPath(name).parts: member
-        for name, member in names.items()
-        if not name.endswith("/") and may_be_image(PurePosixPath(name))
-    }
-    return _from_tree(path, files, read)
+    @property
+    def classes(self) -> set[str]:
+        return {place.label for place in self.places.values()}
 
 
-def _member_name(member: zipfile.ZipInfo) -> str:
-    name = member.filename
-    if not member.flag_bits & UTF8_NAME_FLAG:
-        # macOS writes UTF-8 names without saying so.
-        with contextlib.suppress(UnicodeError):
-            name = name.encode("cp437").decode()
-    return name.replace("\\", "/").lstrip("/")
+def read_layout(where: str, names: Iterable[str], request: DataRequest) -> Layout:
+    """Find the class folders among the folders of these images. There may be none."""
+    folders = {tuple(filter(None, f.split("/"))) for f in {n.rpartition("/")[0] for n in names}}
+    depth, splits = _find_splits(where, folders)
+    wrapper = "".join(f"{part}/" for part in max(folders, key=len, default=())[:depth])
+    levels: dict[Parts, tuple[Split, Parts]] = {}
+    unlabelled: set[str] = set()
+    if splits is None:
+        levels = {folder: (Split.UNASSIGNED, folder[depth:]) for folder in folders}
+    else:
+        for top, members in _by_part(folders, depth).items():
+            start = _class_depth(members, depth + 1)
+            if start is None:
+                unlabelled.update(map("/".join, members))
+            else:
+                levels |= {folder: (splits[top], folder[start:]) for folder in members}
+    levels = _with_inner_splits({folder: level for folder, level in levels.items() if level[1]})
+
+    label_level, group_level = request.folder_level("label") or 1, request.folder_level("group")
+    places: dict[str, Place] = {}
+    subfolders: dict[str, set[str]] = {}
+    for folder, (split, parts) in levels.items():
+        if len(parts) >= label_level:
+            group = "".join(parts[group_level - 1 : group_level]) if group_level else ""
+            places["/".join(folder)] = Place(parts[label_level - 1], split, group)
+            subfolders.setdefault(parts[0], set()).update(parts[1:2])
+    return Layout(wrapper, places, unlabelled, subfolders)
 
 
-def _from_tree(
-    place: Path, files: Mapping[tuple[str, ...], Handle], read: Callable[[Handle], ImageInput]
-) -> Source:
-    paths = sorted(files)
-    depth, has_splits = _find_layout(place, paths)
-    class_depth = depth + has_splits
-    labelled = [parts for parts in paths if len(parts) > class_depth + 1]
-    if not labelled:
+def check_subfolders(where: str, layout: Layout) -> str | None:
+    """Stop if the folders below the classes look more like the classes; else return a note."""
+    outer, shared = sorted(layout.subfolders), set.intersection(*layout.subfolders.values())
+    inner = sorted(set.union(*layout.subfolders.values()))
+    if all(len(names) < 2 for names in layout.subfolders.values()):
+        return None
+    recur = len(shared) > 1 and 2 * len(shared) >= len(inner)
+    if recur and not are_serial(inner) and (are_serial(outer) or len(inner) > len(outer)):
         raise DataError(
-            f"{place} holds no images in class folders. Put each class in a folder of its own, "
-            "or pass a CSV file with the columns 'path' and 'label'."
+            f"In {where}, the classes could be {some(outer)} or, inside each of those, "
+            f"{some(inner)}. Choose with --label-column folder1 or --label-column folder2."
         )
-    entries = [
-        Entry("/".join(parts[depth:]), parts[class_depth], _split_of(parts[depth], has_splits))
-        for parts in labelled
-    ]
-    loose = ["/".join(parts) for parts in paths if len(parts) <= class_depth + 1]
-    return Source.of_entries(entries, lambda row: read(files[labelled[row]]), unlabelled=loose)
+    return (
+        f"The folders inside the classes ({some(inner)}) are ignored. If each is one patient or "
+        "object, pass --group-column folder2; if they are the classes, --label-column folder2."
+    )
 
 
-def _split_of(folder: str, has_splits: bool) -> Split:
-    split = split_named(folder) if has_splits else None
-    return Split.UNASSIGNED if split is None else split
+def are_serial(names: Iterable[str]) -> bool:
+    """Whether they differ only in a number or a letter, as `batch_1` and `batch_2` do."""
+    return len({tuple(word for word in words(name) if len(word) > 1) for name in names}) == 1
 
 
-def _find_layout(place: Path, paths: list[tuple[str, ...]]) -> tuple[int, bool]:
-    """How many folders merely wrap the data, and whether those below them are splits."""
+def _by_part(folders: set[Parts], depth: int) -> dict[str, set[Parts]]:
+    groups: dict[str, set[Parts]] = {}
+    for folder in folders:
+        if len(folder) > depth:
+            groups.setdefault(folder[depth], set()).add(folder)
+    return groups
+
+
+def _find_splits(where: str, folders: set[Parts]) -> tuple[int, dict[str, Split] | None]:
+    """How many folders merely wrap the data, and the splits below them if there are any."""
     depth = 0
     while True:
-        folders = {parts[depth] for parts in paths if len(parts) > depth + 1}
-        nested = {parts[depth] for parts in paths if len(parts) > depth + 2}
+        tops = _by_part(folders, depth)
+        splits = splits_among(tops)
+        nested = {top for top in tops if _class_depth(tops[top], depth + 1) is not None}
+        others = tops.keys() - splits.keys()
         # "train" is a vehicle too, so a split is a folder that holds further folders.
-        splits = {name for name in nested if split_named(name) is not None}
-        if splits and all(split_named(name) is not None for name in folders):
-            return depth, True
-        if splits:
-            other = min(name for name in folders if split_named(name) is None)
-            raise DataError(
-                f"In {place}, '{min(splits)}' looks like a split but '{other}' does not. "
-                "Name the splits train, val, calibration and test, and move other folders out."
-            )
-        if len(folders) > 1 and all(split_named(name) is not None for name in folders):
-            return depth, True
-        if len(folders) != 1 or not nested:
-            return depth, False
+        if nested & splits.keys():
+            strays = {o for o in others if len(splits) < 2 and not UNLABELLED.fullmatch(folded(o))}
+            if strays := strays | (others & nested):
+                raise DataError(
+                    f"In {where}, '{min(splits)}' looks like a split but '{min(strays)}' does not. "
+                    "Name the splits train, val, calibration and test, or pass the folders that "
+                    "you want as several DATA arguments."
+                )
+            return depth, splits
+        if len(tops) > 1 and not others:
+            return depth, splits
+        if len(tops) != 1 or all(len(folder) <= depth + 1 for folder in folders):
+            return depth, None
         depth += 1
+
+
+def _class_depth(folders: set[Parts], depth: int) -> int | None:
+    """Where the classes start inside one split, past folders such as `images`; None if nowhere."""
+    while len(inside := _by_part(folders, depth)) == 1:
+        name, parent = next(iter(inside)), next(iter(*inside.values()))[depth - 1]
+        split = split_mentioned(name)
+        repeats = name == parent or (split is not None and split == split_mentioned(parent))
+        if not (repeats or WRAPPER.fullmatch(folded(name)) or UNLABELLED.fullmatch(folded(name))):
+            break
+        depth += 1
+    return depth if inside else None
+
+
+def _with_inner_splits(
+    levels: dict[Parts, tuple[Split, Parts]],
+) -> dict[Parts, tuple[Split, Parts]]:
+    """Take `cat/train` and `cat/test` for splits, as `train/cat` is."""
+    inner = {part: split_named(part) for _, parts in levels.values() for part in parts[1:2]}
+    if len(set(inner.values()) - {None}) < 2:
+        return levels
+    for folder, (split, parts) in levels.items():
+        if split is Split.UNASSIGNED and parts[1:] and (named := inner[parts[1]]) is not None:
+            levels[folder] = named, (parts[0], *parts[2:])
+    return levels

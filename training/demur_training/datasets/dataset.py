@@ -3,17 +3,21 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from demur.errors import DataError, DemurError
-from demur.images import Pixels, Preprocessing, read_pixels
+from demur.images import Pixels, Preprocessing, decode
+from demur_training.datasets.copies import SKETCH_BYTES, find_copies, sketches_of, thumbnail
 from demur_training.datasets.source import Source
 from demur_training.datasets.splits import find_clusters, make_splits
 from demur_training.progress import progress, warn
@@ -22,6 +26,7 @@ Result = TypeVar("Result")
 Rows = NDArray[np.int64]
 
 FILES_AT_ONCE = 128
+CONFLICTS_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,10 @@ class Dataset:
     labels: NDArray[np.int64]
     given_splits: NDArray[np.int8]
     fingerprints: NDArray[np.uint64]
+    # Images with one number are not independent: they share a group, or are copies.
     clusters: NDArray[np.int64]
+    # Images with one number are copies of one picture.
+    pictures: NDArray[np.int64]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -78,40 +86,87 @@ def load_dataset(
     skip_unreadable: bool = False,
     cache_folder: Path | None = None,
 ) -> Dataset:
-    as_needed = (preprocessing.shape, np.dtype(np.uint8))
-
-    def read(row: int) -> Pixels:
-        image = source.fetch(row)
-        if isinstance(image, np.ndarray) and (image.shape, image.dtype) == as_needed:
-            return image
-        return read_pixels(image, preprocessing)
-
-    problems = [f"{name}: It is not in a class folder." for name in source.unlabelled]
-    kept, digests = [], []
+    """Decode every image once. What cannot be used is listed, and stops this unless skipped."""
+    problems = list(source.problems)
+    kept = array("q")
+    digests, thumbnails, sketches = bytearray(), bytearray(), bytearray()
+    read = partial(_read, source, preprocessing)
     # A file with no name cannot outlive the process, even after a kill.
     with tempfile.TemporaryFile(dir=cache_folder) as cache:
         readings = for_each_image(source, np.arange(len(source)), read, "Reading images")
         for row, reading in enumerate(readings):
             if isinstance(reading, DemurError):
                 problems.append(f"{source.names[row]}: {reading}")
-                continue
-            content = reading.tobytes()
-            cache.write(content)
-            digests.append(hashlib.blake2b(content, digest_size=8).digest())
-            kept.append(row)
-        _report(problems, skip_unreadable and bool(kept))
+            else:
+                cache.write(reading[0])
+                digests += hashlib.blake2b(reading[0], digest_size=8).digest()
+                thumbnails += reading[1]
+                kept.append(row)
+            if thumbnails and (row % FILES_AT_ONCE == 0 or row == len(source) - 1):
+                sketches += sketches_of(bytes(thumbnails)).tobytes()
+                thumbnails.clear()
+        report_problems(problems, skip_unreadable and bool(kept))
         cache.flush()
         pixels = np.memmap(cache, np.uint8, "r", shape=(len(kept), *preprocessing.shape))
 
     rows = np.array(kept, dtype=np.int64)
-    fingerprints = np.frombuffer(b"".join(digests), dtype="<u8")
-    clusters = find_clusters(fingerprints, [source.groups[row] for row in kept])
-    return Dataset(
-        source, rows, pixels, source.labels[rows], source.given_splits[rows], fingerprints, clusters
+    source = _without_empty_classes(source, rows)
+    fingerprints = np.frombuffer(bytes(digests), dtype="<u8")
+    copies = None
+    if not source.published:
+        distinct = np.unique(fingerprints, return_index=True)[1]
+        copies = find_copies(np.frombuffer(sketches, np.uint8).reshape(-1, SKETCH_BYTES), distinct)
+    dataset = Dataset(
+        source,
+        rows,
+        pixels,
+        source.labels[rows],
+        source.given_splits[rows],
+        fingerprints,
+        clusters=find_clusters(fingerprints, [source.groups[row] for row in kept], copies),
+        pictures=find_clusters(fingerprints, [""] * len(kept), copies),
     )
+    _warn_of_conflicts(dataset)
+    return dataset
 
 
-def _report(problems: list[str], skip: bool) -> None:
+def _read(source: Source, preprocessing: Preprocessing, row: int) -> tuple[bytes, bytes]:
+    """The pixels that `read_pixels` gives, and from the same decoding a thumbnail."""
+    image = source.fetch(row)
+    as_needed = None if preprocessing.scaling else (preprocessing.shape, np.dtype(np.uint8))
+    if isinstance(image, np.ndarray) and (image.shape, image.dtype) == as_needed:
+        plain = image[..., 0] if image.shape[2] == 1 else image
+        return image.tobytes(), b"" if source.published else thumbnail(Image.fromarray(plain))
+    picture = preprocessing.picture(decode(image, wanted_side=preprocessing.wanted_side))
+    small = b"" if source.published else thumbnail(picture.image, picture.box)
+    return preprocessing.apply(picture).tobytes(), small
+
+
+def _without_empty_classes(source: Source, rows: Rows) -> Source:
+    """A folder of skipped files is no class."""
+    present = np.unique(source.labels[rows])
+    if source.classes_fixed or not 2 <= len(present) < len(source.classes):
+        return source
+    labels = np.searchsorted(present, source.labels).clip(max=len(present) - 1)
+    return replace(source, classes=tuple(source.classes[k] for k in present), labels=labels)
+
+
+def _warn_of_conflicts(dataset: Dataset) -> None:
+    first = np.unique(dataset.pictures, return_index=True)[1][dataset.pictures]
+    rows = np.flatnonzero(dataset.labels != dataset.labels[first]).tolist()
+    if not rows:
+        return
+
+    def labelled(row: int) -> str:
+        return f"{dataset.name(row)} ({dataset.source.classes[dataset.labels[row]]})"
+
+    lines = [f"  {labelled(first[row])} and {labelled(row)}" for row in rows[:CONFLICTS_LISTED]]
+    if len(rows) > CONFLICTS_LISTED:
+        lines.append(f"  and {len(rows) - CONFLICTS_LISTED:,} more")
+    warn("\n".join(["The same picture has two classes:", *lines]))
+
+
+def report_problems(problems: Sequence[str], skip: bool) -> None:
     if not problems:
         return
     listing = "\n".join(f"  {problem}" for problem in problems)

@@ -1,82 +1,194 @@
-"""A table of paths and labels, with optional groups and splits."""
+"""The rows of a table as entries: each with its file, label, split and group."""
 
-import functools
-import os
-from pathlib import Path, PurePosixPath
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from demur.errors import DataError
 from demur.images import is_clutter
-from demur_training.datasets.source import Entry, Source, clean_text, loose_spelling, split_named
+from demur_training.datasets.columns import Columns, splits_by_cell
+from demur_training.datasets.matching import Fit, plain_path
+from demur_training.datasets.names import (
+    NO_VALUE,
+    clean_text,
+    loose_spelling,
+    split_mentioned,
+    yes_or_no,
+)
+from demur_training.datasets.request import Findings, some
+from demur_training.datasets.source import Entry, check_labels
 from demur_training.datasets.splits import Split
-from demur_training.datasets.tables import Row, read_table
-
-# What R, pandas and spreadsheets write into a cell that has no value.
-NO_VALUE = {"", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null"}
 
 
-def read_label_file(path: Path) -> Source:
-    locate = _Locator(path.parent)
-    rows = read_table(path, lambda cell: os.path.isfile(locate(cell)))  # noqa: PTH113
-    entries: dict[str, Entry] = {}
-    for row in rows:
-        entry = _entry(path, row)
-        if is_clutter(PurePosixPath(entry.name).name):
+def read_entries(columns: Columns, findings: Findings) -> list[Entry]:
+    """Rows whose file or label is missing become problems. Without a label column, it is ''."""
+    table, matcher = columns.table, columns.table.matcher
+    _check_quotes(columns)
+    labels = _labels(columns, findings)
+    folder, tables_split = table.folder, split_mentioned(table.name.rpartition("/")[2])
+    entries: list[Entry] = []
+    fits: list[Fit] = []
+    details = zip(labels, _splits(columns), _groups(columns), _reviewed(columns), strict=True)
+    for line, cell, (label, split, group, reviewed) in zip(
+        table.lines, table.columns[columns.path], details, strict=True
+    ):
+        if is_clutter(cell.replace("\\", "/").rpartition("/")[2]):
             continue
-        earlier = entries.setdefault(entry.name, entry)
-        if earlier != entry:
+        expected = tables_split if split is Split.UNASSIGNED else split
+        fit, names = matcher.find(cell, folder, label, expected)
+        if len(names) > 1:
             raise DataError(
-                f"{path}, line {row.line}: '{entry.name}' is listed before with another label, "
-                "split or group."
+                f"{table.name}, line {line}: '{cell}' could be {some(list(names))}. "
+                "Name the folder of the images with --images, or write more of each path."
             )
-    if not entries:
-        raise DataError(f"{path} lists no images.")
-    names = sorted(entries)
-    return Source.of_entries([entries[name] for name in names], lambda row: locate(names[row]))
+        if cell in NO_VALUE and not names:
+            findings.problems.append(f"{table.name}, line {line}: the path is missing.")
+        elif columns.label and not label:
+            findings.problems.append(f"{table.name}, line {line}: the label is missing ({cell}).")
+        elif not names:
+            findings.problems.append(f"{table.name}, line {line}: there is no file {cell}.")
+        else:
+            entries.append(Entry(matcher.files, names[0], label, split, group, reviewed, line))
+            fits.append(fit)
+    _note_searches(columns, entries, fits, findings)
+    return _without_false_matches(columns, entries, fits, findings)
 
 
-def _entry(path: Path, row: Row) -> Entry:
-    for column in ("path", "label"):
-        if row.cells[column] in NO_VALUE:
-            found = f" ('{row.cells[column]}' means no value)" if row.cells[column] else ""
-            raise DataError(f"{path}, line {row.line}: the {column} is missing{found}.")
-    spelling = row.cells.get("split", "")
-    split = Split.UNASSIGNED if spelling in NO_VALUE else split_named(spelling)
-    if split is None:
-        raise DataError(
-            f"{path}, line {row.line}: the split '{spelling}' is none of "
-            "train, val, calibration and test."
+def merge_repeats(tables: Sequence[tuple[str, list[Entry]]]) -> list[Entry]:
+    """One entry for each file, in order of name. Rows may add to each other, but not disagree."""
+    merged: dict[str, Entry] = {}
+    for table_name, entries in tables:
+        for entry in entries:
+            first = merged.setdefault(entry.name, entry)
+            if first is entry:
+                continue
+            said = (
+                {first.label, entry.label} - {""},
+                {first.split, entry.split} - {Split.UNASSIGNED},
+                {first.group, entry.group} - {""},
+            )
+            if any(len(values) > 1 for values in said):
+                advice = " Pass the tables that you want as DATA." if len(tables) > 1 else ""
+                raise DataError(
+                    f"{table_name}, line {entry.line}: '{entry.name}' is listed before with "
+                    f"another label, split or group.{advice}"
+                )
+            first.label, first.group = first.label or entry.label, first.group or entry.group
+            first.split = max(first.split, entry.split)
+            first.reviewed &= entry.reviewed
+    return [merged[name] for name in sorted(merged)]
+
+
+def _check_quotes(columns: Columns) -> None:
+    table = columns.table
+    for index in {columns.path, *columns.label, columns.split, columns.group, columns.sampling}:
+        for line, cell in zip(table.lines, _cells(columns, index), strict=True):
+            if "\n" in cell or "\r" in cell:
+                raise DataError(
+                    f"{table.name}, line {line}: a cell spans lines; is a quote left open?"
+                )
+
+
+def _cells(columns: Columns, index: int | None) -> list[str]:
+    return [""] * len(columns.table.lines) if index is None else columns.table.columns[index]
+
+
+def _labels(columns: Columns, findings: Findings) -> list[str]:
+    """'' where a row has none."""
+    if len(columns.label) > 1:
+        return list(_marked_classes(columns))
+    cells = _cells(columns, columns.label[0] if columns.label else None)
+    cleaned = {cell: "" if cell in NO_VALUE else clean_text(cell) for cell in dict.fromkeys(cells)}
+    classes = set(cleaned.values()) - {""}
+    check_labels(classes)
+    if several := next((c for c in cleaned if _holds_several(cleaned[c], classes)), None):
+        table = columns.table
+        doubt = (
+            f"{table.name}, line {table.lines[cells.index(several)]}: '{several}' looks like "
+            "several labels for one image, and Demur gives each image one class."
         )
+        if findings.request.label_column is None:
+            raise DataError(
+                f"{doubt} To take each such cell as a class of its own, pass "
+                f"--label-column '{table.header[columns.label[0]]}'."
+            )
+        findings.notes.append(f"{doubt} It is taken as a class of its own.")
+    return [cleaned[cell] for cell in cells]
+
+
+def _holds_several(label: str, classes: set[str]) -> bool:
+    parts = [part.strip(" '\"[]{}") for part in re.split("[|;,+/]", label)]
+    if len(parts) > 1 and ("|" in label or label.startswith(("[", "{"))):
+        return True
+    return any(len(set(cut)) > 1 and classes.issuperset(cut) for cut in (parts, label.split()))
+
+
+def _marked_classes(columns: Columns) -> Iterator[str]:
+    table = columns.table
+    names = [clean_text(table.header[index]) for index in columns.label]
+    for line, *cells in zip(table.lines, *(table.columns[i] for i in columns.label), strict=True):
+        marked = [name for name, cell in zip(names, cells, strict=True) if yes_or_no(cell)]
+        if len(marked) > 1:
+            raise DataError(
+                f"{table.name}, line {line}: {some(marked)} are all marked, which looks like "
+                "several labels for one image, and Demur gives each image one class. Name one "
+                f"column, or those of the classes with commas, with --label-column. "
+                f"{table.describe()}"
+            )
+        yield marked[0] if marked else ""
+
+
+def _splits(columns: Columns) -> Iterator[Split]:
+    table = columns.table
+    meanings = {} if columns.split is None else splits_by_cell(table, columns.split)
+    for line, cell in zip(table.lines, _cells(columns, columns.split), strict=True):
+        if (split := meanings.get(cell, Split.UNASSIGNED)) is None:
+            raise DataError(
+                f"{table.name}, line {line}: the split '{cell}' is none of train, val, "
+                "calibration and test. Name another column, or none, with --split-column."
+            )
+        yield split
+
+
+def _groups(columns: Columns) -> Iterator[str]:
     # Joining two groups by mistake is harmless, and parting one is a leak.
-    group = row.cells.get("group", "")
-    group = "" if group in NO_VALUE else loose_spelling(group)
-    name = PurePosixPath(row.cells["path"].replace("\\", "/")).as_posix()
-    reviewed = row.cells.get("sampling", "").casefold() == "reviewed"
-    return Entry(name, clean_text(row.cells["label"]), split, group, reviewed)
+    spelling = lru_cache(10_000)(lambda cell: "" if cell in NO_VALUE else loose_spelling(cell))
+    return map(spelling, _cells(columns, columns.group))
 
 
-class _Locator:
-    """Finds a listed file as Windows or macOS would, whatever its case or form of accents."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._listing = functools.cache(_listing)
-
-    def __call__(self, name: str) -> Path:
-        relative = Path(name.replace("\\", "/"))
-        if os.path.exists(self._folder / relative):  # noqa: PTH110
-            return self._folder / relative
-        place = self._folder
-        for part in relative.parts:
-            matches = self._listing(place).get(clean_text(part).casefold(), [])
-            place /= matches[0] if len(matches) == 1 else part
-        return place
+def _reviewed(columns: Columns) -> Iterator[bool]:
+    return (cell.casefold() == "reviewed" for cell in _cells(columns, columns.sampling))
 
 
-def _listing(folder: Path) -> dict[str, list[str]]:
-    names: dict[str, list[str]] = {}
-    try:
-        for entry in folder.iterdir():
-            names.setdefault(clean_text(entry.name).casefold(), []).append(entry.name)
-    except (OSError, ValueError):
-        pass  # The file is then reported as missing.
-    return names
+def _note_searches(
+    columns: Columns, entries: list[Entry], fits: list[Fit], findings: Findings
+) -> None:
+    searched = [entry for entry, fit in zip(entries, fits, strict=True) if fit is not Fit.EXACT]
+    if searched:
+        table = columns.table
+        folders = Counter(entry.name.rpartition("/")[0] or "." for entry in searched)
+        counts = [f"{folder}/ ({count:,})" for folder, count in folders.most_common()]
+        cell = table.columns[columns.path][table.lines.index(searched[0].line)]
+        findings.notes.append(
+            f"{table.name}: files were found by name in {some(counts)}; "
+            f"'{plain_path(cell)}' is {searched[0].name}."
+        )
+
+
+def _without_false_matches(
+    columns: Columns, entries: list[Entry], fits: list[Fit], findings: Findings
+) -> list[Entry]:
+    """A row cannot borrow, by the end of its path, a file that another row names in full."""
+    if Fit.END not in fits:
+        return entries
+    claimed = {entry.name for entry, fit in zip(entries, fits, strict=True) if fit > Fit.END}
+    table, kept = columns.table, []
+    cells = dict(zip(table.lines, table.columns[columns.path], strict=True)) if claimed else {}
+    for entry, fit in zip(entries, fits, strict=True):
+        if fit is Fit.END and entry.name in claimed:
+            problem = f"{table.name}, line {entry.line}: there is no file {cells[entry.line]}."
+            findings.problems.append(problem)
+        else:
+            kept.append(entry)
+    return kept

@@ -1,61 +1,80 @@
 """Telling which layout DATA is in."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
-from demur.errors import DataError
-from demur.images import is_clutter
-from demur_training.datasets import arrays, cifar
-from demur_training.datasets.class_folders import read_folder, read_zip
-from demur_training.datasets.download import download_cifar10
-from demur_training.datasets.label_files import read_label_file
-from demur_training.datasets.source import Source
+import numpy as np
 
-TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".txt")
+from demur.errors import DataError
+from demur_training.datasets import arrays, cifar
+from demur_training.datasets.download import download_cifar10
+from demur_training.datasets.files import TABLE_ENDINGS, TAR_ENDINGS, Files, Folder, open_files
+from demur_training.datasets.joining import join
+from demur_training.datasets.labelling import read_files
+from demur_training.datasets.request import NO_COLUMN, DataRequest, Findings
+from demur_training.datasets.source import Source
+from demur_training.datasets.splits import Split
+from demur_training.progress import say
+
 # Where archives and torchvision put these sets, below the folder that a user would name.
 USUAL_PLACES = (".", "cifar-10-batches-bin", "cifar-10-batches-py", "raw", "MNIST/raw")
 
 
-def open_source(data: str | os.PathLike[str]) -> Source:
+def open_source(data: str | os.PathLike[str] | DataRequest) -> Source:
+    """Find the labelled images of a path or a request, and tell the user how they were read."""
+    source = find_source(DataRequest.of(data))
+    for note in source.notes:
+        say(note)
+    return source
+
+
+def find_source(request: DataRequest) -> Source:
+    """As `open_source`, but silent: what it would say is in `Source.notes`."""
+    findings = Findings(request)
+    source = join({path: _open(path, findings) for path in request.paths}, findings)
+    findings.check_flags()
+    if request.split_column == NO_COLUMN:
+        source = replace(source, given_splits=np.full(len(source), Split.UNASSIGNED, np.int8))
+    return replace(source, notes=tuple(findings.notes), problems=tuple(findings.problems))
+
+
+def _open(data: str, findings: Findings) -> Source:
     path = Path(data)
+    standard = _standard_set_in(path)
     # A bundle of that name is often nearby, and is not what was meant.
-    if data == "cifar10" and not (path.is_dir() and _standard_set_in(path)):
-        return cifar.read_cifar_archive(download_cifar10())
-    if path.is_dir():
-        return _open_folder(path)
+    if data == "cifar10" and not standard:
+        path = download_cifar10()
+    if standard and not cifar.holds_cifar(os.listdir(standard)):  # noqa: PTH208
+        return arrays.read_idx_folder(standard)
+    if files := open_files(standard or path):
+        if path.is_dir() and not standard and (packed := _sole_packed_set(files)):
+            return _open(str(path / packed), findings)
+        is_cifar = standard or (path.is_file() and cifar.holds_cifar(files.names))
+        return cifar.read_cifar(files) if is_cifar else read_files(files, None, findings)
     if not path.is_file():
         raise DataError(f"There is no file or folder {path}.")
-    name = path.name.lower()
-    if name.endswith(".npz"):
+    if path.name.lower().endswith(".npz"):
         return arrays.read_medmnist(path)
-    if name.endswith(".zip"):
-        return read_zip(path)
-    if name.endswith((".tar", ".tar.gz", ".tgz")):
-        return cifar.read_cifar_archive(path)
-    if name.endswith(TABLE_ENDINGS):
-        return read_label_file(path)
+    if path.name.lower().endswith(TABLE_ENDINGS):
+        return read_files(Folder(path.parent), path.name, findings)
     if arrays.IDX_IMAGES.fullmatch(path.name):
         return arrays.read_idx_folder(path.parent)
-    hint = " Save the sheet as CSV." if name.endswith((".xlsx", ".xls", ".ods")) else ""
     raise DataError(
-        f"{path} is not a folder, a zip, a CSV or TSV, an .npz or CIFAR-10's archive.{hint}"
+        f"{path} is not a folder, a zip or tar archive, an .npz, or a table "
+        f"({', '.join(TABLE_ENDINGS)})."
     )
 
 
+def _sole_packed_set(files: Files) -> str | None:
+    """The archive in a folder that holds nothing else, as a download leaves it."""
+    is_packed = len(files.names) == 1 and files.names[0].endswith((".zip", ".npz", *TAR_ENDINGS))
+    return files.names[0] if is_packed else None
+
+
 def _standard_set_in(folder: Path) -> Path | None:
-    places = (folder / place for place in USUAL_PLACES if (folder / place).is_dir())
-    return next((p for p in places if cifar.holds_cifar(p) or arrays.holds_idx(p)), None)
-
-
-def _open_folder(folder: Path) -> Source:
-    if place := _standard_set_in(folder):
-        is_cifar = cifar.holds_cifar(place)
-        return cifar.read_cifar_folder(place) if is_cifar else arrays.read_idx_folder(place)
-    entries = [entry for entry in folder.iterdir() if not is_clutter(entry.name)]
-    tables = [entry for entry in entries if entry.suffix.lower() in (".csv", ".tsv")]
-    named = [table for table in tables if table.stem.lower() == "labels"]
-    if len(named) == 1:
-        return read_label_file(named[0])
-    if len(tables) == 1 and sum(entry.is_dir() for entry in entries) < 2:
-        return read_label_file(tables[0])
-    return read_folder(folder)
+    for place in (folder / place for place in USUAL_PLACES if (folder / place).is_dir()):
+        names = os.listdir(place)  # noqa: PTH208
+        if cifar.holds_cifar(names) or any(map(arrays.IDX_IMAGES.fullmatch, names)):
+            return place
+    return None

@@ -1,8 +1,6 @@
 """What a reader finds, before any image is decoded."""
 
-import re
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,23 +9,24 @@ from numpy.typing import NDArray
 
 from demur.errors import DataError
 from demur.images import ImageInput
+from demur_training.datasets.files import Files
+from demur_training.datasets.names import check_distinct, clean_text, natural_order
 from demur_training.datasets.splits import Split
 
-SPLIT_SPELLINGS = {
-    Split.TRAINING: "train|training",
-    Split.VALIDATION: "val|valid|validate|validation|dev",
-    Split.CALIBRATION: "cal|calib|calibration",
-    Split.TEST: "test|testing|holdout",
-}
+__all__ = ["Entry", "Source", "check_distinct", "check_labels", "clean_text"]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Entry:
+    """One of `files`, with what its folder or a table's `line` says of it."""
+
+    files: Files
     name: str
     label: str
     split: Split = Split.UNASSIGNED
     group: str = ""
     reviewed: bool = False
+    line: int = 0
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,14 @@ class Source:
     # Mirrored digits are other digits, or none.
     can_flip: bool = True
     credit: str | None = None
-    # Images that the layout gives no label, to be listed with the unreadable ones.
-    unlabelled: Sequence[str] = ()
+    # The classes are the format's or a model's, and stay even if they have no image.
+    classes_fixed: bool = False
+    # A benchmark whose figures are compared with others', so its splits are kept as published.
+    published: bool = False
+    # How the data was read, and what was ignored, in sentences for the user.
+    notes: Sequence[str] = ()
+    # Rows and files that lack a file or a label, to be listed with the unreadable ones.
+    problems: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -58,22 +63,20 @@ class Source:
         return bool(self.reviewed.all())
 
     @classmethod
-    def of_entries(
-        cls, entries: Sequence[Entry], fetch: Callable[[int], ImageInput], **details: Any
-    ) -> "Source":
-        labels = [clean_text(entry.label) for entry in entries]
-        classes = tuple(sorted(set(labels), key=natural_order))
-        check_distinct(classes)
+    def of_entries(cls, entries: Sequence[Entry], wrapper: str = "") -> "Source":
+        """The images are named by their paths without `wrapper`, with which they all start."""
+        cleaned = {label: clean_text(label) for label in {entry.label for entry in entries}}
+        classes = check_labels(cleaned.values())
         index = {name: number for number, name in enumerate(classes)}
+        homes, paths = [entry.files for entry in entries], [entry.name for entry in entries]
         return cls(
             classes,
-            [entry.name for entry in entries],
-            np.array([index[label] for label in labels], dtype=np.int64),
+            [path.removeprefix(wrapper) for path in paths],
+            np.array([index[cleaned[entry.label]] for entry in entries], dtype=np.int64),
             np.array([entry.split for entry in entries], dtype=np.int8),
             [entry.group for entry in entries],
             np.array([entry.reviewed for entry in entries], dtype=bool),
-            fetch,
-            **details,
+            lambda row: homes[row].image(paths[row]),
         )
 
     @classmethod
@@ -108,6 +111,7 @@ class Source:
             fetch,
             in_arrays=True,
             numbered=classes is None,
+            classes_fixed=True,
             **details,
         )
 
@@ -126,40 +130,12 @@ class Source:
                 f"it knows {', '.join(classes[:30])}{', ...' if len(classes) > 30 else ''}."
             )
         renumbered = np.array([index[name] for name in self.classes], dtype=np.int64)
-        return replace(self, classes=tuple(classes), labels=renumbered[self.labels])
+        labels = renumbered[self.labels]
+        return replace(self, classes=tuple(classes), labels=labels, classes_fixed=True)
 
 
-def clean_text(text: str) -> str:
-    """One spelling for text that looks the same: composed accents, single plain spaces."""
-    text = re.sub("[\u200b\ufeff]", "", text.encode(errors="replace").decode())
-    return " ".join(unicodedata.normalize("NFC", text).split())
-
-
-def natural_order(name: str) -> tuple[list[str | int], str]:
-    pieces = re.split(r"(\d{1,18})", name.casefold())
-    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name
-
-
-def loose_spelling(name: str) -> str:
-    """Without what a typist or a spreadsheet may change: case, width, a full stop, zeros."""
-    plain = unicodedata.normalize("NFKC", clean_text(name)).casefold().removesuffix(".")
-    return re.sub(r"^0*(\d+?)([.,]0+)?$", r"\1", plain)
-
-
-def check_distinct(classes: Sequence[str]) -> None:
-    seen: dict[str, str] = {}
-    for name in classes:
-        key = loose_spelling(name)
-        if key in seen:
-            raise DataError(
-                f"The labels '{seen[key]}' and '{name}' may or may not be one class. "
-                "Spell them alike, or make them differ more."
-            )
-        seen[key] = name
-
-
-def split_named(name: str) -> Split | None:
-    for split, spellings in SPLIT_SPELLINGS.items():
-        if re.fullmatch(rf"({spellings})[ _-]?(set|data|images)?", clean_text(name).lower()):
-            return split
-    return None
+def check_labels(labels: Iterable[str]) -> tuple[str, ...]:
+    """The classes in order, unless two of them may be one."""
+    classes = tuple(sorted(set(labels), key=natural_order))
+    check_distinct(classes)
+    return classes

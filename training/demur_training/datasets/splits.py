@@ -1,6 +1,7 @@
 """Four disjoint splits, stratified and seeded, that no group or duplicate straddles."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from enum import IntEnum
 
@@ -31,27 +32,32 @@ HELD_OUT = {
 TINY_CLASS = 10
 
 
-def find_clusters(fingerprints: NDArray[np.uint64], groups: Sequence[str]) -> NDArray[np.int64]:
-    """Number the sets of images tied together by equal pixels or by a named group."""
+def find_clusters(
+    fingerprints: NDArray[np.uint64],
+    groups: Sequence[str],
+    copies: NDArray[np.int64] | None = None,
+) -> NDArray[np.int64]:
+    """Number the sets of images tied together by equal pixels, a group, or a pair in `copies`."""
     count = len(fingerprints)
     _, first, inverse = np.unique(fingerprints, return_index=True, return_inverse=True)
     first_of_group: dict[str, int] = {}
     mates = [
         first_of_group.setdefault(name, row) if name else row for row, name in enumerate(groups)
     ]
-    ends = (np.tile(np.arange(count), 2), np.concatenate([first[inverse], mates]))
-    links = coo_array((np.ones(2 * count), ends), shape=(count, count))
+    pairs = np.empty((0, 2), dtype=np.int64) if copies is None else copies
+    starts = np.concatenate([np.arange(count), np.arange(count), pairs[:, 0]])
+    ends = np.concatenate([first[inverse], mates, pairs[:, 1]])
+    links = coo_array((np.ones(len(starts), dtype=bool), (starts, ends)), shape=(count, count))
     return np.asarray(connected_components(links, directed=False)[1], dtype=np.int64)
 
 
 def shuffle_keys(fingerprints: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
     """Random sort keys that depend on the pixels and the seed, never on the order of files."""
     salt = str(seed).encode()
-    digests = (
-        hashlib.blake2b(value.to_bytes(8, "little"), digest_size=8, key=salt).digest()
-        for value in fingerprints.tolist()
-    )
-    return np.frombuffer(b"".join(digests), dtype="<u8")
+    digests = bytearray()
+    for value in fingerprints.tolist():
+        digests += hashlib.blake2b(value.to_bytes(8, "little"), digest_size=8, key=salt).digest()
+    return np.frombuffer(digests, dtype="<u8")
 
 
 def make_splits(
@@ -154,29 +160,42 @@ def _deal(
     shares: NDArray[np.float64],
 ) -> None:
     """Hand each unassigned cluster, largest first, to the split that most lacks its classes."""
-    filled = np.zeros((len(SPLITS), labels.max() + 1))
-    np.add.at(filled, (splits[splits >= 0], labels[splits >= 0]), 1)
-    members: dict[int, list[int]] = {}
-    for row in np.argsort(keys, kind="stable").tolist():
-        if splits[row] == Split.UNASSIGNED:
-            members.setdefault(int(clusters[row]), []).append(row)
+    counts = np.zeros((labels.max() + 1, len(SPLITS)), dtype=np.int64)
+    np.add.at(counts, (labels[splits >= 0], splits[splits >= 0]), 1)
+    rows = np.argsort(keys, kind="stable")
+    rows = rows[splits[rows] == Split.UNASSIGNED]
+    _, first, cluster, sizes = np.unique(
+        clusters[rows], return_index=True, return_inverse=True, return_counts=True
+    )
+    rows = rows[np.lexsort((first[cluster], -sizes[cluster]))]
+    sizes = np.sort(sizes)[::-1]
 
-    hands = sorted(members.values(), key=len, reverse=True)
-    for dealt, rows in enumerate(hands):
+    # Plain lists, since NumPy's overhead on four numbers would be most of the time.
+    filled, classes, wanted = counts.tolist(), labels[rows].tolist(), shares.tolist()
+    chosen, start = [], 0
+    for dealt, size in enumerate(sizes.tolist()):
+        hand = classes[start : start + size]
+        start += size
         # Sainte-Laguë's rule for seats, which keeps every class in proportion at any size.
-        claims = shares / (filled[:, labels[rows]].mean(axis=1) + 0.5 * _same_class(labels[rows]))
-        if len(hands) - dealt <= len(SPLITS):
-            empty = (filled.sum(axis=1) == 0) & (shares > 0)
-            if empty.sum() >= len(hands) - dealt:
-                claims *= empty
-        split = int(claims.argmax())
-        splits[rows] = split
-        np.add.at(filled[split], labels[rows], 1)
+        claims = [share / seats for share, seats in zip(wanted, _seats(hand, filled), strict=True)]
+        if (left := len(sizes) - dealt) <= len(SPLITS):
+            empty = (np.sum(filled, axis=0) == 0) & (shares > 0)
+            if empty.sum() >= left:
+                claims = (claims * empty).tolist()
+        chosen.append(split := claims.index(max(claims)))
+        for label in hand:
+            filled[label][split] += 1
+    splits[rows] = np.repeat(chosen, sizes)
 
 
-def _same_class(labels: NDArray[np.int64]) -> float:
-    """How many images of a cluster share the class of a typical one of them."""
-    return 1.0 if len(labels) == 1 else float(np.bincount(labels)[labels].mean())
+def _seats(hand: list[int], filled: list[list[int]]) -> list[float]:
+    """For each split, its images of a typical class of this cluster, plus half the cluster's."""
+    size = len(hand)
+    if hand.count(hand[0]) == size:
+        return [count + 0.5 * size for count in filled[hand[0]]]
+    same_class = sum(count**2 for count in Counter(hand).values()) / size
+    totals = map(sum, zip(*(filled[label] for label in hand), strict=True))
+    return [total / size + 0.5 * same_class for total in totals]
 
 
 def one_per_cluster(

@@ -63,9 +63,8 @@ def _look_at(source: Source, most: int) -> list[_Look]:
         grey = bool(np.ptp(thumbnail, axis=2).max() <= 1)
         if not isinstance(decoded.content, DeepPixels):
             return _Look(*image.size, grey, None, True)
-        values = decoded.content.values
-        extremes = (float(values.min()), float(values.max()))
-        return _Look(*image.size, grey, extremes, values.dtype.kind != "f")
+        content = decoded.content
+        return _Look(*image.size, grey, content.extremes(), content.values.dtype.kind != "f")
 
     rows = np.unique(np.linspace(0, len(source) - 1, min(most, len(source))).astype(np.int64))
     looks = for_each_image(source, rows, look, "Looking at the images")

@@ -6,11 +6,12 @@ from typing import Literal
 
 from demur.images import Resize
 from demur.offline import Device
+from demur_training.datasets import DataRequest
 
 
 @dataclass(frozen=True)
 class TrainOptions:
-    data: str
+    data: DataRequest | str
     out: Path
     net: str | None = None
     noise: str | None = None

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from demur.errors import DataError, OptionError
 from demur.images import Preprocessing
 from demur.stats import fewest_trials, upper_bound
-from demur_training.datasets import Dataset, Source, Split, load_dataset, open_source
+from demur_training.datasets import DataRequest, Dataset, Source, Split, load_dataset, open_source
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
 from demur_training.datasets.source import check_distinct
@@ -76,7 +76,7 @@ class Plan:
 
     @property
     def data_name(self) -> str:
-        return Path(self.options.data).resolve().name
+        return DataRequest.of(self.options.data).name
 
     @property
     def data_hash(self) -> str:
@@ -96,7 +96,8 @@ class Plan:
             flags["classes"] = ",".join(self.options.classes)
         if self.net.startswith("hf:") and Path(self.net[3:]).is_absolute():
             flags["net"] = f"hf:{Path(self.net[3:]).name}"
-        words = ["demur", "train", self.data_name, "--out", self.options.out.name]
+        data = DataRequest.of(self.options.data).arguments
+        words = ["demur", "train", *data, "--out", self.options.out.name]
         for flag, value in flags.items():
             if value is not None:
                 words += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]

@@ -1,0 +1,60 @@
+"""DATA and the flags that say how to read it, for every command that takes labelled images."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Command = Callable[..., None]
+
+DATA_HELP = (
+    "Labelled images: a folder, a zip or tar archive, a table (CSV, text, JSON, workbook, "
+    "Parquet), MedMNIST .npz, MNIST IDX, CIFAR-10, or 'cifar10' to download that."
+)
+SEVERAL = Annotated[list[str], Argument(metavar="DATA...", help=f"{DATA_HELP} Several are joined.")]
+ONE = Annotated[str, Argument(help=DATA_HELP)]
+OPTION = Annotated[
+    list[str] | None, Option("--data", metavar="DATA", help=f"{DATA_HELP} Repeat it to join more.")
+]
+FLAGS = {
+    "path_column": ("COLUMN", "The table's column of files, by name or by number from 1."),
+    "label_column": ("COLUMN", "The column of classes, or folder1, folder2... for a folder level."),
+    "group_column": ("COLUMN", "What must stay in one split, such as the patient; or none."),
+    "split_column": ("COLUMN", "The column of splits; none ignores all the data's own splits."),
+    "images": ("DIR", "The folder or archive that holds a table's images."),
+    "encoding": ("NAME", "Of a text table, such as windows-1250. Default: detected."),
+}
+
+
+def reads_data(form: Any = SEVERAL) -> Callable[[Command], Command]:
+    """Give a command DATA and its flags, and hand it all of them as one `DataRequest`, `data`.
+
+    `form` is how DATA is written: SEVERAL arguments, ONE argument, or as an OPTION, in which case
+    `data` is None if it is not given. A flag that the command declares itself is left to it.
+    """
+
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command).parameters
+        flags = [name for name in FLAGS if name not in own]
+
+        @functools.wraps(command)
+        def run(data: str | list[str] | None, **arguments: Any) -> None:
+            from demur_training.datasets import DataRequest
+
+            given = {name: arguments.pop(name) for name in flags}
+            paths = (data,) if isinstance(data, str) else tuple(data or ())
+            command(data=DataRequest(paths, **given) if paths else None, **arguments)
+
+        parameters = [p.replace(annotation=form) if n == "data" else p for n, p in own.items()]
+        for name in flags:
+            option = Annotated[str | None, Option(metavar=FLAGS[name][0], help=FLAGS[name][1])]
+            kind = inspect.Parameter.KEYWORD_ONLY
+            parameters.append(inspect.Parameter(name, kind, default=None, annotation=option))
+        # Typer reads both.
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate

@@ -1,0 +1,63 @@
+"""Several DATA arguments as one source."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from demur.errors import DataError
+from demur.images import ImageInput
+from demur_training.datasets.names import splits_among
+from demur_training.datasets.request import Findings, some
+from demur_training.datasets.source import Source, check_labels
+from demur_training.datasets.splits import Split
+
+
+def join(sources: Mapping[str, Source], findings: Findings) -> Source:
+    """Classes and groups are matched by name. An argument named as a split is that split."""
+    parts = list(sources.values())
+    if len(parts) == 1:
+        return parts[0]
+    classes = check_labels({name for part in parts for name in part.classes})
+    if any(part.numbered for part in parts) and not all(map(str.isdigit, classes)):
+        raise DataError(
+            "Some of the data numbers its classes and some names them, so they cannot be joined: "
+            f"{some(list(classes), 10)}."
+        )
+    if len({part.classes for part in parts}) > 1:
+        findings.notes += [
+            f"{path} has {len(part.classes)} of the {len(classes)} classes: "
+            f"{some(list(part.classes), 10)}."
+            for path, part in sources.items()
+        ]
+
+    index = {name: number for number, name in enumerate(classes)}
+    labels = [np.array([index[name] for name in part.classes])[part.labels] for part in parts]
+    stems = [Path(path).resolve().name.partition(".")[0] for path in sources]
+    named = splits_among(stems)
+    splits = [
+        np.where(part.given_splits < 0, named.get(stem, Split.UNASSIGNED), part.given_splits)
+        for stem, part in zip(stems, parts, strict=True)
+    ]
+    starts = np.cumsum([0, *map(len, parts)])
+
+    def fetch(row: int) -> ImageInput:
+        part = int(np.searchsorted(starts, row, side="right")) - 1
+        return parts[part].fetch(row - int(starts[part]))
+
+    return Source(
+        classes,
+        [f"{Path(path).name}/{name}" for path, part in sources.items() for name in part.names],
+        np.concatenate(labels).astype(np.int64),
+        np.concatenate(splits).astype(np.int8),
+        [group for part in parts for group in part.groups],
+        np.concatenate([part.reviewed for part in parts]),
+        fetch,
+        in_arrays=all(part.in_arrays for part in parts),
+        numbered=all(part.numbered for part in parts),
+        classes_fixed=any(part.classes_fixed for part in parts),
+        can_flip=all(part.can_flip for part in parts),
+        credit="; ".join(part.credit or Path(path).name for path, part in sources.items())
+        if any(part.credit for part in parts)
+        else None,
+    )

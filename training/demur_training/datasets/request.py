@@ -1,0 +1,84 @@
+"""What the user said about the data, and what was found while reading it."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from demur.errors import OptionError
+
+COLUMN_ROLES = ("path", "label", "group", "split")
+# As a group or split column: use none, whatever the data holds.
+NO_COLUMN = "none"
+
+
+@dataclass(frozen=True)
+class DataRequest:
+    """One or more DATA arguments, with the flags that settle how they are read."""
+
+    paths: tuple[str, ...]
+    path_column: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+    split_column: str | None = None
+    images: str | None = None
+    encoding: str | None = None
+
+    @classmethod
+    def of(cls, data: "DataRequest | str | os.PathLike[str]") -> "DataRequest":
+        return data if isinstance(data, DataRequest) else cls((os.fspath(data),))
+
+    def column(self, role: str) -> str | None:
+        name: str | None = getattr(self, f"{role}_column", None)
+        return name
+
+    def folder_level(self, role: str) -> int | None:
+        """2 if the column for that role is given as `folder2`."""
+        match = re.fullmatch(r"folder([1-9])", self.column(role) or "")
+        return int(match[1]) if match else None
+
+    @property
+    def name(self) -> str:
+        """For a model card, which is passed on and so holds no paths."""
+        return ", ".join(map(_last_name, self.paths))
+
+    @property
+    def arguments(self) -> list[str]:
+        """The request as words of a command line, with names in place of paths."""
+        flags = {f"--{role}-column": self.column(role) for role in COLUMN_ROLES}
+        flags |= {"--images": self.images and _last_name(self.images), "--encoding": self.encoding}
+        given = [word for flag, value in flags.items() if value for word in (flag, value)]
+        return [*map(_last_name, self.paths), *given]
+
+
+def _last_name(path: str) -> str:
+    return Path(path).resolve().name
+
+
+@dataclass
+class Findings:
+    """Collects what the user should be told while one request is read."""
+
+    request: DataRequest
+    notes: list[str] = field(default_factory=list)
+    # Rows and files that cannot be used. They stop the run unless they are to be skipped.
+    problems: list[str] = field(default_factory=list)
+    flags_used: set[str] = field(default_factory=set)
+    columns_seen: list[str] = field(default_factory=list)
+
+    def check_flags(self) -> None:
+        """Refuse a flag that applied to nothing, since it is probably misspelt."""
+        for role in COLUMN_ROLES:
+            name = self.request.column(role)
+            is_none = name == NO_COLUMN and role in ("group", "split")
+            if name and not is_none and role not in self.flags_used:
+                seen = " ".join(self.columns_seen) or "The data has no table that lists images."
+                raise OptionError(f"--{role}-column: there is no column '{name}'. {seen}")
+        if self.request.images and "images" not in self.flags_used:
+            raise OptionError("--images says where a table's images are, but no table lists any.")
+
+
+def some(names: list[str], most: int = 3) -> str:
+    """The first few of a list, for a message."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
