@@ -32,7 +32,7 @@ def reads_data(form: Any = SEVERAL) -> Callable[[Command], Command]:
     """Give a command DATA and its flags, and hand it all of them as one `DataRequest`, `data`.
 
     `form` is how DATA is written: SEVERAL arguments, ONE argument, or as an OPTION, in which case
-    `data` is None if it is not given. A flag that the command declares itself is left to it.
+    `data.paths` may be empty. A flag that the command declares itself is left to it.
     """
 
     def decorate(command: Command) -> Command:
@@ -45,9 +45,11 @@ def reads_data(form: Any = SEVERAL) -> Callable[[Command], Command]:
 
             given = {name: arguments.pop(name) for name in flags}
             paths = (data,) if isinstance(data, str) else tuple(data or ())
-            command(data=DataRequest(paths, **given) if paths else None, **arguments)
+            command(data=DataRequest(paths, **given), **arguments)
 
-        parameters = [p.replace(annotation=form) if n == "data" else p for n, p in own.items()]
+        data = own["data"].replace(annotation=form)
+        data = data.replace(default=None) if form is OPTION else data
+        parameters = [data if name == "data" else parameter for name, parameter in own.items()]
         for name in flags:
             option = Annotated[str | None, Option(metavar=FLAGS[name][0], help=FLAGS[name][1])]
             kind = inspect.Parameter.KEYWORD_ONLY
