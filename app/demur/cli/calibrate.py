@@ -4,16 +4,16 @@ import math
 import re
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
 from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import find_bundle, shipped_store
 from demur.bundles.manifest import PLAIN_NAME
+from demur.cli.data_options import reads_data
 from demur.cli.options import (
     BundleArgument,
-    DataArgument,
     DeviceOption,
     ModelStoreOption,
     SkipUnreadableOption,
@@ -24,10 +24,14 @@ from demur.schemas.assessment import Guarantee, Target, TargetKind
 from demur.schemas.policy import ALL_SCORES, Budget, ScoreName
 from demur.settings import read_settings
 
+if TYPE_CHECKING:
+    from demur_training.datasets import DataRequest
 
+
+@reads_data()
 def calibrate(
     bundle: BundleArgument,
-    data: DataArgument,
+    data: "DataRequest",
     rule: Annotated[Literal["mean", "median", "budget", "risk"], Option(help="How to fit.")],
     score: Annotated[
         str, Option(help=f"The score that decides: {', '.join(ALL_SCORES)}, or auto.")
@@ -79,7 +83,7 @@ def calibrate(
     from demur_training.calibration import run
     from demur_training.calibration.evidence import outcome
     from demur_training.calibration.rules import Request, usual_stopping
-    from demur_training.datasets import load_dataset, open_source
+    from demur_training.datasets.for_bundles import load_dataset_for, open_source_for
     from demur_training.writing import copy_files, staging
 
     targets = (
@@ -129,11 +133,9 @@ def calibrate(
             opened = copy_files(opened, stack.enter_context(staging(out)))
         predictor = open_predictor(opened, settings, require_noise=False)
         request.check(predictor)
-        source = open_source(data).with_classes(predictor.classes)
+        source = open_source_for([opened], data)
         run.check_sampling(source, request)
-        dataset = load_dataset(
-            source, opened.manifest.preprocessing, skip_unreadable=skip_unreadable
-        )
+        dataset = load_dataset_for(opened, source, skip_unreadable=skip_unreadable)
         calibrated, stored_as = run.calibrate(predictor, dataset, name, request, default)
     policy = calibrated.policies[stored_as]
     print(outcome(stored_as, policy))

@@ -1,31 +1,35 @@
 """`demur evaluate` and `demur compare`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from demur.bundles.discovery import find_bundle
 from demur.bundles.manifest import REPORT
+from demur.cli.data_options import ONE, reads_data
 from demur.cli.options import (
     BundleArgument,
-    DataArgument,
     DeviceOption,
     ModelStoreOption,
     NoImagesOption,
     SkipUnreadableOption,
     SweepImagesOption,
 )
-from demur.settings import read_settings
+from demur.settings import Settings, read_settings
+
+if TYPE_CHECKING:
+    from demur_training.datasets import DataRequest
 
 OutOption = Annotated[
     Path, Option(metavar="DIR", help="For report.html, metrics.json and predictions.csv.")
 ]
 
 
+@reads_data()
 def evaluate(
     bundle: BundleArgument,
-    data: DataArgument,
+    data: "DataRequest",
     out: OutOption,
     no_images: NoImagesOption = False,
     sweep_images: SweepImagesOption = 1_000,
@@ -34,12 +38,14 @@ def evaluate(
     device: DeviceOption = None,
 ) -> None:
     """Measure a bundle on test images, and say whether its promises held."""
-    compare([bundle], data, out, no_images, sweep_images, skip_unreadable, model_store, device)
+    settings = read_settings(model_store=model_store, device=device)
+    _report([bundle], data, out, no_images, sweep_images, skip_unreadable, settings)
 
 
+@reads_data(ONE)
 def compare(
     bundles: Annotated[list[str], Argument(metavar="BUNDLE...", help="Folders, or names.")],
-    data: DataArgument,
+    data: "DataRequest",
     out: OutOption,
     no_images: NoImagesOption = False,
     sweep_images: SweepImagesOption = 1_000,
@@ -48,14 +54,27 @@ def compare(
     device: DeviceOption = None,
 ) -> None:
     """Put several bundles side by side in one report, on the same test images."""
-    from demur_training.datasets import open_source
+    settings = read_settings(model_store=model_store, device=device)
+    _report(bundles, data, out, no_images, sweep_images, skip_unreadable, settings)
+
+
+def _report(
+    names: list[str],
+    data: "DataRequest",
+    out: Path,
+    no_images: bool,
+    sweep_images: int,
+    skip_unreadable: bool,
+    settings: Settings,
+) -> None:
+    from demur_training.datasets.for_bundles import open_source_for
     from demur_training.evaluation import run
     from demur_training.evaluation.summary import summary_lines
 
-    settings = read_settings(model_store=model_store, device=device)
+    bundles = [find_bundle(name, settings) for name in names]
     evaluations = run.evaluate(
-        [find_bundle(name, settings) for name in bundles],
-        open_source(data),
+        bundles,
+        open_source_for(bundles, data),
         out,
         settings,
         sweep_images=sweep_images,

@@ -2,27 +2,35 @@
 
 import math
 import shlex
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
 from demur.bundles.manifest import REPORT
+from demur.cli.data_options import OPTION, reads_data
 from demur.cli.options import DeviceOption, NoImagesOption, SkipUnreadableOption, SweepImagesOption
 from demur.errors import OptionError
 from demur.images.preprocessing import Resize
 from demur.settings import read_settings
 
+if TYPE_CHECKING:
+    from demur_training.datasets import DataRequest
 
+
+@reads_data(OPTION)
 def import_model(
     model: Annotated[
-        str, Argument(help="An .onnx file, hf:NAME, timm:NAME, or a folder saved by either.")
+        str,
+        Argument(
+            help="An .onnx file, hf:NAME, timm:NAME, a folder saved by either, or a table of "
+            "probabilities with labels."
+        ),
     ],
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
-    data: Annotated[
-        str | None,
-        Option(help="Labelled images that the model did not learn from, to calibrate on."),
-    ] = None,
+    *,
+    data: "DataRequest",
     draws: Annotated[
         Literal["laplace", "sgld", "dropout", "none"] | None,
         Option(help="Where the draws come from. Default: laplace with --data, else none."),
@@ -49,6 +57,10 @@ def import_model(
     output: Annotated[
         str | None, Option(metavar="NAME", help="The output with the classes, among several.")
     ] = None,
+    values: Annotated[
+        Literal["probabilities", "percentages", "logits"] | None,
+        Option(help="What a table's numbers are, where that is not evident."),
+    ] = None,
     samples: Annotated[int, Option(min=2, max=1_000, help="T, the draws an image.")] = 100,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     skip_unreadable: SkipUnreadableOption = False,
@@ -56,12 +68,17 @@ def import_model(
     sweep_images: SweepImagesOption = 100,
     device: DeviceOption = None,
 ) -> None:
-    """Make a bundle of a classifier that you already have. With --data, calibrate it too."""
+    """Make a bundle of a classifier that you already have. With --data, calibrate it too.
+
+    The data must be images that the model did not learn from. A table is its own data.
+    """
     from demur_training.datasets import open_source
+    from demur_training.datasets.scores.table import is_table
     from demur_training.evaluation.summary import summary_lines
     from demur_training.importing import run
     from demur_training.importing.class_names import read_class_names
     from demur_training.importing.options import ImportOptions
+    from demur_training.importing.score_tables import import_table
 
     if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
         raise OptionError("--intensity-range must rise from black to white.")
@@ -83,8 +100,30 @@ def import_model(
         show_images=not no_images,
         sweep_images=sweep_images,
     )
-    source = open_source(data) if data else None
-    if metrics := run.import_model(options, source, read_settings(device=device)):
+    settings, metrics = read_settings(device=device), None
+    if is_table(model):
+        for_images = {
+            "data": data.paths,
+            "images": data.images,
+            "draws": draws not in (None, "none"),
+            "size": size,
+            "mean": mean,
+            "std": std,
+            "bgr": bgr,
+            "resize": resize,
+            "intensity-range": intensity_range,
+            "output": output,
+        }
+        if flag := next((name for name, given in for_images.items() if given), None):
+            raise OptionError(f"--{flag} is for a model that takes images, not for a table.")
+        metrics = import_table(
+            replace(data, paths=(model,)), out, options.classes, values, seed, settings
+        )
+    elif values:
+        raise OptionError("--values is for a table of scores.")
+    else:
+        metrics = run.import_model(options, open_source(data) if data.paths else None, settings)
+    if metrics:
         print(*summary_lines(metrics), f"Report: {out / REPORT}", sep="\n")
     else:
         print(f"Wrote {out}. It refers everything until `demur calibrate` gives it a policy.")

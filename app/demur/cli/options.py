@@ -18,13 +18,6 @@ DeviceOption = Annotated[
     Option(envvar="DEMUR_DEVICE", help="The default, auto, takes CUDA when it works."),
 ]
 BundleArgument = Annotated[str, Argument(help="A bundle's folder, or its name in the store.")]
-DataArgument = Annotated[
-    str,
-    Argument(
-        help="Labelled images: a folder a class, a zip, a CSV or TSV, MedMNIST .npz, MNIST IDX, "
-        "a CIFAR-10 folder or archive, or 'cifar10' to download that."
-    ),
-]
 SkipUnreadableOption = Annotated[
     bool, Option("--skip-unreadable", help="Go on without images that are missing or damaged.")
 ]

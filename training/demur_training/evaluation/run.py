@@ -10,7 +10,8 @@ import numpy as np
 from demur.bundles import Bundle
 from demur.errors import DataError
 from demur.offline import Settings, open_predictor
-from demur_training.datasets import Source, load_dataset
+from demur_training.datasets import Source
+from demur_training.datasets.for_bundles import load_dataset_for
 from demur_training.datasets.history import History
 from demur_training.evaluation.measure import Evaluation, choose_test_rows, measure
 from demur_training.evaluation.report import write_report
@@ -30,10 +31,7 @@ def evaluate(
     out.mkdir(parents=True, exist_ok=True)
     datasets, eligible = [], []
     for bundle in bundles:
-        labelled = source.with_classes(bundle.manifest.classes)
-        dataset = load_dataset(
-            labelled, bundle.manifest.preprocessing, skip_unreadable=skip_unreadable
-        )
+        dataset = load_dataset_for(bundle, source, skip_unreadable=skip_unreadable)
         datasets.append(dataset)
         eligible.append(dataset.source_rows[choose_test_rows(dataset, History.of(bundle))])
     shared = functools.reduce(np.intersect1d, eligible)

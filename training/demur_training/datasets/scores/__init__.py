@@ -1,0 +1,1 @@
+"""Tables of what a model that runs elsewhere said of labelled images."""
