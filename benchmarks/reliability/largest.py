@@ -108,7 +108,8 @@ def measure(kind, store, database=None):
     options = ["--device", "cpu", "--model-store", store]
     options += ["--database", database] if database else []
     with (
-        serving(*options, DEMUR_AUDIT_RATE="1") as server,
+        # On a busy machine the usual deadline would end a commit before its peak.
+        serving(*options, DEMUR_AUDIT_RATE="1", DEMUR_DATABASE_SECONDS="120") as server,
         httpx.Client(base_url=server.url, timeout=300) as client,
     ):
         idle = peak_megabytes(server.process.pid)

@@ -8,6 +8,7 @@ import resource
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import numpy as np
@@ -54,7 +55,7 @@ def large_images():
         request = head(Content_Length=buffer.tell()) + buffer.getvalue()
         with serving("--device", "cpu") as server, ThreadPoolExecutor(32) as pool:
             ports = [httpx.URL(server.url).port] * 32
-            statuses = Counter(pool.map(converse, ports, [request] * 32))
+            statuses = Counter(pool.map(partial(converse, patience=600), ports, [request] * 32))
             peak = peak_megabytes(server.process.pid)
         print(
             f"{name}, {len(request) / 1e6:.0f} MB: {dict(statuses)}, peak RSS {peak:.0f} MB",

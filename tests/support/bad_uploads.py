@@ -26,10 +26,10 @@ def chunk(data):
     return b"%x\r\n%s\r\n" % (len(data), data)
 
 
-def converse(port, start, rest=(), pause=0.0, *, deaf=False):
+def converse(port, start, rest=(), pause=0.0, *, deaf=False, patience=PATIENCE):
     """Send until the server answers, or if `deaf` until it hangs up. Returns the status, if any."""
-    reply, deadline = b"", time.monotonic() + PATIENCE
-    with socket.create_connection(("127.0.0.1", port), timeout=PATIENCE) as connection:
+    reply, deadline = b"", time.monotonic() + patience
+    with socket.create_connection(("127.0.0.1", port), timeout=patience) as connection:
         try:
             connection.sendall(start)
             for piece in rest:

@@ -34,7 +34,7 @@ log = logging.getLogger("demur")
 @dataclass(frozen=True)
 class Waiting:
     submission: Submission
-    image_bytes: int
+    size: int
     deadline: float
     replies: Future[list[Assessment]] = field(default_factory=Future)
 
@@ -86,13 +86,14 @@ class CaseWriter:
             group=group,
         )
 
-    async def submit(self, submission: Submission) -> list[Assessment]:
+    async def submit(self, submission: Submission, reply_bytes: int = 0) -> list[Assessment]:
         """Return the replies, once their cases, groups and receipt are committed."""
         if submission.receipt is None and not any(a.case or a.group for a in submission.arrivals):
             # There is no case, group or receipt to commit. The images are counted within a second.
             self.traffic.note(submission.observations, counted=False)
             return submission.assessments
         size = sum(len(arrival.image) for arrival in submission.arrivals)
+        size += reply_bytes if submission.receipt else 0
         seconds = self._seconds * (2 if size >= COMMIT_BYTES else 1)
         waiting = Waiting(submission, size, time.monotonic() + seconds)
         # The detector needs images in the order they came, not the referred ones bunched up late.
@@ -112,7 +113,7 @@ class CaseWriter:
         while running:
             batch, running = self._gather(max(0, flush_at - time.monotonic()))
             # A large request has more time than the others, and so a commit of its own.
-            for _, alike in groupby(batch, lambda waiting: waiting.image_bytes >= COMMIT_BYTES):
+            for _, alike in groupby(batch, lambda waiting: waiting.size >= COMMIT_BYTES):
                 together = list(alike)
                 with within(together[0].deadline - time.monotonic()):
                     self._commit(together)
@@ -141,7 +142,7 @@ class CaseWriter:
                 waiting.replies.set_exception(StorageError(TOO_SLOW))
                 continue
             batch.append(waiting)
-            size += waiting.image_bytes
+            size += waiting.size
         return batch, True
 
     def _commit(self, batch: list[Waiting]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from demur.api.serving.batching import PredictionOptions
+from demur.api.serving.reply_size import assessment_bytes
 from demur.api.serving.uploads import Upload
 from demur.review.arrivals import Receipt, Submission
 from demur.review.writer import CaseWriter
@@ -48,7 +49,8 @@ async def store_assessments(
         return Submission(arrivals, make_receipt(asked, queue, uploads, assessments))
 
     small = len(uploads) == 1 and uploads[0].size <= SMALL_UPLOAD and not uploads[0].scores
-    return await writer.submit(prepare() if small else await asyncio.to_thread(prepare))
+    submission = prepare() if small else await asyncio.to_thread(prepare)
+    return await writer.submit(submission, assessment_bytes(options) * len(assessments))
 
 
 def make_receipt(
