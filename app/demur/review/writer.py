@@ -19,7 +19,7 @@ from demur.monitor.traffic import TrafficRecorder
 from demur.review import arrivals
 from demur.review.arrivals import Arrival, Submission
 from demur.schemas.assessment import Assessment
-from demur.storage.database import Database, logged_reason
+from demur.storage.database import Database, close_if_large, logged_reason
 from demur.storage.deadlines import TOO_SLOW, wait_for_thread, within
 
 COMMIT_BYTES = 32 * 2**20
@@ -150,6 +150,7 @@ class CaseWriter:
         try:
             self._register(a.stream for submission in submissions for a in submission.arrivals)
             with self._database.writing() as connection:
+                close_if_large(connection, sum(waiting.size for waiting in batch))
                 earlier = arrivals.store(connection, submissions)
         except Exception as error:  # Each caller must hear of it, whatever it is.
             if isinstance(error, StorageError):

@@ -20,6 +20,7 @@ FILE_NAME = "demur.sqlite3"
 # How long work that has no deadline waits for SQLite's lock.
 PATIENCE_SECONDS = 15
 SCRUB_SECONDS = 2
+LARGE_TRANSFER = 8 * 2**20
 POSTGRES_SCHEMES = ("postgres", "postgresql", "postgresql+psycopg")
 # A server that has vanished becomes an error in seconds, not after TCP's quarter of an hour.
 POSTGRES_DEFAULTS = {
@@ -55,6 +56,15 @@ def database_url(settings: Settings) -> URL:
 def insert_into(dialect: str, table: Table) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that can take ON CONFLICT."""
     return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+
+
+def close_if_large(connection: Connection, transferred: int) -> None:
+    """Keep the connection out of the pool after a transaction that moved many bytes.
+
+    PostgreSQL's driver never shrinks the buffers of a connection.
+    """
+    if transferred > LARGE_TRANSFER and connection.dialect.name == "postgresql":
+        connection.detach()
 
 
 class Database:

@@ -12,7 +12,7 @@ from sqlalchemy import event, inspect, text
 from demur.errors import OptionError, StorageError
 from demur.review import tables
 from demur.settings import Settings
-from demur.storage.database import Database
+from demur.storage.database import LARGE_TRANSFER, Database
 from demur.storage.migrations import VERSION_TABLE
 from demur.storage.schema import all_tables
 from tests.support import postgres
@@ -52,6 +52,17 @@ def test_replicas_that_start_together_build_exactly_the_declared_schema(database
     # SQLite does not report an index's direction, so that one is compared by name alone.
     assert [each for each in differences if "cases_doubtful" not in str(each)] == []
     assert indexes == {index.name for index in tables.cases.indexes}
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_a_connection_that_carried_a_large_image_is_closed(client):
+    image, detached = UNSURE + bytes(LARGE_TRANSFER), []
+    event.listen(review_of(client).database.engine, "detach", lambda own, _: detached.append(own))
+    send(client)
+    assert detached == []
+    case = send(client, image)
+    eventually(lambda: [connection.closed for connection in detached] == [True])
+    assert client.get(f"/v1/cases/{case}/image").content == image
 
 
 def test_a_newer_schema_is_left_alone(client, make_client):

@@ -21,6 +21,7 @@ from demur.errors import BundleError, DemurError, LimitError, NotFoundError, Opt
 from demur.registry.model_store import ModelStore
 from demur.review.tables import receipts
 from demur.schemas.assessment import Assessment
+from demur.storage.database import close_if_large
 
 _ASSESSMENTS = TypeAdapter(list[Assessment])
 
@@ -82,6 +83,7 @@ async def _first_reply(
         query = select(receipts).where(receipts.c.key == digest(queue.retry_key))
         if (row := connection.execute(query).first()) is None:
             return "", []
+        close_if_large(connection, len(row.assessments))
         reservation.take(size=MEMORY_PER_BYTE * len(row.assessments))
         return row.fingerprint, _ASSESSMENTS.validate_json(row.assessments)
 
