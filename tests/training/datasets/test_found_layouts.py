@@ -92,6 +92,29 @@ LAYOUTS = {
         BY_CLASS,
         {"sizes.csv": table("file,width,height", each("{c}/{s}.png,1{k}0{n},64"))},
     ),
+    "a licence that names each image": (
+        NONE,
+        BY_CLASS,
+        {
+            "LICENSE.txt": table(
+                "", each("{c}/{s}.png by A", FIRST), each("{c}/{s}.png by B C", LAST)
+            )
+        },
+    ),
+    "notes on one class": (
+        NONE,
+        BY_CLASS,
+        {
+            "ant.csv": table(
+                "FILE NAME,SIZE,URL", [f"i{n:02},9,host{n % 2}" for n in range(0, 24, 3)]
+            )
+        },
+    ),
+    "a table that is out of date": (
+        NONE,
+        BY_CLASS,
+        {"old.csv": table("path,label", each("{c}/{s}.png,{c}"), ["ant/deleted.png,ant"])},
+    ),
     "a table that numbers the folders": (
         NONE,
         BY_CLASS,
@@ -323,6 +346,19 @@ def test_names_that_only_look_like_splits_or_masks_are_classes(write, read):
 
 def test_a_list_of_classes_is_not_taken_for_the_files_of_those_numbers(write, read):
     write(each("{c}/{n}.png"), {"classes.csv": "id,name\n0,Ameise\n1,Biene\n2,Fliege"})
+    assert (read().classes, len(read())) == (CLASSES, 24)
+
+
+def test_numbered_files_beside_many_unlabelled_namesakes(write, read):
+    write(each("train/{n}.png"), [f"test/{n}.png" for n in range(100)])
+    write({"trainLabels.csv": table("id,label", each("{n},{c}"))})
+    assert sorted(read().names) == sorted(each("train/{n}.png"))
+
+
+def test_a_list_whose_paths_hold_spaces(write, read):
+    write(
+        each("my pictures/the {s}.png"), {"a.txt": table("", each("my pictures/the {s}.png {c}"))}
+    )
     assert (read().classes, len(read())) == (CLASSES, 24)
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from demur.errors import DataError
+from demur_training.datasets.matching import Matcher
 from demur_training.datasets.names import folded, split_mentioned, split_named, splits_among, words
-from demur_training.datasets.request import DataRequest, some
+from demur_training.datasets.request import DataRequest, Findings, some
 from demur_training.datasets.splits import Split
 
 Parts = tuple[str, ...]
@@ -42,7 +43,25 @@ class Layout:
         return {place.label for place in self.places.values()}
 
 
-def read_layout(where: str, names: Iterable[str], request: DataRequest) -> Layout:
+def layout_of(matcher: Matcher, names: list[str], findings: Findings) -> Layout:
+    request = findings.request
+    layout = _read_layout(str(matcher.files.place), names, request)
+    if request.folder_level("label") and layout.places:
+        findings.flags_used.add("label")
+    if any(place.group for place in layout.places.values()):
+        findings.flags_used.add("group")
+    return layout
+
+
+def layout_if_any(matcher: Matcher, names: list[str], findings: Findings) -> Layout:
+    """Beside a table, folders may be arranged in any way."""
+    try:
+        return layout_of(matcher, names, findings)
+    except DataError:
+        return Layout("", {}, set(), {})
+
+
+def _read_layout(where: str, names: Iterable[str], request: DataRequest) -> Layout:
     """Find the class folders among the folders of these images. There may be none."""
     folders = {tuple(filter(None, f.split("/"))) for f in {n.rpartition("/")[0] for n in names}}
     depth, splits = _find_splits(where, folders)

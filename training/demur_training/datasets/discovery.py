@@ -44,12 +44,18 @@ def find_tables(own: Matcher, named: str | None, findings: Findings) -> Listing:
                 tables += _read(files, lists, matchers, findings, strict=False)[0]
             return Listing(tables, reasons, is_whole=True)
     tables, reasons = _read(files, _candidates(files), matchers, findings, strict=False)
-    # Any short table of numbers, such as a list of the classes, seems to name 1.png and 2.png.
-    numeric = [c for c in tables if all(map(str.isdigit, c.table.columns[c.path][:ROWS_SAMPLED]))]
+    numeric = list(filter(_may_fit_by_chance, tables))
     if numeric and 3 * sum(len(c.table.lines) for c in numeric) < len(matchers[0].images):
         reasons += [columns.table.describe() for columns in numeric]
         tables = [columns for columns in tables if not any(columns is c for c in numeric)]
     return Listing(tables, reasons, is_whole=False)
+
+
+def _may_fit_by_chance(columns: Columns) -> bool:
+    """Any table of numbers, such as a list of the classes, seems to name 1.png and 2.png."""
+    table = columns.table
+    labels_repeat = any(2 * len(set(table.columns[i])) <= len(table.lines) for i in columns.label)
+    return not labels_repeat and all(map(str.isdigit, table.columns[columns.path][:ROWS_SAMPLED]))
 
 
 def _matchers(own: Matcher, findings: Findings) -> list[Matcher]:
@@ -104,14 +110,15 @@ def _read(
     for name in names:
         try:
             sheets = read_sheets(files, name, findings.request.encoding)
+            read = [_read_sheet(sheet, matchers, findings) for sheet in sheets]
         except DataError as error:
-            if strict or name.lower().endswith((".parquet", ".jsonl")):
+            # A licence or a log may mention images, and need not be a table at all.
+            if strict or name.lower().endswith((".csv", ".tsv", ".parquet", ".jsonl")):
                 raise
             reasons.append(str(error))
             findings.notes.append(f"Ignored: {error}")
             continue
-        for sheet in sheets:
-            table, path, found = _read_sheet(sheet, matchers, findings)
+        for sheet, (table, path, found) in zip(sheets, read, strict=True):
             if table and table.describe() not in findings.columns_seen:
                 findings.columns_seen.append(table.describe())
             if table and path is not None and (found or (strict and len(sheets) == 1)):

@@ -1,7 +1,6 @@
 """The rows of a table as entries: each with its file, label, split and group."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
@@ -16,7 +15,7 @@ from demur_training.datasets.names import (
     split_mentioned,
     yes_or_no,
 )
-from demur_training.datasets.request import Findings, some
+from demur_training.datasets.request import Findings, by_folder, some
 from demur_training.datasets.source import Entry, check_labels
 from demur_training.datasets.splits import Split
 
@@ -83,11 +82,12 @@ def merge_repeats(tables: Sequence[tuple[str, list[Entry]]]) -> list[Entry]:
 def _check_quotes(columns: Columns) -> None:
     table = columns.table
     for index in {columns.path, *columns.label, columns.split, columns.group, columns.sampling}:
-        for line, cell in zip(table.lines, _cells(columns, index), strict=True):
-            if "\n" in cell or "\r" in cell:
-                raise DataError(
-                    f"{table.name}, line {line}: a cell spans lines; is a quote left open?"
-                )
+        cells = _cells(columns, index)
+        if "\n" in (text := "".join(cells)) or "\r" in text:
+            row = next(row for row, cell in enumerate(cells) if "\n" in cell or "\r" in cell)
+            raise DataError(
+                f"{table.name}, line {table.lines[row]}: a cell spans lines; is a quote left open?"
+            )
 
 
 def _cells(columns: Columns, index: int | None) -> list[str]:
@@ -167,11 +167,10 @@ def _note_searches(
     searched = [entry for entry, fit in zip(entries, fits, strict=True) if fit is not Fit.EXACT]
     if searched:
         table = columns.table
-        folders = Counter(entry.name.rpartition("/")[0] or "." for entry in searched)
-        counts = [f"{folder}/ ({count:,})" for folder, count in folders.most_common()]
+        folders = by_folder(entry.name for entry in searched)
         cell = table.columns[columns.path][table.lines.index(searched[0].line)]
         findings.notes.append(
-            f"{table.name}: files were found by name in {some(counts)}; "
+            f"{table.name}: files were found by name in {folders}; "
             f"'{plain_path(cell)}' is {searched[0].name}."
         )
 

@@ -28,13 +28,20 @@ def without_masks(names: list[str]) -> list[str]:
     }
     if roots:
         masked = {folder for folder in folders if not roots.isdisjoint(_with_parents(folder))}
-        names = [name for name in names if name.rpartition("/")[0] not in masked]
+        others = [name for name in names if name.rpartition("/")[0] not in masked]
+        stems = {_stem(name) for name in others}
+        if any(_stem(name) in stems for name in names if name.rpartition("/")[0] in masked):
+            names = others
     suspects = set(filter(MASK_SUFFIX.search, names))
     if not suspects:
         return names
     stems = {posixpath.splitext(name)[0] for name in names if name not in suspects}
     masks = {n for n in suspects if posixpath.splitext(MASK_SUFFIX.sub("", n))[0] in stems}
     return [name for name in names if name not in masks]
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(MASK_SUFFIX.sub("", name.rpartition("/")[2]))[0]
 
 
 def _with_parents(folder: str) -> list[str]:

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,6 +40,13 @@ class DataRequest:
         return int(match[1]) if match else None
 
     @property
+    def where_to_look(self) -> str:
+        """The end of a message about images that were not found."""
+        if self.images:
+            return f"The images were looked for in {self.images}."
+        return "If the images are elsewhere, name their folder with --images."
+
+    @property
     def name(self) -> str:
         """For a model card, which is passed on and so holds no paths."""
         return ", ".join(map(_last_name, self.paths))
@@ -66,6 +75,10 @@ class Findings:
     flags_used: set[str] = field(default_factory=set)
     columns_seen: list[str] = field(default_factory=list)
 
+    def note_unlabelled(self, names: list[str]) -> None:
+        if names:
+            self.notes.append(f"Unlabelled images, which are not used: {by_folder(names)}.")
+
     def check_flags(self) -> None:
         """Refuse a flag that applied to nothing, since it is probably misspelt."""
         for role in COLUMN_ROLES:
@@ -76,6 +89,12 @@ class Findings:
                 raise OptionError(f"--{role}-column: there is no column '{name}'. {seen}")
         if self.request.images and "images" not in self.flags_used:
             raise OptionError("--images says where a table's images are, but no table lists any.")
+
+
+def by_folder(names: Iterable[str]) -> str:
+    """The folders that hold most of these files, with counts."""
+    folders = Counter(name.rpartition("/")[0] or "." for name in names)
+    return some([f"{folder}/ ({count:,})" for folder, count in folders.most_common()])
 
 
 def some(names: list[str], most: int = 3) -> str:

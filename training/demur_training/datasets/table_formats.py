@@ -19,6 +19,8 @@ from demur_training.extras import require_extra
 Record = tuple[int, list[str]]
 
 DELIMITERS = ",;\t| "
+# For a list of paths and labels whose paths hold spaces too.
+LAST_SPACE = "  "
 
 
 @dataclass(frozen=True)
@@ -46,13 +48,15 @@ def read_sheets(files: Files, name: str, encoding: str | None) -> list[Sheet]:
         return [Sheet(name, encoding, {"": partial(_named, _json(name, text))}, headed=True)]
     content = text.encode(errors="replace")
     readings = {mark: partial(_delimited, name, content, mark) for mark in DELIMITERS}
-    return [Sheet(name, encoding, dict(readings))]
+    return [Sheet(name, encoding, {**readings, LAST_SPACE: partial(_at_last_space, content)})]
 
 
 def _tidy(rows: Iterable[tuple[int, Iterable[str]]]) -> Iterator[Record]:
     """Rows that hold something, without their trailing empty cells."""
     for line, row in rows:
-        cells = [from_text(cell.strip().strip("\0\u200b\ufeff")) for cell in row]
+        cells = [cell.strip().strip("\0\u200b\ufeff") for cell in row]
+        if "'" in "".join(cells):
+            cells = list(map(from_text, cells))
         while cells and not cells[-1]:
             cells.pop()
         if cells:
@@ -74,6 +78,11 @@ def _delimited(name: str, content: bytes, delimiter: str) -> Iterator[Record]:
         yield from _tidy((reader.line_num, row) for row in reader)
     except csv.Error as error:
         raise DataError(f"{name}, line {reader.line_num}: {error}.") from error
+
+
+def _at_last_space(content: bytes) -> Iterator[Record]:
+    lines = enumerate(io.TextIOWrapper(io.BytesIO(content), "utf-8"), start=1)
+    return _tidy((number, line.rsplit(maxsplit=1)) for number, line in lines)
 
 
 def _workbook(files: Files, name: str) -> list[Sheet]:
@@ -110,13 +119,22 @@ def _json(name: str, text: str) -> list[dict[str, str]]:
         if len(values) == 1 and isinstance(values[0], list):
             values = values[0]
         elif len(values) == 1 and isinstance(values[0], dict) and not name.lower().endswith("l"):
-            values = [
-                {"path": key, **(value if isinstance(value, dict) else {"label": value})}
-                for key, value in values[0].items()
-            ]
+            lists = [v for v in values[0].values() if isinstance(v, list) and _are_objects(v)]
+            values = (
+                lists[0]
+                if lists
+                else [
+                    {"path": key, **(value if isinstance(value, dict) else {"label": value})}
+                    for key, value in values[0].items()
+                ]
+            )
         return [dict(_flattened("", value)) for value in values]
     except (ValueError, RecursionError) as error:
         raise DataError(f"{name} is not valid JSON: {error}.") from error
+
+
+def _are_objects(values: list[Any]) -> bool:
+    return bool(values) and all(isinstance(value, dict) for value in values)
 
 
 def _after_blanks(text: str, position: int) -> int:
@@ -130,7 +148,7 @@ def _flattened(key: str, value: Any) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict):
         for inner, content in value.items():
             yield from _flattened(f"{key}.{inner}" if key else inner, content)
-    elif isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+    elif isinstance(value, list) and _are_objects(value):
         cells: dict[str, dict[str, None]] = {}
         for item in value:
             for column, cell in _flattened(key, item):

@@ -101,7 +101,7 @@ def read_table(sheet: Sheet, matcher: Matcher, request: DataRequest) -> Table | 
     for delimiter, head in heads.items():
         for line, cells in head:
             # A title is words with spaces between them, so spaces are trusted only beside files.
-            if delimiter != " " and _names_path_and_label(cells, request):
+            if not delimiter.startswith(" ") and _names_path_and_label(cells, request):
                 return _rows_below(sheet, delimiter, line, cells, matcher)
     fits = {
         mark: _best_column(head, matcher, folder_of(sheet.name)) for mark, head in heads.items()
@@ -196,7 +196,9 @@ def _rows_below(
     columns: list[list[str]] = [[] for _ in header]
     is_numbered = header == [str(number + 1) for number in range(len(header))]
     for line, cells in sheet.readings[delimiter]():
-        is_comment = cells and cells[0].startswith("#") and (len(cells) == 1 or delimiter == " ")
+        is_comment = (
+            cells and cells[0].startswith("#") and (len(cells) == 1 or delimiter.startswith(" "))
+        )
         if line <= start or is_comment or (cells == header and not is_numbered):
             continue
         # In a workbook, a remark beside the table has a cell of its own and shifts nothing.
