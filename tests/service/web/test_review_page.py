@@ -26,6 +26,9 @@ from tests.support.review import (
 from tests.support.server import serving
 from tests.support.toy import HIDDEN, SURE, UNSURE, picture, toy_bundle
 
+# On a busy machine, a page can take longer than Playwright's five seconds.
+expect.set_options(timeout=30_000)
+
 MARKUP = '<img src=x onerror="document.title=1">'
 MANY = (*(f"species {number}" for number in range(300)), "caterpillar", "Cât", MARKUP)
 
