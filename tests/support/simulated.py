@@ -1,11 +1,16 @@
 """Observations whose true risk is known."""
 
-import numpy as np
+from dataclasses import dataclass
 
+import numpy as np
+from scipy.special import expit, logit, ndtr
+
+from demur.schemas.assessment import Guarantee, Target
 from demur.schemas.policy import ALL_SCORES
 from demur.tasks.classification import Classification
 from demur.tasks.task import Summary
 from demur_training.calibration.observations import Observations
+from demur_training.calibration.rules import Request, fit_policy
 
 CLASSES = ("common", "rare")
 
@@ -29,3 +34,69 @@ def simulate(generator, count, slope=0.1, rare=0.0, rare_slope=0.0, steps=None, 
     scores, labels = generator.random(count), (generator.random(count) < rare).astype(int)
     wrong = generator.random(count) < floor + np.where(labels, rare_slope, slope) * scores
     return observations(np.ceil(scores * steps) / steps if steps else scores, wrong, labels)
+
+
+@dataclass(frozen=True)
+class Screened:
+    """A model of two classes whose log odds are normal within each, so all its rates are known."""
+
+    prevalence: float = 0.3
+    # The distance between the classes' means, in standard deviations.
+    distance: float = 2.5
+
+    def _log_odds(self, rare):
+        mean = logit(self.prevalence) + (2 * rare - 1) * self.distance**2 / 2
+        return mean, self.distance
+
+    def sample(self, generator, count):
+        labels = (generator.random(count) < self.prevalence).astype(int)
+        probability = expit(generator.normal(*self._log_odds(labels)))
+        mean = np.column_stack([1 - probability, probability])
+        # As for a model that makes no draws.
+        scores = dict.fromkeys(ALL_SCORES, np.full(count, np.nan))
+        scores["least_confidence"] = 1 - mean.max(axis=1)
+        summary = Summary(mean.argmax(axis=1), mean, scores)
+        return Observations(Classification(CLASSES), labels, summary)
+
+    def true_rates(self, policy):
+        """Each kind of rate for 'rare', in the population that the policy is for."""
+        rule_out, rule_in = min(policy.threshold, 0.5), max(1 - policy.threshold, 0.5)
+        if policy.screening:
+            rule_out, rule_in = policy.screening.rule_out, policy.screening.rule_in
+        share = (policy.prevalence or {}).get("rare", self.prevalence)
+        (true_out, false_in), (false_out, true_in) = (
+            weight * ndtr([(logit(rule_out) - mean) / sd, (mean - logit(rule_in)) / sd])
+            for weight, (mean, sd) in ((1 - share, self._log_odds(0)), (share, self._log_odds(1)))
+        )
+        accepted = true_out + false_in + false_out + true_in
+        return {
+            "false_negative": false_out / (false_out + true_in),
+            "false_positive": false_in / (false_in + true_out),
+            "error": (false_out + false_in) / accepted,
+            "referred": 1 - accepted,
+        }
+
+    def calibrations(self, request, runs, images=2_000):
+        for seed in range(runs):
+            generator = np.random.default_rng(seed)
+            guide, seen = (self.sample(generator, count) for count in (images // 4, images))
+            yield fit_policy(request, guide, seen)
+
+    def is_broken(self, policy):
+        if not policy.certified:
+            return False
+        rates = self.true_rates(policy)
+        if policy.budget:
+            return rates["referred"] > policy.budget.max_referred
+        return any(rates[target.kind] > target.max for target in policy.guarantee.targets)
+
+
+def asking(confidence=0.95, prevalence=None, label="rare", **rates):
+    """A request with a target of each kind that is named, such as `false_negative=0.05`."""
+    targets = [
+        Target(kind=kind, label=None if kind == "error" else label, max=rate)
+        for kind, rate in rates.items()
+    ]
+    mix = prevalence and {label: prevalence}
+    guarantee = Guarantee(confidence=confidence, targets=targets, prevalence=mix)
+    return Request("risk", "least_confidence", guarantee)

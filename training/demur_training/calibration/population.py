@@ -4,13 +4,14 @@ A random subsample with the population's mix is itself a random sample of that p
 exact tests apply to it unchanged. Weighting the images would keep more of them, but is not exact.
 """
 
+import bisect
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from demur.schemas import Flags, Floats, Target
+from demur.schemas import Flags, Floats, Indices, Target
 from demur.stats import p_value
 from demur_training.calibration.observations import Observations
 
@@ -40,15 +41,10 @@ class Population:
             parts.append(~np.any(parts, axis=0))
             shares.append(1 - sum(shares))
         available = np.sum(parts, axis=1)
-        sizes = np.arange(len(seen) + 1)
-        enough = [
-            p_value(count, sizes, share) >= CHANCE_OF_ENOUGH
-            for count, share in zip(available, shares, strict=True)
-        ]
         # Seeded by the images, so that the same data gives the same policy.
         digest = hashlib.sha256(seen.summary.mean.round(2).tobytes()).digest()
         generator = np.random.default_rng(list(digest))
-        wanted = generator.multinomial(sizes[np.all(enough, axis=0)].max(), shares)
+        wanted = generator.multinomial(_largest_size(available, shares), shares)
         rows = np.zeros(len(seen), dtype=bool)
         for part, count in zip(parts, wanted, strict=True):
             rows[generator.permutation(np.flatnonzero(part))[:count]] = True
@@ -67,3 +63,11 @@ class Population:
     def rows_for(self, target: Target) -> Flags:
         """The images that may count towards a target: all of them, if the mix does not matter."""
         return self.rows if self.changes(target) else np.ones_like(self.rows)
+
+
+def _largest_size(available: Indices, shares: list[float]) -> int:
+    def too_large(size: int) -> bool:
+        parts = zip(available, shares, strict=True)
+        return any(p_value(count, size, share) < CHANCE_OF_ENOUGH for count, share in parts)
+
+    return bisect.bisect_left(range(available.sum() + 1), True, key=too_large) - 1

@@ -27,12 +27,12 @@ MAIN_START = 0.85
 SIZES_TRIED = np.geomspace(10, 1e7, 150)
 
 
-def make_grid(scores: Floats) -> Floats:
+def make_grid(scores: Floats, points: int = GRID_POINTS) -> Floats:
     """The thresholds to test: evenly spaced quantiles of the guide's scores."""
     values = scores[np.isfinite(scores)]
     if len(values) == 0:
         return values
-    return np.unique(np.quantile(values, np.linspace(0, 1, GRID_POINTS + 1), method="higher"))
+    return np.unique(np.quantile(values, np.linspace(0, 1, points + 1), method="higher"))
 
 
 def last_passing(p_values: Floats, risks: Floats) -> int | None:

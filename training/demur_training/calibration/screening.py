@@ -18,6 +18,7 @@ from demur_training.calibration.sweep import Sweep
 # No image's score is above 1, so that threshold leaves the decision to the band.
 SCREENING_SCORE: ScoreName = "least_confidence"
 CUTS = 7
+STEPS = 200
 # The cuts lie between that of a band which leaves out the first share of the class and the second
 # of the others, and that of a band which does the reverse.
 TAILS = (0.01, 0.2)
@@ -41,7 +42,7 @@ def fit_screening(
         # With more classes, errors among the others are beyond any band, and need the score too.
         limits_score = len(seen.classes) > 2 and not all(target.screens for target in targets)
         paths = [
-            _Bands.around(cut, policy, label, guide, limits_score) for cut in _cuts(guide, label)
+            Bands.around(cut, policy, label, guide, limits_score) for cut in _cuts(guide, label)
         ]
         searches = [Search(path.sweep(guide), path.sweep(seen), path.steps) for path in paths]
         steps = [search.loosest(targets, risk / len(searches)) for search in searches]
@@ -63,7 +64,7 @@ def fit_screening(
 
 
 @dataclass(frozen=True)
-class _Bands:
+class Bands:
     """Ever narrower bands around one cut, each with its threshold on the score."""
 
     policy: Policy
@@ -76,12 +77,12 @@ class _Bands:
     @classmethod
     def around(
         cls, cut: float, policy: Policy, label: str, guide: Observations, limits_score: bool
-    ) -> "_Bands":
+    ) -> "Bands":
         margins = np.abs(_log_odds(_probability(guide, label)) - logit(cut))
         if limits_score:
             margins = np.minimum(margins, -_log_odds(guide.summary.scores[SCREENING_SCORE]))
         # From wide to narrow, and at last no band and no threshold.
-        margins = np.append(make_grid(margins)[::-1], -np.inf)
+        margins = np.append(make_grid(margins, STEPS)[::-1], -np.inf)
         widths = np.maximum(margins, 0)
         rule_out = np.where(widths > 0, np.minimum(expit(logit(cut) - widths), cut), cut)
         rule_in = np.where(widths > 0, np.maximum(expit(logit(cut) + widths), cut), cut)
