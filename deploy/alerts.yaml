@@ -16,7 +16,7 @@ groups:
         expr: max by (model, policy) (demur_promises_broken) > 0
         labels: { severity: critical }
         annotations:
-          summary: "Audits show more errors than {{ $labels.model }} promised under {{ $labels.policy }}."
+          summary: "A promise of {{ $labels.model }} under {{ $labels.policy }} is broken; /monitor says which."
       - alert: DemurDrift
         expr: max by (model, policy) (demur_drift_alarm) == 1
         labels: { severity: warning }

@@ -37,5 +37,5 @@ def export(
             task = progress.add_task("Exporting", total=chosen.count)
             exporting.write(connection, chosen, out, lambda: progress.advance(task))
     print(f"Wrote {chosen.count:,} cases to {out / exporting.LABELS}.", *chosen.remarks, sep="\n")
-    if not random_sample:
+    if chosen.sampling == "reviewed":
         print("These are mostly hard images: train on them, but calibrate on --random-sample.")

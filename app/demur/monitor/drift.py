@@ -8,7 +8,6 @@ intervals, false alarms are on average at least exp(LIMIT) / MOST_CHARTS indepen
 (the Shiryaev-Roberts bound).
 """
 
-import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -31,14 +30,12 @@ CALIBRATION_RISK = 0.01
 # The change in odds that a chart is quickest to see.
 ODDS_RATIO = 2
 ALARMS_KEPT = 10
-GROUPS_REMEMBERED = 256
 
 
 class Observation(NamedTuple):
     at: datetime
     referred: bool
     score: float | None
-    group: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,12 +53,10 @@ class DriftState(BaseModel):
     # The charts that reached the limit and have not been back to zero since.
     tripped: set[int] = Field(default_factory=set)
     alarms: list[Alarm] = Field(default_factory=list)
-    recent_groups: list[str] = Field(default_factory=list)
 
 
 class Detector:
     def __init__(self, evidence: Evidence) -> None:
-        self._one_a_group = evidence.unit == "group"
         self.charts = _rise_and_fall(None, evidence.referred, evidence.images)
         total = sum(evidence.score_counts)
         up_to = dict(zip(evidence.score_edges, accumulate(evidence.score_counts), strict=False))
@@ -74,9 +69,7 @@ class Detector:
         if len(state.sums) != len(self.charts):
             state.sums = [0.0] * len(self.charts)
         sums, tripped, changes = state.sums, state.tripped, []
-        for at, referred, score, group in observations:
-            if self._one_a_group and group is not None and _seen_before(state, group):
-                continue
+        for at, referred, score in observations:
             state.images += 1
             was_raised = bool(tripped)
             for index, chart in enumerate(self.charts):
@@ -115,12 +108,3 @@ def _rise_and_fall(edge: float | None, events: int, images: int) -> list[Chart]:
             otherwise = -math.log1p(null * (odds - 1))
             charts.append(Chart(signal, edge, math.log(odds) + otherwise, otherwise))
     return charts
-
-
-def _seen_before(state: DriftState, group: str) -> bool:
-    """Images of one slide are alike, and calibration counted only one of them."""
-    digest = hashlib.sha256(group.encode()).hexdigest()[:12]
-    seen = digest in state.recent_groups
-    others = [other for other in state.recent_groups if other != digest]
-    state.recent_groups = [*others, digest][-GROUPS_REMEMBERED:]
-    return seen

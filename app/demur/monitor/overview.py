@@ -6,12 +6,22 @@ from collections.abc import Container
 
 from sqlalchemy import Connection, func, select
 
-from demur.monitor import promises, tables
+from demur.monitor import tables
 from demur.monitor.drift import LIMIT, DriftState
+from demur.monitor.promises import RECENT_DAYS, Counts, Samples, promises, read_samples, share
 from demur.monitor.streams import Stream
 from demur.monitor.tables import tallies
-from demur.monitor.tallies import DAY, HOUR, Hourly
-from demur.schemas.monitoring import Backlog, Drift, Period, PolicyStats, Stats
+from demur.monitor.tallies import DAY, HOUR, Daily, Hourly
+from demur.schemas.monitoring import (
+    Agreement,
+    Audits,
+    Backlog,
+    Drift,
+    Period,
+    PolicyStats,
+    Share,
+    Stats,
+)
 from demur.webhooks.outbox import deliveries
 
 MOST_HOURS_SHOWN = 72
@@ -30,7 +40,7 @@ def gather(
     waiting: Backlog,
 ) -> Stats:
     now = time.time()
-    since = (int(now // DAY) - days + 1) * DAY
+    since, recent_since = ((int(now // DAY) - span + 1) * DAY for span in (days, RECENT_DAYS))
     query = select(tables.streams).order_by(tables.streams.c.model, tables.streams.c.id)
     if model:
         query = query.where(tables.streams.c.model == model)
@@ -55,14 +65,22 @@ def gather(
     ):
         hours[period][measure] = int(amount)
 
+    # A version in use is listed even with no traffic, since its alarm and statuses still hold.
+    listed = []
+    for row in streams:
+        stream = Stream.stored(row.description)
+        in_use = (stream.model.name, stream.policy_version) in served
+        if row.id in counts or (in_use and stream.calibrated):
+            listed.append((stream, DriftState.model_validate(row.drift or {}), in_use))
+    samples = read_samples(connection, [stream.id for stream, *_ in listed], since, recent_since)
     policies = [
-        _policy(Stream.model_validate(row.description), row.drift, counts[row.id], served)
-        for row in streams
-        if row.id in counts
+        _policy(stream, drift, counts[stream.id], samples[stream.id], in_use)
+        for stream, drift, in_use in listed
     ]
-    step, timeline = _timeline(hours, waiting.open, since, now)
+    step, timeline = _timeline(hours, waiting.open + waiting.disputed, since, now)
     total: Counter[str] = sum(hours.values(), Counter())
     return Stats(
+        as_of=now,
         since=since,
         audit_rate=audit_rate,
         images=total[Hourly.ACCEPTED] + total[Hourly.REFERRED],
@@ -76,22 +94,50 @@ def gather(
     )
 
 
-def _policy(stream: Stream, drift: object, counts: promises.Counts, served: Served) -> PolicyStats:
+def _policy(
+    stream: Stream, drift: DriftState, counts: Counts, samples: Samples, served: bool
+) -> PolicyStats:
     referred = counts[Hourly.REFERRED].total()
-    targets = stream.guarantee.targets if stream.guarantee else ()
     return PolicyStats(
         model=stream.model,
         policy=stream.policy,
         policy_version=stream.policy_version,
-        served=(stream.model.name, stream.policy_version) in served,
+        served=served,
         calibrated=stream.calibrated,
         images=referred + counts[Hourly.ACCEPTED].total(),
         referred=referred,
-        audits=promises.audits(counts),
-        promises=[promises.promise(target, counts) for target in targets],
-        drift=_drift(stream, DriftState.model_validate(drift or {})),
-        agreement=promises.agreement(stream.classes, counts),
+        audits=_audits(counts),
+        promises=promises(stream, samples),
+        drift=_drift(stream, drift),
+        agreement=_agreement(stream.classes, counts),
     )
+
+
+def _audits(counts: Counts) -> Audits:
+    wrong = counts[Daily.AUDIT_WRONG].total()
+    return Audits(
+        error=share(wrong, wrong + counts[Daily.AUDIT_RIGHT].total()),
+        open=counts[Daily.AUDIT_OPEN].total(),
+        disputed=counts[Daily.AUDIT_DISPUTED].total(),
+        overturned=counts[Daily.AUDIT_OVERTURNED].total(),
+        unusable=counts[Daily.AUDIT_UNUSABLE].total(),
+        deleted=counts[Daily.AUDIT_DELETED].total(),
+    )
+
+
+def _agreement(classes: tuple[str, ...], counts: Counts) -> list[Agreement]:
+    def confirmed(label: str, right: Daily, wrong: Daily) -> Share:
+        return share(counts[right][label], counts[right][label] + counts[wrong][label])
+
+    rows = (
+        Agreement(
+            label=label,
+            audits=confirmed(label, Daily.AUDIT_RIGHT, Daily.AUDIT_WRONG),
+            referrals=confirmed(label, Daily.REFERRAL_RIGHT, Daily.REFERRAL_WRONG),
+        )
+        for label in classes
+    )
+    return [row for row in rows if row.audits.of or row.referrals.of]
 
 
 def _drift(stream: Stream, state: DriftState) -> Drift | None:
@@ -107,7 +153,7 @@ def _drift(stream: Stream, state: DriftState) -> Drift | None:
 
 
 def _timeline(
-    hours: dict[int, Counter[str]], open_now: int, since: int, now: float
+    hours: dict[int, Counter[str]], waiting: int, since: int, now: float
 ) -> tuple[int, list[Period]]:
     first = max(since, min([*hours, int(now) - (FEWEST_HOURS_SHOWN - 1) * HOUR]))
     step = HOUR if now - first <= MOST_HOURS_SHOWN * HOUR else DAY
@@ -123,12 +169,12 @@ def _timeline(
                 start=index * step,
                 images=counts[Hourly.ACCEPTED] + counts[Hourly.REFERRED],
                 referred=counts[Hourly.REFERRED],
-                backlog=open_now,
+                backlog=waiting,
                 answered=counts[Hourly.ANSWERED],
                 mean_wait_seconds=_mean_wait(counts),
             )
         )
-        open_now -= counts[Hourly.BACKLOG_CHANGE]
+        waiting -= counts[Hourly.BACKLOG_CHANGE]
     return step, periods[::-1]
 
 

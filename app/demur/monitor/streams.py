@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection
 from functools import cached_property
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 from sqlalchemy import Connection, select
@@ -10,7 +11,7 @@ from sqlalchemy import Connection, select
 from demur.bundles.bundle import Bundle
 from demur.monitor import tables
 from demur.schemas.assessment import Guarantee, ModelIdentity, Referral
-from demur.schemas.policy import Evidence
+from demur.schemas.policy import Budget, Evidence
 from demur.storage.database import insert_into
 from demur.tasks import TASKS
 from demur.tasks.task import Task
@@ -29,10 +30,12 @@ class Stream(BaseModel):
     classes: tuple[str, ...]
     intensity_range: tuple[float, float] | None
     guarantee: Guarantee | None
+    budget: Budget | None = None
     evidence: Evidence | None
 
     @classmethod
     def of(cls, bundle: Bundle, referral: Referral) -> "Stream":
+        policy = bundle.policies[referral.policy] if referral.calibrated else None
         return cls(
             task=bundle.manifest.task,
             model=ModelIdentity(name=bundle.name, version=bundle.version),
@@ -42,8 +45,19 @@ class Stream(BaseModel):
             classes=bundle.manifest.classes,
             intensity_range=bundle.manifest.intensity_range,
             guarantee=referral.guarantee,
-            evidence=bundle.policies[referral.policy].evidence if referral.calibrated else None,
+            budget=policy.budget if policy and policy.certified else None,
+            evidence=policy.evidence if policy else None,
         )
+
+    @classmethod
+    def stored(cls, description: dict[str, Any]) -> "Stream":
+        """A newer Demur may have written fields that this one does not know."""
+        return cls.model_validate(description, extra="ignore")
+
+    @property
+    def unit(self) -> Literal["image", "group"]:
+        """What the policy's promises are about."""
+        return self.evidence.unit if self.evidence else "image"
 
     def open_task(self) -> Task:
         return TASKS[self.task](self.classes)
@@ -55,8 +69,16 @@ class Stream(BaseModel):
 
 
 def register(connection: Connection, stream: Stream) -> None:
+    statement = insert_into(connection.dialect.name, tables.streams)
     connection.execute(
-        insert_into(connection.dialect.name, tables.streams).on_conflict_do_nothing(),
+        # A description from schema 0001 lacks the budget.
+        statement.on_conflict_do_update(
+            index_elements=["id"],
+            set_={"description": statement.excluded.description},
+            where=tables.streams.c.description["budget"].as_string().is_(None),
+        )
+        if stream.budget
+        else statement.on_conflict_do_nothing(),
         {
             "id": stream.id,
             "model": stream.model.name,
@@ -70,7 +92,7 @@ def read_streams(connection: Connection, ids: Collection[str] | None = None) -> 
     query = select(tables.streams.c.id, tables.streams.c.description)
     if ids is not None:
         query = query.where(tables.streams.c.id.in_(ids))
-    return {row.id: Stream.model_validate(row.description) for row in connection.execute(query)}
+    return {row.id: Stream.stored(row.description) for row in connection.execute(query)}
 
 
 def read_stream(connection: Connection, stream_id: str) -> Stream:

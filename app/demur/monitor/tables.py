@@ -1,6 +1,6 @@
 """The tables of the monitor."""
 
-from sqlalchemy import JSON, BigInteger, Column, Double, Table, Text
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Table, Text
 
 from demur.storage.schema import Id, metadata
 
@@ -23,5 +23,34 @@ tallies = Table(
     Column("measure", Id, primary_key=True),
     Column("label", Id, primary_key=True),
     Column("amount", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# The next two are explained in trials.py.
+trials = Table(
+    "trials",
+    metadata,
+    Column("period", BigInteger, primary_key=True),
+    Column("stream_id", Id, primary_key=True),
+    Column("spare", Boolean, primary_key=True),
+    Column("measure", Id, primary_key=True),
+    Column("label", Id, primary_key=True),
+    Column("amount", BigInteger, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+stream_groups = Table(
+    "stream_groups",
+    metadata,
+    Column("stream_id", Id, primary_key=True),
+    Column("group_name", Id, primary_key=True),
+    Column("first_at", Double, nullable=False),
+    Column("first_image", Text, nullable=False),
+    Column("images", BigInteger, nullable=False),
+    Column("lottery", Double, nullable=False),
+    Column("audit_rate", Double, nullable=False),
+    Column("referred", Boolean),
+    Column("case_id", Id),
+    Column("measures", JSON, nullable=False),
     sqlite_with_rowid=False,
 )

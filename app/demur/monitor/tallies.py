@@ -23,21 +23,18 @@ class Hourly(StrEnum):
 
 
 class Daily(StrEnum):
-    """Counted on the day when the image came, by the predicted class unless noted."""
+    """Counted on the day when the image came, by the predicted class."""
 
     AUDIT_OPEN = "audit_open"
     AUDIT_RIGHT = "audit_right"
     AUDIT_WRONG = "audit_wrong"
     AUDIT_UNUSABLE = "audit_unusable"
     AUDIT_DISPUTED = "audit_disputed"
+    AUDIT_DELETED = "audit_deleted"
     AUDIT_OVERTURNED = "audit_overturned"
     REFERRAL_RIGHT = "referral_right"
     REFERRAL_WRONG = "referral_wrong"
-    SAMPLE_OPEN = "sample_open"
     SAMPLE_DELETED = "sample_deleted"
-    # These two go by the reviewer's class.
-    SAMPLE_TRUE = "sample_true"
-    SAMPLE_MISSED = "sample_missed"
 
 
 class TallyChanges:

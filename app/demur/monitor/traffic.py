@@ -12,29 +12,69 @@ from demur.monitor import streams, tables
 from demur.monitor.drift import Detector, DriftState, Observation
 from demur.monitor.streams import Stream
 from demur.monitor.tallies import Hourly, TallyChanges
+from demur.monitor.trials import Trial, TrialChanges, first_images
 from demur.schemas.monitoring import DriftEvent
 from demur.storage.database import Database
 from demur.webhooks.outbox import Outbox
 
 # Requests remembered while the database is away; beyond this, the oldest go uncounted.
 MOST_UNSTORED = 100_000
+# Refused images remembered, so as to know them when they are sent again.
+MOST_REFUSED = 100_000
 
 log = logging.getLogger("demur")
 
 
 @dataclass(slots=True)
+class SeenImage:
+    id: str
+    stream: Stream
+    observation: Observation
+    # Set only if the policy was calibrated by group.
+    group: str | None
+    sampled: bool
+    # False if an outage makes it no fair sample of the traffic.
+    typical: bool = True
+
+
+@dataclass(slots=True)
 class RequestTraffic:
-    observations: list[tuple[Stream, Observation]]
+    images: list[SeenImage]
     # The request's own transaction adds it to the hourly counts.
     counted: bool
     # That transaction has not ended yet.
     pending: bool
+    refused: bool = False
 
-    def settle(self, *, stored: bool) -> None:
-        """Forget a request that was refused (it will be sent again) or that was a retry."""
-        if not stored:
-            self.observations = []
+    def settle(self, *, stored: bool, retry: bool = False) -> None:
+        """Say how the transaction ended. A retry's images were counted the first time."""
+        if retry:
+            self.images = []
+        self.refused = not (stored or retry)
         self.pending = False
+
+
+class Outages:
+    """Marks the images that an outage of the database would make look like drift.
+
+    While referrals are refused, only accepted images get through. Afterwards, the refused ones may
+    come again all together. An image sent again has exactly the same score.
+    """
+
+    def __init__(self) -> None:
+        self.refusing = False
+        self._refused: set[tuple[str, float | None]] = set()
+
+    def see(self, request: RequestTraffic) -> None:
+        if request.counted and request.images:
+            self.refusing = request.refused
+        for image in request.images:
+            key = image.stream.id, image.observation.score
+            image.typical = not self.refusing and key not in self._refused
+            if not request.refused:
+                self._refused.discard(key)
+            elif len(self._refused) < MOST_REFUSED:
+                self._refused.add(key)
 
 
 class TrafficRecorder:
@@ -42,57 +82,71 @@ class TrafficRecorder:
         self._database = database
         self._outbox = outbox
         self._requests: deque[RequestTraffic] = deque(maxlen=MOST_UNSTORED)
+        self._unstored: deque[RequestTraffic] = deque(maxlen=MOST_UNSTORED)
+        self._outages = Outages()
         self._flushing = threading.Lock()
 
     def note(
-        self,
-        observations: list[tuple[Stream, Observation]],
-        *,
-        counted: bool,
-        pending: bool = False,
+        self, images: list[SeenImage], *, counted: bool, pending: bool = False
     ) -> RequestTraffic:
-        request = RequestTraffic(observations, counted, pending)
+        request = RequestTraffic(images, counted, pending)
         self._requests.append(request)
         return request
 
     def flush(self) -> None:
         with self._flushing:
-            ready = []
+            failed_before = bool(self._unstored)
             while self._requests and not self._requests[0].pending:
-                ready.append(self._requests.popleft())
+                request = self._requests.popleft()
+                self._outages.see(request)
+                if request.images and not request.refused:
+                    self._unstored.append(request)
+            requests, self._unstored = self._unstored, deque(maxlen=MOST_UNSTORED)
             try:
-                self._store(ready)
+                self._store(requests)
             except StorageError:
-                room = MOST_UNSTORED - len(self._requests)
-                self._requests.extendleft(ready[::-1][:room])
+                self._unstored = requests
+            else:
+                if failed_before:
+                    self._outages.refusing = False
 
-    def _store(self, ready: list[RequestTraffic]) -> None:
-        changes, used, events = TallyChanges(), {}, []
-        by_stream: dict[str, list[Observation]] = defaultdict(list)
-        for request in ready:
-            for stream, observation in request.observations:
-                used[stream.id] = stream
-                by_stream[stream.id].append(observation)
-                if not request.counted:
-                    changes.hourly(stream.id, Hourly.ACCEPTED, observation.at.timestamp())
-        if not used:
+    def _store(self, requests: deque[RequestTraffic]) -> None:
+        if not requests:
             return
+        tallies, trials, events = TallyChanges(), TrialChanges(), []
+        by_stream: dict[str, list[SeenImage]] = defaultdict(list)
+        for request in requests:
+            for image in request.images:
+                by_stream[image.stream.id].append(image)
+                at = image.observation.at.timestamp()
+                if not request.counted:
+                    tallies.hourly(image.stream.id, Hourly.ACCEPTED, at)
+                trials.add(image.stream.id, at, _trial_measures(image))
         with self._database.writing() as connection:
-            for stream_id, stream in sorted(used.items()):
-                streams.register(connection, stream)
-                events += self._detect_drift(connection, stream, by_stream[stream_id])
-            changes.write(connection)
+            for _, images in sorted(by_stream.items()):
+                streams.register(connection, images[0].stream)
+                events += self._detect_drift(connection, images[0].stream, images)
+            trials.write(connection)
+            tallies.write(connection)
         for event in events:
             change = "cleared" if event.alarm.cleared_at else "raised"
             names = (event.model.name, event.policy, event.alarm.signal)
             log.warning("Drift alarm %s for model %s, policy %s: %s.", change, *names)
 
     def _detect_drift(
-        self, connection: Connection, stream: Stream, seen: list[Observation]
+        self, connection: Connection, stream: Stream, images: list[SeenImage]
     ) -> list[DriftEvent]:
         """The stream's row is locked, so replicas update one shared state in turn."""
         if stream.evidence is None:
             return []
+        # Images of one group are alike, and calibration counted only one of them.
+        groups = {image.group for image in images if image.group is not None}
+        first = first_images(connection, stream.id, groups) if groups else set()
+        watched = [
+            image.observation
+            for image in images
+            if image.typical and (image.group is None or image.id in first)
+        ]
         this = tables.streams.c.id == stream.id
         query = select(tables.streams.c.drift).where(this).with_for_update(key_share=True)
         state = DriftState.model_validate(connection.scalar(query) or {})
@@ -103,7 +157,7 @@ class TrafficRecorder:
                 policy_version=stream.policy_version,
                 alarm=alarm,
             )
-            for alarm in Detector(stream.evidence).observe(state, seen)
+            for alarm in Detector(stream.evidence).observe(state, watched)
         ]
         stored = state.model_dump(mode="json")
         connection.execute(update(tables.streams).where(this).values(drift=stored))
@@ -111,3 +165,13 @@ class TrafficRecorder:
             kind = "drift.cleared" if event.alarm.cleared_at else "drift.raised"
             self._outbox.add(connection, kind, event)
         return events
+
+
+def _trial_measures(image: SeenImage) -> list[tuple[str, str]]:
+    """What an image counts as before any review. A group is counted where it is stored."""
+    measures: list[tuple[str, str]] = []
+    if image.group is None and image.typical:
+        measures.append((Trial.REFERRED if image.observation.referred else Trial.ACCEPTED, ""))
+    if image.group is None and image.stream.unit == "group" and not image.sampled:
+        measures.append((Trial.UNSAMPLED, ""))
+    return measures

@@ -13,6 +13,8 @@ from demur.errors import OptionError
 from demur.monitor.drift import Observation
 from demur.monitor.streams import Stream
 from demur.monitor.tallies import Hourly
+from demur.monitor.traffic import SeenImage
+from demur.monitor.trials import GroupImage
 from demur.review import tables
 from demur.review.case_state import StoredCase
 from demur.review.counts import CountChanges
@@ -37,8 +39,15 @@ class Arrival:
     stream: Stream
     assessment: Assessment
     group: str | None
+    lottery: float
+    audit_rate: float
     case: StoredCase | None = None
     image: bytes = b""
+
+    @property
+    def counted_group(self) -> str | None:
+        """Its group, if the policy's promises are about groups."""
+        return self.group if self.stream.unit == "group" else None
 
 
 @dataclass(frozen=True)
@@ -57,13 +66,15 @@ class Submission:
     receipt: Receipt | None = None
 
     @property
-    def observations(self) -> list[tuple[Stream, Observation]]:
-        """What the drift detector needs to know of each image."""
+    def observations(self) -> list[SeenImage]:
+        """What the monitor needs to know of each image."""
         now, found = datetime.fromtimestamp(time.time(), UTC), []
         for arrival in self.arrivals:
-            referral = arrival.assessment.referral
-            seen = Observation(now, referral.refer, referral.value, arrival.group)
-            found.append((arrival.stream, seen))
+            assessment, sampled = arrival.assessment, arrival.lottery < arrival.audit_rate
+            seen = Observation(now, assessment.referral.refer, assessment.referral.value)
+            found.append(
+                SeenImage(assessment.id, arrival.stream, seen, arrival.counted_group, sampled)
+            )
         return found
 
     @property
@@ -84,7 +95,7 @@ def arrive(
 ) -> Arrival:
     referral, prediction = assessment.referral, assessment.prediction
     if not referral.refer and lottery >= audit_rate:
-        return Arrival(stream, assessment, group)
+        return Arrival(stream, assessment, group, lottery, audit_rate)
     case = StoredCase(
         id=new_id(),
         stream_id=stream.id,
@@ -99,10 +110,10 @@ def arrive(
         group_name=group,
         file_name=file_name,
     )
-    queued = referral.model_copy(update={"case": case.id})
-    return Arrival(
-        stream, assessment.model_copy(update={"referral": queued}), group, case, read_image()
+    queued = assessment.model_copy(
+        update={"referral": referral.model_copy(update={"case": case.id})}
     )
+    return Arrival(stream, queued, group, lottery, audit_rate, case, read_image())
 
 
 def _doubt(referral: Referral, probability: float | None) -> float:
@@ -133,6 +144,8 @@ def store(
     for case in cases:
         changes.opened(case)
     for arrival in arrivals:
+        if (group := arrival.counted_group) is not None:
+            changes.trials.image_joined(arrival.stream.id, group, _group_image(arrival, now))
         if arrival.case is None:
             changes.tallies.hourly(arrival.stream.id, Hourly.ACCEPTED, now)
             if arrival.group is not None:
@@ -140,6 +153,18 @@ def store(
                 changes.accepted_in_group(arrival.group, arrival.stream.model.name, label)
     changes.write(connection)
     return earlier
+
+
+def _group_image(arrival: Arrival, now: float) -> GroupImage:
+    referral = arrival.assessment.referral
+    return GroupImage(
+        id=arrival.assessment.id,
+        at=now,
+        lottery=arrival.lottery,
+        audit_rate=arrival.audit_rate,
+        referred=referral.refer,
+        case_id=referral.case,
+    )
 
 
 def _original(arrival: Arrival) -> dict[str, object]:

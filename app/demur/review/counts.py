@@ -1,4 +1,7 @@
-"""Running counts, changed in the same transaction as the cases that they count."""
+"""Running counts, changed in the same transaction as the cases that they count.
+
+A disputed audit waits in every count, as an open one does.
+"""
 
 import time
 from collections import Counter
@@ -6,6 +9,7 @@ from collections import Counter
 from sqlalchemy import Connection
 
 from demur.monitor.tallies import Daily, Hourly, TallyChanges
+from demur.monitor.trials import Measures, Trial, TrialChanges
 from demur.review import tables
 from demur.review.case_state import StoredCase
 from demur.storage.counters import add_amounts
@@ -17,6 +21,7 @@ class CountChanges:
 
     def __init__(self) -> None:
         self.tallies = TallyChanges()
+        self.trials = TrialChanges()
         self._backlog: Counter[tuple[str, ...]] = Counter()
         self._groups: Counter[tuple[str, ...]] = Counter()
 
@@ -27,43 +32,51 @@ class CountChanges:
         measure = Hourly.ACCEPTED if case.audit else Hourly.REFERRED
         self.tallies.hourly(case.stream_id, measure, case.created_at)
         self._count(case, 1, case.created_at)
+        self._trial(case, [], _trial_measures(case))
 
     def changed(self, before: StoredCase, now: StoredCase, at: float, task: Task) -> None:
-        self._count(before, -1, at, right=before.agrees_with(before.label, task))
-        self._count(now, 1, at, right=now.agrees_with(now.label, task))
+        was_right, is_right = (case.agrees_with(case.label, task) for case in (before, now))
+        self._count(before, -1, at, was_right)
+        self._count(now, 1, at, is_right)
+        self._trial(now, _trial_measures(before, was_right), _trial_measures(now, is_right))
         if before.revision == 0:
             waited = max(0, round(1_000 * (at - now.created_at)))
             self.tallies.hourly(now.stream_id, Hourly.ANSWERED, at)
             self.tallies.hourly(now.stream_id, Hourly.WAITED_MS, at, waited)
 
     def removed(self, case: StoredCase) -> None:
-        """A case's verdict stays in the counts, so that deleting it cannot hide an error."""
-        if case.state == "open":
-            self._count(case, -1, time.time())
-            if case.group_name is not None and case.audit:
-                self.accepted_in_group(case.group_name, case.model, case.predicted)
-            elif case.group_name is not None:
-                self._groups[case.group_name, case.model, "deleted", ""] += 1
-        elif case.state == "disputed":
-            self._backlog[case.model, case.predicted, case.first_reviewer] -= 1
-            self._daily(case, Daily.AUDIT_DISPUTED, case.predicted, -1)
+        """A closed case stays in the counts, and a waiting one stays unknown for ever.
+
+        So deleting a case can neither hide an error nor help a promise.
+        """
+        if case.state == "closed":
+            return
+        self._count(case, -1, time.time())
+        deleted = Trial.AUDIT_DELETED if case.audit else Trial.REFERRAL_DELETED
+        self._trial(case, _trial_measures(case), [(deleted, case.predicted)])
+        if case.audit:
+            self._daily(case, Daily.AUDIT_DELETED, case.predicted, 1)
+        if case.group_name is not None and case.audit:
+            self.accepted_in_group(case.group_name, case.model, case.predicted)
+        elif case.group_name is not None:
+            self._groups[case.group_name, case.model, "deleted", ""] += 1
 
     def left_the_sample(self, case: StoredCase) -> None:
         self._daily(case, Daily.SAMPLE_DELETED, "", 1)
 
     def write(self, connection: Connection) -> None:
         """Call this last. The tables go in one order, so that replicas cannot deadlock."""
+        self.trials.write(connection)
         add_amounts(connection, tables.group_tallies, self._groups, changed_at=time.time())
         self.tallies.write(connection)
         add_amounts(connection, tables.backlog, self._backlog)
 
     def _count(self, case: StoredCase, sign: int, at: float, right: bool = False) -> None:
-        if case.state == "open":
-            self.tallies.hourly(case.stream_id, Hourly.BACKLOG_CHANGE, at, sign)
         if case.state != "closed":
+            self.tallies.hourly(case.stream_id, Hourly.BACKLOG_CHANGE, at, sign)
             self._backlog[case.model, case.predicted, case.first_reviewer] += sign
-        for measure, label in _daily_measures(case, right):
-            self._daily(case, measure, label, sign)
+        for measure in _daily_measures(case, right):
+            self._daily(case, measure, case.predicted, sign)
         if case.group_name is not None:
             for name, label in _group_measures(case):
                 self._groups[case.group_name, case.model, name, label] += sign
@@ -71,30 +84,43 @@ class CountChanges:
     def _daily(self, case: StoredCase, measure: Daily, label: str, amount: int) -> None:
         self.tallies.daily(case.stream_id, measure, label, case.created_at, amount)
 
+    def _trial(self, case: StoredCase, before: Measures, now: Measures) -> None:
+        if case.sampled:
+            self.trials.case_changed(
+                case.stream_id, case.group_name, case.id, case.created_at, before, now
+            )
 
-def _daily_measures(case: StoredCase, right: bool) -> list[tuple[Daily, str]]:
-    waiting = case.outcome is None
-    judged = case.outcome in ("label", "none_of_these")
-    by_prediction = {
-        Daily.AUDIT_OPEN: case.audit and waiting,
-        Daily.AUDIT_RIGHT: case.audit and right,
-        Daily.AUDIT_WRONG: case.audit and judged and not right,
-        Daily.AUDIT_UNUSABLE: case.audit and case.outcome == "unusable",
+
+def _daily_measures(case: StoredCase, right: bool) -> list[Daily]:
+    closed = case.state == "closed"
+    wrong = closed and case.outcome != "unusable" and not right
+    measures = {
+        Daily.AUDIT_OPEN: case.audit and case.state == "open",
         Daily.AUDIT_DISPUTED: case.state == "disputed",
+        Daily.AUDIT_RIGHT: case.audit and right,
+        Daily.AUDIT_WRONG: case.audit and wrong,
+        Daily.AUDIT_UNUSABLE: case.audit and closed and case.outcome == "unusable",
         Daily.AUDIT_OVERTURNED: case.overturned,
         Daily.REFERRAL_RIGHT: not case.audit and right,
-        Daily.REFERRAL_WRONG: not case.audit and judged and not right,
-        Daily.SAMPLE_OPEN: case.sampled and waiting,
+        Daily.REFERRAL_WRONG: not case.audit and wrong,
     }
-    measures = [(measure, case.predicted) for measure, holds in by_prediction.items() if holds]
-    if case.sampled and case.label is not None:
-        measures.append((Daily.SAMPLE_TRUE, case.label))
+    return [measure for measure, holds in measures.items() if holds]
+
+
+def _trial_measures(case: StoredCase, right: bool = False) -> Measures:
+    if case.state != "closed":
+        return [(Trial.AUDIT_OPEN if case.audit else Trial.REFERRAL_OPEN, case.predicted)]
+    measures = []
+    if case.audit and case.outcome != "unusable":
+        measures.append((Trial.AUDIT_RIGHT if right else Trial.AUDIT_WRONG, case.predicted))
+    if case.label is not None:
+        measures.append((Trial.TRUE, case.label))
         if case.audit and not right:
-            measures.append((Daily.SAMPLE_MISSED, case.label))
+            measures.append((Trial.MISSED, case.label))
     return measures
 
 
 def _group_measures(case: StoredCase) -> list[tuple[str, str]]:
-    if case.outcome is None:
+    if case.state != "closed":
         return [("accepted", case.predicted), ("open_audits", "")] if case.audit else [("open", "")]
-    return [(case.outcome, "")] if case.label is None else [("reviewed", case.label)]
+    return [(str(case.outcome), "")] if case.label is None else [("reviewed", case.label)]

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, exists, func, select
 
 from demur.errors import DataError, OptionError
 from demur.files import replacing
 from demur.images.file_types import file_type
 from demur.monitor.streams import read_streams
 from demur.monitor.tables import streams, tallies
-from demur.monitor.tallies import DAY, Daily
+from demur.monitor.tallies import DAY, HOUR, Daily, Hourly
 from demur.review.case_state import StoredCase
 from demur.review.tables import cases, originals
 from demur.spreadsheet import as_text
@@ -25,6 +25,7 @@ COLUMNS = (
     *("path", "label", "group", "sampling", "case", "reference", "file", "created_at", "audit"),
     *("predicted", "model", "model_version", "policy", "policy_version"),
 )
+HAS_IMAGE = exists().where(originals.c.case_id == cases.c.id, func.length(originals.c.image) > 0)
 
 
 @dataclass
@@ -42,35 +43,75 @@ def choose(
     model = _one_model(connection, model)
     selection = Selection([cases.c.model == model, cases.c.created_at >= since], "reviewed")
     if random_sample:
-        _thin(connection, selection, model, since)
+        _sample(connection, selection, model, since)
+    elif _all_reviewed(connection, selection, model, since):
+        selection.sampling = "random"
+        selection.remarks.append("Every image was reviewed, so these are a whole sample.")
     if classless := _count(connection, selection, cases.c.outcome != "label"):
         selection.remarks.append(f"Left out as 'none of these' or unusable: {classless:,}.")
     selection.conditions.append(cases.c.outcome == "label")
+    if imageless := _count(connection, selection, ~HAS_IMAGE):
+        selection.remarks.append(f"Left out for having no image: {imageless:,}.")
+    selection.conditions.append(HAS_IMAGE)
+    if disputed := _count(connection, selection, cases.c.state == "disputed"):
+        selection.remarks.append(f"Labels that still await a second opinion: {disputed:,}.")
     selection.count = _count(connection, selection)
     if not selection.count:
         raise DataError(" ".join(["There is no labelled case to export.", *selection.remarks]))
     return selection
 
 
-def _thin(connection: Connection, selection: Selection, model: str, since: float) -> None:
-    """Keep the images whose lottery number is below the lowest audit rate that was in force.
+def _all_reviewed(connection: Connection, selection: Selection, model: str, since: float) -> bool:
+    """Whether every image since then became a case, is still here and has a verdict."""
+    unanswered = _count(connection, selection, cases.c.outcome.is_(None))
+    return not (
+        unanswered
+        or _images_without_a_case(connection, model, since, audit=True)
+        or _images_without_a_case(connection, model, since, audit=False)
+    )
 
-    That number is random, and every image below the rate became a case, so these are a random
-    sample. Periods in which some of them are missing or unanswered are left out.
-    """
+
+def _images_without_a_case(connection: Connection, model: str, since: float, *, audit: bool) -> int:
+    """Among the accepted images, or the referred ones, from the start of that hour."""
+    start = math.floor(since / HOUR) * HOUR
+    images = _tally(connection, Hourly.ACCEPTED if audit else Hourly.REFERRED, model, start)
+    kept = select(func.count()).where(
+        cases.c.model == model, cases.c.created_at >= start, cases.c.audit == audit
+    )
+    return images - connection.execute(kept).scalar_one()
+
+
+def _tally(connection: Connection, measure: Hourly | Daily, model: str, start: int) -> int:
+    query = select(func.sum(tallies.c.amount)).where(
+        tallies.c.measure == measure.value,
+        tallies.c.period >= start,
+        tallies.c.stream_id.in_(select(streams.c.id).where(streams.c.model == model)),
+    )
+    return int(connection.scalar(query) or 0)
+
+
+def _sample(connection: Connection, selection: Selection, model: str, since: float) -> None:
+    """Narrow the selection to a random sample, clear of missing and unanswered cases."""
     selection.sampling = "random"
     ours = streams.c.model == model
     purged_until = connection.scalar(select(func.max(streams.c.purged_until)).where(ours)) or 0
-    selection.conditions += [cases.c.audit_rate > 0, cases.c.created_at > purged_until]
+    selection.conditions.append(cases.c.created_at > purged_until)
     if purged_until > since:
         selection.remarks.append(
             f"It starts at {_moment(purged_until)}, since retention has removed earlier cases."
         )
-    rate = connection.scalar(select(func.min(cases.c.audit_rate)).where(*selection.conditions))
-    if rate is None:
-        raise DataError("A random sample needs cases from a time when DEMUR_AUDIT_RATE was not 0.")
-    selection.conditions.append(cases.c.lottery < rate)
-    selection.remarks.append(f"Each image had a {rate * 100:g}% chance of being in the sample.")
+    start = max(since, purged_until)
+    if _images_without_a_case(connection, model, start, audit=True):
+        _thin(connection, selection)
+        deleted = _tally(connection, Daily.SAMPLE_DELETED, model, math.floor(start / DAY) * DAY)
+    else:
+        selection.remarks.append("Every image became a case, so none is left out by chance.")
+        deleted = _images_without_a_case(connection, model, start, audit=False)
+    if deleted:
+        selection.remarks.append(
+            f"Up to {deleted:,} of its cases were deleted on request; "
+            "it is random only if that had nothing to do with what they showed."
+        )
 
     # The cases answered first are the doubtful or the easy ones, so stop at the first gap.
     unanswered = cases.c.outcome.is_(None)
@@ -83,16 +124,19 @@ def _thin(connection: Connection, selection: Selection, model: str, since: float
             f"answering the oldest cases would add up to {later:,} ({waiting:,} still open)."
         )
         selection.conditions.append(cases.c.id < gap)
-    deleted = select(func.sum(tallies.c.amount)).where(
-        tallies.c.measure == Daily.SAMPLE_DELETED.value,
-        tallies.c.period >= math.floor(max(since, purged_until) / DAY) * DAY,
-        tallies.c.stream_id.in_(select(streams.c.id).where(ours)),
-    )
-    if count := connection.scalar(deleted):
-        selection.remarks.append(
-            f"Up to {count:,} of its cases were deleted on request; "
-            "it is random only if that had nothing to do with what they showed."
-        )
+
+
+def _thin(connection: Connection, selection: Selection) -> None:
+    """Keep the images whose lottery number is below the lowest audit rate that was in force.
+
+    That number is random, and every image below the rate became a case.
+    """
+    selection.conditions.append(cases.c.audit_rate > 0)
+    rate = connection.scalar(select(func.min(cases.c.audit_rate)).where(*selection.conditions))
+    if rate is None:
+        raise DataError("A random sample needs cases from a time when DEMUR_AUDIT_RATE was not 0.")
+    selection.conditions.append(cases.c.lottery < rate)
+    selection.remarks.append(f"Each image had a {rate * 100:g}% chance of being in the sample.")
 
 
 def write(

@@ -1,15 +1,14 @@
-"""Removing what is no longer needed. A case with no verdict is never removed."""
+"""Removing what is no longer needed. An open or disputed case is never removed."""
 
 import time
 
 from sqlalchemy import Connection, delete, exists, func, select, update
 
 from demur.access.tables import sessions
-from demur.monitor.tables import streams
+from demur.monitor.tables import stream_groups, streams
 from demur.monitor.tallies import DAY
 from demur.review import tables
 from demur.review.case_state import StoredCase
-from demur.review.counts import CountChanges
 from demur.review.tables import cases, group_tallies
 from demur.storage.database import Database
 from demur.webhooks.tables import outbox
@@ -43,20 +42,20 @@ def sweep(database: Database, retention_days: float | None) -> bool:
 def _remove_cases(connection: Connection, cutoff: float) -> int:
     undelivered = exists().where(outbox.c.case_id == cases.c.id)
     query = select(cases).where(
-        cases.c.decided_at < cutoff, cases.c.held_until < time.time(), ~undelivered
+        cases.c.decided_at < cutoff,
+        cases.c.state != "disputed",
+        cases.c.held_until < time.time(),
+        ~undelivered,
     )
     rows = connection.execute(query.limit(CASES_AT_ONCE).with_for_update(skip_locked=True))
     expired = [StoredCase(*row) for row in rows]
     connection.execute(delete(cases).where(cases.c.id.in_([case.id for case in expired])))
-    changes = CountChanges()
     latest: dict[str, float] = {}
     for case in expired:
-        changes.removed(case)
         latest[case.stream_id] = max(case.created_at, latest.get(case.stream_id, 0))
     for stream_id, created_at in sorted(latest.items()):
         behind = (streams.c.id == stream_id) & (streams.c.purged_until < created_at)
         connection.execute(update(streams).where(behind).values(purged_until=created_at))
-    changes.write(connection)
     return len(expired)
 
 
@@ -69,4 +68,5 @@ def _remove_groups(connection: Connection, cutoff: float) -> None:
         .group_by(other.c.group_name)
         .having(func.max(other.c.changed_at) < cutoff)
     )
+    connection.execute(delete(stream_groups).where(stream_groups.c.group_name.in_(idle)))
     connection.execute(delete(group_tallies).where(group_tallies.c.group_name.in_(idle)))

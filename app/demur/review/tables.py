@@ -53,6 +53,7 @@ cases = Table(
     Index("cases_by_state", "state", "id"),
     Index("cases_by_reference", "reference", "id", **only_where(text("reference IS NOT NULL"))),
     Index("cases_by_group", "group_name", "id", **only_where(text("group_name IS NOT NULL"))),
+    Index("cases_by_holder", "held_by", **only_where(text("held_by IS NOT NULL"))),
     Index("cases_by_decision", "decided_at", **only_where(text("decided_at IS NOT NULL"))),
 )
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from demur.bundles.bundle import Bundle
-from demur.errors import DemurError, StorageError
+from demur.errors import DemurError, OptionError, StorageError
 from demur.monitor import streams
 from demur.monitor.streams import Stream
 from demur.monitor.traffic import TrafficRecorder
@@ -99,14 +99,18 @@ class CaseWriter:
         # The detector needs images in the order they came, not the referred ones bunched up late.
         notes = self.traffic.note(submission.observations, counted=True, pending=True)
         self._waiting.put(waiting)
-        stored = False
+        stored = retry = False
         try:
             replies = await wait_for_thread(asyncio.wrap_future(waiting.replies), seconds)
             # A retry gets the first reply back, and its images were noted then.
             stored = all(a is b for a, b in zip(replies, submission.assessments, strict=False))
+            retry = not stored
             return replies
+        except OptionError:  # The key came with another request before.
+            retry = True
+            raise
         finally:
-            notes.settle(stored=stored)
+            notes.settle(stored=stored, retry=retry)
 
     def _run(self) -> None:
         running, flush_at = True, time.monotonic() + FLUSH_SECONDS

@@ -18,22 +18,48 @@ class Share(BaseModel):
     high: float
 
 
-class Promise(BaseModel):
-    target: Target
-    observed: Share
-    open: int = Field(description="Cases that may still move the figure.")
-    status: Literal["kept", "broken", "undecided"] = Field(
-        description="`kept` if the interval is within the target even should every open case go "
-        "against it; `broken` if it is above the target even should none."
+class BudgetTarget(BaseModel):
+    kind: Literal["referred"] = Field(description="The share of images that are referred.")
+    label: None
+    max: float
+
+    def describe(self) -> str:
+        return f"at most {self.max * 100:g}% of images are referred"
+
+
+class Basis(BaseModel):
+    """What a status rests on. It does not depend on the period that was asked for."""
+
+    count: int
+    of: int
+    unknown: int = Field(description="Open, disputed or deleted, or a group with no audit.")
+    low: float = Field(
+        description="With `high`, bounds that hold however often one looks, and whatever the "
+        "unknown ones turn out to be."
     )
+    high: float
+    days: int | None = Field(description="Null for all of this policy version's time.")
+
+
+class Promise(BaseModel):
+    target: Target | BudgetTarget
+    unit: Literal["image", "group"] = Field(description="What the counts here are of.")
+    observed: Share = Field(description="In the period that was asked for.")
+    open: int = Field(description="Open and disputed cases that may still move `observed`.")
+    status: Literal["kept", "broken", "undecided"] = Field(
+        description="`kept` if the bounds in `basis` are within the target; `broken` if they are "
+        "above it."
+    )
+    basis: Basis
 
 
 class Audits(BaseModel):
-    error: Share = Field(description="Among accepted images, by the verdicts that hold now.")
+    error: Share = Field(description="Among accepted images whose audit is closed.")
     open: int
-    disputed: int = Field(description="Counted as they stand until a second opinion comes.")
+    disputed: int = Field(description="Left out of `error` until a second opinion comes.")
     overturned: int = Field(description="A second reviewer sided with the model.")
     unusable: int = Field(description="Left out of `error`.")
+    deleted: int = Field(description="Deleted while open or disputed.")
 
 
 class Alarm(BaseModel):
@@ -84,7 +110,7 @@ class Period(BaseModel):
     start: datetime
     images: int
     referred: int
-    backlog: int = Field(description="Open cases at its end.")
+    backlog: int = Field(description="Open and disputed cases at its end.")
     answered: int = Field(description="Cases that had their first verdict in it.")
     mean_wait_seconds: float | None
 
@@ -101,6 +127,7 @@ class Deliveries(BaseModel):
 
 
 class Stats(BaseModel):
+    as_of: datetime
     since: datetime
     audit_rate: float
     images: int

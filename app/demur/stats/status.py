@@ -71,13 +71,17 @@ def judge(tally: Tally, limit: float, promises: int = 1, recent: Tally | None = 
         return Judgement("broken", tally, low, high)
     if recent is not None and _low(recent, risk) >= limit:
         # Each possible start of the recent trials gets a share, and 1 / (n (n + 1)) sums to 1.
-        earlier = max(1, tally.trials + tally.may_pass - recent.trials - recent.may_pass)
+        earlier = max(1, _most_trials(tally) - _most_trials(recent))
         recent_low = _low(recent, risk * RECENT_PART / (earlier * (earlier + 1)))
         if recent_low >= limit:
             return Judgement("broken", recent, recent_low, _high(recent, risk))
         if high <= limit:
             return Judgement("undecided", recent, recent_low, _high(recent, risk))
     return Judgement("kept" if high <= limit else "undecided", tally, low, high)
+
+
+def _most_trials(tally: Tally) -> int:
+    return tally.trials + tally.may_fail + tally.may_pass
 
 
 def _high(tally: Tally, risk: float) -> float:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from demur.monitor.tallies import DAY, HOUR
-from demur.schemas.monitoring import Signal, Stats
+from demur.schemas.monitoring import PolicyStats, Signal, Stats
 from demur.web import count, percent
 from demur.web.plots import Plot, plot
 
@@ -27,34 +27,45 @@ class Summary:
 def summary(stats: Stats) -> Summary:
     """The page's headline. Only the versions that are in use count."""
     policies = [policy for policy in stats.policies if policy.served]
-    statuses = {promise.status for policy in policies for promise in policy.promises}
     if not policies:
         return Summary(
             "plain", "The models in use have had no images", "Figures appear as images come in."
         )
-    if "broken" in statuses:
+    broken = [p for p in policies if any(promise.status == "broken" for promise in p.promises)]
+    if broken:
         return Summary(
             "bad",
-            "Audits find more errors than were promised",
-            "Have accepted images checked, and calibrate again on a random sample of recent ones.",
+            f"A promise is broken: {_names(broken)}",
+            "Have accepted images checked if errors are the cause, and calibrate again on a "
+            "random sample of recent ones.",
         )
-    if any(policy.drift and policy.drift.alarm for policy in policies):
+    if alarmed := [policy for policy in policies if policy.drift and policy.drift.alarm]:
         return Summary(
             "bad",
-            "The images have changed since calibration",
+            f"The images have changed since calibration: {_names(alarmed)}",
             "The promise may no longer hold. Look at the source of the images, and audit more.",
         )
+    statuses = {promise.status for policy in policies for promise in policy.promises}
     if statuses == {"kept"}:
-        return Summary("good", "Audits confirm the promise", "No drift alarm is raised.")
+        return Summary("good", "Every promise is confirmed", "No drift alarm is raised.")
     if not statuses:
-        return Summary("plain", "No alarm", "The policies in use promise no error rate.")
-    return Summary(
-        "plain",
-        "No alarm, and audits have not settled the promise yet",
-        "Answering more audits narrows the interval."
-        if stats.audit_rate
-        else "Audits are off: DEMUR_AUDIT_RATE is 0.",
-    )
+        return Summary("plain", "No alarm", "The policies in use promise nothing.")
+    if stats.backlog.disputed:
+        advice = "A verdict against the model counts once a second reviewer has looked."
+    elif stats.audit_rate:
+        advice = "Answering more audits narrows the bounds."
+    else:
+        advice = "Audits are off: DEMUR_AUDIT_RATE is 0."
+    return Summary("plain", "No alarm, but a promise is not settled yet", advice)
+
+
+def _names(policies: list[PolicyStats]) -> str:
+    return ", ".join(f"{policy.model.name} under {policy.policy}" for policy in policies)
+
+
+def in_trouble(policy: PolicyStats) -> bool:
+    alarm = policy.drift is not None and policy.drift.alarm
+    return policy.served and (alarm or any(p.status == "broken" for p in policy.promises))
 
 
 def plots(stats: Stats) -> list[Plot]:

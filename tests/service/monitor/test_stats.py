@@ -1,13 +1,17 @@
+import json
 import random
 import re
 from collections import Counter
 
 import pytest
 from scipy.stats import binomtest
+from sqlalchemy import select, update
 
-from demur.monitor import promises
-from demur.monitor.tallies import DAY, HOUR, Daily
+from demur.monitor.tables import streams
+from demur.monitor.tallies import DAY, HOUR
+from demur.review.tables import originals, receipts
 from demur.schemas.assessment import Guarantee, Target
+from demur.schemas.policy import Budget
 from tests.support.review import answer, ok, post, review_of, send, send_many, stats
 from tests.support.toy import CLASSES, SURE, UNSURE, picture, toy_bundle, toy_policy
 
@@ -39,6 +43,8 @@ def test_running_counts_equal_a_recount_after_any_sequence_of_changes(make_clien
     found = Counter()
     for case in cases:
         predicted, verdict = case["assessment"]["prediction"]["label"], case["verdict"]
+        if case["state"] != "closed":
+            verdict = None
         if label := verdict["label"] if verdict else case["audit"] and predicted:
             final[label] += 1
         if verdict and verdict["outcome"] != "unusable":
@@ -49,7 +55,8 @@ def test_running_counts_equal_a_recount_after_any_sequence_of_changes(make_clien
     report = stats(client)
     (policy,) = report["policies"]
     assert (report["images"], report["referred"]) == (40, images.count(UNSURE))
-    assert report["backlog"]["open"] == report["timeline"][-1]["backlog"] == states["open"]
+    assert report["backlog"]["open"] == states["open"]
+    assert report["timeline"][-1]["backlog"] == states["open"] + states["disputed"]
     assert report["backlog"]["disputed"] == policy["audits"]["disputed"] == states["disputed"]
     assert ok(post(client, "claim", "c"))["left"] == states["open"] + states["disputed"]
     assert ok(client.get("/v1/groups/g"))["counts"] == final
@@ -65,19 +72,24 @@ def test_running_counts_equal_a_recount_after_any_sequence_of_changes(make_clien
     assert (error["low"], error["high"]) == pytest.approx(interval)
 
 
-def test_a_second_opinion_moves_the_audited_error_and_a_deletion_does_not(make_client):
+def test_a_disputed_audit_counts_only_once_it_is_settled(make_client):
     client = make_client(audit_rate=1)
-    slip, mistake, unanswered = send_many(client, [SURE] * 3)
-    for case in (slip, mistake):
+    slip, mistake, dropped, unanswered = send_many(client, [SURE] * 4, group="g")
+    for case in (slip, mistake, dropped):
         ok(answer(client, case, "green", "a"))
-    assert stats(client)["policies"][0]["audits"]["error"]["count"] == 2
+    ok(client.delete(f"/v1/cases/{unanswered}"))
+    (policy,) = stats(client)["policies"]
+    assert (policy["audits"]["error"]["of"], policy["promises"][0]["status"]) == (0, "undecided")
+    assert ok(client.get("/v1/groups/g"))["open_audits"] == policy["promises"][0]["open"] == 3
+    assert "the queue is clear" not in client.get("/monitor").text
     ok(answer(client, slip, "red", "b"))
-    for case in (mistake, unanswered):
+    ok(answer(client, mistake, "green", "b"))
+    for case in (mistake, dropped):
         ok(client.delete(f"/v1/cases/{case}"))
     report = stats(client)
     audits = report["policies"][0]["audits"]
     assert (audits["error"]["count"], audits["error"]["of"], audits["overturned"]) == (1, 2, 1)
-    assert (audits["open"], audits["disputed"]) == (0, 0)
+    assert (audits["open"], audits["disputed"], audits["deleted"]) == (0, 0, 2)
     assert report["backlog"] == {"open": 0, "disputed": 0, "oldest_seconds": None}
 
 
@@ -92,6 +104,7 @@ def test_each_policy_and_each_kind_of_target_has_its_own_figure(store, make_clie
     sent = send_many(client, [SURE, SURE, picture("blue"), UNSURE, UNSURE])
     for case, label in zip(sent, ("red", "blue", "blue", "blue"), strict=False):
         ok(answer(client, case, label))
+    ok(answer(client, sent[1], "blue", "b"))
     send(client, SURE, samples=10)
     send(client, SURE, model="colours")
     assert len(stats(client)["policies"]) == 3
@@ -105,24 +118,6 @@ def test_each_policy_and_each_kind_of_target_has_its_own_figure(store, make_clie
         [],
         None,
     )
-
-
-@pytest.mark.parametrize(
-    ("right", "wrong", "waiting", "status"),
-    [
-        (0, 0, 0, "undecided"),
-        (182, 0, 0, "undecided"),
-        (183, 0, 0, "kept"),
-        (183, 0, 1, "undecided"),
-        (90, 10, 0, "broken"),
-        (90, 10, 900, "undecided"),
-    ],
-)
-def test_a_promise_is_settled_only_whatever_the_open_audits_say(right, wrong, waiting, status):
-    # 0.98 ** 183 is the first power below 0.025.
-    amounts = {Daily.AUDIT_RIGHT: right, Daily.AUDIT_WRONG: wrong, Daily.AUDIT_OPEN: waiting}
-    counts = {measure: Counter(red=amount) for measure, amount in amounts.items()}
-    assert promises.promise(Target(kind="error", max=0.02), counts).status == status
 
 
 def test_the_timeline_follows_volume_backlog_and_waiting(client, skip_ahead):
@@ -153,14 +148,52 @@ def test_the_headline_follows_the_versions_in_use(make_client, tmp_path):
     send_many(client, [UNSURE] * 40)
     assert "changed since calibration" in headline(client)
     for case in audits:
-        ok(answer(client, case, "blue"))
-    assert "more errors than were promised" in headline(client)
+        ok(answer(client, case, "blue", "a"))
+        ok(answer(client, case, "blue", "b"))
+    assert "broken: colours under risk-2" in headline(client)
 
     lenient = Guarantee(confidence=0.95, targets=(Target(kind="error", max=0.75),))
     policies = {"risk-2": toy_policy(guarantee=lenient)}
     recalibrated = toy_bundle(tmp_path / "new" / "colours", policies=policies).folder
     client = make_client(audit_rate=1, model_store=recalibrated)
-    for case in send_many(client, [SURE] * 3):
+    for case in send_many(client, [SURE] * 4):
         ok(answer(client, case, "red"))
-    assert "confirm the promise" in headline(client)
+    assert "is confirmed" in headline(client)
     assert [policy["served"] for policy in stats(client)["policies"]] == [True, False]
+
+
+def with_new_fields(value, name=""):
+    """One more field in every object but those that map classes or scores to numbers."""
+    if isinstance(value, list):
+        return [with_new_fields(item) for item in value]
+    if not isinstance(value, dict) or name in ("probabilities", "thresholds"):
+        return value
+    return {key: with_new_fields(item, key) for key, item in value.items()} | {"newer": {"a": 1}}
+
+
+def test_what_a_newer_version_stored_can_be_read(store, make_client):
+    budget = Budget(max_referred=0.3, confidence=0.95)
+    toy_bundle(store / "other", policies={"both": toy_policy(budget=budget)})
+    client = make_client(default_model="other")
+
+    def retry():
+        return ok(client.post("/v1/predict", content=UNSURE, headers={"Idempotency-Key": "a"}))
+
+    first = retry()
+    send_many(client, [UNSURE] * 40)
+    before = stats(client)["policies"]
+    assert before[0]["drift"]["alarms"]
+    with review_of(client).database.writing() as connection:
+        for column in (streams.c.description, streams.c.drift):
+            newer = with_new_fields(connection.scalar(select(column)))
+            connection.execute(update(streams).values({column: newer}))
+        for column in (originals.c.assessment, receipts.c.assessments):
+            newer = with_new_fields(json.loads(connection.scalar(select(column))))
+            connection.execute(update(column.table).values({column: json.dumps(newer)}))
+    assert stats(client)["policies"] == before
+    assert retry() == first
+    ok(answer(client, ok(post(client, "claim"))["case"]["id"], "red"))
+    for route in ("/v1/cases", "/metrics", "/monitor"):
+        assert client.get(route).status_code == 200
+    send(client)
+    assert stats(client)["policies"][0]["drift"]["images"] == 42

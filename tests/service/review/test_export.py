@@ -1,19 +1,25 @@
 import csv
 import random
+import time
+import uuid
+from collections import Counter
+from datetime import UTC, datetime
 
 import numpy as np
 import pytest
 from PIL import Image
 from scipy.stats import binomtest
+from sqlalchemy import update
 
 from demur.cli import main
 from demur.images import Preprocessing
 from demur.monitor.tallies import DAY
 from demur.review import retention
+from demur.review.tables import originals
 from demur.spreadsheet import from_text
 from demur_training.datasets import load_dataset, open_source
 from tests.support.data import demur, write_colours
-from tests.support.review import answer, ok, review_of, send, send_many
+from tests.support.review import answer, ok, review_of, send, send_many, stats
 from tests.support.toy import SURE, UNSURE, picture, toy_bundle
 
 
@@ -77,6 +83,7 @@ def test_a_random_sample_has_the_traffic_s_mix_and_not_the_queue_s(make_client, 
     for case, image in zip(made, early + late, strict=True):
         if case:
             ok(answer(live, case, {SURE: "red", UNSURE: "green"}.get(image, "blue")))
+    stats(live)
     rows, printed = export("--random-sample")
     assert {row["sampling"] for row in rows} == {"random"}
     assert "40% chance" in printed
@@ -87,7 +94,7 @@ def test_a_random_sample_has_the_traffic_s_mix_and_not_the_queue_s(make_client, 
 
 def test_a_random_sample_keeps_clear_of_every_gap(make_client, export, skip_ahead):
     unaudited, client = make_client(audit_rate=0), make_client(audit_rate=0.5)
-    draw(unaudited, 0.1)
+    draw(unaudited, 0.1, 0.1)
     draw(client, 0.1, 0.1, 0.1, 0.9, 0.1, 0.1, 0.1, 0.1)
     slow, purged = send_many(client, [UNSURE] * 2)
     ok(answer(client, purged, "red"))
@@ -97,6 +104,8 @@ def test_a_random_sample_keeps_clear_of_every_gap(make_client, export, skip_ahea
     for case in (slow, first, deleted, second, late, send(unaudited)):
         ok(answer(client, case, "red"))
     ok(client.delete(f"/v1/cases/{deleted}"))
+    send(unaudited, SURE)
+    stats(unaudited)
     rows, printed = export("--random-sample")
     assert [row["case"] for row in rows] == [first, second]
     assert all(words in printed for words in (gap, "retention", "1 of its cases were deleted"))
@@ -112,6 +121,8 @@ def test_what_cannot_be_exported_is_explained(store, make_client, export):
     assert "no case" in export()
     ok(answer(client, send(client, model="other"), "red"))
     send(client, model="colours")
+    send(client, SURE, model="other")
+    stats(client)
     assert "colours, other" in export()
     assert "no labelled case" in export("--model", "colours")
     assert "no labelled case" in export("--model", "other", "--since", "2999-01-01")
@@ -130,11 +141,51 @@ def test_training_reads_an_export_and_only_a_random_one_calibrates(
     for index, file in enumerate(files):
         group = {"group": f"=lot {index // 2}"} if index % 3 else {}
         ok(answer(client, send(client, file.read_bytes(), **group), file.parent.name))
+    export(to="random")
+    send(client, UNSURE)
     export(to="reviewed")
-    export("--random-sample", to="random")
     calibrate = ("calibrate", store / "colours", "--rule", "risk", "--max-error", "0.4")
     assert "random" in demur(*calibrate, tmp_path / "reviewed", "--out", tmp_path / "refused")
     assert demur(*calibrate, tmp_path / "random", "--out", tmp_path / "fitted") is None
     read = load_dataset(open_source(tmp_path / "reviewed"), Preprocessing(width=8, height=8))
     assert [read.source.classes[label] for label in read.labels] == [f.parent.name for f in files]
     assert (read.pixels == [np.asarray(Image.open(file)) for file in files]).all()
+
+
+def test_a_period_in_which_every_image_was_reviewed_is_a_whole_sample(
+    make_client, export, skip_ahead
+):
+    client = make_client(audit_rate=0.2)
+    draw(client, 0.9, *[0.5] * 5, 0.1, 0.5)
+    assert send(client, SURE) is None
+    stats(client)
+    skip_ahead(2 * DAY)
+    since = ("--since", f"{datetime.fromtimestamp(time.time() - DAY, UTC):%Y-%m-%d}")
+    *answered, last = send_many(client, [UNSURE] * 5 + [SURE, UNSURE])
+    for case in answered:
+        ok(answer(client, case, "red"))
+
+    def exported(*options):
+        rows, _ = export(*options, to=uuid.uuid4().hex)
+        return Counter(row["sampling"] for row in rows)
+
+    assert exported(*since) == {"reviewed": 6}
+    assert exported(*since, "--random-sample") == {"random": 6}
+    ok(answer(client, last, "red"))
+    assert exported(*since) == exported(*since, "--random-sample") == {"random": 7}
+    assert (exported(), exported("--random-sample")) == ({"reviewed": 7}, {"random": 1})
+    ok(client.delete(f"/v1/cases/{last}"))
+    assert exported(*since) == {"reviewed": 6}
+    assert "1 of its cases were deleted" in export(*since, "--random-sample")[1]
+
+
+def test_a_case_without_an_image_is_left_out(client, export):
+    with_image, without = send_many(client, [UNSURE] * 2)
+    for case in (with_image, without):
+        ok(answer(client, case, "red"))
+    with review_of(client).database.writing() as connection:
+        emptied = update(originals).where(originals.c.case_id == without).values(image=b"")
+        connection.execute(emptied)
+    rows, printed = export()
+    assert [row["case"] for row in rows] == [with_image]
+    assert "no image: 1" in printed

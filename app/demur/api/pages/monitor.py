@@ -8,6 +8,7 @@ from demur.api.routes.stats import USUAL_DAYS, Days, get_stats
 from demur.api.service import ReviewDependency, ServiceDependency
 from demur.monitor.streams import read_streams
 from demur.schemas.text import Storable
+from demur.stats import STATUS_WORDS
 from demur.web import monitor, render
 
 router = APIRouter(include_in_schema=False, dependencies=[needs("review")])
@@ -30,7 +31,9 @@ async def show_monitor(
         days=days,
         model=model,
         models=sorted({stream.model.name for stream in streams}),
+        policies=sorted(stats.policies, key=lambda policy: not monitor.in_trouble(policy)),
         summary=monitor.summary(stats),
         plots=monitor.plots(stats),
         signals=monitor.SIGNALS,
+        status_words=STATUS_WORDS,
     )

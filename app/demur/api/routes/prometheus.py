@@ -40,7 +40,9 @@ async def scrape(service: ServiceDependency) -> Response:
     families = list(_models(service.models))
     if service.review.stores:
         stats = await _stats(service)
-        families.append(_one("database_up", "1 if the database answered.", stats is not None))
+        families.append(
+            _one("database_up", "1 if the database can be read and written.", stats is not None)
+        )
         families += _review(stats) if stats else ()
     text = await asyncio.to_thread(_exposition, service, families)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -108,7 +110,7 @@ def _review(stats: Stats) -> Iterator[Metric]:
     )
     yield _gauge(
         "promises_broken",
-        "Targets that the audits of the last 30 days show to be missed.",
+        "Promises whose status is `broken`.",
         labels,
         ((names, sum(p.status == "broken" for p in live[names].promises)) for names in live),
     )

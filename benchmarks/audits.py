@@ -1,0 +1,92 @@
+"""How often is a status wrong when someone looks after every audit, and how soon is it right?
+
+Run from the top of the checkout: python -m benchmarks.audits
+The figures for independent images are exact. Those for groups are simulated.
+"""
+
+import functools
+import random
+from collections import Counter
+
+import numpy as np
+
+from demur.monitor.trials import GroupImage, StoredGroup
+from demur.stats import Tally, judge
+from tests.support.simulated_audits import boundary, chance_shown, one_look_rule, sequence_rule
+
+LIMIT = 0.02
+AUDITS = 20_000
+RUNS = 400
+GROUPS = 1_000
+LOTS = 300
+
+
+def independent_images():
+    for rule in (sequence_rule, one_look_rule):
+        print(f"{rule.__name__}, a promise of {LIMIT:.0%}, {AUDITS:,} audits")
+        for status, rates in (("kept", (0, 0.005, 0.01, 0.015)), ("broken", (0.03, 0.04, 0.1))):
+            edge = boundary(rule, status, LIMIT, AUDITS)
+            print(f"  wrongly {status}: {chance_shown(status, edge, LIMIT, AUDITS)[-1]:.1%}")
+            for rate in rates:
+                shown = chance_shown(status, edge, rate, AUDITS)
+                half, most = np.searchsorted(shown, [0.5, 0.9]) + 1
+                print(f"  {status} at {rate:.1%}: half by {half:,} audits, 9 in 10 by {most:,}")
+
+
+@functools.cache
+def group_status(failures, trials, unknown):
+    return judge(Tally(failures, trials, unknown, unknown), LIMIT, promises=2).status
+
+
+def shown_statuses(images, audit_rate, chance):
+    """Every status shown over these (group, wrong) pairs, with a look after every image."""
+    groups, counts, shown = {}, Counter(), set()
+
+    def count(group, sign):
+        outcome = group.case_id if group.lottery < audit_rate else "unknown"
+        counts[outcome] += sign
+        counts["fair", outcome] += sign * (not group.spare)
+
+    for name, wrong in images:
+        if name in groups:
+            count(groups[name], -1)
+        group = groups.setdefault(name, StoredGroup("", "", 0, ""))
+        outcome = "wrong" if wrong else "right"
+        group.add(GroupImage("", 0, chance.random(), audit_rate, False, outcome))
+        count(group, 1)
+        for wrongs, rights, unknown in (
+            (counts["wrong"], counts["right"], counts["unknown"]),
+            (counts["fair", "wrong"], counts["fair", "right"], 0),
+        ):
+            # Rounded down, to keep the cache small. That can only make a status likelier.
+            shown.add(group_status(wrongs, wrongs + rights, 2 ** unknown.bit_length() // 2))
+    return shown
+
+
+def slides(chance):
+    """One after another. The errors of the small ones are 19 times those of the large ones."""
+    for name in range(GROUPS):
+        size, error = chance.choice([(3, 1.9 * LIMIT), (30, 0.1 * LIMIT)])
+        error = 5 * error if chance.random() < 0.2 else 0
+        yield from ((name, chance.random() < error) for _ in range(size))
+
+
+def lots(chance):
+    """All growing at once, so that the image which stands for each keeps changing."""
+    errors = [5 * LIMIT if chance.random() < 0.2 else 0 for _ in range(LOTS)]
+    for name in chance.choices(range(LOTS), k=50 * LOTS):
+        yield name, chance.random() < errors[name]
+
+
+def grouped_images():
+    chance = random.Random(0)
+    for traffic in (slides, lots):
+        for rate in (1, 0.3):
+            runs = [shown_statuses(traffic(chance), rate, chance) for _ in range(RUNS)]
+            kept, broken = (sum(s in shown for shown in runs) / RUNS for s in ("kept", "broken"))
+            print(f"{traffic.__name__}, audit rate {rate}: kept {kept:.1%}, broken {broken:.1%}")
+
+
+if __name__ == "__main__":
+    independent_images()
+    grouped_images()
