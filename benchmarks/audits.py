@@ -4,7 +4,6 @@ Run from the top of the checkout: python -m benchmarks.audits
 The figures for independent images are exact. Those for groups are simulated.
 """
 
-import functools
 import random
 from collections import Counter
 
@@ -16,7 +15,7 @@ from tests.support.simulated_audits import boundary, chance_shown, one_look_rule
 
 LIMIT = 0.02
 AUDITS = 20_000
-RUNS = 400
+RUNS = 200
 GROUPS = 1_000
 LOTS = 300
 
@@ -33,12 +32,19 @@ def independent_images():
                 print(f"  {status} at {rate:.1%}: half by {half:,} audits, 9 in 10 by {most:,}")
 
 
-@functools.cache
-def group_status(failures, trials, unknown):
-    return judge(Tally(failures, trials, unknown, unknown), LIMIT, promises=2).status
+def half_risk_rule(failures, trials, limit):
+    return judge(Tally(failures, trials), limit, promises=2).status
 
 
-def shown_statuses(images, audit_rate, chance):
+def group_status(edges, failures, trials, unknown):
+    """What `judge` says, looked up in its boundaries."""
+    kept, broken = edges
+    if failures + unknown < len(kept) and trials + unknown >= kept[failures + unknown]:
+        return "kept"
+    return "broken" if failures >= len(broken) or trials + unknown < broken[failures] else None
+
+
+def shown_statuses(images, audit_rate, chance, edges):
     """Every status shown over these (group, wrong) pairs, with a look after every image."""
     groups, counts, shown = {}, Counter(), set()
 
@@ -58,8 +64,7 @@ def shown_statuses(images, audit_rate, chance):
             (counts["wrong"], counts["right"], counts["unknown"]),
             (counts["fair", "wrong"], counts["fair", "right"], 0),
         ):
-            # Rounded down, to keep the cache small. That can only make a status likelier.
-            shown.add(group_status(wrongs, wrongs + rights, 2 ** unknown.bit_length() // 2))
+            shown.add(group_status(edges, wrongs, wrongs + rights, unknown))
     return shown
 
 
@@ -74,15 +79,16 @@ def slides(chance):
 def lots(chance):
     """All growing at once, so that the image which stands for each keeps changing."""
     errors = [5 * LIMIT if chance.random() < 0.2 else 0 for _ in range(LOTS)]
-    for name in chance.choices(range(LOTS), k=50 * LOTS):
+    for name in chance.choices(range(LOTS), k=30 * LOTS):
         yield name, chance.random() < errors[name]
 
 
 def grouped_images():
     chance = random.Random(0)
+    edges = [boundary(half_risk_rule, s, LIMIT, GROUPS).tolist() for s in ("kept", "broken")]
     for traffic in (slides, lots):
         for rate in (1, 0.3):
-            runs = [shown_statuses(traffic(chance), rate, chance) for _ in range(RUNS)]
+            runs = [shown_statuses(traffic(chance), rate, chance, edges) for _ in range(RUNS)]
             kept, broken = (sum(s in shown for shown in runs) / RUNS for s in ("kept", "broken"))
             print(f"{traffic.__name__}, audit rate {rate}: kept {kept:.1%}, broken {broken:.1%}")
 

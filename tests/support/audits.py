@@ -1,12 +1,14 @@
 """Many images and verdicts in few transactions, through the service's own counting code."""
 
 import asyncio
+import random
 import uuid
 
 from demur.review import verdicts
 from demur.review.arrivals import Submission
 from demur.schemas.cases import Verdict
 from tests.support.review import review_of
+from tests.support.toy import WEIGHTS, picture, toy_bundle, toy_policy
 
 
 def arrive(client, images, model=None):
@@ -36,3 +38,27 @@ def settle(client, labels):
             verdict = Verdict(outcome="label", label=label)
             if verdicts.give(connection, review.outbox, case, verdict, "a").state == "disputed":
                 verdicts.give(connection, review.outbox, case, verdict, "b")
+
+
+def review_two_classes(store, make_client, images, **policy):
+    """Serve and review pictures between red and green. Returns the client, and {case: truth}."""
+    two_class_bundle(store / "two", **policy)
+    client, chance = make_client(default_model="two", audit_rate=0.8), random.Random(0)
+    review_of(client).writer.lottery.seed(1)
+    greens = [chance.uniform(-1, 1) for _ in range(images)]
+    pictures = [
+        picture((128 - round(100 * green), 128 + round(100 * green), 0)) for green in greens
+    ]
+    cases = arrive(client, [(image, None) for image in pictures])
+    truths = {
+        case: "green" if chance.gauss(green, 0.35) > 0 else "red"
+        for case, green in zip(cases, greens, strict=True)
+        if case
+    }
+    settle(client, truths)
+    return client, truths
+
+
+def two_class_bundle(folder, **policy):
+    policies = {"p": toy_policy(**{"threshold": 0.3} | policy)}
+    return toy_bundle(folder, ("red", "green"), weights=WEIGHTS[:, :2].copy(), policies=policies)

@@ -30,6 +30,7 @@ CALIBRATION_RISK = 0.01
 # The change in odds that a chart is quickest to see.
 ODDS_RATIO = 2
 ALARMS_KEPT = 10
+LATEST_KEPT = 200
 
 
 class Observation(NamedTuple):
@@ -53,6 +54,8 @@ class DriftState(BaseModel):
     # The charts that reached the limit and have not been back to zero since.
     tripped: set[int] = Field(default_factory=set)
     alarms: list[Alarm] = Field(default_factory=list)
+    # For each of the latest images, "1" if it was referred and "0" if not. Only shown.
+    latest: str = ""
 
 
 class Detector:
@@ -71,6 +74,7 @@ class Detector:
         sums, tripped, changes = state.sums, state.tripped, []
         for at, referred, score in observations:
             state.images += 1
+            state.latest = (state.latest + ("1" if referred else "0"))[-LATEST_KEPT:]
             was_raised = bool(tripped)
             for index, chart in enumerate(self.charts):
                 event = referred if chart.edge is None else score is None or score > chart.edge

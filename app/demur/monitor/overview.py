@@ -9,9 +9,11 @@ from sqlalchemy import Connection, func, select
 from demur.monitor import tables
 from demur.monitor.drift import LIMIT, DriftState
 from demur.monitor.promises import RECENT_DAYS, Counts, Samples, promises, read_samples, share
+from demur.monitor.screening import screening
 from demur.monitor.streams import Stream
 from demur.monitor.tables import tallies
 from demur.monitor.tallies import DAY, HOUR, Daily, Hourly
+from demur.monitor.trials import Trial
 from demur.schemas.monitoring import (
     Agreement,
     Audits,
@@ -74,7 +76,7 @@ def gather(
             listed.append((stream, DriftState.model_validate(row.drift or {}), in_use))
     samples = read_samples(connection, [stream.id for stream, *_ in listed], since, recent_since)
     policies = [
-        _policy(stream, drift, counts[stream.id], samples[stream.id], in_use)
+        _policy(connection, since, stream, drift, counts[stream.id], samples[stream.id], in_use)
         for stream, drift, in_use in listed
     ]
     step, timeline = _timeline(hours, waiting.open + waiting.disputed, since, now)
@@ -95,9 +97,16 @@ def gather(
 
 
 def _policy(
-    stream: Stream, drift: DriftState, counts: Counts, samples: Samples, served: bool
+    connection: Connection,
+    since: int,
+    stream: Stream,
+    drift: DriftState,
+    counts: Counts,
+    samples: Samples,
+    served: bool,
 ) -> PolicyStats:
-    referred = counts[Hourly.REFERRED].total()
+    referred, sampled = counts[Hourly.REFERRED].total(), samples.every_unit.chosen_period
+    waiting = (sampled[Trial.AUDIT_OPEN] + sampled[Trial.REFERRAL_OPEN]).total()
     return PolicyStats(
         model=stream.model,
         policy=stream.policy,
@@ -110,6 +119,7 @@ def _policy(
         promises=promises(stream, samples),
         drift=_drift(stream, drift),
         agreement=_agreement(stream.classes, counts),
+        screening=screening(connection, stream, since, waiting),
     )
 
 
@@ -148,6 +158,7 @@ def _drift(stream: Stream, state: DriftState) -> Drift | None:
         level=max(state.sums, default=0) / LIMIT,
         images=state.images,
         expected_referral_rate=evidence.referred / evidence.images if evidence.images else None,
+        lately_referred=share(state.latest.count("1"), len(state.latest)),
         alarms=state.alarms[::-1],
     )
 

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, select
 
 from demur.bundles.bundle import Bundle
 from demur.monitor import tables
-from demur.schemas.assessment import Guarantee, ModelIdentity, Referral
+from demur.schemas.assessment import Guarantee, ModelIdentity, Referral, Screening
 from demur.schemas.policy import Budget, Evidence
 from demur.storage.database import insert_into
 from demur.tasks import TASKS
@@ -31,6 +31,7 @@ class Stream(BaseModel):
     intensity_range: tuple[float, float] | None
     guarantee: Guarantee | None
     budget: Budget | None = None
+    screening: Screening | None = None
     evidence: Evidence | None
 
     @classmethod
@@ -45,6 +46,7 @@ class Stream(BaseModel):
             classes=bundle.manifest.classes,
             intensity_range=bundle.manifest.intensity_range,
             guarantee=referral.guarantee,
+            screening=referral.screening,
             budget=policy.budget if policy and policy.certified else None,
             evidence=policy.evidence if policy else None,
         )

@@ -1,6 +1,6 @@
 """The tables of the monitor."""
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Table, Text
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, Table, Text
 
 from demur.storage.schema import Id, metadata
 
@@ -52,5 +52,22 @@ stream_groups = Table(
     Column("referred", Boolean),
     Column("case_id", Id),
     Column("measures", JSON, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+# One row for each reviewed image in the random sample of a model with two classes. It does not
+# name the case, and stays when that is deleted. Classes go by number.
+sample_scores = Table(
+    "sample_scores",
+    metadata,
+    Column("stream_id", Id, primary_key=True),
+    Column("period", BigInteger, primary_key=True),
+    Column("lottery", Double, primary_key=True),
+    # Of the second class.
+    Column("probability", Double, nullable=False),
+    Column("score", Double),
+    Column("accepted", Boolean, nullable=False),
+    Column("answer", Integer, nullable=False),
+    Column("truth", Integer, nullable=False),
     sqlite_with_rowid=False,
 )

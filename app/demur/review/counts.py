@@ -6,12 +6,14 @@ A disputed audit waits in every count, as an open one does.
 import time
 from collections import Counter
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
+from demur.monitor import screening
 from demur.monitor.tallies import Daily, Hourly, TallyChanges
 from demur.monitor.trials import Measures, Trial, TrialChanges
 from demur.review import tables
 from demur.review.case_state import StoredCase
+from demur.schemas.assessment import Assessment
 from demur.storage.counters import add_amounts
 from demur.tasks.task import Task
 
@@ -24,6 +26,7 @@ class CountChanges:
         self.trials = TrialChanges()
         self._backlog: Counter[tuple[str, ...]] = Counter()
         self._groups: Counter[tuple[str, ...]] = Counter()
+        self._screened: list[tuple[StoredCase, tuple[str, ...]]] = []
 
     def accepted_in_group(self, group: str, model: str, label: str) -> None:
         self._groups[group, model, "accepted", label] += 1
@@ -39,6 +42,8 @@ class CountChanges:
         self._count(before, -1, at, was_right)
         self._count(now, 1, at, is_right)
         self._trial(now, _trial_measures(before, was_right), _trial_measures(now, is_right))
+        if now.sampled and len(task.classes) == 2:
+            self._screened.append((now, task.classes))
         if before.revision == 0:
             waited = max(0, round(1_000 * (at - now.created_at)))
             self.tallies.hourly(now.stream_id, Hourly.ANSWERED, at)
@@ -66,6 +71,8 @@ class CountChanges:
 
     def write(self, connection: Connection) -> None:
         """Call this last. The tables go in one order, so that replicas cannot deadlock."""
+        for case, classes in self._screened:
+            _record_screened(connection, case, classes)
         self.trials.write(connection)
         add_amounts(connection, tables.group_tallies, self._groups, changed_at=time.time())
         self.tallies.write(connection)
@@ -89,6 +96,15 @@ class CountChanges:
             self.trials.case_changed(
                 case.stream_id, case.group_name, case.id, case.created_at, before, now
             )
+
+
+def _record_screened(connection: Connection, case: StoredCase, classes: tuple[str, ...]) -> None:
+    query = select(tables.originals.c.assessment).where(tables.originals.c.case_id == case.id)
+    assessment = Assessment.model_validate_json(connection.execute(query).scalar_one())
+    label = case.label if case.state == "closed" else None
+    screening.record(
+        connection, classes, case.stream_id, case.created_at, case.lottery, assessment, label
+    )
 
 
 def _daily_measures(case: StoredCase, right: bool) -> list[Daily]:

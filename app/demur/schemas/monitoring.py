@@ -74,6 +74,7 @@ class Drift(BaseModel):
     level: float = Field(description="Evidence of drift: the alarm is raised at 1.")
     images: int
     expected_referral_rate: float | None
+    lately_referred: Share = Field(description="Among the latest 200 images watched.")
     alarms: list[Alarm] = Field(description="The latest ten, newest first.")
 
 
@@ -92,6 +93,41 @@ class Agreement(BaseModel):
     referrals: Share
 
 
+class Roc(BaseModel):
+    """Empty, with no area, until both classes occur."""
+
+    false_positive_rate: list[float]
+    sensitivity: list[float]
+    auc: float | None
+
+
+class ScreeningFigures(BaseModel):
+    images: int
+    sensitivity: Share
+    specificity: Share
+    ppv: Share = Field(description="How often a positive answer is right.")
+    npv: Share = Field(description="How often a negative answer is right.")
+    roc: Roc
+
+
+class ReferralCurve(BaseModel):
+    """How the rest fare as the images with the highest deciding score are referred."""
+
+    referred: list[float]
+    accuracy: list[float]
+    auc: list[float | None]
+
+
+class ScreeningStats(BaseModel):
+    """From the period's latest 5,000 reviewed images of the random sample."""
+
+    positive: str = Field(description="The class that counts as positive.")
+    open: int = Field(description="Sampled cases that are still open or disputed.")
+    without_referral: ScreeningFigures = Field(description="All images, by the likelier class.")
+    with_referral: ScreeningFigures = Field(description="The images that the policy accepted.")
+    by_share_referred: ReferralCurve
+
+
 class PolicyStats(BaseModel):
     model: ModelIdentity
     policy: str
@@ -104,6 +140,7 @@ class PolicyStats(BaseModel):
     promises: list[Promise]
     drift: Drift | None = Field(description="Null when calibration left no figures to compare.")
     agreement: list[Agreement]
+    screening: ScreeningStats | None = Field(description="Null unless there are two classes.")
 
 
 class Period(BaseModel):

@@ -5,9 +5,9 @@ from functools import partial
 from typing import Literal
 
 from demur.monitor.tallies import DAY, HOUR
-from demur.schemas.monitoring import PolicyStats, Signal, Stats
+from demur.schemas.monitoring import PolicyStats, ScreeningStats, Signal, Stats
 from demur.web import count, percent
-from demur.web.plots import Plot, plot
+from demur.web.plots import CurvePlot, Plot, curve_plot, plot
 
 SIGNALS: dict[Signal, str] = {
     "more_referrals": "More images are referred than in calibration",
@@ -104,3 +104,28 @@ def _expected_referral_rate(stats: Stats) -> tuple[float, str] | None:
     if drift is None or (rate := drift.expected_referral_rate) is None:
         return None
     return rate, f"{percent(rate)} in calibration"
+
+
+def screening_plots(screening: ScreeningStats) -> list[CurvePlot]:
+    """The ROC curves, and Leibig's plot. Each needs images of both classes."""
+    rocs = {
+        f"{name} (AUC {roc.auc:.3f})": list(
+            zip(roc.false_positive_rate, roc.sensitivity, strict=True)
+        )
+        for name, roc in (
+            ("Without referral", screening.without_referral.roc),
+            ("With referral", screening.with_referral.roc),
+        )
+        if roc.auc is not None
+    }
+    if not rocs:
+        return []
+    rest = screening.by_share_referred
+    by_share = {
+        name: [(x, y) for x, y in zip(rest.referred, values, strict=True) if y is not None]
+        for name, values in (("Accuracy", rest.accuracy), ("AUC", rest.auc))
+    }
+    return [
+        curve_plot("Sensitivity (ROC curve)", "False positive rate", rocs, widest=1),
+        curve_plot("The rest, as the most doubtful are referred", "Share referred", by_share, 0.5),
+    ]

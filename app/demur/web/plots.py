@@ -1,7 +1,7 @@
-"""Laying out a series over time. The template draws it as SVG, in shares of the plot's size."""
+"""Laying out plots. The template draws them as SVG, in shares of the plot's size."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
@@ -72,4 +72,42 @@ def plot(
             for index in range(every // 2, len(starts), every)
         ],
         reference=reference and (reference[0] / top, reference[1]),
+    )
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    # SVG points in a square from 0 to 1, with y running down.
+    points: str
+
+
+@dataclass(frozen=True)
+class CurvePlot:
+    title: str
+    x_title: str
+    curves: list[Curve]
+    levels: list[tuple[float, str]]
+    ticks: list[tuple[float, str]]
+
+
+def curve_plot(
+    title: str, x_title: str, series: Mapping[str, Sequence[tuple[float, float]]], widest: float
+) -> CurvePlot:
+    """Curves of one share against another. The y axis ends at 1 and starts below the lowest."""
+    lowest = min((y for points in series.values() for _, y in points), default=0)
+    step = round_step(1 - lowest, 0.005)
+    steps = max(1, math.ceil((1 - lowest) / step))
+    curves = [
+        Curve(name, " ".join(f"{x / widest:.4f},{(1 - y) / (steps * step):.4f}" for x, y in points))
+        for name, points in series.items()
+    ]
+    return CurvePlot(
+        title,
+        x_title,
+        curves,
+        levels=[
+            (1 - index / steps, f"{100 * (1 - index * step):.3g}%") for index in range(steps + 1)
+        ],
+        ticks=[(index / 5, f"{widest * index / 5:.0%}") for index in range(6)],
     )

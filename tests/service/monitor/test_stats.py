@@ -12,6 +12,7 @@ from demur.monitor.tallies import DAY, HOUR
 from demur.review.tables import originals, receipts
 from demur.schemas.assessment import Guarantee, Target
 from demur.schemas.policy import Budget
+from tests.support.audits import arrive
 from tests.support.review import answer, ok, post, review_of, send, send_many, stats
 from tests.support.toy import CLASSES, SURE, UNSURE, picture, toy_bundle, toy_policy
 
@@ -197,3 +198,16 @@ def test_what_a_newer_version_stored_can_be_read(store, make_client):
         assert client.get(route).status_code == 200
     send(client)
     assert stats(client)["policies"][0]["drift"]["images"] == 42
+
+
+def test_the_page_names_an_unknown_model_and_takes_the_nearest_period(client):
+    unknown = client.get("/monitor?model=nope", headers={"Accept": "text/html"})
+    assert (unknown.status_code, "No model named" in unknown.text) == (404, True)
+    assert "selected>Today" in client.get("/monitor?model=colours&days=0").text
+
+
+def test_the_drift_figure_is_that_of_the_latest_images(make_client):
+    client = make_client(default_model="colours")
+    arrive(client, [(SURE, None)] * 500 + [(UNSURE, None)] * 50)
+    lately = stats(client)["policies"][0]["drift"]["lately_referred"]
+    assert (lately["count"], lately["of"]) == (50, 200)

@@ -6,12 +6,12 @@ from collections import Counter
 
 from sqlalchemy import delete, select, text, update
 
-from demur.monitor.tables import stream_groups, streams, tallies, trials
+from demur.monitor.tables import sample_scores, stream_groups, streams, tallies, trials
 from demur.monitor.tallies import DAY, HOUR
 from demur.review.tables import cases, group_tallies
 from demur.storage.counters import add_amounts
 from demur.storage.migrations import VERSION_TABLE
-from tests.support.audits import arrive
+from tests.support.audits import arrive, review_two_classes
 from tests.support.review import answer, ok, review_of, stats
 from tests.support.toy import CLASSES, SURE, UNSURE, toy_bundle, toy_policy
 
@@ -44,7 +44,7 @@ def go_back_to_0001(connection):
         digests = [hashlib.sha256(n.encode()).hexdigest()[:12] for n in connection.scalars(names)]
         drift = stream.drift | {"recent_groups": digests}
         connection.execute(update(streams).where(streams.c.id == stream.id).values(drift=drift))
-    for table in (trials, stream_groups):
+    for table in (trials, stream_groups, sample_scores):
         table.drop(connection)
     connection.execute(text("DROP INDEX cases_by_holder"))
     connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '0001'"))
@@ -107,3 +107,11 @@ def test_an_audit_deleted_without_a_verdict_is_unknown_after_migrating(make_clie
     migrate_again(client)
     assert stats(client)["policies"][0]["promises"] == [before]
     assert (before["basis"]["of"], before["basis"]["unknown"]) == (2, 1)
+
+
+def test_screening_figures_cover_the_cases_from_before(store, make_client):
+    client, _ = review_two_classes(store, make_client, 12)
+    before = stats(client)["policies"]
+    migrate_again(client)
+    assert stats(client)["policies"] == before
+    assert before[0]["screening"]["without_referral"]["images"] > 0

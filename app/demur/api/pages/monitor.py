@@ -4,8 +4,9 @@ from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse
 
 from demur.api.callers import needs
-from demur.api.routes.stats import USUAL_DAYS, Days, get_stats
+from demur.api.routes.stats import MOST_DAYS, USUAL_DAYS, get_stats
 from demur.api.service import ReviewDependency, ServiceDependency
+from demur.errors import NotFoundError
 from demur.monitor.streams import read_streams
 from demur.schemas.text import Storable
 from demur.stats import STATUS_WORDS
@@ -19,21 +20,26 @@ async def show_monitor(
     request: Request,
     review: ReviewDependency,
     service: ServiceDependency,
-    days: Days = USUAL_DAYS,
+    days: int = USUAL_DAYS,
     model: Storable | None = None,
 ) -> HTMLResponse:
-    stats = await get_stats(review, service, days, model)
     streams = (await review.read(read_streams)).values()
+    models = sorted({stream.model.name for stream in streams})
+    if model and model not in {*models, *service.models.predictors}:
+        raise NotFoundError(f"No model named '{model}' has been served.", code="unknown_model")
+    days = min(max(days, 1), MOST_DAYS)
+    stats = await get_stats(review, service, days, model)
     return render(
         request,
         "monitor.html",
         stats=stats,
         days=days,
         model=model,
-        models=sorted({stream.model.name for stream in streams}),
+        models=models,
         policies=sorted(stats.policies, key=lambda policy: not monitor.in_trouble(policy)),
         summary=monitor.summary(stats),
         plots=monitor.plots(stats),
+        screening_plots=monitor.screening_plots,
         signals=monitor.SIGNALS,
         status_words=STATUS_WORDS,
     )

@@ -17,7 +17,8 @@ router = APIRouter(
     prefix="/v1", tags=["Monitoring"], responses=problem_responses(401, 403, 404, 422, 503)
 )
 
-Days = Annotated[int, Query(ge=1, le=3_660, description="Whole days in UTC, today included.")]
+MOST_DAYS = 3_660
+Days = Annotated[int, Query(ge=1, le=MOST_DAYS, description="Whole days in UTC, today included.")]
 USUAL_DAYS = 30
 
 

@@ -5,6 +5,7 @@ the daily tallies, and an audit that was deleted without a verdict left no trace
 """
 
 import hashlib
+import json
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -36,7 +37,8 @@ Amounts = Counter[tuple[Any, ...]]
 def upgrade() -> None:
     _create_tables()
     connection, tables = op.get_bind(), sa.MetaData()
-    names = ["streams", "cases", "tallies", "group_tallies", "trials", "stream_groups"]
+    names = ["streams", "cases", "tallies", "group_tallies", "originals"]
+    names += ["trials", "stream_groups", "sample_scores"]
     migration = _Migration(connection, {name: _reflect(name, tables) for name in names})
     migration.make_disputed_audits_wait()
     for stream in connection.execute(sa.select(migration.streams)).all():
@@ -45,6 +47,8 @@ def upgrade() -> None:
         else:
             migration.count_by_image(stream)
         migration.count_deleted(stream)
+        if len(stream.description["classes"]) == 2:
+            migration.copy_sample_scores(stream)
     migration.store_trials()
 
 
@@ -79,6 +83,19 @@ def _create_tables() -> None:
         sa.Column("case_id", ID, nullable=True),
         sa.Column("measures", sa.JSON(), nullable=False),
         sa.PrimaryKeyConstraint("stream_id", "group_name"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "sample_scores",
+        sa.Column("stream_id", ID, nullable=False),
+        sa.Column("period", sa.BigInteger(), nullable=False),
+        sa.Column("lottery", sa.Double(), nullable=False),
+        sa.Column("probability", sa.Double(), nullable=False),
+        sa.Column("score", sa.Double(), nullable=True),
+        sa.Column("accepted", sa.Boolean(), nullable=False),
+        sa.Column("answer", sa.Integer(), nullable=False),
+        sa.Column("truth", sa.Integer(), nullable=False),
+        sa.PrimaryKeyConstraint("stream_id", "period", "lottery"),
         sqlite_with_rowid=False,
     )
     held = sa.text("held_by IS NOT NULL")
@@ -194,6 +211,31 @@ class _Migration:
         for row in deleted:
             unknown = row.amount - (answered[row.period] if row.period > stream.purged_until else 0)
             self.trials[row.period, stream.id, False, "audit_deleted", ""] += max(0, unknown)
+
+    def copy_sample_scores(self, stream: Any) -> None:
+        cases, originals = self.cases, self.tables["originals"]
+        classes, rows = stream.description["classes"], []
+        query = sa.select(cases, originals.c.assessment).where(
+            (originals.c.case_id == cases.c.id) & (cases.c.stream_id == stream.id),
+            (cases.c.state == "closed") & (cases.c.outcome == "label"),
+            (cases.c.lottery < cases.c.audit_rate) & (cases.c.predicted != ""),
+        )
+        for case in self.connection.execute(query.execution_options(yield_per=1_000)):
+            assessment = json.loads(case.assessment)
+            rows.append(
+                {
+                    "stream_id": stream.id,
+                    "period": _day(case.created_at),
+                    "lottery": case.lottery,
+                    "probability": assessment["probabilities"][classes[1]],
+                    "score": assessment["referral"]["value"],
+                    "accepted": case.audit,
+                    "answer": classes.index(case.predicted),
+                    "truth": classes.index(case.label),
+                }
+            )
+        if rows:
+            self.connection.execute(sa.insert(self.tables["sample_scores"]), rows)
 
     def store_trials(self) -> None:
         for (_, *key), amount in list(self.trials.items()):

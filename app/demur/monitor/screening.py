@@ -1,0 +1,96 @@
+"""A model with two classes as a screening test, from the reviewed cases of the random sample."""
+
+import numpy as np
+from sqlalchemy import Connection, delete, insert, select
+
+from demur.monitor.promises import share
+from demur.monitor.streams import Stream
+from demur.monitor.tables import sample_scores
+from demur.monitor.tallies import DAY
+from demur.referral.targets import failures_and_trials
+from demur.schemas.arrays import Flags, Indices
+from demur.schemas.assessment import Assessment, Target, TargetKind
+from demur.schemas.monitoring import ReferralCurve, Roc, ScreeningFigures, ScreeningStats, Share
+from demur.stats import referral_curve, roc
+
+# The curves need each image's own numbers. This keeps a request quick however many there are.
+MOST_IMAGES = 5_000
+
+
+def record(
+    connection: Connection,
+    classes: tuple[str, ...],
+    stream_id: str,
+    created_at: float,
+    lottery: float,
+    assessment: Assessment,
+    label: str | None,
+) -> None:
+    """Keep a sampled image's numbers beside its true class, or drop them if it has none now."""
+    key = {"stream_id": stream_id, "period": int(created_at // DAY) * DAY, "lottery": lottery}
+    connection.execute(delete(sample_scores).filter_by(**key))
+    probability = assessment.probabilities[classes[1]]
+    if label is not None and probability is not None:
+        row = {
+            "probability": probability,
+            "score": assessment.referral.value,
+            "accepted": not assessment.referral.refer,
+            "answer": classes.index(assessment.prediction.label),
+            "truth": classes.index(label),
+        }
+        connection.execute(insert(sample_scores), key | row)
+
+
+def screening(
+    connection: Connection, stream: Stream, since: int, waiting: int
+) -> ScreeningStats | None:
+    if len(stream.classes) != 2:
+        return None
+    column = sample_scores.c
+    query = (
+        select(column.probability, column.score, column.accepted, column.answer, column.truth)
+        .where(column.stream_id == stream.id, column.period >= since)
+        .order_by(column.period.desc(), column.lottery.desc())
+        .limit(MOST_IMAGES)
+    )
+    rows = np.array([tuple(row) for row in connection.execute(query)], dtype=np.float64)
+    second, scores, *whole_numbers = rows.reshape(-1, 5).T
+    was_accepted, answers, truths = np.array(whole_numbers, dtype=np.int64)
+
+    task, label = stream.open_task(), _positive_class(stream)
+    number = stream.classes.index(label)
+    probability, positive = second if number else 1 - second, truths == number
+    likelier = (second > 0.5).astype(np.int64)
+
+    def figures(counted: Flags, given: Indices) -> ScreeningFigures:
+        def rate(kind: TargetKind, about: str) -> Share:
+            """One minus the rate that such a target would limit."""
+            target = Target(kind=kind, label=about, max=0.5)
+            failed, tried = failures_and_trials(target, task, counted, given, truths)
+            return share(int((tried & ~failed).sum()), int(tried.sum()))
+
+        return ScreeningFigures(
+            images=int(counted.sum()),
+            sensitivity=rate("false_negative", label),
+            specificity=rate("false_positive", label),
+            ppv=rate("error", label),
+            npv=rate("error", stream.classes[1 - number]),
+            roc=Roc(**vars(roc(probability[counted], positive[counted]))),
+        )
+
+    curve = referral_curve(probability, positive, task.is_wrong(likelier, truths), scores)
+    return ScreeningStats(
+        positive=label,
+        open=waiting,
+        without_referral=figures(np.ones(len(truths), dtype=bool), likelier),
+        with_referral=figures(was_accepted == 1, answers),
+        by_share_referred=ReferralCurve(**vars(curve)),
+    )
+
+
+def _positive_class(stream: Stream) -> str:
+    """The class that the policy screens for, or first names, or else the second one."""
+    if stream.screening:
+        return stream.screening.label
+    targets = stream.guarantee.targets if stream.guarantee else ()
+    return next((target.label for target in targets if target.label), stream.classes[1])
