@@ -5,11 +5,11 @@ The figures for independent images are exact. Those for groups are simulated.
 """
 
 import random
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 
-from demur.monitor.trials import GroupImage, StoredGroup
+from demur.monitor.trials import GROWING_GROUPS, GroupImage, StoredGroup
 from demur.stats import Tally, judge
 from tests.support.simulated_audits import boundary, chance_shown, one_look_rule, sequence_rule
 
@@ -47,6 +47,7 @@ def group_status(edges, failures, trials, unknown):
 def shown_statuses(images, audit_rate, chance, edges):
     """Every status shown over these (group, wrong) pairs, with a look after every image."""
     groups, counts, shown = {}, Counter(), set()
+    newest = deque(maxlen=GROWING_GROUPS)
 
     def count(group, sign):
         outcome = group.case_id if group.lottery < audit_rate else "unknown"
@@ -55,7 +56,11 @@ def shown_statuses(images, audit_rate, chance, edges):
 
     for name, wrong in images:
         if name in groups:
+            if name not in newest:
+                continue
             count(groups[name], -1)
+        else:
+            newest.append(name)
         group = groups.setdefault(name, StoredGroup("", "", 0, ""))
         outcome = "wrong" if wrong else "right"
         group.add(GroupImage("", 0, chance.random(), audit_rate, False, outcome))
@@ -68,17 +73,26 @@ def shown_statuses(images, audit_rate, chance, edges):
     return shown
 
 
+def group_error(chance, mean):
+    """A fifth of the groups have all the errors."""
+    return 5 * mean if chance.random() < 0.2 else 0
+
+
 def slides(chance):
-    """One after another. The errors of the small ones are 19 times those of the large ones."""
-    for name in range(GROUPS):
-        size, error = chance.choice([(3, 1.9 * LIMIT), (30, 0.1 * LIMIT)])
-        error = 5 * error if chance.random() < 0.2 else 0
-        yield from ((name, chance.random() < error) for _ in range(size))
+    """Five at a time. The errors of the small ones are 19 times those of the large ones."""
+    for first in range(0, GROUPS, 5):
+        images = []
+        for name in range(first, first + 5):
+            size, mean = chance.choice([(3, 1.9 * LIMIT), (30, 0.1 * LIMIT)])
+            error = group_error(chance, mean)
+            images += [(name, chance.random() < error) for _ in range(size)]
+        chance.shuffle(images)
+        yield from images
 
 
 def lots(chance):
-    """All growing at once, so that the image which stands for each keeps changing."""
-    errors = [5 * LIMIT if chance.random() < 0.2 else 0 for _ in range(LOTS)]
+    """All growing at once."""
+    errors = [group_error(chance, LIMIT) for _ in range(LOTS)]
     for name in chance.choices(range(LOTS), k=30 * LOTS):
         yield name, chance.random() < errors[name]
 

@@ -1,6 +1,6 @@
 """The tables of the monitor."""
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, Table, Text
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, Table, Text
 
 from demur.storage.schema import Id, metadata
 
@@ -52,6 +52,7 @@ stream_groups = Table(
     Column("referred", Boolean),
     Column("case_id", Id),
     Column("measures", JSON, nullable=False),
+    Index("stream_groups_by_age", "stream_id", "first_at"),
     sqlite_with_rowid=False,
 )
 

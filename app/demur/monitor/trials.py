@@ -19,6 +19,9 @@ from demur.storage.database import insert_into
 
 # The `period` of the totals since a stream began.
 ALL_TIME = 0
+# Only this many of a stream's newest groups still take in images. If all did, the images that stand
+# for them would be drawn again and again, and sooner or later show a wrong status.
+GROWING_GROUPS = 10
 
 
 class Trial(StrEnum):
@@ -140,6 +143,7 @@ class TrialChanges:
 
     def write(self, connection: Connection) -> None:
         # A group has a row only if its policy was calibrated by group.
+        growing = self._growing_groups(connection)
         groups = self._lock_groups(connection)
         for key, changes in self._cases.items():
             if key not in groups:
@@ -147,8 +151,9 @@ class TrialChanges:
                     self._count_alone(key[0], change)
         for key, group in groups.items():
             self.add(group.stream_id, group.first_at, group.counts_as(), -1, group.spare)
-            for image in self._images[key]:
-                group.add(image)
+            if key in growing or not group.images:
+                for image in self._images[key]:
+                    group.add(image)
             for change in self._cases[key]:
                 if change.id == group.case_id:
                     group.measures = change.now
@@ -159,6 +164,15 @@ class TrialChanges:
     def _count_alone(self, stream_id: str, change: _CaseChange) -> None:
         self.add(stream_id, change.at, change.before, -1)
         self.add(stream_id, change.at, change.now, 1)
+
+    def _growing_groups(self, connection: Connection) -> set[GroupKey]:
+        column = stream_groups.c
+        newest = select(column.group_name).order_by(column.first_at.desc()).limit(GROWING_GROUPS)
+        return {
+            (stream_id, name)
+            for stream_id in {stream_id for stream_id, _ in self._images}
+            for name in connection.scalars(newest.where(column.stream_id == stream_id))
+        }
 
     def _lock_groups(self, connection: Connection) -> dict[GroupKey, StoredGroup]:
         """In one order, so that replicas cannot deadlock."""

@@ -105,6 +105,16 @@ def test_the_image_that_stands_for_a_group_is_the_one_with_the_lowest_number(ser
     assert (observed["count"], observed["of"]) == (1, 1)
 
 
+def test_a_group_is_not_drawn_again_once_ten_newer_ones_have_begun(serve):
+    client = serve(evidence=BY_GROUP)
+    review_of(client).writer.lottery.random = iter([0.5] * 11 + [0.1]).__next__
+    audit(client, ["blue"], ["old"])
+    audit(client, ["red"] * 10, list("abcdefghij"))
+    audit(client, ["red"], ["old"])
+    observed = promise(client)["observed"]
+    assert (observed["count"], observed["of"]) == (1, 11)
+
+
 @pytest.mark.parametrize(("referred", "status"), [(2, "kept"), (12, "undecided"), (25, "broken")])
 def test_a_budget_is_judged_on_every_image(serve, referred, status):
     budget = Budget(max_referred=0.3, confidence=0.95)

@@ -98,6 +98,7 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("stream_id", "period", "lottery"),
         sqlite_with_rowid=False,
     )
+    op.create_index("stream_groups_by_age", "stream_groups", ["stream_id", "first_at"])
     held = sa.text("held_by IS NOT NULL")
     op.create_index(
         "cases_by_holder", "cases", ["held_by"], sqlite_where=held, postgresql_where=held
