@@ -4,7 +4,13 @@ from importlib.util import find_spec
 
 from demur.errors import DemurError
 
-MODULES = {"train": ("torch", "onnxscript"), "hf": ("transformers",), "parquet": ("pyarrow",)}
+TORCH = ("torch", "onnxscript")
+MODULES = {
+    "train": TORCH,
+    "hf": ("transformers", *TORCH),
+    "timm": ("timm", *TORCH),
+    "parquet": ("pyarrow",),
+}
 
 
 def require_extra(extra: str) -> None:

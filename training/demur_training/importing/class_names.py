@@ -1,15 +1,49 @@
-"""`--classes`: a model's class names, in the order of its outputs."""
+"""A model's class names, in the order of its outputs."""
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from charset_normalizer import from_path
 
 from demur.errors import OptionError
 from demur_training.datasets.source import clean_text
+from demur_training.importing.network import distinct_names
+from demur_training.importing.options import ImportOptions
 
 FILE_SUFFIXES = (".txt", ".json", ".csv", ".names")
+
+
+def choose_classes(
+    count: int,
+    stored: Sequence[str],
+    options: ImportOptions,
+    data_classes: Sequence[str] | None,
+    notes: list[str],
+) -> tuple[str, ...]:
+    """Those of `--classes`, else the model's own (`stored`), else the data's, else numbers."""
+    if options.classes:
+        if len(options.classes) != count:
+            raise OptionError(
+                f"--classes names {len(options.classes):,} classes, but the model has {count:,}."
+            )
+        return distinct_names(options.classes)
+    if len(stored) == count:
+        return distinct_names(stored)
+    if data_classes is None:
+        notes.append(f"The classes are numbered from 0 to {count - 1:,}; name them with --classes.")
+        return tuple(map(str, range(count)))
+    if len(data_classes) != count:
+        raise OptionError(
+            f"The model has {count:,} classes and does not name them, and the data has "
+            f"{len(data_classes):,}. Name the model's, in its order, with --classes."
+        )
+    # As torchvision, Keras and scikit-learn number them.
+    in_order = tuple(sorted(data_classes))
+    shown = ", ".join(in_order[:10]) + (", ..." if count > 10 else "")
+    notes.append(f"Assuming the data's classes in alphabetical order: {shown}; else use --classes.")
+    return in_order
 
 
 def read_class_names(text: str) -> tuple[str, ...]:

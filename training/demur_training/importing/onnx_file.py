@@ -12,8 +12,8 @@ from onnx import version_converter
 from demur.errors import DemurError, ExportError, OptionError
 from demur.offline import PIXELS, open_session
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
-from demur_training.importing.class_names import names_in
-from demur_training.importing.network import LOGITS, Network, distinct_names, probe_planes
+from demur_training.importing.class_names import choose_classes, names_in
+from demur_training.importing.network import LOGITS, Network, probe_planes
 from demur_training.importing.onnx_input import read_input
 from demur_training.importing.onnx_output import add_logits, choose_output
 from demur_training.importing.options import ImportOptions
@@ -66,7 +66,10 @@ def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | 
         [float_tensor(LOGITS, batch or "batch", count)],
         builder.weights + ending.weights,
     )
-    classes = _classes(model, count, options, data_classes, notes)
+    stored = _stored_classes(model)
+    if len(stored) == count and not options.classes:
+        notes.append("The class names are those in the file's metadata.")
+    classes = choose_classes(count, stored, options, data_classes, notes)
     return Network(graph, classes, preprocessing, f"the ONNX file {path.name}", tuple(notes))
 
 
@@ -107,37 +110,6 @@ def _load(path: Path) -> onnx.ModelProto:
         with _blaming(f"{path.name} has opset {opsets[0]}, and cannot be brought up to date"):
             model = version_converter.convert_version(model, OLDEST_OPSET)
     return model
-
-
-def _classes(
-    model: onnx.ModelProto,
-    count: int,
-    options: ImportOptions,
-    data_classes: Sequence[str] | None,
-    notes: list[str],
-) -> tuple[str, ...]:
-    if options.classes:
-        if len(options.classes) != count:
-            raise OptionError(
-                f"--classes names {len(options.classes):,} classes, but the model has {count:,}."
-            )
-        return distinct_names(options.classes)
-    if len(stored := _stored_classes(model)) == count:
-        notes.append("The class names are those in the file's metadata.")
-        return distinct_names(stored)
-    if data_classes is None:
-        notes.append(f"The classes are numbered from 0 to {count - 1:,}; name them with --classes.")
-        return tuple(map(str, range(count)))
-    if len(data_classes) != count:
-        raise OptionError(
-            f"The model has {count:,} classes and does not name them, and the data has "
-            f"{len(data_classes):,}. Name the model's, in its order, with --classes."
-        )
-    # As torchvision, Keras and scikit-learn number them.
-    in_order = tuple(sorted(data_classes))
-    shown = ", ".join(in_order[:10]) + (", ..." if count > 10 else "")
-    notes.append(f"Assuming the data's classes in alphabetical order: {shown}; else use --classes.")
-    return in_order
 
 
 def _stored_classes(model: onnx.ModelProto) -> list[str]:

@@ -38,6 +38,20 @@ class ModelInput:
     preprocessing: Preprocessing
     colours: Colours
 
+    def describe(self) -> str:
+        form, scaling = self.preprocessing, self.preprocessing.scaling
+        assert scaling is not None
+        how = {"crop": "scaled to cover", "pad": "scaled to fit in", "stretch": "stretched to"}
+        mean, std = (
+            ", ".join(f"{x:.4g}" for x in row) for row in (self.colours.mean, self.colours.std)
+        )
+        return (
+            f"As in {scaling.library}, an image is {how[form.resize]} {scaling.width} by "
+            f"{scaling.height} pixels ({scaling.interpolation}), and the model sees the central "
+            f"{form.width} by {form.height}, in {'bgr' if self.colours.bgr else form.colour}, with "
+            f"mean {mean} and deviation {std}."
+        )
+
     def reproduces(self, process: Process) -> bool:
         """Whether Demur's pixels are those of `process`, on pictures of noise."""
         rng = np.random.default_rng(0)
