@@ -14,6 +14,7 @@ PREDICT, REVIEW = {"predict", "admin"}, {"review", "admin"}
 ROUTES = {
     "POST /v1/predict": PREDICT,
     "POST /v1/predict/batch": PREDICT,
+    "POST /v1/assess": PREDICT,
     "GET /v1/models": EVERYONE,
     "GET /v1/models/{name}": EVERYONE,
     "GET /v1/models/{name}/report": EVERYONE,
