@@ -66,8 +66,9 @@ def tune(
         refuse_to_overwrite(out)
     settings = read_settings(model_store=model_store, device=device)
     opened = find_bundle(bundle, settings)
+    preprocessing = opened.manifest.preprocessing
     source = open_source(data).with_classes(opened.manifest.classes)
-    dataset = load_dataset(source, opened.manifest.preprocessing, skip_unreadable=skip_unreadable)
+    dataset = load_dataset(source, preprocessing, skip_unreadable=skip_unreadable)
     history = History.of(opened)
     rows = tuning.choose_validation_rows(dataset, history, images)
     advice = tuning.advise(opened, dataset, rows, score, settings)

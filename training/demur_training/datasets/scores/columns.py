@@ -172,6 +172,7 @@ def _lone_score(
     found = [index for index, name in free.items() if LONE_SCORE.fullmatch(squashed(name))]
     if len(found) != 1 or len(classes) != 2:
         raise DataError(
+            "A model that runs elsewhere needs its scores, not images. "
             f"No column is named for a class such as '{classes[0]}' or 'p_{classes[0]}'; the "
             f"table has {some([name for name in free.values() if name] or ['only labels'], 12)}."
         )
