@@ -15,7 +15,8 @@ from demur_training.datasets.history import History
 from demur_training.datasets.scores.dataset import ScoreSource
 from demur_training.datasets.scores.table import read_scores
 from demur_training.evaluation.measure import choose_test_rows
-from demur_training.importing.score_tables import deal_rows
+from demur_training.importing.roles import deal_roles
+from demur_training.importing.score_tables import SHARES
 from tests.support.toy import CLASSES, SURE, toy_bundle
 
 
@@ -107,7 +108,7 @@ def test_groups_stay_together_and_named_splits_are_kept(tmp_path):
     splits = ["train"] * 40 + ["val"] * 120 + ["test"] * 40
     path = write_table(tmp_path / "a.csv", 0, 200, split=splits, patient=np.arange(200) // 4)
     table = read_scores(DataRequest((str(path),)))
-    roles = deal_rows(ScoreSource.of_table(table).load(History.empty(), CLASSES), seed=0)
+    roles = deal_roles(ScoreSource.of_table(table).load(History.empty(), CLASSES), 0, SHARES)
     assert (roles.reshape(-1, 4) == roles[::4, None]).all()
     assert set(roles[:40]) == {Split.TRAINING}
     assert set(roles[40:160]) == {Split.VALIDATION, Split.CALIBRATION}

@@ -1,6 +1,6 @@
 """The policies that a new bundle gets without asking."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from demur.bundles import Bundle
@@ -25,13 +25,15 @@ def usual_requests(predictor: Predictor, *, may_promise: bool) -> dict[str, Requ
     return requests | {"risk-5": risk_request(0.05), "budget-10": budget} | plain
 
 
-def store_usual_policies(bundle: Bundle, policies: Mapping[str, Policy]) -> Bundle:
-    """Store the fitted policies, with `risk-2` as the default if it was certified."""
+def store_usual_policies(
+    bundle: Bundle, policies: Mapping[str, Policy], defaults: Sequence[str]
+) -> Bundle:
+    """Store the fitted policies. The default is the first of `defaults` that was certified."""
     for name, policy in policies.items():
         say(outcome(name, policy))
-    default = "mean"
-    if "risk-2" in policies:
-        default = "risk-2" if policies["risk-2"].certified else "budget-10"
-    if default != "risk-2":
-        warn(f"risk-2 is out of reach, so the default policy is {default} (no error bound).")
+    certified = (name for name in defaults if name in policies and policies[name].certified)
+    default = next(certified, "budget-10" if "budget-10" in policies else "mean")
+    if default != defaults[0]:
+        bound = "" if policies[default].guarantee else " (no error bound)"
+        warn(f"{defaults[0]} is out of reach, so the default policy is {default}{bound}.")
     return add_policies(bundle, policies, default)

@@ -1,5 +1,7 @@
 """How training and importing end: with the usual policies and a report."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,14 +22,17 @@ def calibrate_and_report(
     *,
     sweep_images: int,
     show_images: bool,
+    defaults: Sequence[str] = ("risk-2", "risk-5"),
 ) -> Metrics:
+    """`defaults` are the policies that may become the default, the preferred one first."""
     predictor = open_predictor(bundle, settings, require_noise=False)
     guide, rows = (
         np.flatnonzero(splits == Split.VALIDATION),
         np.flatnonzero(splits == Split.CALIBRATION),
     )
     requests = usual_requests(predictor, may_promise=not dataset.source.biased)
-    bundle = store_usual_policies(bundle, fit_policies(predictor, dataset, guide, rows, requests))
+    policies = fit_policies(predictor, dataset, guide, rows, requests)
+    bundle = store_usual_policies(bundle, policies, defaults)
     evaluation = measure(
         Predictor(bundle, predictor.settings, predictor.source),
         dataset,

@@ -59,6 +59,7 @@ def train(options: TrainOptions) -> Metrics:
             serving,
             sweep_images=options.sweep_images,
             show_images=options.show_images,
+            defaults=("risk-2",),
         )
         card = trained_card(
             bundle,

@@ -1,18 +1,22 @@
 """Dealing labelled images to the jobs that `demur import` has for them."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from numpy.typing import NDArray
 
 from demur.errors import DataError
 from demur_training.datasets import Dataset, Split
-from demur_training.datasets.splits import SPLITS, one_per_cluster, shuffle_keys
+from demur_training.datasets.splits import one_per_cluster, shuffle_keys
 
 # Training images fit the posterior and the check for unfamiliar images. Validation images fit the
 # prior and choose the thresholds to test. Neither kind ever certifies.
 SHARES = {Split.TRAINING: 0.25, Split.VALIDATION: 0.15, Split.CALIBRATION: 0.4, Split.TEST: 0.2}
 
 
-def deal_roles(dataset: Dataset, seed: int) -> NDArray[np.int8]:
+def deal_roles(
+    dataset: Dataset, seed: int, shares: Mapping[Split, float] = SHARES
+) -> NDArray[np.int8]:
     """A `Split` for each image. Groups and duplicates stay together.
 
     The model may have learned from whatever the data calls training images, so those only fit.
@@ -31,13 +35,15 @@ def deal_roles(dataset: Dataset, seed: int) -> NDArray[np.int8]:
     leaders = leaders[np.argsort(shuffle_keys(dataset.fingerprints[leaders], seed))]
     free = clusters[leaders][roles[clusters[leaders]] == Split.UNASSIGNED]
     # A few given images, such as reviewed cases, do not spare the rest from doing that job.
-    wanted = {split: max(0, SHARES[split] * len(free) - (roles == split).sum()) for split in SPLITS}
+    wanted = {
+        split: max(0, share * len(free) - (roles == split).sum()) for split, share in shares.items()
+    }
     ends = np.cumsum(list(wanted.values())) / max(sum(wanted.values()), 1e-9) * len(free)
-    for split, dealt in zip(SPLITS, np.split(free, np.rint(ends[:-1]).astype(int)), strict=True):
+    for split, dealt in zip(shares, np.split(free, np.rint(ends[:-1]).astype(int)), strict=True):
         roles[dealt] = split
-    if not np.isin(SPLITS, roles).all():
+    if not np.isin(list(shares), roles).all():
         raise DataError(
             f"Only {len(free):,} independent images here are outside a training split, which is "
-            "too few to fit, calibrate and test. Give images that the model did not learn from."
+            "too few to calibrate and test. Give images that the model did not learn from."
         )
     return roles[clusters]

@@ -78,7 +78,7 @@ def import_model(
     if (dataset.given_splits == Split.UNASSIGNED).any():
         say("The promises hold only if the model did not learn from these images.")
     fitting, validation = _measure_plain(assembler, dataset, rows, settings)
-    advice = _near_chance_advice(network.classes, fitting, validation)
+    advice = _near_chance_advice(network, fitting, validation)
     if advice:
         warn(advice)
     ending = _ending(method, options, network, layer, fitting, validation)
@@ -145,7 +145,7 @@ def _measure_plain(
         measured = _Measured(parts[0], parts[1], np.concatenate(logits), dataset.labels[chosen])
         if not all(np.isfinite(values).all() for values in (*parts, measured.logits)):
             raise DataError(
-                "The model gives NaN or infinity for some images; check --mean and --std."
+                "The model gives NaN or infinity for some images; check its preprocessing."
             )
         return measured
 
@@ -178,7 +178,8 @@ def _ending(
     )
 
 
-def _near_chance_advice(classes: tuple[str, ...], *parts: _Measured) -> str | None:
+def _near_chance_advice(network: Network, *parts: _Measured) -> str | None:
+    classes = network.classes
     labels = np.concatenate([part.labels for part in parts])
     predicted = np.concatenate([part.logits.argmax(axis=1) for part in parts])
     shares = np.zeros((len(classes), len(classes)))
@@ -186,10 +187,12 @@ def _near_chance_advice(classes: tuple[str, ...], *parts: _Measured) -> str | No
     accuracy, chance = shares.trace(), shares.sum(axis=0) @ shares.sum(axis=1)
     if accuracy - chance >= NEAR_CHANCE * (1 - chance):
         return None
+    cause = "the preprocessing (--mean, --std, --bgr, --size, --resize)"
+    if network.preprocessing.scaling:  # A hub model brings its own preprocessing.
+        cause = "that the model learned from other kinds of image,"
     advice = (
         f"Only {accuracy:.0%} of these images are classified rightly, and guessing would give "
-        f"{chance:.0%}. The likely cause is the preprocessing (--mean, --std, --bgr, --size, "
-        "--resize) or the order of the classes (--classes)."
+        f"{chance:.0%}. The likely cause is {cause} or the order of the classes (--classes)."
     )
     order = linear_sum_assignment(shares, maximize=True)[1]
     best = shares[np.arange(len(classes)), order].sum()

@@ -2,22 +2,19 @@
 
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
 from demur.bundles import MODEL_CARD, TABLE
-from demur.errors import DataError
 from demur.offline import Settings, write_atomically
-from demur_training.datasets import DataRequest, Dataset, Split
+from demur_training.datasets import DataRequest, Split
 from demur_training.datasets.history import History
 from demur_training.datasets.scores.dataset import ImportedTable, ScoreSource
 from demur_training.datasets.scores.identity import table_digest
 from demur_training.datasets.scores.table import ScoreTable, read_scores
 from demur_training.datasets.scores.values import Kind, usual_decimals
-from demur_training.datasets.splits import SPLITS, one_per_cluster, shuffle_keys
+from demur_training.datasets.splits import SPLITS
 from demur_training.evaluation.finishing import calibrate_and_report
 from demur_training.evaluation.measure import Metrics
 from demur_training.evaluation.model_card import imported_card
+from demur_training.importing.roles import deal_roles
 from demur_training.progress import say, warn
 from demur_training.writing import refuse_to_overwrite, staging, write_bundle
 
@@ -39,7 +36,7 @@ def import_table(
     refuse_to_overwrite(out)
     table = read_scores(request, classes, kind)
     dataset = ScoreSource.of_table(table).load(History.empty(), table.classes)
-    roles = deal_rows(dataset, seed)
+    roles = deal_roles(dataset, seed, SHARES)
     notes = [*table.notes, *_what_to_send(table)]
     sizes = {split.name.lower(): int((roles == split).sum()) for split in SPLITS if split in roles}
     say(f"Importing {request.name}.")
@@ -73,34 +70,6 @@ def import_table(
     if right.mean() < 1.2 / len(table.classes):
         warn(f"Only {right.mean():.0%} of the rows are right. Check which class each column is of.")
     return metrics
-
-
-def deal_rows(dataset: Dataset, seed: int) -> NDArray[np.int8]:
-    """A `Split` for each row. Groups stay together, and what the model trained on is not used.
-
-    The table's own test split is kept, unless it has no other rows to calibrate on.
-    """
-    clusters = dataset.clusters
-    given = np.where(dataset.reviewed, Split.TRAINING, dataset.given_splits)
-    roles = np.full(clusters.max() + 1, Split.UNASSIGNED, dtype=np.int8)
-    roles[clusters[given == Split.TEST]] = Split.TEST
-    roles[clusters[given == Split.TRAINING]] = Split.TRAINING
-    if Split.UNASSIGNED not in roles:
-        roles[roles == Split.TEST] = Split.UNASSIGNED
-    shares = SHARES | ({Split.TEST: 0} if Split.TEST in roles else {})
-
-    leaders = one_per_cluster(np.arange(len(dataset)), clusters, dataset.fingerprints)
-    shuffled = clusters[leaders[np.argsort(shuffle_keys(dataset.fingerprints[leaders], seed))]]
-    free = shuffled[roles[shuffled] == Split.UNASSIGNED]
-    ends = np.cumsum(list(shares.values())) / sum(shares.values()) * len(free)
-    for split, dealt in zip(shares, np.split(free, np.rint(ends[:-1]).astype(int)), strict=True):
-        roles[dealt] = split
-    if not np.isin(list(SHARES), roles).all():
-        raise DataError(
-            f"Only {len(free):,} independent rows are outside a training split, which is too few "
-            "to calibrate and test on. Give scores of images that the model did not learn from."
-        )
-    return roles[clusters]
 
 
 def _what_to_send(table: ScoreTable) -> list[str]:
