@@ -101,6 +101,7 @@ def test_a_group_counts_accepted_and_reviewed_images(client, make_client):
     send(client, group="another")
     for case, label in ((green, "red"), (green, "green"), (overruled, "blue")):
         ok(answer(client, case, label))
+    ok(answer(client, overruled, "blue", "b"))
     ok(answer(client, other, "none_of_these"))
     ok(answer(client, blurred, "unusable"))
     ok(client.delete(f"/v1/cases/{deleted}"))
