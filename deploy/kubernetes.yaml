@@ -39,7 +39,7 @@ spec:
             - { name: DEMUR_LOG_FORMAT, value: json }
           resources:
             requests: { cpu: "1", memory: 1Gi }
-            limits: { cpu: "2", memory: 2Gi }
+            limits: { cpu: "2", memory: 4Gi }
           startupProbe:
             httpGet: { path: /livez, port: http }
             periodSeconds: 2

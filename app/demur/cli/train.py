@@ -48,7 +48,7 @@ def train(
     ] = None,
     optimiser: Annotated[
         Literal["muon", "sgd", "adamw"] | None,
-        Option(help="Default: the network's own. sgd is the thesis's."),
+        Option(help="Default: the network's own. sgd is plain SGD with momentum."),
     ] = None,
     epochs: Annotated[int | None, Option(min=1)] = None,
     batch_size: Annotated[int | None, Option(min=2)] = None,

@@ -5,6 +5,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from demur.images import Preprocessing
+from demur_training.datasets import load_dataset, open_source
+from demur_training.datasets.history import History
+from demur_training.evaluation.measure import choose_test_rows
 from tests.support.data import demur, write_colours
 from tests.support.exported import write_onnx
 from tests.support.toy import WEIGHTS, toy_bundle, toy_policy
@@ -95,3 +99,15 @@ def test_two_classes_without_draws(tmp_path):
     assert metrics["screening"]["without_referral"]["roc"]["auc"] > 0.8
     assert "As a test for 'red'" in page
     assert "sigma_pred" not in page
+
+
+def test_reviewed_cases_beside_a_random_sample_are_not_tested_on(tmp_path):
+    files = sorted(write_colours(tmp_path, 12).glob("*/*.png"))
+    kinds = ["reviewed", "random", "random"] * 4
+    rows = [
+        f"{f.parent.name}/{f.name},{f.parent.name},{k}" for f, k in zip(files, kinds, strict=True)
+    ]
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label,sampling", *rows]))
+    dataset = load_dataset(open_source(tmp_path / "labels.csv"), Preprocessing(width=8, height=8))
+    chosen = choose_test_rows(dataset, History.empty())
+    assert (len(chosen), dataset.reviewed[chosen].any()) == (8, False)

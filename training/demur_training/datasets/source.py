@@ -36,7 +36,7 @@ class Source:
     labels: NDArray[np.int64]
     given_splits: NDArray[np.int8]
     groups: Sequence[str]
-    # Cases from the review desk: picked for being hard, so no random sample.
+    # Cases from the review queue: picked for being hard, so no random sample.
     reviewed: NDArray[np.bool_]
     fetch: Callable[[int], ImageInput]
     in_arrays: bool = False

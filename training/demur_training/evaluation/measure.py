@@ -84,6 +84,9 @@ def choose_test_rows(dataset: Dataset, history: History) -> Rows:
         # A stray duplicate of a test image does not make this the data that was split.
         if not history.touches(dataset, Split.TRAINING).any() or not chosen.any():
             chosen, which = np.ones(len(dataset), dtype=bool), "all of the data"
+    if 0 < (reviewed := int((chosen & dataset.reviewed).sum())) < chosen.sum():
+        warn(f"Leaving out {reviewed:,} reviewed cases, which lean to hard images.")
+        chosen &= ~dataset.reviewed
     used = history.touches(dataset, Split.TRAINING, Split.VALIDATION, Split.CALIBRATION) & chosen
     if used.sum() == chosen.sum():
         raise DataError("The bundle was trained or calibrated on all these images; use others.")

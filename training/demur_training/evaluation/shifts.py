@@ -14,7 +14,7 @@ from demur_training.datasets.dataset import Dataset, Rows
 from demur_training.evaluation.promises import share
 from demur_training.evaluation.reliability import reliability
 
-# The thesis's levels, for pixels in [0, 1].
+# Murray's levels, for pixels in [0, 1].
 NOISE_VARIANCES = (0.01, 0.02, 0.03, 0.04, 0.05, 0.25, 0.5)
 SAMPLE_COUNTS = (2, 5, 10, 20, 50)
 
