@@ -37,6 +37,7 @@ MANY = (*(f"species {number}" for number in range(300)), "caterpillar", "Cât", 
 def models(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     toy_bundle(store / "colours")
+    toy_bundle(store / "digits", classes=("0", "1", "2"))
     weights = np.random.default_rng(0).normal(0, 0.1, (HIDDEN, len(MANY))).astype(np.float32)
     weights[:, -1] = 0.2
     toy_bundle(store / "many", classes=MANY, weights=weights)
@@ -473,3 +474,11 @@ def test_a_reviewer_signs_in_with_their_key(page, models, tmp_path):
         page.get_by_role("button", name="Sign out").click()
         page.goto(f"{locked.url}/monitor")
         expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
+
+
+def test_a_digit_key_chooses_the_class_of_that_name(page, api, group):
+    case = send(api, model="digits", group=group)
+    page.goto(f"/review?group={group}")
+    showing(page, case)
+    press(page, "1", "Enter")
+    assert eventually(lambda: verdict(api, case))["label"] == "1"

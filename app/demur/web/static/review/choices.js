@@ -51,8 +51,17 @@ export class Choices {
     if (index in this.#shown) this.choose(this.#answer(index));
   }
 
+  chooseByKey(key) {
+    this.chooseAt(this.#keys().indexOf(key));
+  }
+
   move(by) {
     this.chooseAt(this.#shown.indexOf(this.chosen?.label) + by);
+  }
+
+  // Where the classes are digits, the key 1 must mean the class "1", and not the first class.
+  #keys() {
+    return this.#classes.every((label) => NUMBER_KEYS.includes(label)) ? this.#shown : NUMBER_KEYS;
   }
 
   #chooseTyped() {
@@ -76,8 +85,9 @@ export class Choices {
   #draw() {
     const matches = this.#matches();
     this.#shown = matches.slice(0, MOST_SHOWN);
+    const keys = this.#keys();
     this.list.replaceChildren(...this.#shown.map((label, index) => {
-      const button = element("button", ...(index in NUMBER_KEYS ? [element("kbd", NUMBER_KEYS[index])] : []), label);
+      const button = element("button", ...(index in keys ? [element("kbd", keys[index])] : []), label);
       button.disabled = !this.#allowed.includes("label");
       button.addEventListener("click", () => this.chooseAt(index));
       return button;

@@ -11,7 +11,7 @@ export function listenForKeys({ choices, viewer, run }) {
   const inField = { Enter: () => run("save"), Escape: focusImage };
   const inFind = { ...inField, ArrowDown: () => choices.move(1), ArrowUp: () => choices.move(-1) };
   const elsewhere = {
-    ...Object.fromEntries(NUMBER_KEYS.map((key, index) => [key, () => choices.chooseAt(index)])),
+    ...Object.fromEntries(NUMBER_KEYS.map((key) => [key, () => choices.chooseByKey(key)])),
     Enter: () => run("save"),
     n: () => choices.choose({ outcome: "none_of_these" }),
     u: () => choices.choose({ outcome: "unusable" }),
