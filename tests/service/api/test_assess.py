@@ -154,6 +154,7 @@ def test_each_kind_of_model_says_what_it_takes(make_client, store, tmp_path, cap
     assert "not images" in client.post("/", files={"file": SURE}).text
     assert "/v1/assess?model=remote" in client.get("/").text
     assert client.get("/v1/models/remote").json()["input"] == {"scores": "probabilities"}
+    assert client.get("/v2/models/remote").json()["inputs"] == []
 
     shutil.rmtree(store / "colours")
     (tmp_path / "a.png").write_bytes(SURE)

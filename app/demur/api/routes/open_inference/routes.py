@@ -83,11 +83,12 @@ async def describe_server() -> wire.ServerMetadata:
 
 @router.get(MODEL, summary="Describe a model's tensors")
 async def describe_model(model: Model) -> wire.ModelMetadata:
+    image = wire.Tensor(name=wire.IMAGE, datatype="BYTES", shape=[-1])
     return wire.ModelMetadata(
         name=model.name,
         versions=[model.bundle.version],
         platform="onnx_onnxv1",
-        inputs=[wire.Tensor(name=wire.IMAGE, datatype="BYTES", shape=[-1])],
+        inputs=[image] if model.bundle.manifest.image_input else [],
         outputs=[outputs.describe(name, -1, len(model.classes)) for name in outputs.DATATYPES],
     )
 
