@@ -5,6 +5,7 @@ from demur.bundles.bundle import Bundle
 from demur_training.datasets import Split
 from demur_training.datasets.history import History
 from tests.support import data
+from tests.support.exported import write_onnx
 from tests.support.toy import toy_bundle
 
 
@@ -39,3 +40,12 @@ def test_a_good_rate_is_kept_and_needs_few_draws(tmp_path, capsys):
 def test_too_few_errors_are_named(store, tmp_path):
     easy = data.write_colours(tmp_path / "easy", 30, blur=1)
     assert "Only 0 of these 30" in data.demur("tune", store / "colours", easy)
+
+
+def test_validation_images_that_guided_a_calibration_can_still_tune(tmp_path):
+    colours, out = data.write_colours(tmp_path / "colours", 200, blur=20), tmp_path / "out"
+    model = write_onnx(tmp_path / "model.onnx")
+    data.demur("import", model, "--data", colours, "--draws", "none", "--out", out)
+    assert data.demur("calibrate", out, colours, "--rule", "risk", "--max-error", "50%") is None
+    # It gets past choosing images, as far as finding that this model has no rate.
+    assert "no rate to tune" in data.demur("tune", out, colours)

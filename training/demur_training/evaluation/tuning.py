@@ -49,10 +49,12 @@ class Advice:
 
 def choose_validation_rows(dataset: Dataset, history: History, most: int) -> Rows:
     """The recorded validation images if there are any here, and else images not yet used."""
-    free = ~history.touches(dataset, Split.TRAINING, Split.CALIBRATION, Split.TEST)
-    free &= dataset.given_splits < Split.CALIBRATION
-    recorded = free & history.touches(dataset, Split.VALIDATION)
-    rows = np.flatnonzero(recorded if recorded.any() else free)
+    allowed = ~history.touches(dataset, Split.TRAINING, Split.TEST)
+    allowed &= dataset.given_splits < Split.CALIBRATION
+    # Validation images that guided a calibration are recorded under both, but certified nothing.
+    recorded = allowed & history.touches(dataset, Split.VALIDATION)
+    unused = allowed & ~history.touches(dataset, Split.CALIBRATION)
+    rows = np.flatnonzero(recorded if recorded.any() else unused)
     if len(rows) == 0:
         raise DataError("All these images are training, calibration or test images; use others.")
     rows = one_per_cluster(rows, dataset.clusters, dataset.fingerprints)
