@@ -96,10 +96,14 @@ def _bars(assessment: Assessment) -> list[Bar]:
 
 
 def _gauges(assessment: Assessment, task: Task) -> list[Gauge]:
-    """The deciding score first, and then the others."""
+    """The deciding score first, and then the others that this model has."""
     referral = assessment.referral
-    values = assessment.uncertainty.model_dump() | {referral.score: referral.value}
-    thresholds = referral.thresholds | {referral.score: referral.threshold}
+    # A screening policy that decides by its band alone has a threshold that no score can pass.
+    band_alone = referral.screening is not None and referral.threshold == 1
+    values = assessment.uncertainty.model_dump(exclude_none=assessment.samples == 1)
+    thresholds = dict(referral.thresholds)
+    if not band_alone:
+        values[referral.score], thresholds[referral.score] = referral.value, referral.threshold
     gauges = [
         Gauge(name, score.meaning, values[name], thresholds[name], name == referral.score)
         for name, score in task.scores.items()
