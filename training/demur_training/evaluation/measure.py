@@ -188,8 +188,10 @@ def _notes(bundle: Bundle, dataset: Dataset, seen: Observations, independent: in
         "The model gives one answer an image, so the scores that compare draws do not exist.": (
             bundle.manifest.samples == 1
         ),
-        "The default policy is for another mix of classes than these images have. Its promises are "
-        "judged on a random part of them that has that mix.": bundle.policy(None)[1].prevalence,
+        "The default policy is for another mix of classes than these images have. Any promise that "
+        "depends on the mix is judged on a random part of them that has it.": (
+            bundle.policy(None)[1].prevalence
+        ),
         "The model has no noise, so its draws are equal and it cannot be served.": (
             bundle.manifest.draws == "masks" and not bundle.manifest.noise
         ),
