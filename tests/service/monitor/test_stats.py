@@ -29,11 +29,10 @@ def test_running_counts_equal_a_recount_after_any_sequence_of_changes(make_clien
             assert post(client, f"{case}/undo", reviewer).status_code in (200, 409)
             ok(post(client, f"{case}/release", reviewer))
         else:
-            ok(
-                answer(
-                    client, case, chance.choice([*CLASSES, "none_of_these", "unusable"]), reviewer
-                )
-            )
+            label = chance.choice([*CLASSES, "none_of_these", "unusable"])
+            reply = answer(client, case, label, reviewer)
+            if not reply.is_success:
+                assert reply.json()["code"] in ("second_opinion_given", "stale_revision")
 
     cases = ok(client.get("/v1/cases"))["items"]
     final = Counter(

@@ -440,7 +440,9 @@ def test_users_text_stays_text_and_every_page_fits_a_phone(page, api):
 def test_the_monitor_sets_the_audits_beside_the_promise(page, api):
     send(api)
     for _ in range(4):
-        ok(answer(api, send(api, picture("blue"), policy="mean"), "green"))
+        audit = send(api, picture("blue"), policy="mean")
+        for reviewer in ("first", "second"):
+            ok(answer(api, audit, "green", reviewer))
     page.goto("/monitor?model=colours")
     policy = page.locator(".policy", has_text="mean")
     expect(policy).to_contain_text("4 of 4; 95% interval 39.8% to 100.0%")
