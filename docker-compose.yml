@@ -22,6 +22,8 @@ x-store: &store
   # Empty means the shipped store, which has a default model.
   DEMUR_MODEL_STORE: ${MODELS:-}
   DEMUR_DEFAULT_MODEL: ${DEMUR_DEFAULT_MODEL:-}
+  # The store is mounted read-only.
+  DEMUR_VERSIONS_DIR: /data/versions
 
 x-alone: &alone
   <<: *locked-down
@@ -70,7 +72,7 @@ services:
     entrypoint: [sh, -c, 'PGPASSWORD="$$(cat /run/secrets/database-password)" exec demur "$$@"', "-"]
     command: [serve]
     secrets: [admin-key, database-password]
-    volumes: [*models]
+    volumes: ["shared:/data", *models]
     depends_on:
       postgres: { condition: service_healthy }
 
@@ -95,4 +97,5 @@ secrets:
 
 volumes:
   data:
+  shared:
   postgres:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from platformdirs import user_data_path
 from pydantic import (
     Field,
     HttpUrl,
@@ -26,6 +27,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="DEMUR_", env_ignore_empty=True, frozen=True)
 
     model_store: Path | None = None
+    versions_dir: Path | None = None
     default_model: str | None = None
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65_535)
@@ -62,6 +64,10 @@ class Settings(BaseSettings):
     admin_key_file: Path | None = None
     allowed_hosts: Annotated[tuple[str, ...], NoDecode] = ()
     cors_origins: Annotated[tuple[str, ...], NoDecode] = ()
+
+    @property
+    def data_folder(self) -> Path:
+        return (self.data_dir or user_data_path("demur", appauthor=False)).expanduser()
 
     @field_validator("allowed_hosts", "cors_origins", mode="before")
     @classmethod

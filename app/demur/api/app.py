@@ -14,6 +14,7 @@ from demur.api.middleware.path_prefix import PathPrefixMiddleware
 from demur.api.middleware.request_log import RequestLogMiddleware
 from demur.api.middleware.reservations import ReservationMiddleware
 from demur.api.pages import docs, monitor, sign_in, upload
+from demur.api.pages import models as models_page
 from demur.api.pages import review as review_page
 from demur.api.problems import handle_errors
 from demur.api.review_system import ReviewSystem
@@ -27,14 +28,15 @@ from demur.api.routes import (
     prometheus,
     reviewing,
     stats,
+    versions,
 )
 from demur.api.service import Service
 from demur.registry.model_store import ModelStore
 from demur.settings import Settings
 from demur.web import STATIC
 
-RESOURCES = (assess, reviewing, cases, stats, models, open_inference, probes, prometheus)
-PAGES = (upload, review_page, monitor, sign_in, docs)
+RESOURCES = (assess, reviewing, cases, stats, models, versions, open_inference, probes, prometheus)
+PAGES = (upload, review_page, monitor, models_page, sign_in, docs)
 
 
 def create_app(

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import sys
+import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated
@@ -17,6 +18,7 @@ from demur.api.serving.workers import Workers
 from demur.errors import DemurError, NotFoundError
 from demur.registry.model_store import ModelStore
 from demur.settings import Settings
+from demur.shadow.answering import Shadow
 
 GAUGE_SECONDS = 1
 
@@ -45,7 +47,7 @@ class Service:
             self._review = await asyncio.to_thread(ReviewSystem, self.settings)
         writer = self._review.writer if self._review.stores else None
         self.pipeline = Pipeline(self.workers, self.metrics, writer)
-        async with self._review.running():
+        async with self._review.running(), self._shadowing():
             await asyncio.to_thread(self._offer_first_key)
             jobs = [asyncio.create_task(self._refresh_gauges())]
             if self.settings.reload_seconds:
@@ -56,6 +58,19 @@ class Service:
                 for job in jobs:
                     job.cancel()
                 await asyncio.wait(jobs)
+
+    @asynccontextmanager
+    async def _shadowing(self) -> AsyncIterator[None]:
+        shadow = Shadow(self.settings, self.review.database, lambda: self.backlog.images > 0)
+        thread = threading.Thread(target=shadow.run, name="demur-shadow", daemon=True)
+        if self.review.stores:
+            thread.start()
+        try:
+            yield
+        finally:
+            shadow.stopping.set()
+            if thread.is_alive():
+                await asyncio.to_thread(thread.join, self.settings.database_seconds)
 
     def _offer_first_key(self) -> None:
         keyring, notice = self.review.keyring, "Other machines can reach Demur, so it needs keys."

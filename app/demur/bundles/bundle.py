@@ -36,10 +36,10 @@ class Bundle:
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
-        manifest = _read_document(folder / MANIFEST, Manifest)
+        manifest = read_document(folder / MANIFEST, Manifest)
         if not (folder / THRESHOLDS).exists():
             return cls(folder, manifest, {UNCALIBRATED_NAME: UNCALIBRATED}, UNCALIBRATED_NAME)
-        thresholds = _read_document(folder / THRESHOLDS, Thresholds)
+        thresholds = read_document(folder / THRESHOLDS, Thresholds)
         if problem := _mismatch(manifest, thresholds):
             raise BundleError(
                 f"{_shown(folder / THRESHOLDS)} {problem}; delete it and calibrate again."
@@ -96,6 +96,11 @@ class Bundle:
             for name, policy in self.policies.items()
         }
 
+    @cached_property
+    def identity(self) -> str:
+        """Equal for two bundles only if they give the same replies."""
+        return short_hash([self.policy_versions, self.default_policy])
+
 
 def _mismatch(manifest: Manifest, thresholds: Thresholds) -> str | None:
     if thresholds.model_version != manifest.version:
@@ -136,7 +141,7 @@ def _read_bytes(path: Path) -> bytes:
         raise BundleError(f"{_shown(path)} cannot be read: {error.strerror}.") from error
 
 
-def _read_document(path: Path, kind: type[Document]) -> Document:
+def read_document(path: Path, kind: type[Document]) -> Document:
     try:
         # From bytes, `json` copes with the BOM or UTF-16 that a Windows editor leaves.
         document = json.loads(_read_bytes(path))

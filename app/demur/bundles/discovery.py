@@ -5,10 +5,12 @@ from pathlib import Path
 
 from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import HEAD, MANIFEST, THRESHOLDS, TRUNK
+from demur.bundles.versions import Record, has_versions, open_in_service, open_version
 from demur.errors import NotFoundError, OptionError
 from demur.settings import Settings
 
 SHIPPED_DEFAULT = "cifar10"
+VERSIONS = ".versions"
 
 
 def shipped_store() -> Path:
@@ -27,15 +29,48 @@ def _is_bundle(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in (MANIFEST, TRUNK, HEAD, THRESHOLDS))  # noqa: PTH110
 
 
-def list_bundles(settings: Settings) -> dict[str, Path]:
+def versions_folder(settings: Settings) -> Path:
+    if settings.versions_dir:
+        return settings.versions_dir.expanduser()
+    if settings.model_store is None or is_shipped(settings):
+        return settings.data_folder / "versions"
+    return settings.model_store / VERSIONS
+
+
+def is_superseded(folder: Path, settings: Settings) -> bool:
+    """Whether a plain folder is no longer served, because its name has versions."""
+    places = [folder / VERSIONS, folder.absolute().parent / VERSIONS]
+    places += [versions_folder(settings)] if _is_in_store(folder, settings) else []
+    return any(has_versions(place / folder.absolute().name) for place in places)
+
+
+def plain_folders(settings: Settings) -> dict[str, Path]:
     store = settings.model_store or shipped_store()
     if not store.is_dir():
         raise NotFoundError(f"The model store {store} is not a folder.", code="unknown_store")
-    if _is_bundle(store):
-        return {store.resolve().name: store.resolve()}
-    folders = sorted(path for path in store.iterdir() if not path.name.startswith("."))
-    if bundles := {folder.name: folder for folder in folders if _is_bundle(folder)}:
+    plain = [store.resolve()] if _is_bundle(store) else filter(_is_bundle, _visible(store))
+    return {folder.name: folder for folder in plain}
+
+
+def find_folders(settings: Settings) -> dict[str, Path]:
+    """For each name, its folder of versions or else its bundle. `open_in_service` takes either."""
+    with_versions = filter(has_versions, _visible(versions_folder(settings)))
+    folders = plain_folders(settings) | {folder.name: folder for folder in with_versions}
+    return dict(sorted(folders.items()))
+
+
+def _visible(folder: Path) -> list[Path]:
+    # A user may have no data folder at all, or none that they may enter.
+    if not os.path.isdir(folder):  # noqa: PTH112
+        return []
+    return [path for path in folder.iterdir() if not path.name.startswith(".")]
+
+
+def list_bundles(settings: Settings) -> dict[str, Path]:
+    """As `find_folders`, for a store that must hold something."""
+    if bundles := find_folders(settings):
         return bundles
+    store = settings.model_store or shipped_store()
     raise NotFoundError(f"The model store {store} holds no bundle.", code="unknown_store")
 
 
@@ -58,11 +93,22 @@ def choose_name(name: str | None, names: list[str]) -> str:
 
 
 def find_bundle(model: str | os.PathLike[str] | None, settings: Settings) -> Bundle:
-    """Open a bundle given as a folder, or as a name in the store."""
+    """Open a bundle given as a folder, as a name in the store, or as NAME@VERSION."""
     if model is not None and _is_bundle(Path(model)):
-        return Bundle.open(Path(model))
+        # From inside the store, a name is also a folder, and still means the version in service.
+        home = versions_folder(settings) / Path(model).name
+        by_name = os.fspath(model) == home.name and _is_in_store(Path(model), settings)
+        return open_in_service(home if by_name and has_versions(home) else Path(model))
     if model is not None and len(Path(model).parts) != 1:
         raise NotFoundError(f"{model} is not a bundle: it has no {MANIFEST}.", code="unknown_model")
     bundles = list_bundles(settings)
     name = os.fspath(model) if model else default_name(list(bundles), settings)
-    return Bundle.open(bundles[choose_name(name, list(bundles))])
+    stem, _, wanted = (name or "").rpartition("@")
+    if name not in bundles and stem in bundles and has_versions(bundles[stem]):
+        return open_version(bundles[stem], Record.read(bundles[stem]).find(wanted).number)
+    return open_in_service(bundles[choose_name(name, list(bundles))])
+
+
+def _is_in_store(folder: Path, settings: Settings) -> bool:
+    store = (settings.model_store or shipped_store()).resolve()
+    return store in (folder.absolute().parent.resolve(), folder.resolve())

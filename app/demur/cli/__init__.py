@@ -16,6 +16,7 @@ from demur.cli import (
     importing,
     inspect,
     keys,
+    models,
     predict,
     serve,
     train,
@@ -44,6 +45,7 @@ for command in (
 ):
     app.command()(command)
 app.command("import")(importing.import_model)
+app.add_typer(models.app, name="models")
 app.add_typer(keys.app, name="keys")
 app.add_typer(cases.app, name="cases")
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from demur.bundles.bundle import Bundle
-from demur.bundles.discovery import find_bundle, shipped_store
+from demur.bundles.discovery import find_bundle, is_superseded, shipped_store
 from demur.bundles.manifest import PLAIN_NAME
 from demur.cli.data_options import reads_data
 from demur.cli.options import (
@@ -20,6 +20,7 @@ from demur.cli.options import (
 )
 from demur.errors import DataError, OptionError
 from demur.registry.loading import open_predictor
+from demur.registry.versions import is_version, recalibrating
 from demur.schemas.assessment import Guarantee, Target, TargetKind
 from demur.schemas.policy import ALL_SCORES, Budget, ScoreName
 from demur.settings import read_settings
@@ -128,9 +129,17 @@ def calibrate(
 
     if out is None and opened.folder.parent == shipped_store():
         raise OptionError(f"'{opened.name}' ships with Demur; calibrate a copy, with --out DIR.")
+    if out is None and is_superseded(found.folder, settings):
+        raise OptionError(
+            f"'{found.name}' has versions, so that folder is no longer served. Give the name and "
+            "--model-store to calibrate the version in service, or calibrate a copy with --out DIR."
+        )
     with ExitStack() as stack:
         if out is not None:
             opened = copy_files(opened, stack.enter_context(staging(out)))
+        elif is_version(found, settings):
+            note = f"Calibrated {name}."
+            opened = stack.enter_context(recalibrating(found, settings, note=note))
         predictor = open_predictor(opened, settings, require_noise=False)
         request.check(predictor)
         source = open_source_for([opened], data)
@@ -140,7 +149,8 @@ def calibrate(
     policy = calibrated.policies[stored_as]
     print(outcome(stored_as, policy))
     stored = "Replaced" if stored_as in opened.policies else "Stored"
-    print(f"{stored} in {out or found.folder}; the default policy is {calibrated.default_policy}.")
+    place = f"a new version of {found.name}" if is_version(found, settings) else found.folder
+    print(f"{stored} in {out or place}; the default policy is {calibrated.default_policy}.")
     if stored_as != name:
         raise DataError(f"The new policy is not certified, so the working '{name}' was kept.")
     if default and not policy.certified:

@@ -3,9 +3,9 @@
 import platform
 from importlib.metadata import distributions
 
-from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import list_bundles
 from demur.bundles.manifest import REFERENCE
+from demur.bundles.versions import open_in_service
 from demur.cli.options import ModelStoreOption
 from demur.errors import BundleError, DemurError, DeviceError
 from demur.registry.loading import open_predictor
@@ -37,7 +37,7 @@ def doctor(model_store: ModelStoreOption = None) -> None:
     for name, folder in bundles.items():
         for device in devices:
             try:
-                bundle = Bundle.open(folder)
+                bundle = open_in_service(folder)
                 predictor = open_predictor(bundle, settings.model_copy(update={"device": device}))
             except DemurError as error:
                 print(f"{name} on {device}: {error}")

@@ -1,10 +1,12 @@
 """`demur evaluate` and `demur compare`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import find_bundle
 from demur.bundles.manifest import REPORT
 from demur.cli.data_options import ONE, reads_data
@@ -39,27 +41,35 @@ def evaluate(
 ) -> None:
     """Measure a bundle on test images, and say whether its promises held."""
     settings = read_settings(model_store=model_store, device=device)
-    _report([bundle], data, out, no_images, sweep_images, skip_unreadable, settings)
+    found = find_bundle(bundle, settings)
+    _report([found], data, out, no_images, sweep_images, skip_unreadable, settings)
 
 
 @reads_data(ONE)
 def compare(
-    bundles: Annotated[list[str], Argument(metavar="BUNDLE...", help="Folders, or names.")],
+    bundles: Annotated[
+        list[str], Argument(metavar="BUNDLE...", help="Folders, names, or NAME@VERSION.")
+    ],
     data: "DataRequest",
     out: OutOption,
+    policy: Annotated[
+        str | None, Option(help="The policy to compare them under. Default: each one's own.")
+    ] = None,
     no_images: NoImagesOption = False,
     sweep_images: SweepImagesOption = 1_000,
     skip_unreadable: SkipUnreadableOption = False,
     model_store: ModelStoreOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Put several bundles side by side in one report, on the same test images."""
+    """Put several bundles side by side on the same test images, and compare each with the first."""
     settings = read_settings(model_store=model_store, device=device)
-    _report(bundles, data, out, no_images, sweep_images, skip_unreadable, settings)
+    found = [find_bundle(name, settings) for name in bundles]
+    under_policy = [replace(each, default_policy=each.policy(policy)[0]) for each in found]
+    _report(under_policy, data, out, no_images, sweep_images, skip_unreadable, settings)
 
 
 def _report(
-    names: list[str],
+    bundles: list[Bundle],
     data: "DataRequest",
     out: Path,
     no_images: bool,
@@ -69,9 +79,9 @@ def _report(
 ) -> None:
     from demur_training.datasets.for_bundles import open_source_for
     from demur_training.evaluation import run
+    from demur_training.evaluation.differences import differences
     from demur_training.evaluation.summary import summary_lines
 
-    bundles = [find_bundle(name, settings) for name in names]
     evaluations = run.evaluate(
         bundles,
         open_source_for(bundles, data),
@@ -83,4 +93,6 @@ def _report(
     )
     for evaluation in evaluations:
         print(*summary_lines(evaluation.metrics), sep="\n")
+    for difference in differences(evaluations):
+        print(difference.describe())
     print(f"Report: {out / REPORT}")

@@ -1,12 +1,22 @@
 """The models that a running service holds, kept in step with the store on disk."""
 
 import logging
+import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from demur.bundles.bundle import Bundle
-from demur.bundles.discovery import choose_name, default_name, is_shipped, list_bundles
+from demur.bundles.discovery import (
+    VERSIONS,
+    choose_name,
+    default_name,
+    is_shipped,
+    list_bundles,
+    plain_folders,
+)
 from demur.bundles.manifest import THRESHOLDS
+from demur.bundles.versions import folder_in_service, has_versions, open_in_service
 from demur.errors import BundleError, DemurError, NotFoundError
 from demur.predictor import Predictor
 from demur.registry.loading import open_predictor
@@ -18,13 +28,16 @@ Stamp = tuple[tuple[object, ...], ...]
 
 
 def _stamp(folder: Path) -> Stamp:
-    """Changes whenever a file in the folder does."""
+    """Changes whenever a file in the folder does, or in that of the version in service."""
+    with suppress(BundleError):
+        folder = folder_in_service(folder)
     try:
-        states = [(file.name, file.stat()) for file in sorted(folder.iterdir()) if file.exists()]
+        files = [file for file in sorted(folder.iterdir()) if file.name != VERSIONS]
+        states = [(file.name, file.stat()) for file in files if file.exists()]
     except OSError:
         return ()
     return tuple(
-        (name, state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns)
+        (folder, name, state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns)
         for name, state in states
     )
 
@@ -37,6 +50,7 @@ class ModelStore:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._refreshing = threading.Lock()
         self.predictors: dict[str, Predictor] = {}
         self.failures: dict[str, BundleError] = {}
         bundles = list_bundles(settings)
@@ -46,11 +60,12 @@ class ModelStore:
         self.default = default_name(list(bundles), settings)
         self._tried = {name: _stamp(folder) for name, folder in bundles.items()}
         self._last_seen = dict(self._tried)
+        self._superseded: dict[str, Stamp] = {}
         for name, folder in bundles.items():
             # Few ask for the other shipped model, which would double everyone's memory.
             cold = is_shipped(settings) and name != self.default
             try:
-                bundle = Bundle.open(folder)
+                bundle = open_in_service(folder)
                 self.predictors[name] = open_predictor(bundle, settings, cold_on_cpu=cold)
             except BundleError as error:
                 self.failures[name] = error
@@ -69,16 +84,23 @@ class ModelStore:
     def refresh(self) -> None:
         """Take up what has changed on disk and then stayed the same since the call before.
 
+        A change of version is whole once it can be seen, so that is taken up at once.
         The dictionaries are replaced and never altered, since other threads read them.
         """
+        with self._refreshing:
+            self._refresh()
+
+    def _refresh(self) -> None:
         try:
             bundles = list_bundles(self._settings)
+            self._warn_of_ignored_changes(bundles)
         except (NotFoundError, OSError):
             return  # A volume that has dropped out is no reason to stop serving.
         seen = {name: _stamp(folder) for name, folder in bundles.items()}
         for name in sorted(seen | self._tried):
             stamp = seen.get(name)
-            if stamp == self._tried.get(name) or stamp != self._last_seen.get(name):
+            whole = name in bundles and has_versions(bundles[name])
+            if stamp == self._tried.get(name) or not (whole or stamp == self._last_seen.get(name)):
                 continue
             if stamp is None:
                 del self._tried[name]
@@ -88,11 +110,24 @@ class ModelStore:
                 self._replace(name, bundles[name])
         self._last_seen = seen
 
+    def _warn_of_ignored_changes(self, bundles: dict[str, Path]) -> None:
+        for name, folder in plain_folders(self._settings).items():
+            if folder == bundles.get(name, folder):
+                continue
+            stamp = _stamp(folder)
+            if self._superseded.get(name, stamp) != stamp:
+                advice = "add it with `demur models add`"
+                log.warning(
+                    "Model %s has versions, so its changed folder is ignored; %s.", name, advice
+                )
+            self._superseded[name] = stamp
+
     def _replace(self, name: str, folder: Path) -> None:
         old = self.predictors.get(name)
         try:
-            bundle = Bundle.open(folder)
-            if old and _is_calibrated(old.bundle) and not _is_calibrated(bundle):
+            bundle = open_in_service(folder)
+            lost_policies = old and _is_calibrated(old.bundle) and not _is_calibrated(bundle)
+            if lost_policies and not has_versions(folder):
                 # Most likely a copy cut short, and it would refer every image.
                 raise BundleError(f"{name} has no {THRESHOLDS}, unlike the model in use.")
             predictor = open_predictor(bundle, self._settings)

@@ -6,9 +6,11 @@ from demur.schemas.policy import (
     ALL_SCORES,
     SIX_SCORES,
     STOPPABLE,
+    Alternative,
     Budget,
     Evidence,
     Policy,
     ScoreName,
     Stopping,
 )
+from demur.schemas.versions import Finding

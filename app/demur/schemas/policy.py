@@ -70,6 +70,15 @@ class Evidence(_Stored):
     )
 
 
+class Alternative(_Stored):
+    """The threshold for another error target, and what it did on the images of the evidence."""
+
+    max_error: float = Field(gt=0, lt=1)
+    threshold: FiniteFloat
+    referred: int = Field(ge=0)
+    wrongly_accepted: int = Field(ge=0)
+
+
 class Policy(_Stored):
     rule: Rule
     score: ScoreName
@@ -83,6 +92,8 @@ class Policy(_Stored):
     budget: Budget | None = None
     shortfall: str | None = Field(None, description="Why there is no threshold, if there is none.")
     evidence: Evidence | None = None
+    # These hold all together with the guarantee's confidence, so any may be chosen after looking.
+    alternatives: tuple[Alternative, ...] = Field((), exclude_if=lambda steps: not steps)
 
     @model_validator(mode="after")
     def _check_score(self) -> Self:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from demur.schemas.arrays import Floats
 
@@ -89,7 +90,7 @@ def _high(tally: Tally, risk: float) -> float:
     failures, trials = tally.failures + tally.may_fail, tally.trials + tally.may_fail
 
     def refuted(step: int) -> bool:
-        return _log_evidence(failures, trials, step / STEPS, LOWER_ODDS) >= -math.log(risk)
+        return float(log_evidence(failures, trials, step / STEPS, LOWER_ODDS)) >= -math.log(risk)
 
     return bisect_left(range(STEPS), True, key=refuted) / STEPS
 
@@ -99,13 +100,14 @@ def _low(tally: Tally, risk: float) -> float:
     failures, trials = tally.failures, tally.trials + tally.may_pass
 
     def possible(step: int) -> bool:
-        return _log_evidence(failures, trials, step / STEPS, HIGHER_ODDS) < -math.log(risk)
+        return float(log_evidence(failures, trials, step / STEPS, HIGHER_ODDS)) < -math.log(risk)
 
     return max(0, bisect_left(range(STEPS), True, key=possible) - 1) / STEPS
 
 
-def _log_evidence(failures: int, trials: int, rate: float, odds: Floats) -> float:
+def log_evidence(failures: ArrayLike, trials: ArrayLike, rate: float, odds: Floats) -> Floats:
     """The log of how much likelier the counts are under the other rates than under `rate`."""
-    log_ratios = failures * np.log(odds) - trials * np.log1p(rate * (odds - 1))
-    largest = float(log_ratios.max())
-    return largest + math.log(np.exp(log_ratios - largest).sum() / len(odds))
+    outer = np.multiply.outer
+    log_ratios = outer(failures, np.log(odds)) - outer(trials, np.log1p(rate * (odds - 1)))
+    largest = log_ratios.max(axis=-1)
+    return np.asarray(largest + np.log(np.exp(log_ratios.T - largest).sum(axis=0) / len(odds)))

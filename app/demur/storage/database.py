@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from platformdirs import user_data_path
 from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 
@@ -38,8 +37,7 @@ _SET_TIMEOUTS = text(
 
 def database_url(settings: Settings) -> URL:
     if settings.database is None:
-        folder = settings.data_dir or user_data_path("demur", appauthor=False)
-        return URL.create("sqlite", database=str(folder.expanduser() / FILE_NAME))
+        return URL.create("sqlite", database=str(settings.data_folder / FILE_NAME))
     with suppress(exc.ArgumentError, ValueError):
         url = make_url(settings.database.get_secret_value())
         if url.drivername in POSTGRES_SCHEMES:

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import MetaData, Table, Text
 
 # The packages that declare tables. Backups need them all, whatever has been imported so far.
-TABLE_OWNERS = ("access", "monitor", "review", "webhooks")
+TABLE_OWNERS = ("access", "monitor", "review", "shadow", "webhooks")
 metadata = MetaData()
 # Compared byte by byte on both databases, whatever the server's locale.
 Id = Text().with_variant(Text(collation="C"), "postgresql")
@@ -24,6 +24,11 @@ def all_tables() -> list[Table]:
 def only_where(condition: Any) -> dict[str, Any]:
     """The options that make an index partial, on both databases."""
     return {"sqlite_where": condition, "postgresql_where": condition}
+
+
+def first_id_at(seconds: float) -> str:
+    """Sorts before every id that is made from that time on."""
+    return f"{int(seconds * 1e9):016x}"
 
 
 def new_id() -> str:

@@ -9,6 +9,7 @@ from sqlalchemy import delete, select, text, update
 from demur.monitor.tables import sample_scores, stream_groups, streams, tallies, trials
 from demur.monitor.tallies import DAY, HOUR
 from demur.review.tables import cases, group_tallies
+from demur.shadow.tables import shadow_answers
 from demur.storage.counters import add_amounts
 from demur.storage.migrations import VERSION_TABLE
 from tests.support.audits import arrive, review_two_classes
@@ -44,7 +45,7 @@ def go_back_to_0001(connection):
         digests = [hashlib.sha256(n.encode()).hexdigest()[:12] for n in connection.scalars(names)]
         drift = stream.drift | {"recent_groups": digests}
         connection.execute(update(streams).where(streams.c.id == stream.id).values(drift=drift))
-    for table in (trials, stream_groups, sample_scores):
+    for table in (trials, stream_groups, sample_scores, shadow_answers):
         table.drop(connection)
     connection.execute(text("DROP INDEX cases_by_holder"))
     connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '0001'"))

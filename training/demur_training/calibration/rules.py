@@ -190,7 +190,7 @@ def _choose_score(request: Request, guide: Observations) -> ScoreName:
     return min(existing or choices, key=merit)
 
 
-def _search(policy: Policy, guide: Observations, seen: Observations, score: ScoreName) -> Search:
+def search_for(policy: Policy, guide: Observations, seen: Observations, score: ScoreName) -> Search:
     grid = make_grid(guide.summary.scores[score])
     return Search(Sweep.of(guide, policy, score), Sweep.of(seen, policy, score), grid)
 
@@ -200,7 +200,7 @@ def _threshold(
 ) -> float | None:
     if policy.guarantee:
         risk = 1 - policy.guarantee.confidence
-        return _search(policy, guide, seen, score).loosest(policy.guarantee.targets, risk)
+        return search_for(policy, guide, seen, score).loosest(policy.guarantee.targets, risk)
     if policy.budget:
         return budget_threshold(policy.budget, Sweep.of(seen, policy, score))
     of_errors = seen.summary.scores[score][seen.wrong]
@@ -213,7 +213,7 @@ def _threshold(
 def _shortfall(policy: Policy, guide: Observations, seen: Observations) -> str:
     score = policy.score
     if policy.guarantee:
-        return risk_shortfall(policy.guarantee, [_search(policy, guide, seen, score)])
+        return risk_shortfall(policy.guarantee, [search_for(policy, guide, seen, score)])
     if policy.budget:
         return budget_shortfall(policy.budget, Sweep.of(seen, policy, score))
     return (

@@ -9,6 +9,7 @@ from demur.bundles import Bundle
 from demur.errors import DataError
 from demur.offline import Predictor
 from demur.schemas import Flags, Policy
+from demur_training.calibration.alternatives import with_alternatives
 from demur_training.calibration.observations import observe
 from demur_training.calibration.rules import Request, fit_policy
 from demur_training.calibration.storing import store_policy
@@ -102,7 +103,9 @@ def fit_policies(
         guiding = observe(predictor, dataset, guide, "Choosing the grid", stoppings=stoppings)
     limit = predictor.familiarity.threshold if predictor.familiarity else None
     return {
-        name: fit_policy(request, guiding, fitting, limit, unit)
+        name: with_alternatives(
+            fit_policy(request, guiding, fitting, limit, unit), guiding, fitting
+        )
         for name, request in requests.items()
     }
 

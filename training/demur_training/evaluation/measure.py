@@ -73,6 +73,8 @@ class Evaluation:
     metrics: Metrics
     files: list[str]
     seen: Observations
+    # Images with the same number are of one group, or duplicates.
+    clusters: Rows
     galleries: dict[str, list[Exhibit]]
 
 
@@ -162,7 +164,8 @@ def measure(
         fewer_samples=fewer_samples,
     )
     shown = galleries(predictor, dataset, rows, seen) if show_images else {}
-    return Evaluation(bundle, metrics, [dataset.name(row) for row in rows.tolist()], seen, shown)
+    files = [dataset.name(row) for row in rows.tolist()]
+    return Evaluation(bundle, metrics, files, seen, dataset.clusters[rows], shown)
 
 
 def _notes(bundle: Bundle, dataset: Dataset, seen: Observations, independent: int) -> list[str]:

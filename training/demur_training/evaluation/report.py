@@ -15,6 +15,7 @@ from demur.offline import SCORES, as_text, replacing, write_atomically
 from demur.schemas import ALL_SCORES
 from demur.stats import STATUS_WORDS, Estimate
 from demur_training.evaluation import plots, summary
+from demur_training.evaluation.differences import differences
 from demur_training.evaluation.measure import Evaluation
 
 METRICS = "metrics.json"
@@ -25,10 +26,12 @@ def write_report(evaluations: Sequence[Evaluation], out: Path) -> None:
     """Of one bundle, or of several side by side."""
     out.mkdir(parents=True, exist_ok=True)
     measured = [asdict(evaluation.metrics) for evaluation in evaluations]
-    document = measured[0] if len(measured) == 1 else {"models": measured}
+    paired = differences(evaluations)
+    several = {"models": measured, "differences": [asdict(each) for each in paired]}
+    document = measured[0] if len(measured) == 1 else several
     write_atomically(out / METRICS, json.dumps(document, indent=1, allow_nan=False) + "\n")
     _write_predictions(evaluations, out / PREDICTIONS)
-    page = _templates().get_template("report.html").render(evaluations=evaluations)
+    page = _templates().get_template("report.html").render(evaluations=evaluations, paired=paired)
     write_atomically(out / REPORT, page)
 
 

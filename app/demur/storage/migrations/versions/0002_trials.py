@@ -98,6 +98,13 @@ def _create_tables() -> None:
         sa.PrimaryKeyConstraint("stream_id", "period", "lottery"),
         sqlite_with_rowid=False,
     )
+    op.create_table(
+        "shadow_answers",
+        sa.Column("case_id", ID, sa.ForeignKey("cases.id", ondelete="CASCADE"), nullable=False),
+        sa.Column("trial", ID, nullable=False),
+        sa.Column("accepted_as", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("case_id", "trial"),
+    )
     op.create_index("stream_groups_by_age", "stream_groups", ["stream_id", "first_at"])
     held = sa.text("held_by IS NOT NULL")
     op.create_index(

@@ -1,0 +1,96 @@
+"""`/models`: an admin's page. Its forms do what the routes in `routes/versions.py` do."""
+
+import asyncio
+from typing import Annotated, Literal
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Form, Request
+from fastapi.responses import HTMLResponse, RedirectResponse, Response
+from pydantic import BaseModel
+
+from demur.api.callers import needs
+from demur.api.problems import Problem
+from demur.api.routes import versions
+from demur.api.service import Service, ServiceDependency
+from demur.api.serving.small_bodies import SmallBodyRoute
+from demur.bundles.discovery import list_bundles
+from demur.errors import DemurError
+from demur.registry.jobs import latest_job
+from demur.schemas.text import Storable
+from demur.web import render
+
+router = APIRouter(include_in_schema=False, dependencies=[needs()], route_class=SmallBodyRoute)
+
+
+class PressedButton(BaseModel):
+    action: Literal["promote", "rollback", "dismiss", "target", "retrain", "stop"]
+    revision: int | None = None
+    version: int | None = None
+    force: bool = False
+    max_error: float = 0
+
+
+@router.get("/models")
+async def show_models(
+    request: Request, service: ServiceDependency, model: Storable | None = None
+) -> HTMLResponse:
+    return await _page(request, service, model)
+
+
+@router.get("/models/job")
+async def show_job(request: Request, service: ServiceDependency) -> HTMLResponse:
+    """The part of the page that its script keeps fresh."""
+    job = await asyncio.to_thread(latest_job, service.settings)
+    return render(request, "job.html", job=job)
+
+
+@router.post("/models")
+async def act(
+    request: Request,
+    service: ServiceDependency,
+    model: Storable,
+    pressed: Annotated[PressedButton, Form()],
+) -> Response:
+    try:
+        await _do(pressed, model, request, service)
+    except DemurError as error:
+        return await _page(request, service, model, Problem.from_error(error))
+    root = request.scope.get("root_path", "")
+    return RedirectResponse(f"{root}/models?{urlencode({'model': model})}", 303)
+
+
+async def _do(pressed: PressedButton, name: str, request: Request, service: Service) -> None:
+    seen = versions.ExpectedRevision(revision=pressed.revision)
+    match pressed.action:
+        case "promote":
+            asked = versions.Promotion(version=pressed.version, force=pressed.force, **dict(seen))
+            await versions.promote(name, request, service, asked)
+        case "rollback":
+            await versions.rollback(name, request, service, seen)
+        case "dismiss":
+            await versions.dismiss(name, request, service, seen)
+        case "target":
+            target = versions.NewErrorTarget(max_error=pressed.max_error, **dict(seen))
+            await versions.move_error_target(name, request, service, target)
+        case "retrain":
+            await versions.retrain(name, request, service)
+        case "stop":
+            await versions.stop_job(service)
+
+
+async def _page(
+    request: Request, service: Service, name: str | None, problem: Problem | None = None
+) -> HTMLResponse:
+    names = list(await asyncio.to_thread(list_bundles, service.settings))
+    name = name or (service.models.default if service.models.default in names else None) or names[0]
+    return render(
+        request,
+        "models.html",
+        problem.status if problem else 200,
+        problem=problem,
+        names=names,
+        model=await versions.list_versions(name, service),
+        not_loaded=service.models.failures.get(name),
+        job=await asyncio.to_thread(latest_job, service.settings),
+        audit_rate=service.settings.audit_rate,
+    )

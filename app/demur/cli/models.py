@@ -1,0 +1,132 @@
+"""`demur models`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from demur.bundles.discovery import list_bundles
+from demur.cli.database import DatabaseOption, opened
+from demur.cli.options import ModelStoreOption
+from demur.errors import BundleError, NotFoundError, StorageError
+from demur.registry import versions
+from demur.schemas.versions import ModelVersions, PairedCounts, Version
+from demur.settings import read_settings
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+app = Typer(help="List, add, promote and roll back a model's versions.", no_args_is_help=True)
+
+NameArgument = Annotated[str, Argument(help="The name that callers ask for.")]
+
+
+@app.command("list")
+def show(
+    name: Annotated[str | None, Argument(help="Only this model, with its history.")] = None,
+    model_store: ModelStoreOption = None,
+    database: DatabaseOption = None,
+) -> None:
+    """Show each model's versions, and how its challenger compares."""
+    from demur.shadow.overview import describe_versions
+
+    settings = read_settings(model_store=model_store)
+    with _reading(database) as connection:
+        for each in [name] if name else list_bundles(settings):
+            try:
+                model = describe_versions(each, settings, connection)
+            except BundleError as error:
+                print(f"{each}\n  {error}")
+                continue
+            print(*_lines(model), sep="\n")
+            for change in model.history if name else ():
+                print(f"  {change.at:%Y-%m-%d %H:%M} UTC  {change.by}: {change.describe()}")
+
+
+@app.command()
+def add(
+    name: NameArgument,
+    bundle: Annotated[Path, Argument(help="A bundle's folder. It is copied.")],
+    model_store: ModelStoreOption = None,
+) -> None:
+    """Add a bundle as the challenger. The first version of a new name goes into service."""
+    added = versions.add_version(name, bundle, read_settings(model_store=model_store))
+    role = "in service, as a new model" if added.number == 1 else "the challenger"
+    print(f"{_named(name, added)} is {role}.")
+
+
+@app.command()
+def promote(
+    name: NameArgument,
+    version: Annotated[
+        str | None, Argument(help="Its number or its hash. Default: the challenger.")
+    ] = None,
+    force: Annotated[
+        bool, Option("--force", help="Even if callers lose a policy, a guarantee or a class.")
+    ] = False,
+    model_store: ModelStoreOption = None,
+    database: DatabaseOption = None,
+) -> None:
+    """Put a version in service."""
+    from demur.shadow.overview import policies_in_use
+
+    settings = read_settings(model_store=model_store)
+    with _reading(database) as connection:
+        in_use = policies_in_use(name, connection)
+    promoted = versions.promote(name, settings, version, force=force, in_use=in_use)
+    print(f"{_named(name, promoted)} is in service.")
+
+
+@app.command()
+def rollback(name: NameArgument, model_store: ModelStoreOption = None) -> None:
+    """Go back to the version that served before."""
+    restored = versions.rollback(name, read_settings(model_store=model_store))
+    print(f"{_named(name, restored)} is in service again.")
+
+
+@app.command()
+def dismiss(name: NameArgument, model_store: ModelStoreOption = None) -> None:
+    """End the challenger's trial without promoting it."""
+    dismissed = versions.dismiss(name, read_settings(model_store=model_store))
+    print(f"{_named(name, dismissed)} is no longer the challenger.")
+
+
+@contextmanager
+def _reading(url: str | None) -> Iterator["Connection | None"]:
+    """Versions must be manageable while there is no database, or while it is down."""
+    with ExitStack() as stack:
+        try:
+            connection = stack.enter_context(stack.enter_context(opened(url)).reading())
+        except (NotFoundError, StorageError):
+            connection = None
+        yield connection
+
+
+def _named(name: str, version: Version) -> str:
+    return f"Version {version.number} of {name} ({version.model_version})"
+
+
+def _lines(model: ModelVersions) -> Iterator[str]:
+    yield model.name
+    for version in reversed(model.versions):
+        default = version.default_policy
+        promise = f"{default}: {version.policies[default].description}" if default else None
+        role = version.role.replace("_", " ")
+        yield f"  {version.number}  {version.model_version}  {role:10}  {promise or version.damage}"
+        if version.role != "challenger":
+            continue
+        if model.comparison:
+            yield _finding("Error", "wrongly accepted", model.comparison.error)
+            yield _finding("Workload", "referred", model.comparison.workload)
+        for remark in filter(None, [model.no_comparison, *version.objections]):
+            yield f"     {remark}"
+
+
+def _finding(measure: str, verb: str, counts: PairedCounts) -> str:
+    waiting = f"; {counts.waiting:,} more are waiting" if counts.waiting else ""
+    return (
+        f"     {measure}: {counts.finding}. Of {counts.cases:,} sampled cases it {verb} "
+        f"{counts.challenger:,}, against {counts.in_service:,}{waiting}."
+    )

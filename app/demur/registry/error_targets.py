@@ -1,0 +1,65 @@
+"""Moving a model to another error target, among those that calibration certified together."""
+
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import FAMILIARITY, THRESHOLDS, Thresholds
+from demur.errors import OptionError
+from demur.files import write_atomically
+from demur.registry.versions import check_revision, in_service, recalibrating
+from demur.schemas.assessment import Target
+from demur.schemas.policy import Policy
+from demur.schemas.versions import ErrorTarget
+from demur.settings import Settings
+
+
+def error_targets(bundle: Bundle) -> list[ErrorTarget]:
+    return [
+        ErrorTarget(max_error=max_error, referred=seen.referred / seen.images)
+        for max_error, policy in alternative_policies(bundle).items()
+        if (seen := policy.evidence)
+    ]
+
+
+def alternative_policies(bundle: Bundle) -> dict[float, Policy]:
+    """By error target. They vary the default policy, or else the first that has alternatives."""
+    candidates = (bundle.policy(None)[1], *bundle.policies.values())
+    base = next((policy for policy in candidates if policy.alternatives), None)
+    if base is None or base.guarantee is None or base.evidence is None:
+        return {}
+    policies = {}
+    for step in base.alternatives:
+        counts = {"referred": step.referred, "wrongly_accepted": step.wrongly_accepted}
+        targets = (Target(kind="error", max=step.max_error),)
+        changes = {
+            "thresholds": {base.score: step.threshold},
+            "guarantee": base.guarantee.model_copy(update={"targets": targets}),
+            "evidence": base.evidence.model_copy(update=counts),
+            "shortfall": None,
+        }
+        policies[step.max_error] = base.model_copy(update=changes)
+    return policies
+
+
+def set_error_target(
+    name: str, max_error: float, settings: Settings, *, by: str, revision: int | None = None
+) -> None:
+    """Put a version in service whose default policy has that target. The other policies stay."""
+    bundle = in_service(name, settings)
+    check_revision(name, settings, revision)
+    policies = alternative_policies(bundle)
+    if max_error not in policies:
+        offered = ", ".join(f"{target:g}" for target in policies)
+        advice = f"choose from {offered}" if policies else "use `demur calibrate`"
+        raise OptionError(
+            f"'{name}' is not certified for an error of {max_error:g}; {advice}.",
+            code="not_certified",
+        )
+    default = f"target-{max_error * 100:g}"
+    thresholds = Thresholds(
+        model_version=bundle.version,
+        samples=bundle.manifest.samples,
+        familiarity=bundle.manifest.files.get(FAMILIARITY),
+        default=default,
+        policies=bundle.policies | {default: policies[max_error]},
+    )
+    with recalibrating(bundle, settings, by=by, note=f"The default is {default}.") as draft:
+        write_atomically(draft.folder / THRESHOLDS, thresholds.model_dump_json(indent=2) + "\n")

@@ -1,0 +1,63 @@
+"""What callers would lose if one bundle took the place of another."""
+
+from collections.abc import Collection
+
+from demur.bundles.bundle import Bundle
+from demur.schemas.assessment import Guarantee
+from demur.schemas.policy import Policy
+
+CLASSES_NAMED = 5
+
+
+def objections(old: Bundle, new: Bundle, in_use: Collection[str] | None = None) -> list[str]:
+    """One sentence for each loss. `in_use` names policies; None means that any may be in use."""
+    found = _input_and_classes(old, new)
+    for name, policy in old.policies.items():
+        used = in_use is None or name in in_use or name == old.default_policy
+        if not used or policy.rule == "none":
+            continue
+        if name not in new.policies:
+            found.append(f"The policy '{name}' would vanish.")
+        elif not _keeps_promise(policy, new.policies[name]):
+            found.append(f"The policy '{name}' would lose its guarantee.")
+    old_default, new_default = old.policy(None)[1], new.policy(None)[1]
+    if new.default_policy != old.default_policy and not _keeps_promise(old_default, new_default):
+        found.append(
+            f"The default policy would be '{new.default_policy}', which lacks the guarantee of "
+            f"'{old.default_policy}'."
+        )
+    return found
+
+
+def _input_and_classes(old: Bundle, new: Bundle) -> list[str]:
+    found = []
+    before, after = old.manifest, new.manifest
+    if before.takes_images != after.takes_images:
+        found.append("One version takes images and the other takes scores.")
+    if before.classes != after.classes:
+        changes = [f"'{name}' is new" for name in after.classes if name not in before.classes]
+        changes += [f"'{name}' is gone" for name in before.classes if name not in after.classes]
+        shown = ", ".join(changes[:CLASSES_NAMED]) or "they are in another order"
+        found.append(f"The classes differ: {shown}{', ...' if changes[CLASSES_NAMED:] else ''}.")
+    return found
+
+
+def _keeps_promise(old: Policy, new: Policy) -> bool:
+    if not old.certified or not (old.guarantee or old.budget):
+        return True
+    if not new.certified or new.prevalence != old.prevalence:
+        return False
+    if old.guarantee and not (new.guarantee and _implies(new.guarantee, old.guarantee)):
+        return False
+    return old.budget is None or (
+        new.budget is not None
+        and new.budget.max_referred <= old.budget.max_referred
+        and new.budget.confidence >= old.budget.confidence
+    )
+
+
+def _implies(new: Guarantee, old: Guarantee) -> bool:
+    limits = {(target.kind, target.label): target.max for target in new.targets}
+    return new.confidence >= old.confidence and all(
+        limits.get((target.kind, target.label), 1) <= target.max for target in old.targets
+    )

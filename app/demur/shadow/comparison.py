@@ -1,0 +1,83 @@
+"""Comparing a challenger with the version in service, case by case."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from sqlalchemy import Connection, Row
+
+from demur.monitor.streams import Stream
+from demur.schemas.versions import Comparison, PairedCounts
+from demur.shadow.trial import MOST_CASES, Trial
+from demur.stats.paired import compare_pairs
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Whether each version failed on one case. None if that is not known yet."""
+
+    in_service: bool | None
+    challenger: bool | None
+    # They gave the same answer, so whatever the truth is, it tells them no further apart.
+    alike: bool = False
+
+    @property
+    def difference(self) -> tuple[int, int]:
+        """The least and the most that the challenger's failure minus the other's can be."""
+        if self.alike:
+            return 0, 0
+        old, new = self.in_service, self.challenger
+        return (new is True) - (old is not False), (new is not False) - (old is True)
+
+
+def compare(connection: Connection, trial: Trial) -> Comparison:
+    streams = trial.streams(connection)
+    rows = connection.execute(trial.sample(list(streams)).limit(MOST_CASES)).all()
+    errors, referrals = [], []
+    for case in _independent(list(rows), streams):
+        referred = case.accepted_as is None if case.answered else None
+        referrals.append(Pair(not case.audit, referred))
+        if not (case.state == "closed" and case.outcome == "unusable"):
+            errors.append(_errors(case, streams[case.stream_id]))
+    return Comparison(error=count_pairs(errors), workload=count_pairs(referrals))
+
+
+def count_pairs(pairs: list[Pair]) -> PairedCounts:
+    least, most = np.array([pair.difference for pair in pairs], dtype=np.int64).reshape(-1, 2).T
+    known = [pair for pair in pairs if None not in (pair.in_service, pair.challenger)]
+    return PairedCounts(
+        finding=compare_pairs(least, most),
+        cases=len(known),
+        in_service=sum(pair.in_service is True for pair in known),
+        challenger=sum(pair.challenger is True for pair in known),
+        waiting=int((least < most).sum()),
+    )
+
+
+def _independent(cases: list[Row[Any]], streams: dict[str, Stream]) -> Iterator[Row[Any]]:
+    """Where a policy's promises are about groups, only the first case of each group counts."""
+    seen = set()
+    for case in cases:
+        if case.group_name is not None and streams[case.stream_id].unit == "group":
+            if case.group_name in seen:
+                continue
+            seen.add(case.group_name)
+        yield case
+
+
+def _errors(case: Row[Any], stream: Stream) -> Pair:
+    def wrongly_accepted(label: str | None) -> bool | None:
+        if label is None:
+            return False
+        if case.state != "closed":
+            return None
+        if label not in stream.classes and case.label is None:
+            return None  # The reviewer was not offered this class.
+        return case.label is None or bool(stream.open_task().is_wrong(label, case.label))
+
+    served = case.predicted if case.audit else None
+    if not case.answered:
+        return Pair(wrongly_accepted(served), None)
+    alike = served == case.accepted_as
+    return Pair(wrongly_accepted(served), wrongly_accepted(case.accepted_as), alike)

@@ -1,0 +1,118 @@
+"""All that an admin is told about a name's versions. Without a database, less is known."""
+
+import time
+from pathlib import Path
+
+from sqlalchemy import Connection, select
+
+from demur.bundles.bundle import Bundle
+from demur.bundles.versions import Record, has_versions, open_version
+from demur.errors import BundleError
+from demur.monitor.streams import read_streams
+from demur.monitor.tables import tallies
+from demur.monitor.tallies import DAY, Hourly
+from demur.registry.error_targets import error_targets
+from demur.registry.objections import objections
+from demur.registry.versions import folder_of
+from demur.schemas.versions import Comparison, ModelVersions, PolicyPromise, VersionDescription
+from demur.settings import Settings
+from demur.shadow.comparison import compare
+from demur.shadow.trial import Trial
+
+IN_USE_DAYS = 30
+
+
+def policies_in_use(name: str, connection: Connection | None) -> set[str] | None:
+    """Those that answered lately. None if no traffic is on record, so that any may be in use."""
+    if connection is None:
+        return None
+    lately = select(tallies.c.stream_id).where(
+        tallies.c.period >= int(time.time()) - IN_USE_DAYS * DAY,
+        tallies.c.measure.in_([Hourly.ACCEPTED.value, Hourly.REFERRED.value]),
+    )
+    streams = read_streams(connection, connection.scalars(lately.distinct()).all()).values()
+    return {stream.policy for stream in streams if stream.model.name == name} or None
+
+
+def describe_versions(
+    name: str, settings: Settings, connection: Connection | None
+) -> ModelVersions:
+    home = folder_of(name, settings)
+    if not has_versions(home):
+        return _describe_plain(Bundle.open(home))
+    record, in_use = Record.read(home), policies_in_use(name, connection)
+    bundles, damage = {}, {}
+    for version in record.versions:
+        try:
+            bundles[version.number] = open_version(home, version.number)
+        except BundleError as error:
+            damage[version.number] = str(error)
+    serving, described = bundles.get(record.in_service.number), []
+    for version in record.versions:
+        bundle = bundles.get(version.number)
+        described.append(
+            VersionDescription(
+                **dict(version),
+                role=record.role(version),
+                default_policy=bundle.default_policy if bundle else None,
+                policies=_promises(bundle) if bundle else {},
+                objections=objections(serving, bundle, in_use) if serving and bundle else [],
+                damage=damage.get(version.number),
+            )
+        )
+    comparison = _comparison(home, connection)
+    return ModelVersions(
+        name=name,
+        revision=len(record.history),
+        versions=described,
+        rollback_to=record.served[-2] if len(record.served) > 1 else None,
+        error_targets=error_targets(serving) if serving else [],
+        comparison=comparison if isinstance(comparison, Comparison) else None,
+        no_comparison=comparison if isinstance(comparison, str) else None,
+        history=list(record.history),
+    )
+
+
+def _describe_plain(bundle: Bundle) -> ModelVersions:
+    only = VersionDescription(
+        number=1,
+        model_version=bundle.version,
+        added_at=None,
+        role="in_service",
+        default_policy=bundle.default_policy,
+        policies=_promises(bundle),
+        objections=[],
+    )
+    return ModelVersions(
+        name=bundle.name,
+        revision=0,
+        versions=[only],
+        rollback_to=None,
+        error_targets=error_targets(bundle),
+        history=[],
+    )
+
+
+def _promises(bundle: Bundle) -> dict[str, PolicyPromise]:
+    promises = {}
+    for name, policy in bundle.policies.items():
+        seen = policy.evidence
+        promises[name] = PolicyPromise(
+            version=bundle.policy_versions[name],
+            description=policy.describe(),
+            referred=seen.referred / seen.images if seen and seen.images else None,
+        )
+    return promises
+
+
+def _comparison(home: Path, connection: Connection | None) -> Comparison | str | None:
+    """The comparison, or the reason why there is none, or None if there is no challenger."""
+    try:
+        trial = Trial.of(home)
+    except BundleError as error:
+        return str(error)
+    if trial is None:
+        return None
+    if connection is None:
+        return "The comparison needs the stored cases, and there is no database to read."
+    return trial.obstacle or compare(connection, trial)

@@ -1,0 +1,98 @@
+"""Which cases a challenger is tried on, and under which of its policies."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Connection, Select, select
+
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import short_hash
+from demur.bundles.versions import Record, has_versions, open_version
+from demur.monitor.streams import Stream, read_streams
+from demur.monitor.tables import streams
+from demur.review.tables import cases
+from demur.shadow.tables import shadow_answers
+from demur.storage.schema import first_id_at
+from demur.tasks import TASKS
+
+# A trial ends after these, which bounds the work and the time to compare.
+MOST_CASES = 20_000
+
+
+@dataclass(frozen=True)
+class Trial:
+    in_service: Bundle
+    challenger: Bundle
+    # The challenger may have learned from the cases before this time.
+    since: float
+
+    @classmethod
+    def of(cls, home: Path) -> "Trial | None":
+        """The trial in a name's folder, if it has a challenger."""
+        record = Record.read(home) if has_versions(home) else None
+        if record is None or record.challenger is None:
+            return None
+        return cls(
+            open_version(home, record.in_service.number),
+            open_version(home, record.challenger),
+            record.numbered(record.challenger).added_at.timestamp(),
+        )
+
+    @cached_property
+    def id(self) -> str:
+        return short_hash([self.in_service.identity, self.challenger.identity, self.since])
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the challenger cannot be tried on stored cases, if it cannot."""
+        old, new = self.in_service.manifest, self.challenger.manifest
+        if old.takes_images != new.takes_images:
+            return "One version takes images and the other takes scores."
+        if new.takes_images:
+            return None
+        if set(old.classes) != set(new.classes):
+            return "Callers send no scores for the challenger's classes."
+        if self._needs_draws(self.challenger.default_policy):
+            return "The challenger's policy needs the callers' draws, and a case keeps their mean."
+        return None
+
+    def _needs_draws(self, policy: str) -> bool:
+        manifest = self.challenger.manifest
+        score = self.challenger.policies[policy].score
+        return TASKS[manifest.task](manifest.classes).scores[score].needs_draws
+
+    def policy_for(self, stream: Stream) -> str | None:
+        """The challenger's policy that these callers would get, if they are part of the trial."""
+        old, new = self.in_service, self.challenger
+        if (
+            stream.model.name != old.name
+            or stream.policy_version != old.policy_versions.get(stream.policy)
+            or not (stream.calibrated or old.policies[stream.policy].rule == "none")
+        ):
+            return None
+        name = new.default_policy if stream.policy == old.default_policy else stream.policy
+        if name not in new.policies or (not new.manifest.takes_images and self._needs_draws(name)):
+            return None
+        return name
+
+    def streams(self, connection: Connection) -> dict[str, Stream]:
+        found = read_streams(connection).items()
+        return {key: stream for key, stream in found if self.policy_for(stream)}
+
+    def sample(self, stream_ids: list[str]) -> Select[Any]:
+        """The trial's cases in order of arrival, with the challenger's answers so far."""
+        answer = (shadow_answers.c.case_id == cases.c.id) & (shadow_answers.c.trial == self.id)
+        answered = shadow_answers.c.case_id.is_not(None).label("answered")
+        return (
+            select(cases, answered, shadow_answers.c.accepted_as)
+            .select_from(cases.join(streams).outerjoin(shadow_answers, answer))
+            .where(
+                cases.c.id >= first_id_at(self.since),
+                cases.c.stream_id.in_(stream_ids),
+                cases.c.lottery < cases.c.audit_rate,
+                cases.c.created_at > streams.c.purged_until,
+            )
+            .order_by(cases.c.id)
+        )

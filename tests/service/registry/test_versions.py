@@ -1,0 +1,190 @@
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from demur.bundles.discovery import find_bundle, shipped_store
+from demur.bundles.versions import Record
+from demur.errors import BundleError, ConflictError
+from demur.registry.model_store import ModelStore
+from demur.registry.objections import objections
+from demur.registry.versions import add_version, in_service, promote, rollback
+from demur.schemas import Budget, Guarantee, Target
+from demur.settings import Settings
+from tests.support.data import demur
+from tests.support.promotions import change_under_load
+from tests.support.toy import toy_bundle, toy_policy
+
+
+@pytest.fixture
+def settings(store):
+    return Settings(model_store=store)
+
+
+@pytest.fixture
+def second(tmp_path):
+    return toy_bundle(tmp_path / "second", rate=0.2)
+
+
+def test_the_commands_add_promote_and_roll_back(store, settings, second, capsys):
+    def models(*arguments):
+        return demur("models", *arguments, "--model-store", store) or capsys.readouterr().out
+
+    first, served = in_service("colours", settings).version, ModelStore(settings)
+    assert f"1  {first}  in service  risk-2: With 95%" in models("list")
+    assert "only one version" in models("rollback", "colours")
+    assert "Version 2 of colours" in models("add", "colours", second.folder)
+    shutil.rmtree(second.folder)
+    assert find_bundle("colours", settings).version == first
+    assert find_bundle("colours@2", settings).version == second.version
+    assert "no version '7'" in models("promote", "colours", "7")
+    assert "is in service." in models("promote", "colours")
+    served.refresh()
+    assert (served.get(None).name, served.get(None).bundle.version) == ("colours", second.version)
+    assert "no challenger" in models("promote", "colours")
+    assert "Version 1 of colours" in models("rollback", "colours")
+    served.refresh()
+    assert served.get(None).bundle.version == first
+    assert "served before" in models("rollback", "colours")
+    assert "Version 2 of colours" in models("promote", "colours", second.version)
+    assert "(terminal): Rolled back to version 1." in models("list", "colours")
+    assert "as a new model" in models("add", "more", store / "colours")
+    assert list(ModelStore(settings).predictors) == ["colours", "more"]
+    assert "name takes" in models("add", "../up", store / "colours")
+    assert "not a bundle" in models("add", "colours", store)
+
+
+def promising(rate=0.02, confidence=0.95, **fields):
+    targets = (Target(kind="error", max=rate),)
+    return toy_policy(guarantee=Guarantee(confidence=confidence, targets=targets, **fields))
+
+
+def budget(rate):
+    promise = Budget(max_referred=rate, confidence=0.95)
+    return toy_policy(rule="budget", guarantee=None, budget=promise)
+
+
+OLD = {"a": promising(), "b": budget(0.1)}
+
+
+@pytest.mark.parametrize(
+    ("policies", "in_use", "expected"),
+    [
+        (OLD | {"a": promising(0.01, 0.99), "c": budget(0.5)}, None, ""),
+        ({"a": OLD["a"]}, None, "'b' would vanish"),
+        ({"a": OLD["a"]}, {"a"}, ""),
+        ({"b": OLD["b"]}, {"b"}, "'a' would vanish"),
+        ({}, None, "'a' would vanish"),
+        (OLD | {"a": toy_policy(None)}, None, "'a' would lose"),
+        (OLD | {"a": promising(0.03)}, None, "'a' would lose"),
+        (OLD | {"a": promising(confidence=0.9)}, None, "'a' would lose"),
+        (OLD | {"a": promising(prevalence={"red": 0.1})}, None, "'a' would lose"),
+        (OLD | {"b": budget(0.2)}, None, "'b' would lose"),
+        ({"b": OLD["b"], "a": OLD["a"]}, None, "default policy would be 'b'"),
+    ],
+)
+def test_what_stands_against_a_promotion(tmp_path, policies, in_use, expected):
+    old = toy_bundle(tmp_path / "old", policies=OLD)
+    found = " ".join(objections(old, toy_bundle(tmp_path / "new", policies=policies), in_use))
+    assert expected in found
+    assert bool(found) == bool(expected)
+
+
+def test_a_forced_promotion_is_served_and_recorded(store, settings, tmp_path):
+    served, classes = ModelStore(settings), ("red", "green", "teal")
+    add_version("colours", toy_bundle(tmp_path / "b", classes, policies={}).folder, settings)
+    with pytest.raises(ConflictError, match="'teal' is new, 'blue' is gone"):
+        promote("colours", settings)
+    promote("colours", settings, force=True, by="maria")
+    served.refresh()
+    assert served.get(None).classes == classes
+    change = Record.read(store / ".versions/colours").history[-1]
+    assert (change.by, change.note[:26]) == ("maria", "Forced. The classes differ")
+
+
+def test_damage_is_refused_and_never_brings_back_the_plain_folder(store, settings, second):
+    add_version("colours", second.folder, settings)
+    (second.folder / "head.onnx").write_bytes(b"broken")
+    with pytest.raises(BundleError, match=r"head\.onnx"):
+        add_version("colours", second.folder, settings)
+    promote("colours", settings)
+    toy_bundle(store / "other")
+    served, home = ModelStore(settings), store / ".versions/colours"
+    (home / "1/colours/head.onnx").write_bytes(b"broken")
+    with pytest.raises(BundleError, match=r"head\.onnx"):
+        rollback("colours", settings)
+    (home / "versions.json").write_text("{")
+    served.refresh()
+    assert served.get("colours").bundle.version == second.version
+    assert "versions.json is damaged" in str(served.failures["colours"])
+    assert list(ModelStore(settings).predictors) == ["other"]
+
+
+def test_a_kill_at_any_write_leaves_a_store_that_serves(
+    store, settings, second, tmp_path, monkeypatch
+):
+    left = []
+
+    def copying_the_store_first(step):
+        def run(*arguments):
+            left.append(shutil.copytree(store, tmp_path / f"left-{len(left)}"))
+            return step(*arguments)
+
+        return run
+
+    first = in_service("colours", settings).version
+    with monkeypatch.context() as patch:
+        for step in ("fsync", "rename", "replace"):
+            patch.setattr(os, step, copying_the_store_first(getattr(os, step)))
+        add_version("colours", second.folder, settings)
+        promote("colours", settings)
+    served = []
+    for each in (Settings(model_store=folder) for folder in left):
+        served.append(ModelStore(each).get(None).bundle.version)
+        promote("colours", each, str(add_version("colours", second.folder, each).number))
+        assert rollback("colours", each).model_version == served[-1]
+    assert served == [first] * (len(left) - 1) + [second.version]
+
+
+def test_a_change_to_a_folder_that_is_no_longer_served_is_pointed_out(
+    store, settings, second, caplog
+):
+    add_version("colours", second.folder, settings)
+    served = ModelStore(settings)
+    served.refresh()
+    (store / "colours/thresholds.json").unlink()
+    served.refresh()
+    assert "its changed folder is ignored" in caplog.text
+    assert served.get(None).bundle.default_policy == "risk-2"
+    assert "no longer served" in demur("calibrate", store / "colours", store, "--rule", "mean")
+
+
+def test_changes_at_once_are_all_kept(store, settings, second):
+    with ThreadPoolExecutor(4) as pool:
+        added = pool.map(lambda _: add_version("colours", second.folder, settings), range(4))
+    assert sorted(version.number for version in added) == [2, 3, 4, 5]
+    assert len(Record.read(store / ".versions/colours").history) == 5
+
+
+def test_versions_can_live_outside_the_store(store, second, tmp_path):
+    (store / ".versions").touch()
+    with pytest.raises(ConflictError, match="DEMUR_VERSIONS_DIR"):
+        add_version("colours", second.folder, Settings(model_store=store))
+    apart = Settings(model_store=store, versions_dir=tmp_path / "versions")
+    add_version("colours", second.folder, apart)
+    assert promote("colours", apart).model_version == in_service("colours", apart).version
+
+    shipped = Settings(data_dir=tmp_path / "data")
+    add_version("mine", second.folder, shipped)
+    assert in_service("mine", shipped).folder.is_relative_to(tmp_path / "data")
+    assert not (shipped_store() / ".versions").exists()
+    with pytest.raises(ConflictError, match="stay on this machine"):
+        add_version("mine", second.folder, Settings(database="postgresql://user@host/name"))
+
+
+def test_replicas_follow_under_load_although_one_is_killed(tmp_path):
+    """A short run of `benchmarks/promotions.py`."""
+    done, faults = change_under_load(tmp_path, f"sqlite:///{tmp_path}/cases", 2, kill_every=2)
+    assert (done["promote"], done["rollback"]) == (1, 1)
+    assert faults == {"failed_requests": 0, "wrong_version": 0, "lost_cases": 0}
