@@ -1,10 +1,16 @@
 """What the offline package uses of the service, besides errors, images, bundles, schemas, stats."""
 
-from demur.draws import SOURCES
+from demur.draws import open_draws
 from demur.draws.given import FULL_DECIMALS, are_probabilities, decimals_of, describe_fault, pack
 from demur.draws.masks import MaskSource
 from demur.draws.noise_bank import NoiseBank
-from demur.draws.reference import DRAWS_KEPT, probe, reference_file, relative_difference
+from demur.draws.reference import (
+    DRAWS_KEPT,
+    probe,
+    reference_draws,
+    reference_file,
+    relative_difference,
+)
 from demur.draws.stored import ALL_DRAWS, PLAIN_DRAW
 from demur.files import draft_folder, locked, replacing, write_atomically
 from demur.predictor import Predictor, Sampled
@@ -12,7 +18,7 @@ from demur.referral.decision import Decision, Looks, decide
 from demur.referral.familiarity import Familiarity, FeatureGroup, compress
 from demur.referral.stopping import early_look
 from demur.referral.targets import failures_and_trials
-from demur.registry.loading import open_predictor, with_noise_rate
+from demur.registry.loading import open_plain, open_predictor, with_noise_rate
 from demur.runtime.rewrites.transforms import fourier_basis
 from demur.runtime.session import Session, open_session
 from demur.runtime.trunk import FEATURES, PIXELS

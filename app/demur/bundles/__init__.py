@@ -4,6 +4,7 @@ from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import (
     FAMILIARITY,
     FINGERPRINTS,
+    FORMAT_VERSION,
     HEAD,
     MANIFEST,
     MODEL_CARD,
@@ -13,6 +14,9 @@ from demur.bundles.manifest import (
     THRESHOLDS,
     TRUNK,
     Manifest,
+    Member,
     NoiseSite,
     Thresholds,
+    member_file,
 )
+from demur.bundles.passes import MOST_MEMBERS, MOST_VIEWS, UNCHANGED, Pass, View

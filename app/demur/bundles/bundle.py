@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -15,9 +15,11 @@ from demur.bundles.manifest import (
     FAMILIARITY,
     FORMAT_VERSION,
     MANIFEST,
+    MODEL_FILES,
     THRESHOLDS,
     Manifest,
     Thresholds,
+    member_file,
     short_hash,
 )
 from demur.errors import BundleError, DemurError, NotFoundError
@@ -33,6 +35,8 @@ class Bundle:
     manifest: Manifest
     policies: dict[str, Policy]
     default_policy: str
+    # The names that a later member's graphs have in the folder.
+    stored_as: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
@@ -55,15 +59,25 @@ class Bundle:
     def version(self) -> str:
         return self.manifest.version
 
+    def member(self, number: int) -> "Bundle":
+        """One network of an ensemble, for a draw source to open as if it were the only one."""
+        member = self.manifest.members[number]
+        return replace(
+            self,
+            manifest=self.manifest.model_copy(update=dict(member)),
+            stored_as={name: member_file(name, number) for name in MODEL_FILES[member.draws]},
+        )
+
     def read(self, name: str) -> bytes:
         """The content of a file that the manifest lists, if its hash is right."""
+        name = self.stored_as.get(name, name)
         content = _read_bytes(self.folder / name)
         if hashlib.sha256(content).hexdigest() != self.manifest.files[name]:
             raise self.damaged(name, f"its SHA-256 is not the one in {MANIFEST}")
         return content
 
     def damaged(self, name: str, cause: object) -> BundleError:
-        return _damaged(self.folder / name, cause)
+        return _damaged(self.folder / self.stored_as.get(name, name), cause)
 
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:

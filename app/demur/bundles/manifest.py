@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
+from demur.bundles.passes import MOST_MEMBERS, MOST_VIEWS, UNCHANGED, Pass, View, deal_passes
 from demur.errors import OptionError
 from demur.images import Preprocessing
 from demur.schemas.policy import Policy
@@ -41,6 +42,11 @@ def short_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
 
 
+def member_file(name: str, member: int) -> str:
+    """The first member's graph is `trunk.onnx`, the second's `trunk-2.onnx`."""
+    return name.replace(".", f"-{member + 1}.") if member else name
+
+
 class _Stored(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
 
@@ -61,6 +67,13 @@ class NoiseSite(_Stored):
         return self
 
 
+class Member(_Stored):
+    """One network of an ensemble."""
+
+    draws: DrawSourceName
+    noise: tuple[NoiseSite, ...]
+
+
 class Manifest(_Stored):
     format_version: Literal[1, 2] = 2
     task: Literal["classification"] = "classification"
@@ -70,6 +83,9 @@ class Manifest(_Stored):
     draws: DrawSourceName = "masks"
     method: str | None = Field(None, description="How an imported model got its draws, for people.")
     noise: tuple[NoiseSite, ...]
+    # Those after the first network, which `draws` and `noise` describe, and the unchanged image.
+    further_members: tuple[Member, ...] = Field((), max_length=MOST_MEMBERS - 1)
+    further_views: tuple[View, ...] = Field((), max_length=MOST_VIEWS - 1)
     samples: int = Field(ge=1, le=100_000)
     seed: int = Field(ge=0)
     feature_groups: tuple[PositiveInt, ...] = Field(description="Widths in the trunk's features.")
@@ -79,11 +95,42 @@ class Manifest(_Stored):
     def _check(self) -> Self:
         if len(set(self.classes)) != len(self.classes):
             raise ValueError("two classes have the same name")
-        if not set(MODEL_FILES[self.draws]) <= self.files.keys():
-            raise ValueError(f"files must list {' and '.join(MODEL_FILES[self.draws])}")
-        if self.takes_images == (self.draws == "given"):
+        if not set(self.model_files) <= self.files.keys():
+            raise ValueError(f"files must list {' and '.join(self.model_files)}")
+        if any(self.takes_images == (member.draws == "given") for member in self.members):
             raise ValueError("preprocessing must be null if the draws are given, and only then")
         return self
+
+    @model_validator(mode="after")
+    def _check_passes(self) -> Self:
+        form = self.image_input
+        if len(self.passes) > self.samples:
+            raise ValueError("samples must give each member a draw of each view")
+        if len(self.passes) > 1 and form is None:
+            raise ValueError("views and members need a model that takes images")
+        if form and form.width != form.height and any(view.turns % 2 for view in self.views):
+            raise ValueError("only a square image can be given a quarter turn")
+        return self
+
+    @property
+    def members(self) -> tuple[Member, ...]:
+        return Member(draws=self.draws, noise=self.noise), *self.further_members
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return UNCHANGED, *self.further_views
+
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return deal_passes(len(self.members), self.views, self.samples)
+
+    @property
+    def model_files(self) -> list[str]:
+        return [
+            member_file(name, number)
+            for number, member in enumerate(self.members)
+            for name in MODEL_FILES[member.draws]
+        ]
 
     @property
     def takes_images(self) -> bool:
@@ -106,13 +153,13 @@ class Manifest(_Stored):
 
     @property
     def version(self) -> str:
+        deciding = {"classes", "image_input", "draws", "noise", "seed"}
+        if len(self.passes) > 1:
+            # T then decides which pass each draw comes from.
+            deciding |= {"further_members", "further_views", "samples"}
         # Defaults are left out so that a field added later keeps old bundles' versions.
-        settings = self.model_dump(
-            mode="json",
-            include={"classes", "image_input", "draws", "noise", "seed"},
-            exclude_defaults=True,
-        )
-        return short_hash([settings, *(self.files[name] for name in MODEL_FILES[self.draws])])
+        settings = self.model_dump(mode="json", include=deciding, exclude_defaults=True)
+        return short_hash([settings, *(self.files[name] for name in self.model_files)])
 
 
 class Thresholds(_Stored):

@@ -35,8 +35,12 @@ def calibrate(
     data: "DataRequest",
     rule: Annotated[Literal["mean", "median", "budget", "risk"], Option(help="How to fit.")],
     score: Annotated[
-        str, Option(help=f"The score that decides: {', '.join(ALL_SCORES)}, or auto.")
-    ] = "predictive_entropy",
+        str | None,
+        Option(
+            help=f"The score that decides: {', '.join(ALL_SCORES)}, or auto. Default: auto for "
+            "risk and budget, else predictive_entropy."
+        ),
+    ] = None,
     max_error: Annotated[
         list[str] | None,
         Option(
@@ -83,7 +87,8 @@ def calibrate(
     """Add a named policy to a bundle. A RATE is a share such as 0.02, or 2%."""
     from demur_training.calibration import run
     from demur_training.calibration.evidence import outcome
-    from demur_training.calibration.rules import Request, usual_stopping
+    from demur_training.calibration.rules import USUAL_SCORE, Request
+    from demur_training.calibration.stopping import usual_stopping
     from demur_training.datasets.for_bundles import load_dataset_for, open_source_for
     from demur_training.writing import copy_files, staging
 
@@ -114,14 +119,14 @@ def calibrate(
     opened = Bundle.open(found.folder.resolve())
     request = Request(
         rule,
-        _score(score),
+        _score(score or ("auto" if rule in ("risk", "budget") else USUAL_SCORE)),
         Guarantee(confidence=level, targets=targets, prevalence=mix) if targets else None,
         Budget(max_referred=_rate(max_referred), confidence=level, prevalence=mix)
         if max_referred
         else None,
         tuple(always_refer or ()),
         unfamiliar,
-        usual_stopping(opened.manifest.samples) if fast else None,
+        usual_stopping(opened.manifest) if fast else None,
     )
     name = name or request.usual_name
     if not re.fullmatch(PLAIN_NAME, name):

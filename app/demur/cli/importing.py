@@ -9,8 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Argument, Option
 
 from demur.bundles.manifest import REPORT
+from demur.bundles.passes import MOST_MEMBERS
 from demur.cli.data_options import OPTION, reads_data
-from demur.cli.options import DeviceOption, NoImagesOption, SkipUnreadableOption, SweepImagesOption
+from demur.cli.options import (
+    DeviceOption,
+    NoImagesOption,
+    SkipUnreadableOption,
+    SweepImagesOption,
+    ViewsOption,
+)
 from demur.errors import OptionError
 from demur.images.preprocessing import Resize
 from demur.settings import read_settings
@@ -22,10 +29,11 @@ if TYPE_CHECKING:
 @reads_data(OPTION)
 def import_model(
     model: Annotated[
-        str,
+        list[str],
         Argument(
+            metavar="MODEL...",
             help="An .onnx file, hf:NAME, timm:NAME, a folder saved by either, or a table of "
-            "probabilities with labels."
+            "probabilities with labels. Several networks make an ensemble.",
         ),
     ],
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
@@ -35,6 +43,7 @@ def import_model(
         Literal["laplace", "sgld", "dropout", "none"] | None,
         Option(help="Where the draws come from. Default: laplace with --data, else none."),
     ] = None,
+    views: ViewsOption = 1,
     classes: Annotated[
         str | None,
         Option(metavar="A,B|FILE", help="The classes in the model's order; in a file, one a line."),
@@ -82,8 +91,14 @@ def import_model(
 
     if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
         raise OptionError("--intensity-range must rise from black to white.")
+    if len(model) > MOST_MEMBERS:
+        raise OptionError(f"An ensemble has at most {MOST_MEMBERS} models, not {len(model)}.")
+    if len(model) > 1 and (table := next(filter(is_table, model), None)):
+        raise OptionError(f"{table} is a table, which is imported alone; labels go with --data.")
     options = ImportOptions(
-        model=model,
+        model=model[0],
+        further_models=tuple(model[1:]),
+        views=views,
         out=out,
         draws=draws,
         samples=samples,
@@ -101,11 +116,12 @@ def import_model(
         sweep_images=sweep_images,
     )
     settings, metrics = read_settings(device=device), None
-    if is_table(model):
+    if is_table(options.model):
         for_images = {
             "data": data.paths,
             "images": data.images,
             "draws": draws not in (None, "none"),
+            "views": views > 1,
             "size": size,
             "mean": mean,
             "std": std,
@@ -117,7 +133,7 @@ def import_model(
         if flag := next((name for name, given in for_images.items() if given), None):
             raise OptionError(f"--{flag} is for a model that takes images, not for a table.")
         metrics = import_table(
-            replace(data, paths=(model,)), out, options.classes, values, seed, settings
+            replace(data, paths=tuple(model)), out, options.classes, values, seed, settings
         )
     elif values:
         raise OptionError("--values is for a table of scores.")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from demur.bundles.passes import MOST_VIEWS
 from demur.settings import Device
 
 ModelStoreOption = Annotated[
@@ -20,6 +21,14 @@ DeviceOption = Annotated[
 BundleArgument = Annotated[str, Argument(help="A bundle's folder, or its name in the store.")]
 SkipUnreadableOption = Annotated[
     bool, Option("--skip-unreadable", help="Go on without images that are missing or damaged.")
+]
+ViewsOption = Annotated[
+    int,
+    Option(
+        min=1,
+        max=MOST_VIEWS,
+        help="Draw from this many mirrored, turned or shifted views, each at the cost of a pass.",
+    ),
 ]
 NoImagesOption = Annotated[
     bool, Option("--no-images", help="Leave the galleries out of the report.")

@@ -1,5 +1,7 @@
 """`demur tune`."""
 
+import shlex
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -7,18 +9,23 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import BadParameter, Option
 
 from demur.bundles.discovery import find_bundle
+from demur.bundles.manifest import REPORT
+from demur.bundles.passes import MOST_VIEWS
 from demur.cli.data_options import reads_data
 from demur.cli.options import (
     BundleArgument,
     DeviceOption,
     ModelStoreOption,
+    NoImagesOption,
     SkipUnreadableOption,
+    SweepImagesOption,
 )
 from demur.schemas.policy import ScoreName
 from demur.settings import read_settings
 
 if TYPE_CHECKING:
     from demur_training.datasets import DataRequest
+    from demur_training.evaluation.tuning import Trial
 
 USUAL_IMAGES = 2_500
 
@@ -46,18 +53,25 @@ def tune(
             help="The most validation images to use, or the folder that holds a table's images.",
         ),
     ] = USUAL_IMAGES,
+    views: Annotated[
+        int | None,
+        Option(min=1, max=MOST_VIEWS, help="Try this many views, in place of rates and T."),
+    ] = None,
     out: Annotated[
         Path | None,
-        Option(metavar="DIR", help="Write an uncalibrated copy that follows the advice."),
+        Option(metavar="DIR", help="Write a copy that follows the advice, or has the views."),
     ] = None,
     skip_unreadable: SkipUnreadableOption = False,
+    no_images: NoImagesOption = False,
+    sweep_images: SweepImagesOption = 1_000,
     model_store: ModelStoreOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Recommend a noise rate and a number of draws (T) that refer well on validation images."""
+    """Try noise rates and numbers of draws (T), or views, on validation images."""
     from demur_training.datasets import Split, load_dataset, open_source
     from demur_training.datasets.history import History
-    from demur_training.evaluation import tuning
+    from demur_training.evaluation import tuning, view_tuning
+    from demur_training.evaluation.summary import summary_lines
     from demur_training.writing import refuse_to_overwrite
 
     if isinstance(images, str):
@@ -71,19 +85,46 @@ def tune(
     dataset = load_dataset(source, preprocessing, skip_unreadable=skip_unreadable)
     history = History.of(opened)
     rows = tuning.choose_validation_rows(dataset, history, images)
-    advice = tuning.advise(opened, dataset, rows, score, settings)
-
-    print(f"On {len(rows):,} images, by {score}. A lower AURC is better.")
-    for title, trials in (("rate", advice.by_rate.items()), ("T", advice.by_samples.items())):
-        print(f"\n{title:>8}  accuracy    AURC  its change (95% interval)")
-        for level, trial in trials:
-            low, high = trial.change.low, trial.change.high
-            change = "" if low is None or high is None else f"{low:+.4f} to {high:+.4f}"
-            shown = "as it is" if level is None else level
-            print(f"{shown:>8}  {trial.accuracy:8.2%}  {trial.aurc:.4f}  {change}")
-    rate = "keep the rate" if advice.rate is None else f"use the rate {advice.rate}"
-    print(f"\nAdvice: {rate}, with T = {advice.samples}.")
-    if out:
-        used = history.adding(Split.VALIDATION, dataset.fingerprints[rows])
-        tuning.write_tuned(opened, advice, used, out)
+    used = history.adding(Split.VALIDATION, dataset.fingerprints[rows])
+    heading, metrics = f"On {len(rows):,} images, by {score}. A lower AURC is better.", None
+    if views:
+        chosen, by_views = view_tuning.try_views(opened, dataset, rows, views, score, settings)
+        print(heading)
+        _print_trials("views", by_views)
+        if out:
+            command = shlex.join(
+                ["demur", "tune", opened.name, *data.arguments, "--views", str(views)]
+            )
+            metrics = view_tuning.write_with_views(
+                opened,
+                chosen,
+                dataset,
+                used,
+                out,
+                settings,
+                command=f"{command} --out {shlex.quote(out.name)}",
+                sweep_images=sweep_images,
+                show_images=not no_images,
+            )
+    else:
+        advice = tuning.advise(opened, dataset, rows, score, settings)
+        print(heading)
+        _print_trials("rate", advice.by_rate)
+        _print_trials("T", advice.by_samples)
+        rate = "keep the rate" if advice.rate is None else f"use the rate {advice.rate}"
+        print(f"\nAdvice: {rate}, with T = {advice.samples}.")
+        if out:
+            tuning.write_tuned(opened, advice, used, out)
+    if out and metrics:
+        print("", *summary_lines(metrics), f"Report: {out / REPORT}", sep="\n")
+    elif out:
         print(f"Wrote {out}. It refers everything until `demur calibrate` gives it a policy.")
+
+
+def _print_trials(title: str, trials: Mapping[Any, "Trial"]) -> None:
+    print(f"\n{title:>8}  accuracy    AURC  its change (95% interval)")
+    for level, trial in trials.items():
+        low, high = trial.change.low, trial.change.high
+        change = "" if low is None or high is None else f"{low:+.4f} to {high:+.4f}"
+        shown = "as it is" if level is None else level
+        print(f"{shown:>8}  {trial.accuracy:8.2%}  {trial.aurc:.4f}  {change}")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from demur.bundles.bundle import Bundle
 from demur.draws.given import GivenSource
 from demur.draws.masks import MaskSource
+from demur.draws.passes import PassSource
 from demur.draws.source import DrawSource
 from demur.draws.stored import StoredSource
 from demur.settings import Settings
@@ -15,3 +16,12 @@ SOURCES: dict[str, Callable[[Bundle, Settings, float | None], DrawSource]] = {
     "stored": StoredSource,
     "given": GivenSource,
 }
+
+
+def open_draws(bundle: Bundle, settings: Settings, rate: float | None = None) -> DrawSource:
+    manifest = bundle.manifest
+    members = [
+        SOURCES[member.draws](bundle.member(number), settings, rate)
+        for number, member in enumerate(manifest.members)
+    ]
+    return PassSource(members, manifest.passes) if len(manifest.passes) > 1 else members[0]

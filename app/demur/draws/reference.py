@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.bundles.bundle import Bundle
-from demur.bundles.manifest import REFERENCE
+from demur.bundles.manifest import REFERENCE, Manifest
 from demur.errors import BundleError, DeviceError
 from demur.images import Pixels
 from demur.runtime.session import CPU
@@ -23,9 +23,15 @@ def probe(bundle: Bundle, count: int = 1) -> Pixels:
     return np.tile(pattern.reshape(shape), (count, 1, 1, 1))
 
 
+def reference_draws(manifest: Manifest) -> list[int]:
+    """The draws that are kept: the first few, and the first of each pass."""
+    firsts = {each.draws.start for each in manifest.passes}
+    return sorted(firsts.union(range(min(DRAWS_KEPT, manifest.samples))))
+
+
 def reference_file(logits: NDArray[np.float32]) -> bytes:
     buffer = io.BytesIO()
-    np.save(buffer, logits[:DRAWS_KEPT], allow_pickle=False)
+    np.save(buffer, logits, allow_pickle=False)
     return buffer.getvalue()
 
 
@@ -41,7 +47,7 @@ def check_reference(bundle: Bundle, provider: str, logits: NDArray[np.float32]) 
 
     def compare(content: bytes) -> float:
         expected = np.load(io.BytesIO(content), allow_pickle=False)
-        return relative_difference(logits[:, : len(expected)], expected)
+        return relative_difference(logits[:, reference_draws(bundle.manifest)], expected)
 
     difference = bundle.parse(REFERENCE, compare)
     if not difference <= TOLERANCE:

@@ -27,7 +27,7 @@ class DrawSource(Protocol):
 
     # How many draws exist, or None if there is no end to them.
     count: int | None
-    # Whether the first few draws are a random sample of all. Stopping early needs that.
+    # Whether the first few draws are a random sample of all. Stopping within a pass needs that.
     independent: bool
     # The ONNX Runtime provider that it runs on.
     provider: str

@@ -33,7 +33,8 @@ class StoredSource:
         outputs: NDArray[np.float32] = activations.values[self._output].numpy()
 
         def draw(images: Indices, start: int, stop: int) -> NDArray[np.float32]:
-            return outputs[images, start:stop]
+            # A network without noise gives its one answer for every draw of its pass.
+            return outputs[images].take(np.arange(start, stop), axis=1, mode="wrap")
 
         return Batch(activations.features, draw)
 

@@ -13,7 +13,8 @@ def early_look(
 ) -> Looks:
     """A look at the first (N, t, ...) draws, given with their summary.
 
-    Its bound lies some standard errors (by the delta method) above the score so far.
+    Its bound lies some standard errors (by the delta method) above the score so far. Where further
+    passes are to come, that score is first scaled up by the policy's headroom.
     """
     influence = task.scores[score].influence
     if influence is None:
@@ -21,4 +22,4 @@ def early_look(
     standard_error = influence(draws).std(axis=1, ddof=1) / np.sqrt(draws.shape[1])
     look = Looks.final(summary, score)
     margin = stopping.standard_errors * standard_error[:, None]
-    return Looks(look.values, look.values + margin, look.predicted)
+    return Looks(look.values, stopping.headroom * look.values + margin, look.predicted)

@@ -44,6 +44,12 @@ class Budget(_Stored):
 class Stopping(_Stored):
     after: tuple[int, ...] = Field(description="The numbers of draws at which it may stop.")
     standard_errors: float = Field(ge=0, allow_inf_nan=False)
+    headroom: FiniteFloat = Field(
+        1,
+        ge=1,
+        description="The score so far counts this many times.",
+        exclude_if=lambda factor: factor == 1,
+    )
 
     @model_validator(mode="after")
     def _check_rising(self) -> Self:

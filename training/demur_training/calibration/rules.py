@@ -24,12 +24,12 @@ from demur_training.calibration.evidence import gather_evidence
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.risk import Search, make_grid, risk_shortfall
 from demur_training.calibration.screening import SCREENING_SCORE, fit_screening
+from demur_training.calibration.stopping import may_stop_early
 from demur_training.calibration.sweep import Sweep
 
 USUAL_SCORE: ScoreName = "predictive_entropy"
-# Chosen on the CIFAR-10 validation split: few stops, and no decision changed there.
-STOPS = (6, 16, 48)
-STANDARD_ERRORS = 6
+# With fewer errors than these, which score ranks them best is a matter of luck.
+FEWEST_ERRORS = 10
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Request:
             raise OptionError(f"--fast needs the score {' or '.join(STOPPABLE)}.")
         if self.stopping and not (self.guarantee or self.budget):
             raise OptionError("--fast goes with the rules risk and budget.")
-        if self.stopping and not predictor.source.independent:
+        if self.stopping and not may_stop_early(predictor):
             raise OptionError("--fast needs independent draws, and this model's are not.")
         if self.unfamiliar and predictor.familiarity is None:
             raise OptionError(
@@ -117,12 +117,6 @@ class Request:
             raise OptionError("--prevalence names every class, so the shares must add up to 100%.")
         if len(self.prevalence) < len(classes) and rest <= 0:
             raise OptionError("--prevalence leaves no share for the classes that it does not name.")
-
-
-def usual_stopping(samples: int) -> Stopping:
-    if not (after := tuple(count for count in STOPS if count < samples)):
-        raise OptionError(f"This model makes only {samples} draws, so it cannot stop earlier.")
-    return Stopping(after=after, standard_errors=STANDARD_ERRORS)
 
 
 def risk_request(max_error: float, confidence: float = 0.95) -> Request:
@@ -180,6 +174,8 @@ def _choose_score(request: Request, guide: Observations) -> ScoreName:
         return SCREENING_SCORE
     if request.score != "auto":
         return request.score
+    if guide.wrong.sum() < FEWEST_ERRORS:
+        return USUAL_SCORE
     choices = STOPPABLE if request.stopping else ALL_SCORES
     # A model without draws lacks the scores that need them.
     existing = [name for name in choices if np.isfinite(guide.summary.scores[name]).any()]

@@ -7,7 +7,8 @@ from demur.bundles import Bundle
 from demur.offline import Predictor
 from demur.schemas import Budget, Policy
 from demur_training.calibration.evidence import outcome
-from demur_training.calibration.rules import STOPS, Request, risk_request, usual_stopping
+from demur_training.calibration.rules import Request, risk_request
+from demur_training.calibration.stopping import may_stop_early, stops_of, usual_stopping
 from demur_training.progress import say, warn
 from demur_training.writing import add_policies
 
@@ -17,12 +18,13 @@ def usual_requests(predictor: Predictor, *, may_promise: bool) -> dict[str, Requ
     plain = {"mean": Request("mean"), "median": Request("median")}
     if not may_promise:
         return plain
-    samples = predictor.bundle.manifest.samples
+    manifest = predictor.bundle.manifest
     requests = {"risk-1": risk_request(0.01), "risk-2": risk_request(0.02)}
-    if samples > STOPS[0] and predictor.source.independent:
-        requests["risk-2-fast"] = replace(risk_request(0.02), stopping=usual_stopping(samples))
+    if stops_of(manifest) and may_stop_early(predictor):
+        requests["risk-2-fast"] = replace(risk_request(0.02), stopping=usual_stopping(manifest))
     budget = Request("budget", budget=Budget(max_referred=0.1, confidence=0.95))
-    return requests | {"risk-5": risk_request(0.05), "budget-10": budget} | plain
+    requests |= {"risk-5": risk_request(0.05), "budget-10": budget}
+    return {name: replace(request, score="auto") for name, request in requests.items()} | plain
 
 
 def store_usual_policies(

@@ -6,14 +6,14 @@ import numpy as np
 
 from demur.bundles import Bundle
 from demur.errors import DataError
-from demur.offline import Predictor, with_noise_rate
+from demur.offline import Predictor, open_plain
 from demur.stats import FEWEST_IMAGES, Ranking
 from demur_training.calibration.observations import Observations, observe
 from demur_training.datasets import Dataset, Split
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
 from demur_training.datasets.splits import one_per_cluster, shuffle_keys
-from demur_training.evaluation.gain import Gain, gains
+from demur_training.evaluation.gain import Gain
 from demur_training.evaluation.galleries import Exhibit, galleries
 from demur_training.evaluation.mobiny import MobinyCurves, mobiny_curves
 from demur_training.evaluation.promises import PolicyOutcome, policy_outcome
@@ -21,6 +21,7 @@ from demur_training.evaluation.reliability import Reliability, reliability
 from demur_training.evaluation.screening import ScreeningFigures, screening_figures
 from demur_training.evaluation.selection import SOFTMAX, Selection, compare_scores
 from demur_training.evaluation.shifts import SweepPoint, noise_sweep, samples_sweep, sweep_point
+from demur_training.evaluation.sources import SourceGain, observe_sources, source_gains
 from demur_training.evaluation.thesis import (
     RuleOutcome,
     ScoreProfile,
@@ -47,8 +48,9 @@ class Metrics:
     default_policy: str
     policies: dict[str, PolicyOutcome]
     selection: dict[str, Selection]
-    # Empty for a model without draws.
+    # Of all the draws, and of each source of them. Empty for a model without draws.
     gains: dict[str, Gain]
+    sources: dict[str, SourceGain]
     # Only for two classes.
     screening: ScreeningFigures | None
     reliability: Reliability
@@ -116,10 +118,15 @@ def measure(
     # A table holds no plain pass to compare its draws with.
     has_plain_pass = predictor.has_draws and bundle.manifest.takes_images
     stoppings = {policy.stopping for policy in bundle.policies.values()}
-    seen = observe(predictor, dataset, rows, "Evaluating", stoppings=stoppings)
-    plain, policy = seen, bundle.policy(None)[1]
+    by_source = observe_sources(predictor, dataset, rows, stoppings)
+    *_, seen = by_source.values()
+    plain, policy, sources = seen, bundle.policy(None)[1], {}
     if has_plain_pass:
-        plain = observe(with_noise_rate(predictor, 0), dataset, rows, "Noise off", samples=1)
+        once = open_plain(bundle, predictor.settings)
+        plain = observe(once, dataset, rows, "One plain pass", samples=1)
+        image, clusters = dataset.pixels[rows[0]], dataset.clusters[rows]
+        sources = source_gains(predictor, by_source, once, plain, image, clusters)
+        del once  # It holds a second copy of the weights.
     rankings: dict[str, Ranking] = {
         name: Ranking(seen.summary.scores[name], seen.wrong) for name in predictor.scores
     }
@@ -151,7 +158,8 @@ def measure(
             for name, policy in bundle.policies.items()
         },
         selection=compare_scores(rankings, dataset.clusters[rows]),
-        gains=gains(seen, plain, policy.score, dataset.clusters[rows]) if has_plain_pass else {},
+        gains=[*sources.values()][-1].gains if sources else {},
+        sources=sources,
         screening=screening_figures(policy, seen) if len(classes) == 2 else None,
         reliability=reliability(seen),
         reliability_noise_off=reliability(plain),
@@ -196,7 +204,9 @@ def _notes(bundle: Bundle, dataset: Dataset, seen: Observations, independent: in
             bundle.policy(None)[1].prevalence
         ),
         "The model has no noise, so its draws are equal and it cannot be served.": (
-            bundle.manifest.draws == "masks" and not bundle.manifest.noise
+            bundle.manifest.draws == "masks"
+            and not bundle.manifest.noise
+            and len(bundle.manifest.passes) == 1
         ),
     }
     return [note for note, holds in conditions.items() if holds]

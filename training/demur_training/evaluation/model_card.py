@@ -26,6 +26,9 @@ def _opening(bundle: Bundle) -> str:
     if manifest.takes_images:
         form = manifest.preprocessing
         draws = f"{manifest.samples} draws" if manifest.samples > 1 else "no draws"
+        counts = {"views": len(manifest.views), "networks": len(manifest.members)}
+        if sources := [f"{count} {kind}" for kind, count in counts.items() if count > 1]:
+            draws += f", from {' and '.join(sources)}"
         takes = (
             f"It takes {'RGB' if form.colour == 'rgb' else 'grey'} images of {form.width} by "
             f"{form.height} pixels (resize: {form.resize}) and makes {draws}."
@@ -76,6 +79,18 @@ def imported_card(
         f"\n\n{assumed}\n{measured}{LIMITS}"
         "- Demur does not know which images this model learned from. Promises hold only if none "
         "of them was among the calibration images.\n"
+    )
+
+
+def tuned_card(bundle: Bundle, earlier_card: str, command: str, metrics: Metrics) -> str:
+    """The card of the bundle that this one was copied from, with what has changed since."""
+    sections = re.findall(r"(?ms)^## .*?(?=^## |\Z)", earlier_card)
+    limits = "".join(each for each in sections if each.startswith("## Limits")) or LIMITS
+    renewed = ("## Views", "## Figures", "## Limits")
+    return (
+        f"{_opening(bundle)}\n{''.join(each for each in sections if not each.startswith(renewed))}"
+        f"## Views\n\nIts views and policies are from:\n\n    {command}\n\n"
+        f"{_figures(metrics)}{limits}"
     )
 
 

@@ -1,5 +1,6 @@
 """How a model fares as noise is added to its images, and as T changes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -70,11 +71,11 @@ def noise_sweep(predictor: Predictor, dataset: Dataset, rows: Rows) -> list[Swee
 
 
 def with_fewer_samples(
-    predictor: Predictor, dataset: Dataset, rows: Rows
+    predictor: Predictor, dataset: Dataset, rows: Rows, counts: Sequence[int] = SAMPLE_COUNTS
 ) -> dict[int, Observations]:
     """By T. A smaller T takes the first draws of a larger, so one pass serves all."""
     full = predictor.bundle.manifest.samples
-    collectors = {n: Collector(predictor.task) for n in (*SAMPLE_COUNTS, full) if n <= full}
+    collectors = {n: Collector(predictor.task) for n in (*counts, full) if n <= full}
     for sampled in sample_rows(predictor, dataset.pixels, rows, "Varying T"):
         for count, collector in collectors.items():
             collector.add(sampled, count)

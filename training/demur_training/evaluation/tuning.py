@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.bundles import REFERENCE, Bundle
+from demur.bundles import REFERENCE, Bundle, Member
 from demur.errors import DataError, OptionError
 from demur.offline import (
     Settings,
@@ -15,6 +15,7 @@ from demur.offline import (
 from demur.schemas import ScoreName
 from demur.stats import Estimate, Ranking
 from demur_training.calibration.observations import Observations
+from demur_training.calibration.rules import FEWEST_ERRORS
 from demur_training.datasets import Dataset, Split
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
@@ -25,7 +26,6 @@ from demur_training.references import add_reference
 from demur_training.writing import staging, write_bundle
 
 RATES = tuple(tenths / 10 for tenths in range(10))
-FEWEST_ERRORS = 10
 # A smaller T is good enough while its AURC is at most this many times that of the full T.
 TOLERANCE = 1.02
 
@@ -34,8 +34,15 @@ TOLERANCE = 1.02
 class Trial:
     accuracy: float
     aurc: float
-    # Less the AURC of the bundle as it is, on the same bootstrap samples.
+    # Less the AURC of the baseline, on the same bootstrap samples.
     change: Estimate
+
+    @classmethod
+    def of(cls, seen: Observations, baseline: Observations, score: ScoreName) -> "Trial":
+        pair = {"tried": seen, "baseline": baseline}
+        rankings = {name: Ranking(o.summary.scores[score], o.wrong) for name, o in pair.items()}
+        found = compare_scores(rankings, np.arange(len(seen)), baseline="baseline")["tried"]
+        return cls(float((~seen.wrong).mean()), found.aurc.value or 0, found.aurc_over_baseline)
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,9 @@ def advise(
 
     def run(rate: float | None) -> dict[int, Observations]:
         tried = predictor if rate is None else with_noise_rate(predictor, rate)
-        return with_fewer_samples(tried, dataset, rows)
+        by_count = with_fewer_samples(tried, dataset, rows)
+        # With several passes, the first draws are not those that a smaller T would give.
+        return by_count if len(bundle.manifest.passes) == 1 else {full: by_count[full]}
 
     runs: dict[float | None, dict[int, Observations]] = {None: run(None)}
     as_it_is = runs[None][full]
@@ -82,17 +91,11 @@ def advise(
         )
     runs |= {rate: run(rate) for rate in RATES}
 
-    def trial(seen: Observations) -> Trial:
-        pair = {"tried": seen, "as it is": as_it_is}
-        rankings = {name: Ranking(o.summary.scores[score], o.wrong) for name, o in pair.items()}
-        found = compare_scores(rankings, np.arange(len(rows)), baseline="as it is")["tried"]
-        return Trial(float((~seen.wrong).mean()), found.aurc.value or 0, found.aurc_over_baseline)
-
-    by_rate = {rate: trial(seen[full]) for rate, seen in runs.items()}
+    by_rate = {rate: Trial.of(seen[full], as_it_is, score) for rate, seen in runs.items()}
     # A rate of 0 is shown for comparison, but a model without noise cannot be served.
     better = [rate for rate, tried in by_rate.items() if rate and tried.change.below_zero]
     rate = min(better, key=lambda rate: by_rate[rate].aurc, default=None)
-    by_samples = {count: trial(seen) for count, seen in runs[rate].items()}
+    by_samples = {n: Trial.of(seen, as_it_is, score) for n, seen in runs[rate].items()}
     too_few = [n for n, tried in by_samples.items() if tried.aurc > TOLERANCE * by_rate[rate].aurc]
     return Advice(
         by_rate, by_samples, rate, min(n for n in by_samples if n > max(too_few, default=0))
@@ -103,8 +106,13 @@ def write_tuned(bundle: Bundle, advice: Advice, history: History, out: Path) -> 
     """A copy that follows the advice. It has no policy, since the old ones no longer hold."""
     manifest = bundle.manifest
     change = {} if advice.rate is None else {"rate": advice.rate}
+    first, *others = (
+        Member(draws=each.draws, noise=tuple(site.model_copy(update=change) for site in each.noise))
+        for each in manifest.members
+    )
     fields = manifest.model_dump(exclude={"files"}) | {
-        "noise": [site.model_copy(update=change) for site in manifest.noise],
+        "noise": first.noise,
+        "further_members": others,
         "samples": advice.samples,
     }
     with staging(out) as folder:

@@ -13,6 +13,8 @@ Method = Literal["laplace", "sgld", "dropout", "none"]
 class ImportOptions:
     model: str
     out: Path
+    further_models: tuple[str, ...] = ()
+    views: int = 1
     draws: Method | None = None
     samples: int = 100
     seed: int = 0

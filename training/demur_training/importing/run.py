@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+from numpy.typing import NDArray
 
-from demur.bundles import FAMILIARITY, MODEL_CARD
+from demur.bundles import FAMILIARITY, MODEL_CARD, Bundle
 from demur.errors import DataError, OptionError
 from demur.offline import Settings, open_predictor, write_atomically
 from demur.schemas import Indices
@@ -22,11 +22,14 @@ from demur_training.evaluation.model_card import imported_card
 from demur_training.importing import assembly, laplace
 from demur_training.importing.laplace import Curvature, Matrix, fit_prior
 from demur_training.importing.last_layer import LastLayer, find_last_layer
+from demur_training.importing.near_chance import near_chance_advice
 from demur_training.importing.network import Network
-from demur_training.importing.opening import open_network
+from demur_training.importing.opening import open_members
 from demur_training.importing.options import ImportOptions, Method
 from demur_training.importing.roles import deal_roles
 from demur_training.importing.sgld import sample_last_layer
+from demur_training.passes.joining import join_members, with_views
+from demur_training.passes.views import choose_views
 from demur_training.progress import progress, say, warn
 from demur_training.writing import refuse_to_overwrite, staging
 
@@ -34,8 +37,6 @@ from demur_training.writing import refuse_to_overwrite, staging
 MOST_FITTING_IMAGES = 5_000
 # SGLD stores fewer than T samples if they would hold more weights than this.
 MOST_STORED_WEIGHTS = 2**25
-# Cohen's kappa, which is 0 for guessing and 1 for no errors.
-NEAR_CHANCE = 0.25
 
 
 @dataclass(frozen=True)
@@ -48,63 +49,113 @@ class _Measured:
     labels: Indices
 
 
+@dataclass(frozen=True)
+class _Labelled:
+    dataset: Dataset
+    roles: NDArray[np.int8]
+
+    @property
+    def rows(self) -> dict[Split, Rows]:
+        return {split: np.flatnonzero(self.roles == split) for split in SPLITS}
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {split.name.lower(): len(rows) for split, rows in self.rows.items()}
+
+
+@dataclass(frozen=True)
+class _Member:
+    network: Network
+    layer: LastLayer | None
+    method: Method
+
+
 def import_model(
     options: ImportOptions, source: Source | None, settings: Settings
 ) -> Metrics | None:
     """Write the bundle, and return its evaluation if there was data."""
     refuse_to_overwrite(options.out)
-    network = open_network(options, source.classes if source and not source.numbered else None)
-    say(f"Importing {network.origin}.")
-    for note in network.notes:
-        say(f"  {note}")
-    layer = find_last_layer(network)
-    method = _choose_method(options.draws, layer, has_data=source is not None)
-    assembler = assembly.Assembler(network, layer)
-    if source is None:
-        with staging(options.out) as folder:
-            bundle = assembler.write(
-                folder, _ending(method, options, network, layer), {}, options.seed
-            )
-            write_atomically(
-                folder / MODEL_CARD, imported_card(bundle, network.origin, network.notes)
-            )
-        return None
-
-    labelled = source.with_classes(network.classes)
-    dataset = load_dataset(labelled, network.preprocessing, skip_unreadable=options.skip_unreadable)
-    roles = deal_roles(dataset, options.seed)
-    rows = {split: np.flatnonzero(roles == split) for split in SPLITS}
-    say(f"Splits: {', '.join(f'{split.name.lower()} {len(rows[split]):,}' for split in SPLITS)}.")
-    if (dataset.given_splits == Split.UNASSIGNED).any():
-        say("The promises hold only if the model did not learn from these images.")
-    fitting, validation = _measure_plain(assembler, dataset, rows, settings)
-    advice = _near_chance_advice(network, fitting, validation)
-    if advice:
-        warn(advice)
-    ending = _ending(method, options, network, layer, fitting, validation)
-    familiarity = fit_familiarity(fitting.features, validation.features, assembler.feature_groups)
+    if options.views > 1 and source is None:
+        raise OptionError("--views needs labelled images, given as --data, to judge them on.")
+    members = _open(options, source)
+    origin = " and ".join(member.network.origin for member in members)
+    notes = list(dict.fromkeys(note for member in members for note in member.network.notes))
+    data = _load(source, members[0].network, options) if source else None
+    warnings: list[str] = []
     with staging(options.out) as folder:
-        bundle = assembler.write(
-            folder, ending, {FAMILIARITY: familiarity.to_bytes()}, options.seed
-        )
-        origin, notes = network.origin, network.notes
-        del assembler, network, ending  # Serving is about to load the weights again.
-        History({split: np.unique(dataset.fingerprints[rows[split]]) for split in SPLITS}).write(
-            folder
-        )
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            places = [folder, *(Path(scratch, str(n)) for n in range(1, len(members)))]
+            # Each is let go once it is written, since serving is about to load the weights again.
+            first, *others = [
+                _write(members.pop(0), place, data, options, settings, warnings) for place in places
+            ]
+            bundle = join_members(first, others)
+        if data is None:
+            write_atomically(folder / MODEL_CARD, imported_card(bundle, origin, notes))
+            return None
+
+        dataset, rows = data.dataset, data.rows
+        if options.views > 1:
+            views = choose_views(bundle, dataset, rows[Split.VALIDATION], options.views, settings)
+            bundle = with_views(bundle, views, folder)
+        used = {split: np.unique(dataset.fingerprints[rows[split]]) for split in SPLITS}
+        History(used).write(folder)
         metrics = calibrate_and_report(
             bundle,
             dataset,
-            roles,
+            data.roles,
             settings,
             sweep_images=options.sweep_images,
             show_images=options.show_images,
         )
-        sizes = {split.name.lower(): len(rows[split]) for split in SPLITS}
-        write_atomically(folder / MODEL_CARD, imported_card(bundle, origin, notes, metrics, sizes))
-    if advice:
-        warn(advice)
+        card = imported_card(bundle, origin, notes, metrics, data.sizes)
+        write_atomically(folder / MODEL_CARD, card)
+    for warning in warnings:
+        warn(warning)
     return metrics
+
+
+def _open(options: ImportOptions, source: Source | None) -> list[_Member]:
+    networks = open_members(options, source.classes if source and not source.numbered else None)
+    return [
+        _Member(network, layer, _choose_method(options.draws, layer, has_data=source is not None))
+        for network, layer in zip(networks, map(find_last_layer, networks), strict=True)
+    ]
+
+
+def _load(source: Source, network: Network, options: ImportOptions) -> _Labelled:
+    labelled = source.with_classes(network.classes)
+    dataset = load_dataset(labelled, network.preprocessing, skip_unreadable=options.skip_unreadable)
+    data = _Labelled(dataset, deal_roles(dataset, options.seed))
+    say(f"Splits: {', '.join(f'{name} {count:,}' for name, count in data.sizes.items())}.")
+    if (dataset.given_splits == Split.UNASSIGNED).any():
+        say("The promises hold only if the model did not learn from these images.")
+    return data
+
+
+def _write(
+    member: _Member,
+    folder: Path,
+    data: _Labelled | None,
+    options: ImportOptions,
+    settings: Settings,
+    warnings: list[str],
+) -> Bundle:
+    """A bundle of one network. What the user must not miss is also added to `warnings`."""
+    network, layer, method = member.network, member.layer, member.method
+    assembler = assembly.Assembler(network, layer)
+    folder.mkdir(exist_ok=True)
+    if data is None:
+        return assembler.write(folder, _ending(method, options, network, layer), {}, options.seed)
+    fitting, validation = _measure_plain(assembler, data.dataset, data.rows, settings)
+    labels = np.concatenate([fitting.labels, validation.labels])
+    predicted = np.concatenate([fitting.logits, validation.logits]).argmax(axis=1)
+    if advice := near_chance_advice(network, labels, predicted):
+        warnings.append(f"For {network.origin}: {advice}" if options.further_models else advice)
+        warn(warnings[-1])
+    ending = _ending(method, options, network, layer, fitting, validation)
+    familiarity = fit_familiarity(fitting.features, validation.features, assembler.feature_groups)
+    return assembler.write(folder, ending, {FAMILIARITY: familiarity.to_bytes()}, options.seed)
 
 
 def _choose_method(asked: Method | None, layer: LastLayer | None, *, has_data: bool) -> Method:
@@ -176,27 +227,3 @@ def _ending(
     return assembly.sgld_draws(
         sample_last_layer(inputs, logits, labels, prior, count, options.seed)
     )
-
-
-def _near_chance_advice(network: Network, *parts: _Measured) -> str | None:
-    classes = network.classes
-    labels = np.concatenate([part.labels for part in parts])
-    predicted = np.concatenate([part.logits.argmax(axis=1) for part in parts])
-    shares = np.zeros((len(classes), len(classes)))
-    np.add.at(shares, (predicted, labels), 1 / len(labels))
-    accuracy, chance = shares.trace(), shares.sum(axis=0) @ shares.sum(axis=1)
-    if accuracy - chance >= NEAR_CHANCE * (1 - chance):
-        return None
-    cause = "the preprocessing (--mean, --std, --bgr, --size, --resize)"
-    if network.preprocessing.scaling:  # A hub model brings its own preprocessing.
-        cause = "that the model learned from other kinds of image,"
-    advice = (
-        f"Only {accuracy:.0%} of these images are classified rightly, and guessing would give "
-        f"{chance:.0%}. The likely cause is {cause} or the order of the classes (--classes)."
-    )
-    order = linear_sum_assignment(shares, maximize=True)[1]
-    best = shares[np.arange(len(classes)), order].sum()
-    # With few images a class, some order would fit by luck.
-    if len(labels) >= 10 * len(classes) and best - chance >= 2 * NEAR_CHANCE * (1 - chance):
-        advice += f" --classes {','.join(classes[k] for k in order)} would give {best:.0%}."
-    return advice

@@ -1,0 +1,72 @@
+"""`demur tune --views`: giving views to a bundle that exists, without training it again."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from demur.bundles import MODEL_CARD, Bundle, View
+from demur.errors import OptionError
+from demur.offline import Settings, open_predictor, write_atomically
+from demur.schemas import ScoreName
+from demur_training.calibration.unfamiliar import add_familiarity
+from demur_training.datasets import Dataset, Split
+from demur_training.datasets.dataset import Rows
+from demur_training.datasets.history import History
+from demur_training.datasets.splits import SPLITS
+from demur_training.evaluation.finishing import calibrate_and_report
+from demur_training.evaluation.measure import Metrics
+from demur_training.evaluation.model_card import tuned_card
+from demur_training.evaluation.shifts import with_fewer_samples
+from demur_training.evaluation.tuning import Trial
+from demur_training.passes.joining import with_views
+from demur_training.passes.views import choose_views
+from demur_training.writing import staging
+
+
+def try_views(
+    bundle: Bundle, dataset: Dataset, rows: Rows, count: int, score: ScoreName, settings: Settings
+) -> tuple[list[View], dict[int, Trial]]:
+    """The views that suit, and how the first one, two and so on of them do."""
+    views = choose_views(bundle, dataset, rows, count, settings)
+    with tempfile.TemporaryDirectory() as scratch:
+        viewing = with_views(bundle, views, Path(scratch))
+        predictor = open_predictor(viewing, settings, require_noise=False)
+    ends = {each.view: each.draws.stop for each in viewing.manifest.passes}
+    if ends[views[0]] == 1 and predictor.task.scores[score].needs_draws:
+        raise OptionError(f"One view gives this model one draw, which has no {score}.")
+    seen = list(with_fewer_samples(predictor, dataset, rows, list(ends.values())).values())
+    return views, {n: Trial.of(each, seen[0], score) for n, each in enumerate(seen, start=1)}
+
+
+def write_with_views(
+    bundle: Bundle,
+    views: Sequence[View],
+    dataset: Dataset,
+    history: History,
+    out: Path,
+    settings: Settings,
+    *,
+    command: str,
+    sweep_images: int,
+    show_images: bool,
+) -> Metrics | None:
+    """Write a copy. If `dataset` is what the bundle was made from, end as training does."""
+    splits = history.splits_of(dataset)
+    with staging(out) as folder:
+        copy = with_views(bundle, views, folder)
+        history.write(folder)
+        if not np.isin(SPLITS, splits).all():
+            return None
+        training, validation = (
+            np.flatnonzero(splits == split) for split in (Split.TRAINING, Split.VALIDATION)
+        )
+        copy = add_familiarity(copy, dataset.pixels, training, validation, settings)
+        metrics = calibrate_and_report(
+            copy, dataset, splits, settings, sweep_images=sweep_images, show_images=show_images
+        )
+        card = bundle.folder / MODEL_CARD
+        earlier_card = card.read_text(encoding="utf-8", errors="replace") if card.exists() else ""
+        write_atomically(folder / MODEL_CARD, tuned_card(copy, earlier_card, command, metrics))
+    return metrics

@@ -1,0 +1,104 @@
+"""Choosing the views that suit some images and their model, on validation images."""
+
+from collections.abc import Collection
+from itertools import product
+
+import numpy as np
+
+from demur.bundles import UNCHANGED, Bundle, View
+from demur.images import Pixels
+from demur.offline import Settings, open_plain
+from demur.schemas import Flags, Indices
+from demur.stats import FEWEST_IMAGES, p_value
+from demur_training.calibration.observations import observe
+from demur_training.datasets.dataset import Dataset, Rows
+from demur_training.datasets.splits import shuffle_keys
+from demur_training.progress import say, warn
+
+# Named as in `--augment`.
+KINDS = {"flip": "mirrors", "turn": "turns", "shift": "shifts"}
+MOST_IMAGES = 500
+# A change is harmful if chance would give so many more errors less often than this.
+HARM_LEVEL = 0.01
+# Of images that can be told from their changed copy; guessing gives one half.
+MOST_TOLD_APART = 0.7
+COMPARED_SIDE = 32
+# (right, down), in steps of a 32nd of the side.
+SHIFTS = ((0, 0), (1, 1), (-1, -1), (2, -2), (-2, 2), (1, -1), (-1, 1), (2, 2), (-2, -2))
+
+
+def list_views(kinds: Collection[str], count: int, side: int) -> list[View]:
+    """The first `count` views made of those kinds of change, or all that there are."""
+    step = max(1, round(side / 32))
+    changes = product(
+        SHIFTS if "shift" in kinds else SHIFTS[:1],
+        (0, 2, 1, 3) if "turn" in kinds else (0,),
+        (False, True) if "flip" in kinds else (False,),
+    )
+    views = [
+        View(mirror=mirror, turns=turns, right=step * right, down=step * down)
+        for (right, down), turns, mirror in changes
+    ]
+    return views[:count]
+
+
+def choose_views(
+    bundle: Bundle,
+    dataset: Dataset,
+    validation: Rows,
+    count: int,
+    settings: Settings,
+    augmentations: Collection[str] = KINDS,
+) -> list[View]:
+    """Up to `count` views. `augmentations` are those of the model's training, where known."""
+    if count == 1:
+        return [UNCHANGED]
+    rows = validation[np.argsort(shuffle_keys(dataset.fingerprints[validation], seed=0))]
+    rows = np.sort(rows[:MOST_IMAGES])
+    height, width, _ = bundle.manifest.preprocessing.shape
+    side, plain = min(height, width), open_plain(bundle, settings)
+
+    def wrong(view: View) -> Flags:
+        return observe(plain, dataset, rows, "Trying views", 1, view.apply).wrong
+
+    usually_wrong = wrong(UNCHANGED)
+
+    def objection(kind: str) -> str | None:
+        if kind not in augmentations:
+            return "training used none"
+        if kind == "turn" and width != height:
+            return "the images are not square"
+        tried = View(turns=1) if kind == "turn" else list_views([kind], 2, side)[1]
+        if kind != "shift" and not could_occur(tried, dataset.pixels[rows], dataset.labels[rows]):
+            return "the images seem to have a right way round"
+        now_wrong = wrong(tried)
+        mended, spoiled = (usually_wrong & ~now_wrong).sum(), (now_wrong & ~usually_wrong).sum()
+        if p_value(mended, mended + spoiled, 0.5) < HARM_LEVEL:
+            return f"they raise the error from {usually_wrong.mean():.1%} to {now_wrong.mean():.1%}"
+        return None
+
+    objections = {kind: objection(kind) for kind in KINDS}
+    say(f"Views, judged on {len(rows):,} validation images:")
+    for kind, reason in objections.items():
+        say(f"  No {KINDS[kind]}: {reason}." if reason else f"  {KINDS[kind].title()} suit them.")
+    views = list_views([kind for kind in KINDS if not objections[kind]], count, side)
+    if len(views) < count:
+        warn(f"Of the {count} views that were asked for, these images allow only {len(views)}.")
+    return views
+
+
+def could_occur(view: View, pixels: Pixels, labels: Indices) -> bool:
+    """Whether the changed images look like more of the same. Mirrored digits do not.
+
+    Each image is told from its changed copy by the way that the others of its class differ from
+    theirs. No model takes part, since training may have taught it to ignore the change.
+    """
+    stride = max(1, min(pixels.shape[1:3]) // COMPARED_SIDE)
+    before, after = (each[:, ::stride, ::stride] for each in (pixels, view.apply(pixels)))
+    differences = (before.astype(np.float64) - after).reshape(len(pixels), -1)
+    agreement = np.zeros(len(pixels))
+    for label in np.unique(labels):
+        own = differences[labels == label]
+        agreement[labels == label] = (own * (own.sum(axis=0) - own)).sum(axis=1)
+    compared = agreement[agreement != 0]
+    return len(compared) >= FEWEST_IMAGES and bool((compared > 0).mean() <= MOST_TOLD_APART)
