@@ -18,7 +18,7 @@ from demur.referral.decision import Decision, Looks, decide
 from demur.referral.familiarity import Familiarity, FeatureGroup, compress
 from demur.referral.stopping import early_look
 from demur.referral.targets import failures_and_trials
-from demur.registry.loading import open_plain, open_predictor, with_noise_rate
+from demur.registry.loading import open_predictor, with_noise_rate
 from demur.runtime.rewrites.transforms import fourier_basis
 from demur.runtime.session import Session, open_session
 from demur.runtime.trunk import FEATURES, PIXELS

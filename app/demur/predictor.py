@@ -37,6 +37,8 @@ class Sampled:
     counts: Indices
     draws: Floats
     unfamiliarity: Floats | None
+    # One plain pass as a single draw, if it was asked for.
+    plain: Floats | None = None
 
 
 class Predictor:
@@ -127,6 +129,7 @@ class Predictor:
         samples: int | None = None,
         policy: Policy | None = None,
         keep_draws: bool = False,
+        with_plain: bool = False,
     ) -> Iterator[Sampled]:
         """Draw for a few images at a time, in order. Given a policy, stop as early as it allows."""
         samples = samples or self.bundle.manifest.samples
@@ -134,7 +137,7 @@ class Predictor:
         while start < len(pixels):
             some = pixels[start : start + self.step_size(samples)]
             try:
-                step = self._step(some, samples, policy, keep_draws)
+                step = self._step(some, samples, policy, keep_draws, with_plain)
             except OutOfMemoryError:
                 if self.source.take_less():
                     continue
@@ -143,7 +146,12 @@ class Predictor:
             yield step
 
     def _step(
-        self, pixels: Pixels, samples: int, policy: Policy | None, keep_draws: bool
+        self,
+        pixels: Pixels,
+        samples: int,
+        policy: Policy | None,
+        keep_draws: bool,
+        with_plain: bool,
     ) -> Sampled:
         batch, task = self.source.begin(pixels), self.task
         unfamiliarity = self.familiarity.unfamiliarity(batch.features) if self.familiarity else None
@@ -164,7 +172,8 @@ class Predictor:
                 undecided = undecided[referred[undecided]]
                 if len(undecided) == 0:
                     break
-        return Sampled(totals.summary(), totals.counts, draws, unfamiliarity)
+        plain = task.to_draws(batch.plain()) if with_plain else None
+        return Sampled(totals.summary(), totals.counts, draws, unfamiliarity, plain)
 
     def _referral(self, name: str, decision: Decision, row: int, calibrated: bool) -> Referral:
         policy = self.bundle.policies[name]

@@ -47,7 +47,10 @@ class GivenSource:
         def draw(images: Indices, start: int, stop: int) -> NDArray[Any]:
             return logits[images, start:stop]
 
-        return Batch(np.empty((len(pixels), 0), np.float32), draw)
+        def plain() -> NDArray[np.float32]:
+            raise OptionError("A model whose draws are given has no plain pass.")
+
+        return Batch(np.empty((len(pixels), 0), np.float32), draw, plain)
 
     def take_less(self) -> bool:
         return False

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,20 @@ from demur.schemas.arrays import Indices
 from demur.settings import Device, Settings
 
 
+@dataclass(eq=False)
+class _Head:
+    """The head at one rate of noise.
+
+    Open, it can take hundreds of megabytes, so it is opened by its first run.
+    """
+
+    rate: float | None
+    banks: list[NoiseBank]
+    # The open graph, its file, or None if that is yet to be read.
+    graph: Graph | bytes | None
+    preparations: dict[str, Preparation] = field(default_factory=dict)
+
+
 class MaskSource:
     """Runs the head once a draw. `rate` overrides that of every mask; 0 turns the noise off."""
 
@@ -36,7 +50,7 @@ class MaskSource:
         rate: float | None = None,
         tuning: Tuning | None = None,
     ) -> None:
-        self._bundle, self._settings, self._rate = bundle, settings, rate
+        self._bundle, self._settings = bundle, settings
         self.trunk = trunk = Trunk(bundle, settings, tuning)
         self.provider, self.batch_size = trunk.provider, trunk.batch_size
         self.warmed_sizes = trunk.warmed_sizes
@@ -46,15 +60,15 @@ class MaskSource:
         self._masks_weights = any(site.target == "weights" for site in sites)
         unit_masks = sum(bank.size for bank in self.banks if bank.site.target == "units")
         self._row_bytes = 4 * (unit_masks + trunk.values_an_image)
-        # An open head can take hundreds of megabytes, so it is opened by its first run. Its file
-        # is read now, since the folder may have changed by then.
-        self._head: Graph | bytes = bundle.read(HEAD)
-        self._preparations: dict[str, Preparation] = {}
+        # The file is read now, since a server's folder may have changed by its first image.
+        self._head = _Head(rate, self.banks, bundle.read(HEAD))
+        self._plain_head = _Head(0, [NoiseBank(site, 0, seed, 0) for site in sites], None)
         self._opening = threading.Lock()
 
     def begin(self, pixels: Pixels) -> Batch:
         activations = self.trunk.run(pixels)
-        return Batch(activations.features, partial(self._draw, activations))
+        plain = partial(self._draw, self._plain_head, activations, np.arange(len(pixels)), 0, 1)
+        return Batch(activations.features, partial(self._draw, self._head, activations), plain)
 
     def take_less(self) -> bool:
         tuning, before = self.trunk.tuning, (self.batch_size, self._rows)
@@ -64,9 +78,9 @@ class MaskSource:
         return (self.batch_size, self._rows) != before
 
     def _draw(
-        self, activations: Activations, images: Indices, start: int, stop: int
+        self, head: _Head, activations: Activations, images: Indices, start: int, stop: int
     ) -> NDArray[np.float32]:
-        head, tuning, count = self._open_head(), self.trunk.tuning, stop - start
+        graph, tuning, count = self._open(head), self.trunk.tuning, stop - start
         # Where each draw has weights of its own, a run can hold only one draw.
         runs = count if self._masks_weights else math.ceil(count / self._rows)
         draws_a_run = math.ceil(count / runs)
@@ -74,13 +88,14 @@ class MaskSource:
         chunks = []
         for first in range(start, stop, draws_a_run):
             last = min(first + draws_a_run, stop)
-            masks = self.cache.get((first, last), partial(self._upload_masks, head, first, last))
+            upload = partial(_upload_masks, head, graph, first, last)
+            masks = self.cache.get((head, first, last), upload)
             inputs: dict[str, Any] = activations.values | masks | {DRAWS: np.array([last - first])}
             parts = []
             for row in range(0, len(images), images_a_run):
                 wanted = images[row : row + images_a_run]
                 inputs[IMAGES] = np.resize(wanted, tuning.padded(len(wanted)))
-                rows = head.run(inputs, to_host="logits")["logits"].numpy()
+                rows = graph.run(inputs, to_host="logits")["logits"].numpy()
                 parts.append(rows.reshape(-1, last - first, *rows.shape[1:])[: len(wanted)])
             chunks.append(np.concatenate(parts))
         return np.concatenate(chunks, axis=1)
@@ -90,22 +105,23 @@ class MaskSource:
         tuning = self.trunk.tuning
         return max(1, min(tuning.rows, tuning.row_bytes // self._row_bytes))
 
-    def _open_head(self) -> Graph:
+    def _open(self, head: _Head) -> Graph:
         with self._opening, self._bundle.blaming(HEAD):
-            if isinstance(self._head, bytes):
+            if not isinstance(head.graph, Graph):
                 sites, cheaper_forms = self._bundle.manifest.noise, self.trunk.tuning.cheaper_forms
-                graph, self._preparations = rewrite_head(
-                    self._head, sites, self._rate, cheaper_forms
+                graph, head.preparations = rewrite_head(
+                    head.graph or self._bundle.read(HEAD), sites, head.rate, cheaper_forms
                 )
                 device: Device = "cuda" if self.provider == CUDA else "cpu"
-                self._head = Graph(graph, device, self._settings.threads, self._settings.gpu)
-            return self._head
+                head.graph = Graph(graph, device, self._settings.threads, self._settings.gpu)
+            return head.graph
 
-    def _upload_masks(self, head: Graph, start: int, stop: int) -> Values:
-        values = {}
-        for bank in self.banks:
-            masks, name = bank.masks(start, stop), bank.site.input
-            if name in self._preparations:
-                masks = self._preparations[name](masks)
-            values[name] = head.upload(masks[0] if bank.site.target == "weights" else masks)
-        return values
+
+def _upload_masks(head: _Head, graph: Graph, start: int, stop: int) -> Values:
+    values = {}
+    for bank in head.banks:
+        masks, name = bank.masks(start, stop), bank.site.input
+        if name in head.preparations:
+            masks = head.preparations[name](masks)
+        values[name] = graph.upload(masks[0] if bank.site.target == "weights" else masks)
+    return values

@@ -20,6 +20,8 @@ class Batch:
     # draw(images, start, stop) gives the network's (len(images), stop - start, ...) raw outputs.
     # Draw number t of an image is the same in every batch, chunk and process.
     draw: Callable[[Indices, int, int], NDArray[np.float32]]
+    # The (N, 1, ...) outputs of one plain pass: the first network, without noise or views.
+    plain: Callable[[], NDArray[np.float32]]
 
 
 class DrawSource(Protocol):

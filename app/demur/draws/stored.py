@@ -36,7 +36,10 @@ class StoredSource:
             # A network without noise gives its one answer for every draw of its pass.
             return outputs[images].take(np.arange(start, stop), axis=1, mode="wrap")
 
-        return Batch(activations.features, draw)
+        def plain() -> NDArray[np.float32]:
+            return np.asarray(activations.values[PLAIN_DRAW].numpy()[: len(pixels)])
+
+        return Batch(activations.features, draw, plain)
 
     def take_less(self) -> bool:
         before = self.batch_size

@@ -8,7 +8,7 @@ import numpy as np
 from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import find_bundle
 from demur.bundles.manifest import MANIFEST
-from demur.draws import SOURCES, open_draws
+from demur.draws import open_draws
 from demur.draws.reference import check_reference, probe
 from demur.errors import BundleError, DemurError, DeviceError
 from demur.predictor import Predictor
@@ -48,11 +48,6 @@ def open_predictor(
 def with_noise_rate(predictor: Predictor, rate: float) -> Predictor:
     """The same model on the same device, with another drop rate; 0 turns its noise off."""
     return _predictor(predictor.bundle, predictor.settings, rate)
-
-
-def open_plain(bundle: Bundle, settings: Settings) -> Predictor:
-    """One plain pass: the first member with its noise off, on the unchanged image."""
-    return Predictor(bundle, settings, SOURCES[bundle.manifest.draws](bundle, settings, 0))
 
 
 def _predictor(bundle: Bundle, settings: Settings, rate: float | None = None) -> Predictor:

@@ -172,9 +172,11 @@ def test_the_report_gives_each_source_without_running_it_again(ensemble, colours
     from demur_training.evaluation.measure import measure
 
     dataset, rows = dataset_for(ensemble.bundle, colours), np.arange(0, 900, 2)
-    found = measure(ensemble, dataset, rows, sweep_images=0, show_images=False).metrics.sources
-    # Six passes and the plain one, and then a few of one image for the timing.
-    assert 7 * 450 < sum(trunk_rows) < 7 * 450 + 100
+    metrics = measure(ensemble, dataset, rows, sweep_images=5, show_images=False).metrics
+    # Six passes of each image and of 5 at 7 levels of noise, and a few of one for the timing.
+    assert 0 < sum(trunk_rows) - 6 * (450 + 5 * 7) < 100
+    assert [point.level for point in metrics.fewer_samples] == [2, 5, 10, 20]
+    found = metrics.sources
     assert {name: (source.passes, source.draws) for name, source in found.items()} == {
         "noise": (1, 4),
         "noise + 3 views": (3, 10),
@@ -185,6 +187,9 @@ def test_the_report_gives_each_source_without_running_it_again(ensemble, colours
     nll = -np.log(of_members[np.arange(450), dataset.labels[rows]]).mean()
     gain = found["noise + 2 members"].gains["NLL"]
     assert gain.with_draws == pytest.approx(nll, rel=1e-4)
+    logits = np.einsum("nhwc,chwk->nk", dataset.pixels[rows] / 255, weights_of(0))
+    plain = -special.log_softmax(logits, axis=1)[np.arange(450), dataset.labels[rows]].mean()
+    assert gain.plain == pytest.approx(plain, rel=1e-4)
     assert gain.difference.low < nll - gain.plain < gain.difference.high
     assert "noise + 2 members" in (ensemble.bundle.folder / "report.html").read_text()
 

@@ -105,12 +105,12 @@ def sample_rows(
     description: str,
     samples: int | None = None,
     change: Callable[[Pixels], Pixels] = np.asarray,
+    with_plain: bool = False,
 ) -> Iterator[Sampled]:
     step = predictor.step_size(samples or predictor.bundle.manifest.samples)
     for start in progress(range(0, len(rows), step), description):
-        yield from predictor.sample(
-            change(pixels[rows[start : start + step]]), samples, keep_draws=True
-        )
+        some = change(pixels[rows[start : start + step]])
+        yield from predictor.sample(some, samples, keep_draws=True, with_plain=with_plain)
 
 
 def observe(

@@ -6,9 +6,9 @@ import numpy as np
 
 from demur.bundles import Bundle
 from demur.errors import DataError
-from demur.offline import Predictor, open_plain
+from demur.offline import Predictor
 from demur.stats import FEWEST_IMAGES, Ranking
-from demur_training.calibration.observations import Observations, observe
+from demur_training.calibration.observations import Observations
 from demur_training.datasets import Dataset, Split
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
@@ -20,7 +20,7 @@ from demur_training.evaluation.promises import PolicyOutcome, policy_outcome
 from demur_training.evaluation.reliability import Reliability, reliability
 from demur_training.evaluation.screening import ScreeningFigures, screening_figures
 from demur_training.evaluation.selection import SOFTMAX, Selection, compare_scores
-from demur_training.evaluation.shifts import SweepPoint, noise_sweep, samples_sweep, sweep_point
+from demur_training.evaluation.shifts import SweepPoint, noise_sweep, sweep_point
 from demur_training.evaluation.sources import SourceGain, observe_sources, source_gains
 from demur_training.evaluation.thesis import (
     RuleOutcome,
@@ -115,18 +115,10 @@ def measure(
     bundle, classes = predictor.bundle, predictor.classes
     if not bundle.manifest.takes_images:
         sweep_images, show_images = 0, False
-    # A table holds no plain pass to compare its draws with.
-    has_plain_pass = predictor.has_draws and bundle.manifest.takes_images
-    stoppings = {policy.stopping for policy in bundle.policies.values()}
-    by_source = observe_sources(predictor, dataset, rows, stoppings)
-    *_, seen = by_source.values()
-    plain, policy, sources = seen, bundle.policy(None)[1], {}
-    if has_plain_pass:
-        once = open_plain(bundle, predictor.settings)
-        plain = observe(once, dataset, rows, "One plain pass", samples=1)
-        image, clusters = dataset.pixels[rows[0]], dataset.clusters[rows]
-        sources = source_gains(predictor, by_source, once, plain, image, clusters)
-        del once  # It holds a second copy of the weights.
+    swept = np.sort(np.argsort(shuffle_keys(dataset.fingerprints[rows], seed=0))[:sweep_images])
+    observed = observe_sources(predictor, dataset, rows, swept)
+    seen, plain, policy = observed.seen, observed.plain, bundle.policy(None)[1]
+    sources = source_gains(predictor, observed, dataset.pixels[rows[0]], dataset.clusters[rows])
     rankings: dict[str, Ranking] = {
         name: Ranking(seen.summary.scores[name], seen.wrong) for name in predictor.scores
     }
@@ -135,13 +127,10 @@ def measure(
     confusion = np.zeros((len(classes), len(classes)), dtype=np.int64)
     np.add.at(confusion, (seen.labels, seen.summary.predicted), 1)
 
-    swept = np.sort(np.argsort(shuffle_keys(dataset.fingerprints[rows], seed=0))[:sweep_images])
-    added_noise, fewer_samples = [], []
+    added_noise = []
     if len(swept):
         clean = sweep_point(0, seen.take(swept), policy)
         added_noise = [clean, *noise_sweep(predictor, dataset, rows[swept])]
-    if len(swept) and predictor.has_draws:
-        fewer_samples = samples_sweep(predictor, dataset, rows[swept])
 
     metrics = Metrics(
         model=bundle.name,
@@ -169,7 +158,7 @@ def measure(
         confusion=confusion.tolist(),
         sweep_images=len(swept),
         added_noise=added_noise,
-        fewer_samples=fewer_samples,
+        fewer_samples=[sweep_point(n, each, policy) for n, each in observed.by_count.items()],
     )
     shown = galleries(predictor, dataset, rows, seen) if show_images else {}
     files = [dataset.name(row) for row in rows.tolist()]

@@ -81,9 +81,3 @@ def with_fewer_samples(
             collector.add(sampled, count)
     labels = dataset.labels[rows]
     return {n: collector.observations(labels) for n, collector in collectors.items()}
-
-
-def samples_sweep(predictor: Predictor, dataset: Dataset, rows: Rows) -> list[SweepPoint]:
-    _, policy = predictor.bundle.policy(None)
-    by_count = with_fewer_samples(predictor, dataset, rows)
-    return [sweep_point(count, seen, policy) for count, seen in by_count.items()]

@@ -1,21 +1,24 @@
 """What noise, views and members each gain over one plain pass, and what they cost.
 
-Each source is a part of the draws that the evaluation makes anyway, so it needs no pass of its own.
+Each source is a part of the draws that the evaluation makes anyway, and the plain pass shares their
+run of the trunk.
 """
 
+import functools
 import timeit
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from demur.bundles import UNCHANGED, Manifest, Pass
 from demur.images import Pixels
-from demur.offline import Predictor, summarise
-from demur.schemas import Indices, Stopping
+from demur.offline import Predictor
+from demur.schemas import Indices
 from demur_training.calibration.observations import Collector, Observations, sample_rows
 from demur_training.datasets.dataset import Dataset, Rows
 from demur_training.evaluation.gain import Gain, gains
+from demur_training.evaluation.shifts import SAMPLE_COUNTS
 
 TIMINGS = 5
 
@@ -27,6 +30,18 @@ class SourceGain:
     # For one image, as a multiple of the plain pass's time on the same machine.
     time: float
     gains: dict[str, Gain]
+
+
+@dataclass(frozen=True)
+class Observed:
+    """All that one run of the trunks over some images shows."""
+
+    seen: Observations
+    # The same as `seen`, and no sources, for a model with no plain pass besides its draws.
+    plain: Observations
+    by_source: dict[str, Observations]
+    # By T, on the swept images.
+    by_count: dict[int, Observations]
 
 
 def list_sources(manifest: Manifest) -> dict[str, Sequence[Pass]]:
@@ -47,46 +62,67 @@ def list_sources(manifest: Manifest) -> dict[str, Sequence[Pass]]:
     return {name(part): part for part in parts if name(part)} | {name(passes) or "draws": passes}
 
 
-def observe_sources(
-    predictor: Predictor, dataset: Dataset, rows: Rows, stoppings: Iterable[Stopping | None]
-) -> dict[str, Observations]:
-    """By source. The last has every draw, and can replay `stoppings`."""
-    task, sources = predictor.task, list_sources(predictor.bundle.manifest)
-    *parts, whole = sources
-    collectors = {name: Collector(task) for name in parts} | {whole: Collector(task, stoppings)}
-    for sampled in sample_rows(predictor, dataset.pixels, rows, "Evaluating"):
-        for name in parts:
-            draws = sampled.draws[:, [draw for each in sources[name] for draw in each.draws]]
-            collectors[name].add(replace(sampled, summary=summarise(task, draws)))
-        collectors[whole].add(sampled)
-    return {name: each.observations(dataset.labels[rows]) for name, each in collectors.items()}
+def observe_sources(predictor: Predictor, dataset: Dataset, rows: Rows, swept: Indices) -> Observed:
+    """`swept` are the places in `rows` of the images on which to try fewer draws."""
+    task, bundle, samples = predictor.task, predictor.bundle, predictor.bundle.manifest.samples
+    # A table holds no plain pass to compare its draws with.
+    has_plain = predictor.has_draws and bundle.manifest.takes_images
+    *parts, (whole, _) = list_sources(bundle.manifest).items()
+    numbers = {name: [draw for each in part for draw in each.draws] for name, part in parts}
+    full = Collector(task, {policy.stopping for policy in bundle.policies.values()})
+    plain, partial = Collector(task), {name: Collector(task) for name in numbers}
+    fewer = {count: Collector(task) for count in SAMPLE_COUNTS if count < samples and len(swept)}
+    is_swept, done = np.isin(np.arange(len(rows)), swept), 0
+    kept: list[int] = []
+    for sampled in sample_rows(predictor, dataset.pixels, rows, "Evaluating", with_plain=has_plain):
+        full.add(sampled)
+        if sampled.plain is not None:
+            plain.add(replace(sampled, draws=sampled.plain), 1)
+        for name, collector in partial.items():
+            collector.add(replace(sampled, draws=sampled.draws[:, numbers[name]]), samples)
+        if is_swept[done : done + len(sampled.draws)].any():
+            kept += range(done, done + len(sampled.draws))
+            for count, collector in fewer.items():
+                collector.add(sampled, count)
+        done += len(sampled.draws)
+
+    labels = dataset.labels[rows]
+    seen = full.observations(labels)
+    by_source = {name: each.observations(labels) for name, each in partial.items()}
+    by_count = {
+        n: each.observations(labels[kept]).take(is_swept[kept]) for n, each in fewer.items()
+    }
+    return Observed(
+        seen,
+        plain.observations(labels) if has_plain else seen,
+        by_source | {whole: seen} if has_plain else {},
+        by_count | {samples: seen.take(swept)} if len(swept) and predictor.has_draws else {},
+    )
 
 
 def source_gains(
-    predictor: Predictor,
-    by_source: Mapping[str, Observations],
-    plain_predictor: Predictor,
-    plain: Observations,
-    image: Pixels,
-    clusters: Indices,
+    predictor: Predictor, observed: Observed, image: Pixels, clusters: Indices
 ) -> dict[str, SourceGain]:
-    score = predictor.bundle.policy(None)[1].score
-    plain_time = _seconds(plain_predictor, image, [range(1)])
+    if not observed.by_source:
+        return {}
+    score, source = predictor.bundle.policy(None)[1].score, predictor.source
+
+    def draw(passes: Sequence[Pass]) -> None:
+        batch = source.begin(image[None])
+        for each in passes:
+            batch.draw(np.arange(1), each.draws.start, each.draws.stop)
+
+    plain_time = _seconds(lambda: source.begin(image[None]).plain())
     return {
         name: SourceGain(
             passes=len(passes),
             draws=sum(len(each.draws) for each in passes),
-            time=_seconds(predictor, image, [each.draws for each in passes]) / plain_time,
-            gains=gains(by_source[name], plain, score, clusters),
+            time=_seconds(functools.partial(draw, passes)) / plain_time,
+            gains=gains(observed.by_source[name], observed.plain, score, clusters),
         )
         for name, passes in list_sources(predictor.bundle.manifest).items()
     }
 
 
-def _seconds(predictor: Predictor, image: Pixels, runs: Sequence[range]) -> float:
-    def draw() -> None:
-        batch = predictor.source.begin(image[None])
-        for run in runs:
-            batch.draw(np.arange(1), run.start, run.stop)
-
-    return min(timeit.repeat(draw, repeat=TIMINGS, number=1))
+def _seconds(run: Callable[[], object]) -> float:
+    return min(timeit.repeat(run, repeat=TIMINGS, number=1))

@@ -7,13 +7,12 @@ import numpy as np
 
 from demur.bundles import UNCHANGED, Bundle, View
 from demur.images import Pixels
-from demur.offline import Settings, open_plain
+from demur.offline import Settings, open_draws
 from demur.schemas import Flags, Indices
 from demur.stats import FEWEST_IMAGES, p_value
-from demur_training.calibration.observations import observe
 from demur_training.datasets.dataset import Dataset, Rows
 from demur_training.datasets.splits import shuffle_keys
-from demur_training.progress import say, warn
+from demur_training.progress import progress, say, warn
 
 # Named as in `--augment`.
 KINDS = {"flip": "mirrors", "turn": "turns", "shift": "shifts"}
@@ -56,10 +55,15 @@ def choose_views(
     rows = validation[np.argsort(shuffle_keys(dataset.fingerprints[validation], seed=0))]
     rows = np.sort(rows[:MOST_IMAGES])
     height, width, _ = bundle.manifest.preprocessing.shape
-    side, plain = min(height, width), open_plain(bundle, settings)
+    side, source = min(height, width), open_draws(bundle, settings)
 
     def wrong(view: View) -> Flags:
-        return observe(plain, dataset, rows, "Trying views", 1, view.apply).wrong
+        steps = np.split(rows, range(source.batch_size, len(rows), source.batch_size))
+        logits = [
+            source.begin(view.apply(dataset.pixels[some])).plain()[:, 0]
+            for some in progress(steps, "Trying views")
+        ]
+        return np.asarray(np.concatenate(logits).argmax(axis=1) != dataset.labels[rows])
 
     usually_wrong = wrong(UNCHANGED)
 
