@@ -16,6 +16,7 @@ from demur.files import draft_folder, locked, replacing, write_atomically
 from demur.predictor import Predictor, Sampled
 from demur.referral.decision import Decision, Looks, decide
 from demur.referral.familiarity import Familiarity, FeatureGroup, compress
+from demur.referral.prediction_sets import set_members
 from demur.referral.stopping import early_look
 from demur.referral.targets import failures_and_trials
 from demur.registry.loading import open_predictor, with_noise_rate

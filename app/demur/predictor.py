@@ -15,6 +15,7 @@ from demur.errors import OptionError
 from demur.images import ImageInput, ImageLimits, Pixels, read_pixels
 from demur.referral.decision import ACCEPTED, EXPLANATIONS, Decision, Looks, decide
 from demur.referral.familiarity import Familiarity
+from demur.referral.prediction_sets import named_sets
 from demur.referral.stopping import early_look
 from demur.runtime.session import OutOfMemoryError
 from demur.schemas.arrays import Floats, Indices
@@ -105,6 +106,7 @@ class Predictor:
             looks = Looks.final(step.summary, rule.score)
             decision = decide(rule, looks, step.unfamiliarity, self.classes)
             decided = replace(step.summary, predicted=decision.predicted)
+            sets = named_sets(rule.sets if as_fitted else None, decided, self.classes)
             for row, count in enumerate(step.counts.tolist()):
                 reply = self.task.reply(
                     decided,
@@ -113,6 +115,7 @@ class Predictor:
                     id=uuid.uuid4().hex,
                     model=ModelIdentity(name=self.name, version=self.bundle.version),
                     samples=count,
+                    prediction_set=sets[row],
                     referral=self._referral(name, decision, row, calibrated),
                 )
                 replies.append(reply)

@@ -127,6 +127,8 @@ def _mismatch(manifest: Manifest, thresholds: Thresholds) -> str | None:
             return f"has a policy '{name}' fitted with another {FAMILIARITY}"
         if policy.stopping and policy.stopping.after[-1] >= manifest.samples:
             return f"has a policy '{name}' that stops after more draws than there are"
+        if policy.sets and len(policy.sets.floors) not in (1, len(manifest.classes)):
+            return f"has a policy '{name}' with prediction sets for other classes"
         if unknown := _classes_named(policy) - set(manifest.classes):
             return f"has a policy '{name}' that names an unknown class '{min(unknown)}'"
     return None

@@ -67,6 +67,13 @@ def calibrate(
     max_referred: Annotated[
         str | None, Option(metavar="RATE", help="budget: the share that may be referred.")
     ] = None,
+    set_coverage: Annotated[
+        str | None,
+        Option(metavar="RATE", help="Add prediction sets that hold the true class this often."),
+    ] = None,
+    set_per_class: Annotated[
+        bool, Option("--set-per-class", help="Make --set-coverage hold for each true class.")
+    ] = False,
     confidence: Annotated[str, Option(metavar="RATE", help="For all targets together.")] = "95%",
     always_refer: Annotated[
         list[str] | None, Option(metavar="CLASS", help="Refer whatever is predicted as CLASS.")
@@ -127,6 +134,8 @@ def calibrate(
         tuple(always_refer or ()),
         unfamiliar,
         usual_stopping(opened.manifest) if fast else None,
+        set_coverage=None if set_coverage is None else _rate(set_coverage),
+        set_per_class=set_per_class,
     )
     name = name or request.usual_name
     if not re.fullmatch(PLAIN_NAME, name):

@@ -18,7 +18,7 @@ from demur.images.folders import walk_images
 from demur.schemas.assessment import Assessment
 from demur.schemas.policy import SIX_SCORES
 from demur.settings import read_settings
-from demur.spreadsheet import as_text
+from demur.spreadsheet import as_list, as_text
 
 Row = tuple[str, Assessment | DemurError]
 
@@ -105,6 +105,8 @@ def _print_table(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> No
             decision = "refer" if referral.refer else "accept"
             why = f" ({', '.join(referral.reasons)})" if referral.refer else ""
             line = f"{decision:8}  {best.label:{width}}  {figures}  {file}{why}"
+            if row.prediction_set:
+                line += f"  set: {', '.join(row.prediction_set)}"
         print("".join(letter if letter.isprintable() else "?" for letter in line), file=out)
 
 
@@ -119,7 +121,7 @@ def _print_jsonl(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> No
 
 def _print_csv(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None:
     columns = ["file", "label", "probability", "refer", "reasons", "policy", *SIX_SCORES]
-    columns += [*(f"p_{name}" for name in classes), "error"]
+    columns += [*(f"p_{name}" for name in classes), "error", "prediction_set"]
     writer = csv.DictWriter(out, columns, lineterminator="\n")
     writer.writeheader()
     for file, row in rows:
@@ -134,6 +136,7 @@ def _print_csv(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None
                 "refer": str(row.referral.refer).upper(),
                 "reasons": " ".join(row.referral.reasons),
                 "policy": row.referral.policy,
+                "prediction_set": as_list(row.prediction_set),
                 **row.uncertainty.model_dump(),
                 **{f"p_{name}": value for name, value in row.probabilities.items()},
             }

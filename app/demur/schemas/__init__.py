@@ -10,6 +10,7 @@ from demur.schemas.policy import (
     Budget,
     Evidence,
     Policy,
+    PredictionSets,
     ScoreName,
     Stopping,
 )

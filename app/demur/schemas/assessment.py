@@ -157,6 +157,12 @@ class Assessment(_Result):
     probabilities: dict[str, float | None] = Field(
         examples=[{"cat": 0.58, "dog": 0.35, "frog": 0.07}]
     )
+    prediction_set: tuple[str, ...] | None = Field(
+        None,
+        description="The classes that cannot be ruled out, likeliest first. It always holds the "
+        "prediction. Null if the policy has no sets, or was not fitted for this T.",
+        examples=[["cat", "dog"]],
+    )
     uncertainty: Uncertainty
     referral: Referral
     draws: Draws | None = Field(

@@ -62,6 +62,7 @@ class Opinion(BaseModel):
 
     prediction: ClassProbability
     probabilities: dict[str, float | None]
+    prediction_set: tuple[str, ...] | None = None
     uncertainty: Uncertainty
 
 

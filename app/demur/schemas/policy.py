@@ -1,6 +1,6 @@
 """A stored rule that turns scores into a referral."""
 
-from typing import Literal, Self, get_args
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
@@ -58,6 +58,25 @@ class Stopping(_Stored):
         return self
 
 
+class PredictionSets(_Stored):
+    coverage: float = Field(gt=0, lt=1)
+    floors: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field(
+        min_length=1,
+        description="The probability that puts a class in the set: one for all, or one a class.",
+    )
+
+    @property
+    def per_class(self) -> bool:
+        return len(self.floors) > 1
+
+    def describe(self) -> str:
+        images = "each class's images" if self.per_class else "all images"
+        return (
+            "On average, its prediction set holds the true class for at least "
+            f"{self.coverage * 100:g}% of {images}."
+        )
+
+
 class Evidence(_Stored):
     """What the policy did on the images that it was fitted on."""
 
@@ -73,6 +92,11 @@ class Evidence(_Stored):
         None,
         description="Sensitivity, specificity, PPV and NPV among accepted images, where defined.",
         exclude_if=lambda rates: rates is None,
+    )
+    sets: dict[str, FiniteFloat] | None = Field(
+        None,
+        description="The sets' mean `size`; and `referred_size` and `referred_coverage`, if any.",
+        exclude_if=lambda figures: figures is None,
     )
 
 
@@ -93,6 +117,7 @@ class Policy(_Stored):
     always_refer: tuple[str, ...] = ()
     stopping: Stopping | None = None
     screening: Screening | None = Field(None, exclude_if=lambda screening: screening is None)
+    sets: PredictionSets | None = Field(None, exclude_if=lambda sets: sets is None)
     # What was asked for. It is promised only if `certified`.
     guarantee: Guarantee | None = None
     budget: Budget | None = None
@@ -109,6 +134,8 @@ class Policy(_Stored):
             raise ValueError(f"{self.score} cannot stop early")
         if self.stopping and self.screening:
             raise ValueError("a screening policy cannot stop early")
+        if self.stopping and self.sets:
+            raise ValueError("a policy with prediction sets cannot stop early")
         return self
 
     @property
@@ -125,6 +152,9 @@ class Policy(_Stored):
         return promise.prevalence if promise else None
 
     def describe(self) -> str:
+        return self._describe_rule() + (f" {self.sets.describe()}" if self.sets else "")
+
+    def _describe_rule(self) -> str:
         if not self.certified:
             return f"Refers every image. {self.shortfall or ''}".strip()
         if promise := self.guarantee or self.budget:

@@ -11,6 +11,7 @@ import tifffile
 from playwright.sync_api import expect
 
 from demur.access import keys
+from demur.schemas import PredictionSets
 from demur.settings import Settings
 from demur.storage.database import Database
 from tests.support.review import (
@@ -24,7 +25,7 @@ from tests.support.review import (
     send,
 )
 from tests.support.server import serving
-from tests.support.toy import HIDDEN, SURE, UNSURE, picture, toy_bundle
+from tests.support.toy import HIDDEN, SURE, UNSURE, picture, toy_bundle, toy_policy
 
 # On a busy machine, a page can take longer than Playwright's five seconds.
 expect.set_options(timeout=30_000)
@@ -37,7 +38,8 @@ MANY = (*(f"species {number}" for number in range(300)), "caterpillar", "Cât", 
 def models(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     toy_bundle(store / "colours")
-    toy_bundle(store / "digits", classes=("0", "1", "2"))
+    sets = PredictionSets(coverage=0.9, floors=(0.1, 0.1, 0.9))
+    toy_bundle(store / "digits", classes=("0", "1", "2"), policies={"sets": toy_policy(sets=sets)})
     weights = np.random.default_rng(0).normal(0, 0.1, (HIDDEN, len(MANY))).astype(np.float32)
     weights[:, -1] = 0.2
     toy_bundle(store / "many", classes=MANY, weights=weights)
@@ -484,3 +486,17 @@ def test_a_digit_key_chooses_the_class_of_that_name(page, api, group):
     showing(page, case)
     press(page, "1", "Enter")
     assert eventually(lambda: verdict(api, case))["label"] == "1"
+
+
+def test_the_short_list_comes_only_with_the_opinion(page, api, group):
+    first, second = (send(api, picture((130, 126, 127)), model="digits", group=group) for _ in "ab")
+    page.goto(f"/review?group={group}")
+    showing(page, first)
+    assert "Short list" not in page.content()
+    press(page, "m")
+    expect(page.locator("#short-list strong")).to_have_text("1, 0")
+    idle(page)
+    press(page, "0", "Enter")
+    showing(page, second)
+    expect(page.locator("#short-list")).to_be_hidden()
+    assert verdict(api, first)["opinion_seen"] is True

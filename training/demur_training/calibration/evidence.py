@@ -8,6 +8,7 @@ from demur.schemas import Evidence, Flags, Floats, Policy
 from demur.stats import upper_bound
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
+from demur_training.calibration.prediction_sets import set_evidence
 
 
 def gather_evidence(
@@ -30,6 +31,7 @@ def gather_evidence(
         score_edges=tuple(edges.tolist()),
         score_counts=tuple(counts.tolist()),
         screening=_screening_rates(policy, seen, population.weights),
+        sets=set_evidence(policy, sample),
     )
 
 
@@ -72,4 +74,11 @@ def outcome(name: str, policy: Policy) -> str:
     if seen.screening:
         rates = ", ".join(f"{measure} {rate:.1%}" for measure, rate in seen.screening.items())
         line += f" Among accepted images, expect {rates}."
+    if seen.sets:
+        line += f" Expect sets of {seen.sets['size']:.2f} classes."
+    if seen.sets and "referred_coverage" in seen.sets:
+        line += (
+            f" For referred images alone, expect {seen.sets['referred_size']:.2f} classes, with "
+            f"the true one among them for {seen.sets['referred_coverage']:.1%}; that is no promise."
+        )
     return line

@@ -22,6 +22,7 @@ from demur.stats import Ranking
 from demur_training.calibration.budget import budget_shortfall, budget_threshold
 from demur_training.calibration.evidence import gather_evidence
 from demur_training.calibration.observations import Observations
+from demur_training.calibration.prediction_sets import fit_sets
 from demur_training.calibration.risk import Search, make_grid, risk_shortfall
 from demur_training.calibration.screening import SCREENING_SCORE, fit_screening
 from demur_training.calibration.stopping import may_stop_early
@@ -42,6 +43,8 @@ class Request:
     # None: on for `risk` and `budget`, if the bundle can check.
     unfamiliar: bool | None = None
     stopping: Stopping | None = None
+    set_coverage: float | None = None
+    set_per_class: bool = False
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -89,6 +92,7 @@ class Request:
                 f"use {' or '.join(predictor.scores)}."
             )
         self._check_screening()
+        self._check_sets()
         self._check_prevalence(classes)
         if self.stopping and self.score not in (*STOPPABLE, "auto"):
             raise OptionError(f"--fast needs the score {' or '.join(STOPPABLE)}.")
@@ -110,6 +114,12 @@ class Request:
             raise OptionError("--fast does not go with --min-sensitivity or --min-specificity.")
         if self.screened and self.score not in (USUAL_SCORE, SCREENING_SCORE, "auto"):
             raise OptionError("Screening decides on the class's probability; leave out --score.")
+
+    def _check_sets(self) -> None:
+        if self.set_per_class and self.set_coverage is None:
+            raise OptionError("--set-per-class goes with --set-coverage.")
+        if self.set_coverage and self.stopping:
+            raise OptionError("--fast does not go with --set-coverage, whose sets need every draw.")
 
     def _check_prevalence(self, classes: Sequence[str]) -> None:
         rest = round(1 - sum(self.prevalence.values()), 9)
@@ -153,6 +163,9 @@ def fit_policy(
         thresholds = {name: _threshold(policy, guide, calibration, name) for name in ALL_SCORES}
         shortfall = _shortfall(policy, guide, calibration) if thresholds[score] is None else None
         policy = policy.model_copy(update={"thresholds": thresholds, "shortfall": shortfall})
+    if request.set_coverage:
+        sets = fit_sets(policy, calibration, request.set_coverage, request.set_per_class)
+        policy = policy.model_copy(update={"sets": sets})
     return policy.model_copy(update={"evidence": gather_evidence(policy, calibration, unit)})
 
 

@@ -23,7 +23,7 @@ from demur_training.progress import say, warn
 def check_sampling(source: Source, request: Request) -> None:
     if not source.biased:
         return
-    if request.guarantee or request.budget:
+    if request.guarantee or request.budget or request.set_coverage:
         raise DataError(
             "These are reviewed cases, picked for being hard, so no promise can rest on them. "
             "Export them with `demur cases export --random-sample`."

@@ -9,6 +9,7 @@ from demur.schemas import Flags, Policy
 from demur.stats import Status, Tally, judge, lower_bound, upper_bound
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
+from demur_training.evaluation.prediction_sets import SetOutcome, set_outcome
 
 
 def share(part: float, whole: float) -> float | None:
@@ -49,6 +50,7 @@ class PolicyOutcome:
     reasons: dict[str, int]
     promises: list[Promise]
     by_class: dict[str, ClassOutcome]
+    sets: SetOutcome | None
 
     @property
     def broken(self) -> list[Promise]:
@@ -111,4 +113,5 @@ def policy_outcome(
             name: ClassOutcome(images, *(share(part, images) for part in parts))
             for name, (images, *parts) in zip(seen.classes, tallies, strict=True)
         },
+        sets=set_outcome(policy, seen.take(independent)),
     )

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from demur.stats import STATUS_WORDS, Status
 from demur_training.evaluation.gain import Gain
 from demur_training.evaluation.measure import Metrics
+from demur_training.evaluation.prediction_sets import SetOutcome
 from demur_training.evaluation.promises import PolicyOutcome, Promise
 
 
@@ -54,6 +55,13 @@ def worst_class(outcome: PolicyOutcome) -> str:
     )
 
 
+def set_verdict(sets: SetOutcome) -> str:
+    shares = ", ".join(
+        f"{found.coverage.value:.1%} of {part} images" for part, found in sets.by_decision.items()
+    )
+    return f"The prediction set held the true class for {shares}."
+
+
 def gain_verdict(gains: Mapping[str, Gain]) -> str:
     if any(gain.difference.low is None for gain in gains.values()):
         return "There are too few images to compare the draws with one plain pass."
@@ -81,6 +89,11 @@ def summary_lines(metrics: Metrics) -> list[str]:
     for name, outcome in metrics.policies.items():
         shown = outcome.promises if name == metrics.default_policy else outcome.broken
         lines += [f"{name}: {verdict(promise)}" for promise in shown]
+    lines += [
+        f"{name}: {set_verdict(outcome.sets)}"
+        for name, outcome in metrics.policies.items()
+        if outcome.sets and outcome.sets.by_decision
+    ]
     if metrics.gains:
         lines.append(gain_verdict(metrics.gains))
     return lines + metrics.notes

@@ -21,6 +21,8 @@ def assessment_bytes(options: PredictionOptions) -> int:
     names = len('"":'.join(predictor.classes).encode())
     row = NUMBER_BYTES * math.prod(predictor.task.draw_shape)
     size = FIXED_BYTES + names + row
+    if predictor.bundle.policy(options.policy)[1].sets:
+        size += names
     if options.include_draws:
         size += names + row * (options.samples or predictor.bundle.manifest.samples)
     return size

@@ -23,16 +23,22 @@ DATATYPES: dict[str, str] = {
     **{str(score): "FP64" for score in SIX_SCORES},
     "refer": "BOOL",
     "case": "BYTES",
+    "prediction_set": "BOOL",
 }
+BY_CLASS = ("probabilities", "prediction_set")
+
+
+def usual_names(with_sets: bool) -> list[str]:
+    return [name for name in DATATYPES if with_sets or name != "prediction_set"]
 
 
 def describe(name: str, images: int, classes: int) -> Tensor:
-    shape = [images, classes] if name == "probabilities" else [images]
+    shape = [images, classes] if name in BY_CLASS else [images]
     return Tensor(name=name, datatype=DATATYPES[name], shape=shape)
 
 
 def choose(request: InferenceRequest) -> dict[str, bool]:
-    """The outputs asked for, each with whether it is to be binary."""
+    """The outputs asked for by name, each with whether it is to be binary."""
     usually = request.parameters.binary_data_output
     chosen = {}
     for output in request.outputs or ():
@@ -44,13 +50,16 @@ def choose(request: InferenceRequest) -> dict[str, bool]:
             raise malformed("The classification extension is not served; ask for 'label'.")
         binary = output.parameters.binary_data
         chosen[output.name] = usually if binary is None else binary
-    return chosen or dict.fromkeys(DATATYPES, usually)
+    return chosen
 
 
 def respond(
-    request_id: str | None, chosen: dict[str, bool], assessments: Sequence[Assessment]
+    request: InferenceRequest, chosen: dict[str, bool], assessments: Sequence[Assessment]
 ) -> Response:
     first, outputs, blobs = assessments[0], [], []
+    if not chosen:
+        names = usual_names(with_sets=first.prediction_set is not None)
+        chosen = dict.fromkeys(names, request.parameters.binary_data_output)
     for name, binary in chosen.items():
         tensor = describe(name, len(assessments), len(first.probabilities))
         values = [value for assessment in assessments for value in _values(name, assessment)]
@@ -62,7 +71,7 @@ def respond(
     message = InferenceResponse(
         model_name=first.model.name,
         model_version=first.model.version,
-        id=request_id,
+        id=request.id,
         parameters=first.referral.model_dump(include={"policy", "policy_version", "calibrated"}),
         outputs=outputs,
     )
@@ -77,6 +86,9 @@ def _values(name: str, assessment: Assessment) -> list[Any]:
     match name:
         case "probabilities":
             return list(assessment.probabilities.values())
+        case "prediction_set":
+            held = set(assessment.prediction_set or ())
+            return [label in held for label in assessment.probabilities]
         case "label":
             return [assessment.prediction.label]
         case "refer":

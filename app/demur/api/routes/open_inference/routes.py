@@ -84,12 +84,13 @@ async def describe_server() -> wire.ServerMetadata:
 @router.get(MODEL, summary="Describe a model's tensors")
 async def describe_model(model: Model) -> wire.ModelMetadata:
     image = wire.Tensor(name=wire.IMAGE, datatype="BYTES", shape=[-1])
+    names = outputs.usual_names(any(policy.sets for policy in model.bundle.policies.values()))
     return wire.ModelMetadata(
         name=model.name,
         versions=[model.bundle.version],
         platform="onnx_onnxv1",
         inputs=[image] if model.bundle.manifest.image_input else [],
-        outputs=[outputs.describe(name, -1, len(model.classes)) for name in outputs.DATATYPES],
+        outputs=[outputs.describe(name, -1, len(model.classes)) for name in names],
     )
 
 
@@ -150,4 +151,4 @@ async def _infer(
         service, requested, uploads, reservation, queue_options, all_or_none=True
     )
     assessments = [answer for answer in answers if isinstance(answer, Assessment)]
-    return outputs.respond(message.id, chosen, assessments)
+    return outputs.respond(message, chosen, assessments)

@@ -3,7 +3,7 @@
 import { listenForKeys } from "./keys.js";
 import { Queue, Refusal } from "./queue.js";
 import { choices, readDraft, showCase, showCount, showEmpty, viewer } from "./screen.js";
-import { answerName, byId, caseName, element, opinionRows, sameAnswer, storedState } from "./text.js";
+import { answerName, byId, caseName, element, opinionRows, sameAnswer, shortList, storedState } from "./text.js";
 
 const POLL_MS = 3000;
 // With no key or pointer for this long, the lease is left to lapse.
@@ -213,6 +213,8 @@ async function reveal() {
   if (!queue.current) return;
   const opinion = await queue.post(`${queue.current.case.id}/opinion`);
   byId("opinion").querySelector("table").replaceChildren(...opinionRows(opinion));
+  byId("short-list").replaceChildren(...shortList(opinion.prediction_set ?? []));
+  byId("short-list").hidden = !opinion.prediction_set;
   byId("opinion").hidden = false;
   byId("reveal").hidden = true;
   byId("opinion").scrollIntoView({ block: "nearest" });

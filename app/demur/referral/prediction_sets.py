@@ -1,0 +1,32 @@
+"""Which classes a policy's prediction set holds. Serving, calibration and reports all ask here."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from demur.schemas.arrays import Flags, Floats, Indices
+from demur.schemas.policy import PredictionSets
+from demur.tasks.task import Summary
+
+
+def set_members(sets: PredictionSets, mean: Floats, predicted: Indices) -> Flags:
+    """For (N, K) probabilities and N answers, whether each class is in each image's set."""
+    # A probability that is NaN rules no class out.
+    members = ~(mean < np.array(sets.floors))
+    # Without the answer, the most doubtful images would get an empty set.
+    members[np.arange(len(mean)), predicted] = True
+    return members
+
+
+def named_sets(
+    sets: PredictionSets | None, summary: Summary, classes: Sequence[str]
+) -> list[tuple[str, ...] | None]:
+    """Each image's set, likeliest class first."""
+    if sets is None:
+        return [None] * len(summary.predicted)
+    members = set_members(sets, summary.mean, summary.predicted)
+    orders = np.argsort(-summary.mean, kind="stable")
+    return [
+        tuple(classes[number] for number in order[held[order]])
+        for order, held in zip(orders, members, strict=True)
+    ]
