@@ -78,7 +78,8 @@ def test_coverage_holds_on_few_images_where_a_plain_quantile_falls_short():
 
     new = sample(np.random.default_rng(1), 20_000)
     conformal, _ = mean_coverage(lambda seen: fit_sets(POLICY, seen, 0.9, False), 19, 400, new)
-    assert conformal == pytest.approx(0.9, abs=0.01)
+    # It would be 90% exactly, but for the prediction that every set also holds.
+    assert 0.9 <= conformal < 0.92
     assert mean_coverage(plain_quantile, 19, 200, new)[0] < 0.88
 
 

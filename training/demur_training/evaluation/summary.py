@@ -50,8 +50,8 @@ def worst_class(outcome: PolicyOutcome) -> str:
     if not found.wrongly_accepted:
         return "No image was wrongly accepted."
     return (
-        f"The worst is '{label}': {found.wrongly_accepted:.1%} of its {found.images:,} images are "
-        "accepted as something else."
+        f"The worst class is '{label}': {found.wrongly_accepted:.1%} of its {found.images:,} "
+        "images are accepted as something else."
     )
 
 
