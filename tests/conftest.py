@@ -2,6 +2,7 @@ import os
 import shutil
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from fastapi.testclient import TestClient
@@ -11,6 +12,9 @@ from demur.api.app import create_app
 from demur.settings import Settings
 from tests.support import postgres
 from tests.support.toy import toy_bundle
+
+# `demur train` would fetch pretrained weights. The library reads these when it is imported.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(Path(__file__).with_name("no-hub"))}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

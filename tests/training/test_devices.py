@@ -6,7 +6,7 @@ import torch
 from demur.errors import BundleError, DeviceError
 from demur.registry import loading
 from demur.runtime import session
-from demur_training.fitting.fit import choose_device
+from demur_training.fitting.devices import choose_device
 from tests.support.data import demur, write_colours
 
 COMMANDS = {

@@ -26,7 +26,15 @@ def train(
     data: "DataRequest",
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
     net: Annotated[
-        str | None, Option(help="compact (the default), resnet, lenet-all-mc, small, or hf:NAME.")
+        str | None,
+        Option(
+            help="compact, resnet, resnet18, lenet-all-mc, small, hf:NAME or timm:NAME. "
+            "Default: chosen for the data."
+        ),
+    ] = None,
+    minutes: Annotated[
+        float | None,
+        Option(min=0.1, max=1e5, help="The time to fit the run into. Default: 15, without --net."),
     ] = None,
     noise: Annotated[
         str | None,
@@ -40,7 +48,7 @@ def train(
         str | None, Option(metavar="LAYER", help="The first noisy layer.")
     ] = None,
     freeze: Annotated[
-        bool, Option("--freeze", help="Train only the head of an hf: network, on cached features.")
+        bool, Option("--freeze", help="Train only the head on a backbone's cached features.")
     ] = False,
     earlier_run: Annotated[
         Path | None,
@@ -51,15 +59,18 @@ def train(
         Option(help="Default: the network's own. sgd is plain SGD with momentum."),
     ] = None,
     epochs: Annotated[int | None, Option(min=1)] = None,
+    training_images: Annotated[
+        int | None, Option(min=2, help="Learn from no more than these, taken at random.")
+    ] = None,
     batch_size: Annotated[int | None, Option(min=2)] = None,
     augment: Annotated[
-        str | None, Option(help="Any of flip,turn,shift,erase,noise with commas, or none.")
+        str | None, Option(help="Any of flip,upend,turn,shift,erase,noise with commas, or none.")
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     samples: Annotated[int, Option(min=2, max=1_000, help="T, the draws an image.")] = 100,
     size: Annotated[
         int | None,
-        Option(min=8, max=1024, help="The input's side. Default: the images', up to 64."),
+        Option(min=8, max=1024, help="The input's side. Default: as time allows."),
     ] = None,
     colour: Annotated[Literal["rgb", "grey"] | None, Option(help="Default: as the images.")] = None,
     resize: Annotated[Resize | None, Option(help="For images that are not square.")] = None,
@@ -90,6 +101,7 @@ def train(
         data=data,
         out=out,
         net=net,
+        minutes=minutes,
         noise=noise,
         rate=rate,
         noise_from=noise_from,
@@ -97,6 +109,7 @@ def train(
         earlier_run=earlier_run,
         optimiser=optimiser,
         epochs=epochs,
+        training_images=training_images,
         batch_size=batch_size,
         augment=augment,
         seed=seed,

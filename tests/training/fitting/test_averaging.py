@@ -21,7 +21,7 @@ def test_the_mean_is_kept_only_if_it_validates_better(ideal, kept):
 def test_a_continued_run_hands_down_the_mean(trained, digits, tmp_path, monkeypatch, capsys):
     # The epoch's score, then that of its weights again, then that of the mean.
     briers = iter([0.2, 0.2, 0.1])
-    monkeypatch.setattr("demur_training.fitting.fit._validate", lambda *_: (0.9, next(briers)))
+    monkeypatch.setattr("demur_training.fitting.fit.validate", lambda *_: (0.9, next(briers)))
     out, options = tmp_path / "out", ("--epochs", 1, "--sweep-images", 0, "--samples", 5)
     assert demur("train", digits, "--out", out, "--from", trained, *options) is None
     assert "Averaged with the earlier run" in capsys.readouterr().err

@@ -136,3 +136,14 @@ def test_a_timm_that_does_not_import_is_named(tmp_path, monkeypatch):
     for module in ("timm", "timm.data", "demur_training.importing.hub_timm"):
         monkeypatch.delitem(sys.modules, module, raising=False)
     assert "torchvision that was built for your torch" in refusal("timm:resnet18", tmp_path)
+
+
+@needs_timm
+def test_a_backbone_of_timm_can_be_trained(tmp_path):
+    save(tmp_path / "backbone")
+    colours, out = data.write_colours(tmp_path / "data", 150, blur=5), tmp_path / "out"
+    options = ("--net", f"timm:local-dir:{tmp_path / 'backbone'}", "--freeze", "--sweep-images", 0)
+    assert data.demur("train", colours, "--out", out, *options) is None
+    assert json.loads((out / "metrics.json").read_text())["accuracy"] > 0.8
+    assert demur.load(out).bundle.manifest.preprocessing.scaling.library == "timm"
+    assert str(tmp_path) not in (out / "MODEL_CARD.md").read_text()

@@ -32,7 +32,7 @@ RENAMES = {
 @pytest.fixture
 def oracle(monkeypatch):
     torch.manual_seed(0)
-    config = ResNetConfig(hidden_sizes=[64, 128, 256], depths=[2, 2, 2], layer_type="basic")
+    config = ResNetConfig(hidden_sizes=[64, 128, 256, 512], depths=[2] * 4, layer_type="basic")
     model, weights = ResNetModel(config).eval(), {}
     for name, tensor in model.state_dict().items():
         if tensor.ndim == 1:
@@ -52,8 +52,12 @@ def build(side, channels=3, noise=NO_NOISE):
 @pytest.mark.parametrize("channels", [1, 3])
 def test_the_trunk_starts_as_the_pretrained_stages(oracle, channels):
     images, network = torch.randn(2, channels, 64, 64), build(64, channels).eval()
-    expected = oracle(images.expand(-1, 3, -1, -1)).last_hidden_state
-    assert torch.allclose(network.stages(network.stem(images)), expected, atol=1e-3)
+    expected = oracle(images.expand(-1, 3, -1, -1), output_hidden_states=True)
+    assert torch.allclose(
+        network.stages(network.stem(images)), expected.hidden_states[3], atol=1e-3
+    )
+    whole = resnet.resnet18(network.normalise, 64, 10, NO_NOISE, "features").eval()
+    assert torch.allclose(whole.backbone(images), expected.pooler_output.flatten(1), atol=1e-2)
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from demur.errors import DataError, DemurError
-from demur.images import Pixels, Preprocessing, decode
+from demur.images import Pixels, Preprocessing, decode, read_pixels
 from demur_training.datasets.copies import SKETCH_BYTES, find_copies, sketches_of, thumbnail
 from demur_training.datasets.source import Source
 from demur_training.datasets.splits import find_clusters, make_splits
@@ -99,7 +99,7 @@ def load_dataset(
                 problems.append(f"{source.names[row]}: {reading}")
             else:
                 cache.write(reading[0])
-                digests += hashlib.blake2b(reading[0], digest_size=8).digest()
+                digests += _fingerprint(reading[0])
                 thumbnails += reading[1]
                 kept.append(row)
             if thumbnails and (row % FILES_AT_ONCE == 0 or row == len(source) - 1):
@@ -128,6 +128,31 @@ def load_dataset(
     )
     _warn_of_conflicts(dataset)
     return dataset
+
+
+def read_again(
+    dataset: Dataset, rows: Rows, preprocessing: Preprocessing, cache_folder: Path | None = None
+) -> tuple[Pixels, NDArray[np.uint64]]:
+    """The pixels and fingerprints of some rows under another preprocessing."""
+    source, digests = dataset.source, bytearray()
+
+    def read(row: int) -> bytes:
+        return read_pixels(source.fetch(row), preprocessing).tobytes()
+
+    with tempfile.TemporaryFile(dir=cache_folder) as cache:
+        readings = for_each_image(source, dataset.source_rows[rows], read, "Resizing images")
+        for row, reading in zip(rows.tolist(), readings, strict=True):
+            if isinstance(reading, DemurError):
+                raise DataError(f"{dataset.name(row)} could be read only once: {reading}")
+            cache.write(reading)
+            digests += _fingerprint(reading)
+        cache.flush()
+        pixels = np.memmap(cache, np.uint8, "r", shape=(len(rows), *preprocessing.shape))
+    return pixels, np.frombuffer(bytes(digests), dtype="<u8")
+
+
+def _fingerprint(pixels: bytes) -> bytes:
+    return hashlib.blake2b(pixels, digest_size=8).digest()
 
 
 def _read(source: Source, preprocessing: Preprocessing, row: int) -> tuple[bytes, bytes]:

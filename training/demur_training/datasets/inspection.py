@@ -6,18 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.errors import DataError, DemurError
-from demur.images import decode
+from demur.errors import DataError
 from demur.stats import upper_bound
-from demur_training.datasets.dataset import Dataset, for_each_image, load_dataset, report_problems
+from demur_training.datasets.dataset import Dataset, load_dataset, report_problems
 from demur_training.datasets.source import Source
 from demur_training.datasets.splits import SPLITS, Split, find_clusters, make_splits
-from demur_training.datasets.survey import choose_preprocessing
+from demur_training.datasets.survey import choose_preprocessing, file_sizes
 
 # Past these, decoding every image takes minutes, so it is done only on request.
 MOST_FILES_READ = 20_000
 MOST_ARRAYS_READ = 200_000
-IMAGES_MEASURED = 50
 MOST_CLASSES_SPLIT = 1_000
 
 
@@ -73,16 +71,12 @@ def inspect_source(
 
 
 def _describe_sizes(source: Source) -> str:
-    def measure(row: int) -> tuple[int, int]:
-        return decode(source.fetch(row)).picture(None).image.size
-
-    rows = np.unique(np.linspace(0, len(source) - 1, IMAGES_MEASURED).astype(np.int64))
-    found = for_each_image(source, rows, measure, "Measuring images")
-    sizes = sorted({size for size in found if not isinstance(size, DemurError)}, key=np.prod)
+    found, sampled = file_sizes(source)
+    sizes = sorted(set(found), key=np.prod)
     if not sizes:
-        return f"Sizes: none of {len(rows)} images could be read."
+        return f"Sizes: none of {sampled} images could be read."
     ends = dict.fromkeys(f"{width} by {height}" for width, height in (sizes[0], sizes[-1]))
-    sample = f", in a sample of {len(rows)}" if len(rows) < len(source) else ""
+    sample = f", in a sample of {sampled}" if sampled < len(source) else ""
     return f"Sizes: {' to '.join(ends)} pixels{sample}."
 
 

@@ -8,10 +8,11 @@ import numpy as np
 
 from demur.errors import DemurError
 from demur.images import DeepPixels, IntensityRange, Preprocessing, Resize, decode
-from demur_training.datasets.dataset import for_each_image
+from demur_training.datasets.dataset import Rows, for_each_image
 from demur_training.datasets.source import Source
 
 IMAGES_SURVEYED = 300
+IMAGES_MEASURED = 50
 SMALLEST_SIDE = 8
 LARGEST_DEFAULT_SIDE = 64
 
@@ -55,6 +56,26 @@ def choose_preprocessing(
     )
 
 
+def file_sizes(source: Source) -> tuple[list[tuple[int, int]], int]:
+    """The width and height of each readable image in a sample, and the sample's size."""
+
+    def measure(row: int) -> tuple[int, int]:
+        return decode(source.fetch(row)).picture(None).image.size
+
+    rows = _spread(source, IMAGES_MEASURED)
+    found = for_each_image(source, rows, measure, "Measuring images")
+    return [size for size in found if not isinstance(size, DemurError)], len(rows)
+
+
+def usual_side(source: Source) -> int:
+    """The longer side of a typical file."""
+    return int(np.median([max(size) for size in file_sizes(source)[0]] or [SMALLEST_SIDE]))
+
+
+def _spread(source: Source, most: int) -> Rows:
+    return np.unique(np.linspace(0, len(source) - 1, min(most, len(source))).astype(np.int64))
+
+
 def _look_at(source: Source, most: int) -> list[_Look]:
     def look(row: int) -> _Look:
         decoded = decode(source.fetch(row), wanted_side=LARGEST_DEFAULT_SIDE)
@@ -66,8 +87,7 @@ def _look_at(source: Source, most: int) -> list[_Look]:
         content = decoded.content
         return _Look(*image.size, grey, content.extremes(), content.values.dtype.kind != "f")
 
-    rows = np.unique(np.linspace(0, len(source) - 1, min(most, len(source))).astype(np.int64))
-    looks = for_each_image(source, rows, look, "Looking at the images")
+    looks = for_each_image(source, _spread(source, most), look, "Looking at the images")
     return [found for found in looks if not isinstance(found, DemurError)]
 
 

@@ -23,6 +23,10 @@ def _flip(images: Tensor) -> Tensor:
     return torch.where(_chosen(images, 0.5), images.flip(3), images)
 
 
+def _upend(images: Tensor) -> Tensor:
+    return torch.where(_chosen(images, 0.5), images.flip(2), images)
+
+
 def _turn(images: Tensor) -> Tensor:
     """Quarter turns, for images that have no up, such as micrographs."""
     images = torch.where(_chosen(images, 0.5), images.rot90(1, (2, 3)), images)
@@ -61,6 +65,7 @@ def _noise(images: Tensor) -> Tensor:
 
 AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "flip": _flip,
+    "upend": _upend,
     "turn": _turn,
     "shift": _shift,
     "erase": _erase,

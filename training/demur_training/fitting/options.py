@@ -14,6 +14,7 @@ class TrainOptions:
     data: DataRequest | str
     out: Path
     net: str | None = None
+    minutes: float | None = None
     noise: str | None = None
     rate: float | None = None
     noise_from: str | None = None
@@ -21,6 +22,7 @@ class TrainOptions:
     earlier_run: Path | None = None
     optimiser: Literal["muon", "sgd", "adamw"] | None = None
     epochs: int | None = None
+    training_images: int | None = None
     batch_size: int | None = None
     augment: str | None = None
     seed: int = 0

@@ -24,6 +24,6 @@ def best_factor(logits: Tensor, labels: Tensor) -> float:
 @torch.no_grad()
 def scale_logits(network: nn.Module, factor: float) -> None:
     """Multiply the last layer's weights by `factor`, so that a bundle need not store it."""
-    *_, last = network.children()
+    *_, last = (layer for layer in network.modules() if isinstance(layer, nn.Linear))
     for weights in last.parameters():
         weights.mul_(factor)

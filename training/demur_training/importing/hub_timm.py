@@ -1,24 +1,12 @@
 """Loading an image classifier of timm, with no pickle from its files."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
-from demur.errors import DemurError, NotFoundError, OptionError
-from demur.images import Preprocessing
+from demur.errors import NotFoundError, OptionError
 from demur_training.importing.hub_files import WEIGHTS, ModelFiles
 from demur_training.importing.hub_graph import HubModel
-from demur_training.nets.processors import Colours, ModelInput
-
-try:
-    import timm.data
-except (ImportError, RuntimeError) as error:
-    raise DemurError(
-        f"timm cannot be imported ({error}). It needs a torchvision that was built for your torch.",
-        code="missing_extra",
-    ) from error
-
-RESIZE_BY_CROP_MODE = {"squash": "stretch", "border": "pad"}
+from demur_training.nets.timm_models import model_input, timm
 
 
 def repository_of(name: str) -> str:
@@ -57,7 +45,7 @@ def load_timm(files: ModelFiles, registered_name: str | None) -> HubModel:
     if not classes and (subset := timm.data.infer_imagenet_subset(model)):
         classes = tuple(timm.data.ImageNetInfo(subset).label_descriptions())
         note = f"Assuming that the classes are those of {subset}; else use --classes."
-    return HubModel(model, _model_input(files, model), model.num_classes, classes, note)
+    return HubModel(model, model_input(model, files.name), model.num_classes, classes, note)
 
 
 def _own_classes(settings: Mapping[str, Any], count: int) -> tuple[str, ...]:
@@ -65,31 +53,3 @@ def _own_classes(settings: Mapping[str, Any], count: int) -> tuple[str, ...]:
     if isinstance(names, Mapping):
         names = [names.get(str(k), k) for k in range(count)]
     return tuple(map(str, names))
-
-
-def _model_input(files: ModelFiles, model: Any) -> ModelInput:
-    settings = timm.data.resolve_model_data_config(model)
-    channels, height, width = settings["input_size"]
-    mean, std, crop_pct = tuple(settings["mean"]), tuple(settings["std"]), settings["crop_pct"]
-    if channels not in (1, 3) or not len(mean) == len(std) == channels:
-        raise OptionError(
-            f"The model in {files.name} takes {channels} channels, and has a mean for {len(mean)}; "
-            "Demur needs both to be 1 or 3."
-        )
-    resize = RESIZE_BY_CROP_MODE.get(settings["crop_mode"], "crop")
-    scaling = {
-        "library": "timm",
-        "width": math.floor(width / crop_pct),
-        "height": math.floor(height / crop_pct),
-        "interpolation": settings["interpolation"],
-        "fill": [round(255 * value) for value in mean] if resize == "pad" else [0],
-    }
-    colour = "rgb" if channels == 3 else "grey"
-    preprocessing = Preprocessing.model_validate(
-        {"width": width, "height": height, "colour": colour, "resize": resize, "scaling": scaling}
-    )
-    found = ModelInput(preprocessing, Colours(mean, std))
-    transform, mode = timm.data.create_transform(**settings), "RGB" if channels == 3 else "L"
-    if not found.reproduces(lambda image: transform(image.convert(mode)).numpy()):
-        raise OptionError(f"Demur cannot prepare images as timm does for {files.name}.")
-    return found

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import nn
 
@@ -11,7 +12,7 @@ from demur_training.nets import compact, lenet, pretrained, resnet, small
 from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise
 
-PRETRAINED_PREFIX = "hf:"
+BACKBONE_PREFIXES = ("hf:", "timm:")
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,14 @@ class Recipe:
     epochs: Callable[[int, int], int]
     # The smallest and the largest batch. Small sets get smaller batches.
     batch_sizes: tuple[int, int]
+    # The one size that it was made for.
     size: int | None = None
+    # Or the sizes from which a time budget chooses.
+    sizes: tuple[int, ...] = (64,)
     smallest_size: int = 1
     # Round the trained weights to float16, which halves the bundle.
     half_weights: bool = False
-    # The pretrained weights that it starts from, for the model card. Such a network learns slower.
+    # The pretrained weights that it starts from, for the model card.
     origin: str | None = None
     # Fit a temperature on the validation images.
     tempered: bool = False
@@ -53,6 +57,7 @@ RECIPES = {
         augment="flip,shift,noise",
         epochs=_compact_epochs,
         batch_sizes=(32, 256),
+        sizes=(64, 112),
     ),
     "resnet": Recipe(
         resnet.resnet,
@@ -63,6 +68,21 @@ RECIPES = {
         augment="flip,shift,erase,noise",
         epochs=_compact_epochs,
         batch_sizes=(64, 256),
+        smallest_size=17,
+        half_weights=True,
+        origin=f"the first three stages of {resnet.ORIGIN}",
+        tempered=True,
+    ),
+    "resnet18": Recipe(
+        resnet.resnet18,
+        pretrained.LAYERS,
+        "adamw",
+        rate=0.3,
+        noise_from="features",
+        augment="flip,shift",
+        epochs=lambda images, batch_size: min(max(round(1_600 * batch_size / images), 6), 40),
+        batch_sizes=(32, 64),
+        sizes=(64, 96, 128, 160, 192, 224, 256, 320),
         smallest_size=17,
         half_weights=True,
         origin=resnet.ORIGIN,
@@ -94,11 +114,16 @@ RECIPES = {
 }
 
 
+def without_path(net: str) -> str:
+    """A model card is shared, so it names a backbone's folder and not the path to it."""
+    prefix, slash, path = net.partition(":/")
+    return f"{prefix}:{Path(path).name}" if slash else net
+
+
 def recipe_for(net: str, frozen: bool = False) -> Recipe:
-    if net.startswith(PRETRAINED_PREFIX):
-        name = net.removeprefix(PRETRAINED_PREFIX)
+    if net.startswith(BACKBONE_PREFIXES):
         return Recipe(
-            lambda _, *shape_and_noise: pretrained.pretrained(name, *shape_and_noise),
+            lambda _, *shape_and_noise: pretrained.pretrained(net, *shape_and_noise),
             pretrained.LAYERS,
             "adamw",
             rate=0.3,
@@ -107,9 +132,13 @@ def recipe_for(net: str, frozen: bool = False) -> Recipe:
             epochs=lambda *_: 30 if frozen else 6,
             batch_sizes=(32, 128 if frozen else 32),
             size=224,
+            origin=f"`{without_path(net)}`",
+            tempered=True,
         )
     if net not in RECIPES:
-        raise OptionError(f"Unknown network '{net}'; choose from {', '.join(RECIPES)}, hf:NAME.")
+        raise OptionError(
+            f"Unknown network '{net}'; choose from {', '.join(RECIPES)}, hf:NAME, timm:NAME."
+        )
     if frozen:
-        raise OptionError("--freeze needs a pretrained backbone: --net hf:NAME.")
+        raise OptionError("--freeze needs a pretrained backbone: --net hf:NAME or timm:NAME.")
     return RECIPES[net]

@@ -120,3 +120,15 @@ class Noise:
 
 
 NO_NOISE = Noise("none", 0.0)
+
+
+def split_at_noise(network: nn.Sequential) -> tuple[nn.Sequential, nn.Sequential]:
+    """The stages before the first one with noise, and the rest."""
+    stages = list(network)
+    noisy = (
+        index
+        for index, stage in enumerate(stages)
+        if any(isinstance(layer, UnitNoise | WeightNoise) for layer in stage.modules())
+    )
+    first = next(noisy, len(stages) - 1)
+    return nn.Sequential(*stages[:first]), nn.Sequential(*stages[first:])

@@ -1,4 +1,4 @@
-"""A pretrained backbone from Hugging Face or a local folder, under a Bayesian head."""
+"""A pretrained backbone of transformers or timm, under a Bayesian head."""
 
 import inspect
 import json
@@ -31,9 +31,6 @@ class Backbone(nn.Module):
         self.normalise, self._bgr = Normalise(colours.mean, colours.std), colours.bgr
         accepted = inspect.signature(self.model.forward).parameters
         self._options = {key: True for key in ("interpolate_pos_encoding",) if key in accepted}
-        for layer in self.model.modules():
-            if isinstance(layer, nn.Dropout):
-                layer.p = 0  # Or export would take it for noise, and run the backbone T times.
 
     def forward(self, pixels: Tensor) -> Tensor:
         pixels = pixels.flip(1) if self._bgr else pixels
@@ -47,12 +44,13 @@ class Backbone(nn.Module):
         )
 
 
-def own_preprocessing(name: str, side: int | None) -> Preprocessing | None:
+def own_preprocessing(net: str, side: int | None) -> Preprocessing | None:
     """The resizing of the backbone's processor, in proportion to `side` if that is given.
 
     None if the backbone has no processor that Demur can follow, or takes no square images.
     """
-    found = _model_input(name)
+    library, _, name = net.partition(":")
+    found = _timm_backbone(name).input if library == "timm" else _model_input(name)
     if found is None or found.preprocessing.width != found.preprocessing.height:
         return None
     own = found.preprocessing.model_dump()
@@ -63,12 +61,20 @@ def own_preprocessing(name: str, side: int | None) -> Preprocessing | None:
     return Preprocessing.model_validate(own)
 
 
+def _timm_backbone(name: str) -> Any:
+    require_extra("timm")
+    from demur_training.nets.timm_models import TimmBackbone
+
+    return TimmBackbone(name)
+
+
 def _transformers() -> Any:
     require_extra("hf")
     import transformers
 
     # It lists the dropped classifier at length.
     logging.getLogger("transformers").setLevel(logging.ERROR)
+    transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     return transformers
 
 
@@ -103,14 +109,24 @@ def _colours(name: str) -> Colours:
     return Colours(statistics["image_mean"], statistics["image_std"])
 
 
-def pretrained(name: str, side: int, classes: int, noise: Noise, noise_from: str) -> nn.Sequential:
-    noise_of = noise_by_layer(LAYERS, noise, noise_from)
-    backbone = Backbone(name).eval()
+def pretrained(net: str, side: int, classes: int, noise: Noise, noise_from: str) -> nn.Sequential:
+    library, _, name = net.partition(":")
+    backbone = (_timm_backbone(name) if library == "timm" else Backbone(name)).eval()
+    for layer in backbone.modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0  # Or export would take it for noise, and run the backbone T times.
     try:
         with torch.no_grad():
             width = backbone(torch.zeros(1, 3, side, side)).shape[1]
-    except (RuntimeError, ValueError, AttributeError) as error:
+    except (RuntimeError, ValueError, AttributeError, AssertionError) as error:
         raise OptionError(f"'{name}' cannot take images of --size {side}: {error}") from error
+    return under_dense_head(backbone, width, classes, noise, noise_from)
+
+
+def under_dense_head(
+    backbone: nn.Module, width: int, classes: int, noise: Noise, noise_from: str
+) -> nn.Sequential:
+    noise_of = noise_by_layer(LAYERS, noise, noise_from)
     head = nn.Sequential(
         nn.BatchNorm1d(width),
         noise_of["features"].on_units(),

@@ -1,4 +1,4 @@
-"""The first three stages of a ResNet-18 trained on ImageNet, under the head of `compact`.
+"""A ResNet-18 trained on ImageNet: whole, or its first three stages under the head of `compact`.
 
 The fourth stage holds three quarters of the weights, and would see only 2 by 2 positions of a
 small image.
@@ -14,15 +14,16 @@ from demur_training.extras import require_extra
 from demur_training.nets.compact import head
 from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise, noise_by_layer
+from demur_training.nets.pretrained import under_dense_head
 from demur_training.nets.winograd import WinogradConv
 
 SOURCE = "timm/resnet18.a1_in1k"
 ORIGIN = (
-    f"the first three stages of `{SOURCE}` (Apache-2.0), which Ross Wightman, Hugo Touvron and "
-    "Hervé Jégou trained on ImageNet"
+    f"`{SOURCE}` (Apache-2.0), which Ross Wightman, Hugo Touvron and Hervé Jégou trained on "
+    "ImageNet"
 )
 LAYERS = ("features", "conv", "dense")
-WIDTHS = (64, 128, 256)
+WIDTHS = (64, 128, 256, 512)
 # Smaller images are seen as if enlarged twofold, since the stages shrink them sixteenfold.
 SMALLEST_PLAIN_SIDE = 64
 
@@ -79,26 +80,31 @@ def _stem(weights: dict[str, Tensor], channels: int, enlarge: bool) -> nn.Sequen
     return nn.Sequential(conv, nn.MaxPool2d(3, 2, 1), nn.ReLU()).requires_grad_(False)
 
 
-def resnet(
-    normalise: Normalise, side: int, classes: int, noise: Noise, noise_from: str
-) -> nn.Sequential:
-    noise_of, weights = noise_by_layer(LAYERS, noise, noise_from), download_weights()
-    stages, inputs = nn.Sequential(), WIDTHS[0]
-    for number, width in enumerate(WIDTHS, start=1):
+def _trunk(normalise: Normalise, side: int, widths: tuple[int, ...]) -> dict[str, nn.Module]:
+    weights = download_weights()
+    stages, inputs = nn.Sequential(), widths[0]
+    for number, width in enumerate(widths, start=1):
         stages.add_module(
             f"layer{number}", nn.Sequential(Block(inputs, width), Block(width, width))
         )
         inputs = width
     stages.load_state_dict({name: weights[name] for name in stages.state_dict()})
-    conv, pool, dense = head(inputs, classes, noise_of["conv"], noise_of["dense"])
-    return nn.Sequential(
-        OrderedDict(
-            normalise=normalise,
-            stem=_stem(weights, normalise.mean.numel(), enlarge=side < SMALLEST_PLAIN_SIDE),
-            stages=stages,
-            features=noise_of["features"].on_units(),
-            conv=conv,
-            pool=pool,
-            dense=dense,
-        )
-    )
+    stem = _stem(weights, normalise.mean.numel(), enlarge=side < SMALLEST_PLAIN_SIDE)
+    return {"normalise": normalise, "stem": stem, "stages": stages}
+
+
+def resnet(
+    normalise: Normalise, side: int, classes: int, noise: Noise, noise_from: str
+) -> nn.Sequential:
+    noise_of, trunk = noise_by_layer(LAYERS, noise, noise_from), _trunk(normalise, side, WIDTHS[:3])
+    conv, pool, dense = head(WIDTHS[2], classes, noise_of["conv"], noise_of["dense"])
+    features = noise_of["features"].on_units()
+    return nn.Sequential(OrderedDict(**trunk, features=features, conv=conv, pool=pool, dense=dense))
+
+
+def resnet18(
+    normalise: Normalise, side: int, classes: int, noise: Noise, noise_from: str
+) -> nn.Sequential:
+    pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    backbone = nn.Sequential(OrderedDict(**_trunk(normalise, side, WIDTHS), pool=pool))
+    return under_dense_head(backbone, WIDTHS[-1], classes, noise, noise_from)

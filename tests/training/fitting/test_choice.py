@@ -1,0 +1,90 @@
+"""What `demur train` chooses by itself, says, and records."""
+
+import shlex
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from demur_training.datasets import Split
+from demur_training.fitting import choice
+from demur_training.fitting.fit import CHECKPOINT
+from demur_training.fitting.options import TrainOptions
+from demur_training.fitting.plan import describe, make_plan
+from demur_training.fitting.trials import Trial
+from tests.support.data import demur
+
+SIDE = 72
+
+
+@pytest.fixture(scope="module")
+def skies(tmp_path_factory):
+    """Bright above or bright below: a mirror keeps the label, upending and turning do not."""
+    folder, generator = tmp_path_factory.mktemp("skies"), np.random.default_rng(0)
+    for index in range(520):
+        name = ("above", "below")[index % 2]
+        blocks = generator.integers(0, 120, (8, 8))
+        blocks[slice(4) if name == "above" else slice(4, 8)] += 130
+        (folder / name).mkdir(exist_ok=True)
+        picture = Image.fromarray(blocks.astype(np.uint8)).resize((SIDE, SIDE), Image.NEAREST)
+        picture.save(folder / name / f"{index}.png")
+    return folder
+
+
+def test_without_a_network_connection_it_trains_from_scratch_and_says_so(skies, tmp_path, capsys):
+    options = TrainOptions(str(skies), tmp_path, size=32, epochs=4, batch_size=16)
+    plan = make_plan(options)
+    describe(plan)
+    said = capsys.readouterr().err
+    assert "Doing without resnet. resnet's weights" in said
+    assert "Chose compact, from scratch, at 32 pixels, since no pretrained network" in said
+    assert "Expected time:" in said
+    assert f"32 by 32, reduced from about {SIDE}" in said
+    assert plan.schedule.augmentations == ("flip", "shift", "noise")
+
+
+def test_the_recorded_flags_repeat_the_plan(skies, tmp_path, monkeypatch):
+    options = TrainOptions(str(skies), tmp_path / "a", "compact", 60, augment="turn")
+    first = make_plan(options)
+    assert first.preprocessing.width == first.dataset.pixels.shape[1] == SIDE
+
+    plans = []
+    monkeypatch.chdir(skies.parent)
+    monkeypatch.setattr(
+        "demur_training.fitting.train.train", lambda given: plans.append(make_plan(given))
+    )
+    monkeypatch.setattr("demur_training.evaluation.summary.summary_lines", lambda _: [])
+    assert demur(*shlex.split(first.command)[1:], "--out", tmp_path / "b") is None
+    (again,) = plans
+    assert (again.settings, again.data_hash) == (first.settings, first.data_hash)
+
+
+def test_every_size_and_subset_has_the_same_test_images(skies, tmp_path):
+    plans = [
+        make_plan(TrainOptions(str(skies), tmp_path, "compact", epochs=1, **options))
+        for options in ({}, {"size": 100, "training_images": 40})
+    ]
+    assert np.array_equal(plans[0].splits, plans[1].splits)
+    assert len(plans[1].rows(Split.TRAINING)) == 40
+
+
+def test_a_resumed_run_keeps_its_choices(skies, tmp_path):
+    run = {"net": "compact", "size": 40, "epochs": 3, "augment": "turn", "training-images": 90}
+    (tmp_path / CHECKPOINT).parent.mkdir()
+    torch.save({"run": run}, tmp_path / CHECKPOINT)
+    assert run.items() <= make_plan(TrainOptions(str(skies), tmp_path)).settings.items()
+
+
+@pytest.mark.parametrize(("frozen", "winner"), [(0.09, "resnet18"), (0.05, choice.FROZEN_BACKBONE)])
+def test_a_frozen_backbone_must_win_its_trial_clearly(skies, tmp_path, monkeypatch, frozen, winner):
+    cheap = choice.Costs(*[1e-4] * 6)
+    monkeypatch.setattr(choice, "measure_costs", lambda *_: cheap)
+    monkeypatch.setattr(
+        choice,
+        "run_trial",
+        lambda fitted, *_: Trial(0.9, frozen if fitted.setup.options.freeze else 0.1, None),
+    )
+    plan = make_plan(TrainOptions(str(skies), tmp_path, resize="crop"))
+    assert plan.setup.net == winner
+    assert plan.preprocessing.width == (SIDE if winner == "resnet18" else 224)

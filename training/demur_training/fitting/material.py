@@ -1,0 +1,125 @@
+"""The labelled images, read and split once, whatever network and size are chosen later."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.errors import DataError, OptionError
+from demur.images import Preprocessing
+from demur.stats import fewest_trials, upper_bound
+from demur_training.datasets import Dataset, Source, Split, load_dataset, open_source
+from demur_training.datasets.dataset import Rows, read_again
+from demur_training.datasets.history import History
+from demur_training.datasets.source import check_distinct
+from demur_training.datasets.splits import SPLITS, shuffle_keys
+from demur_training.datasets.survey import choose_preprocessing, usual_side
+from demur_training.fitting.earlier_run import EarlierRun
+from demur_training.fitting.epochs import Examples
+from demur_training.fitting.fit import CHECKPOINT
+from demur_training.fitting.options import TrainOptions
+from demur_training.progress import say, warn
+
+MOST_CLASSES = 1_000
+CLASSES_LISTED = 40
+
+
+@dataclass(frozen=True)
+class Material:
+    # The splits follow from these small pictures, so every network gets the same test images.
+    preprocessing: Preprocessing
+    dataset: Dataset
+    splits: NDArray[np.int8]
+    # The longer side of a typical file.
+    side: int
+    cache: Path
+
+    @classmethod
+    def read(cls, options: TrainOptions, earlier: EarlierRun | None) -> "Material":
+        source = _with_class_names(open_source(options.data), options, earlier)
+        if earlier:
+            form = earlier.bundle.manifest.preprocessing
+        else:
+            given = (options.colour, options.resize, options.intensity_range)
+            form = choose_preprocessing(source, None, *given)
+            form = with_side(form, min(form.width, options.size or form.width))
+        cache = (options.out / CHECKPOINT).parent
+        cache.mkdir(parents=True, exist_ok=True)
+        skip = options.skip_unreadable
+        dataset = load_dataset(source, form, skip_unreadable=skip, cache_folder=cache)
+        before = History.of(earlier.bundle).splits_of(dataset) if earlier else None
+        return cls(form, dataset, dataset.split(options.seed, before), usual_side(source), cache)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.dataset.source.classes
+
+    @cached_property
+    def sizes(self) -> dict[Split, int]:
+        return {split: int((self.splits == split).sum()) for split in SPLITS}
+
+    def rows(self, split: Split, most: int | None = None) -> Rows:
+        """The split's rows, or a random `most` of them that is the same in every run."""
+        rows = np.flatnonzero(self.splits == split)
+        if most is None or most >= len(rows):
+            return rows
+        order = np.argsort(shuffle_keys(self.dataset.fingerprints[rows], seed=-3), kind="stable")
+        return np.sort(rows[order[:most]])
+
+    def sample(self, split: Split, most: int, side: int) -> Examples:
+        """Some images of a split at another size, for a trial."""
+        rows = self.rows(split, most)
+        if side == self.preprocessing.width:
+            return Examples(self.dataset.pixels, self.dataset.labels, rows)
+        pixels, _ = read_again(self.dataset, rows, with_side(self.preprocessing, side), self.cache)
+        return Examples(pixels, self.dataset.labels[rows], np.arange(len(rows)))
+
+    def describe(self) -> None:
+        dataset, classes = self.dataset, self.classes
+        counts = np.bincount(dataset.labels, minlength=len(classes))
+        listed = [f"{name} ({n:,})" for name, n in zip(classes, counts.tolist(), strict=True)]
+        if len(listed) > CLASSES_LISTED:
+            listed[CLASSES_LISTED:] = [
+                f"... (from {counts.min():,} to {counts.max():,} images each)"
+            ]
+        say(f"Found {len(dataset):,} images in {len(classes):,} classes: {', '.join(listed)}.")
+        say(f"Splits: {', '.join(f'{s.name.lower()} {n:,}' for s, n in self.sizes.items())}.")
+        if left_out := len(self.rows(Split.LEFT_OUT)):
+            warn(f"Leaving out {left_out:,} images whose duplicate or group is in another split.")
+        trained = set(dataset.labels[self.rows(Split.TRAINING)].tolist())
+        if untrained := [name for k, name in enumerate(classes) if k not in trained]:
+            warn(f"No training image has the class {', '.join(untrained)}.")
+
+        independent = len(np.unique(dataset.clusters[self.rows(Split.CALIBRATION)]))
+        say(
+            f"With {independent:,} independent calibration images, the strictest error that can be "
+            f"certified at 95% confidence is {float(upper_bound(0, independent)):.2%}."
+        )
+        if dataset.source.biased:
+            warn("These are reviewed cases, not a random sample, so no policy will make a promise.")
+        elif independent < (needed := fewest_trials(0.02, 0.95)):
+            warn(f"risk-2 takes at least {needed}, so the default policy will be budget-10.")
+
+
+def with_side(preprocessing: Preprocessing, side: int) -> Preprocessing:
+    return preprocessing.model_copy(update={"width": side, "height": side})
+
+
+def _with_class_names(source: Source, options: TrainOptions, earlier: EarlierRun | None) -> Source:
+    if options.classes:
+        if not source.numbered or len(options.classes) != len(source.classes):
+            raise OptionError(
+                f"--classes names the numbered classes of an .npz or IDX set, one name each; "
+                f"this data has {', '.join(source.classes[:CLASSES_LISTED])}."
+            )
+        check_distinct(options.classes)
+        source = source.with_classes(options.classes)
+    elif earlier and source.numbered:
+        source = source.with_classes(earlier.bundle.manifest.classes)
+    if not 2 <= len(source.classes) <= MOST_CLASSES:
+        raise DataError(
+            f"Training takes 2 to {MOST_CLASSES:,} classes, not {len(source.classes):,}."
+        )
+    return source
