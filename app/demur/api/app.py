@@ -14,6 +14,7 @@ from demur.api.middleware.path_prefix import PathPrefixMiddleware
 from demur.api.middleware.request_log import RequestLogMiddleware
 from demur.api.middleware.reservations import ReservationMiddleware
 from demur.api.pages import docs, monitor, sign_in, upload
+from demur.api.pages import learning as learning_page
 from demur.api.pages import models as models_page
 from demur.api.pages import review as review_page
 from demur.api.problems import handle_errors
@@ -21,6 +22,7 @@ from demur.api.review_system import ReviewSystem
 from demur.api.routes import (
     assess,
     cases,
+    learning,
     models,
     open_inference,
     predictions,
@@ -35,8 +37,11 @@ from demur.registry.model_store import ModelStore
 from demur.settings import Settings
 from demur.web import STATIC
 
-RESOURCES = (assess, reviewing, cases, stats, models, versions, open_inference, probes, prometheus)
-PAGES = (upload, review_page, monitor, models_page, sign_in, docs)
+RESOURCES = (
+    *(assess, reviewing, cases, learning, stats, models, versions),
+    *(open_inference, probes, prometheus),
+)
+PAGES = (upload, review_page, learning_page, monitor, models_page, sign_in, docs)
 
 
 def create_app(

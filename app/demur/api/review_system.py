@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -40,10 +41,11 @@ class ReviewSystem:
         self.database = Database(settings)
         self.keyring = Keyring(settings, self.database)
         self.outbox = Outbox(self.database, enabled=self.stores and bool(settings.webhook_url))
-        traffic, seconds = TrafficRecorder(self.database, self.outbox), settings.database_seconds
+        traffic = TrafficRecorder(self.database, self.outbox, settings.label_days > 0)
+        seconds = settings.database_seconds
         self.writer = CaseWriter(self.database, settings.audit_rate, traffic, seconds)
         self.readers = DatabaseThreads("read", THREADS, seconds)
-        self._writers = DatabaseThreads("write", THREADS, seconds)
+        self.writers = DatabaseThreads("write", THREADS, seconds)
         self._background = DatabaseThreads("background", THREADS, seconds)
         # What the latest checks found the database unable to do: "read", "written" or both.
         self._failures: dict[str, StorageError] = {}
@@ -78,14 +80,18 @@ class ReviewSystem:
             with self.database.writing() as connection:
                 return work(connection)
 
-        return await self._writers.run(run)
+        return await self.writers.run(run)
+
+    async def flush_traffic(self) -> None:
+        """Store what this process has answered so far, without waiting for its turn."""
+        await self.writers.run(self.writer.traffic.flush)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         stopping = asyncio.Event()
         jobs = [(self._check_reading, REFRESH_SECONDS), (self._sweep, SWEEP_SECONDS)]
         if self.stores:
-            jobs.append((self._check_writing, REFRESH_SECONDS))
+            jobs += [(self._check_writing, REFRESH_SECONDS), (self._forget, SWEEP_SECONDS)]
         if self._webhook:
             jobs.append((self._webhook.deliver, DELIVERY_SECONDS))
         tasks = [asyncio.create_task(_repeat(job, seconds, stopping)) for job, seconds in jobs]
@@ -131,6 +137,10 @@ class ReviewSystem:
         else:
             if self._failures.pop(ability, None):
                 log.info("The database can be %s again.", ability)
+
+    async def _forget(self) -> bool:
+        days = min(self.settings.label_days, self.settings.retention_days or math.inf)
+        return await self._background.run(partial(retention.forget_answers, self.database, days))
 
     async def _sweep(self) -> bool:
         sweep = partial(retention.sweep, self.database, self.settings.retention_days)

@@ -7,11 +7,12 @@ from typing import Self, Unpack
 import httpx
 
 from demur.client.exchange import Call, Done, Outcome, Plan, Result, advance, connection_options
-from demur.client.plans import Options, Plans, ScoresInput
+from demur.client.plans import LabelOptions, Options, Plans, ScoresInput
 from demur.errors import DemurError
 from demur.images import ImageInput
 from demur.schemas.assessment import Assessment
 from demur.schemas.cases import Case
+from demur.schemas.learning import RecordedLabel
 
 
 class AsyncClient:
@@ -60,6 +61,11 @@ class AsyncClient:
 
     async def case(self, case: str) -> Case:
         return await self._run(self._plans.case(case))
+
+    async def label(
+        self, label: str | None = None, **options: Unpack[LabelOptions]
+    ) -> RecordedLabel:
+        return await self._run(self._plans.label(label, options))
 
     async def wait_for_verdict(self, case: str, *, timeout: float | None = None) -> Case:
         return await self._run(self._plans.wait_for_verdict(case, timeout))

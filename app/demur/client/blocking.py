@@ -7,11 +7,12 @@ from typing import Self, Unpack
 import httpx
 
 from demur.client.exchange import Call, Done, Outcome, Plan, Result, advance, connection_options
-from demur.client.plans import Options, Plans, ScoresInput
+from demur.client.plans import LabelOptions, Options, Plans, ScoresInput
 from demur.errors import DemurError
 from demur.images import ImageInput
 from demur.schemas.assessment import Assessment
 from demur.schemas.cases import Case
+from demur.schemas.learning import RecordedLabel
 
 
 class Client:
@@ -71,6 +72,10 @@ class Client:
 
     def case(self, case: str) -> Case:
         return self._run(self._plans.case(case))
+
+    def label(self, label: str | None = None, **options: Unpack[LabelOptions]) -> RecordedLabel:
+        """Record the truth about an earlier image, named by its reply's `id` or `reference`."""
+        return self._run(self._plans.label(label, options))
 
     def wait_for_verdict(self, case: str, *, timeout: float | None = None) -> Case:
         """The case once it is closed. Raises `no_verdict` after `timeout` seconds."""

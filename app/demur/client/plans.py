@@ -17,7 +17,8 @@ from demur.client.files import File, as_file
 from demur.errors import DemurError, LimitError, OptionError, ServiceError
 from demur.images import ImageInput
 from demur.schemas.assessment import Assessment
-from demur.schemas.cases import Case
+from demur.schemas.cases import Case, Outcome
+from demur.schemas.learning import RecordedLabel
 
 IMAGES_PER_REQUEST = 32
 BYTES_PER_REQUEST = 32_000_000
@@ -37,6 +38,17 @@ class Options(TypedDict, total=False):
     include_draws: bool
     group: str | None
     queue: bool
+
+
+class LabelOptions(TypedDict, total=False):
+    """The fields of `/v1/labels` besides the label."""
+
+    id: str
+    reference: str
+    model: str
+    group: str
+    outcome: Outcome
+    note: str
 
 
 class _Item(BaseModel):
@@ -154,6 +166,10 @@ class Plans:
         if not case:
             raise OptionError("There is no case to look up: the image was not queued.")
         return exchange(Call("GET", f"/v1/cases/{quote(case, safe='')}"), Case, self.retry_seconds)
+
+    def label(self, label: str | None, options: LabelOptions) -> Plan[RecordedLabel]:
+        call = Call("POST", "/v1/labels", {"json": {"label": label, **options}})
+        return exchange(call, RecordedLabel, self.retry_seconds)
 
     def wait_for_verdict(self, case: str, timeout: float | None) -> Plan[Case]:
         started, pause = time.monotonic(), FIRST_POLL_SECONDS

@@ -3,11 +3,13 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Container
+from dataclasses import replace
 
 from sqlalchemy import Connection, func, select
 
 from demur.monitor import tables
 from demur.monitor.drift import LIMIT, DriftState
+from demur.monitor.late_labels import read_late_counts
 from demur.monitor.promises import RECENT_DAYS, Counts, Samples, promises, read_samples, share
 from demur.monitor.screening import screening
 from demur.monitor.streams import Stream
@@ -75,10 +77,15 @@ def gather(
         if row.id in counts or (in_use and stream.calibrated):
             listed.append((stream, DriftState.model_validate(row.drift or {}), in_use))
     samples = read_samples(connection, [stream.id for stream, *_ in listed], since, recent_since)
-    policies = [
-        _policy(connection, since, stream, drift, counts[stream.id], samples[stream.id], in_use)
-        for stream, drift, in_use in listed
-    ]
+    late_counts, policies = read_late_counts(connection), []
+    for stream, drift, in_use in listed:
+        sample, late = samples[stream.id], late_counts.get(stream.id)
+        if late:
+            joined = late.joined_with(sample.every_unit, recent_since)
+            sample = replace(sample, with_late_labels=joined)
+        policy = _policy(connection, since, stream, drift, counts[stream.id], sample, in_use)
+        policy.late_labels = late.summary() if late else None
+        policies.append(policy)
     step, timeline = _timeline(hours, waiting.open + waiting.disputed, since, now)
     total: Counter[str] = sum(hours.values(), Counter())
     return Stats(

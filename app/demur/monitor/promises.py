@@ -14,6 +14,7 @@ from demur.schemas.monitoring import Basis, BudgetTarget, Promise, Share
 from demur.stats import Judgement, Tally, exact_interval, judge
 
 RECENT_DAYS = 30
+ABOUT_ACCEPTED = ("error", "false_negative", "false_positive")
 
 # For each measure, its count by class.
 Counts = Mapping[str, Counter[str]]
@@ -34,6 +35,8 @@ class Sample:
 class Samples:
     every_unit: Sample = field(default_factory=Sample)
     without_spare_groups: Sample = field(default_factory=Sample)
+    # Set if labels that came later cover a fair sample of the accepted images.
+    with_late_labels: Sample | None = None
 
 
 def share(count: int, of: int) -> Share:
@@ -106,6 +109,9 @@ def _judge(
             (_with_unsampled(target, every.all_time), _with_unsampled(target, every.recent)),
             (count_trials(target, fair.all_time), count_trials(target, fair.recent)),
         ]
+    late = samples.with_late_labels
+    if late and stream.unit == "image" and target.kind in ABOUT_ACCEPTED:
+        ways.append((count_trials(target, late.all_time), count_trials(target, late.recent)))
     found = []
     for all_time, recent in ways:
         judgement = judge(all_time, target.max, promises * len(ways), recent)

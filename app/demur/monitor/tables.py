@@ -1,8 +1,8 @@
 """The tables of the monitor."""
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, Table, Text
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, Table, Text, text
 
-from demur.storage.schema import Id, metadata
+from demur.storage.schema import Id, metadata, only_where
 
 streams = Table(
     "streams",
@@ -24,6 +24,24 @@ tallies = Table(
     Column("label", Id, primary_key=True),
     Column("amount", BigInteger, nullable=False),
     sqlite_with_rowid=False,
+)
+
+# One row for each recent image, so that a label that comes later can be matched to its answer.
+answers = Table(
+    "answers",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("stream_id", Id, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("case_id", Id),
+    # The rest are only for an image that has no case.
+    Column("predicted", Text),
+    Column("reference", Text),
+    Column("group_name", Text),
+    Column("outcome", Text),
+    Column("label", Text),
+    Index("answers_by_age", "at"),
+    Index("answers_by_reference", "reference", **only_where(text("reference IS NOT NULL"))),
 )
 
 # The next two are explained in trials.py.

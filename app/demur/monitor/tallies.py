@@ -35,6 +35,11 @@ class Daily(StrEnum):
     REFERRAL_RIGHT = "referral_right"
     REFERRAL_WRONG = "referral_wrong"
     SAMPLE_DELETED = "sample_deleted"
+    # Labels that came later for images with no case. The last goes by the true class.
+    LATE_RIGHT = "late_right"
+    LATE_WRONG = "late_wrong"
+    LATE_UNUSABLE = "late_unusable"
+    LATE_MISSED = "late_missed"
 
 
 class TallyChanges:

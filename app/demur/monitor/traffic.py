@@ -4,6 +4,7 @@ import logging
 import threading
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sqlalchemy import Connection, select, update
 
@@ -14,7 +15,7 @@ from demur.monitor.streams import Stream
 from demur.monitor.tallies import Hourly, TallyChanges
 from demur.monitor.trials import Trial, TrialChanges, first_images
 from demur.schemas.monitoring import DriftEvent
-from demur.storage.database import Database
+from demur.storage.database import Database, insert_into
 from demur.webhooks.outbox import Outbox
 
 # Requests remembered while the database is away; beyond this, the oldest go uncounted.
@@ -25,6 +26,15 @@ MOST_REFUSED = 100_000
 log = logging.getLogger("demur")
 
 
+class Answer(NamedTuple):
+    """What is kept of an image for a label that may come later."""
+
+    case_id: str | None
+    predicted: str | None = None
+    reference: str | None = None
+    group_name: str | None = None
+
+
 @dataclass(slots=True)
 class SeenImage:
     id: str
@@ -33,6 +43,7 @@ class SeenImage:
     # Set only if the policy was calibrated by group.
     group: str | None
     sampled: bool
+    answer: Answer | None = None
     # False if an outage makes it no fair sample of the traffic.
     typical: bool = True
 
@@ -78,7 +89,8 @@ class Outages:
 
 
 class TrafficRecorder:
-    def __init__(self, database: Database, outbox: Outbox) -> None:
+    def __init__(self, database: Database, outbox: Outbox, keeps_answers: bool = True) -> None:
+        self._keeps_answers = keeps_answers
         self._database = database
         self._outbox = outbox
         self._requests: deque[RequestTraffic] = deque(maxlen=MOST_UNSTORED)
@@ -126,6 +138,8 @@ class TrafficRecorder:
             for _, images in sorted(by_stream.items()):
                 streams.register(connection, images[0].stream)
                 events += self._detect_drift(connection, images[0].stream, images)
+                if self._keeps_answers:
+                    _store_answers(connection, images)
             trials.write(connection)
             tallies.write(connection)
         for event in events:
@@ -165,6 +179,19 @@ class TrafficRecorder:
             kind = "drift.cleared" if event.alarm.cleared_at else "drift.raised"
             self._outbox.add(connection, kind, event)
         return events
+
+
+def _store_answers(connection: Connection, images: list[SeenImage]) -> None:
+    rows = [
+        {"id": image.id, "stream_id": image.stream.id, "at": image.observation.at.timestamp()}
+        | image.answer._asdict()
+        for image in images
+        if image.answer
+    ]
+    if rows:
+        # A commit that seemed to fail, and so is tried again, may have gone through.
+        statement = insert_into(connection.dialect.name, tables.answers).on_conflict_do_nothing()
+        connection.execute(statement, rows)
 
 
 def _trial_measures(image: SeenImage) -> list[tuple[str, str]]:

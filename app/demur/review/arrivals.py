@@ -13,11 +13,12 @@ from demur.errors import OptionError
 from demur.monitor.drift import Observation
 from demur.monitor.streams import Stream
 from demur.monitor.tallies import Hourly
-from demur.monitor.traffic import SeenImage
+from demur.monitor.traffic import Answer, SeenImage
 from demur.monitor.trials import GroupImage
 from demur.review import tables
 from demur.review.case_state import StoredCase
 from demur.review.counts import CountChanges
+from demur.review.teaching import is_kept_apart, worth_of
 from demur.schemas.assessment import Assessment, Referral
 from demur.storage.database import insert_into
 from demur.storage.schema import new_id
@@ -43,6 +44,14 @@ class Arrival:
     audit_rate: float
     case: StoredCase | None = None
     image: bytes = b""
+    reference: str | None = None
+
+    @property
+    def answer(self) -> Answer:
+        """A case has its own reference and group, which must go when it is deleted."""
+        if self.case:
+            return Answer(self.case.id)
+        return Answer(None, self.assessment.prediction.label, self.reference, self.group)
 
     @property
     def counted_group(self) -> str | None:
@@ -72,9 +81,8 @@ class Submission:
         for arrival in self.arrivals:
             assessment, sampled = arrival.assessment, arrival.lottery < arrival.audit_rate
             seen = Observation(now, assessment.referral.refer, assessment.referral.value)
-            found.append(
-                SeenImage(assessment.id, arrival.stream, seen, arrival.counted_group, sampled)
-            )
+            group, answer = arrival.counted_group, arrival.answer
+            found.append(SeenImage(assessment.id, arrival.stream, seen, group, sampled, answer))
         return found
 
     @property
@@ -95,7 +103,7 @@ def arrive(
 ) -> Arrival:
     referral, prediction = assessment.referral, assessment.prediction
     if not referral.refer and lottery >= audit_rate:
-        return Arrival(stream, assessment, group, lottery, audit_rate)
+        return Arrival(stream, assessment, group, lottery, audit_rate, reference=reference)
     case = StoredCase(
         id=new_id(),
         stream_id=stream.id,
@@ -109,6 +117,7 @@ def arrive(
         reference=reference,
         group_name=group,
         file_name=file_name,
+        worth=None if is_kept_apart(assessment, lottery, audit_rate) else worth_of(assessment),
     )
     queued = assessment.model_copy(
         update={"referral": referral.model_copy(update={"case": case.id})}

@@ -41,6 +41,8 @@ class StoredCase:
     overturned: bool = False
     held_by: str | None = None
     held_until: float = 0
+    # How much a verdict would teach, from 0 to 1. None if the case is kept apart for certifying.
+    worth: float | None = None
 
     @property
     def sampled(self) -> bool:

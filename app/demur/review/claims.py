@@ -2,11 +2,11 @@
 
 import time
 
-from sqlalchemy import ColumnElement, Connection, func, select, update
+from sqlalchemy import ColumnElement, Connection, func, select, true, update
 
 from demur.errors import ConflictError
 from demur.monitor.streams import read_stream
-from demur.review import tables
+from demur.review import added_classes, tables, teaching
 from demur.review.case_state import StoredCase, StoredEntry, read_case, read_history, standing
 from demur.review.cases import describe, read_assessments
 from demur.review.search import column_conditions
@@ -29,10 +29,10 @@ def claim(connection: Connection, wanted: ClaimRequest, reviewer: str, seconds: 
         lease = {"held_by": reviewer, "held_until": time.time() + seconds}
         connection.execute(update(cases).where(cases.c.id == case.id).values(lease))
     if wanted.predicted:
-        _record_opinion_seen(connection, case.id, reviewer)
+        record_opinion_seen(connection, case.id, reviewer)
     return Claim(
         case=describe(connection, [case], blind_for=reviewer)[0],
-        classes=read_stream(connection, case.stream_id).classes,
+        classes=added_classes.classes_for(connection, read_stream(connection, case.stream_id)),
         lease_seconds=seconds,
         left=left,
         locked=_why_locked(connection, case, reviewer) if wanted.look else None,
@@ -59,7 +59,7 @@ def release_all(connection: Connection, reviewer: str) -> None:
 
 def reveal_opinion(connection: Connection, case_id: str, reviewer: str) -> Opinion:
     read_case(connection, case_id, lock=True)
-    _record_opinion_seen(connection, case_id, reviewer)
+    record_opinion_seen(connection, case_id, reviewer)
     assessment = read_assessments(connection, [case_id])[case_id]
     return Opinion.model_validate(assessment, from_attributes=True)
 
@@ -91,7 +91,7 @@ def _why_locked(connection: Connection, case: StoredCase, reviewer: str) -> str 
     return None
 
 
-def _record_opinion_seen(connection: Connection, case_id: str, reviewer: str) -> None:
+def record_opinion_seen(connection: Connection, case_id: str, reviewer: str) -> None:
     statement = insert_into(connection.dialect.name, tables.opinions_seen).on_conflict_do_nothing()
     connection.execute(statement, {"case_id": case_id, "reviewer": reviewer})
 
@@ -115,14 +115,16 @@ def _next_case(
     query = (
         select(cases)
         .where(PENDING, *_conditions(wanted, reviewer), available)
-        .order_by(*ORDERS[wanted.order])
         .limit(1)
         .with_for_update(skip_locked=True)
     )
     if wanted.skip:
         query = query.where(cases.c.id.not_in(wanted.skip))
-    row = connection.execute(query).first()
-    return None if row is None else StoredCase(*row)
+    queues = teaching.queues() if wanted.order == "teaching" else [(true(), ORDERS[wanted.order])]
+    for among, order in queues:
+        if row := connection.execute(query.where(among).order_by(*order)).first():
+            return StoredCase(*row)
+    return None
 
 
 def _count_left(connection: Connection, wanted: ClaimRequest, reviewer: str) -> int:

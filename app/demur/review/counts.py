@@ -101,7 +101,7 @@ class CountChanges:
 def _record_screened(connection: Connection, case: StoredCase, classes: tuple[str, ...]) -> None:
     query = select(tables.originals.c.assessment).where(tables.originals.c.case_id == case.id)
     assessment = Assessment.model_validate_json(connection.execute(query).scalar_one())
-    label = case.label if case.state == "closed" else None
+    label = case.label if case.state == "closed" and case.label in classes else None
     screening.record(
         connection, classes, case.stream_id, case.created_at, case.lottery, assessment, label
     )

@@ -5,7 +5,7 @@ import time
 from sqlalchemy import Connection, delete, exists, func, select, update
 
 from demur.access.tables import sessions
-from demur.monitor.tables import stream_groups, streams
+from demur.monitor.tables import answers, stream_groups, streams
 from demur.monitor.tallies import DAY
 from demur.review import tables
 from demur.review.case_state import StoredCase
@@ -17,6 +17,15 @@ RECEIPT_DAYS = 7
 # Short transactions, so that predictions can commit in between.
 CASES_AT_ONCE = 100
 RECEIPTS_AT_ONCE = 2_000
+
+
+def forget_answers(database: Database, days: float) -> bool:
+    """Remove one batch of the answers that labels are matched to. Return whether more are left."""
+    old = select(answers.c.id).where(answers.c.at < time.time() - days * DAY)
+    some = old.limit(RECEIPTS_AT_ONCE).with_for_update(skip_locked=True)
+    with database.writing() as connection:
+        removed = connection.execute(delete(answers).where(answers.c.id.in_(some))).rowcount
+    return removed == RECEIPTS_AT_ONCE
 
 
 def sweep(database: Database, retention_days: float | None) -> bool:

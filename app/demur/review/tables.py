@@ -11,6 +11,7 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
+    literal_column,
     text,
 )
 
@@ -18,6 +19,7 @@ from demur.storage.schema import Id, metadata, only_where
 
 # Literal SQL, because a query planner cannot match a bound parameter to a partial index.
 PENDING = text("state <> 'closed'")
+KEPT_APART, TEACHES = literal_column("worth").is_(None), literal_column("worth").is_not(None)
 
 
 def _case_id() -> Column[str]:
@@ -48,8 +50,16 @@ cases = Table(
     Column("overturned", Boolean, nullable=False),
     Column("held_by", Text),
     Column("held_until", Double, nullable=False),
+    Column("worth", Double),
     Index("cases_oldest", "id", **only_where(PENDING)),
     Index("cases_doubtful", text("doubt DESC"), "id", **only_where(PENDING)),
+    Index("cases_kept_apart", "lottery", **only_where(text("state <> 'closed' AND worth IS NULL"))),
+    Index(
+        "cases_that_teach",
+        text("worth DESC"),
+        "lottery",
+        **only_where(text("state <> 'closed' AND worth IS NOT NULL")),
+    ),
     Index("cases_by_state", "state", "id"),
     Index("cases_by_reference", "reference", "id", **only_where(text("reference IS NOT NULL"))),
     Index("cases_by_group", "group_name", "id", **only_where(text("group_name IS NOT NULL"))),
@@ -82,6 +92,13 @@ history = Table(
 
 opinions_seen = Table(
     "opinions_seen", metadata, _case_id(), Column("reviewer", Text, primary_key=True)
+)
+
+added_classes = Table(
+    "added_classes",
+    metadata,
+    Column("model", Id, primary_key=True),
+    Column("name", Id, primary_key=True),
 )
 
 receipts = Table(

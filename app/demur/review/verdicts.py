@@ -8,7 +8,7 @@ from sqlalchemy import Connection, insert, select, update
 
 from demur.errors import ConflictError, ForbiddenError
 from demur.monitor.streams import read_stream
-from demur.review import tables
+from demur.review import added_classes, tables
 from demur.review.case_state import (
     StoredCase,
     StoredEntry,
@@ -42,8 +42,9 @@ def give(
 ) -> StoredCase:
     case = read_case(connection, case_id, lock=True)
     history = read_history(connection, [case_id])[case_id]
-    task = read_stream(connection, case.stream_id).open_task()
-    task.check_verdict(verdict)
+    stream = read_stream(connection, case.stream_id)
+    added_classes.open_task(connection, stream).check_verdict(verdict)
+    task = stream.open_task()
     said = _Said(verdict.outcome, verdict.label, verdict.note or None, reviewer)
     verdicts = standing(history)
     if verdicts and said.matches(verdicts[-1]):

@@ -102,7 +102,7 @@ class Search(_Request):
 
 
 class ClaimRequest(_Request):
-    order: Literal["oldest", "doubtful"] = "oldest"
+    order: Literal["oldest", "doubtful", "teaching"] = "oldest"
     model: Storable | None = None
     reference: Tag | None = None
     group: Tag | None = None

@@ -62,6 +62,14 @@ class Audits(BaseModel):
     deleted: int = Field(description="Deleted while open or disputed.")
 
 
+class LateLabels(BaseModel):
+    """Labels that came later for accepted images with no audit, over this version's whole time."""
+
+    error: Share = Field(description="Among the labelled images, which need not be typical.")
+    unlabelled: int
+    fair: int = Field(description="How many form a fair sample, and so count towards a status.")
+
+
 class Alarm(BaseModel):
     signal: Signal
     image: int = Field(description="How many images had been watched when it was raised.")
@@ -137,6 +145,7 @@ class PolicyStats(BaseModel):
     images: int
     referred: int
     audits: Audits
+    late_labels: LateLabels | None = Field(None, description="Null if there are none.")
     promises: list[Promise]
     drift: Drift | None = Field(description="Null when calibration left no figures to compare.")
     agreement: list[Agreement]

@@ -15,7 +15,7 @@ from demur.api.serving.small_bodies import SmallBodyRoute
 from demur.review import claims
 from demur.web import render
 
-OWN_PAGE = re.compile(r"/(review|review/cases|monitor|models|docs)?(\?[!-~]*)?")
+OWN_PAGE = re.compile(r"/(review|review/cases|learning|monitor|models|docs)?(\?[!-~]*)?")
 
 router = APIRouter(include_in_schema=False, route_class=SmallBodyRoute)
 

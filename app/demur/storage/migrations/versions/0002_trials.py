@@ -36,6 +36,7 @@ Amounts = Counter[tuple[Any, ...]]
 
 def upgrade() -> None:
     _create_tables()
+    _prepare_for_learning()
     connection, tables = op.get_bind(), sa.MetaData()
     names = ["streams", "cases", "tallies", "group_tallies", "originals"]
     names += ["trials", "stream_groups", "sample_scores"]
@@ -110,6 +111,34 @@ def _create_tables() -> None:
     op.create_index(
         "cases_by_holder", "cases", ["held_by"], sqlite_where=held, postgresql_where=held
     )
+
+
+def _prepare_for_learning() -> None:
+    def index(name: str, table: str, columns: list[Any], where: str) -> None:
+        only = sa.text(where)
+        op.create_index(name, table, columns, sqlite_where=only, postgresql_where=only)
+
+    op.add_column("cases", sa.Column("worth", sa.Double()))
+    op.execute("UPDATE cases SET worth = doubt WHERE lottery >= audit_rate OR lottery >= 0.5")
+    pending = "state <> 'closed' AND worth IS"
+    index("cases_kept_apart", "cases", ["lottery"], f"{pending} NULL")
+    index("cases_that_teach", "cases", [sa.text("worth DESC"), "lottery"], f"{pending} NOT NULL")
+    op.create_table(
+        "added_classes",
+        sa.Column("model", ID, primary_key=True),
+        sa.Column("name", ID, primary_key=True),
+    )
+    texts = ("predicted", "reference", "group_name", "outcome", "label")
+    op.create_table(
+        "answers",
+        sa.Column("id", ID, primary_key=True),
+        sa.Column("stream_id", ID, nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.Column("case_id", ID),
+        *(sa.Column(name, sa.Text()) for name in texts),
+    )
+    op.create_index("answers_by_age", "answers", ["at"])
+    index("answers_by_reference", "answers", ["reference"], "reference IS NOT NULL")
 
 
 class _Migration:

@@ -43,7 +43,7 @@ function readFilters() {
     if (address.get(field.name)) field.value = filters[field.name] = address.get(field.name);
   }
   const { order, ...narrowing } = filters;
-  const words = [order === "doubtful" ? "most doubtful first" : "oldest first", ...Object.values(narrowing)];
+  const words = [{ doubtful: "most doubtful first", teaching: "what teaches most" }[order] ?? "oldest first", ...Object.values(narrowing)];
   byId("filter-summary").textContent = words.join(", ");
   byId("unfilter").hidden = words.length === 1;
   return filters;

@@ -1,0 +1,127 @@
+"""`/learning`: what a model could learn from, new classes, and labels from elsewhere."""
+
+from typing import Annotated, Any
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Form, Query, Request
+from fastapi.responses import RedirectResponse, Response
+from sqlalchemy import Connection, func, select
+
+from demur.api.callers import Reviewer, needs
+from demur.api.routes import learning
+from demur.api.service import ReviewDependency, ServiceDependency
+from demur.api.serving.small_bodies import SmallBodyRoute
+from demur.errors import LimitError, OptionError
+from demur.review import added_classes
+from demur.review.export import HAS_IMAGE
+from demur.review.new_classes import without_class
+from demur.review.progress import read_progress
+from demur.review.tables import cases
+from demur.schemas.learning import MOST_RELABELLED, NewClass
+from demur.schemas.text import Storable, Tag
+from demur.web import render
+
+CASES_SHOWN = 120
+REFUSALS_SHOWN = 50
+
+router = APIRouter(include_in_schema=False, dependencies=[needs("review")])
+small = APIRouter(route_class=SmallBodyRoute)
+
+
+@router.get("/learning")
+async def show_learning(
+    request: Request,
+    review: ReviewDependency,
+    service: ServiceDependency,
+    model: Storable | None = None,
+    case: Annotated[list[Tag] | None, Query(max_length=MOST_RELABELLED)] = None,
+    before: Tag = "",
+) -> Response:
+    return await _page(request, review, service, model, ticked=case or [], before=before)
+
+
+@router.post("/learning/labels")
+async def upload_labels(
+    request: Request,
+    review: ReviewDependency,
+    service: ServiceDependency,
+    author: Reviewer,
+    model: Storable | None = None,
+) -> Response:
+    try:
+        result = await learning.record_file(request, review, author)
+    except (OptionError, LimitError) as error:
+        return await _page(request, review, service, model, error=str(error))
+    return await _page(request, review, service, model, result=result)
+
+
+@small.post("/learning/classes", dependencies=[needs()])
+async def change_classes(
+    request: Request,
+    review: ReviewDependency,
+    service: ServiceDependency,
+    author: Reviewer,
+    model: Storable,
+    name: Annotated[Tag, Form()] = "",
+    case: Annotated[list[Tag] | None, Form(max_length=MOST_RELABELLED)] = None,
+    remove: Annotated[Tag, Form()] = "",
+) -> Response:
+    if remove:
+        await learning.remove_class(model, remove, review, service)
+    else:
+        try:
+            new = NewClass(name=name, cases=case or [])
+            result = await learning.add_class(model, new, review, service, author)
+        except OptionError as error:
+            return await _page(request, review, service, model, ticked=case or [], error=str(error))
+        if result.refused:
+            return await _page(request, review, service, model, result=result)
+    root = request.scope.get("root_path", "")
+    return RedirectResponse(f"{root}/learning?{urlencode({'model': model})}", 303)
+
+
+async def _page(
+    request: Request,
+    review: ReviewDependency,
+    service: ServiceDependency,
+    model: str | None,
+    ticked: list[str] | None = None,
+    before: str = "",
+    **outcome: Any,
+) -> Response:
+    models = sorted(service.models.predictors)
+    predictor = service.models.get(model or service.models.default or models[0])
+    name, known = predictor.name, predictor.classes
+
+    def read(connection: Connection) -> dict[str, Any]:
+        classless = without_class(connection, name, known)
+        shown = select(cases.c.id, cases.c.reference, cases.c.file_name, HAS_IMAGE.label("image"))
+        shown = shown.where(classless).order_by(cases.c.id.desc())
+        if ticked:
+            shown = shown.where(cases.c.id.in_(ticked))
+        else:
+            shown = shown.where(cases.c.id < (before or "g")).limit(CASES_SHOWN)
+        rows = connection.execute(shown).all()
+        return {
+            "progress": read_progress(connection, name),
+            "added": [each for each in added_classes.read(connection, name) if each not in known],
+            "classless": rows,
+            "classless_count": connection.scalar(select(func.count()).where(classless)),
+            "older": rows[-1].id if not ticked and len(rows) == CASES_SHOWN else None,
+        }
+
+    return render(
+        request,
+        "learning.html",
+        422 if "error" in outcome else 200,
+        models=models,
+        model=name,
+        known=known,
+        ticked=bool(ticked),
+        refusals_shown=REFUSALS_SHOWN,
+        **await review.read(read),
+        **outcome,
+    )
+
+
+router.include_router(small)

@@ -1,0 +1,162 @@
+"""What a model learns from besides the review page: late labels, Label Studio and new classes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from sqlalchemy import Connection
+
+from demur.api.callers import Reviewer, needs
+from demur.api.problems import problem_responses
+from demur.api.review_system import ReviewSystem
+from demur.api.service import ReviewDependency, ServiceDependency
+from demur.api.serving.backlog import reservation_of
+from demur.api.serving.small_bodies import SmallBodyRoute
+from demur.api.serving.uploads import one_image
+from demur.errors import ImageError, NotFoundError, OptionError
+from demur.images import ImageLimits
+from demur.review import added_classes, label_files, label_studio, late_labels, new_classes
+from demur.review.cases import Original, read_original
+from demur.schemas.assessment import Assessment
+from demur.schemas.learning import Label, NewClass, RecordedLabel, RecordedLabels
+from demur.schemas.text import Tag
+
+router = APIRouter(
+    prefix="/v1",
+    tags=["Learning"],
+    responses=problem_responses(400, 401, 403, 404, 408, 409, 413, 422, 503),
+)
+small = APIRouter(route_class=SmallBodyRoute)
+
+FILE = {"schema": {"type": "string", "format": "binary"}}
+MOST_TASKS = 1_000
+
+
+@small.post("/labels", summary="Record truth that came later", dependencies=[needs("review")])
+async def record_label(label: Label, review: ReviewDependency, author: Reviewer) -> RecordedLabel:
+    await review.flush_traffic()
+    return await review.write(
+        lambda connection: late_labels.record(connection, review.outbox, label, author)
+    )
+
+
+@router.post(
+    "/labels/file",
+    summary="Record a table of labels, or a Label Studio export",
+    dependencies=[needs("review")],
+    openapi_extra={"requestBody": {"content": {"text/csv": FILE, "application/json": FILE}}},
+)
+async def record_file(
+    request: Request, review: ReviewDependency, author: Reviewer
+) -> RecordedLabels:
+    """Each row is recorded or refused by itself. It is safe to send a file again."""
+    async with one_image(request) as form:
+        if not form.uploads:
+            raise OptionError(
+                "Send the labels as a file in the field 'file'.", code="file_required"
+            )
+        steps, result = await asyncio.to_thread(
+            lambda: label_files.read_labels(form.uploads[0].read(), review.outbox, author)
+        )
+    await review.flush_traffic()
+    return await _take_steps(review, steps, result)
+
+
+async def _take_steps(
+    review: ReviewSystem, steps: Sequence[tuple[str, label_files.Step]], result: RecordedLabels
+) -> RecordedLabels:
+    for where, step in steps:
+        await review.writers.run(
+            partial(label_files.take_step, review.database, where, step, result)
+        )
+    return result
+
+
+@small.post("/models/{name}/classes", summary="Add a class", dependencies=[needs()])
+async def add_class(
+    name: str, new: NewClass, review: ReviewDependency, service: ServiceDependency, author: Reviewer
+) -> RecordedLabels:
+    """Reviewers can choose it from now on, and the next retraining learns it."""
+    known = service.models.get(name).classes
+    label = await review.write(
+        lambda connection: added_classes.add(connection, name, known, new.name)
+    )
+    steps = new_classes.relabelling(review.outbox, name, known, label, new.cases, author)
+    return await _take_steps(review, steps, RecordedLabels())
+
+
+@router.delete(
+    "/models/{name}/classes",
+    summary="Remove an added class",
+    status_code=204,
+    dependencies=[needs()],
+)
+async def remove_class(
+    name: str, label: Tag, review: ReviewDependency, service: ServiceDependency
+) -> None:
+    model = service.models.get(name).name
+    await review.write(lambda connection: added_classes.remove(connection, model, label))
+
+
+@router.get(
+    "/models/{name}/label-studio/config.xml",
+    summary="The labelling interface for a Label Studio project",
+    dependencies=[needs("review")],
+    response_class=Response,
+    responses={200: {"content": {"application/xml": FILE}}},
+)
+async def get_config(name: str, review: ReviewDependency, service: ServiceDependency) -> Response:
+    known = service.models.get(name).classes
+    added = await review.read(lambda connection: added_classes.read(connection, name))
+    config = label_studio.config([*known, *added])
+    return Response(config, 200, _download("config.xml"), "application/xml")
+
+
+@router.get(
+    "/models/{name}/label-studio/tasks.json",
+    summary="The next waiting cases as Label Studio tasks",
+    dependencies=[needs("review")],
+)
+async def get_tasks(
+    name: str,
+    request: Request,
+    review: ReviewDependency,
+    service: ServiceDependency,
+    reviewer: Reviewer,
+    limit: Annotated[int, Query(ge=1, le=MOST_TASKS)] = 200,
+    predictions: Annotated[bool, Query(description="Counts as seeing the model's opinion.")] = True,
+) -> StreamingResponse:
+    model, reservation = service.models.get(name).name, reservation_of(request)
+    ids = await review.read(lambda connection: label_studio.next_cases(connection, model, limit))
+    shown_to = reviewer if predictions else None
+
+    def encode(case_id: str, original: Original, opinion: Assessment | None) -> str:
+        with reservation.decoding(ImageLimits(float("inf"), float("inf"))) as unlimited:
+            return label_studio.task(case_id, original, opinion, unlimited)
+
+    def read(case_id: str, connection: Connection) -> tuple[Original, Assessment | None]:
+        original = read_original(connection, case_id)
+        return original, label_studio.reveal(connection, case_id, shown_to) if shown_to else None
+
+    async def chunks() -> AsyncIterator[str]:
+        yield "["
+        separator = "\n"
+        for case_id in ids:
+            with suppress(NotFoundError, ImageError):
+                parts = await review.write(partial(read, case_id))
+                yield separator + await service.workers.run(partial(encode, case_id, *parts))
+                separator = ",\n"
+        yield "\n]\n"
+
+    return StreamingResponse(chunks(), 200, _download("tasks.json"), "application/json")
+
+
+def _download(name: str) -> dict[str, str]:
+    return {"Content-Disposition": f'attachment; filename="{name}"'}
+
+
+router.include_router(small)

@@ -1,0 +1,117 @@
+"""Cases as Label Studio tasks, and its exports as rows of labels."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from sqlalchemy import Connection
+
+from demur.errors import OptionError
+from demur.images import ImageLimits, data_url, read_preview
+from demur.review import teaching
+from demur.review.cases import Original, read_assessments
+from demur.review.claims import record_opinion_seen
+from demur.review.export import HAS_IMAGE
+from demur.review.tables import cases
+from demur.schemas.assessment import Assessment
+
+PICTURE_SIDE = 1_024
+LARGEST_PNG_SIDE = 256
+OUTCOMES = {"(none of these)": "none_of_these", "(unusable)": "unusable"}
+
+Cells = dict[str, str]
+
+
+def config(classes: Sequence[str]) -> str:
+    """The project's labelling interface."""
+    view = ElementTree.Element("View")
+    ElementTree.SubElement(view, "Image", name="image", value="$image", zoom="true")
+    choices = ElementTree.SubElement(view, "Choices", name="label", toName="image", required="true")
+    for name in (*classes, *OUTCOMES):
+        ElementTree.SubElement(choices, "Choice", value=name)
+    ElementTree.indent(view)
+    return ElementTree.tostring(view, "unicode") + "\n"
+
+
+def next_cases(connection: Connection, model: str, limit: int) -> list[str]:
+    waiting = (cases.c.model == model, cases.c.state == "open", HAS_IMAGE)
+    return teaching.first_cases(connection, limit, *waiting)
+
+
+def reveal(connection: Connection, case_id: str, reviewer: str) -> Assessment | None:
+    """The model's opinion, or None if it favoured no class, as one that is not trained yet."""
+    assessment = read_assessments(connection, [case_id])[case_id]
+    if assessment.prediction.probability == assessment.runner_up.probability:
+        return None
+    record_opinion_seen(connection, case_id, reviewer)
+    return assessment
+
+
+def task(case_id: str, original: Original, opinion: Assessment | None, limits: ImageLimits) -> str:
+    """One task as JSON. It holds its picture, so Label Studio needs no access to Demur."""
+    picture = read_preview(original.content, PICTURE_SIDE, original.intensity_range, limits)
+    image = data_url(np.asarray(picture), "JPEG" if max(picture.size) > LARGEST_PNG_SIDE else "PNG")
+    predictions = []
+    if opinion:
+        choice = {"choices": [opinion.prediction.label]}
+        region = {"from_name": "label", "to_name": "image", "type": "choices", "value": choice}
+        predictions.append(
+            {
+                "model_version": f"{opinion.model.name} {opinion.model.version}",
+                "score": opinion.prediction.probability,
+                "result": [region],
+            }
+        )
+    data = {"image": image, "case": case_id, "opinion_shown": opinion is not None}
+    return json.dumps({"data": data, "predictions": predictions})
+
+
+class _Value(BaseModel):
+    choices: list[str] = []
+
+
+class _Region(BaseModel):
+    from_name: str = ""
+    value: _Value = _Value()
+
+
+class _Annotation(BaseModel):
+    was_cancelled: bool = False
+    result: list[_Region] = []
+
+
+class _Task(BaseModel):
+    data: dict[str, Any]
+    annotations: list[_Annotation] = []
+
+
+_EXPORT = TypeAdapter(list[dict[str, Any]])
+
+
+def read_export(text: str) -> Iterator[tuple[str, Cells]]:
+    """A row for each annotation. Predictions and skipped tasks give no label."""
+    try:
+        for number, item in enumerate(_EXPORT.validate_json(text), start=1):
+            for row in _annotated(_Task.model_validate(item)) if "data" in item else [item]:
+                cells = {name: str(value) for name, value in row.items() if value is not None}
+                yield f"task {number}", cells
+    except ValidationError as error:
+        raise OptionError(
+            f"The file is no list of Label Studio tasks: {error.errors()[0]['msg']}.",
+            code="invalid_labels",
+        ) from error
+
+
+def _annotated(task: _Task) -> list[dict[str, Any]]:
+    choices = [
+        choice
+        for annotation in task.annotations
+        if not annotation.was_cancelled
+        for region in annotation.result
+        if region.from_name == "label"
+        for choice in region.value.choices
+    ]
+    return [task.data | {"label": choice} for choice in choices or [""]]

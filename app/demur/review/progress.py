@@ -1,0 +1,31 @@
+"""How far a model's verdicts have come, for a person to see."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from sqlalchemy import Connection, func, select
+
+from demur.review import claims
+from demur.review.fair_sample import fair_cases
+from demur.review.tables import KEPT_APART, cases
+
+
+@dataclass(frozen=True)
+class Progress:
+    waiting: int
+    # Verdicts by class.
+    teaching: Counter[str]
+    kept_apart: Counter[str]
+    # How many of those kept apart form a random sample.
+    fair: int
+
+
+def read_progress(connection: Connection, model: str) -> Progress:
+    query = select(KEPT_APART, cases.c.label, func.count()).where(
+        cases.c.model == model, cases.c.decided_at.is_not(None), cases.c.label.is_not(None)
+    )
+    counts: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}
+    for kept_apart, label, count in connection.execute(query.group_by(KEPT_APART, cases.c.label)):
+        counts[kept_apart][label] = count
+    waiting = claims.waiting(connection, model).open
+    return Progress(waiting, counts[False], counts[True], len(fair_cases(connection, model)))

@@ -1,0 +1,99 @@
+from sqlalchemy import func, select
+
+from demur.monitor.tables import answers
+from demur.monitor.tallies import DAY
+from demur.review import retention
+from tests.support.review import answer, claim, ok, problem, review_of, send, stats
+from tests.support.toy import SURE, UNSURE
+
+
+def predict(client, image=SURE, **query):
+    return ok(client.post("/v1/predict", content=image, params=query))
+
+
+def label(client, reviewer="lab", **body):
+    return client.post("/v1/labels", json=body, params={"reviewer": reviewer})
+
+
+def upload(client, content):
+    return client.post("/v1/labels/file", files={"file": ("labels.csv", content)})
+
+
+def late(client):
+    return stats(client)["policies"][0]["late_labels"]
+
+
+def test_an_accepted_image_is_labelled_by_id_or_reference_and_can_be_corrected(client):
+    first, _ = predict(client), predict(client, reference="tube 2")
+    predict(client)
+    assert ok(label(client, id=first["id"], label="red")) == {"case": None, "changed": True}
+    assert ok(label(client, id=first["id"], label="red"))["changed"] is False
+    ok(label(client, reference="tube 2", outcome="none_of_these"))
+    found = late(client)
+    assert (found["error"]["count"], found["error"]["of"], found["unlabelled"]) == (1, 2, 1)
+    ok(label(client, reference="tube 2", label="red"))
+    (policy,) = stats(client)["policies"]
+    assert (policy["late_labels"]["error"]["count"], policy["late_labels"]["fair"]) == (0, 0)
+    assert policy["promises"][0]["basis"]["of"] == policy["audits"]["error"]["of"] == 0
+    assert "Shown apart" in client.get("/monitor").text
+
+
+def test_for_a_case_it_is_the_verdict_even_while_a_reviewer_holds_it(client):
+    reply = predict(client, UNSURE, reference="tube")
+    case = claim(client)
+    assert ok(label(client, id=reply["id"], label="blue")) == {"case": case, "changed": True}
+    assert problem(answer(client, case, "red", revision=0)) == (409, "stale_revision")
+    ok(label(client, reference="tube", label="green", note="by culture"))
+    assert ok(label(client, id=case, label="green"))["changed"] is False
+    history = ok(client.get(f"/v1/cases/{case}"))["history"]
+    assert [(entry["action"], entry["label"], entry["reviewer"]) for entry in history] == [
+        ("verdict", "blue", "lab"),
+        ("correction", "green", "lab"),
+    ]
+    ok(client.delete(f"/v1/cases/{case}"))
+    assert label(client, reference="tube", label="red").status_code == 404
+    assert label(client, id=reply["id"], label="red").status_code == 404
+
+
+def test_a_label_that_could_land_on_the_wrong_image_is_refused(client):
+    predict(client, reference="tile 1", group="a")
+    case = send(client, reference="tile 1", group="b")
+    assert problem(label(client, reference="tile 1", label="red")) == (409, "ambiguous_reference")
+    assert ok(label(client, reference="tile 1", group="b", label="red"))["case"] == case
+    one = {"reference": "tile 1", "group": "a"}
+    assert problem(label(client, **one, model="other", label="red")) == (404, "unknown_image")
+    assert problem(label(client, **one, label="pink")) == (422, "unknown_label")
+    assert problem(label(client, label="red")) == (422, "invalid_request")
+    assert late(client) is None
+
+
+def test_a_table_is_recorded_row_by_row_and_can_be_sent_again(client):
+    for name in ("=é", "b", "c", "d"):
+        predict(client, reference=name)
+    case = send(client, reference="e")
+    rows = "Reference;Label\n'=é;red\nb;pink\nc;red\nc;blue\nd;\ne;(unusable)\nf;red\n;red\n"
+    first = ok(upload(client, rows.encode("cp1252")))
+    assert (first["recorded"], first["unchanged"], first["unlabelled"]) == (2, 0, 1)
+    assert {each["where"] for each in first["refused"]} == {f"line {n}" for n in (3, 4, 8, 9)}
+    assert ok(client.get(f"/v1/cases/{case}"))["verdict"]["outcome"] == "unusable"
+    assert ok(upload(client, rows.encode("utf-16"))) == first | {"recorded": 0, "unchanged": 2}
+    for content in (b"", SURE, b"name,class\na,red", b'id,label\n"a', b"[1]", b"{"):
+        assert problem(upload(client, content)) == (422, "invalid_labels")
+    assert problem(upload(client, b"id,label\n" + b"a,red\n" * 10_001))[0] == 413
+
+
+def test_answers_are_forgotten_in_time_and_their_counts_stay(make_client, skip_ahead):
+    client = make_client()
+    reply = predict(client)
+    ok(label(client, id=reply["id"], label="blue"))
+    skip_ahead(3 * DAY)
+    retention.forget_answers(review_of(client).database, 4)
+    assert ok(label(client, id=reply["id"], label="blue"))["changed"] is False
+    retention.forget_answers(review_of(client).database, 2)
+    assert problem(label(client, id=reply["id"], label="red")) == (404, "unknown_image")
+    assert late(client)["error"]["count"] == 1
+
+    forgetful = make_client(label_days=0)
+    assert label(forgetful, id=predict(forgetful)["id"], label="red").status_code == 404
+    with review_of(forgetful).database.reading() as connection:
+        assert connection.scalar(select(func.count()).select_from(answers)) == 0

@@ -1,0 +1,1 @@
+"""Making the next version of a model from its verdicts."""
