@@ -37,6 +37,7 @@ for command in (
     inspect.inspect,
     learning.init,
     train.train,
+    learning.retrain,
     calibrate.calibrate,
     evaluate.evaluate,
     evaluate.compare,

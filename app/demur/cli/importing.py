@@ -88,6 +88,7 @@ def import_model(
     from demur_training.importing.class_names import read_class_names
     from demur_training.importing.options import ImportOptions
     from demur_training.importing.score_tables import import_table
+    from demur_training.retraining.origin import remember_import
 
     if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
         raise OptionError("--intensity-range must rise from black to white.")
@@ -132,13 +133,13 @@ def import_model(
         }
         if flag := next((name for name, given in for_images.items() if given), None):
             raise OptionError(f"--{flag} is for a model that takes images, not for a table.")
-        metrics = import_table(
-            replace(data, paths=tuple(model)), out, options.classes, values, seed, settings
-        )
+        data = replace(data, paths=tuple(model))
+        metrics = import_table(data, out, options.classes, values, seed, settings)
     elif values:
         raise OptionError("--values is for a table of scores.")
     else:
         metrics = run.import_model(options, open_source(data) if data.paths else None, settings)
+    remember_import(out, data, options.show_images)
     if metrics:
         print(*summary_lines(metrics), f"Report: {out / REPORT}", sep="\n")
     else:

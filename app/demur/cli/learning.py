@@ -1,10 +1,18 @@
 """`demur init` and `demur retrain`."""
 
 import shlex
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
+
+from demur.cli.data_options import OPTION, reads_data
+from demur.cli.database import DatabaseOption, opened
+from demur.cli.options import DeviceOption, ModelStoreOption
+
+if TYPE_CHECKING:
+    from demur_training.datasets import DataRequest
 
 
 def init(
@@ -21,3 +29,53 @@ def init(
     print(f"Wrote {out}, which sends every image to review.")
     print(f"Serve it with: demur serve --model-store {shlex.quote(str(out))}")
     print(f"Send it images, answer them from /learning, and run: demur retrain {bundle.name}")
+
+
+@reads_data(OPTION)
+def retrain(
+    name: Annotated[str, Argument(help="The model's name in the store.")],
+    data: "DataRequest",
+    net: Annotated[str | None, Option(help="As for `demur train`. Default: as last time.")] = None,
+    minutes: Annotated[
+        float | None, Option(min=0.01, help="As for `demur train`. Default: as last time.")
+    ] = None,
+    model_store: ModelStoreOption = None,
+    database: DatabaseOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Make the next version from the verdicts, and add it as the challenger.
+
+    Give --data only if the original data has moved, or the bundle does not say where it is.
+    """
+    from demur.bundles.bundle import Bundle
+    from demur.bundles.discovery import versions_folder
+    from demur.files import draft_folder
+    from demur.registry import versions
+    from demur.registry.loading import open_predictor
+    from demur.registry.version_files import writing_to
+    from demur.review.examples import read_verdicts
+    from demur.review.reordering import reorder
+    from demur.settings import read_settings
+    from demur_training.retraining import run
+    from demur_training.retraining.origin import Origin
+
+    settings = read_settings(model_store=model_store, device=device)
+    old = versions.in_service(name, settings)
+    origin, home = Origin.of(old).told(old, data, net, minutes), versions_folder(settings) / name
+    with ExitStack() as stack:
+        store = stack.enter_context(opened(database))
+        with writing_to(home, settings):
+            # Among the versions, the next change removes the images that a killed run left.
+            work = stack.enter_context(draft_folder(home))
+            (images := work / ".images").mkdir()
+        with store.reading() as connection:
+            verdicts = read_verdicts(connection, old, origin.fair_since, images)
+        run.retrain(old, origin, verdicts, work / name, settings)
+        note = f"Retrained from {old.version} with {len(verdicts.examples):,} verdicts."
+        added = versions.add_version(name, work / name, settings, note=note)
+        new = Bundle.open(work / name)
+        print(f"Version {added.number} of {name} ({new.version}) is the challenger.", flush=True)
+        if new.version != old.version and verdicts.waiting:
+            judged = reorder(store, name, open_predictor(new, settings, require_noise=False))
+            print(f"It has put {judged:,} waiting cases in the order of what would teach it most.")
+        print(*run.outlook(old, new), sep="\n")

@@ -94,6 +94,7 @@ def train(
     from demur_training.evaluation.summary import summary_lines
     from demur_training.fitting.options import TrainOptions
     from demur_training.fitting.train import train as run
+    from demur_training.retraining.origin import remember_training
 
     if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
         raise OptionError("--intensity-range must rise from black to white.")
@@ -124,7 +125,9 @@ def train(
         sweep_images=sweep_images,
         device=device or "auto",
     )
-    print(*summary_lines(run(options)), sep="\n")
+    metrics = run(options)
+    remember_training(options)
+    print(*summary_lines(metrics), sep="\n")
     print(f"Report: {out / REPORT}")
     if noise != "none":
         print(f"Serve it with: demur serve --model-store {shlex.quote(str(out))}")

@@ -1,5 +1,6 @@
 """Turning assessed images into cases, counts and receipts, within one transaction."""
 
+import json
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -20,10 +21,12 @@ from demur.review.case_state import StoredCase
 from demur.review.counts import CountChanges
 from demur.review.teaching import is_kept_apart, worth_of
 from demur.schemas.assessment import Assessment, Referral
+from demur.schemas.scores import Scores
 from demur.storage.database import insert_into
 from demur.storage.schema import new_id
 
 RECENT_CASES = 256
+GIVEN_DRAWS = "given_draws"
 _ASSESSMENTS = TypeAdapter(list[Assessment])
 _INSERT_CASES, _INSERT_ORIGINALS = insert(tables.cases), insert(tables.originals)
 _RECENT = (
@@ -45,6 +48,8 @@ class Arrival:
     case: StoredCase | None = None
     image: bytes = b""
     reference: str | None = None
+    # What a model that runs elsewhere sent.
+    scores: Scores | None = None
 
     @property
     def answer(self) -> Answer:
@@ -177,11 +182,11 @@ def _group_image(arrival: Arrival, now: float) -> GroupImage:
 
 
 def _original(arrival: Arrival) -> dict[str, object]:
-    return {
-        "case_id": arrival.assessment.referral.case,
-        "assessment": arrival.assessment.model_dump_json(exclude={"draws"}),
-        "image": arrival.image,
-    }
+    text = arrival.assessment.model_dump_json(exclude={"draws"})
+    if arrival.scores and arrival.scores.draws:
+        # Demur cannot make these draws again, and retraining needs them.
+        text = json.dumps(json.loads(text) | {GIVEN_DRAWS: arrival.scores.draws.model_dump()})
+    return {"case_id": arrival.assessment.referral.case, "assessment": text, "image": arrival.image}
 
 
 def _disguise_audits(connection: Connection, cases: list[StoredCase]) -> list[StoredCase]:

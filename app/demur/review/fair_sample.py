@@ -21,7 +21,8 @@ def fair_cases(connection: Connection, model: str, since: float = 0) -> set[str]
     query = select(cases.c.id, cases.c.lottery, cases.c.outcome.is_not(None)).where(
         KEPT_APART, cases.c.model == model, cases.c.created_at > start
     )
-    return largest_without_gaps([tuple(row) for row in connection.execute(query.order_by("id"))])
+    rows = connection.execute(query.order_by(cases.c.id))
+    return largest_without_gaps((case_id, number, answered) for case_id, number, answered in rows)
 
 
 def largest_without_gaps(arrivals: Iterable[tuple[str, float, bool]]) -> set[str]:

@@ -2,6 +2,7 @@
 
 from demur.schemas.arrays import Flags, Floats, Indices
 from demur.schemas.assessment import Guarantee, Screening, Target
+from demur.schemas.learning import Example, Verdicts
 from demur.schemas.policy import (
     ALL_SCORES,
     SIX_SCORES,

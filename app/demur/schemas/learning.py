@@ -6,7 +6,6 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from demur.schemas.assessment import Assessment
 from demur.schemas.cases import Outcome, Verdict
 from demur.schemas.text import Storable, Tag
 
@@ -66,8 +65,8 @@ class Example:
     # Whether it is in the random share, which never trains; and in the part that may certify.
     kept_apart: bool
     fair: bool
-    image: Path | None
-    assessment: Assessment
+    # Its file, or for a model that runs elsewhere the (T, K) probabilities that were sent.
+    given: Path | list[list[float]]
 
 
 @dataclass(frozen=True)
@@ -80,3 +79,5 @@ class Verdicts:
     waiting: int
     # Why the monitor no longer takes the traffic to be like the calibration images, if so.
     shift: str | None
+    # The images that came before this moment are unlike today's, and certify nothing.
+    fair_since: float

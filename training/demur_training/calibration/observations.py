@@ -125,4 +125,4 @@ def observe(
     collector = Collector(predictor.task, stoppings)
     for sampled in sample_rows(predictor, dataset.pixels, rows, description, samples, change):
         collector.add(sampled)
-    return collector.observations(dataset.labels[rows])
+    return collector.observations(dataset.truths(rows))

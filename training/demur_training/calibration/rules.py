@@ -170,7 +170,7 @@ def fit_policy(
 
 
 def _check_classes(prevalence: dict[str, float], seen: Observations) -> None:
-    present = {seen.classes[label] for label in np.unique(seen.labels)}
+    present = {seen.classes[label] for label in np.unique(seen.labels) if label >= 0}
     if absent := prevalence.keys() - present:
         raise DataError(
             f"--prevalence needs calibration images of '{min(absent)}'; there are none."

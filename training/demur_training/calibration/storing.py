@@ -38,11 +38,11 @@ def store_policy(
                 name = name[: LONGEST_NAME - len(UNCERTIFIED)] + UNCERTIFIED
         History.of(bundle).adding(Split.CALIBRATION, used).write(bundle.folder)
         bundle = add_policies(bundle, {name: policy}, name if make_default else None)
-        _mark_out_of_date(bundle)
+        mark_out_of_date(bundle)
     return bundle, name
 
 
-def _mark_out_of_date(bundle: Bundle) -> None:
+def mark_out_of_date(bundle: Bundle, *, report: bool = True) -> None:
     """Head the report and the model card with a notice, and the policies as they are now."""
     lines = [
         html.escape(
@@ -54,7 +54,8 @@ def _mark_out_of_date(bundle: Bundle) -> None:
     # Markdown shows a block of HTML as it is, so one notice serves both files.
     items = "".join(f"<li>{' '.join(line.split())}</li>\n" for line in lines)
     notice = f"<div class='callout'>\n<p><strong>{NOTICE}</strong></p>\n<ul>\n{items}</ul>\n</div>"
-    _insert_notice(bundle.folder / REPORT, notice, after="<main[^>]*>")
+    if report:
+        _insert_notice(bundle.folder / REPORT, notice, after="<main[^>]*>")
     _insert_notice(bundle.folder / MODEL_CARD, notice, after=r"\A# .*")
 
 

@@ -28,11 +28,17 @@ def usual_requests(predictor: Predictor, *, may_promise: bool) -> dict[str, Requ
 
 
 def store_usual_policies(
-    bundle: Bundle, policies: Mapping[str, Policy], defaults: Sequence[str]
+    bundle: Bundle, policies: Mapping[str, Policy], defaults: Sequence[str], kept: str | None = None
 ) -> Bundle:
-    """Store the fitted policies. The default is the first of `defaults` that was certified."""
+    """Store the fitted policies. The default is the first of `defaults` that was certified.
+
+    A default that is `kept` from an earlier version stays even if it must refer every image, since
+    callers rely on its promise.
+    """
     for name, policy in policies.items():
         say(outcome(name, policy))
+    if kept:
+        return add_policies(bundle, policies, kept)
     certified = (name for name in defaults if name in policies and policies[name].certified)
     default = next(certified, "budget-10" if "budget-10" in policies else "mean")
     if default != defaults[0]:

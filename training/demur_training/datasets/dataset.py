@@ -25,6 +25,7 @@ from demur_training.progress import progress, warn
 Result = TypeVar("Result")
 Rows = NDArray[np.int64]
 
+NO_CLASS = -1
 FILES_AT_ONCE = 128
 CONFLICTS_LISTED = 20
 
@@ -51,6 +52,11 @@ class Dataset:
     def reviewed(self) -> NDArray[np.bool_]:
         """Which rows are reviewed cases. They may train a model, but never certify or test it."""
         return self.source.reviewed[self.source_rows]
+
+    def truths(self, rows: Rows) -> NDArray[np.int64]:
+        """The labels of those rows, with `NO_CLASS` for an image that is of none of the classes."""
+        classless = np.isin(self.source_rows[rows], self.source.classless)
+        return np.where(classless, NO_CLASS, self.labels[rows])
 
     def split(self, seed: int, earlier: NDArray[np.int8] | None = None) -> NDArray[np.int8]:
         """Assign every row a `Split`, as `make_splits` describes."""

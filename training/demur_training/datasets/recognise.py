@@ -31,6 +31,8 @@ def open_source(data: str | os.PathLike[str] | DataRequest) -> Source:
 
 def find_source(request: DataRequest) -> Source:
     """As `open_source`, but silent: what it would say is in `Source.notes`."""
+    if request.source is not None:
+        return request.source
     findings = Findings(request)
     source = join({path: _open(path, findings) for path in request.paths}, findings)
     findings.check_flags()

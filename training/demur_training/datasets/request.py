@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from demur.errors import OptionError
+from demur_training.datasets.source import Source
 
 COLUMN_ROLES = ("path", "label", "group", "split")
 # As a group or split column: use none, whatever the data holds.
@@ -25,6 +26,8 @@ class DataRequest:
     split_column: str | None = None
     images: str | None = None
     encoding: str | None = None
+    # Data that the caller has put together already. `paths` then only names it.
+    source: Source | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, data: "DataRequest | str | os.PathLike[str]") -> "DataRequest":

@@ -53,6 +53,8 @@ class Source:
     notes: Sequence[str] = ()
     # Rows and files that lack a file or a label, to be listed with the unreadable ones.
     problems: Sequence[str] = ()
+    # Calibration rows that are of none of the classes, whatever their label. Any answer is wrong.
+    classless: Sequence[int] = ()
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from demur.bundles import Bundle
 from demur.offline import Predictor, Settings, open_predictor
+from demur_training.calibration.inheriting import inherited_requests
 from demur_training.calibration.run import fit_policies
 from demur_training.calibration.usual import store_usual_policies, usual_requests
 from demur_training.datasets import Dataset, Split
@@ -23,16 +24,22 @@ def calibrate_and_report(
     sweep_images: int,
     show_images: bool,
     defaults: Sequence[str] = ("risk-2", "risk-5"),
+    succeeds: Bundle | None = None,
 ) -> Metrics:
-    """`defaults` are the policies that may become the default, the preferred one first."""
+    """`defaults` are the policies that may become the default, the preferred one first.
+
+    A bundle that `succeeds` another also gets that one's policies, fitted anew, and its default.
+    """
     predictor = open_predictor(bundle, settings, require_noise=False)
     guide, rows = (
         np.flatnonzero(splits == Split.VALIDATION),
         np.flatnonzero(splits == Split.CALIBRATION),
     )
     requests = usual_requests(predictor, may_promise=not dataset.source.biased)
-    policies = fit_policies(predictor, dataset, guide, rows, requests)
-    bundle = store_usual_policies(bundle, policies, defaults)
+    inherited = inherited_requests(succeeds, predictor) if succeeds else {}
+    policies = fit_policies(predictor, dataset, guide, rows, requests | inherited)
+    kept = succeeds.default_policy if succeeds and succeeds.default_policy in inherited else None
+    bundle = store_usual_policies(bundle, policies, defaults, kept)
     evaluation = measure(
         Predictor(bundle, predictor.settings, predictor.source),
         dataset,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from demur.bundles import Bundle
 from demur.images import Resize
 from demur.offline import Device
 from demur_training.datasets import DataRequest
@@ -36,3 +37,5 @@ class TrainOptions:
     show_images: bool = True
     sweep_images: int = 1_000
     device: Device = "auto"
+    # For `demur retrain`: the version whose policies the new one gets.
+    succeeds: Bundle | None = None

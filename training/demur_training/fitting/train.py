@@ -53,6 +53,7 @@ def train(options: TrainOptions) -> Metrics:
             sweep_images=plan.options.sweep_images,
             show_images=options.show_images,
             defaults=("risk-2",),
+            succeeds=options.succeeds,
         )
         card = trained_card(
             bundle,

@@ -16,6 +16,8 @@ from demur_training.progress import say
 
 
 def open_network(options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
+    if options.network:
+        return options.network
     """`data_classes` are those of `--data`, for a model that does not name its own."""
     if is_hub_model(options.model):
         return open_hub(options, data_classes)

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from demur.bundles import Bundle
 from demur.images import Resize
+from demur_training.importing.network import Network
 
 Method = Literal["laplace", "sgld", "dropout", "none"]
 
@@ -29,3 +31,6 @@ class ImportOptions:
     skip_unreadable: bool = False
     show_images: bool = True
     sweep_images: int = 100
+    # For `demur retrain`: the network in place of `model`, and the version whose policies it gets.
+    network: Network | None = None
+    succeeds: Bundle | None = None

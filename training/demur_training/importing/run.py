@@ -107,6 +107,7 @@ def import_model(
             settings,
             sweep_images=options.sweep_images,
             show_images=options.show_images,
+            succeeds=options.succeeds,
         )
         card = imported_card(bundle, origin, notes, metrics, data.sizes)
         write_atomically(folder / MODEL_CARD, card)
@@ -147,7 +148,7 @@ def _write(
     folder.mkdir(exist_ok=True)
     if data is None:
         return assembler.write(folder, _ending(method, options, network, layer), {}, options.seed)
-    fitting, validation = _measure_plain(assembler, data.dataset, data.rows, settings)
+    fitting, validation = measure_plain(assembler, data.dataset, data.rows, settings)
     labels = np.concatenate([fitting.labels, validation.labels])
     predicted = np.concatenate([fitting.logits, validation.logits]).argmax(axis=1)
     if advice := near_chance_advice(network, labels, predicted):
@@ -178,7 +179,7 @@ def _choose_method(asked: Method | None, layer: LastLayer | None, *, has_data: b
     return instead
 
 
-def _measure_plain(
+def measure_plain(
     assembler: assembly.Assembler, dataset: Dataset, rows: dict[Split, Rows], settings: Settings
 ) -> tuple[_Measured, _Measured]:
     """One pass of the plain network over the images that fit, and over those that validate."""

@@ -13,6 +13,7 @@ from demur.schemas import Policy
 from demur_training.calibration.rules import USUAL_SCORE, risk_request
 from demur_training.datasets.names import check_distinct, clean_text
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
+from demur_training.retraining.origin import Origin
 from demur_training.writing import add_policies, staging, write_bundle
 
 UNTRAINED = "untrained"
@@ -52,6 +53,7 @@ def write_untrained(out: Path, names: tuple[str, ...]) -> Bundle:
         )
         add_policies(bundle, {"risk-2": policy})
         write_atomically(folder / MODEL_CARD, CARD)
+        Origin(training={}).write(folder)
     return Bundle.open(out)
 
 
@@ -61,10 +63,11 @@ def _even_graph(classes: int) -> bytes:
     logits = graph.add("MatMul", FEATURES, graph.constant(np.zeros((3, classes))))
     draws = [graph.reshape(logits, -1, 1, classes, output=name) for name in (ALL_DRAWS, PLAIN_DRAW)]
     outputs = [float_tensor(name, "batch", 1, classes) for name in draws]
-    return cut_model(
+    model = cut_model(
         onnx.ModelProto(ir_version=8, opset_import=[onnx.helper.make_opsetid("", 18)]),
         graph.nodes,
         [float_tensor(PIXELS, "batch", 3, SIDE, SIDE)],
         [*outputs, float_tensor(FEATURES, "batch", 3)],
         graph.weights,
-    ).SerializeToString()
+    )
+    return bytes(model.SerializeToString())

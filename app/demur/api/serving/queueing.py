@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import json
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from demur.api.serving.batching import PredictionOptions
 from demur.api.serving.reply_size import assessment_bytes
@@ -45,6 +45,9 @@ async def store_assessments(
             )
             for i, reply in assessments.items()
         ]
+        if not bundle.manifest.takes_images:
+            sent = [uploads[i].scores for i in assessments]
+            arrivals = [replace(a, scores=s) for a, s in zip(arrivals, sent, strict=True)]
         asked = (bundle.name, options.policy, options.samples, options.include_draws)
         return Submission(arrivals, make_receipt(asked, queue, uploads, assessments))
 

@@ -1,0 +1,184 @@
+"""`demur retrain` on the verdicts of a running service, for each kind of model."""
+
+import itertools
+import random
+import shutil
+
+import numpy as np
+import pytest
+from demur.bundles.versions import open_version
+
+import demur as package
+from demur_training.datasets import Split, load_dataset, open_source
+from demur_training.datasets.history import History
+from demur_training.retraining.last_layer import open_last_layer
+from tests.support.data import demur, write_colours
+from tests.support.exported import BIAS, WEIGHTS, write_onnx
+from tests.support.review import claim, ok, review_of
+from tests.support.toy import picture
+
+QUICK = ("--sweep-images", 0, "--no-images", "--classes", "red,green,blue", "--samples", 10)
+
+
+@pytest.fixture(autouse=True)
+def _same_every_time(monkeypatch, store, tmp_path):
+    ids = (f"{number:032x}" for number in itertools.count(1))
+    monkeypatch.setattr("demur.review.arrivals.new_id", ids.__next__)
+    # Drawing the plots takes seconds.
+    monkeypatch.setattr("demur_training.evaluation.finishing.write_report", lambda *_: None)
+    monkeypatch.setenv("DEMUR_MODEL_STORE", str(store))
+    monkeypatch.setenv("DEMUR_DATA_DIR", str(tmp_path / "data"))
+
+
+@pytest.fixture
+def serve(make_client):
+    def start(**settings):
+        client = make_client(default_model="m", **settings)
+        review_of(client).writer.lottery.random = random.Random(0).random
+        return client
+
+    return start
+
+
+def send_files(client, files):
+    """Each file's case, if it became one."""
+    uploads = [("file", ("image.png", file.read_bytes())) for file in files]
+    results = ok(client.post("/v1/predict/batch", files=uploads))["results"]
+    cases = [item["result"]["referral"]["case"] for item in results]
+    return {case: file for case, file in zip(cases, files, strict=True) if case}
+
+
+def give(client, labels):
+    table = "\n".join(["id,label", *(f"{case},{label}" for case, label in labels.items())])
+    assert ok(client.post("/v1/labels/file", content=table))["recorded"] == len(labels)
+
+
+def version(store, number):
+    return open_version(store / ".versions" / "m", number)
+
+
+def test_from_class_names_to_a_trained_model_in_service(store, serve, tmp_path):
+    assert demur("init", "--classes", "red,green,blue", "--out", store / "m") is None
+    client, folder = serve(), write_colours(tmp_path / "images", 120, blur=15)
+    cases = send_files(client, sorted(folder.glob("*/*"), key=lambda file: file.name))
+    message = demur("retrain", "m")
+    assert "15 more verdicts to learn from and about 40 more verdicts on the random" in message
+    assert "120 cases are waiting" in message
+
+    give(client, {case: file.parent.name for case, file in cases.items()})
+    review_of(client).writer.lottery.random = lambda: 0.9
+    for name, colour in {"sure": (200, 60, 60), "close": (130, 130, 70)}.items():
+        (tmp_path / name).write_bytes(picture(colour))
+    _, close = send_files(client, [tmp_path / "sure", tmp_path / "close"])
+    origin = store / "m" / "retraining.json"
+    origin.write_text('{"training": {"net": "small", "epochs": 8, "sweep_images": 0, "size": 16}}')
+    assert demur("retrain", "m") is None
+    assert claim(client, order="teaching") == close
+
+    new = version(store, 2)
+    assert package.load(new.folder).predict(tmp_path / "sure").prediction.label == "red"
+    # So few images certify nothing, and the default must then refer all, not fall back to a budget.
+    assert (new.default_policy, new.policy(None)[1].certified) == ("risk-2", False)
+    chance, dataset = (
+        random.Random(0),
+        load_dataset(open_source(folder), new.manifest.preprocessing),
+    )
+    in_random_share = {f"{f.parent.name}/{f.name}": chance.random() < 0.5 for f in cases.values()}
+    for row, split in enumerate(History.of(new).splits_of(dataset)):
+        assert (split > Split.TRAINING) == in_random_share[dataset.name(row)]
+    assert demur("models", "promote", "m") is None
+    assert not list((store / ".versions" / "m").glob(".demur-*"))
+
+
+@pytest.mark.parametrize("draws", ["dropout", "none"])
+def test_the_last_layer_is_found_again_in_a_bundle(draws, tmp_path):
+    file = write_onnx(tmp_path / "m.onnx", ending="Softmax", batch=1, flatten_to=1, opset=8)
+    assert demur("import", file, "--out", tmp_path / "m", "--draws", draws, *QUICK) is None
+    _, layer = open_last_layer(package.load(tmp_path / "m").bundle)
+    assert np.vstack([layer.weights, layer.bias]) == pytest.approx(
+        np.vstack([WEIGHTS, BIAS]), abs=1e-5
+    )
+
+
+def test_an_imported_model_learns_a_new_class_and_keeps_its_policies(store, serve, tmp_path):
+    original = write_colours(tmp_path / "original", 150, blur=15)
+    file = write_onnx(tmp_path / "m.onnx")
+    assert demur("import", file, "--out", store / "m", "--data", original, *QUICK) is None
+    flags = ("--max-error", 0.2, "--always-refer", "blue", "--name", "ours", "--default")
+    assert demur("calibrate", store / "m", original, *flags) is None
+    client, generator = serve(audit_rate=1), np.random.default_rng(0)
+    traffic = write_colours(tmp_path / "traffic", 90, seed=1, blur=15)
+    (traffic / "white").mkdir()
+    for number in range(30):
+        colour = tuple(generator.integers(200, 250, 3).tolist())
+        (traffic / "white" / f"{number}.png").write_bytes(picture(colour))
+    cases = send_files(client, sorted(traffic.glob("*/*")))
+    ok(client.post("/v1/models/m/classes", json={"name": "white"}))
+    give(client, {case: file.parent.name for case, file in cases.items()})
+
+    moved = shutil.move(original, tmp_path / "moved")
+    assert "name it with `demur retrain NAME --data DATA`" in demur("retrain", "m")
+    assert demur("retrain", "m", "--data", moved) is None
+    old, new = version(store, 1), version(store, 2)
+    model = package.load(new.folder)
+    colours = {"white": (225, 220, 230), "green": (70, 190, 70)}
+    assert [model.predict(picture(each)).prediction.label for each in colours.values()] == [
+        *colours
+    ]
+    ours = new.policy(None)[1]
+    assert (new.default_policy, ours.certified, ours.always_refer) == ("ours", True, ("blue",))
+    assert ours.guarantee == old.policies["ours"].guarantee
+    # The original data has no white image, so it is no fair sample.
+    dataset = load_dataset(open_source(moved), new.manifest.preprocessing)
+    assert set(History.of(new).splits_of(dataset)) == {Split.TRAINING}
+    assert "'white' is new" in demur("models", "promote", "m")
+    assert demur("models", "promote", "m", "--force") is None
+    assert demur("retrain", "m") is None
+    assert set(History.of(version(store, 3)).splits_of(dataset)) == {Split.TRAINING}
+
+
+def import_scores(store, tmp_path, sureness):
+    """Two draws an image, of a model that is always right."""
+    rows = [
+        f"{image},{draw},a,{sure - draw / 100},{1 - sure + draw / 100}"
+        for image, sure in enumerate(sureness)
+        for draw in range(2)
+    ]
+    (tmp_path / "scores.csv").write_text("\n".join(["id,draw,label,a,b", *rows]))
+    assert demur("import", tmp_path / "scores.csv", "--out", store / "m") is None
+
+
+def send_scores(client, sureness):
+    values = [[[1 - sure, sure], [1.01 - sure, sure - 0.01]] for sure in sureness]
+    bodies = [{"draws": {"classes": ["b", "a"], "values": each}} for each in values]
+    return [ok(client.post("/v1/assess", json=body))["referral"]["case"] for body in bodies]
+
+
+def test_a_model_that_runs_elsewhere_gets_new_thresholds(store, serve, tmp_path):
+    generator = np.random.default_rng(0)
+    import_scores(store, tmp_path, generator.uniform(0.6, 1, 400))
+    client = serve(audit_rate=1)
+    assert "has no verdict" in demur("retrain", "m")
+    give(client, dict.fromkeys(send_scores(client, generator.uniform(0.6, 1, 30)), "a"))
+    assert demur("retrain", "m") is None
+    before, after = (version(store, number).policy(None)[1] for number in (1, 2))
+    assert after.certified
+    assert after.evidence.images > before.evidence.images == 240
+
+    strange = send_scores(client, generator.uniform(0.6, 1, 40))
+    give(client, dict.fromkeys(strange, "(none of these)"))
+    # The monitor has seen that, so the table no longer certifies, and the verdicts are too few.
+    assert "more verdicts on the random share" in demur("retrain", "m")
+
+
+def test_an_image_of_no_class_counts_as_an_error(store, serve, tmp_path, monkeypatch):
+    monkeypatch.setattr("demur.review.examples.find_shift", lambda *_: (None, 0))
+    generator = np.random.default_rng(0)
+    import_scores(store, tmp_path, generator.uniform(0.6, 1, 400))
+    client = serve(audit_rate=1)
+    strange = send_scores(client, generator.uniform(0.9, 1, 30))
+    give(client, dict.fromkeys(strange, "(none of these)"))
+    assert demur("retrain", "m") is None
+    assert version(store, 1).policies["risk-2"].certified
+    assert not version(store, 2).policies["risk-2"].certified
+    assert version(store, 2).policies["budget-10"].evidence.wrongly_accepted >= 5

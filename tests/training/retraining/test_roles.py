@@ -1,0 +1,56 @@
+from collections import Counter, defaultdict
+
+import numpy as np
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+from demur.schemas import Example
+from demur_training.datasets import Split
+from demur_training.importing.last_layer import LastLayer
+from demur_training.retraining import last_layer
+from demur_training.retraining.roles import deal
+
+
+def examples(count, group=lambda _: None):
+    labels = ("a", "b", "removed", None)
+    return [
+        Example(str(n), labels[n % 4], group(n), n % 3 > 0, n % 3 == 1, []) for n in range(count)
+    ]
+
+
+def test_only_the_fair_sample_certifies_and_no_case_ever_changes_its_job():
+    dealt = deal(examples(3_000), ("a", "b"), learns=True)
+    kinds = {(d.split, d.example.kept_apart, d.example.fair, bool(d.example.label)) for d in dealt}
+    assert kinds == {
+        (Split.TRAINING, False, False, True),
+        *((Split.VALIDATION, True, fair, True) for fair in (True, False)),
+        *((Split.CALIBRATION, True, True, has_class) for has_class in (True, False)),
+        (Split.TEST, True, True, True),
+    }
+    # Images of no class keep their share of the calibration images.
+    certifying = Counter(d.example.label for d in dealt if d.split == Split.CALIBRATION)
+    assert certifying[None] / certifying.total() == pytest.approx(0.5, abs=0.03)
+    earlier = deal(examples(1_000), ("a", "b"), learns=True)
+    assert earlier == dealt[: len(earlier)]
+
+
+def test_large_groups_are_shared_out_whole():
+    splits = defaultdict(set)
+    for each in deal(examples(3_000, lambda n: f"patient {n // 30}"), ("a", "b"), learns=True):
+        splits[each.example.group].add(each.split)
+    assert all(len(found) == 1 for found in splits.values())
+    assert 35 < sum(found == {Split.TRAINING} for found in splits.values()) < 65
+
+
+def test_from_a_blank_layer_the_fit_is_scikit_learns_logistic_regression(monkeypatch):
+    monkeypatch.setattr(last_layer, "PULLS", (5.0,))
+    generator = np.random.default_rng(0)
+    labels = generator.integers(0, 3, 200)
+    inputs = 7 + 3 * (generator.normal(size=(200, 4)) + np.eye(3, 4)[labels])
+    blank = LastLayer("x", np.zeros((4, 2), np.float32), np.zeros(2, np.float32))
+    layer = last_layer.fit_layer(blank, 3, (inputs, labels), (inputs, labels))
+    centred = inputs - inputs.mean(axis=0)
+    scaled = np.column_stack([centred / centred.std(), np.ones(200)])
+    oracle = LogisticRegression(C=1 / 5, fit_intercept=False, tol=1e-8).fit(scaled, labels)
+    logits = inputs @ layer.weights + layer.bias
+    assert logits == pytest.approx(oracle.decision_function(scaled), abs=0.01)

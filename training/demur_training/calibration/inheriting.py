@@ -1,0 +1,32 @@
+"""Asking of a new version what each policy of the old one was asked for."""
+
+from demur.bundles import FAMILIARITY, Bundle
+from demur.errors import OptionError
+from demur.offline import Predictor
+from demur_training.calibration.rules import Request
+from demur_training.progress import warn
+
+
+def inherited_requests(old: Bundle, new: Predictor) -> dict[str, Request]:
+    requests = {}
+    could_check = FAMILIARITY in old.manifest.files
+    for name, policy in old.policies.items():
+        if policy.rule == "none":
+            continue
+        request = Request(
+            policy.rule,
+            # A policy that was never fitted has not chosen its score.
+            policy.score if policy.evidence else "auto",
+            policy.guarantee,
+            policy.budget,
+            policy.always_refer,
+            unfamiliar=policy.unfamiliar_above is not None if could_check else None,
+            stopping=policy.stopping,
+        )
+        try:
+            request.check(new)
+        except OptionError as error:
+            warn(f"The new version cannot have the policy '{name}': {error}")
+        else:
+            requests[name] = request
+    return requests

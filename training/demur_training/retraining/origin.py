@@ -1,0 +1,130 @@
+"""`retraining.json`: where a bundle's data is, and how it was trained."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from demur.bundles import Bundle
+from demur.errors import OptionError
+from demur.offline import write_atomically
+from demur_training.datasets import DataRequest, Split
+from demur_training.datasets.history import History
+from demur_training.fitting.options import TrainOptions
+
+ORIGIN = "retraining.json"
+# These say nothing about the network, or would not fit the data once verdicts are added to it.
+NOT_KEPT = ("data", "out", "device", "classes", "skip_unreadable", "succeeds", "training_images")
+OF_ANY_NETWORK = (
+    "minutes",
+    "seed",
+    "samples",
+    "colour",
+    "resize",
+    "intensity_range",
+    "show_images",
+)
+
+
+class Origin(BaseModel):
+    # The fields of the `DataRequest`.
+    data: dict[str, Any] | None = None
+    # The options of `demur train` that were given. None if Demur did not train the network.
+    training: dict[str, Any] | None = None
+    show_images: bool = True
+    # False once the traffic has become unlike the data, which may then train but not certify.
+    data_is_fair: bool = True
+    fair_since: float = 0
+    # If the bundle has more calibration images by now, a policy is about some other data.
+    calibration_images: int | None = None
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "Origin":
+        if not (bundle.folder / ORIGIN).exists():
+            return cls()
+        try:
+            return cls.model_validate_json((bundle.folder / ORIGIN).read_bytes())
+        except ValidationError as error:
+            raise bundle.damaged(ORIGIN, error.errors()[0]["msg"]) from error
+
+    @property
+    def request(self) -> DataRequest | None:
+        if self.data is None:
+            return None
+        return DataRequest(**self.data | {"paths": tuple(self.data["paths"])})
+
+    def with_data(self, request: DataRequest) -> "Origin":
+        data = {name: value for name, value in vars(request).items() if value and name != "source"}
+        # `cifar10` may be a name to download.
+        data["paths"] = [_absolute(path) for path in request.paths]
+        if request.images:
+            data["images"] = _absolute(request.images)
+        return self.model_copy(update={"data": data if request.paths else None})
+
+    def told(
+        self, bundle: Bundle, data: DataRequest, net: str | None, minutes: float | None
+    ) -> "Origin":
+        """With what the flags of `demur retrain` say."""
+        origin, manifest = self, bundle.manifest
+        if data.paths:
+            origin = self.with_data(data).model_copy(update={"calibration_images": None})
+        if data.paths and self.training is None and manifest.takes_images and not manifest.method:
+            form = manifest.preprocessing
+            kept = {"colour": form.colour, "intensity_range": form.intensity_range}
+            origin = origin.model_copy(update={"training": kept})
+        if net is None and minutes is None:
+            return origin
+        if origin.training is None:
+            raise OptionError(
+                "--net and --minutes are for a model that Demur trains, and whose data it knows."
+            )
+        training = dict(origin.training)
+        if net and net != training.get("net"):
+            training = {name: training[name] for name in OF_ANY_NETWORK if name in training}
+            training["net"] = net
+        if minutes:
+            training.pop("epochs", None)
+            training["minutes"] = minutes
+        return origin.model_copy(update={"training": training})
+
+    def was_calibrated_since(self, bundle: Bundle) -> bool:
+        return self.calibration_images not in (None, _calibration_images(bundle))
+
+    def train_options(self, **more: Any) -> TrainOptions:
+        known = {field.name for field in fields(TrainOptions)}
+        kept: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in (self.training or {}).items()
+            if name in known
+        }
+        if "earlier_run" in kept:
+            kept["earlier_run"] = Path(kept["earlier_run"])
+        return TrainOptions(**kept | more)
+
+    def write(self, folder: Path) -> None:
+        count = _calibration_images(Bundle.open(folder))
+        current = self.model_copy(update={"calibration_images": count})
+        write_atomically(folder / ORIGIN, current.model_dump_json(indent=2) + "\n")
+
+
+def remember_training(options: TrainOptions) -> None:
+    given = {
+        field.name: str(value.absolute()) if isinstance(value, Path) else value
+        for field in fields(options)
+        if field.name not in NOT_KEPT and (value := getattr(options, field.name)) != field.default
+    }
+    origin = Origin(training=given, show_images=options.show_images)
+    origin.with_data(DataRequest.of(options.data)).write(options.out)
+
+
+def remember_import(out: Path, data: DataRequest, show_images: bool) -> None:
+    Origin(show_images=show_images).with_data(data).write(out)
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).absolute()) if Path(path).exists() else path
+
+
+def _calibration_images(bundle: Bundle) -> int:
+    return len(History.of(bundle).used[Split.CALIBRATION])

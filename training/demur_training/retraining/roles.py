@@ -1,0 +1,112 @@
+"""What each verdict is used for, and whether there are enough of them."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from demur.bundles import Bundle
+from demur.errors import DataError
+from demur.schemas import Example, Verdicts
+from demur.stats import fewest_trials
+from demur_training.datasets import Split
+from demur_training.progress import warn
+
+# How the random share is divided. Live audits will test the model, so most of it certifies.
+SHARES = {Split.VALIDATION: 0.15, Split.TEST: 0.1, Split.CALIBRATION: 0.75}
+GROUPS_HELD_OUT = 0.5
+FEWEST_A_CLASS = 5
+FEWEST_HELD_OUT = 40
+
+
+@dataclass(frozen=True)
+class Dealt:
+    """A verdict with its job. Its label is None if the new version will not have its class."""
+
+    example: Example
+    split: Split
+
+
+def learnable_classes(bundle: Bundle, verdicts: Verdicts) -> tuple[str, ...]:
+    """The bundle's classes, and the added ones that have enough verdicts to learn from."""
+    known = bundle.manifest.classes
+    dealt = deal(verdicts.examples, (*known, *verdicts.added_classes), learns=True)
+    counts = Counter(each.example.label for each in dealt if each.split == Split.TRAINING)
+    added = [name for name in verdicts.added_classes if name not in known]
+    for name in added:
+        if (lacking := FEWEST_A_CLASS - counts[name]) > 0:
+            warn(f"The new class '{name}' is left out until {lacking} more verdicts can teach it.")
+    return (*known, *(name for name in added if counts[name] >= FEWEST_A_CLASS))
+
+
+def deal(examples: Sequence[Example], classes: Sequence[str], *, learns: bool) -> list[Dealt]:
+    """A job depends only on a case's id or group, so it is the same in every retraining."""
+    dealt = []
+    for example in examples:
+        if example.label not in classes:
+            example = replace(example, label=None)
+        split = _split_of(example, learns)
+        # Nothing can be learned from "none of these", but accepting such an image is an error.
+        if split is not None and (example.label is not None or split == Split.CALIBRATION):
+            dealt.append(Dealt(example, split))
+    held_out = {each.example.group for each in dealt if each.split != Split.TRAINING} - {None}
+    return [d for d in dealt if d.split != Split.TRAINING or d.example.group not in held_out]
+
+
+def _split_of(example: Example, learns: bool) -> Split | None:
+    unit = f"group {example.group}" if example.group else f"case {example.case}"
+    # Any large group has a case in the random share, so some groups must be given to training.
+    trains_anyway = learns and example.group and _chance(f"held out {unit}") >= GROUPS_HELD_OUT
+    if not example.kept_apart or trains_anyway:
+        return Split.TRAINING if learns else None
+    chance = _chance(unit)
+    if chance < SHARES[Split.VALIDATION]:
+        return Split.VALIDATION
+    if not example.fair:
+        return None
+    return Split.TEST if chance < 1 - SHARES[Split.CALIBRATION] else Split.CALIBRATION
+
+
+def _chance(key: str) -> float:
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) / 2**64
+
+
+def check_enough(
+    bundle: Bundle, sizes: Counter[Split], taught: Counter[str] | None, verdicts: Verdicts
+) -> None:
+    """Raise a `DataError` that says what is lacking.
+
+    `taught` counts the training images by class, for a network that has no other data.
+    """
+    needs = []
+    if taught is not None:
+        if (lacking := FEWEST_A_CLASS * len(bundle.manifest.classes) - taught.total()) > 0:
+            needs.append(f"{lacking:,} more verdicts to learn from")
+        elif len(taught) < 2:
+            needs.append(f"verdicts of another class than '{next(iter(taught))}'")
+    if lacking := _lacking_held_out(bundle, sizes):
+        needs.append(f"about {lacking:,} more verdicts on the random share, which certifies")
+    if not needs:
+        return
+    advice = (
+        f"{verdicts.waiting:,} cases are waiting; answer them in the order 'What teaches most'."
+        if verdicts.waiting
+        else "No case is waiting; send more images, or raise DEMUR_AUDIT_RATE."
+    )
+    if gaps := sum(each.kept_apart and not each.fair for each in verdicts.examples):
+        advice += f" {gaps:,} verdicts do not count yet, since other sampled cases have none."
+    raise DataError(
+        f"Retraining '{bundle.name}' needs {' and '.join(needs)}. {advice}", code="too_few_verdicts"
+    )
+
+
+def _lacking_held_out(bundle: Bundle, sizes: Counter[Split]) -> int:
+    least = dict.fromkeys(SHARES, 1)
+    policy = bundle.policy(None)[1]
+    if policy.certified and policy.guarantee:
+        # With fewer, even a model that made no error would lose the promise in service.
+        strictest = min(target.max for target in policy.guarantee.targets)
+        least[Split.CALIBRATION] = fewest_trials(strictest, policy.guarantee.confidence)
+    by_split = [math.ceil((least[split] - sizes[split]) / SHARES[split]) for split in SHARES]
+    return max(0, FEWEST_HELD_OUT - sum(sizes[split] for split in SHARES), *by_split)
