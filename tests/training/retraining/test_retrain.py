@@ -6,15 +6,15 @@ import shutil
 
 import numpy as np
 import pytest
-from demur.bundles.versions import open_version
 
 import demur as package
+from demur.bundles.versions import open_version
 from demur_training.datasets import Split, load_dataset, open_source
 from demur_training.datasets.history import History
 from demur_training.retraining.last_layer import open_last_layer
 from tests.support.data import demur, write_colours
 from tests.support.exported import BIAS, WEIGHTS, write_onnx
-from tests.support.review import claim, ok, review_of
+from tests.support.review import claim, ok, review_of, stats
 from tests.support.toy import picture
 
 QUICK = ("--sweep-images", 0, "--no-images", "--classes", "red,green,blue", "--samples", 10)
@@ -104,7 +104,17 @@ def test_an_imported_model_learns_a_new_class_and_keeps_its_policies(store, serv
     original = write_colours(tmp_path / "original", 150, blur=15)
     file = write_onnx(tmp_path / "m.onnx")
     assert demur("import", file, "--out", store / "m", "--data", original, *QUICK) is None
-    flags = ("--max-error", 0.2, "--always-refer", "blue", "--name", "ours", "--default")
+    flags = (
+        "--rule",
+        "risk",
+        "--max-error",
+        0.2,
+        "--always-refer",
+        "blue",
+        "--name",
+        "ours",
+        "--default",
+    )
     assert demur("calibrate", store / "m", original, *flags) is None
     client, generator = serve(audit_rate=1), np.random.default_rng(0)
     traffic = write_colours(tmp_path / "traffic", 90, seed=1, blur=15)
@@ -112,7 +122,13 @@ def test_an_imported_model_learns_a_new_class_and_keeps_its_policies(store, serv
     for number in range(30):
         colour = tuple(generator.integers(200, 250, 3).tolist())
         (traffic / "white" / f"{number}.png").write_bytes(picture(colour))
-    cases = send_files(client, sorted(traffic.glob("*/*")))
+    # The first white images raise a drift alarm, and only images after it can certify.
+    (tmp_path / "white").write_bytes(picture((255, 255, 255)))
+    first = send_files(client, [tmp_path / "white"] * 30)
+    assert stats(client)["policies"][0]["drift"]["alarms"]
+    give(client, dict.fromkeys(first, "(unusable)"))
+    files = sorted(traffic.glob("*/*"))
+    cases = send_files(client, random.Random(0).sample(files, len(files)))
     ok(client.post("/v1/models/m/classes", json={"name": "white"}))
     give(client, {case: file.parent.name for case, file in cases.items()})
 
@@ -158,27 +174,20 @@ def test_a_model_that_runs_elsewhere_gets_new_thresholds(store, serve, tmp_path)
     generator = np.random.default_rng(0)
     import_scores(store, tmp_path, generator.uniform(0.6, 1, 400))
     client = serve(audit_rate=1)
-    assert "has no verdict" in demur("retrain", "m")
+    assert "needs a verdict that it can use" in demur("retrain", "m")
     give(client, dict.fromkeys(send_scores(client, generator.uniform(0.6, 1, 30)), "a"))
     assert demur("retrain", "m") is None
     before, after = (version(store, number).policy(None)[1] for number in (1, 2))
     assert after.certified
     assert after.evidence.images > before.evidence.images == 240
 
+    # Left out, these would leave a flawless sample, and a promise that the traffic breaks.
     strange = send_scores(client, generator.uniform(0.6, 1, 40))
     give(client, dict.fromkeys(strange, "(none of these)"))
-    # The monitor has seen that, so the table no longer certifies, and the verdicts are too few.
-    assert "more verdicts on the random share" in demur("retrain", "m")
-
-
-def test_an_image_of_no_class_counts_as_an_error(store, serve, tmp_path, monkeypatch):
-    monkeypatch.setattr("demur.review.examples.find_shift", lambda *_: (None, 0))
-    generator = np.random.default_rng(0)
-    import_scores(store, tmp_path, generator.uniform(0.6, 1, 400))
-    client = serve(audit_rate=1)
-    strange = send_scores(client, generator.uniform(0.9, 1, 30))
-    give(client, dict.fromkeys(strange, "(none of these)"))
     assert demur("retrain", "m") is None
-    assert version(store, 1).policies["risk-2"].certified
-    assert not version(store, 2).policies["risk-2"].certified
-    assert version(store, 2).policies["budget-10"].evidence.wrongly_accepted >= 5
+    assert not version(store, 3).policy(None)[1].certified
+
+    # After a drift alarm, neither the table nor the earlier verdicts are like the traffic.
+    send_scores(client, [0.52] * 25)
+    assert stats(client)["policies"][0]["drift"]["alarms"]
+    assert "about 199 more verdicts on the random share" in demur("retrain", "m")

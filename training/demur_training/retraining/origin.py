@@ -52,7 +52,8 @@ class Origin(BaseModel):
     def request(self) -> DataRequest | None:
         if self.data is None:
             return None
-        return DataRequest(**self.data | {"paths": tuple(self.data["paths"])})
+        flags = {name: value for name, value in self.data.items() if name != "paths"}
+        return DataRequest(tuple(self.data["paths"]), **flags)
 
     def with_data(self, request: DataRequest) -> "Origin":
         data = {name: value for name, value in vars(request).items() if value and name != "source"}

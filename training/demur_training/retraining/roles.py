@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
 from demur.bundles import Bundle
 from demur.errors import DataError
@@ -73,7 +74,12 @@ def _chance(key: str) -> float:
 
 
 def check_enough(
-    bundle: Bundle, sizes: Counter[Split], taught: Counter[str] | None, verdicts: Verdicts
+    bundle: Bundle,
+    sizes: Counter[Split],
+    taught: Counter[str] | None,
+    verdicts: Verdicts,
+    *,
+    has_verdicts: bool,
 ) -> None:
     """Raise a `DataError` that says what is lacking.
 
@@ -87,6 +93,8 @@ def check_enough(
             needs.append(f"verdicts of another class than '{next(iter(taught))}'")
     if lacking := _lacking_held_out(bundle, sizes):
         needs.append(f"about {lacking:,} more verdicts on the random share, which certifies")
+    if not needs and not has_verdicts:
+        needs.append("a verdict that it can use")
     if not needs:
         return
     advice = (
@@ -96,6 +104,9 @@ def check_enough(
     )
     if gaps := sum(each.kept_apart and not each.fair for each in verdicts.examples):
         advice += f" {gaps:,} verdicts do not count yet, since other sampled cases have none."
+    if verdicts.fair_since:
+        moment = datetime.fromtimestamp(verdicts.fair_since, UTC)
+        advice += f" Only images since the drift alarm of {moment:%Y-%m-%d %H:%M} UTC can certify."
     raise DataError(
         f"Retraining '{bundle.name}' needs {' and '.join(needs)}. {advice}", code="too_few_verdicts"
     )

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from demur.bundles import Bundle
-from demur.errors import DataError
 from demur.offline import Settings
 from demur.schemas import Verdicts
 from demur_training.calibration.evidence import outcome
@@ -28,18 +27,12 @@ def retrain(old: Bundle, origin: Origin, verdicts: Verdicts, out: Path, settings
     learns = trains or opened is not None
     classes = roles.learnable_classes(old, verdicts) if learns else old.manifest.classes
     dealt = roles.deal(verdicts.examples, classes, learns=learns)
-    if origin.data and not dealt:
-        raise DataError(
-            f"'{old.name}' has no verdict that could change it; "
-            f"{verdicts.waiting:,} cases are waiting.",
-            code="too_few_verdicts",
-        )
-
     original, is_fair = _read_original(old, origin, verdicts, classes, learns)
     source = join(original, dealt, classes)
     sizes = Counter(map(Split, source.given_splits.tolist()))
     taught = Counter(classes[k] for k in source.labels[source.given_splits == Split.TRAINING])
-    roles.check_enough(old, sizes, taught if trains and not original else None, verdicts)
+    alone = taught if trains and not original else None
+    roles.check_enough(old, sizes, alone, verdicts, has_verdicts=bool(dealt))
     used = Counter(each.split for each in dealt)
     say(
         f"Of {len(verdicts.examples):,} verdicts, {used[Split.TRAINING]:,} teach, "
