@@ -34,7 +34,7 @@ Labelled = tuple[NDArray[np.floating], Indices]
 def open_last_layer(bundle: Bundle) -> tuple[Network, LastLayer] | None:
     """The plain network in an imported bundle. None if that has no one last layer."""
     manifest = bundle.manifest
-    if manifest.method not in get_args(Method):
+    if manifest.method not in get_args(Method) or manifest.further_members:
         return None
     trunk = bundle.parse(TRUNK, onnx.load_from_string)
     makers = {name: node for node in trunk.graph.node for name in node.output}
@@ -78,6 +78,7 @@ def refit_last_layer(
         draws=cast(Method, old.manifest.method),
         samples=old.manifest.samples,
         seed=old.manifest.seed,
+        views=len(old.manifest.views),
         skip_unreadable=True,
         show_images=show_images,
         network=_ending_in(network, fitted, f"after_{old.version}"),
