@@ -6,9 +6,9 @@ from collections import Counter
 
 from sqlalchemy import delete, select, text, update
 
-from demur.monitor.tables import sample_scores, stream_groups, streams, tallies, trials
+from demur.monitor.tables import answers, sample_scores, stream_groups, streams, tallies, trials
 from demur.monitor.tallies import DAY, HOUR
-from demur.review.tables import cases, group_tallies
+from demur.review.tables import added_classes, cases, group_tallies
 from demur.shadow.tables import shadow_answers
 from demur.storage.counters import add_amounts
 from demur.storage.migrations import VERSION_TABLE
@@ -45,9 +45,11 @@ def go_back_to_0001(connection):
         digests = [hashlib.sha256(n.encode()).hexdigest()[:12] for n in connection.scalars(names)]
         drift = stream.drift | {"recent_groups": digests}
         connection.execute(update(streams).where(streams.c.id == stream.id).values(drift=drift))
-    for table in (trials, stream_groups, sample_scores, shadow_answers):
+    for table in (trials, stream_groups, sample_scores, shadow_answers, answers, added_classes):
         table.drop(connection)
-    connection.execute(text("DROP INDEX cases_by_holder"))
+    for index in ("cases_by_holder", "cases_kept_apart", "cases_that_teach"):
+        connection.execute(text(f"DROP INDEX {index}"))
+    connection.execute(text("ALTER TABLE cases DROP COLUMN worth"))
     connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '0001'"))
 
 

@@ -115,7 +115,7 @@ def test_an_imported_model_learns_a_new_class_and_keeps_its_policies(store, serv
         "ours",
         "--default",
     )
-    assert demur("calibrate", store / "m", original, *flags) is None
+    assert demur("calibrate", store / "m", original, *flags, "--set-coverage", 0.9) is None
     client, generator = serve(audit_rate=1), np.random.default_rng(0)
     traffic = write_colours(tmp_path / "traffic", 90, seed=1, blur=15)
     (traffic / "white").mkdir()
@@ -143,7 +143,7 @@ def test_an_imported_model_learns_a_new_class_and_keeps_its_policies(store, serv
     ]
     ours = new.policy(None)[1]
     assert (new.default_policy, ours.certified, ours.always_refer) == ("ours", True, ("blue",))
-    assert ours.guarantee == old.policies["ours"].guarantee
+    assert (ours.guarantee, ours.sets.coverage) == (old.policies["ours"].guarantee, 0.9)
     # The original data has no white image, so it is no fair sample.
     dataset = load_dataset(open_source(moved), new.manifest.preprocessing)
     assert set(History.of(new).splits_of(dataset)) == {Split.TRAINING}

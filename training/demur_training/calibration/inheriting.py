@@ -1,9 +1,12 @@
 """Asking of a new version what each policy of the old one was asked for."""
 
+from dataclasses import replace
+
 from demur.bundles import FAMILIARITY, Bundle
 from demur.errors import OptionError
 from demur.offline import Predictor
 from demur_training.calibration.rules import Request
+from demur_training.calibration.stopping import usual_stopping
 from demur_training.progress import warn
 
 
@@ -21,9 +24,12 @@ def inherited_requests(old: Bundle, new: Predictor) -> dict[str, Request]:
             policy.budget,
             policy.always_refer,
             unfamiliar=policy.unfamiliar_above is not None if could_check else None,
-            stopping=policy.stopping,
+            set_coverage=policy.sets.coverage if policy.sets else None,
+            set_per_class=bool(policy.sets and policy.sets.per_class),
         )
         try:
+            if policy.stopping:
+                request = replace(request, stopping=usual_stopping(new.bundle.manifest))
             request.check(new)
         except OptionError as error:
             warn(f"The new version cannot have the policy '{name}': {error}")

@@ -16,6 +16,8 @@ def fit_sets(
     policy: Policy, seen: Observations, coverage: float, per_class: bool
 ) -> PredictionSets:
     """The sets of Sadinle, Lei and Wasserman (2019), which MAPIE calls LAC."""
+    # No set can hold an image that is of none of the classes, so the promise is about the rest.
+    seen = seen.take(seen.labels >= 0)
     # An image without usable numbers gets every class, so any floor covers it.
     of_truth = np.nan_to_num(seen.summary.mean[np.arange(len(seen)), seen.labels], nan=1)
     population = Population.draw(seen, policy.prevalence)
@@ -34,7 +36,7 @@ def covered_and_sizes(
 ) -> tuple[Flags, Indices]:
     """For each image, whether its set holds the true class, and how many classes it holds."""
     members = set_members(sets, seen.summary.mean, predicted)
-    return members[np.arange(len(seen)), seen.labels], members.sum(axis=1)
+    return members[np.arange(len(seen)), seen.labels] & (seen.labels >= 0), members.sum(axis=1)
 
 
 def set_evidence(policy: Policy, sample: Observations) -> dict[str, float] | None:
