@@ -13,18 +13,27 @@ from demur.settings import Settings
 
 def error_targets(bundle: Bundle) -> list[ErrorTarget]:
     return [
-        ErrorTarget(max_error=max_error, referred=seen.referred / seen.images)
+        ErrorTarget(
+            max_error=max_error, based_on=_base_name(bundle), referred=seen.referred / seen.images
+        )
         for max_error, policy in alternative_policies(bundle).items()
         if (seen := policy.evidence)
     ]
 
 
+def _base_name(bundle: Bundle) -> str:
+    """The policy to vary: the default, or else the first that has alternatives."""
+    names = (bundle.default_policy, *bundle.policies)
+    return next((name for name in names if bundle.policies[name].alternatives), names[0])
+
+
 def alternative_policies(bundle: Bundle) -> dict[float, Policy]:
-    """By error target. They vary the default policy, or else the first that has alternatives."""
-    candidates = (bundle.policy(None)[1], *bundle.policies.values())
-    base = next((policy for policy in candidates if policy.alternatives), None)
-    if base is None or base.guarantee is None or base.evidence is None:
+    """By error target."""
+    base = bundle.policies[_base_name(bundle)]
+    if base.guarantee is None or base.evidence is None:
         return {}
+    # The other figures of the sets are about the referred images, which change.
+    sets = base.evidence.sets and {"size": base.evidence.sets["size"]}
     policies = {}
     for step in base.alternatives:
         counts = {"referred": step.referred, "wrongly_accepted": step.wrongly_accepted}
@@ -32,7 +41,7 @@ def alternative_policies(bundle: Bundle) -> dict[float, Policy]:
         changes = {
             "thresholds": {base.score: step.threshold},
             "guarantee": base.guarantee.model_copy(update={"targets": targets}),
-            "evidence": base.evidence.model_copy(update=counts),
+            "evidence": base.evidence.model_copy(update={**counts, "sets": sets}),
             "shortfall": None,
         }
         policies[step.max_error] = base.model_copy(update=changes)

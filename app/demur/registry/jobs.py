@@ -45,6 +45,8 @@ def start_retraining(name: str, settings: Settings, by: str) -> Job:
 def start(job: Job, command: list[str], settings: Settings) -> None:
     """Run `demur COMMAND`, and return once it has begun."""
     folder = job_folder(settings)
+    if _is_running(settings):
+        raise _busy()
     with writing_to(folder, settings):
         (folder / LOG).touch()
     process = subprocess.Popen(
@@ -58,10 +60,8 @@ def start(job: Job, command: list[str], settings: Settings) -> None:
     assert process.stdout is not None
     with process.stdout:
         answer = process.stdout.readline().decode().strip()
-    if answer == BUSY:
-        raise ConflictError(
-            "A retraining is running already; one runs at a time.", code="job_running"
-        )
+    if answer == BUSY:  # Another was started at the same moment.
+        raise _busy()
     if answer != STARTED:
         raise DemurError(
             "The retraining could not start; see the service's log.", code="job_failed"
@@ -84,11 +84,19 @@ def latest_job(settings: Settings) -> Job | None:
 
 
 def stop_job(settings: Settings) -> None:
-    job = latest_job(settings)
-    if job is None or job.state != "running":
+    if not _is_running(settings):
         raise ConflictError("No retraining is running.", code="no_job")
     with writing_to(job_folder(settings), settings):
         (job_folder(settings) / STOP).touch()
+
+
+def _is_running(settings: Settings) -> bool:
+    job = latest_job(settings)
+    return job is not None and job.state == "running"
+
+
+def _busy() -> ConflictError:
+    return ConflictError("A retraining is running already; one runs at a time.", code="job_running")
 
 
 def _read(folder: Path) -> Job:

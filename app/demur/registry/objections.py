@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from demur.bundles.bundle import Bundle
 from demur.schemas.assessment import Guarantee
-from demur.schemas.policy import Policy
+from demur.schemas.policy import Policy, PredictionSets
 
 CLASSES_NAMED = 5
 
@@ -43,6 +43,8 @@ def _input_and_classes(old: Bundle, new: Bundle) -> list[str]:
 
 
 def _keeps_promise(old: Policy, new: Policy) -> bool:
+    if old.sets and not (new.sets and _covers(new.sets, old.sets)):
+        return False
     if not old.certified or not (old.guarantee or old.budget):
         return True
     if not new.certified or new.prevalence != old.prevalence:
@@ -54,6 +56,10 @@ def _keeps_promise(old: Policy, new: Policy) -> bool:
         and new.budget.max_referred <= old.budget.max_referred
         and new.budget.confidence >= old.budget.confidence
     )
+
+
+def _covers(new: PredictionSets, old: PredictionSets) -> bool:
+    return new.coverage >= old.coverage and (new.per_class or not old.per_class)
 
 
 def _implies(new: Guarantee, old: Guarantee) -> bool:

@@ -45,6 +45,7 @@ class VersionChange(_Frozen):
 class PolicyPromise(_Frozen):
     version: str = Field(examples=["b81d02c4"])
     description: str = Field(examples=["With 95% confidence, at most 2% of accepted images ..."])
+    max_error: float | None = Field(description="Its guarantee for the overall error, if any.")
     referred: float | None = Field(description="The share, on the calibration images.")
 
 
@@ -61,6 +62,7 @@ class VersionDescription(_Frozen):
 
 class ErrorTarget(_Frozen):
     max_error: float = Field(examples=[0.03])
+    based_on: str = Field(description="The policy that it is otherwise like.", examples=["risk-2"])
     referred: float = Field(description="The share, on the calibration images.", examples=[0.11])
 
 

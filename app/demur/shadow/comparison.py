@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from sqlalchemy import Connection, Row
+from sqlalchemy import Connection, Row, select
 
 from demur.monitor.streams import Stream
+from demur.review.case_state import StoredEntry, read_history, standing
+from demur.review.tables import history
 from demur.schemas.versions import Comparison, PairedCounts
 from demur.shadow.trial import MOST_CASES, Trial
 from demur.stats.paired import compare_pairs
@@ -34,12 +37,14 @@ class Pair:
 def compare(connection: Connection, trial: Trial) -> Comparison:
     streams = trial.streams(connection)
     rows = connection.execute(trial.sample(list(streams)).limit(MOST_CASES)).all()
+    first_opinions = _first_opinions(connection, [case.id for case in rows if case.audit])
     errors, referrals = [], []
     for case in _independent(list(rows), streams):
         referred = case.accepted_as is None if case.answered else None
         referrals.append(Pair(not case.audit, referred))
-        if not (case.state == "closed" and case.outcome == "unusable"):
-            errors.append(_errors(case, streams[case.stream_id]))
+        verdict = first_opinions.get(case.id, case)
+        if verdict.outcome != "unusable":
+            errors.append(_errors(case, verdict.label, streams[case.stream_id]))
     return Comparison(error=count_pairs(errors), workload=count_pairs(referrals))
 
 
@@ -66,15 +71,33 @@ def _independent(cases: list[Row[Any]], streams: dict[str, Stream]) -> Iterator[
         yield case
 
 
-def _errors(case: Row[Any], stream: Stream) -> Pair:
+def _first_opinions(connection: Connection, audits: list[str]) -> dict[str, StoredEntry]:
+    """The verdicts that a second opinion followed, which are the ones that count here.
+
+    Only a verdict against the version in service gets a second opinion. To go by that would
+    forgive reviewers' slips for one version and not for the other.
+    """
+    reviewed_twice = select(history.c.case_id).where(
+        history.c.action == "second_opinion", history.c.case_id.in_(audits)
+    )
+    histories = read_history(connection, connection.scalars(reviewed_twice.distinct()).all())
+    return {
+        case_id: first
+        for case_id, entries in histories.items()
+        for first, second in pairwise(standing(entries))
+        if second.action == "second_opinion"
+    }
+
+
+def _errors(case: Row[Any], truth: str | None, stream: Stream) -> Pair:
     def wrongly_accepted(label: str | None) -> bool | None:
         if label is None:
             return False
-        if case.state != "closed":
+        if case.state == "open":
             return None
-        if label not in stream.classes and case.label is None:
+        if label not in stream.classes and truth is None:
             return None  # The reviewer was not offered this class.
-        return case.label is None or bool(stream.open_task().is_wrong(label, case.label))
+        return truth is None or bool(stream.open_task().is_wrong(label, truth))
 
     served = case.predicted if case.audit else None
     if not case.answered:

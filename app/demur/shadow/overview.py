@@ -14,6 +14,7 @@ from demur.monitor.tallies import DAY, Hourly
 from demur.registry.error_targets import error_targets
 from demur.registry.objections import objections
 from demur.registry.versions import folder_of
+from demur.schemas.policy import Policy
 from demur.schemas.versions import Comparison, ModelVersions, PolicyPromise, VersionDescription
 from demur.settings import Settings
 from demur.shadow.comparison import compare
@@ -100,9 +101,15 @@ def _promises(bundle: Bundle) -> dict[str, PolicyPromise]:
         promises[name] = PolicyPromise(
             version=bundle.policy_versions[name],
             description=policy.describe(),
+            max_error=_max_error(policy),
             referred=seen.referred / seen.images if seen and seen.images else None,
         )
     return promises
+
+
+def _max_error(policy: Policy) -> float | None:
+    targets = policy.guarantee.targets if policy.guarantee and policy.certified else ()
+    return next((each.max for each in targets if (each.kind, each.label) == ("error", None)), None)
 
 
 def _comparison(home: Path, connection: Connection | None) -> Comparison | str | None:

@@ -1,20 +1,25 @@
 import os
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain
 
 import pytest
 
 from demur.bundles.discovery import find_bundle, shipped_store
 from demur.bundles.versions import Record
 from demur.errors import BundleError, ConflictError
+from demur.registry.loading import open_predictor
 from demur.registry.model_store import ModelStore
 from demur.registry.objections import objections
 from demur.registry.versions import add_version, in_service, promote, rollback
 from demur.schemas import Budget, Guarantee, Target
+from demur.schemas.policy import PredictionSets
 from demur.settings import Settings
 from tests.support.data import demur
-from tests.support.promotions import change_under_load
-from tests.support.toy import toy_bundle, toy_policy
+from tests.support.review import eventually, ok
+from tests.support.toy import UNSURE, toy_bundle, toy_policy
 
 
 @pytest.fixture
@@ -65,7 +70,11 @@ def budget(rate):
     return toy_policy(rule="budget", guarantee=None, budget=promise)
 
 
-OLD = {"a": promising(), "b": budget(0.1)}
+def with_sets(coverage, floors):
+    return toy_policy(sets=PredictionSets(coverage=coverage, floors=floors))
+
+
+OLD = {"a": promising(), "b": budget(0.1), "s": with_sets(0.9, (0.1, 0.2, 0.3))}
 
 
 @pytest.mark.parametrize(
@@ -81,6 +90,9 @@ OLD = {"a": promising(), "b": budget(0.1)}
         (OLD | {"a": promising(confidence=0.9)}, None, "'a' would lose"),
         (OLD | {"a": promising(prevalence={"red": 0.1})}, None, "'a' would lose"),
         (OLD | {"b": budget(0.2)}, None, "'b' would lose"),
+        (OLD | {"s": toy_policy()}, None, "'s' would lose"),
+        (OLD | {"s": with_sets(0.8, (0.1, 0.2, 0.3))}, None, "'s' would lose"),
+        (OLD | {"s": with_sets(0.95, (0.1,))}, None, "'s' would lose"),
         ({"b": OLD["b"], "a": OLD["a"]}, None, "default policy would be 'b'"),
     ],
 )
@@ -183,8 +195,35 @@ def test_versions_can_live_outside_the_store(store, second, tmp_path):
         add_version("mine", second.folder, Settings(database="postgresql://user@host/name"))
 
 
-def test_replicas_follow_under_load_although_one_is_killed(tmp_path):
-    """A short run of `benchmarks/promotions.py`."""
-    done, faults = change_under_load(tmp_path, f"sqlite:///{tmp_path}/cases", 2, kill_every=2)
-    assert (done["promote"], done["rollback"]) == (1, 1)
-    assert faults == {"failed_requests": 0, "wrong_version": 0, "lost_cases": 0}
+def test_replicas_follow_under_load_and_each_reply_names_its_maker(make_client, settings, second):
+    """`benchmarks/promotions.py` does this with real servers, and kills them."""
+    replicas = [make_client(reload_seconds=0.02) for _ in range(2)]
+    first, replies, done = in_service("colours", settings), ([], []), threading.Event()
+    add_version("colours", second.folder, settings)
+
+    def call(index):
+        while not done.is_set():
+            replies[index].append(ok(replicas[index].post("/v1/predict", content=UNSURE)))
+
+    def all_serve(bundle):
+        return all(each and each[-1]["model"]["version"] == bundle.version for each in replies)
+
+    with ThreadPoolExecutor(2) as pool:
+        callers = pool.map(call, range(2))
+        try:
+            for replica, action, bundle in zip(
+                replicas, ("promote", "rollback"), (second, first), strict=True
+            ):
+                ok(replica.post(f"/v1/models/colours/{action}"))
+                eventually(partial(all_serve, bundle))
+        finally:
+            done.set()
+        list(callers)
+    expected = {
+        bundle.version: open_predictor(bundle, settings).predict(UNSURE).probabilities
+        for bundle in (first, second)
+    }
+    assert expected[first.version] != pytest.approx(expected[second.version])
+    for reply in chain(*replies):
+        assert reply["probabilities"] == pytest.approx(expected[reply["model"]["version"]])
+        ok(replicas[0].get(f"/v1/cases/{reply['referral']['case']}"))

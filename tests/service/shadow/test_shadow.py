@@ -66,6 +66,16 @@ def test_a_challenger_is_compared_promoted_and_rolled_back(make_client, database
     assert [change["action"] for change in history] == ["keep", "add", "promote", "rollback"]
 
 
+def test_a_second_opinion_favours_neither_version(make_client, reckless):
+    client = make_client(**LIVE)
+    add(client, reckless)
+    case = send(client, SURE)
+    ok(answer(client, case, "blue"))
+    assert compared(client, 1)["error"] == counts("not settled", 1, 1, 1)
+    ok(answer(client, case, "red", "b"))
+    assert compared(client, 1)["error"] == counts("not settled", 1, 1, 1)
+
+
 def test_it_waits_under_load_and_sees_only_the_random_sample(make_client, reckless):
     client = make_client(audit_rate=0.5, reload_seconds=0.02)
     review, backlog = review_of(client), client.app.state.service.backlog

@@ -25,12 +25,13 @@ def test_an_admin_moves_the_target_promotes_rolls_back_and_retrains(browser, tmp
 
         for tab in (stale, page):
             tab.goto(f"{server.url}/models")
-        expect(page.locator("output")).to_contain_text("5.0% referred")
-        page.get_by_role("slider").fill("0")
+        # It starts no looser than the promise in force.
         expect(page.locator("output")).to_contain_text("40.0% referred")
         page.get_by_role("slider").fill("1")
+        expect(page.locator("output")).to_contain_text("5.0% referred")
         page.get_by_role("button", name="Certify").click()
         expect(page.locator("#in-service .default")).to_contain_text("at most 5% of accepted")
+        expect(page.get_by_role("button", name="Certify")).to_be_disabled()
         referral = reply()["referral"]
         assert (referral["policy"], referral["refer"]) == ("target-5", False)
         assert referral["guarantee"]["targets"][0]["max"] == 0.05

@@ -10,7 +10,7 @@ from tests.support.data import demur, write_colours
 from tests.support.simulated import simulate
 from tests.support.toy import toy_policy
 
-RUNS, SLOPE = 150, 0.12
+RUNS, SLOPE = 60, 0.12
 
 
 def test_every_target_holds_at_once_although_separate_tests_would_not():

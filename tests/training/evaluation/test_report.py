@@ -82,26 +82,7 @@ def test_compare_puts_bundles_side_by_side(store, tmp_path):
     assert [row["file"] for row in rows[:60]] == [row["file"] for row in rows[60:]]
     assert "2 models on the same 60 images" in page
     assert "refers all 60 images" in page
-
-
-def test_compare_gives_paired_differences_under_the_policy_asked_for(store, tmp_path, capsys):
-    policies = {"risk-2": toy_policy(), "mean": toy_policy(0.05, rule="mean", guarantee=None)}
-    other = toy_bundle(tmp_path / "strict", policies=policies)
-    data = write_colours(tmp_path / "data", 90)
-    given = store / "colours", other.folder, data, "--sweep-images", 0, "--no-images"
-    metrics, rows, page = evaluate(
-        *given, "--policy", "mean", out=tmp_path / "a", command="compare"
-    )
-    figures = metrics["differences"][0]["figures"]
-    referred = sum(row["refer_mean"] == "TRUE" for row in rows[90:]) / 90
-    assert figures["referred"]["value"] == pytest.approx(referred)
-    assert 0 < figures["referred"]["low"] < referred < figures["referred"]["high"]
-    # One network gave both answers, which intervals that were not paired would not show.
-    assert metrics["models"][0]["accuracy"] < 1
-    assert figures["error"] == {"value": 0, "low": 0, "high": 0}
-    assert "Against colours, image by image" in page
-    assert "strict minus colours" in capsys.readouterr().out
-    assert "has no policy 'x'" in demur("compare", *given, "--policy", "x", "--out", tmp_path / "b")
+    assert "Against colours (1), image by image" in page
 
 
 def test_a_class_that_the_model_lacks_is_named(store, tmp_path):

@@ -13,6 +13,7 @@ function connectSlider(form) {
     document.getElementById("target-error").textContent = option.dataset.error;
     document.getElementById("target-referred").textContent = option.dataset.referred;
     slider.setAttribute("aria-valuetext", option.text);
+    form.querySelector("button").disabled = "current" in option.dataset;
   };
   slider.value = choice.selectedIndex;
   slider.addEventListener("input", show);
