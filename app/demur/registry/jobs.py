@@ -35,10 +35,11 @@ def job_folder(settings: Settings) -> Path:
     return versions_folder(settings) / ".job"
 
 
-def start_retraining(name: str, settings: Settings, by: str) -> Job:
+def start_retraining(name: str, settings: Settings, by: str, minutes: float | None) -> Job:
     folder_of(name, settings)
     job = Job(model=name, by=by, started_at=datetime.now(UTC))
-    start(job, ["retrain", "--", name], settings)
+    limit = [f"--minutes={minutes}"] if minutes else []
+    start(job, ["retrain", *limit, "--", name], settings)
     return job
 
 

@@ -28,6 +28,7 @@ class PressedButton(BaseModel):
     version: int | None = None
     force: bool = False
     max_error: float = 0
+    minutes: versions.Minutes | Literal[""] = ""
 
 
 @router.get("/models")
@@ -73,7 +74,8 @@ async def _do(pressed: PressedButton, name: str, request: Request, service: Serv
             target = versions.NewErrorTarget(max_error=pressed.max_error, **dict(seen))
             await versions.move_error_target(name, request, service, target)
         case "retrain":
-            await versions.retrain(name, request, service)
+            time_allowed = versions.Retraining(minutes=pressed.minutes or None)
+            await versions.retrain(name, request, service, time_allowed)
         case "stop":
             await versions.stop_job(service)
 

@@ -30,6 +30,7 @@ router = APIRouter(
     route_class=SmallBodyRoute,
 )
 Result = TypeVar("Result")
+Minutes = Annotated[float, Field(ge=0.01, allow_inf_nan=False)]
 
 
 class NewVersion(BaseModel):
@@ -55,6 +56,12 @@ class Promotion(ExpectedRevision):
 
 class NewErrorTarget(ExpectedRevision):
     max_error: float = Field(description="One of the model's `error_targets`.", examples=[0.03])
+
+
+class Retraining(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    minutes: Minutes | None = Field(None, description="As for `demur retrain`.")
 
 
 @router.get("/models/{name}/versions", summary="See the versions, their history and the comparison")
@@ -121,9 +128,11 @@ async def move_error_target(
 
 
 @router.post("/models/{name}/retrain", summary="Start a retraining", status_code=202)
-async def retrain(name: str, request: Request, service: ServiceDependency) -> Job:
-    by = caller_of(request).name
-    return await asyncio.to_thread(jobs.start_retraining, name, service.settings, by)
+async def retrain(
+    name: str, request: Request, service: ServiceDependency, asked: Retraining | None = None
+) -> Job:
+    by, minutes = caller_of(request).name, asked.minutes if asked else None
+    return await asyncio.to_thread(jobs.start_retraining, name, service.settings, by, minutes)
 
 
 @router.get("/job", summary="Follow the latest retraining")
