@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import onnx
@@ -110,6 +111,19 @@ def test_each_draw_is_one_member_on_one_view(plain_pair):
     assert model.predict(PIXELS[0]).uncertainty.mutual_information > 0
     first = model.source.members[0].begin(PIXELS).features
     assert (model.source.begin(PIXELS).features == first).all()
+
+
+@pytest.mark.parametrize(
+    ("kinds", "changes"),
+    [
+        (["upend"], [np.flipud]),
+        (["flip", "upend"], [np.fliplr, np.flipud, lambda image: image[::-1, ::-1]]),
+        (["turn"], [partial(np.rot90, k=turns) for turns in (2, 1, 3)]),
+    ],
+)
+def test_views_hold_only_the_changes_that_are_allowed(kinds, changes):
+    found = [view.apply(PIXELS)[0] for view in list_views(kinds, 16, 8)]
+    assert np.array_equal(found, [PIXELS[0], *(change(PIXELS[0]) for change in changes)])
 
 
 def test_a_draw_is_the_same_however_it_is_asked_for(ensemble):

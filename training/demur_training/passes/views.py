@@ -15,7 +15,7 @@ from demur_training.datasets.splits import shuffle_keys
 from demur_training.progress import progress, say, warn
 
 # Named as in `--augment`.
-KINDS = {"flip": "mirrors", "turn": "turns", "shift": "shifts"}
+KINDS = {"flip": "mirrors", "upend": "mirrors from top to bottom", "turn": "turns", "shift": "shifts"}
 MOST_IMAGES = 500
 # A change is harmful if chance would give so many more errors less often than this.
 HARM_LEVEL = 0.01
@@ -29,14 +29,15 @@ SHIFTS = ((0, 0), (1, 1), (-1, -1), (2, -2), (-2, 2), (1, -1), (-1, 1), (2, 2), 
 def list_views(kinds: Collection[str], count: int, side: int) -> list[View]:
     """The first `count` views made of those kinds of change, or all that there are."""
     step = max(1, round(side / 32))
-    changes = product(
-        SHIFTS if "shift" in kinds else SHIFTS[:1],
-        (0, 2, 1, 3) if "turn" in kinds else (0,),
-        (False, True) if "flip" in kinds else (False,),
-    )
+    ways = [(0, False), (0, True)] if "flip" in kinds else [(0, False)]
+    if "upend" in kinds:
+        ways += [(2, not mirror) for _, mirror in ways]
+    if "turn" in kinds:
+        ways = list(product((0, 2, 1, 3), sorted({mirror for _, mirror in ways})))
     views = [
         View(mirror=mirror, turns=turns, right=step * right, down=step * down)
-        for (right, down), turns, mirror in changes
+        for right, down in (SHIFTS if "shift" in kinds else SHIFTS[:1])
+        for turns, mirror in ways
     ]
     return views[:count]
 
@@ -84,7 +85,8 @@ def choose_views(
     objections = {kind: objection(kind) for kind in KINDS}
     say(f"Views, judged on {len(rows):,} validation images:")
     for kind, reason in objections.items():
-        say(f"  No {KINDS[kind]}: {reason}." if reason else f"  {KINDS[kind].title()} suit them.")
+        words = KINDS[kind]
+        say(f"  No {words}: {reason}." if reason else f"  {words.capitalize()} suit them.")
     views = list_views([kind for kind in KINDS if not objections[kind]], count, side)
     if len(views) < count:
         warn(f"Of the {count} views that were asked for, these images allow only {len(views)}.")
