@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from demur.bundles.manifest import REPORT
+from demur.bundles.passes import MOST_MEMBERS
 from demur.cli.data_options import reads_data
 from demur.cli.options import (
     DeviceOption,
     NoImagesOption,
     SkipUnreadableOption,
     SweepImagesOption,
+    ViewsOption,
 )
 from demur.errors import OptionError
 from demur.images.preprocessing import Resize
@@ -68,6 +70,10 @@ def train(
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     samples: Annotated[int, Option(min=2, max=1_000, help="T, the draws an image.")] = 100,
+    views: ViewsOption = 1,
+    members: Annotated[
+        int, Option(min=1, max=MOST_MEMBERS, help="Train this many networks, as an ensemble.")
+    ] = 1,
     size: Annotated[
         int | None,
         Option(min=8, max=1024, help="The input's side. Default: as time allows."),
@@ -115,6 +121,8 @@ def train(
         augment=augment,
         seed=seed,
         samples=samples,
+        views=views,
+        members=members,
         size=size,
         colour=colour,
         resize=resize,
@@ -129,5 +137,5 @@ def train(
     remember_training(options)
     print(*summary_lines(metrics), sep="\n")
     print(f"Report: {out / REPORT}")
-    if noise != "none":
+    if noise != "none" or members > 1:
         print(f"Serve it with: demur serve --model-store {shlex.quote(str(out))}")

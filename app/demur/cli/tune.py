@@ -72,6 +72,7 @@ def tune(
     from demur_training.datasets.history import History
     from demur_training.evaluation import tuning, view_tuning
     from demur_training.evaluation.summary import summary_lines
+    from demur_training.retraining.origin import remember_views
     from demur_training.writing import refuse_to_overwrite
 
     if isinstance(images, str):
@@ -106,6 +107,7 @@ def tune(
                 sweep_images=sweep_images,
                 show_images=not no_images,
             )
+            remember_views(opened, out, views)
     else:
         advice = tuning.advise(opened, dataset, rows, score, settings)
         print(heading)

@@ -5,12 +5,12 @@ import numpy as np
 import demur
 from benchmarks.adversarial.attacks import attack, equally_noisy
 from benchmarks.adversarial.gradients import checked_network
-from demur import web
+from demur.web.samples import SAMPLES
 
 
 def test_attacks_fool_the_model_within_their_reach_and_equal_noise_does_not():
     model = demur.load("cifar10")
-    pixels = model.read(web.SAMPLES["horse"].read())[None]
+    pixels = model.read(SAMPLES["horse"].read())[None]
 
     def predict(images):
         return model.source.begin(images).plain()[:, 0].argmax(axis=1)

@@ -21,6 +21,7 @@ from demur_training.datasets.history import History
 from demur_training.graphs.builder import Builder, float_tensor
 from demur_training.passes.joining import with_views
 from demur_training.passes.views import choose_views, list_views
+from demur_training.retraining.origin import Origin
 from tests.support import data
 from tests.support.predictors import draws
 
@@ -250,6 +251,7 @@ def test_tune_gives_views_to_a_bundle_and_certifies_it_again(ensemble, colours, 
     card = (tmp_path / "two" / "MODEL_CARD.md").read_text()
     assert all(words in card for words in (tuned.version, "2 views and 2 networks", "a.onnx"))
     assert card.count("## Figures") == card.count("## Limits") == 1
+    assert Origin.of(tuned).request.paths == (str(colours),)
 
     others = data.write_colours(tmp_path / "others", 90, seed=1)
     assert data.demur("tune", tuned.folder, others, *flags, tmp_path / "raw") is None
@@ -271,3 +273,19 @@ def test_what_cannot_be_an_ensemble_is_named(files, tmp_path):
     assert "labels go with --data" in refusal(tmp_path / "labels.csv")
     assert "--views needs labelled images" in refusal("--views", 2)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.usefixtures("no_report")
+def test_training_gives_members_of_their_own_seeds_and_views_that_suit(tmp_path):
+    from demur_training.fitting.earlier_run import EarlierRun
+
+    colours, out = data.write_colours(tmp_path / "colours", 240), tmp_path / "pair"
+    flags = ("--net", "compact", "--epochs", 1, "--augment", "shift", "--samples", 3, *QUICK)
+    assert data.demur("train", colours, "--out", out, "--members", 2, "--views", 2, *flags) is None
+    manifest = demur.load(out).bundle.manifest
+    assert (manifest.views, manifest.samples) == ((View(), View(right=1, down=1)), 4)
+    assert manifest.files["trunk.onnx"] != manifest.files["trunk-2.onnx"]
+    assert "--views 2 --members 2" in (out / "MODEL_CARD.md").read_text()
+    assert [EarlierRun.open(out, member).settings["seed"] for member in range(3)] == [0, 1, 0]
+    frozen = ("--net", "hf:any", "--freeze", "--members", 2, "--out", tmp_path / "frozen")
+    assert "try --views" in data.demur("train", colours, *frozen)

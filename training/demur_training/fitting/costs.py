@@ -54,10 +54,11 @@ class Costs:
         images = min(sizes[Split.TRAINING], options.training_images or sizes[Split.TRAINING])
         validation, test = sizes[Split.VALIDATION], sizes[Split.TEST]
         held_out = validation + sizes[Split.CALIBRATION] + test
+        training = self.of_training(images, validation, setup.usual_epochs(images))
         return (
             FIXED_SECONDS
             + len(material.dataset) * self.reading
-            + self.of_training(images, validation, setup.usual_epochs(images))
+            + options.members * training
             + (familiar_images(setup, images) + validation) * self.trunk
             + (held_out + SWEEP_PASSES * min(options.sweep_images, test)) * self.served
         )
@@ -86,7 +87,8 @@ def measure_costs(setup: Setup, material: Material, side: int, device: torch.dev
         trunk_cost, draw_cost = forward(trunk, pixels), forward(head, shared)
         with half_precision(device):
             quick_trunk = forward(trunk, pixels)
-    served = trunk_cost + setup.options.samples * draw_cost * HEAD_SHARE
+    passes = setup.options.members * setup.options.views
+    served = passes * trunk_cost + setup.options.samples * draw_cost * HEAD_SHARE
 
     caching, validating = 0.0, quick_trunk + draw_cost
     if setup.options.freeze:

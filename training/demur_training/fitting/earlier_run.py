@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from demur.bundles import Bundle
 from demur.errors import OptionError
-from demur_training.fitting.fit import CHECKPOINT, read_checkpoint
+from demur_training.fitting.fit import CHECKPOINT, checkpoint_of, read_checkpoint
 from demur_training.fitting.options import TrainOptions
 
 
@@ -19,10 +19,12 @@ class EarlierRun:
     weights: dict[str, Tensor]
 
     @classmethod
-    def open(cls, folder: Path) -> "EarlierRun":
+    def open(cls, folder: Path, member: int = 0) -> "EarlierRun":
+        """A member that the run did not have starts from its first."""
         if not (folder / CHECKPOINT).is_file():
             raise OptionError(f"--from needs a folder of `demur train`, with its {CHECKPOINT}.")
-        state = read_checkpoint(folder / CHECKPOINT)
+        own = checkpoint_of(folder, member)
+        state = read_checkpoint(own if own.is_file() else folder / CHECKPOINT)
         return cls(Bundle.open(folder), state["run"], state.get("kept", state["best"]))
 
     def complete(self, options: TrainOptions) -> TrainOptions:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from demur.bundles import member_file
 from demur.errors import DataError, OptionError
 from demur.offline import replacing
 from demur_training.fitting.averaging import average_if_better
@@ -28,6 +29,10 @@ from demur_training.progress import say
 
 # Relative to the --out folder. It is no part of the bundle.
 CHECKPOINT = Path("run", "checkpoint.pt")
+
+
+def checkpoint_of(folder: Path, member: int) -> Path:
+    return (folder / CHECKPOINT).with_name(member_file(CHECKPOINT.name, member))
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:

@@ -28,6 +28,8 @@ class TrainOptions:
     augment: str | None = None
     seed: int = 0
     samples: int = 100
+    views: int = 1
+    members: int = 1
     size: int | None = None
     colour: Literal["rgb", "grey"] | None = None
     resize: Resize | None = None

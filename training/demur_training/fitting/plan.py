@@ -47,6 +47,18 @@ class Plan:
         most = self.options.training_images if split == Split.TRAINING else None
         return self.material.rows(split, most)
 
+    def of_member(self, number: int) -> "Plan":
+        """The members of an ensemble share their splits, and differ by seed."""
+        if number == 0:
+            return self
+        seed, continued = self.options.seed + number, self.options.earlier_run
+        return replace(
+            self,
+            setup=self.setup.having(seed=seed),
+            schedule=replace(self.schedule, seed=seed),
+            earlier=EarlierRun.open(continued, number) if continued else None,
+        )
+
     @property
     def sizes(self) -> dict[str, int]:
         return {split.name.lower(): len(self.rows(split)) for split in SPLITS}
@@ -86,8 +98,9 @@ class Plan:
         flags = {**self.settings, "colour": form.colour, "resize": form.resize}
         if form.scaling:
             del flags["resize"]  # The flag would set the backbone's own resizing aside.
-        if self.options.samples != TrainOptions.samples:
-            flags["samples"] = self.options.samples
+        for name in ("samples", "views", "members"):
+            if (count := getattr(self.options, name)) != getattr(TrainOptions, name):
+                flags[name] = count
         if self.options.classes:
             flags["classes"] = ",".join(self.options.classes)
         flags["net"] = without_path(self.setup.net)

@@ -54,6 +54,8 @@ class Setup:
         augmentations = parse_augmentations(options.augment or recipe.augment)
         if options.freeze and augmentations:
             raise OptionError("--freeze caches each image's features once, so use --augment none.")
+        if options.freeze and options.members > 1:
+            raise OptionError("With --freeze, every member would run one backbone; try --views.")
         return cls(options, net, recipe, noise, noise_from, optimiser, augmentations)
 
     @property

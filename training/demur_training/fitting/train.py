@@ -1,9 +1,13 @@
 """`demur train`: from labelled images to a calibrated, evaluated bundle."""
 
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
 import torch
 from torch import nn
 
-from demur.bundles import MODEL_CARD
+from demur.bundles import MODEL_CARD, Bundle
 from demur.offline import read_settings, write_atomically
 from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.datasets import Split
@@ -15,9 +19,11 @@ from demur_training.exporting.rounding import round_to_half
 from demur_training.fitting.costs import familiar_images
 from demur_training.fitting.devices import choose_device
 from demur_training.fitting.epochs import Examples, on_features
-from demur_training.fitting.fit import CHECKPOINT, fit
+from demur_training.fitting.fit import checkpoint_of, fit
 from demur_training.fitting.options import TrainOptions
 from demur_training.fitting.plan import Plan, describe, make_plan
+from demur_training.passes.joining import join_members, with_views
+from demur_training.passes.views import KINDS, choose_views
 from demur_training.progress import say
 from demur_training.writing import refuse_to_overwrite, staging
 
@@ -27,22 +33,21 @@ def train(options: TrainOptions) -> Metrics:
     device = choose_device(options.device)
     plan = make_plan(options)
     describe(plan)
-    network = _fit(plan, device)
-    if plan.setup.recipe.half_weights:
-        round_to_half(network)
+    networks = [_fit(plan.of_member(n), n, device) for n in range(options.members)]
 
     dataset = plan.dataset
     training, validation = plan.rows(Split.TRAINING), plan.rows(Split.VALIDATION)
     with staging(options.out) as folder:
-        probes = dataset.pixels[[validation[0], training[-1]]]
-        classes, form = dataset.source.classes, plan.preprocessing
-        bundle, difference = export_network(
-            network, folder, classes, form, probes, options.samples, options.seed
-        )
+        bundle, difference = _export(networks, plan, folder)
         say(f"Exported; ONNX Runtime matches torch to {difference:.1e}.")
         plan.history.write(folder)
         # torch can have CUDA where ONNX Runtime has not, and the answers are the same.
         serving = read_settings(device="cpu" if options.device == "cpu" else "auto")
+        # A frozen backbone trains on no changed image, which says nothing of those that suit it.
+        kinds = KINDS if plan.options.freeze else plan.schedule.augmentations
+        if options.views > 1:
+            views = choose_views(bundle, dataset, validation, options.views, serving, kinds)
+            bundle = with_views(bundle, views, folder)
         familiar = plan.material.rows(Split.TRAINING, familiar_images(plan.setup, len(training)))
         bundle = add_familiarity(bundle, dataset.pixels, familiar, validation, serving)
         metrics = calibrate_and_report(
@@ -69,8 +74,25 @@ def train(options: TrainOptions) -> Metrics:
     return metrics
 
 
-def _fit(plan: Plan, device: torch.device) -> nn.Sequential:
-    dataset, checkpoint = plan.dataset, plan.options.out / CHECKPOINT
+def _export(networks: Sequence[nn.Module], plan: Plan, folder: Path) -> tuple[Bundle, float]:
+    """The bundle of them all, and the largest difference of any from torch."""
+    dataset, options = plan.dataset, plan.options
+    probes = dataset.pixels[[plan.rows(Split.VALIDATION)[0], plan.rows(Split.TRAINING)[-1]]]
+    common = dataset.source.classes, plan.preprocessing, probes, options.samples, options.seed
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        exported = []
+        for number, network in enumerate(networks):
+            place = Path(scratch, str(number)) if number else folder
+            place.mkdir(exist_ok=True)
+            exported.append(export_network(network, place, *common))
+        (first, *others), differences = zip(*exported, strict=True)
+        return join_members(first, others), max(differences)
+
+
+def _fit(plan: Plan, member: int, device: torch.device) -> nn.Sequential:
+    if plan.options.members > 1:
+        say(f"Member {member + 1} of {plan.options.members}.")
+    dataset, checkpoint = plan.dataset, checkpoint_of(plan.options.out, member)
     training, validation = (
         Examples(dataset.pixels, dataset.labels, plan.rows(split))
         for split in (Split.TRAINING, Split.VALIDATION)
@@ -84,4 +106,6 @@ def _fit(plan: Plan, device: torch.device) -> nn.Sequential:
         )
     run = {"data": plan.data_hash, **plan.settings}
     fit(trained, training, validation, plan.schedule, device, checkpoint, run)
+    if plan.setup.recipe.half_weights:
+        round_to_half(network)
     return network

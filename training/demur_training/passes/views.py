@@ -15,7 +15,12 @@ from demur_training.datasets.splits import shuffle_keys
 from demur_training.progress import progress, say, warn
 
 # Named as in `--augment`.
-KINDS = {"flip": "mirrors", "upend": "mirrors from top to bottom", "turn": "turns", "shift": "shifts"}
+KINDS = {
+    "flip": "mirrors",
+    "upend": "mirrors from top to bottom",
+    "turn": "turns",
+    "shift": "shifts",
+}
 MOST_IMAGES = 500
 # A change is harmful if chance would give so many more errors less often than this.
 HARM_LEVEL = 0.01

@@ -20,6 +20,8 @@ OF_ANY_NETWORK = (
     "minutes",
     "seed",
     "samples",
+    "views",
+    "members",
     "colour",
     "resize",
     "intensity_range",
@@ -117,6 +119,15 @@ def remember_training(options: TrainOptions) -> None:
     }
     origin = Origin(training=given, show_images=options.show_images)
     origin.with_data(DataRequest.of(options.data)).write(options.out)
+
+
+def remember_views(original: Bundle, out: Path, views: int) -> None:
+    """So that the copy at `out` is retrained as the original would be, and keeps its views."""
+    origin = Origin.of(original)
+    if origin.training is not None:
+        origin = origin.model_copy(update={"training": origin.training | {"views": views}})
+    if origin.data:
+        origin.write(out)
 
 
 def remember_import(out: Path, data: DataRequest, show_images: bool) -> None:
