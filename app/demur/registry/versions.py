@@ -33,6 +33,14 @@ def in_service(name: str, settings: Settings) -> Bundle:
     return open_in_service(folder_of(name, settings))
 
 
+def numbered(name: str, number: int, settings: Settings) -> Bundle:
+    """One of the name's versions. A plain folder is the only one."""
+    home = folder_of(name, settings)
+    if not has_versions(home):
+        return Bundle.open(home)
+    return open_version(home, Record.read(home).find(str(number)).number)
+
+
 def is_version(bundle: Bundle, settings: Settings) -> bool:
     return bundle.folder.resolve().is_relative_to(versions_folder(settings).resolve())
 

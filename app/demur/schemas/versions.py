@@ -57,6 +57,7 @@ class VersionDescription(_Frozen):
     default_policy: str | None = Field(description="Null if the bundle is damaged.")
     policies: dict[str, PolicyPromise]
     objections: list[str] = Field(description="Why its promotion would have to be forced.")
+    has_report: bool
     damage: str | None = None
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from sqlalchemy import Connection, select
 
 from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import REPORT
 from demur.bundles.versions import Record, has_versions, open_version
 from demur.errors import BundleError
 from demur.monitor.streams import read_streams
@@ -58,6 +59,7 @@ def describe_versions(
                 default_policy=bundle.default_policy if bundle else None,
                 policies=_promises(bundle) if bundle else {},
                 objections=objections(serving, bundle, in_use) if serving and bundle else [],
+                has_report=bundle is not None and _has_report(bundle),
                 damage=damage.get(version.number),
             )
         )
@@ -83,6 +85,7 @@ def _describe_plain(bundle: Bundle) -> ModelVersions:
         default_policy=bundle.default_policy,
         policies=_promises(bundle),
         objections=[],
+        has_report=_has_report(bundle),
     )
     return ModelVersions(
         name=bundle.name,
@@ -92,6 +95,10 @@ def _describe_plain(bundle: Bundle) -> ModelVersions:
         error_targets=error_targets(bundle),
         history=[],
     )
+
+
+def _has_report(bundle: Bundle) -> bool:
+    return (bundle.folder / REPORT).is_file()
 
 
 def _promises(bundle: Bundle) -> dict[str, PolicyPromise]:

@@ -66,6 +66,7 @@ PAGES = {
     "GET /monitor": REVIEW,
     "GET /models": {"admin"},
     "GET /models/job": {"admin"},
+    "GET /models/report": {"admin"},
     "POST /models": {"admin"},
     "GET /docs": EVERYONE,
     "GET /openapi.json": EVERYONE,

@@ -16,6 +16,7 @@ def test_an_admin_moves_the_target_promotes_rolls_back_and_retrains(browser, tmp
     store = tmp_path / "store"
     first = toy_bundle(store / "colours", policies={"risk-2": toy_policy(alternatives=STEPS)})
     second = toy_bundle(tmp_path / "second", ("red", "green", "<b>blue"))
+    (second.folder / "report.html").write_text("Of the second")
     add_version("colours", second.folder, Settings(model_store=store))
     with serving("--model-store", store) as server, browser.new_context() as context:
         page, stale = context.new_page(), context.new_page()
@@ -38,6 +39,9 @@ def test_an_admin_moves_the_target_promotes_rolls_back_and_retrains(browser, tmp
 
         stale.get_by_role("button", name="Dismiss").click()
         expect(stale.get_by_role("alert")).to_contain_text("changed 'colours' meanwhile")
+
+        stale.locator("#challenger").get_by_role("link", name="report").click()
+        expect(stale.locator("body")).to_have_text("Of the second")
 
         expect(page.locator("#challenger")).to_contain_text("'<b>blue' is new")
         page.locator("#challenger").get_by_label("all the same").check()

@@ -11,11 +11,13 @@ from pydantic import BaseModel
 from demur.api.callers import needs
 from demur.api.problems import Problem
 from demur.api.routes import versions
+from demur.api.routes.models import report_of
 from demur.api.service import Service, ServiceDependency
 from demur.api.serving.small_bodies import SmallBodyRoute
 from demur.bundles.discovery import list_bundles
 from demur.errors import DemurError
 from demur.registry.jobs import latest_job
+from demur.registry.versions import numbered
 from demur.schemas.text import Storable
 from demur.web import render
 
@@ -45,6 +47,11 @@ async def show_job(request: Request, service: ServiceDependency) -> HTMLResponse
     return render(request, "job.html", job=job)
 
 
+@router.get("/models/report")
+async def show_report(model: Storable, version: int, service: ServiceDependency) -> Response:
+    return report_of(await asyncio.to_thread(numbered, model, version, service.settings))
+
+
 @router.post("/models")
 async def act(
     request: Request,
@@ -57,7 +64,8 @@ async def act(
     except DemurError as error:
         return await _page(request, service, model, Problem.from_error(error))
     root = request.scope.get("root_path", "")
-    return RedirectResponse(f"{root}/models?{urlencode({'model': model})}", 303)
+    place = "#retraining" if pressed.action == "retrain" else ""
+    return RedirectResponse(f"{root}/models?{urlencode({'model': model})}{place}", 303)
 
 
 async def _do(pressed: PressedButton, name: str, request: Request, service: Service) -> None:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from demur.api.problems import Problem, problem_responses
 from demur.api.service import ServiceDependency
+from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import REPORT
 from demur.errors import NotFoundError
 from demur.images import Preprocessing
@@ -114,7 +115,11 @@ async def get_model(name: str, request: Request, service: ServiceDependency) -> 
 
 @router.get("/{name}/report", summary="Read a model's evaluation", response_class=FileResponse)
 async def get_report(name: str, service: ServiceDependency) -> FileResponse:
-    path = service.models.get(name).bundle.folder / REPORT
+    return report_of(service.models.get(name).bundle)
+
+
+def report_of(bundle: Bundle) -> FileResponse:
+    path = bundle.folder / REPORT
     if not path.is_file():
-        raise NotFoundError(f"Model '{name}' has no report.", code="no_report")
+        raise NotFoundError(f"Model '{bundle.name}' has no report.", code="no_report")
     return FileResponse(path, headers={"Content-Security-Policy": REPORT_POLICY})

@@ -28,7 +28,10 @@ async function followJob() {
     // The service may be restarting, and the job goes on meanwhile.
     const text = reply?.ok ? await reply.text().catch(() => "") : "";
     const job = new DOMParser().parseFromString(text, "text/html").getElementById("job");
-    if (job) document.getElementById("job").replaceWith(job);
+    // Replacing it needlessly would undo the reader's scrolling and selection.
+    if (job && job.textContent !== document.getElementById("job").textContent) {
+      document.getElementById("job").replaceWith(job);
+    }
   }
   // Not a reload, which would send a refused form again.
   location.replace(location.pathname + location.search);
