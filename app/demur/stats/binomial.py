@@ -12,7 +12,8 @@ from demur.schemas.arrays import Floats
 def p_value(hits: ArrayLike, trials: ArrayLike, rate: float) -> Floats:
     """The chance of so few hits if the true rate were `rate`; 1 with no trials."""
     k, n = np.asarray(hits, dtype=np.float64), np.asarray(trials, dtype=np.float64)
-    return np.where(k < n, scipy.special.betaincc(k + 1, np.maximum(n - k, 1e-9), rate), 1.0)
+    # SciPy's `betaincc` would need no `1 - rate`, but is ten times slower.
+    return np.where(k < n, scipy.special.betainc(np.maximum(n - k, 1e-9), k + 1, 1 - rate), 1.0)
 
 
 def upper_bound(hits: ArrayLike, trials: ArrayLike, confidence: float = 0.95) -> Floats:
