@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import time
@@ -18,6 +19,17 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(Path(__file__).with_na
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+# These start first, so that no worker is left with one when the others have finished.
+LONGEST_FILES = {"test_train", "test_review_page", "test_frozen", "test_report", "test_noise"}
+# The tests make many small objects, and few cycles.
+gc.set_threshold(20_000)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
+    # Otherwise each full garbage collection scans all of torch, and stalls the servers under test.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

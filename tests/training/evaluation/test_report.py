@@ -25,6 +25,7 @@ def evaluate(*arguments, out, command="evaluate"):
     return json.loads((out / "metrics.json").read_text()), rows, page
 
 
+@pytest.mark.usefixtures("rendered")
 def test_the_three_files_agree_and_the_page_works_alone(tmp_path, browser):
     bundle = toy_bundle(tmp_path / "toy", AWKWARD, policies={"risk-2": toy_policy(0.2)})
     data = write_colours(tmp_path / "data", 300, classes=AWKWARD)
@@ -57,6 +58,7 @@ def test_a_broken_promise_is_said_plainly_and_no_images_means_none(store, tmp_pa
     assert 'src="data:image/png' not in (tmp_path / "out" / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("rendered")
 @pytest.mark.parametrize(
     ("count", "classes", "notes"),
     [
@@ -72,6 +74,7 @@ def test_thin_data_gets_a_message_and_no_nan(store, tmp_path, count, classes, no
     assert all(note in " ".join(metrics["notes"]) for note in notes)
 
 
+@pytest.mark.usefixtures("rendered")
 def test_compare_puts_bundles_side_by_side(store, tmp_path):
     other = toy_bundle(tmp_path / "b" / "colours", rate=0, weights=WEIGHTS / 9, policies={})
     data = write_colours(tmp_path / "data", 60)
@@ -90,6 +93,7 @@ def test_a_class_that_the_model_lacks_is_named(store, tmp_path):
     assert "the class 'pink'" in demur("evaluate", store / "colours", data, "--out", tmp_path / "o")
 
 
+@pytest.mark.usefixtures("rendered")
 def test_two_classes_without_draws(tmp_path):
     file = write_onnx(tmp_path / "model.onnx", layer="one number")
     assert demur("import", file, "--out", tmp_path / "model", "--classes", "green,red") is None

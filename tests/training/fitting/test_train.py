@@ -76,7 +76,7 @@ def test_calibrate_leaves_out_what_the_model_has_seen(trained, digits, tmp_path,
 
 def test_a_killed_run_resumes_to_the_same_model(tmp_path, capsys):
     data = write_digits(tmp_path / "data", lambda index, label: label < 3 and index < 900)
-    command = ["train", data, "--epochs", 6, *QUICK, "--out"]
+    command = ["train", data, "--epochs", 6, "--samples", 5, *QUICK, "--out"]
     with subprocess.Popen([*DEMUR, *map(str, command), tmp_path / "killed"]) as process:
         while process.poll() is None and not (tmp_path / "killed" / CHECKPOINT).exists():
             time.sleep(0.01)
@@ -96,7 +96,7 @@ def test_from_continues_with_a_new_class_and_keeps_the_splits(trained, digits, t
     data = shutil.copytree(digits, tmp_path / "data")
     (data / "0").rename(data / "zero")
     out = tmp_path / "next"
-    options = ("--from", trained, "--epochs", 1, "--seed", 5, "--sweep-images", 0)
+    options = ("--from", trained, "--epochs", 1, "--seed", 5, "--sweep-images", 0, "--samples", 5)
     assert demur("train", data, "--out", out, *options) is None
     before, after = (History.of(Bundle.open(folder)).used for folder in (trained, out))
     assert all(np.array_equal(before[split], after[split]) for split in before)
