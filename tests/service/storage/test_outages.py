@@ -1,5 +1,6 @@
 """A database that is locked, frozen or full. benchmarks/reliability times the real defaults."""
 
+import gc
 import os
 import sys
 import time
@@ -29,6 +30,14 @@ UNAVAILABLE = (503, "storage_unavailable")
 CROWD = 45
 # Giving up one after another, even four at a time, would take twice as long.
 TOGETHER = CROWD * SECONDS / 4 / 2
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses():
+    """After torch has run in this process, a full collection can stop it for a whole deadline."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 def health(client):
