@@ -27,8 +27,10 @@ def init(
 
     bundle = write_untrained(out, read_class_names(classes))
     print(f"Wrote {out}, which sends every image to review.")
-    print(f"Serve it with: demur serve --model-store {shlex.quote(str(out))}")
-    print(f"Send it images, answer them from /learning, and run: demur retrain {bundle.name}")
+    store = f"--model-store {shlex.quote(str(out))}"
+    print(f"Serve it with: demur serve {store}")
+    print("Send it images, answer them from /learning, and press Retrain; or run:")
+    print(f"demur retrain {shlex.quote(bundle.name)} {store}")
 
 
 @reads_data(OPTION)

@@ -13,18 +13,18 @@ from demur.review.tables import KEPT_APART, cases
 @dataclass(frozen=True)
 class Progress:
     waiting: int
-    # Verdicts by class.
-    teaching: Counter[str]
-    kept_apart: Counter[str]
+    # Verdicts by class, with None for those that name no class.
+    teaching: Counter[str | None]
+    kept_apart: Counter[str | None]
     # How many of those kept apart form a random sample.
     fair: int
 
 
 def read_progress(connection: Connection, model: str) -> Progress:
     query = select(KEPT_APART, cases.c.label, func.count()).where(
-        cases.c.model == model, cases.c.decided_at.is_not(None), cases.c.label.is_not(None)
+        cases.c.model == model, cases.c.decided_at.is_not(None)
     )
-    counts: dict[bool, Counter[str]] = {False: Counter(), True: Counter()}
+    counts: dict[bool, Counter[str | None]] = {False: Counter(), True: Counter()}
     for kept_apart, label, count in connection.execute(query.group_by(KEPT_APART, cases.c.label)):
         counts[kept_apart][label] = count
     waiting = claims.waiting(connection, model).open

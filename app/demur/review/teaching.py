@@ -30,7 +30,10 @@ def is_kept_apart(assessment: Assessment, lottery: float, audit_rate: float) -> 
 def worth_of(assessment: Assessment) -> float:
     """1 minus the lead of the likeliest class. Images between two classes teach the most."""
     first, second = assessment.prediction.probability, assessment.runner_up.probability
-    return 0 if first is None or second is None else 1 - abs(first - second)
+    # A model that is not trained yet favours no class, and so cannot tell.
+    if first is None or second is None or len(set(assessment.probabilities.values())) == 1:
+        return 0
+    return 1 - abs(first - second)
 
 
 def queues() -> list[Queue]:

@@ -36,7 +36,7 @@ def write_untrained(out: Path, names: tuple[str, ...]) -> Bundle:
         score=USUAL_SCORE,
         thresholds={USUAL_SCORE: None},
         guarantee=risk_request(0.02).guarantee,
-        shortfall="The model is not trained yet; `demur retrain` trains it from the verdicts.",
+        shortfall="The model is not trained yet. Answer some cases, and retrain it.",
     )
     with staging(out) as folder:
         bundle = write_bundle(
