@@ -17,6 +17,8 @@ from demur.stats import exact_interval
 from tests.support.server import DEMUR, serving
 
 QUEUED, JUDGED, BATCH = 5_000, 3_000, 32
+# Named, since what `demur train` would choose depends on the speed of the machine.
+NETWORK = ("--net", "resnet", "--augment", "flip,turn,shift")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("cells", type=Path)
@@ -25,8 +27,8 @@ parser.add_argument("order", choices=["teaching", "oldest"])
 parser.add_argument(
     "--rounds",
     nargs="+",
-    default=["400:0.5", "900:1", "1500:4"],
-    metavar="VERDICTS:MINUTES",
+    default=["400:10", "900:10", "1500:30"],
+    metavar="VERDICTS:EPOCHS",
     help="After how many verdicts to retrain, and for how long.",
 )
 arguments = parser.parse_args()
@@ -78,10 +80,10 @@ with serving(*places) as server, httpx.Client(base_url=server.url, timeout=300) 
     cases = (reply["referral"]["case"] for reply in send(client, queued))
     truths = {case: cell.parent.name for case, cell in zip(cases, queued, strict=True)}
     given = 0
-    for verdicts, minutes in (each.split(":") for each in arguments.rounds):
+    for verdicts, epochs in (each.split(":") for each in arguments.rounds):
         review(client, truths, int(verdicts) - given)
         given = int(verdicts)
-        demur("retrain", "cells", "--minutes", minutes, *places)
+        demur("retrain", "cells", *NETWORK, "--epochs", epochs, *places)
     untrained = next(send(client, unseen[:1], queue=False))["model"]
     demur("models", "promote", "cells", *places)
     while next(send(client, unseen[:1], queue=False))["model"] == untrained:

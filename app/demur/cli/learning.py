@@ -14,6 +14,8 @@ from demur.cli.options import DeviceOption, ModelStoreOption
 if TYPE_CHECKING:
     from demur_training.datasets import DataRequest
 
+AS_FOR_TRAINING = "As for `demur train`. Default: as last time."
+
 
 def init(
     classes: Annotated[
@@ -37,10 +39,10 @@ def init(
 def retrain(
     name: Annotated[str, Argument(help="The model's name in the store.")],
     data: "DataRequest",
-    net: Annotated[str | None, Option(help="As for `demur train`. Default: as last time.")] = None,
-    minutes: Annotated[
-        float | None, Option(min=0.01, help="As for `demur train`. Default: as last time.")
-    ] = None,
+    net: Annotated[str | None, Option(help=AS_FOR_TRAINING)] = None,
+    minutes: Annotated[float | None, Option(min=0.01, help=AS_FOR_TRAINING)] = None,
+    epochs: Annotated[int | None, Option(min=1, help=AS_FOR_TRAINING)] = None,
+    augment: Annotated[str | None, Option(help=AS_FOR_TRAINING)] = None,
     model_store: ModelStoreOption = None,
     database: DatabaseOption = None,
     device: DeviceOption = None,
@@ -63,7 +65,8 @@ def retrain(
 
     settings = read_settings(model_store=model_store, device=device)
     old = versions.in_service(name, settings)
-    origin, home = Origin.of(old).told(old, data, net, minutes), versions_folder(settings) / name
+    flags = {"net": net, "minutes": minutes, "epochs": epochs, "augment": augment}
+    origin, home = Origin.of(old).told(old, data, flags), versions_folder(settings) / name
     with ExitStack() as stack:
         store = stack.enter_context(opened(database))
         with writing_to(home, settings):

@@ -27,6 +27,7 @@ OF_ANY_NETWORK = (
     "intensity_range",
     "show_images",
 )
+LENGTHS = {"minutes", "epochs"}
 
 
 class Origin(BaseModel):
@@ -65,9 +66,7 @@ class Origin(BaseModel):
             data["images"] = _absolute(request.images)
         return self.model_copy(update={"data": data if request.paths else None})
 
-    def told(
-        self, bundle: Bundle, data: DataRequest, net: str | None, minutes: float | None
-    ) -> "Origin":
+    def told(self, bundle: Bundle, data: DataRequest, flags: dict[str, Any]) -> "Origin":
         """With what the flags of `demur retrain` say."""
         origin, manifest = self, bundle.manifest
         if data.paths:
@@ -76,20 +75,17 @@ class Origin(BaseModel):
             form = manifest.preprocessing
             kept = {"colour": form.colour, "intensity_range": form.intensity_range}
             origin = origin.model_copy(update={"training": kept})
-        if net is None and minutes is None:
+        if not (given := {name: value for name, value in flags.items() if value}):
             return origin
-        if origin.training is None:
+        if (training := origin.training) is None:
             raise OptionError(
-                "--net and --minutes are for a model that Demur trains, and whose data it knows."
+                f"--{next(iter(given))} is for a model that Demur trains, and whose data it knows."
             )
-        training = dict(origin.training)
-        if net and net != training.get("net"):
+        if given.get("net") not in (None, training.get("net")):
             training = {name: training[name] for name in OF_ANY_NETWORK if name in training}
-            training["net"] = net
-        if minutes:
-            training.pop("epochs", None)
-            training["minutes"] = minutes
-        return origin.model_copy(update={"training": training})
+        if given.keys() & LENGTHS:
+            training = {name: value for name, value in training.items() if name not in LENGTHS}
+        return origin.model_copy(update={"training": training | given})
 
     def was_calibrated_since(self, bundle: Bundle) -> bool:
         return self.calibration_images not in (None, _calibration_images(bundle))
