@@ -27,7 +27,7 @@ parser.add_argument("order", choices=["teaching", "oldest"])
 parser.add_argument(
     "--rounds",
     nargs="+",
-    default=["400:10", "900:10", "1500:30"],
+    default=["400:20", "900:20", "1500:40"],
     metavar="VERDICTS:EPOCHS",
     help="After how many verdicts to retrain, and for how long.",
 )
