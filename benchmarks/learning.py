@@ -67,8 +67,8 @@ def judge(client):
     accepted = [w for w, r in zip(wrong, replies, strict=True) if not r["referral"]["refer"]]
     low, high = exact_interval(sum(accepted), len(accepted))
     print(
-        f"{arguments.order}: accuracy {1 - sum(wrong) / JUDGED:.1%}; "
-        f"{replies[0]['referral']['policy']} accepts {len(accepted) / JUDGED:.1%}, "
+        f"{arguments.order}: accuracy {1 - sum(wrong) / len(unseen):.1%}; "
+        f"{replies[0]['referral']['policy']} accepts {len(accepted) / len(unseen):.1%}, "
         f"of which {sum(accepted)} of {len(accepted):,} are wrong ({low:.2%} to {high:.2%})."
     )
 

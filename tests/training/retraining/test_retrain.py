@@ -9,13 +9,14 @@ import pytest
 
 import demur as package
 from demur.bundles.versions import open_version
+from demur.schemas import Guarantee, Target
 from demur_training.datasets import Split, load_dataset, open_source
 from demur_training.datasets.history import History
 from demur_training.retraining.last_layer import open_last_layer
 from tests.support.data import demur, write_colours
 from tests.support.exported import BIAS, WEIGHTS, write_onnx
 from tests.support.review import claim, ok, review_of, stats
-from tests.support.toy import picture
+from tests.support.toy import picture, toy_bundle, toy_policy
 
 QUICK = ("--sweep-images", 0, "--no-images", "--classes", "red,green,blue", "--samples", 10)
 
@@ -24,7 +25,8 @@ QUICK = ("--sweep-images", 0, "--no-images", "--classes", "red,green,blue", "--s
 def _same_every_time(monkeypatch, store, tmp_path):
     ids = (f"{number:032x}" for number in itertools.count(1))
     monkeypatch.setattr("demur.review.arrivals.new_id", ids.__next__)
-    # Drawing the plots takes seconds.
+    # The plots and error bars of the report take seconds.
+    monkeypatch.setattr("demur.stats.bootstrap.RESAMPLES", 2)
     monkeypatch.setattr("demur_training.evaluation.finishing.write_report", lambda *_: None)
     monkeypatch.setenv("DEMUR_MODEL_STORE", str(store))
     monkeypatch.setenv("DEMUR_DATA_DIR", str(tmp_path / "data"))
@@ -151,6 +153,20 @@ def test_an_imported_model_learns_a_new_class_and_keeps_its_policies(store, serv
     assert demur("models", "promote", "m", "--force") is None
     assert demur("retrain", "m") is None
     assert set(History.of(version(store, 3)).splits_of(dataset)) == {Split.TRAINING}
+
+
+def test_a_network_whose_data_is_unknown_gets_new_thresholds(store, serve, tmp_path):
+    guarantee = Guarantee(confidence=0.9, targets=(Target(kind="error", max=0.2),))
+    old = toy_bundle(store / "m", policies={"ours": toy_policy(guarantee=guarantee)})
+    client, folder = serve(audit_rate=1), write_colours(tmp_path / "images", 100, blur=15)
+    cases = send_files(client, sorted(folder.glob("*/*")))
+    give(client, {case: file.parent.name for case, file in cases.items()})
+    assert "--epochs is for a model that Demur trains" in demur("retrain", "m", "--epochs", 1)
+    assert demur("retrain", "m") is None
+    new = version(store, 2)
+    assert (new.version, new.policy(None)[1].guarantee) == (old.version, guarantee)
+    assert new.policy(None)[1].certified
+    assert new.policy(None)[1].evidence.images == len(History.of(new).used[Split.CALIBRATION])
 
 
 def import_scores(store, tmp_path, sureness):

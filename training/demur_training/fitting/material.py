@@ -100,7 +100,7 @@ class Material:
         if dataset.source.biased:
             warn("These are reviewed cases, not a random sample, so no policy will make a promise.")
         elif independent < (needed := fewest_trials(0.02, 0.95)):
-            warn(f"risk-2 takes at least {needed}, so the default policy will be budget-10.")
+            warn(f"risk-2 takes at least {needed}, so it will refer every image.")
 
 
 def with_side(preprocessing: Preprocessing, side: int) -> Preprocessing:

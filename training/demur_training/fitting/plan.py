@@ -104,14 +104,16 @@ class Plan:
         if self.options.classes:
             flags["classes"] = ",".join(self.options.classes)
         flags["net"] = without_path(self.setup.net)
-        data = DataRequest.of(self.options.data).arguments
-        words = ["demur", "train", *data, "--out", self.options.out.name]
+        data, name = DataRequest.of(self.options.data).arguments, self.options.out.name
+        words = [] if self.options.succeeds else ["demur", "train", *data, "--out", name]
         for flag, value in flags.items():
             if value is not None:
                 words += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
         if form.intensity_range:
             words += ["--intensity-range", *(f"{end:g}" for end in form.intensity_range)]
-        return shlex.join(words)
+        return (f"demur retrain {name}  # with " if self.options.succeeds else "") + shlex.join(
+            words
+        )
 
 
 def make_plan(options: TrainOptions) -> Plan:
@@ -163,4 +165,5 @@ def describe(plan: Plan) -> None:
     )
     if (used := len(plan.rows(Split.TRAINING))) < (there := plan.material.sizes[Split.TRAINING]):
         say(f"It learns from a random {used:,} of the {there:,} training images.")
-    say(f"To repeat this run: {plan.command}")
+    if not plan.options.succeeds:
+        say(f"To repeat this run: {plan.command}")

@@ -66,7 +66,8 @@ def outlook(old: Bundle, new: Bundle) -> list[str]:
     if lost or not policy.certified:
         share = roles.SHARES[Split.CALIBRATION]
         lines.append(
-            f"Answer more cases and retrain; {share:.0%} of the random share's verdicts certify."
+            f"Answer more cases and retrain. {share:.0%} of the verdicts on the random share "
+            "certify, and those outside it teach."
         )
     else:
         lines.append(f"Put it in service at /models, or with: demur models promote {new.name}")
