@@ -157,8 +157,8 @@ def test_an_imported_model_learns_a_new_class_and_keeps_its_policies(store, serv
 
 def test_a_network_whose_data_is_unknown_gets_new_thresholds(store, serve, tmp_path):
     guarantee = Guarantee(confidence=0.9, targets=(Target(kind="error", max=0.2),))
-    old = toy_bundle(store / "m", policies={"ours": toy_policy(guarantee=guarantee)})
-    client, folder = serve(audit_rate=1), write_colours(tmp_path / "images", 100, blur=15)
+    old = toy_bundle(store / "m", policies={"ours": toy_policy(guarantee=guarantee, evidence=None)})
+    client, folder = serve(audit_rate=1), write_colours(tmp_path / "images", 120, blur=15)
     cases = send_files(client, sorted(folder.glob("*/*")))
     give(client, {case: file.parent.name for case, file in cases.items()})
     assert "--epochs is for a model that Demur trains" in demur("retrain", "m", "--epochs", 1)
