@@ -15,6 +15,7 @@ from demur.draws.stored import ALL_DRAWS, PLAIN_DRAW
 from demur.files import draft_folder, locked, replacing, write_atomically
 from demur.predictor import Predictor, Sampled
 from demur.referral.decision import Decision, Looks, decide
+from demur.referral.examples import Examples
 from demur.referral.familiarity import Familiarity, FeatureGroup, compress
 from demur.referral.prediction_sets import set_members
 from demur.referral.stopping import early_look

@@ -9,17 +9,18 @@ from itertools import pairwise
 import numpy as np
 
 from demur.bundles.bundle import Bundle
-from demur.bundles.manifest import FAMILIARITY
+from demur.bundles.manifest import EXAMPLES, FAMILIARITY
 from demur.draws.source import DrawSource
 from demur.errors import OptionError
 from demur.images import ImageInput, ImageLimits, Pixels, read_pixels
 from demur.referral.decision import ACCEPTED, EXPLANATIONS, Decision, Looks, decide
+from demur.referral.examples import Examples
 from demur.referral.familiarity import Familiarity
 from demur.referral.prediction_sets import named_sets
 from demur.referral.stopping import early_look
 from demur.runtime.session import OutOfMemoryError
 from demur.schemas.arrays import Floats, Indices
-from demur.schemas.assessment import Assessment, ModelIdentity, Referral, finite_or_none
+from demur.schemas.assessment import Assessment, ModelIdentity, Novelty, Referral, finite_or_none
 from demur.schemas.policy import Policy, ScoreName
 from demur.settings import Settings
 from demur.tasks import TASKS
@@ -42,6 +43,12 @@ class Sampled:
     plain: Floats | None = None
 
 
+def _novelty(policy: Policy, unfamiliarity: Floats | None, row: int) -> Novelty | None:
+    if policy.unfamiliar_above is None or unfamiliarity is None:
+        return None
+    return Novelty(value=finite_or_none(unfamiliarity[row]), threshold=policy.unfamiliar_above)
+
+
 class Predictor:
     """A loaded bundle; `open_predictor` makes one. Safe to call from several threads."""
 
@@ -51,6 +58,8 @@ class Predictor:
         self.task = TASKS[bundle.manifest.task](self.classes)
         has_check = FAMILIARITY in bundle.manifest.files
         self.familiarity = bundle.parse(FAMILIARITY, Familiarity.from_bytes) if has_check else None
+        has_examples = EXAMPLES in bundle.manifest.files
+        self.examples = bundle.parse(EXAMPLES, Examples.from_bytes) if has_examples else None
         self.limits = ImageLimits.from_settings(settings)
 
     @property
@@ -116,6 +125,7 @@ class Predictor:
                     model=ModelIdentity(name=self.name, version=self.bundle.version),
                     samples=count,
                     prediction_set=sets[row],
+                    novelty=_novelty(rule, step.unfamiliarity, row),
                     referral=self._referral(name, decision, row, calibrated),
                 )
                 replies.append(reply)

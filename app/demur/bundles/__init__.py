@@ -2,6 +2,7 @@
 
 from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import (
+    EXAMPLES,
     FAMILIARITY,
     FINGERPRINTS,
     FORMAT_VERSION,

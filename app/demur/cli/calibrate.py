@@ -81,6 +81,14 @@ def calibrate(
     unfamiliar: Annotated[
         bool | None, Option(help="Refer unfamiliar images. Default: for risk and budget.")
     ] = None,
+    max_unfamiliar: Annotated[
+        str | None,
+        Option(
+            metavar="RATE",
+            help="The share of ordinary images that may be referred as unfamiliar. "
+            "Default: the bundle's own, usually 7%.",
+        ),
+    ] = None,
     fast: Annotated[bool, Option("--fast", help="Stop drawing once acceptance is clear.")] = False,
     name: Annotated[str | None, Option(help="The policy's name. Default: such as risk-2.")] = None,
     default: Annotated[bool, Option("--default", help="Make it the bundle's default.")] = False,
@@ -136,6 +144,7 @@ def calibrate(
         usual_stopping(opened.manifest) if fast else None,
         set_coverage=None if set_coverage is None else _rate(set_coverage),
         set_per_class=set_per_class,
+        max_unfamiliar=_rate(max_unfamiliar) if max_unfamiliar else None,
     )
     name = name or request.usual_name
     if not re.fullmatch(PLAIN_NAME, name):

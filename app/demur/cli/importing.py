@@ -13,6 +13,7 @@ from demur.bundles.passes import MOST_MEMBERS
 from demur.cli.data_options import OPTION, reads_data
 from demur.cli.options import (
     DeviceOption,
+    KeepExamplesOption,
     NoImagesOption,
     SkipUnreadableOption,
     SweepImagesOption,
@@ -74,6 +75,7 @@ def import_model(
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     skip_unreadable: SkipUnreadableOption = False,
     no_images: NoImagesOption = False,
+    keep_examples: KeepExamplesOption = False,
     sweep_images: SweepImagesOption = 100,
     device: DeviceOption = None,
 ) -> None:
@@ -114,6 +116,7 @@ def import_model(
         output=output,
         skip_unreadable=skip_unreadable,
         show_images=not no_images,
+        keep_examples=keep_examples,
         sweep_images=sweep_images,
     )
     settings, metrics = read_settings(device=device), None
@@ -130,6 +133,7 @@ def import_model(
             "resize": resize,
             "intensity-range": intensity_range,
             "output": output,
+            "keep-examples": keep_examples,
         }
         if flag := next((name for name, given in for_images.items() if given), None):
             raise OptionError(f"--{flag} is for a model that takes images, not for a table.")

@@ -33,6 +33,13 @@ ViewsOption = Annotated[
 NoImagesOption = Annotated[
     bool, Option("--no-images", help="Leave the galleries out of the report.")
 ]
+KeepExamplesOption = Annotated[
+    bool,
+    Option(
+        "--keep-examples",
+        help="Keep small copies of training images in the bundle, for reviewers to compare with.",
+    ),
+]
 SweepImagesOption = Annotated[
     int, Option(min=0, help="Images in the report's sweeps of noise and T; 0 leaves them out.")
 ]

@@ -122,6 +122,7 @@ def _print_jsonl(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> No
 def _print_csv(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None:
     columns = ["file", "label", "probability", "refer", "reasons", "policy", *SIX_SCORES]
     columns += [*(f"p_{name}" for name in classes), "error", "prediction_set"]
+    columns += ["novelty", "novelty_threshold"]
     writer = csv.DictWriter(out, columns, lineterminator="\n")
     writer.writeheader()
     for file, row in rows:
@@ -138,6 +139,8 @@ def _print_csv(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None
                 "policy": row.referral.policy,
                 "prediction_set": as_list(row.prediction_set),
                 **row.uncertainty.model_dump(),
+                "novelty": row.novelty and row.novelty.value,
+                "novelty_threshold": row.novelty and row.novelty.threshold,
                 **{f"p_{name}": value for name, value in row.probabilities.items()},
             }
         )

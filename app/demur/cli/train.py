@@ -11,6 +11,7 @@ from demur.bundles.passes import MOST_MEMBERS
 from demur.cli.data_options import reads_data
 from demur.cli.options import (
     DeviceOption,
+    KeepExamplesOption,
     NoImagesOption,
     SkipUnreadableOption,
     SweepImagesOption,
@@ -89,6 +90,7 @@ def train(
     ] = None,
     skip_unreadable: SkipUnreadableOption = False,
     no_images: NoImagesOption = False,
+    keep_examples: KeepExamplesOption = False,
     sweep_images: SweepImagesOption = 1_000,
     device: DeviceOption = None,
 ) -> None:
@@ -130,6 +132,7 @@ def train(
         classes=tuple(filter(None, map(clean_text, classes.split(",")))) if classes else None,
         skip_unreadable=skip_unreadable,
         show_images=not no_images,
+        keep_examples=keep_examples,
         sweep_images=sweep_images,
         device=device or "auto",
     )

@@ -142,6 +142,13 @@ class Referral(_Result):
     case: str | None = Field(None, description="The review case, if one was queued.")
 
 
+class Novelty(_Result):
+    """How unlike the training images an image is. Higher is stranger."""
+
+    value: float | None = Field(description="Null if it is not finite.", examples=[0.31])
+    threshold: float = Field(description="Values above it are referred.", examples=[1.02])
+
+
 class Draws(_Result):
     classes: tuple[str, ...]
     values: list[list[float | None]] = Field(description="T rows of K probabilities.")
@@ -164,6 +171,9 @@ class Assessment(_Result):
         examples=[["cat", "dog"]],
     )
     uncertainty: Uncertainty
+    novelty: Novelty | None = Field(
+        None, description="Null under a policy that does not check for unfamiliar images."
+    )
     referral: Referral
     draws: Draws | None = Field(
         None, description="Present only on request.", exclude_if=lambda draws: draws is None

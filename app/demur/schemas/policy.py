@@ -114,6 +114,13 @@ class Policy(_Stored):
     score: ScoreName
     thresholds: dict[ScoreName, FiniteFloat | None]
     unfamiliar_above: FiniteFloat | None = None
+    max_unfamiliar: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="The share of ordinary images that set the limit, if the owner chose one.",
+        exclude_if=lambda share: share is None,
+    )
     always_refer: tuple[str, ...] = ()
     stopping: Stopping | None = None
     screening: Screening | None = Field(None, exclude_if=lambda screening: screening is None)

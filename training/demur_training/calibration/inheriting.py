@@ -24,6 +24,7 @@ def inherited_requests(old: Bundle, new: Predictor) -> dict[str, Request]:
             policy.budget,
             policy.always_refer,
             unfamiliar=policy.unfamiliar_above is not None if could_check else None,
+            max_unfamiliar=policy.max_unfamiliar,
             set_coverage=policy.sets.coverage if policy.sets else None,
             set_per_class=bool(policy.sets and policy.sets.per_class),
         )

@@ -45,6 +45,8 @@ class Request:
     stopping: Stopping | None = None
     set_coverage: float | None = None
     set_per_class: bool = False
+    # The share of ordinary images to refer as unfamiliar. None: the bundle's own limit.
+    max_unfamiliar: float | None = None
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -76,7 +78,7 @@ class Request:
 
     @property
     def needs_guide(self) -> bool:
-        return self.rule == "risk" or self.score == "auto"
+        return self.rule == "risk" or self.score == "auto" or self.max_unfamiliar is not None
 
     def check(self, predictor: Predictor) -> None:
         classes = predictor.classes
@@ -100,10 +102,18 @@ class Request:
             raise OptionError("--fast goes with the rules risk and budget.")
         if self.stopping and not may_stop_early(predictor):
             raise OptionError("--fast needs independent draws, and this model's are not.")
-        if self.unfamiliar and predictor.familiarity is None:
+        self._check_unfamiliar(predictor)
+
+    def _check_unfamiliar(self, predictor: Predictor) -> None:
+        if self.max_unfamiliar and self.unfamiliar is False:
+            raise OptionError("--max-unfamiliar does not go with --no-unfamiliar.")
+        if (self.unfamiliar or self.max_unfamiliar) and predictor.familiarity is None:
             raise OptionError(
-                "This bundle cannot tell unfamiliar images; export it with training_data."
+                "This bundle cannot tell unfamiliar images; import its network with --data, or "
+                "export it with training_data."
             )
+        if self.budget and (self.max_unfamiliar or 0) >= self.budget.max_referred:
+            raise OptionError("--max-unfamiliar must be below --max-referred, which includes it.")
 
     def _check_screening(self) -> None:
         if len(self.screened) > 1:
@@ -144,7 +154,7 @@ def fit_policy(
     """Thresholds come from `calibration`, and every other choice from `guide`."""
     checks_unfamiliar = request.unfamiliar
     if checks_unfamiliar is None:
-        checks_unfamiliar = request.rule in ("risk", "budget")
+        checks_unfamiliar = request.rule in ("risk", "budget") or bool(request.max_unfamiliar)
     _check_classes(request.prevalence, calibration)
     score = _choose_score(request, guide)
     policy = Policy(
@@ -152,6 +162,7 @@ def fit_policy(
         score=score,
         thresholds={score: None},
         unfamiliar_above=unfamiliar_above if checks_unfamiliar else None,
+        max_unfamiliar=request.max_unfamiliar,
         always_refer=request.always_refer,
         stopping=request.stopping,
         guarantee=request.guarantee,

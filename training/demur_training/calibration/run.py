@@ -13,6 +13,7 @@ from demur_training.calibration.alternatives import with_alternatives
 from demur_training.calibration.observations import observe
 from demur_training.calibration.rules import Request, fit_policy
 from demur_training.calibration.storing import store_policy
+from demur_training.calibration.unfamiliar_limit import choose_limit
 from demur_training.datasets import Dataset, Source, Split
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
@@ -101,13 +102,12 @@ def fit_policies(
     fitting = guiding = observe(predictor, dataset, counted, "Calibrating", stoppings=stoppings)
     if len(guide):
         guiding = observe(predictor, dataset, guide, "Choosing the grid", stoppings=stoppings)
-    limit = predictor.familiarity.threshold if predictor.familiarity else None
-    return {
-        name: with_alternatives(
-            fit_policy(request, guiding, fitting, limit, unit), guiding, fitting
-        )
-        for name, request in requests.items()
-    }
+    policies = {}
+    for name, request in requests.items():
+        limit = choose_limit(request, predictor.familiarity, guiding, len(fitting))
+        policy = fit_policy(request, guiding, fitting, limit, unit)
+        policies[name] = with_alternatives(policy, guiding, fitting)
+    return policies
 
 
 def calibrate(

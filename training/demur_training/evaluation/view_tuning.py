@@ -62,7 +62,7 @@ def write_with_views(
         training, validation = (
             np.flatnonzero(splits == split) for split in (Split.TRAINING, Split.VALIDATION)
         )
-        copy = add_familiarity(copy, dataset.pixels, training, validation, settings)
+        copy = add_familiarity(copy, dataset, training, validation, settings)
         metrics = calibrate_and_report(
             copy, dataset, splits, settings, sweep_images=sweep_images, show_images=show_images
         )

@@ -92,9 +92,7 @@ def export(
             seen = np.flatnonzero(dataset.given_splits <= Split.VALIDATION)
             History.empty().adding(Split.TRAINING, dataset.fingerprints[seen]).write(folder)
             held = guide_flags(seen, dataset.clusters, dataset.fingerprints)
-            bundle = add_familiarity(
-                bundle, dataset.pixels, seen[~held], seen[held], read_settings()
-            )
+            bundle = add_familiarity(bundle, dataset, seen[~held], seen[held], read_settings())
         card = exported_card(bundle, type(module).__name__, difference)
         write_atomically(folder / MODEL_CARD, card)
     return Path(out)

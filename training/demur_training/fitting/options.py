@@ -37,6 +37,7 @@ class TrainOptions:
     classes: tuple[str, ...] | None = None
     skip_unreadable: bool = False
     show_images: bool = True
+    keep_examples: bool = False
     sweep_images: int = 1_000
     device: Device = "auto"
     # For `demur retrain`: the version whose policies the new one gets.

@@ -9,6 +9,7 @@ from torch import nn
 
 from demur.bundles import MODEL_CARD, Bundle
 from demur.offline import read_settings, write_atomically
+from demur_training.calibration.examples import add_examples
 from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.datasets import Split
 from demur_training.evaluation.finishing import calibrate_and_report
@@ -49,7 +50,9 @@ def train(options: TrainOptions) -> Metrics:
             views = choose_views(bundle, dataset, validation, options.views, serving, kinds)
             bundle = with_views(bundle, views, folder)
         familiar = plan.material.rows(Split.TRAINING, familiar_images(plan.setup, len(training)))
-        bundle = add_familiarity(bundle, dataset.pixels, familiar, validation, serving)
+        bundle = add_familiarity(bundle, dataset, familiar, validation, serving)
+        if options.keep_examples:
+            bundle = add_examples(bundle, dataset, training, serving)
         metrics = calibrate_and_report(
             bundle,
             dataset,

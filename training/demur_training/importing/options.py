@@ -30,6 +30,7 @@ class ImportOptions:
     output: str | None = None
     skip_unreadable: bool = False
     show_images: bool = True
+    keep_examples: bool = False
     sweep_images: int = 100
     # For `demur retrain`: the network in place of `model`, and the version whose policies it gets.
     network: Network | None = None

@@ -11,7 +11,8 @@ from demur.bundles import FAMILIARITY, MODEL_CARD, Bundle
 from demur.errors import DataError, OptionError
 from demur.offline import Settings, open_predictor, write_atomically
 from demur.schemas import Indices
-from demur_training.calibration.unfamiliar import fit_familiarity
+from demur_training.calibration.examples import add_examples
+from demur_training.calibration.unfamiliar import LabelledFeatures, fit_familiarity
 from demur_training.datasets import Dataset, Source, Split, load_dataset
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
@@ -77,6 +78,8 @@ def import_model(
     refuse_to_overwrite(options.out)
     if options.views > 1 and source is None:
         raise OptionError("--views needs labelled images, given as --data, to judge them on.")
+    if options.keep_examples and source is None:
+        raise OptionError("--keep-examples needs labelled images, given as --data.")
     members = _open(options, source)
     origin = " and ".join(member.network.origin for member in members)
     notes = list(dict.fromkeys(note for member in members for note in member.network.notes))
@@ -98,6 +101,8 @@ def import_model(
         if options.views > 1:
             views = choose_views(bundle, dataset, rows[Split.VALIDATION], options.views, settings)
             bundle = with_views(bundle, views, folder)
+        if options.keep_examples:
+            bundle = add_examples(bundle, dataset, rows[Split.TRAINING], settings)
         used = {split: np.unique(dataset.fingerprints[rows[split]]) for split in SPLITS}
         History(used).write(folder)
         metrics = calibrate_and_report(
@@ -155,7 +160,11 @@ def _write(
         warnings.append(f"For {network.origin}: {advice}" if options.further_models else advice)
         warn(warnings[-1])
     ending = _ending(method, options, network, layer, fitting, validation)
-    familiarity = fit_familiarity(fitting.features, validation.features, assembler.feature_groups)
+    familiarity = fit_familiarity(
+        LabelledFeatures(fitting.features, fitting.labels),
+        LabelledFeatures(validation.features, validation.labels),
+        assembler.feature_groups,
+    )
     return assembler.write(folder, ending, {FAMILIARITY: familiarity.to_bytes()}, options.seed)
 
 

@@ -11,7 +11,7 @@ from onnx import TensorProto, numpy_helper
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from demur.bundles import HEAD, TRUNK, Bundle
+from demur.bundles import EXAMPLES, HEAD, TRUNK, Bundle
 from demur.offline import Settings
 from demur.schemas import Floats, Indices
 from demur_training.datasets import Source, load_dataset
@@ -81,6 +81,7 @@ def refit_last_layer(
         views=len(old.manifest.views),
         skip_unreadable=True,
         show_images=show_images,
+        keep_examples=EXAMPLES in old.manifest.files,
         network=_ending_in(network, fitted, f"after_{old.version}"),
         succeeds=old,
     )

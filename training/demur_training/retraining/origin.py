@@ -26,6 +26,7 @@ OF_ANY_NETWORK = (
     "resize",
     "intensity_range",
     "show_images",
+    "keep_examples",
 )
 LENGTHS = {"minutes", "epochs"}
 

@@ -21,6 +21,7 @@ DATATYPES: dict[str, str] = {
     "probabilities": "FP64",
     "label": "BYTES",
     **{str(score): "FP64" for score in SIX_SCORES},
+    "novelty": "FP64",
     "refer": "BOOL",
     "case": "BYTES",
     "prediction_set": "BOOL",
@@ -91,6 +92,8 @@ def _values(name: str, assessment: Assessment) -> list[Any]:
             return [label in held for label in assessment.probabilities]
         case "label":
             return [assessment.prediction.label]
+        case "novelty":
+            return [assessment.novelty.value if assessment.novelty else None]
         case "refer":
             return [assessment.referral.refer]
         case "case":

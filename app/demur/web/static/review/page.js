@@ -3,6 +3,7 @@
 import { listenForKeys } from "./keys.js";
 import { Queue, Refusal } from "./queue.js";
 import { choices, readDraft, showCase, showCount, showEmpty, viewer } from "./screen.js";
+import { showSimilar } from "./similar.js";
 import { answerName, byId, caseName, element, opinionRows, sameAnswer, shortList, storedState } from "./text.js";
 
 const POLL_MS = 3000;
@@ -218,6 +219,7 @@ async function reveal() {
   byId("opinion").hidden = false;
   byId("reveal").hidden = true;
   byId("opinion").scrollIntoView({ block: "nearest" });
+  showSimilar(queue, queue.current.case.id);
 }
 
 function unskip() {

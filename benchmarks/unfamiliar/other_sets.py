@@ -1,6 +1,6 @@
 """How much of what a CIFAR-10 model should not know it refers.
 
-Usage: unfamiliar.py CIFAR10 MNIST BLOOD_CELLS CIFAR100_FOLDER [--model BUNDLE]
+Usage: other_sets.py CIFAR10 MNIST BLOOD_CELLS CIFAR100_FOLDER [--model BUNDLE]
 """
 
 import argparse

@@ -1,0 +1,53 @@
+"""A policy's limit for unfamiliar images, which never rests on the images that certify it."""
+
+import math
+
+import numpy as np
+
+from demur.errors import DataError
+from demur.offline import Familiarity
+from demur.schemas import Budget, Floats
+from demur.stats import p_value
+from demur_training.calibration.observations import Observations
+from demur_training.calibration.rules import Request
+from demur_training.progress import warn
+
+# Unless more is asked for, the check takes at most this part of a budget's referrals.
+PART_OF_BUDGET = 0.5
+
+
+def limit_for(ordinary: Floats, share: float) -> float:
+    """The lowest of these scores that one more like them exceeds with a chance of at most `share`.
+
+    If they are too few for that, it is the highest.
+    """
+    rank = max(1, math.floor((len(ordinary) + 1) * share + 1e-9))
+    return float(np.sort(ordinary)[-rank])
+
+
+def choose_limit(
+    request: Request, check: Familiarity | None, guide: Observations, calibration_images: int
+) -> float | None:
+    if check is None:
+        return None
+    if share := request.max_unfamiliar:
+        assert guide.unfamiliarity is not None
+        scores = guide.unfamiliarity[np.isfinite(guide.unfamiliarity)]
+        if len(scores) == 0:
+            raise DataError("The model gives NaN or infinity for these images.")
+        if (len(scores) + 1) * share < 1:
+            warn(
+                f"{len(scores):,} images are too few to set --max-unfamiliar {share * 100:g}%; "
+                f"expect {1 / (len(scores) + 1):.1%} to be referred as unfamiliar."
+            )
+        return limit_for(scores, share)
+    if request.budget and len(check.ordinary):
+        share = PART_OF_BUDGET * _certifiable_share(request.budget, calibration_images)
+        return max(check.threshold, limit_for(check.ordinary, share))
+    return check.threshold
+
+
+def _certifiable_share(budget: Budget, images: int) -> float:
+    """The largest share of so many images that can be referred, with the budget still certified."""
+    counts = np.arange(1, images + 1)
+    return float(np.mean(p_value(counts, images, budget.max_referred) <= 1 - budget.confidence))
