@@ -79,7 +79,10 @@ class DeepPixels:
         return (0, tops[0]) if tops else (low, high)
 
     def to_image(self, recorded: IntensityRange | None) -> Image.Image:
-        pixels = to_bytes(self.values, self.range_for(recorded))
+        return self.between(self.range_for(recorded))
+
+    def between(self, window: IntensityRange) -> Image.Image:
+        pixels = to_bytes(self.values, window)
         if self.premultiplied and self.alpha is not None:
             # In whole numbers, as Pillow does it for 8-bit files.
             divided = pixels * np.uint16(255) // self.alpha.clip(1)[..., None]
@@ -114,6 +117,10 @@ class Decoded:
     icc_profile: bytes | None = None
     # A JPEG reduced by its decoder ends in a part of a pixel.
     exact_size: tuple[float, float] | None = None
+    # For a deep file that was shown through its own window: its values, and that window.
+    # A reviewer may choose another.
+    before_window: DeepPixels | None = None
+    own_window: IntensityRange | None = None
 
     def picture(self, intensity_range: IntensityRange | None) -> Picture:
         content = self.content

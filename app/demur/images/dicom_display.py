@@ -28,17 +28,22 @@ def displayed(stored: NDArray[Any], dataset: Dataset) -> Decoded:
     modality = _Modality.of(dataset)
     values = modality.apply(stored)
     inverted = dataset.PhotometricInterpretation == "MONOCHROME1"
-    if windowed := _windowed(values, dataset, modality):
-        shown = to_bytes(*windowed)
-    elif stored.dtype != np.uint8:
+    deep, own_window = None, None
+    if stored.dtype != np.uint8:
         own_range = _range_without_padding(values, stored, dataset)
-        return Decoded(DeepPixels(values[..., None], None, inverted, own_range))
+        deep = DeepPixels(values[..., None], None, inverted, own_range)
+    if windowed := _windowed(values, dataset, modality):
+        output, output_range, own_window = windowed
+        shown = to_bytes(output, output_range)
+    elif deep:
+        return Decoded(deep)
     elif modality.table:
         shown = to_bytes(values, (0, modality.table.top))
     else:
         shown = to_bytes(stored, stored_range)
         inverted ^= modality.rescale is not None and modality.rescale[0] < 0
-    return Decoded(Image.fromarray(255 - shown if inverted else shown))
+    image = Image.fromarray(255 - shown if inverted else shown)
+    return Decoded(image, before_window=deep, own_window=own_window)
 
 
 @dataclass(frozen=True)
@@ -109,13 +114,17 @@ class _Modality:
 
 def _windowed(
     values: NDArray[Any], dataset: Dataset, modality: _Modality
-) -> tuple[NDArray[Any], IntensityRange] | None:
-    """Apply the file's first lookup table or window, and give the range of what it puts out."""
+) -> tuple[NDArray[Any], IntensityRange, IntensityRange] | None:
+    """Apply the file's first lookup table or window. Give its output's range, then its input's."""
     signed = bool(dataset.get("PixelRepresentation")) or min(modality.rescale or (0,)) < 0
     signed = signed and not modality.table
     for source in _sources(dataset, "FrameVOILUTSequence"):
         if table := _Table.first_in("VOILUTSequence", source, dataset, signed=signed):
-            return table.apply(values), (0, table.top)
+            return (
+                table.apply(values),
+                (0, table.top),
+                (table.first, table.first + len(table.entries)),
+            )
         centre, width = _number(source, "WindowCenter"), _number(source, "WindowWidth")
         if centre is None or width is None or width <= 0:
             continue
@@ -139,7 +148,8 @@ def _windowed(
             )
         with np.errstate(over="ignore"):
             ends = pixels.apply_windowing(np.array([-np.inf, np.inf]), window)
-            return pixels.apply_windowing(values, window), (float(ends[0]), float(ends[1]))
+            output = pixels.apply_windowing(values, window)
+        return output, (float(ends[0]), float(ends[1])), (centre - width / 2, centre + width / 2)
     return None
 
 

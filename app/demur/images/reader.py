@@ -12,7 +12,7 @@ from PIL import AvifImagePlugin, BmpImagePlugin, GifImagePlugin, Image, WebPImag
 
 from demur.errors import DemurError, ImageError, LimitError
 from demur.images import common_formats
-from demur.images.decoded import Decoded, DeepPixels, IntensityRange
+from demur.images.decoded import Decoded, DeepPixels, IntensityRange, Picture
 from demur.images.jpeg import decode_jpeg
 from demur.images.limits import ImageLimits, missing_extra
 from demur.images.netpbm import decode_netpbm, netpbm_kind
@@ -52,7 +52,15 @@ def read_preview(
     limits: ImageLimits = DEFAULT_LIMITS,
 ) -> Image.Image:
     """The whole picture for a person to look at, never enlarged."""
-    picture = decode(image, limits, -(-longest_side // 4)).picture(intensity_range)
+    picture = decode_for_preview(image, longest_side, limits).picture(intensity_range)
+    return reduced(picture, longest_side)
+
+
+def decode_for_preview(image: ImageInput, longest_side: int, limits: ImageLimits) -> Decoded:
+    return decode(image, limits, -(-longest_side // 4))
+
+
+def reduced(picture: Picture, longest_side: int) -> Image.Image:
     scale = min(1, longest_side / max(picture.image.size))
     preview = resample(picture.image, scaled_size(picture.box, scale), picture.box)
     preview.info = {}

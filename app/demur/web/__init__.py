@@ -11,7 +11,7 @@ from starlette.responses import HTMLResponse
 
 STATIC = Path(__file__).parent / "static"
 CONTENT_SECURITY_POLICY = (
-    "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'self'; "
+    "default-src 'self'; img-src 'self' data: blob:; base-uri 'none'; form-action 'self'; "
     "frame-ancestors 'none'"
 )
 # Starlette asks `mimetypes` for a file's type, and that asks the system. Some Windows registries
@@ -55,6 +55,10 @@ def count(value: float) -> str:
     return f"{value:,.0f}"
 
 
+def counted(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
 def moment(value: datetime) -> str:
     return f"{value.day} {value:%b %Y, %H:%M} UTC"
 
@@ -66,7 +70,9 @@ TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.filters |= {show.__name__: show for show in (percent, number, duration, count, moment)}
+TEMPLATES.filters |= {
+    show.__name__: show for show in (percent, number, duration, count, counted, moment)
+}
 
 
 def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:

@@ -14,9 +14,10 @@ from demur.api.problems import problem_responses
 from demur.api.service import ReviewDependency, ServiceDependency
 from demur.api.serving.backlog import Reservation, reservation_of
 from demur.api.serving.reply_size import reserve_page
-from demur.errors import ForbiddenError
-from demur.images import ImageLimits, read_preview
+from demur.errors import ForbiddenError, OptionError
+from demur.images import ImageLimits, IntensityRange
 from demur.images.file_types import file_type
+from demur.images.windows import read_windowed
 from demur.review import cases, groups, search
 from demur.schemas.cases import Case, CaseList, Group, Search
 from demur.schemas.text import Storable, Tag
@@ -26,6 +27,9 @@ router = APIRouter(
 )
 
 READERS = [needs("predict", "review")]
+# The limits keep the scaling within 32-bit floats.
+NARROWEST_WINDOW = 1e-12
+Level = Annotated[float | None, Query(ge=-1e12, le=1e12, description="An end of the window.")]
 IMAGE = {"content": {"image/*": {"schema": {"type": "string", "format": "binary"}}}}
 
 
@@ -98,23 +102,39 @@ async def get_preview(
     review: ReviewDependency,
     service: ServiceDependency,
     side: Annotated[int, Query(ge=16, le=16_384, description="The most pixels a side.")] = 2_048,
+    low: Level = None,
+    high: Level = None,
 ) -> Response:
+    """For an image of more than 8 bits, `low` and `high` are the values at the two ends of grey.
+
+    Its reply has its own lowest and highest value in `X-Image-Values`, and the ends that were
+    used in `X-Image-Window`.
+    """
+    window = None
+    if low is not None or high is not None:
+        if low is None or high is None or high - low < NARROWEST_WINDOW:
+            raise OptionError("Give both low and high, with low the lower.", code="invalid_request")
+        window = low, high
     original, reservation = await _read_original(id, request, review), reservation_of(request)
     return await service.workers.run(
-        lambda: _preview(original, side, reservation), reservation.has_left
+        lambda: _preview(original, side, window, reservation), reservation.has_left
     )
 
 
-def _preview(original: cases.Original, side: int, reservation: Reservation) -> Response:
+def _preview(
+    original: cases.Original, side: int, window: IntensityRange | None, reservation: Reservation
+) -> Response:
     # The file was within the limits when it came, and lowering them must not hide it.
     with reservation.decoding(ImageLimits(float("inf"), float("inf"))) as unlimited:
-        picture = read_preview(original.content, side, original.intensity_range, unlimited)
-        buffer = io.BytesIO()
+        shown = read_windowed(original.content, side, original.intensity_range, window, unlimited)
+        picture, buffer = shown.image, io.BytesIO()
         if file_type(original.content).suffix == ".jpg" and max(picture.size) > 512:
             picture.save(buffer, "JPEG", quality=95, subsampling=0)
             return Response(buffer.getvalue(), media_type="image/jpeg")
         picture.save(buffer, "PNG", compress_level=1)
-        return Response(buffer.getvalue(), media_type="image/png")
+        ranges = {"X-Image-Values": shown.values, "X-Image-Window": shown.window}
+        headers = {name: f"{ends[0]},{ends[1]}" for name, ends in ranges.items() if ends}
+        return Response(buffer.getvalue(), 200, headers, "image/png")
 
 
 class _AnyText(PathConvertor):

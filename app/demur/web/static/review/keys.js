@@ -19,6 +19,8 @@ export function listenForKeys({ choices, viewer, run }) {
     z: () => run("undo"),
     m: () => run("reveal"),
     c: () => run("correct"),
+    w: () => byId("window-slider").focus(),
+    l: () => byId("level-slider").focus(),
     t: () => byId("note").focus(),
     "/": () => byId("find").focus(),
     "+": () => viewer.zoomBy(1.5),
@@ -33,6 +35,10 @@ export function listenForKeys({ choices, viewer, run }) {
 
   function actionFor(event, key) {
     const { target } = event;
+    // Digits and arrows set the window there, and Enter must not save a verdict.
+    if (target.matches("#levels input") && (target.type === "number" || key.length > 1)) {
+      return ["Enter", "Escape"].includes(key) ? focusImage : null;
+    }
     // In a field that holds text, Ctrl+Z is the browser's own undo of the typing.
     if (event.ctrlKey || event.metaKey) return key === "z" && !event.shiftKey && !target.value ? elsewhere.z : null;
     // Enter presses the control that has the focus, unless that is an answer already chosen.
@@ -52,12 +58,12 @@ export function listenForKeys({ choices, viewer, run }) {
     if (!action) return;
     event.preventDefault();
     // So that the next Enter saves, whichever button had the focus.
-    if (target.matches("a, summary, button")) focusImage();
+    if (target.matches("a, summary, button, [type=range]")) focusImage();
     if (!event.repeat || !["Enter", "s", "z"].includes(key)) action();
   });
 
   // A button that was clicked with a pointer does not keep the focus, for the same reason.
   byId("review").addEventListener("click", ({ detail, target }) => {
-    if (detail && target.closest(":is(#work, .last) :is(a, button)")) focusImage();
+    if (detail && target.closest(":is(#work, .last) :is(a, button, [type=range])")) focusImage();
   }, { capture: true });
 }

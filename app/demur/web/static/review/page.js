@@ -44,7 +44,8 @@ function readFilters() {
     if (address.get(field.name)) field.value = filters[field.name] = address.get(field.name);
   }
   const { order, ...narrowing } = filters;
-  const words = [{ doubtful: "most doubtful first", teaching: "what teaches most" }[order] ?? "oldest first", ...Object.values(narrowing)];
+  const orders = byId("filters").elements.order;
+  const words = [(orders.selectedOptions[0] ?? orders[0]).text.toLowerCase(), ...Object.values(narrowing)];
   byId("filter-summary").textContent = words.join(", ");
   byId("unfilter").hidden = words.length === 1;
   return filters;

@@ -1,6 +1,6 @@
 // The reviewer's side of the queue: the case on the screen, the one preloaded, and their leases.
 
-import { loadImage } from "./viewer.js";
+import { loadFirst } from "./previews.js";
 
 export class Refusal extends Error {
   constructor({ detail, code }, status) {
@@ -71,7 +71,7 @@ export class Queue {
     if (this.current && !this.current.readOnly && !this.#next) {
       const skip = [...this.skipped, this.current.case.id].slice(-this.mostSkipped);
       const withImage = (claim) =>
-        claim?.case.has_image ? { ...claim, image: loadImage(this.url(`${claim.case.id}/preview`)) } : claim;
+        claim?.case.has_image ? { ...claim, image: loadFirst(this.url(`${claim.case.id}/preview`)) } : claim;
       this.#next = this.#ask({ skip }).then(withImage, () => null);
     }
     return this.#next;

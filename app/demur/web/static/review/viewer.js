@@ -1,25 +1,28 @@
 // Zooming and panning, by wheel, drag, pinch or key.
 
+import { Levels } from "./levels.js";
+import { FULL_SIDE, loadFirst, loadPreview, PREVIEW_SIDE } from "./previews.js";
 import { element } from "./text.js";
 
-const PREVIEW_SIDE = 2048;
-const FULL_SIDE = 16384;
 const MOST_ZOOM = 64;
-
-// Resolves to the image, or to null if it cannot be loaded.
-export function loadImage(url, side = PREVIEW_SIDE) {
-  const image = Object.assign(new Image(), { alt: "The image to review", src: `${url}?side=${side}` });
-  return image.decode().then(() => image, () => null);
-}
+const SHARPENING = {
+  waiting: "Reduced resolution. Loading the full image…",
+  failed: "Reduced resolution: the full image could not be loaded. Zoom to try again.",
+};
+const WINDOWING = {
+  waiting: "Changing the window…",
+  failed: "The window was not changed: the image could not be loaded. Set it again.",
+};
 
 export class Viewer {
   #zoom = 1;
   #x = 0;
   #y = 0;
   #image = null;
-  // The image asked for last: its `url`, and `whole` once it is being fetched in full.
+  // The image asked for last: its `url`, and the side and window that are `shown` and `wanted`.
   #source = null;
   #pointers = new Map();
+  #levels = new Levels((window) => this.#setWindow(window));
 
   constructor(stage) {
     this.stage = stage;
@@ -41,6 +44,7 @@ export class Viewer {
 
   showText(content) {
     this.#image = this.#source = null;
+    this.#levels.show(null);
     this.stage.replaceChildren(content);
   }
 
@@ -49,14 +53,17 @@ export class Viewer {
     if (this.#image && this.#source.url === url) return true;
     this.showText("Loading the image…");
     const source = (this.#source = { url });
-    const image = (await preloaded) ?? (await loadImage(url));
+    const loaded = (await preloaded) ?? (await loadFirst(url));
     if (this.#source !== source) return false;
-    if (!image) {
+    if (!loaded) {
       this.showText(element("p", "The image could not be loaded. Reload the page to try again, skip the case, or mark it unusable."));
       return false;
     }
-    this.#image = image;
-    this.stage.replaceChildren(image);
+    source.shown = { side: PREVIEW_SIDE, window: loaded.chosen ?? null };
+    source.wanted = { ...source.shown };
+    this.#image = loaded.image;
+    this.#levels.show(loaded.ranges);
+    this.stage.replaceChildren(loaded.image);
     this.fit();
     return true;
   }
@@ -111,21 +118,41 @@ export class Viewer {
   }
 
   // A large image comes reduced, and is fetched whole at the first zoom.
-  async #sharpen() {
+  #sharpen() {
     const [image, source] = [this.#image, this.#source];
-    if (!image || source.whole || Math.max(image.naturalWidth, image.naturalHeight) < PREVIEW_SIDE) return;
-    source.whole = true;
-    const remark = Object.assign(element("p", "Reduced resolution. Loading the full image…"), { className: "notice warn reduced" });
-    this.stage.replaceChildren(image, remark);
-    const whole = await loadImage(source.url, FULL_SIDE);
-    if (this.#source !== source) return;
-    if (!whole) {
-      source.whole = false;
-      remark.textContent = "Reduced resolution: the full image could not be loaded. Zoom to try again.";
-      return;
+    if (!image) return;
+    if (Math.max(image.naturalWidth, image.naturalHeight) >= PREVIEW_SIDE) source.wanted.side = FULL_SIDE;
+    this.#fetchWanted();
+  }
+
+  #setWindow(window) {
+    if (!this.#image) return;
+    // At the size that fits, the reduced image is enough, and comes sooner.
+    this.#source.wanted = { window, side: this.#zoom > 1 ? this.#source.wanted.side : PREVIEW_SIDE };
+    this.#fetchWanted();
+  }
+
+  // One request at a time, for the latest size and window asked for. Until it has come, the page says so.
+  async #fetchWanted() {
+    const source = this.#source;
+    if (source.fetching) return;
+    source.fetching = true;
+    while (source.shown.side !== source.wanted.side || source.shown.window !== source.wanted.window) {
+      const wanted = { ...source.wanted };
+      const words = wanted.window === source.shown.window ? SHARPENING : WINDOWING;
+      const remark = Object.assign(element("p", words.waiting), { className: "notice warn reduced" });
+      this.stage.replaceChildren(this.#image, remark);
+      const loaded = await loadPreview(source.url, wanted.side, wanted.window);
+      if (this.#source !== source) return;
+      if (!loaded) {
+        remark.textContent = words.failed;
+        break;
+      }
+      source.shown = wanted;
+      this.#image = loaded.image;
+      this.stage.replaceChildren(loaded.image);
+      this.#place();
     }
-    this.#image = whole;
-    this.stage.replaceChildren(whole);
-    this.#place();
+    source.fetching = false;
   }
 }
