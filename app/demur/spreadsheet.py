@@ -1,7 +1,11 @@
 """Keeping users' text as text when a CSV file is opened in a spreadsheet."""
 
+import csv
+import io
 import re
 from collections.abc import Iterable
+
+Cell = str | float | bool | None
 
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
@@ -20,3 +24,17 @@ def as_list(names: Iterable[str] | None) -> str:
 def from_text(cell: str) -> str:
     """Undo `as_text`."""
     return cell[1:] if cell.startswith("'") and as_text(cell[1:]) == cell else cell
+
+
+def csv_lines(rows: Iterable[Iterable[Cell]]) -> str:
+    """Rows as CSV, with all text kept as text."""
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows(map(_written, row) for row in rows)
+    return buffer.getvalue()
+
+
+def _written(cell: Cell) -> Cell:
+    if isinstance(cell, bool):
+        # Spreadsheets, R and pandas all read these as booleans.
+        return "TRUE" if cell else "FALSE"
+    return as_text(cell) if isinstance(cell, str) else cell

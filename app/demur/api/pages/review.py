@@ -1,21 +1,28 @@
 """`/review`, where cases get their verdicts, and `/review/cases`, where they are found."""
 
+from collections.abc import Awaitable
 from typing import Annotated, Any, Literal
 from urllib.parse import unquote
 
 from fastapi import APIRouter, Query, Request
-from fastapi.responses import HTMLResponse
+from fastapi.responses import HTMLResponse, Response
 from sqlalchemy import Connection
 
 from demur.api.callers import caller_of, needs
+from demur.api.pages import downloads
 from demur.api.service import ReviewDependency
+from demur.errors import NotFoundError
 from demur.monitor.streams import read_streams
 from demur.review import groups, search
-from demur.schemas.cases import MOST_SKIPPED, CaseList, Search
+from demur.schemas.cases import MOST_SKIPPED, CaseList, Group, Search
 from demur.schemas.text import FILE_NAME_LENGTH, NOTE_LENGTH, Storable, Tag, repaired
 from demur.web import render
 
 MOST_GROUPS_OFFERED = 30
+CASES_READ_AT_ONCE = 500
+
+NamePart = Annotated[Storable, Query(max_length=FILE_NAME_LENGTH)]
+StateFilter = Literal["", "open", "closed"]
 
 router = APIRouter(include_in_schema=False, dependencies=[needs("review")])
 
@@ -48,9 +55,9 @@ async def show_review(
 async def find_cases(
     request: Request,
     review: ReviewDependency,
-    reference: Annotated[Storable, Query(max_length=FILE_NAME_LENGTH)] = "",
+    reference: NamePart = "",
     group: Annotated[Tag, Query()] = "",
-    state: Literal["", "open", "closed"] = "",
+    state: StateFilter = "",
     cursor: str | None = None,
 ) -> HTMLResponse:
     group = group if group.strip() else ""
@@ -63,15 +70,43 @@ async def find_cases(
         wanted = Search(group=name, state=state or None, cursor=cursor)
         # Blind even for an admin, who may be about to review these.
         found = search.find_cases(connection, wanted, _reviewer_name(request), reference.strip())
-        # Each model is counted apart, since several may have seen the same images.
-        counts = {
-            model: groups.read_group(connection, name, model)
-            for model in groups.models_of(connection, name)
-        }
-        return {"found": found, "counts": counts, "group_names": names}
+        return {"found": found, "counts": _counts(connection, name), "group_names": names}
 
     filters = {"reference": reference, "group": group, "state": state}
     return render(request, "cases.html", filters=filters, **await review.read(work))
+
+
+@router.get("/review/verdicts.csv")
+async def download_verdicts(
+    request: Request,
+    review: ReviewDependency,
+    reference: NamePart = "",
+    group: Annotated[Tag, Query()] = "",
+    state: StateFilter = "",
+) -> Response:
+    """Every case that the list would show, and as blind. `group` is the exact name."""
+    reviewer, name_part = _reviewer_name(request), reference.strip()
+
+    def read_page(cursor: str | None) -> Awaitable[CaseList]:
+        wanted = Search(group=group, state=state or None, cursor=cursor, limit=CASES_READ_AT_ONCE)
+        return review.read(
+            lambda connection: search.find_cases(connection, wanted, reviewer, name_part)
+        )
+
+    return await downloads.verdicts_file(read_page)
+
+
+@router.get("/review/counts.csv")
+async def download_counts(review: ReviewDependency, group: Annotated[Tag, Query()]) -> Response:
+    if not (counts := await review.read(lambda connection: _counts(connection, group))):
+        raise NotFoundError("No image has been sent with that group.", code="unknown_group")
+    return downloads.counts_file(counts)
+
+
+def _counts(connection: Connection, group: str) -> dict[str, Group]:
+    """Each model is counted apart, since several may have seen the same images."""
+    models = groups.models_of(connection, group)
+    return {model: groups.read_group(connection, group, model) for model in models}
 
 
 def _reviewer_name(request: Request) -> str:
