@@ -86,6 +86,10 @@ def database_url(request, tmp_path):
 def browser():
     from playwright.sync_api import sync_playwright
 
+    if firefox := os.environ.get("TEST_FIREFOX"):
+        with sync_playwright() as playwright:
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=firefox)
+        return
     names = ("chromium", "chromium-browser", "google-chrome")
     path = next(filter(None, map(shutil.which, names)), None)
     if path is None:

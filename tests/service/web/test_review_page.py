@@ -2,6 +2,7 @@ import io
 import re
 import secrets
 import sqlite3
+import time
 from contextlib import closing
 
 import httpx
@@ -14,6 +15,7 @@ from demur.access import keys
 from demur.schemas import PredictionSets
 from demur.settings import Settings
 from demur.storage.database import Database
+from tests.support.pages import intercept_next, lose_next_reply, watched_page
 from tests.support.review import (
     WEBHOOK_SECRET,
     answer,
@@ -26,9 +28,6 @@ from tests.support.review import (
 )
 from tests.support.server import serving
 from tests.support.toy import HIDDEN, SURE, UNSURE, picture, toy_bundle, toy_policy
-
-# On a busy machine, a page can take longer than Playwright's five seconds.
-expect.set_options(timeout=30_000)
 
 MARKUP = '<img src=x onerror="document.title=1">'
 MANY = (*(f"species {number}" for number in range(300)), "caterpillar", "Cât", MARKUP)
@@ -83,18 +82,12 @@ def group():
 
 @pytest.fixture
 def page(browser, server):
-    """Fails the test on a script's error, a breach of the policy, or a request to another host."""
-    with browser.new_context(base_url=server.url) as context:
-        context.add_init_script("localStorage.reviewer = 'me'")
-        page, faults = context.new_page(), []
-        # The clock runs as usual, but a test can skip to the page's next poll.
+    with watched_page(browser, server.url) as page:
+        page.add_init_script("localStorage.reviewer = 'me'")
+        # The page polls only when a test says so, since a poll may replace a message.
         page.clock.install()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-        own = ("http://127.0.0.1:", "data:", "blob:")
-        page.on("request", lambda sent: sent.url.startswith(own) or faults.append(sent.url))
+        page.clock.pause_at(time.time() + 3_600)
         yield page
-    assert faults == []
 
 
 def idle(page):
@@ -104,11 +97,6 @@ def idle(page):
 def next_poll(page, seconds=3):
     idle(page)
     page.clock.fast_forward(seconds * 1_000)
-
-
-def lose_reply(page, pattern):
-    """The next such request takes effect, but the browser never hears of it."""
-    page.route(pattern, lambda route: (route.fetch(), route.abort()), times=1)
 
 
 def history(api, case):
@@ -226,7 +214,7 @@ def test_zooming_fetches_the_whole_of_a_large_tiff(page, api, group):
     image = page.locator("#stage img")
     fitted = image.bounding_box()
     expect(image).to_have_js_property("naturalWidth", 2048)
-    page.route("**/preview*", lambda route: route.abort(), times=1)
+    intercept_next(page, "**/cases/*/preview*")
     press(page, "+")
     expect(page.locator("#stage")).to_contain_text("the full image could not be loaded")
     press(page, "+", "ArrowRight")
@@ -241,9 +229,11 @@ def test_a_failed_save_keeps_the_answer_and_a_lost_case_says_so(page, api, group
     first, second, third = (send(api, group=group) for _ in range(3))
     page.goto(f"/review?group={group}")
     showing(page, first)
-    page.route("**/verdict*", lambda route: route.abort(), times=1)
+    intercept_next(page, "**/verdict*")
     press(page, "2", "Enter")
     expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    next_poll(page)
+    expect(page.get_by_role("alert")).to_contain_text("was not stored. Try again.")
     press(page, "Enter")
     showing(page, second)
     assert verdict(api, first)["label"] == "green"
@@ -316,13 +306,13 @@ def test_after_a_lost_reply_the_page_says_what_is_stored(page, api, group):
     showing(page, first)
     press(page, "2", "Enter")
     showing(page, second)
-    lose_reply(page, "**/undo*")
+    lose_next_reply(page, "**/undo*")
     press(page, "z")
     expect(done).to_contain_text("not known yet")
     next_poll(page)
     expect(done).to_contain_text("no verdict is stored")
     expect(page.get_by_role("alert")).to_be_hidden()
-    lose_reply(page, "**/verdict*")
+    lose_next_reply(page, "**/verdict*")
     press(page, "3", "Enter")
     next_poll(page)
     expect(done).to_contain_text("stored as blue by me")
@@ -358,7 +348,7 @@ def test_a_case_answered_while_its_lease_had_lapsed_becomes_read_only(page, api,
 
 def test_no_class_is_accepted_for_an_image_that_failed_to_load(page, api, group):
     case = send(api, group=group)
-    page.route("**/preview*", lambda route: route.abort())
+    page.route("**/cases/*/preview*", lambda route: route.abort())
     page.goto(f"/review?group={group}")
     expect(page.locator("#stage")).to_contain_text("could not be loaded")
     press(page, "1", "n")
@@ -454,6 +444,7 @@ def test_the_monitor_sets_the_audits_beside_the_promise(page, api):
 
 
 def test_the_api_page_runs_under_its_policy(page):
+    page.clock.resume()
     page.goto("/docs")
     expect(page.get_by_text("Give or correct a verdict")).to_be_visible()
 
@@ -475,7 +466,10 @@ def test_a_reviewer_signs_in_with_their_key(page, models, tmp_path):
         showing(page, case)
         press(page, "3", "Enter")
         assert eventually(lambda: verdict(api, case))["reviewer"] == "review"
+        page.evaluate("sessionStorage['demur-results /'] = '{}'")
         page.get_by_role("button", name="Sign out").click()
+        page.wait_for_url("**/sign-in")
+        assert page.evaluate("sessionStorage.length") == 0
         page.goto(f"{locked.url}/monitor")
         expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
 
@@ -500,3 +494,31 @@ def test_the_short_list_comes_only_with_the_opinion(page, api, group):
     showing(page, second)
     expect(page.locator("#short-list")).to_be_hidden()
     assert verdict(api, first)["opinion_seen"] is True
+
+
+def test_a_dim_deep_image_is_stretched_and_its_window_can_be_set(page, api, group):
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, np.array([[200, 1200, 4200]] * 2, np.uint16))
+    deep, plain = (send(api, image, group=group) for image in (buffer.getvalue(), UNSURE))
+    page.goto(f"/review?group={group}")
+    showing(page, deep)
+
+    def greys():
+        return page.locator("#stage img").evaluate("""image => {
+          const canvas = new OffscreenCanvas(3, 2).getContext("2d");
+          canvas.drawImage(image, 0, 0);
+          return [0, 1, 2].map(x => canvas.getImageData(x, 0, 1, 1).data[0]);
+        }""")
+
+    assert greys() == [0, 64, 255]
+    press(page, "2")
+    page.locator("#level").fill("1000")
+    page.locator("#window").fill("")
+    press(page, "1", "0", "0", "0", "Enter")
+    eventually(lambda: greys() == [0, 178, 255])
+    expect(page.locator("#save")).to_contain_text("Save as green")
+    page.get_by_role("button", name="As the model saw it").click()
+    eventually(lambda: greys() == [1, 5, 16])
+    press(page, "Enter")
+    showing(page, plain)
+    expect(page.locator("#levels")).to_be_hidden()
