@@ -1,16 +1,32 @@
-"""What the upload page shows for one image."""
+"""What the upload page shows for one image: a card, a row of the table, and a line of CSV."""
 
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from demur.images import ImageLimits, Pixels, data_url, read_preview
 from demur.predictor import Predictor
 from demur.schemas.assessment import Assessment
-from demur.tasks.task import Task
+from demur.spreadsheet import Cell, as_list, csv_lines
+from demur.web.gauges import Gauge, checks, other_scores
 
 PREVIEW_SIDE = 384
+THUMBNAIL_SIDE = 48
 CLASSES_SHOWN = 5
+# The page's script writes the first two itself, for a file that it could not send.
+CSV_COLUMNS = (
+    *("file", "error", "label", "probability", "refer", "reasons", "prediction_set"),
+    *("score", "value", "threshold", "model", "model_version", "policy", "case"),
+)
+
+
+@dataclass(frozen=True)
+class Preview:
+    """The uploaded picture in two sizes, as data URLs."""
+
+    picture: str = ""
+    thumbnail: str = ""
 
 
 @dataclass(frozen=True)
@@ -25,52 +41,71 @@ class Bar:
 
 
 @dataclass(frozen=True)
-class Gauge:
-    """One score beside its threshold. `decides` marks the score that the policy uses."""
-
-    name: str
-    meaning: str
-    value: float | None
-    threshold: float | None
-    decides: bool
-
-    @property
-    def above(self) -> bool:
-        return self.value is not None and self.threshold is not None and self.value > self.threshold
-
-    @property
-    def fill(self) -> float:
-        """From 0 to 1, with the threshold at one half."""
-        if not self.value or self.threshold is None:
-            return 0
-        return self.value / (self.value + self.threshold)
-
-
-@dataclass(frozen=True)
 class ResultCard:
     name: str | None
     assessment: Assessment
-    picture: str
+    preview: Preview
     # The image as the model saw it, after resizing.
     seen: str
     seen_size: tuple[int, int]
     bars: list[Bar]
-    gauges: list[Gauge]
+    checks: list[Gauge]
+    other_scores: list[Gauge]
+
+    @property
+    def id(self) -> str:
+        return self.assessment.id
+
+    @property
+    def case(self) -> str | None:
+        """An audit's case is not named, so that its reviewer cannot tell."""
+        return self.assessment.referral.case if self.assessment.referral.refer else None
+
+    @property
+    def csv(self) -> str:
+        result, referral = self.assessment, self.assessment.referral
+        return _csv_line(
+            file=self.name,
+            label=result.prediction.label if self.bars else None,
+            probability=result.prediction.probability,
+            refer=referral.refer,
+            reasons=" ".join(referral.reasons),
+            prediction_set=as_list(result.prediction_set),
+            score=referral.score,
+            value=referral.value,
+            threshold=referral.threshold,
+            model=result.model.name,
+            model_version=result.model.version,
+            policy=referral.policy,
+            case=self.case,
+        )
 
 
 @dataclass(frozen=True)
 class FailureCard:
     name: str | None
     error: str
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    @property
+    def csv(self) -> str:
+        return _csv_line(file=self.name, error=self.error)
 
 
-def preview_url(data: bytes, predictor: Predictor, limits: ImageLimits) -> str:
+def _csv_line(**cells: Cell) -> str:
+    return csv_lines([[cells.get(column) for column in CSV_COLUMNS]])
+
+
+def make_preview(data: bytes, predictor: Predictor, limits: ImageLimits) -> Preview:
     intensity_range = predictor.bundle.manifest.preprocessing.intensity_range
-    return data_url(np.asarray(read_preview(data, PREVIEW_SIDE, intensity_range, limits)), "JPEG")
+    image = read_preview(data, PREVIEW_SIDE, intensity_range, limits)
+    picture = data_url(np.asarray(image), "JPEG")
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    return Preview(picture, data_url(np.asarray(image), "JPEG"))
 
 
 def result_card(
-    name: str | None, preview: str, pixels: Pixels, assessment: Assessment, predictor: Predictor
+    name: str | None, preview: Preview, pixels: Pixels, assessment: Assessment, predictor: Predictor
 ) -> ResultCard:
     return ResultCard(
         name,
@@ -79,7 +114,8 @@ def result_card(
         data_url(pixels),
         (pixels.shape[1], pixels.shape[0]),
         _bars(assessment),
-        _gauges(assessment, predictor.task),
+        checks(assessment, predictor.task),
+        other_scores(assessment, predictor.task),
     )
 
 
@@ -93,20 +129,3 @@ def _bars(assessment: Assessment) -> list[Bar]:
         Bar(assessment.draws.classes[k], mean[k], low[k], high[k], draws[:, k].tolist())
         for k in np.argsort(-mean, kind="stable")[:CLASSES_SHOWN]
     ]
-
-
-def _gauges(assessment: Assessment, task: Task) -> list[Gauge]:
-    """The deciding score first, and then the others that this model has."""
-    referral = assessment.referral
-    # A screening policy that decides by its band alone has a threshold that no score can pass.
-    band_alone = referral.screening is not None and referral.threshold == 1
-    values = assessment.uncertainty.model_dump(exclude_none=assessment.samples == 1)
-    thresholds = dict(referral.thresholds)
-    if not band_alone:
-        values[referral.score], thresholds[referral.score] = referral.value, referral.threshold
-    gauges = [
-        Gauge(name, score.meaning, values[name], thresholds[name], name == referral.score)
-        for name, score in task.scores.items()
-        if name in values
-    ]
-    return sorted(gauges, key=lambda gauge: not gauge.decides)

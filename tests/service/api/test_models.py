@@ -67,6 +67,10 @@ def test_the_report_is_linked_and_sandboxed(store, client):
     report = client.get(client.get("/v1/models/colours").json()["report"])
     assert report.text == "<p>Fine</p>"
     assert report.headers["content-security-policy"].startswith("sandbox")
+    (store / "colours" / "report.html").write_text("<main><p>Fine</p></main>")
+    browsed = client.get("/v1/models/colours/report", headers={"accept": "text/html"})
+    assert browsed.text.startswith('<main><p><a href="/?model=colours">')
+    assert browsed.headers["content-security-policy"].startswith("sandbox")
 
 
 def test_the_docs_are_local_and_every_schema_resolves(client):

@@ -203,6 +203,18 @@ def test_the_page_names_an_unknown_model_and_takes_the_nearest_period(client):
     unknown = client.get("/monitor?model=nope", headers={"Accept": "text/html"})
     assert (unknown.status_code, "No model named" in unknown.text) == (404, True)
     assert "selected>Today" in client.get("/monitor?model=colours&days=0").text
+    mistaken = client.get("/monitor?days=many", headers={"Accept": "text/html"})
+    assert "<title>The address or the form has a mistake" in mistaken.text
+
+
+def test_the_page_says_when_it_was_made_counts_in_words_and_draws_no_empty_plot(client):
+    page = client.get("/monitor").text
+    assert (page.count("None in this period"), page.count("<svg")) == (4, 0)
+    assert re.search(r"As of \d+ \w+ \d+, \d\d:\d\d UTC", page)
+    send(client)
+    page = client.get("/monitor").text
+    assert "1 image" in page
+    assert "1 images" not in page
 
 
 def test_the_drift_figure_is_that_of_the_latest_images(make_client):

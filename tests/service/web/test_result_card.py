@@ -3,7 +3,8 @@ import html
 from demur.schemas.assessment import Screening
 from tests.support import data
 from tests.support.exported import write_onnx
-from tests.support.toy import SURE, UNSURE, toy_bundle, toy_policy
+from tests.support.review import ok, stats
+from tests.support.toy import SURE, UNSURE, picture, toy_bundle, toy_policy
 
 
 def test_a_model_without_draws_claims_none(make_client, tmp_path):
@@ -24,5 +25,27 @@ def test_a_screening_card_shows_the_band_that_decided(make_client, tmp_path):
     page = html.unescape(make_client(model_store=folder).post("/", files={"file": UNSURE}).text)
     assert "neither ruled in nor out" in page
     assert "rules it out up to 5.0%, and in above 90.0%" in page
-    assert 'class="decides"' not in page
+    assert "What the policy checks" not in page
     assert "no threshold meets" not in page
+
+
+def test_a_form_sent_twice_makes_one_case_and_a_sample_none(client):
+    for visit, image in [("a", UNSURE), ("a", UNSURE), ("b", UNSURE), ("a", picture("grey"))]:
+        page = client.post("/", data={"visit": visit}, files={"file": ('say "hi".png', image)})
+        assert "Review this case" in page.text
+    assert [case["file"] for case in ok(client.get("/v1/cases"))["items"]] == ['say "hi".png'] * 3
+    page = client.post("/", files={"sample": (None, "rocket")})
+    assert "A sample does not enter the review queue" in page.text
+    assert stats(client)["images"] == 3
+
+
+def test_a_form_sent_after_the_sign_in_ended_leads_to_signing_in(make_client, tmp_path):
+    (tmp_path / "key").write_text("k" * 32)
+    client = make_client(admin_key_file=tmp_path / "key")
+    client.headers["accept"] = "text/html"
+    page = client.post("/?model=colours", files={"file": SURE})
+    assert "so nothing was sent" in page.text
+    assert page.url.params["next"] == "/?model=colours"
+    page = client.post("/sign-out")
+    assert (page.status_code, page.url.path) == (200, "/sign-in")
+    assert "nothing was sent" not in page.text

@@ -1,11 +1,16 @@
 import base64
+import csv
+import secrets
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
 from demur.web.samples import SAMPLES
+from tests.support.pages import intercept_next, watched_page
+from tests.support.review import ok
 from tests.support.server import serving
-from tests.support.toy import SURE, UNSURE, toy_bundle
+from tests.support.toy import SURE, UNSURE, toy_bundle, toy_policy
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 SEND_FILE = """([type, content]) => {
@@ -16,13 +21,15 @@ SEND_FILE = """([type, content]) => {
     : new ClipboardEvent(type, {clipboardData: data, bubbles: true});
   document.body.dispatchEvent(event);
 }"""
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
 def toy_url(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("store") / "colours"
-    with serving("--model-store", toy_bundle(folder, (HOSTILE, "green", "blue")).folder) as server:
+    store = tmp_path_factory.mktemp("store")
+    toy_bundle(store / "colours", (HOSTILE, "green", "blue"))
+    toy_bundle(store / "twin")
+    toy_bundle(store / "strict", policies={"none-pass": toy_policy(0.0)})
+    with serving("--model-store", store, DEMUR_DEFAULT_MODEL="colours") as server:
         yield server.url
 
 
@@ -36,6 +43,21 @@ def picked(**contents):
     return [
         {"name": name, "mimeType": "image/png", "buffer": data} for name, data in contents.items()
     ]
+
+
+def cases_named(url, name):
+    return [case for case in ok(httpx.get(f"{url}/v1/cases"))["items"] if case["file"] == name]
+
+
+@pytest.fixture
+def page(browser, toy_url):
+    with watched_page(browser, toy_url) as page:
+        page.goto("/")
+        yield page
+
+
+def upload(page, **contents):
+    page.locator("[type=file]").set_input_files(picked(**contents))
 
 
 @pytest.mark.parametrize("gesture", ["drop", "paste"])
@@ -59,18 +81,21 @@ def test_a_cat_comes_back_assessed_with_no_other_host_asked(browser, shipped_url
 
 
 @pytest.mark.parametrize("script", [True, False], ids=["scripted", "plain form"])
-def test_many_files_each_get_a_card_and_text_stays_text(browser, toy_url, script):
+def test_many_files_each_get_a_row_and_text_stays_text(browser, toy_url, script):
     page = browser.new_page(java_script_enabled=script)
     page.goto(toy_url)
     page.locator("[type=file]").set_input_files(picked(**{HOSTILE: SURE}, grey=UNSURE, junk=b"?"))
     if not script:
         page.get_by_role("button", name="Classify").click()
-    expect(page.locator(".card .badge")).to_have_text(
-        ["Accepted", "Referred to a person", "Not assessed"]
+    expect(page.locator("#rows .badge")).to_have_text(
+        ["Decided by the model", "Referred to a person", "Not assessed"]
     )
-    expect(page.locator(".card .file")).to_have_text([HOSTILE, "grey", "junk"])
-    expect(page.locator(".accepted h2")).to_contain_text(HOSTILE)
-    expect(page.locator(".failed h2")).to_contain_text("not an image")
+    expect(page.locator("#rows .name")).to_have_text([HOSTILE, "grey", "junk"])
+    card = page.locator(".card:visible")
+    expect(card.locator("h2")).to_contain_text(HOSTILE)
+    expect(card).to_contain_text("Model colours")
+    page.get_by_role("link", name="junk").click()
+    expect(card.locator("h2")).to_contain_text("not an image")
     assert page.locator("img[src=x]").count() == 0
 
 
@@ -78,11 +103,13 @@ def test_a_sample_by_keyboard_on_a_phone_under_another_policy(browser, toy_url):
     page = browser.new_page(viewport={"width": 360, "height": 700}, color_scheme="dark")
     page.goto(toy_url)
     page.get_by_label("Referral policy").select_option("mean")
-    expect(page.locator("#promise")).to_contain_text("promises nothing")
+    expect(page.locator("#promises p:visible")).to_contain_text("promises nothing")
     page.locator("[type=file]").focus()
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
-    expect(page.get_by_role("status")).to_have_text("1 accepted")
+    expect(page.get_by_role("status")).to_contain_text("decided by the model. In all, 1 decided")
+    expect(page.locator("#results-title")).to_be_focused()
+    expect(page.locator(".card h2")).to_be_in_viewport()
     expect(page.locator(".card")).to_contain_text("Policy mean")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
@@ -90,6 +117,71 @@ def test_a_sample_by_keyboard_on_a_phone_under_another_policy(browser, toy_url):
 def test_the_plain_form_names_what_is_wrong(browser, toy_url):
     page = browser.new_page(java_script_enabled=False)
     assert page.goto(f"{toy_url}/?model=nope").status == 404
-    expect(page.locator(".failed")).to_contain_text("no model 'nope'")
+    expect(page.locator(".card")).to_contain_text("no model 'nope'")
     page.get_by_role("button", name="Classify").click()
-    expect(page.locator(".failed")).to_contain_text("Choose an image first")
+    expect(page.locator(".card")).to_contain_text("Choose an image first")
+
+
+def test_a_batch_is_filtered_and_downloaded_with_text_kept_as_text(page):
+    intercept_next(page, "**/?*cards_only*")
+    upload(page, **{"@lost": SURE})
+    expect(page.locator("#status")).to_have_text("1 not assessed")
+    upload(page, **{'=1+"é",2': UNSURE, "sure": SURE})
+    expect(page.locator("#status")).to_have_text(
+        "1 decided by the model, 1 referred, 1 not assessed"
+    )
+
+    def downloaded():
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download CSV").click()
+        with download.value.path().open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file))
+
+    referred, sure, lost = downloaded()
+    assert (referred["file"], referred["refer"]) == ('\'=1+"é",2', "TRUE")
+    assert (sure["label"], sure["model"], sure["case"]) == (HOSTILE, "colours", "")
+    assert (lost["file"], lost["case"]) == ("'@lost", "")
+    page.get_by_label("Show", exact=True).select_option("referred")
+    expect(page.locator("#rows tr:visible")).to_have_count(1)
+    assert downloaded() == [referred]
+    page.get_by_label("Show", exact=True).select_option("")
+    page.get_by_label("Find a file or class").fill("SUR")
+    expect(page.locator(".card .file")).to_have_text("sure")
+
+
+def test_results_and_the_policy_outlast_back_a_reload_and_another_model(page):
+    upload(page, grey=UNSURE, sure=SURE)
+    expect(page.locator("#status")).to_have_text("1 decided by the model, 1 referred")
+    page.get_by_label("Referral policy").select_option("mean")
+    page.get_by_role("link", name="Review this case").click()
+    expect(page.locator("#work")).to_be_visible()
+    for come_back in (page.go_back, page.reload, page.get_by_role("link", name="twin").click):
+        come_back()
+        expect(page.locator("#rows .name")).to_have_text(["grey", "sure"])
+        expect(page.get_by_label("Referral policy")).to_have_value("mean")
+        expect(page.locator("#promises p:visible")).to_contain_text("promises nothing")
+    expect(page.locator(".card")).to_contain_text("Model colours")
+    page.get_by_role("link", name="strict").click()
+    expect(page.locator("#no-such-policy")).to_contain_text("has no policy “mean”")
+    page.get_by_role("button", name="Clear").click()
+    page.reload()
+    expect(page.locator("#results")).to_be_hidden()
+
+
+def test_a_hung_request_holds_up_no_other_and_sending_it_again_makes_no_second_case(page, toy_url):
+    name, hung = secrets.token_hex(4), []
+    intercept_next(page, "**/?*cards_only*", lambda route: hung.append(route))
+    upload(page, **{name: UNSURE}, other=UNSURE, third=SURE, fourth=SURE)
+    expect(page.locator("#status")).to_have_text("2 decided by the model, 1 referred, 1 waiting")
+    with page.context.expect_page() as beside:
+        page.get_by_role("link", name="Review", exact=True).last.click()
+    beside.value.close()
+    hung[0].fulfill(status=502)
+    page.get_by_role("button", name="Try again").click()
+    expect(page.locator("#status")).to_have_text("2 decided by the model, 2 referred")
+    page.reload()
+    upload(page, **{name: UNSURE})
+    expect(page.get_by_role("status")).to_contain_text(
+        "In all, 2 decided by the model, 2 referred."
+    )
+    assert len(cases_named(toy_url, name)) == 1

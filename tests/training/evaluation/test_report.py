@@ -41,6 +41,8 @@ def test_the_three_files_agree_and_the_page_works_alone(tmp_path, browser):
     page.on("request", lambda request: requests.append(request.url))
     page.goto((tmp_path / "out" / "report.html").as_uri())
     expect(page.locator("h1")).to_contain_text(f"handles {len(accepted) / 300:.1%} of 300 images")
+    page.set_viewport_size({"width": 360, "height": 4_000})
+    expect(page.locator("td .status").first).to_be_in_viewport(ratio=1)
     page.get_by_role("slider").press("End")
     expect(page.locator("[data-shows=error]")).to_have_text(f"{1 - metrics['accuracy']:.2%}")
     assert page.locator(".gallery img").count() > 12
@@ -54,6 +56,7 @@ def test_a_broken_promise_is_said_plainly_and_no_images_means_none(store, tmp_pa
     assert metrics["policies"]["risk-2"]["promises"][0]["status"] == "broken"
     assert "Broken: the promise" in capsys.readouterr().out
     assert page.index("Broken: the promise") < page.index("<h2")
+    assert page.index("The worst class is") < page.index("<h2")
     assert "No score beats the plain softmax" in page
     assert 'src="data:image/png' not in (tmp_path / "out" / "report.html").read_text()
 

@@ -22,6 +22,7 @@ from demur.errors import DemurError, ForbiddenError
 
 PROBES = ("/livez", "/readyz", "/v2/health/live", "/v2/health/ready")
 SIGN_IN = "/sign-in"
+SIGN_OUT = "/sign-out"
 COOKIE = "demur_session"
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 ANYONE = Caller("anonymous", "admin", "open")
@@ -146,8 +147,13 @@ def _refuse_other_sites(request: Request, host_header: str, *, by_cookie: bool) 
 
 
 def _refusal(request: Request, error: DemurError) -> Response:
-    if error.code == "key_required" and request.method == "GET" and wants_page(request):
-        query = request.scope["query_string"].decode("latin-1")
-        back = urlencode({"next": route_path(request) + (f"?{query}" if query else "")})
-        return RedirectResponse(f"{request.scope.get('root_path', '')}{SIGN_IN}?{back}", 303)
-    return Problem.from_error(error).response(request)
+    if error.code != "key_required" or not wants_page(request):
+        return Problem.from_error(error).response(request)
+    path, query = route_path(request), request.scope["query_string"].decode("latin-1")
+    wanted = {"next": path + (f"?{query}" if query else "")}
+    if path == SIGN_OUT:
+        wanted = {"next": "/"}
+    elif request.method != "GET":
+        wanted["lost"] = "true"
+    root = request.scope.get("root_path", "")
+    return RedirectResponse(f"{root}{SIGN_IN}?{urlencode(wanted)}", 303)

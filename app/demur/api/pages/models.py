@@ -48,8 +48,11 @@ async def show_job(request: Request, service: ServiceDependency) -> HTMLResponse
 
 
 @router.get("/models/report")
-async def show_report(model: Storable, version: int, service: ServiceDependency) -> Response:
-    return report_of(await asyncio.to_thread(numbered, model, version, service.settings))
+async def show_report(
+    request: Request, model: Storable, version: int, service: ServiceDependency
+) -> Response:
+    bundle = await asyncio.to_thread(numbered, model, version, service.settings)
+    return await report_of(bundle, request, "/models")
 
 
 @router.post("/models")

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from demur.access import keys
 from demur.api.callers import caller_of
-from demur.api.middleware.access import COOKIE, SIGN_IN
+from demur.api.middleware.access import COOKIE, SIGN_IN, SIGN_OUT
 from demur.api.service import ServiceDependency
 from demur.api.serving.small_bodies import SmallBodyRoute
 from demur.review import claims
@@ -21,8 +21,8 @@ router = APIRouter(include_in_schema=False, route_class=SmallBodyRoute)
 
 
 @router.get(SIGN_IN)
-async def show(request: Request, next: str = "/") -> Response:
-    return render(request, "sign_in.html", next=next, refused=False)
+async def show(request: Request, next: str = "/", lost: bool = False) -> Response:
+    return render(request, "sign_in.html", next=next, refused=False, lost=lost)
 
 
 @router.post(SIGN_IN)
@@ -32,7 +32,7 @@ async def sign_in(
     review, root = service.review, request.scope.get("root_path", "")
     found = await review.readers.run(lambda: review.keyring.find_afresh(keys.digest(key.strip())))
     if found is None:
-        return render(request, "sign_in.html", 403, next=next, refused=True)
+        return render(request, "sign_in.html", 403, next=next, refused=True, lost=False)
     token = await review.write(lambda connection: keys.start_session(connection, found))
     response = RedirectResponse(root + (next if OWN_PAGE.fullmatch(next) else "/"), 303)
     # The origin is right even behind a proxy that does not pass the scheme on.
@@ -43,7 +43,7 @@ async def sign_in(
     return response
 
 
-@router.post("/sign-out")
+@router.post(SIGN_OUT)
 async def sign_out(request: Request, service: ServiceDependency) -> Response:
     review, root = service.review, request.scope.get("root_path", "")
     if review.keyring.required and (token := request.cookies.get(COOKIE)):

@@ -1,7 +1,10 @@
 """`/`: the upload page. Its script posts one image at a time; without it, the form posts all."""
 
+import hashlib
 import math
+import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 
 from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
@@ -13,13 +16,20 @@ from demur.api.service import Service, ServiceDependency
 from demur.api.serving.backlog import Reservation
 from demur.api.serving.batching import PredictionOptions
 from demur.api.serving.pipeline import AssessedImage
-from demur.api.serving.queueing import QueueOptions
+from demur.api.serving.queueing import QueueOptions, digest
 from demur.api.serving.reply_size import reply_memory
 from demur.api.serving.uploads import Form, Upload, many_images
 from demur.errors import DemurError, ImageError, LimitError, OptionError
 from demur.predictor import Predictor
 from demur.web import render
-from demur.web.result_card import FailureCard, ResultCard, preview_url, result_card
+from demur.web.result_card import (
+    CSV_COLUMNS,
+    FailureCard,
+    Preview,
+    ResultCard,
+    make_preview,
+    result_card,
+)
 from demur.web.samples import SAMPLES
 
 # The memory for a card's share of the page, beside that for the picture that the model saw.
@@ -30,41 +40,56 @@ router = APIRouter(include_in_schema=False)
 
 
 @router.get("/")
-async def show(request: Request, service: ServiceDependency, model: str | None = None) -> Response:
+async def show(
+    request: Request,
+    service: ServiceDependency,
+    model: str | None = None,
+    policy: str | None = None,
+) -> Response:
     if not caller_of(request).may("predict"):
         return RedirectResponse(f"{request.scope.get('root_path', '')}/review", 303)
     try:
-        return _page(request, service, _predictor(service, model))
+        return _page(request, service, _predictor(service, model), policy=policy)
     except DemurError as error:
-        return _failure(request, service, error, model, cards_only=False)
+        return _failure(request, service, error, model, policy, cards_only=False)
 
 
 @router.post("/", dependencies=[needs("predict")])
 async def submit(
     request: Request, service: ServiceDependency, model: str | None = None, cards_only: bool = False
 ) -> HTMLResponse:
+    policy = None
     try:
         predictor = _predictor(service, model)
         async with many_images(request) as form:
             policy = str(form.fields.get("policy", "")) or None
             options = PredictionOptions(predictor, policy, include_draws=True)
-            uploads = _chosen_images(form)
+            sample = SAMPLES.get(str(form.fields.get("sample")))
+            uploads = [Upload(sample.file, sample.read)] if sample else form.uploads
+            if not uploads:
+                raise OptionError("Choose an image first.", code="file_required")
             reply_memory(options, len(uploads))  # Refuse before any preview is made.
             # These may be refused, so they come before any case is stored.
             previews = await service.workers.run(
                 lambda: _previews(predictor, uploads, form.reservation)
             )
-            outcomes = await service.pipeline.assess(
-                options, uploads, form.reservation, QueueOptions()
+            # A sample is no part of the user's traffic: it is neither queued nor counted.
+            queue = (
+                None
+                if sample
+                else await service.workers.run(
+                    lambda: _queue_once(caller_of(request).name, options, form)
+                )
             )
+            outcomes = await service.pipeline.assess(options, uploads, form.reservation, queue)
             cards = await service.workers.run(
                 lambda: _cards(predictor, uploads, previews, outcomes)
             )
     except DemurError as error:
-        return _failure(request, service, error, model, cards_only)
+        return _failure(request, service, error, model, policy, cards_only)
     if cards_only:
-        return render(request, "cards.html", cards=cards)
-    return _page(request, service, predictor, cards, policy)
+        return render(request, "results.html", cards=cards, is_sample=bool(sample))
+    return _page(request, service, predictor, cards, policy, is_sample=bool(sample))
 
 
 def _predictor(service: Service, name: str | None) -> Predictor:
@@ -74,27 +99,33 @@ def _predictor(service: Service, name: str | None) -> Predictor:
     return store.get(name or usual)
 
 
-def _chosen_images(form: Form) -> list[Upload]:
-    if sample := SAMPLES.get(str(form.fields.get("sample"))):
-        return [Upload(sample.file, sample.read)]
-    if not form.uploads:
-        raise OptionError("Choose an image first.", code="file_required")
-    return form.uploads
+def _queue_once(caller: str, options: PredictionOptions, form: Form) -> QueueOptions:
+    """The same files from the same visit to the page are a retry, as after a reload."""
+    if not (visit := form.fields.get("visit")):
+        return QueueOptions()
+    bundle, files = options.predictor.bundle, []
+    for upload in form.uploads:
+        content = b""
+        with suppress(LimitError):
+            content = upload.read()
+        files.append([upload.name, hashlib.sha256(content).hexdigest()])
+    rule = [bundle.name, options.policy, bundle.policy_versions[bundle.policy(options.policy)[0]]]
+    return QueueOptions(retry_key=(caller, digest([str(visit), rule, files])))
 
 
 def _previews(
     predictor: Predictor, uploads: Sequence[Upload], reservation: Reservation
-) -> list[str]:
+) -> list[Preview]:
     """Empty for a file that cannot be read. The pipeline names the cause."""
     seen_values = math.prod(predictor.bundle.manifest.preprocessing.shape)
     reservation.take(size=len(uploads) * (CARD_BYTES + BYTES_A_SEEN_VALUE * seen_values))
 
-    def preview(upload: Upload) -> str:
+    def preview(upload: Upload) -> Preview:
         try:
             with reservation.decoding(predictor.limits) as limits:
-                return preview_url(upload.read(), predictor, limits)
+                return make_preview(upload.read(), predictor, limits)
         except (ImageError, LimitError):
-            return ""
+            return Preview()
 
     return [preview(upload) for upload in uploads]
 
@@ -102,7 +133,7 @@ def _previews(
 def _cards(
     predictor: Predictor,
     uploads: Sequence[Upload],
-    previews: Sequence[str],
+    previews: Sequence[Preview],
     outcomes: Sequence[AssessedImage | DemurError],
 ) -> list[ResultCard | FailureCard]:
     return [
@@ -114,13 +145,18 @@ def _cards(
 
 
 def _failure(
-    request: Request, service: Service, error: DemurError, model: str | None, cards_only: bool
+    request: Request,
+    service: Service,
+    error: DemurError,
+    model: str | None,
+    policy: str | None,
+    cards_only: bool,
 ) -> HTMLResponse:
     cards, status = [FailureCard(None, str(error))], Problem.from_error(error).status
     if cards_only:
-        return render(request, "cards.html", status, cards=cards)
+        return render(request, "results.html", status, cards=cards, is_sample=False)
     known = model if model in service.models.predictors else None
-    return _page(request, service, _predictor(service, known), cards, status=status)
+    return _page(request, service, _predictor(service, known), cards, policy, status)
 
 
 def _page(
@@ -130,7 +166,9 @@ def _page(
     cards: Sequence[ResultCard | FailureCard] = (),
     policy: str | None = None,
     status: int = 200,
+    is_sample: bool = False,
 ) -> HTMLResponse:
+    known = policy in predictor.bundle.policies
     return render(
         request,
         "upload.html",
@@ -138,8 +176,12 @@ def _page(
         model=describe(predictor, request),
         takes_images=predictor.bundle.manifest.takes_images,
         model_names=list(service.models.predictors),
-        chosen_policy=policy or predictor.bundle.default_policy,
+        chosen_policy=policy if known else predictor.bundle.default_policy,
+        missing_policy=None if known else policy,
+        visit=secrets.token_hex(16),
         max_image_mb=service.settings.max_image_mb,
         samples=SAMPLES,
         cards=cards,
+        is_sample=is_sample,
+        csv_columns=CSV_COLUMNS,
     )

@@ -1,10 +1,13 @@
 """`/v1/models`: what is served, on which device, under which policies."""
 
+import asyncio
+import html
+import re
 from typing import Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, HTMLResponse, Response
 from pydantic import BaseModel, Field
 
 from demur.api.problems import Problem, problem_responses
@@ -114,12 +117,20 @@ async def get_model(name: str, request: Request, service: ServiceDependency) -> 
 
 
 @router.get("/{name}/report", summary="Read a model's evaluation", response_class=FileResponse)
-async def get_report(name: str, service: ServiceDependency) -> FileResponse:
-    return report_of(service.models.get(name).bundle)
+async def get_report(name: str, request: Request, service: ServiceDependency) -> Response:
+    return await report_of(service.models.get(name).bundle, request, f"/?model={quote(name)}")
 
 
-def report_of(bundle: Bundle) -> FileResponse:
+async def report_of(bundle: Bundle, request: Request, way_back: str) -> Response:
     path = bundle.folder / REPORT
     if not path.is_file():
         raise NotFoundError(f"Model '{bundle.name}' has no report.", code="no_report")
-    return FileResponse(path, headers={"Content-Security-Policy": REPORT_POLICY})
+    headers = {"Content-Security-Policy": REPORT_POLICY}
+    if "text/html" not in request.headers.get("accept", ""):
+        return FileResponse(path, headers=headers)
+    # The file also stands alone, so only a browser that came from the service gets a way back.
+    home = html.escape(request.scope.get("root_path", "") + way_back)
+    link = f'<p><a href="{home}">&larr; Back to Demur</a></p>'.encode()
+    page = await asyncio.to_thread(path.read_bytes)
+    linked = re.sub(rb"<main[^>]*>", lambda main: main[0] + link, page, count=1)
+    return HTMLResponse(linked, headers=headers)

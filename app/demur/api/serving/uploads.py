@@ -260,4 +260,6 @@ def _upload(file: UploadFile, limits: ImageLimits) -> Upload:
         file.file.seek(0)
         return file.file.read()
 
-    return Upload(file_name(file.filename), read, file.size or 0)
+    # Browsers, curl and httpx all write a quotation mark in a file's name as %22.
+    name = (file.filename or "").replace("%22", '"')
+    return Upload(file_name(name), read, file.size or 0)
