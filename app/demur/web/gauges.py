@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from demur.schemas.assessment import Assessment
 from demur.tasks.task import Task
 
+NOVELTY_MEANING = "How far this image lies from those that the model learned from."
+
 
 @dataclass(frozen=True)
 class Gauge:
@@ -30,7 +32,7 @@ class Gauge:
 
 def checks(assessment: Assessment, task: Task) -> list[Gauge]:
     """What the policy compared with a threshold. Those that referred the image come first."""
-    referral = assessment.referral
+    referral, novelty = assessment.referral, assessment.novelty
     # A screening policy that decides by its band alone has a threshold that no score can pass.
     band_alone = referral.screening is not None and referral.threshold == 1
     gauges = [
@@ -38,6 +40,8 @@ def checks(assessment: Assessment, task: Task) -> list[Gauge]:
         for name, score in task.scores.items()
         if name == referral.score and not band_alone
     ]
+    if novelty:
+        gauges.append(Gauge("novelty", NOVELTY_MEANING, novelty.value, novelty.threshold))
     return sorted(gauges, key=lambda gauge: not gauge.above)
 
 

@@ -17,7 +17,7 @@ CLASSES_SHOWN = 5
 # The page's script writes the first two itself, for a file that it could not send.
 CSV_COLUMNS = (
     *("file", "error", "label", "probability", "refer", "reasons", "prediction_set"),
-    *("score", "value", "threshold", "model", "model_version", "policy", "case"),
+    *("score", "value", "threshold", "novelty", "model", "model_version", "policy", "case"),
 )
 
 
@@ -74,6 +74,7 @@ class ResultCard:
             score=referral.score,
             value=referral.value,
             threshold=referral.threshold,
+            novelty=result.novelty.value if result.novelty else None,
             model=result.model.name,
             model_version=result.model.version,
             policy=referral.policy,

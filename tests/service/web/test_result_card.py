@@ -1,6 +1,8 @@
 import html
 
-from demur.schemas.assessment import Screening
+import demur
+from demur.schemas.assessment import Novelty, Screening
+from demur.web.gauges import checks, other_scores
 from tests.support import data
 from tests.support.exported import write_onnx
 from tests.support.review import ok, stats
@@ -37,6 +39,17 @@ def test_a_form_sent_twice_makes_one_case_and_a_sample_none(client):
     page = client.post("/", files={"sample": (None, "rocket")})
     assert "A sample does not enter the review queue" in page.text
     assert stats(client)["images"] == 3
+
+
+def test_the_check_that_referred_an_image_comes_first_and_alone_stands_out(store):
+    model = demur.load(store / "colours")
+    result = model.predict(SURE)
+    for value, first, fill in [(3, "novelty", 0.75), (-1, "predictive_entropy", 0)]:
+        changed = result.model_copy(update={"novelty": Novelty(value=value, threshold=1)})
+        gauges = checks(changed, model.task)
+        assert gauges[0].name == first
+        assert [gauge.fill for gauge in gauges if gauge.name == "novelty"] == [fill]
+    assert not any(gauge.above for gauge in other_scores(model.predict(UNSURE), model.task))
 
 
 def test_a_form_sent_after_the_sign_in_ended_leads_to_signing_in(make_client, tmp_path):
