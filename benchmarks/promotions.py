@@ -8,6 +8,7 @@ import secrets
 import sys
 import tempfile
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -41,7 +42,7 @@ class Replicas:
         self.servers = [self._start(), self._start()]
         self._killed, self._latest = set(), {}
         self.acknowledged, self.counts, self.done = Acknowledged(), Counter(), threading.Event()
-        self.faults = []
+        self.faults, self._seconds_a_change = [], 0
 
     def _start(self):
         variables = {"DEMUR_RELOAD_SECONDS": "0.1", "DEMUR_AUDIT_RATE": "0.2"}
@@ -81,13 +82,13 @@ class Replicas:
         if reply["uncertainty"]["mutual_information"] != pytest.approx(self._expected[version]):
             self.faults.append("wrong_version")
 
-    def change(self, action, index, kill_after=None):
-        """Ask one replica for the change, and perhaps kill it that many seconds later."""
+    def change(self, action, index, kill_at=None):
+        """Ask a replica for the change, and perhaps kill it at that share of the usual time."""
         server, before = self.servers[index], self.serving()
         path = f"/v1/models/{NAME}/{action}"
-        if kill_after is not None:
+        if kill_at is not None:
             with httpx.Client(timeout=60) as client, suppress(httpx.TransportError):
-                killer = threading.Timer(kill_after, self._kill, [server])
+                killer = threading.Timer(kill_at * self._seconds_a_change, self._kill, [server])
                 killer.start()
                 client.post(server.url + path)
             killer.join()
@@ -95,7 +96,10 @@ class Replicas:
             self.counts[f"kills {when} the change"] += 1
             self.servers[index] = self._start()
         if self.serving() == before:
-            ok(httpx.post(self.servers[index].url + path, timeout=60))
+            with httpx.Client(timeout=60) as client:
+                start = time.monotonic()
+                ok(client.post(self.servers[index].url + path))
+                self._seconds_a_change = time.monotonic() - start
         self.counts[action] += 1
         wanted = {self.serving()}
         eventually(lambda: {self._latest.get(each.process.pid) for each in self.servers} == wanted)
@@ -120,8 +124,8 @@ def change_under_load(folder, database):
                 action = ("promote", "rollback", "promote", "promote", "rollback")[step % 5]
                 if action == "promote":
                     replicas.add_challenger()
-                kill_after = chance.uniform(0, 0.04) if step % KILL_EVERY == 1 else None
-                replicas.change(action, chance.randrange(2), kill_after)
+                kill_at = chance.random() if step % KILL_EVERY == 1 else None
+                replicas.change(action, chance.randrange(2), kill_at)
         finally:
             replicas.done.set()
         for caller in callers:

@@ -37,11 +37,24 @@ def versions_folder(settings: Settings) -> Path:
     return settings.model_store / VERSIONS
 
 
+def home_of(name: str, settings: Settings) -> Path:
+    """The name's folder of versions, or where it will be."""
+    folder = find_folders(settings).get(name)
+    return folder if folder and has_versions(folder) else versions_folder(settings) / name
+
+
 def is_superseded(folder: Path, settings: Settings) -> bool:
     """Whether a plain folder is no longer served, because its name has versions."""
-    places = [folder / VERSIONS, folder.absolute().parent / VERSIONS]
-    places += [versions_folder(settings)] if _is_in_store(folder, settings) else []
-    return any(has_versions(place / folder.absolute().name) for place in places)
+    home = versions_folder(settings) / folder.absolute().name
+    in_store = _is_in_store(folder, settings) and has_versions(home)
+    return in_store or _versions_nearby(folder) is not None
+
+
+def _versions_nearby(folder: Path) -> Path | None:
+    """A store may be given as a bundle one day, and as the folder above it the next."""
+    folder = folder.absolute()
+    homes = (place / VERSIONS / folder.name for place in (folder.parent, folder))
+    return next(filter(has_versions, homes), None)
 
 
 def plain_folders(settings: Settings) -> dict[str, Path]:
@@ -55,7 +68,10 @@ def plain_folders(settings: Settings) -> dict[str, Path]:
 def find_folders(settings: Settings) -> dict[str, Path]:
     """For each name, its folder of versions or else its bundle. `open_in_service` takes either."""
     with_versions = filter(has_versions, _visible(versions_folder(settings)))
-    folders = plain_folders(settings) | {folder.name: folder for folder in with_versions}
+    folders = plain_folders(settings)
+    if settings.versions_dir is None:
+        folders = {name: _versions_nearby(folder) or folder for name, folder in folders.items()}
+    folders |= {folder.name: folder for folder in with_versions}
     return dict(sorted(folders.items()))
 
 
@@ -96,9 +112,9 @@ def find_bundle(model: str | os.PathLike[str] | None, settings: Settings) -> Bun
     """Open a bundle given as a folder, as a name in the store, or as NAME@VERSION."""
     if model is not None and _is_bundle(Path(model)):
         # From inside the store, a name is also a folder, and still means the version in service.
-        home = versions_folder(settings) / Path(model).name
-        by_name = os.fspath(model) == home.name and _is_in_store(Path(model), settings)
-        return open_in_service(home if by_name and has_versions(home) else Path(model))
+        path = Path(model)
+        by_name = os.fspath(model) == path.name and _is_in_store(path, settings)
+        return open_in_service(find_folders(settings).get(path.name, path) if by_name else path)
     if model is not None and len(Path(model).parts) != 1:
         raise NotFoundError(f"{model} is not a bundle: it has no {MANIFEST}.", code="unknown_model")
     bundles = list_bundles(settings)

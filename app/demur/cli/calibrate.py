@@ -160,7 +160,7 @@ def calibrate(
     with ExitStack() as stack:
         if out is not None:
             opened = copy_files(opened, stack.enter_context(staging(out)))
-        elif is_version(found, settings):
+        elif is_version(found):
             note = f"Calibrated {name}."
             opened = stack.enter_context(recalibrating(found, settings, note=note))
         predictor = open_predictor(opened, settings, require_noise=False)
@@ -172,7 +172,7 @@ def calibrate(
     policy = calibrated.policies[stored_as]
     print(outcome(stored_as, policy))
     stored = "Replaced" if stored_as in opened.policies else "Stored"
-    place = f"a new version of {found.name}" if is_version(found, settings) else found.folder
+    place = f"a new version of {found.name}" if is_version(found) else found.folder
     print(f"{stored} in {out or place}; the default policy is {calibrated.default_policy}.")
     if stored_as != name:
         raise DataError(f"The new policy is not certified, so the working '{name}' was kept.")

@@ -52,7 +52,7 @@ def retrain(
     Give --data only if the original data has moved, or the bundle does not say where it is.
     """
     from demur.bundles.bundle import Bundle
-    from demur.bundles.discovery import versions_folder
+    from demur.bundles.discovery import home_of
     from demur.files import draft_folder
     from demur.registry import versions
     from demur.registry.loading import open_predictor
@@ -66,7 +66,7 @@ def retrain(
     settings = read_settings(model_store=model_store, device=device)
     old = versions.in_service(name, settings)
     flags = {"net": net, "minutes": minutes, "epochs": epochs, "augment": augment}
-    origin, home = Origin.of(old).told(old, data, flags), versions_folder(settings) / name
+    origin, home = Origin.of(old).told(old, data, flags), home_of(name, settings)
     with ExitStack() as stack:
         store = stack.enter_context(opened(database))
         with writing_to(home, settings):

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from demur.bundles.bundle import Bundle
-from demur.bundles.discovery import choose_name, find_folders, list_bundles, versions_folder
+from demur.bundles.discovery import choose_name, find_folders, home_of, list_bundles
 from demur.bundles.manifest import MANIFEST, PLAIN_NAME
 from demur.bundles.versions import Record, has_versions, open_in_service, open_version
 from demur.errors import BundleError, ConflictError, NotFoundError, OptionError
@@ -41,8 +41,8 @@ def numbered(name: str, number: int, settings: Settings) -> Bundle:
     return open_version(home, Record.read(home).find(str(number)).number)
 
 
-def is_version(bundle: Bundle, settings: Settings) -> bool:
-    return bundle.folder.resolve().is_relative_to(versions_folder(settings).resolve())
+def is_version(bundle: Bundle) -> bool:
+    return has_versions(bundle.folder.resolve().parent.parent)
 
 
 def check_revision(name: str, settings: Settings, revision: int | None) -> None:
@@ -61,7 +61,7 @@ def add_version(
         raise OptionError("A model's name takes up to 64 ASCII letters, digits, '.', '_' and '-'.")
     if not os.path.isfile(folder / MANIFEST):  # noqa: PTH113 (Path's raises on a long name)
         raise NotFoundError(f"{folder} is not a bundle: it has no {MANIFEST}.", code="not_a_bundle")
-    home = versions_folder(settings) / name
+    home = home_of(name, settings)
     with draft_copy(Bundle.open(folder), home, settings) as draft:
         open_predictor(draft, settings.model_copy(update={"device": "cpu"}))
         with only_writer(home, settings):
@@ -139,7 +139,7 @@ def recalibrating(
     bundle: Bundle, settings: Settings, *, by: str | None = None, note: str = ""
 ) -> Iterator[Bundle]:
     """Yield a copy of the bundle in service. After the block, it serves as a new version."""
-    home = versions_folder(settings) / bundle.name
+    home = home_of(bundle.name, settings)
     if in_service(bundle.name, settings).identity != bundle.identity:
         raise ConflictError(
             f"That version of '{bundle.name}' is not in service; calibrate a copy, with --out DIR.",
@@ -172,7 +172,7 @@ def _changing(name: str, settings: Settings, revision: int | None) -> Iterator[t
 
 def _record(name: str, settings: Settings, by: str | None) -> Record:
     """The name's record. If it has none yet, a copy of its plain folder becomes version 1."""
-    home, folder = versions_folder(settings) / name, folder_of(name, settings)
+    home, folder = home_of(name, settings), folder_of(name, settings)
     if has_versions(folder):
         return Record.read(folder)
     with draft_copy(Bundle.open(folder), home, settings) as draft:

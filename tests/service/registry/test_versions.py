@@ -179,6 +179,16 @@ def test_changes_at_once_are_all_kept(store, settings, second):
     assert len(Record.read(store / ".versions/colours").history) == 5
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_store_may_be_given_as_the_bundle_or_as_the_folder_above(store, second, order):
+    one, other = (Settings(model_store=each) for each in (store, store / "colours")[::order])
+    add_version("colours", second.folder, one)
+    assert add_version("colours", second.folder, other).number == 3
+    promote("colours", other)
+    for settings in (one, other):
+        assert ModelStore(settings).get(None).bundle.version == second.version
+
+
 def test_versions_can_live_outside_the_store(store, second, tmp_path):
     (store / ".versions").touch()
     with pytest.raises(ConflictError, match="DEMUR_VERSIONS_DIR"):
