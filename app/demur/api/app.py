@@ -81,10 +81,9 @@ def create_app(
     app.add_middleware(RequestLogMiddleware, metrics=app.state.service.metrics)
     if settings.root_path:
         app.add_middleware(PathPrefixMiddleware, prefix=settings.root_path)
-    # An included router is searched anew for each request, and these routes are the busy ones.
-    app.router.routes[:0] = predictions.router.routes
-    for routes in (*RESOURCES, *PAGES):
-        app.include_router(routes.router)
+    # `include_router` would build each route again, and search its routers anew for each request.
+    parts = (predictions, *RESOURCES, *PAGES)
+    app.router.routes[:0] = [route for part in parts for route in part.router.routes]
     app.mount("/static", StaticFiles(directory=STATIC), name="static")
     docs.declare_keys(app)
     return app
