@@ -22,7 +22,7 @@ def watched_page(browser, url):
         page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
         page.on("request", lambda to: to.url.startswith(OWN_ADDRESSES) or faults.append(to.url))
         yield page
-    assert faults == []
+    assert faults == [], faults
 
 
 def intercept_next(page, pattern, handler=lambda route: route.abort()):

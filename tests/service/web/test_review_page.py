@@ -83,7 +83,7 @@ def group():
 @pytest.fixture
 def page(browser, server):
     with watched_page(browser, server.url) as page:
-        page.add_init_script("localStorage.reviewer = 'me'")
+        page.add_init_script("if (location.host) localStorage.reviewer = 'me'")
         # The page polls only when a test says so, since a poll may replace a message.
         page.clock.install()
         page.clock.pause_at(time.time() + 3_600)
