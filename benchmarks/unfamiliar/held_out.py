@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import demur
-from demur.offline import softmax, with_noise_rate
+from demur.offline import softmax
 from demur_training.datasets import Split, load_dataset, open_source
 from demur_training.datasets.history import History
 
@@ -28,7 +28,7 @@ PAIRS = {
     "mnist": [f"{digit}+{digit + 5}" for digit in range(5)],
 }
 # How many of MNIST's training and test digits are read.
-DIGITS = {"train": 12_000, "t10k": 2_500}
+DIGITS = {"train": 8_000, "t10k": 2_000}
 
 
 def write_cells(cells, unseen, folder):
@@ -59,11 +59,11 @@ def write_digits(mnist, unseen, folder):
 
 def plain_pass(model, pixels):
     """The features, and the logits with the noise off."""
-    source, features, logits = with_noise_rate(model, 0).source, [], []
+    source, features, logits = model.source, [], []
     for start in range(0, len(pixels), source.batch_size):
         batch = source.begin(pixels[start : start + source.batch_size])
         features.append(batch.features)
-        logits.append(batch.draw(np.arange(len(batch.features)), 0, 1)[:, 0])
+        logits.append(batch.plain()[:, 0])
     return np.concatenate(features), np.concatenate(logits)
 
 

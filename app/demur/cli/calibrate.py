@@ -1,6 +1,5 @@
 """`demur calibrate`."""
 
-import math
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +16,7 @@ from demur.cli.options import (
     DeviceOption,
     ModelStoreOption,
     SkipUnreadableOption,
+    read_rate,
 )
 from demur.errors import DataError, OptionError
 from demur.registry.loading import open_predictor
@@ -125,7 +125,7 @@ def calibrate(
         raise OptionError("--prevalence names a class twice.")
     if (rule == "budget") != bool(max_referred):
         raise OptionError("--rule budget goes with --max-referred, and that with it.")
-    level = _rate(confidence)
+    level = read_rate(confidence)
     if level < 0.5:
         raise OptionError(f"--confidence {confidence} is below one half; the usual is 95%.")
     settings = read_settings(model_store=model_store, device=device)
@@ -136,15 +136,15 @@ def calibrate(
         rule,
         _score(score or ("auto" if rule in ("risk", "budget") else USUAL_SCORE)),
         Guarantee(confidence=level, targets=targets, prevalence=mix) if targets else None,
-        Budget(max_referred=_rate(max_referred), confidence=level, prevalence=mix)
+        Budget(max_referred=read_rate(max_referred), confidence=level, prevalence=mix)
         if max_referred
         else None,
         tuple(always_refer or ()),
         unfamiliar,
         usual_stopping(opened.manifest) if fast else None,
-        set_coverage=None if set_coverage is None else _rate(set_coverage),
+        set_coverage=None if set_coverage is None else read_rate(set_coverage),
         set_per_class=set_per_class,
-        max_unfamiliar=_rate(max_unfamiliar) if max_unfamiliar else None,
+        max_unfamiliar=read_rate(max_unfamiliar) if max_unfamiliar else None,
     )
     name = name or request.usual_name
     if not re.fullmatch(PLAIN_NAME, name):
@@ -190,22 +190,11 @@ def _score(name: str) -> ScoreName | Literal["auto"]:
     raise OptionError(f"Unknown score '{name}'; choose from {', '.join(choices)}.")
 
 
-def _rate(text: str) -> float:
-    number = text.strip().replace(",", ".")
-    try:
-        rate = round(float(number[:-1]) / 100, 12) if number.endswith("%") else float(number)
-    except ValueError:
-        rate = math.nan
-    if not 1e-6 <= rate <= 1 - 1e-9:
-        raise OptionError(f"'{text}' is not a rate between 0 and 1, such as 0.02 or 2%.")
-    return rate
-
-
 def _class_rate(flag: str, text: str) -> tuple[str, float]:
     label, _, rate = text.rpartition("=")
     if not label.strip() and flag != "--max-error":
         raise OptionError(f"{flag} takes CLASS=RATE, not '{text}'.")
-    return label.strip(), _rate(rate)
+    return label.strip(), read_rate(rate)
 
 
 def _targets(kind: TargetKind, flag: str, texts: list[str] | None) -> list[Target]:

@@ -14,10 +14,12 @@ from demur.cli.data_options import OPTION, reads_data
 from demur.cli.options import (
     DeviceOption,
     KeepExamplesOption,
+    MaxUnfamiliarOption,
     NoImagesOption,
     SkipUnreadableOption,
     SweepImagesOption,
     ViewsOption,
+    read_rate,
 )
 from demur.errors import OptionError
 from demur.images.preprocessing import Resize
@@ -75,6 +77,7 @@ def import_model(
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     skip_unreadable: SkipUnreadableOption = False,
     no_images: NoImagesOption = False,
+    max_unfamiliar: MaxUnfamiliarOption = None,
     keep_examples: KeepExamplesOption = False,
     sweep_images: SweepImagesOption = 100,
     device: DeviceOption = None,
@@ -117,6 +120,7 @@ def import_model(
         skip_unreadable=skip_unreadable,
         show_images=not no_images,
         keep_examples=keep_examples,
+        max_unfamiliar=read_rate(max_unfamiliar) if max_unfamiliar else None,
         sweep_images=sweep_images,
     )
     settings, metrics = read_settings(device=device), None
@@ -133,6 +137,7 @@ def import_model(
             "resize": resize,
             "intensity-range": intensity_range,
             "output": output,
+            "max-unfamiliar": max_unfamiliar,
             "keep-examples": keep_examples,
         }
         if flag := next((name for name, given in for_images.items() if given), None):

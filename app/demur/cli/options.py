@@ -1,11 +1,13 @@
 """Arguments and options that several commands share."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from demur.bundles.passes import MOST_VIEWS
+from demur.errors import OptionError
 from demur.settings import Device
 
 ModelStoreOption = Annotated[
@@ -40,6 +42,24 @@ KeepExamplesOption = Annotated[
         help="Keep small copies of training images in the bundle, for reviewers to compare with.",
     ),
 ]
+MaxUnfamiliarOption = Annotated[
+    str | None,
+    Option(
+        metavar="RATE",
+        help="The share of ordinary images that may be referred as unfamiliar. Default: 7%.",
+    ),
+]
 SweepImagesOption = Annotated[
     int, Option(min=0, help="Images in the report's sweeps of noise and T; 0 leaves them out.")
 ]
+
+
+def read_rate(text: str) -> float:
+    number = text.strip().replace(",", ".")
+    try:
+        rate = round(float(number[:-1]) / 100, 12) if number.endswith("%") else float(number)
+    except ValueError:
+        rate = math.nan
+    if not 1e-6 <= rate <= 1 - 1e-9:
+        raise OptionError(f"'{text}' is not a rate between 0 and 1, such as 0.02 or 2%.")
+    return rate

@@ -12,10 +12,12 @@ from demur.cli.data_options import reads_data
 from demur.cli.options import (
     DeviceOption,
     KeepExamplesOption,
+    MaxUnfamiliarOption,
     NoImagesOption,
     SkipUnreadableOption,
     SweepImagesOption,
     ViewsOption,
+    read_rate,
 )
 from demur.errors import OptionError
 from demur.images.preprocessing import Resize
@@ -90,6 +92,7 @@ def train(
     ] = None,
     skip_unreadable: SkipUnreadableOption = False,
     no_images: NoImagesOption = False,
+    max_unfamiliar: MaxUnfamiliarOption = None,
     keep_examples: KeepExamplesOption = False,
     sweep_images: SweepImagesOption = 1_000,
     device: DeviceOption = None,
@@ -133,6 +136,7 @@ def train(
         skip_unreadable=skip_unreadable,
         show_images=not no_images,
         keep_examples=keep_examples,
+        max_unfamiliar=read_rate(max_unfamiliar) if max_unfamiliar else None,
         sweep_images=sweep_images,
         device=device or "auto",
     )

@@ -67,6 +67,8 @@ class Familiarity:
     angle_scale: tuple[float, float] = (0.0, 1.0)
     # The scores of some validation images, from which other limits are read. Release 1 kept none.
     ordinary: Floats = field(default_factory=lambda: np.empty(0))
+    # The share of ordinary images that the owner chose for `threshold`, if any.
+    share: float | None = None
 
     def unfamiliarity(self, features: Features) -> Floats:
         """Score (N, D) features, the groups side by side."""
@@ -107,6 +109,8 @@ class Familiarity:
             "angle_scale": np.array(self.angle_scale),
             "ordinary": self.ordinary,
         }
+        if self.share is not None:
+            arrays["share"] = np.array(self.share)
         for index, group in enumerate(self.groups):
             arrays |= {f"mean_{index}": group.mean, f"whitening_{index}": group.whitening}
             if group.classes is not None:
@@ -130,4 +134,5 @@ class Familiarity:
             )
             centre, spread = arrays.get("angle_scale", np.array([0.0, 1.0])).tolist()
             ordinary = arrays.get("ordinary", np.empty(0))
-            return cls(groups, float(arrays["threshold"]), (centre, spread), ordinary)
+            share = float(arrays["share"]) if "share" in arrays else None
+            return cls(groups, float(arrays["threshold"]), (centre, spread), ordinary, share)

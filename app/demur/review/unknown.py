@@ -12,7 +12,7 @@ from demur.review.tables import cases, originals
 # Each one costs a pass through its model when it is first shown.
 MOST_CASES = 200
 # Two groups are joined while the mean cosine distance between their images is below this.
-WIDEST_GROUP = 0.8
+WIDEST_GROUP = 0.85
 SMALLEST_GROUP = 3
 
 

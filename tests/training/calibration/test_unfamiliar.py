@@ -96,6 +96,18 @@ def test_a_limit_from_few_images_keeps_its_share():
     assert np.mean(1 - np.quantile(samples, 0.9, axis=1)) > 0.12
 
 
+def test_few_validation_images_do_not_make_ordinary_ones_unfamiliar():
+    training, known = labelled(200, 1), labelled(200, 3).features
+    costs, costs_without_folds = [], []
+    for seed in range(10, 30):
+        validation = labelled(14, seed)
+        check = fit_familiarity(training, validation, [5] * 8)
+        costs.append(referred(check, known))
+        highest = check.unfamiliarity(validation.features).max()
+        costs_without_folds.append(np.mean(check.unfamiliarity(known) > highest))
+    assert np.mean(costs) < 0.1 < 0.2 < np.mean(costs_without_folds)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("familiar")

@@ -37,7 +37,16 @@ def import_with(tmp_path, folder, *flags):
 
 
 def test_two_commands_give_a_service_with_a_guarantee(tmp_path, colours, make_client):
-    model = import_with(tmp_path, colours, *CLASSES, "--sweep-images", 5, "--keep-examples")
+    model = import_with(
+        tmp_path,
+        colours,
+        *CLASSES,
+        "--sweep-images",
+        5,
+        "--keep-examples",
+        "--max-unfamiliar",
+        "3%",
+    )
     assert model.bundle.manifest.method == "laplace"
     assert {"report.html", "MODEL_CARD.md"} <= {file.name for file in model.bundle.folder.iterdir()}
     assert json.loads((tmp_path / "out" / "metrics.json").read_text())["accuracy"] > 0.9
@@ -48,6 +57,9 @@ def test_two_commands_give_a_service_with_a_guarantee(tmp_path, colours, make_cl
     assert reply["uncertainty"] == pytest.approx(dict(model.predict(image).uncertainty))
     stripes = np.tile(np.uint8([0, 255]), 96).reshape(8, 8, 3)
     assert "unfamiliar" in model.predict(stripes, policy="risk-5").referral.reasons
+    check = model.familiarity
+    assert check.share == 0.03
+    assert 0.02 < np.mean(check.ordinary > model.bundle.policies["risk-5"].unfamiliar_above) <= 0.03
     direction = model.familiarity.directions(model.source.begin(RED[None]).features)[0]
     assert model.examples.labels[model.examples.nearest(direction, 3)].tolist() == [0, 0, 0]
 

@@ -16,8 +16,8 @@ from demur.offline import (
     compress,
     open_predictor,
 )
-from demur.schemas import Floats, Indices
-from demur_training.calibration.unfamiliar_limit import limit_for
+from demur.schemas import Flags, Floats, Indices
+from demur_training.calibration.unfamiliar_limit import limit_for, warn_if_too_few
 from demur_training.datasets.dataset import Dataset, Rows
 from demur_training.datasets.splits import shuffle_keys
 from demur_training.progress import progress, say
@@ -34,6 +34,7 @@ DISTANCE_SHARE = 0.01
 CLASS_LAYERS = 2
 # A layer whose nearest class is right less often, from 0 for guessing to 1, cannot tell a new one.
 LEAST_SKILL = 0.5
+FOLDS = 50
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,31 @@ class LabelledFeatures:
 
 
 def add_familiarity(
-    bundle: Bundle, dataset: Dataset, training: Rows, validation: Rows, settings: Settings
+    bundle: Bundle,
+    dataset: Dataset,
+    training: Rows,
+    validation: Rows,
+    settings: Settings,
+    share: float | None = None,
 ) -> Bundle:
+    """`share` is that of ordinary images to refer. A check that is replaced hands its own on."""
     predictor = open_predictor(bundle, settings, require_noise=False)
+    share = share or chosen_share(bundle)
     fitting = evenly_by_class(dataset, training, MOST_TRAINING_IMAGES)
     spaced = validation[:: -(-len(validation) // MOST_VALIDATION_IMAGES)]
     first, second = (
         LabelledFeatures(features_of(predictor, dataset.pixels, rows), dataset.labels[rows])
         for rows in (fitting, spaced)
     )
-    familiarity = fit_familiarity(first, second, bundle.manifest.feature_groups)
+    familiarity = fit_familiarity(first, second, bundle.manifest.feature_groups, share)
     return add_file(bundle, FAMILIARITY, familiarity.to_bytes())
+
+
+def chosen_share(bundle: Bundle) -> float | None:
+    """The `--max-unfamiliar` that the bundle was made with."""
+    if FAMILIARITY not in bundle.manifest.files:
+        return None
+    return bundle.parse(FAMILIARITY, Familiarity.from_bytes).share
 
 
 def evenly_by_class(dataset: Dataset, rows: Rows, most: int) -> Rows:
@@ -73,31 +88,62 @@ def features_of(predictor: Predictor, pixels: Pixels, rows: Rows) -> Features:
 
 
 def fit_familiarity(
-    training: LabelledFeatures, validation: LabelledFeatures, widths: Sequence[int]
+    training: LabelledFeatures,
+    validation: LabelledFeatures,
+    widths: Sequence[int],
+    share: float | None = None,
 ) -> Familiarity:
     fitting, judging = _by_layer(training, widths), _by_layer(validation, widths)
     groups = []
     for index, (layer, held_out) in enumerate(zip(fitting, judging, strict=True)):
         group = _class_gaussians(layer, held_out) if index >= len(widths) - CLASS_LAYERS else None
-        group = group or _one_gaussian(layer.features)
-        # Scaled by its upper tail, each layer gets a like share of the false alarms.
-        centre, spread = _scale(group.measure(held_out.features)[0], 0.02)
-        groups.append(replace(group, centre=centre, spread=spread))
-
-    check, share = Familiarity(tuple(groups), threshold=0), DISTANCE_SHARE
-    distance, angle = check.distance_and_angle(validation.features)
+        groups.append(group or _one_gaussian(layer.features))
+    unscaled = Familiarity(tuple(groups), threshold=0, share=share)
+    distances = np.transpose(
+        [group.measure(layer.features)[0] for group, layer in zip(groups, judging, strict=True)]
+    )
+    angle = unscaled.distance_and_angle(validation.features)[1]
     if angle is None:
         say(
             "The layers before the first noise hardly tell the classes apart, so the check for "
             "unfamiliar images will notice odd pixels but no new class."
         )
-    else:
-        # The angle reaches the distances' limit where it has used up the rest of the share.
-        centre, spread = _scale(angle, USUAL_SHARE - DISTANCE_SHARE)
-        spread /= max(limit_for(distance, DISTANCE_SHARE), 1)
-        check, share = replace(check, angle_scale=(centre, spread)), USUAL_SHARE
-    ordinary = check.unfamiliarity(validation.features)
-    return replace(check, threshold=limit_for(ordinary, share), ordinary=ordinary)
+
+    def scaled_by(rows: Flags) -> Familiarity:
+        return _scaled(unscaled, distances[rows], None if angle is None else angle[rows])
+
+    # An image looks tamer than a new one under scales that it helped to set, so each is scored
+    # under those of the other folds.
+    fold = np.arange(len(distances)) % FOLDS
+    ordinary = np.concatenate(
+        [
+            scaled_by((fold != number) | (len(fold) == 1)).unfamiliarity(
+                validation.features[fold == number]
+            )
+            for number in np.unique(fold)
+        ]
+    )
+    share = share or (DISTANCE_SHARE if angle is None else USUAL_SHARE)
+    if unscaled.share:
+        warn_if_too_few(len(ordinary), share)
+    return replace(scaled_by(fold >= 0), threshold=limit_for(ordinary, share), ordinary=ordinary)
+
+
+def _scaled(check: Familiarity, distances: Floats, angle: Floats | None) -> Familiarity:
+    """Put each layer's distance, given as (N, layers), and the angle on one scale."""
+    # Scaled by its upper tail, each layer gets a like share of the false alarms.
+    scales = [_scale(layer, 0.02) for layer in distances.T]
+    groups = tuple(
+        replace(group, centre=centre, spread=spread)
+        for group, (centre, spread) in zip(check.groups, scales, strict=True)
+    )
+    if angle is None:
+        return replace(check, groups=groups)
+    # The angle reaches the distances' limit where it has used up the rest of the usual share.
+    centres, spreads = np.transpose(scales)
+    limit = limit_for(((distances - centres) / spreads).max(axis=1), DISTANCE_SHARE)
+    centre, spread = _scale(angle, USUAL_SHARE - DISTANCE_SHARE)
+    return replace(check, groups=groups, angle_scale=(centre, spread / max(limit, 1)))
 
 
 def _by_layer(images: LabelledFeatures, widths: Sequence[int]) -> list[LabelledFeatures]:

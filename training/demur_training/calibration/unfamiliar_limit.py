@@ -25,6 +25,14 @@ def limit_for(ordinary: Floats, share: float) -> float:
     return float(np.sort(ordinary)[-rank])
 
 
+def warn_if_too_few(images: int, share: float) -> None:
+    if (images + 1) * share < 1:
+        warn(
+            f"{images:,} images are too few to set --max-unfamiliar {share * 100:g}%; "
+            f"expect {1 / (images + 1):.1%} to be referred as unfamiliar."
+        )
+
+
 def choose_limit(
     request: Request, check: Familiarity | None, guide: Observations, calibration_images: int
 ) -> float | None:
@@ -35,11 +43,7 @@ def choose_limit(
         scores = guide.unfamiliarity[np.isfinite(guide.unfamiliarity)]
         if len(scores) == 0:
             raise DataError("The model gives NaN or infinity for these images.")
-        if (len(scores) + 1) * share < 1:
-            warn(
-                f"{len(scores):,} images are too few to set --max-unfamiliar {share * 100:g}%; "
-                f"expect {1 / (len(scores) + 1):.1%} to be referred as unfamiliar."
-            )
+        warn_if_too_few(len(scores), share)
         return limit_for(scores, share)
     if request.budget and len(check.ordinary):
         share = PART_OF_BUDGET * _certifiable_share(request.budget, calibration_images)

@@ -50,7 +50,9 @@ def train(options: TrainOptions) -> Metrics:
             views = choose_views(bundle, dataset, validation, options.views, serving, kinds)
             bundle = with_views(bundle, views, folder)
         familiar = plan.material.rows(Split.TRAINING, familiar_images(plan.setup, len(training)))
-        bundle = add_familiarity(bundle, dataset, familiar, validation, serving)
+        bundle = add_familiarity(
+            bundle, dataset, familiar, validation, serving, options.max_unfamiliar
+        )
         if options.keep_examples:
             bundle = add_examples(bundle, dataset, training, serving)
         metrics = calibrate_and_report(

@@ -80,6 +80,8 @@ def import_model(
         raise OptionError("--views needs labelled images, given as --data, to judge them on.")
     if options.keep_examples and source is None:
         raise OptionError("--keep-examples needs labelled images, given as --data.")
+    if options.max_unfamiliar and source is None:
+        raise OptionError("--max-unfamiliar needs labelled images, given as --data.")
     members = _open(options, source)
     origin = " and ".join(member.network.origin for member in members)
     notes = list(dict.fromkeys(note for member in members for note in member.network.notes))
@@ -164,6 +166,7 @@ def _write(
         LabelledFeatures(fitting.features, fitting.labels),
         LabelledFeatures(validation.features, validation.labels),
         assembler.feature_groups,
+        options.max_unfamiliar,
     )
     return assembler.write(folder, ending, {FAMILIARITY: familiarity.to_bytes()}, options.seed)
 

@@ -14,6 +14,7 @@ from scipy.special import log_softmax
 from demur.bundles import EXAMPLES, HEAD, TRUNK, Bundle
 from demur.offline import Settings
 from demur.schemas import Floats, Indices
+from demur_training.calibration.unfamiliar import chosen_share
 from demur_training.datasets import Source, load_dataset
 from demur_training.datasets.splits import SPLITS
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
@@ -81,6 +82,7 @@ def refit_last_layer(
         views=len(old.manifest.views),
         skip_unreadable=True,
         show_images=show_images,
+        max_unfamiliar=chosen_share(old),
         keep_examples=EXAMPLES in old.manifest.files,
         network=_ending_in(network, fitted, f"after_{old.version}"),
         succeeds=old,

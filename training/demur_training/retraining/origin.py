@@ -27,6 +27,7 @@ OF_ANY_NETWORK = (
     "intensity_range",
     "show_images",
     "keep_examples",
+    "max_unfamiliar",
 )
 LENGTHS = {"minutes", "epochs"}
 
