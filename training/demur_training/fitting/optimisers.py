@@ -80,7 +80,8 @@ def fine_tuning(network: nn.Module, steps: int) -> Optimisation:
         {"params": [p for name, p in named if name.startswith("backbone.")], "lr": rate},
         {"params": [p for name, p in named if not name.startswith("backbone.")], "lr": 2e-3},
     ]
-    return Optimisation([torch.optim.AdamW(groups, weight_decay=0.05)], _warm_up_then_fall)
+    adam = torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
+    return Optimisation([adam], _warm_up_then_fall)
 
 
 OPTIMISERS = {"muon": muon, "sgd": plain_sgd, "adamw": fine_tuning}
