@@ -93,18 +93,20 @@ def test_a_backbone_in_training_sees_what_its_processor_would_give_it(backbone):
     processor = processor_of("MobileViT", size={"shortest_edge": 36}, crop_size=SQUARE)
     processor.save_pretrained(folder)
     image = noise(70, 51)
-    pixels = torch.tensor(read_pixels(image, own_preprocessing(folder, None))).permute(2, 0, 1)
+    pixels = torch.tensor(read_pixels(image, own_preprocessing(f"hf:{folder}", None))).permute(
+        2, 0, 1
+    )
     expected = model(**processor(image, return_tensors="pt")).pooler_output.flatten(1)
     torch.testing.assert_close(Backbone(folder).eval()(pixels[None] / 255), expected)
-    smaller = own_preprocessing(folder, 16)
+    smaller = own_preprocessing(f"hf:{folder}", 16)
     assert (smaller.width, smaller.scaling.width, smaller.resize) == (16, 18, "crop")
 
 
 def test_a_backbone_whose_processor_cannot_be_followed_keeps_its_mean(backbone):
     _, folder = backbone
-    assert own_preprocessing(folder, None) is None
+    assert own_preprocessing(f"hf:{folder}", None) is None
     processor_of("Perceiver", image_mean=[0.25] * 3).save_pretrained(folder)
-    assert own_preprocessing(folder, None) is None
+    assert own_preprocessing(f"hf:{folder}", None) is None
     assert Backbone(folder).normalise.mean.flatten().tolist() == [0.25] * 3
 
 
@@ -118,5 +120,5 @@ def test_training_follows_the_processor_unless_told_how_to_resize(backbone, tmp_
     options = TrainOptions(str(tmp_path / "data"), tmp_path / "out", f"hf:{folder}", resize=resize)
     plan = make_plan(options)
     assert plan.dataset.pixels.shape[1:] == (side, side, 3)
-    assert (plan.preprocessing == own_preprocessing(folder, None)) is (resize is None)
+    assert (plan.preprocessing == own_preprocessing(f"hf:{folder}", None)) is (resize is None)
     assert ("--resize" in plan.command) is (resize is not None)

@@ -81,14 +81,14 @@ def _available(
     if options.net:
         return [Setup.of(options)], "--net names it"
     side = options.size or material.side
-    scratch, frozen = replace(options, net="compact"), replace(options, net=FROZEN_BACKBONE)
-    if options.freeze:
-        return [Setup.of(frozen)], "--freeze asks for a backbone"
+    scratch = replace(options, net="compact")
     if side < SMALLEST_PRETRAINED:
         return [Setup.of(scratch)], "the images are too small for a pretrained network"
 
     tuned = replace(options, net="resnet18" if side > LARGEST_SMALL else "resnet")
-    wanted = [tuned] if options.size else [tuned, replace(frozen, freeze=True)]
+    wanted = (
+        [tuned] if options.size else [tuned, replace(options, net=FROZEN_BACKBONE, freeze=True)]
+    )
     setups = []
     for candidate in wanted:
         try:

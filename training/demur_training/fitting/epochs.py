@@ -3,6 +3,7 @@
 import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from demur_training.progress import progress
 # Validation samples the noise too: with it off, `lenet-all-mc` is near useless.
 VALIDATION_DRAWS = 3
 FEATURE_BATCH = 16
+FORGETTING_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,8 @@ def train_epoch(
         if inputs.ndim == 4:
             inputs = augment(inputs, schedule.augmentations)
             inputs = inputs.contiguous(memory_format=torch.channels_last)
-        with half_precision(device):
+        first = epoch * steps + step < FORGETTING_STEPS
+        with half_precision(device), _forgetting(network) if first else nullcontext():
             loss = functional.cross_entropy(network(inputs), labels)
         network.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
@@ -100,6 +103,22 @@ def train_epoch(
             optimiser.step()
         total_loss += loss.detach()
     return float(total_loss) / steps
+
+
+@contextmanager
+def _forgetting(network: nn.Module) -> Iterator[None]:
+    """Batch norm takes its statistics from this batch alone.
+
+    The first steps can rescale pretrained weights so far that a running mean would take dozens
+    more to catch up, and until then the network would validate at chance.
+    """
+    kinds = nn.BatchNorm1d | nn.BatchNorm2d
+    momenta = {layer: layer.momentum for layer in network.modules() if isinstance(layer, kinds)}
+    for layer in momenta:
+        layer.momentum = 1.0
+    yield
+    for layer, momentum in momenta.items():
+        layer.momentum = momentum
 
 
 @torch.no_grad()

@@ -113,16 +113,15 @@ class Plan:
                 words += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
         if form.intensity_range:
             words += ["--intensity-range", *(f"{end:g}" for end in form.intensity_range)]
-        return (f"demur retrain {name}  # with " if self.options.succeeds else "") + shlex.join(
-            words
-        )
+        retraining = f"demur retrain {name}  # with " if self.options.succeeds else ""
+        return retraining + shlex.join(words)
 
 
 def make_plan(options: TrainOptions) -> Plan:
     started = time.monotonic()
     earlier = EarlierRun.open(options.earlier_run) if options.earlier_run else None
     options = earlier.complete(options) if earlier else options
-    if options.net:
+    if options.net or options.freeze:
         Setup.of(options)  # Refuse what does not go together before the images are read.
     material = Material.read(options, earlier)
     material.describe()
