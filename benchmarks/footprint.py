@@ -1,8 +1,9 @@
 """Start-up time and memory. Usage: python -m benchmarks.footprint serve|bulk [COUNT]
 
-Run scripts/bench once first, for its images.
+Run scripts/bench once first, for its images and its model with one view.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import numpy as np
 from benchmarks.speed.load import drive, png, request
 from benchmarks.speed.servers import DEMUR, running
 
+os.environ |= {"DEMUR_MODEL_STORE": "runs/bench/store", "DEMUR_DEFAULT_MODEL": "cifar10"}
 count = int(sys.argv[2]) if len(sys.argv) > 2 else 100_000
 files = [png(image) for image in np.load("runs/bench/images.npy")]
 

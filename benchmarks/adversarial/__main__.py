@@ -18,7 +18,10 @@ from demur_training.calibration.observations import Collector
 from demur_training.datasets import Split, load_dataset, open_source
 from demur_training.datasets.history import History
 
+PAGE = Path("docs/adversarial.md")
 BATCH, FOLDS = 25, 5
+# In grey levels; each step of BIM is one.
+REACH, STEPS = 13, 20
 COMBINED = {"`sigma_squared` and novelty": 1, "The same, with squares and product": 2}
 
 
@@ -98,28 +101,25 @@ def outcome_rows(seen, policy):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.adversarial", description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("model", choices=("cifar10", "cifar10-lenet"))
     parser.add_argument("data", type=Path)
     parser.add_argument("--images", type=int, default=300)
-    parser.add_argument("--reach", type=int, default=13, help="in grey levels")
-    parser.add_argument("--steps", type=int, default=20, help="of BIM, each of one grey level")
-    parser.add_argument("--split", choices=("validation", "test"), default="test")
     arguments = parser.parse_args()
     model = demur.load(arguments.model)
     source = open_source(arguments.data).with_classes(model.classes)
     dataset = load_dataset(source, model.bundle.manifest.preprocessing)
-    held = History.of(model.bundle).splits_of(dataset) == Split[arguments.split.upper()]
+    held = History.of(model.bundle).splits_of(dataset) == Split.TEST
     rows = np.random.default_rng(0).permutation(np.flatnonzero(held))[: arguments.images]
     clean = observe(model, dataset.pixels[rows], dataset.labels[rows])
     pixels, labels = dataset.pixels[rows[~clean.wrong]], dataset.labels[rows[~clean.wrong]]
     print(f"Attacking the {len(labels)} of {len(rows)} images that the model gets right.")
 
-    sets = make_sets(model, pixels, labels, arguments.reach, arguments.steps)
+    sets = make_sets(model, pixels, labels, REACH, STEPS)
     seen = {name: observe(model, images, labels) for name, images in sets.items()}
     head = ("Detector", *ATTACKS, "Mean", "All at once")
-    publish(f"adversarial {model.name}", head, list(auroc_rows(seen)))
+    publish(f"adversarial {model.name}", head, auroc_rows(seen), PAGE)
     head = ("Images", "Wrong", "Referred", "Wrong and accepted")
-    publish(f"attacked {model.name}", head, list(outcome_rows(seen, model.bundle.policy(None)[1])))
+    publish(f"attacked {model.name}", head, outcome_rows(seen, model.bundle.policy(None)[1]), PAGE)
 
 
 if __name__ == "__main__":

@@ -41,11 +41,11 @@ def with_interval(share, images, digits=1):
     return f"{share:.{digits}%} ({100 * low:.{digits}f} to {100 * high:.{digits}f})"
 
 
-def publish(name, head, rows):
+def publish(name, head, rows, page=DOCS):
     """Put a table between the marks of that name in the docs."""
     lines = [f"| {' | '.join(map(str, row))} |" for row in (head, *rows)]
     lines.insert(1, "|---" * len(head) + "|")
     table, start, end = "\n".join(lines), f"<!-- {name} -->", f"<!-- /{name} -->"
-    before, rest = DOCS.read_text().split(start)
-    DOCS.write_text(f"{before}{start}\n{table}\n{end}{rest.split(end)[1]}")
+    before, rest = page.read_text().split(start)
+    page.write_text(f"{before}{start}\n{table}\n{end}{rest.split(end)[1]}")
     print(table, end="\n\n", flush=True)

@@ -1,6 +1,6 @@
 """Usage: python -m benchmarks.results.flagship CIFAR10 CIFAR10H_COUNTS WORK_FOLDER
 
-Evaluates the shipped `cifar10`, alone and with a CIFAR-10H voter, and writes its table.
+Evaluates the shipped `cifar10`, alone and with a CIFAR-10H voter, and writes its tables.
 """
 
 import sys
@@ -33,6 +33,16 @@ def ece_interval(confidence, right):
     resampled = (generator.integers(len(right), size=len(right)) for _ in range(RESAMPLES))
     gaps = [np.bincount(place[rows], (confidence - right)[rows]) for rows in resampled]
     return np.quantile([np.abs(gap).sum() / len(right) for gap in gaps], [0.025, 0.975])
+
+
+def source_rows(metrics):
+    yield "One plain pass", "1.0x", *(f"{gain['plain']:.4f}" for gain in metrics["gains"].values())
+    for name, source in metrics["sources"].items():
+        figures = (
+            "{:.4f} ({low:+.4f} to {high:+.4f})".format(gain["with_draws"], **gain["difference"])
+            for gain in source["gains"].values()
+        )
+        yield f"{source['draws']} from {name}", f"{source['time']:.1f}x", *figures
 
 
 def main(data, votes, work):
@@ -83,6 +93,7 @@ def main(data, votes, work):
         ),
     ]
     publish("flagship", ("Measure", "`cifar10`", "For comparison"), rows)
+    publish("sources", ("Draws", "Time", *metrics["gains"]), source_rows(metrics))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Today's code opens what each frozen release stored, and answers its programs as it did."""
 
+import shutil
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -62,8 +63,14 @@ def test_a_script_of_commands_gets_the_same_answers(release, service):
     check(release, compared(release, "commands", program(release, "commands").run(service)))
 
 
-def test_stored_and_shipped_models_keep_their_versions_and_answers(release):
+def test_stored_and_shipped_models_keep_their_versions_and_answers(release, tmp_path, monkeypatch):
     policies = read_json(release / "release.json")["policies"]
+    store = shutil.copytree(running.RELEASES.parents[1] / "model_store", tmp_path / "store")
+    for replaced in release.glob("replaced/*"):
+        today = read_json(store / replaced.name / "thresholds.json")["policies"]
+        assert today.keys() >= set(policies["shipped"][replaced.name])
+        shutil.copytree(replaced, store / replaced.name, dirs_exist_ok=True)
+    monkeypatch.setenv("DEMUR_MODEL_STORE", str(store))
     check(release, compared(release, "models", program(release, "models").run(release, policies)))
 
 

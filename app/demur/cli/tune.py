@@ -15,11 +15,14 @@ from demur.cli.data_options import reads_data
 from demur.cli.options import (
     BundleArgument,
     DeviceOption,
+    MaxUnfamiliarOption,
     ModelStoreOption,
     NoImagesOption,
     SkipUnreadableOption,
     SweepImagesOption,
+    read_rate,
 )
+from demur.errors import OptionError
 from demur.schemas.policy import ScoreName
 from demur.settings import read_settings
 
@@ -57,6 +60,7 @@ def tune(
         int | None,
         Option(min=1, max=MOST_VIEWS, help="Try this many views, in place of rates and T."),
     ] = None,
+    max_unfamiliar: MaxUnfamiliarOption = None,
     out: Annotated[
         Path | None,
         Option(metavar="DIR", help="Write a copy that follows the advice, or has the views."),
@@ -75,6 +79,9 @@ def tune(
     from demur_training.retraining.origin import remember_views
     from demur_training.writing import refuse_to_overwrite
 
+    share = read_rate(max_unfamiliar) if max_unfamiliar else None
+    if share and not (views and out):
+        raise OptionError("--max-unfamiliar is for the policies that --views and --out fit.")
     if isinstance(images, str):
         data, images = replace(data, images=images), USUAL_IMAGES
     if out:
@@ -93,9 +100,8 @@ def tune(
         print(heading)
         _print_trials("views", by_views)
         if out:
-            command = shlex.join(
-                ["demur", "tune", opened.name, *data.arguments, "--views", str(views)]
-            )
+            flags = ["--views", str(views), *(["--max-unfamiliar", str(share)] if share else [])]
+            command = ["demur", "tune", opened.name, *data.arguments, *flags, "--out", out.name]
             metrics = view_tuning.write_with_views(
                 opened,
                 chosen,
@@ -103,7 +109,8 @@ def tune(
                 used,
                 out,
                 settings,
-                command=f"{command} --out {shlex.quote(out.name)}",
+                command=shlex.join(command),
+                max_unfamiliar=share,
                 sweep_images=sweep_images,
                 show_images=not no_images,
             )

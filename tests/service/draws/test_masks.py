@@ -62,7 +62,8 @@ def test_the_same_answer_in_any_batch_chunk_or_thread():
     together = draws(predictor, pixels)
     with ThreadPoolExecutor(4) as pool:
         alone = np.concatenate(list(pool.map(lambda one: draws(predictor, one[None]), pixels)))
-    predictor.source.trunk.tuning = replace(predictor.source.trunk.tuning, rows=30)
+    trunk = predictor.source.members[0].trunk
+    trunk.tuning = replace(trunk.tuning, rows=10)
     predictor.source.batch_size = 5
     for other in (alone, draws(predictor, pixels[::-1])[::-1], draws(predictor, pixels, 130)):
         assert np.abs(other[:, :100] - together).max() < 1e-5

@@ -142,7 +142,8 @@ def test_cuda_gives_the_cpus_answers(count, policy):
     on_gpu, on_cpu = (demur.load("cifar10", device=device) for device in ("cuda", "cpu"))
     assert on_gpu.source.provider == session.CUDA
     pixels = PIXELS.repeat(4, axis=1).repeat(4, axis=2)[:count]
-    assert on_gpu.source.trunk.run(pixels[:1]).values["trunk_0"].device_name() == "cuda"
+    trunk = on_gpu.source.members[0].trunk
+    assert trunk.run(pixels[:1]).values["trunk_0"].device_name() == "cuda"
     for found, expected in zip(*(m.assess(pixels, policy) for m in (on_gpu, on_cpu)), strict=True):
         assert found.probabilities == pytest.approx(expected.probabilities, abs=1e-5)
 

@@ -16,6 +16,7 @@ from demur.bundles import Bundle, View
 from demur.runtime.trunk import Trunk
 from demur.settings import Settings
 from demur_training.calibration.observations import observe
+from demur_training.calibration.unfamiliar import chosen_share
 from demur_training.datasets import Split, load_dataset, open_source
 from demur_training.datasets.history import History
 from demur_training.graphs.builder import Builder, float_tensor
@@ -189,7 +190,7 @@ def test_the_report_gives_each_source_without_running_it_again(ensemble, colours
     dataset, rows = dataset_for(ensemble.bundle, colours), np.arange(0, 900, 2)
     metrics = measure(ensemble, dataset, rows, sweep_images=5, show_images=False).metrics
     # Six passes of each image and of 5 at 7 levels of noise, and a few of one for the timing.
-    assert 0 < sum(trunk_rows) - 6 * (450 + 5 * 7) < 100
+    assert 0 < sum(trunk_rows) - 6 * (450 + 5 * 7) < 300
     assert [point.level for point in metrics.fewer_samples] == [2, 5, 10, 20]
     found = metrics.sources
     assert {name: (source.passes, source.draws) for name, source in found.items()} == {
@@ -245,9 +246,11 @@ def test_changes_that_harm_the_model_or_that_training_left_out_are_not_used(
 @pytest.mark.usefixtures("no_report")
 def test_tune_gives_views_to_a_bundle_and_certifies_it_again(ensemble, colours, tmp_path):
     flags = ("--views", 2, *QUICK, "--out")
-    assert data.demur("tune", ensemble.bundle.folder, colours, *flags, tmp_path / "two") is None
+    first = (ensemble.bundle.folder, colours, "--max-unfamiliar", "3%")
+    assert data.demur("tune", *first, *flags, tmp_path / "two") is None
     tuned = demur.load(tmp_path / "two").bundle
     assert (len(tuned.manifest.passes), tuned.policies["risk-5"].evidence.images) == (4, 360)
+    assert chosen_share(tuned) == 0.03
     card = (tmp_path / "two" / "MODEL_CARD.md").read_text()
     assert all(words in card for words in (tuned.version, "2 views and 2 networks", "a.onnx"))
     assert card.count("## Figures") == card.count("## Limits") == 1

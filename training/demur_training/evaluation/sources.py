@@ -20,7 +20,8 @@ from demur_training.datasets.dataset import Dataset, Rows
 from demur_training.evaluation.gain import Gain, gains
 from demur_training.evaluation.shifts import SAMPLE_COUNTS
 
-TIMINGS = 5
+MOST_ROUNDS = 20
+TIMED_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -112,17 +113,23 @@ def source_gains(
         for each in passes:
             batch.draw(np.arange(1), each.draws.start, each.draws.stop)
 
-    plain_time = _seconds(lambda: source.begin(image[None]).plain())
+    sources = list_sources(predictor.bundle.manifest)
+    runs = [functools.partial(draw, passes) for passes in sources.values()]
+    plain_time, *times = _least_seconds([lambda: source.begin(image[None]).plain(), *runs])
     return {
         name: SourceGain(
             passes=len(passes),
             draws=sum(len(each.draws) for each in passes),
-            time=_seconds(functools.partial(draw, passes)) / plain_time,
+            time=seconds / plain_time,
             gains=gains(observed.by_source[name], observed.plain, score, clusters),
         )
-        for name, passes in list_sources(predictor.bundle.manifest).items()
+        for (name, passes), seconds in zip(sources.items(), times, strict=True)
     }
 
 
-def _seconds(run: Callable[[], object]) -> float:
-    return min(timeit.repeat(run, repeat=TIMINGS, number=1))
+def _least_seconds(runs: Sequence[Callable[[], object]]) -> list[float]:
+    """They take turns, so that a busy spell of the machine slows them all."""
+    rounds: list[list[float]] = []
+    while len(rounds) < MOST_ROUNDS and (len(rounds) < 2 or np.sum(rounds) < TIMED_SECONDS):
+        rounds.append([timeit.timeit(run, number=1) for run in runs])
+    return [min(times) for times in zip(*rounds, strict=True)]

@@ -49,6 +49,7 @@ def write_with_views(
     settings: Settings,
     *,
     command: str,
+    max_unfamiliar: float | None,
     sweep_images: int,
     show_images: bool,
 ) -> Metrics | None:
@@ -62,9 +63,14 @@ def write_with_views(
         training, validation = (
             np.flatnonzero(splits == split) for split in (Split.TRAINING, Split.VALIDATION)
         )
-        copy = add_familiarity(copy, dataset, training, validation, settings)
+        copy = add_familiarity(copy, dataset, training, validation, settings, max_unfamiliar)
         metrics = calibrate_and_report(
-            copy, dataset, splits, settings, sweep_images=sweep_images, show_images=show_images
+            copy,
+            dataset,
+            splits,
+            settings,
+            sweep_images=sweep_images,
+            show_images=show_images,
         )
         card = bundle.folder / MODEL_CARD
         earlier_card = card.read_text(encoding="utf-8", errors="replace") if card.exists() else ""
