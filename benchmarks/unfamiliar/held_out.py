@@ -28,7 +28,7 @@ PAIRS = {
     "mnist": [f"{digit}+{digit + 5}" for digit in range(5)],
 }
 # How many of MNIST's training and test digits are read.
-DIGITS = {"train": 8_000, "t10k": 2_000}
+DIGITS = {"train": 8_000, "t10k": 10_000}
 
 
 def write_cells(cells, unseen, folder):
