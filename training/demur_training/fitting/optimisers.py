@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from demur_training.fitting.devices import half_precision
+
 
 @dataclass(frozen=True)
 class Optimisation:
@@ -39,9 +41,11 @@ class ConvMuon(torch.optim.Optimizer):
 def _orthogonalise(matrix: Tensor) -> Tensor:
     """Push the singular values towards 1 with Muon's quintic Newton-Schulz iteration."""
     matrix = matrix / (matrix.norm() + 1e-7)
-    for _ in range(3):
-        gram = matrix @ matrix.T
-        matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.7750 * gram) @ matrix
+    # The iteration is rough anyway, and in float32 it can cost more than the batch did.
+    with half_precision(matrix.device):
+        for _ in range(3):
+            gram = matrix @ matrix.T
+            matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.7750 * gram) @ matrix
     return matrix
 
 

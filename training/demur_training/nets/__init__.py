@@ -76,7 +76,7 @@ RECIPES = {
     "resnet18": Recipe(
         resnet.resnet18,
         pretrained.LAYERS,
-        "adamw",
+        "muon",
         rate=0.3,
         noise_from="features",
         augment="flip,shift",
