@@ -21,7 +21,7 @@ def test_a_clear_image_is_accepted_with_the_whole_reply(client):
     reply = client.post("/v1/predict", files=files(SURE)).json()
     assert list(reply) == [
         *("id", "task", "model", "samples", "prediction", "runner_up"),
-        *("probabilities", "uncertainty", "referral"),
+        *("probabilities", "prediction_set", "uncertainty", "novelty", "referral"),
     ]
     assert reply["prediction"]["label"] == "red"
     assert sum(reply["probabilities"].values()) == pytest.approx(1)

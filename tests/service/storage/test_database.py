@@ -49,8 +49,9 @@ def test_replicas_that_start_together_build_exactly_the_declared_schema(database
             warnings.filterwarnings("ignore", ".*expression-based index")
             differences = compare_metadata(context, all_tables()[0].metadata)
         indexes = {index["name"] for index in inspect(db).get_indexes("cases")}
-    # SQLite does not report an index's direction, so that one is compared by name alone.
-    assert [each for each in differences if "cases_doubtful" not in str(each)] == []
+    # SQLite does not report an index's direction, so those are compared by name alone.
+    descending = ("cases_doubtful", "cases_that_teach")
+    assert [each for each in differences if not any(n in str(each) for n in descending)] == []
     assert indexes == {index.name for index in tables.cases.indexes}
 
 

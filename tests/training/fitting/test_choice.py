@@ -55,6 +55,7 @@ def test_the_recorded_flags_repeat_the_plan(skies, tmp_path, monkeypatch):
         "demur_training.fitting.train.train", lambda given: plans.append(make_plan(given))
     )
     monkeypatch.setattr("demur_training.evaluation.summary.summary_lines", lambda _: [])
+    monkeypatch.setattr("demur_training.retraining.origin.remember_training", lambda _: None)
     assert demur(*shlex.split(first.command)[1:], "--out", tmp_path / "b") is None
     (again,) = plans
     assert (again.settings, again.data_hash) == (first.settings, first.data_hash)
@@ -85,6 +86,7 @@ def test_a_frozen_backbone_must_win_its_trial_clearly(skies, tmp_path, monkeypat
         "run_trial",
         lambda fitted, *_: Trial(0.9, frozen if fitted.setup.options.freeze else 0.1, None),
     )
-    plan = make_plan(TrainOptions(str(skies), tmp_path, resize="crop"))
+    plan = make_plan(TrainOptions(str(skies), tmp_path))
     assert plan.setup.net == winner
     assert plan.preprocessing.width == (SIDE if winner == "resnet18" else 224)
+    assert plan.preprocessing.scaling is None

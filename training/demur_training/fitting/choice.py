@@ -86,9 +86,10 @@ def _available(
         return [Setup.of(scratch)], "the images are too small for a pretrained network"
 
     tuned = replace(options, net="resnet18" if side > LARGEST_SMALL else "resnet")
-    wanted = (
-        [tuned] if options.size else [tuned, replace(options, net=FROZEN_BACKBONE, freeze=True)]
-    )
+    # The backbone's own processor would cut off the edges, where the very defect may lie.
+    whole = material.preprocessing.resize
+    frozen = replace(options, net=FROZEN_BACKBONE, freeze=True, resize=whole)
+    wanted = [tuned] if options.size else [tuned, frozen]
     setups = []
     for candidate in wanted:
         try:
@@ -145,7 +146,7 @@ def _as_before(options: TrainOptions) -> Setup:
     if options.net not in (None, run["net"]):
         return Setup.of(options)  # Resuming will name the difference.
     say("Keeping the choices of the run that was interrupted.")
-    names = ("net", "freeze", "size", "epochs", "training_images", "augment")
+    names = ("net", "freeze", "resize", "size", "epochs", "training_images", "augment")
     chosen = {name: run.get(name.replace("_", "-")) for name in names if not getattr(options, name)}
     return Setup.of(replace(options, **{k: value for k, value in chosen.items() if value}))
 

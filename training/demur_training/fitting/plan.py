@@ -75,6 +75,8 @@ class Plan:
             "epochs": self.schedule.epochs,
             "training-images": self.options.training_images,
             "size": self.preprocessing.width,
+            # The flag would set a backbone's own resizing aside.
+            "resize": None if self.preprocessing.scaling else self.preprocessing.resize,
             "batch-size": self.schedule.batch_size,
             "augment": ",".join(self.schedule.augmentations) or "none",
             "seed": self.schedule.seed,
@@ -95,9 +97,7 @@ class Plan:
     def command(self) -> str:
         """The command for the model card. It has names for paths, since a card is shared."""
         form = self.preprocessing
-        flags = {**self.settings, "colour": form.colour, "resize": form.resize}
-        if form.scaling:
-            del flags["resize"]  # The flag would set the backbone's own resizing aside.
+        flags = {**self.settings, "colour": form.colour}
         for name in ("samples", "views", "members"):
             if (count := getattr(self.options, name)) != getattr(TrainOptions, name):
                 flags[name] = count
