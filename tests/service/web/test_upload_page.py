@@ -70,7 +70,8 @@ def test_a_cat_comes_back_assessed_with_no_other_host_asked(browser, shipped_url
     page.evaluate(SEND_FILE, [gesture, base64.b64encode(SAMPLES["cat"].read()).decode()])
     card = page.locator(".card.accepted, .card.referred")
     expect(card.locator("h2")).to_contain_text("cat, ")
-    assert card.locator(".gauges > div").count() == 7
+    # The six scores, the deciding one of this model, and novelty.
+    assert card.locator(".gauges > div").count() == 8
     expect(card.locator(".checks")).to_contain_text("novelty")
     assert card.locator(".draws circle").count() == 200
     assert (

@@ -87,7 +87,7 @@ def test_from_no_dropout_to_a_calibrated_model(tmp_path):
     assert not torch.equal(network(batch), network(batch))
     assert torch.equal(network.eval()(batch), before)
 
-    seen = data.write_colours(tmp_path / "seen", 90)
+    seen = data.write_colours(tmp_path / "seen", 600)
     out = export(network, tmp_path / "own", classes=CLASSES, size=8, training_data=seen)
     assert [site.rate for site in Bundle.open(out).manifest.noise] == [0.4]
     rule = ("--rule", "budget", "--max-referred", "20%")

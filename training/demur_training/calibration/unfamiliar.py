@@ -35,7 +35,6 @@ CLASS_LAYERS = 2
 # A layer whose nearest class is right less often, from 0 for guessing to 1, cannot tell a new one.
 LEAST_SKILL = 0.5
 FOLDS = 50
-FEWEST_IN_TAIL = 2
 
 
 @dataclass(frozen=True)
@@ -142,8 +141,7 @@ def _scaled(check: Familiarity, distances: Floats, angle: Floats | None) -> Fami
         return replace(check, groups=groups)
     # The angle reaches the distances' limit where it has used up the rest of the usual share.
     centres, spreads = np.transpose(scales)
-    share = _tail(DISTANCE_SHARE, len(angle))
-    limit = limit_for(((distances - centres) / spreads).max(axis=1), share)
+    limit = limit_for(((distances - centres) / spreads).max(axis=1), DISTANCE_SHARE)
     centre, spread = _scale(angle, USUAL_SHARE - DISTANCE_SHARE)
     return replace(check, groups=groups, angle_scale=(centre, spread / max(limit, 1)))
 
@@ -153,14 +151,9 @@ def _by_layer(images: LabelledFeatures, widths: Sequence[int]) -> list[LabelledF
     return [LabelledFeatures(part, images.labels) for part in parts]
 
 
-def _tail(share: float, values: int) -> float:
-    """Among few values one outlier would set the scale, and make every other oddity look small."""
-    return min(max(share, FEWEST_IN_TAIL / values), 0.4)
-
-
 def _scale(values: Floats, tail: float) -> tuple[float, float]:
     """The median, and how far above it the highest `tail` of the values begin."""
-    centre, high = np.quantile(values, [0.5, 1 - _tail(tail, len(values))])
+    centre, high = np.quantile(values, [0.5, 1 - tail])
     return float(centre), max(float(high - centre), 1e-3)
 
 
