@@ -11,6 +11,8 @@ from demur.schemas.text import Note, Storable, Tag
 State = Literal["open", "disputed", "closed"]
 Outcome = Literal["label", "none_of_these", "unusable"]
 Action = Literal["verdict", "second_opinion", "correction", "undo"]
+# The field of a verdict that holds the truth. Each task takes one of them.
+TruthField = Literal["label", "value", "mask"]
 MOST_SKIPPED = 1_000
 
 
@@ -118,12 +120,30 @@ class Change(_Request):
 
 
 class Verdict(Change):
-    outcome: Outcome
-    label: Storable | None = Field(None, examples=["cat"])
+    outcome: Outcome = Field("label", description="`label`: a label, a value or a mask is given.")
+    label: Storable | None = Field(None, description="For classification.", examples=["cat"])
+    value: float | None = Field(
+        None, strict=True, allow_inf_nan=False, description="For regression.", examples=[None]
+    )
+    mask: str | None = Field(
+        None,
+        description="For segmentation: a base64 PNG of class numbers, of the upright image's size.",
+        examples=[None],
+    )
     note: Note | None = None
 
+    @property
+    def truth(self) -> str | float | None:
+        """As `Task.is_wrong` takes it. None unless the outcome is 'label'."""
+        return next(iter(self._given()), None)
+
+    def _given(self) -> list[str | float]:
+        return [each for each in (self.label, self.value, self.mask) if each is not None]
+
     @model_validator(mode="after")
-    def _check_label(self) -> Self:
-        if (self.outcome == "label") != (self.label is not None):
-            raise ValueError("give a label when the outcome is 'label', and only then")
+    def _check_truth(self) -> Self:
+        if len(self._given()) != (self.outcome == "label"):
+            raise ValueError(
+                "give a label, a value or a mask when the outcome is 'label', and only then"
+            )
         return self

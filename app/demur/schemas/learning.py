@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from demur.schemas.cases import Outcome, Verdict
+from demur.schemas.cases import Verdict
 from demur.schemas.text import Storable, Tag
 
 MOST_RELABELLED = 1_000
@@ -15,7 +15,6 @@ MOST_RELABELLED = 1_000
 class Label(Verdict):
     """The truth about an image that was sent earlier."""
 
-    outcome: Outcome = "label"
     id: Tag | None = Field(None, description="The `id` of the reply, or that of its case.")
     reference: Tag | None = Field(None, examples=[None])
     model: Storable | None = Field(None, description="Narrows a `reference`.", examples=[None])
@@ -59,7 +58,7 @@ class Example:
     """A case with a verdict, on its way to retraining."""
 
     case: str
-    # None for "none of these".
+    # None for "none of these", and where the truth is a value or a mask.
     label: str | None
     group: str | None
     # Whether it is in the random share, which never trains; and in the part that may certify.
@@ -67,6 +66,14 @@ class Example:
     fair: bool
     # Its file, or for a model that runs elsewhere the (T, K) probabilities that were sent.
     given: Path | list[list[float]]
+    value: float | None = None
+    # As `demur.images.masks.encode_mask` writes it, in the class numbers of the version in service.
+    mask: str | None = None
+
+    @property
+    def truth(self) -> str | float | None:
+        """As `Task.is_wrong` takes it. None for "none of these"."""
+        return self.value if self.value is not None else self.mask or self.label
 
 
 @dataclass(frozen=True)
