@@ -35,6 +35,7 @@ class Settings(BaseSettings):
     gpu: int = Field(0, ge=0)
     threads: PositiveInt | None = None
     workers: PositiveInt = 1
+    memory_mb: PositiveFloat = 2_000
     root_path: str = ""
     log_format: Literal["text", "json"] = "text"
     reload_seconds: float = Field(2, ge=0, le=86_400)

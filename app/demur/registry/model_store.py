@@ -4,7 +4,7 @@ import logging
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import (
@@ -20,6 +20,7 @@ from demur.bundles.versions import folder_in_service, has_versions, open_in_serv
 from demur.errors import BundleError, DemurError, NotFoundError
 from demur.predictor import Predictor
 from demur.registry.loading import open_predictor
+from demur.registry.on_demand import MemoryBudget, OnDemandSource
 from demur.settings import Settings
 
 log = logging.getLogger("demur")
@@ -45,6 +46,7 @@ def _stamp(folder: Path) -> Stamp:
 class ModelStore:
     """Every bundle of a store. A damaged one is reported, and the others serve.
 
+    Each is checked when it arrives, but only the default stays in memory before it is asked for.
     A name in both `predictors` and `failures` has a damaged replacement, and serves as before.
     """
 
@@ -52,7 +54,8 @@ class ModelStore:
         self._settings = settings
         self._refreshing = threading.Lock()
         self.predictors: dict[str, Predictor] = {}
-        self.failures: dict[str, BundleError] = {}
+        self._refused: dict[str, BundleError] = {}
+        self._budget = MemoryBudget(settings.memory_mb)
         bundles = list_bundles(settings)
         if settings.default_model:
             choose_name(settings.default_model, list(bundles))
@@ -62,20 +65,38 @@ class ModelStore:
         self._last_seen = dict(self._tried)
         self._superseded: dict[str, Stamp] = {}
         for name, folder in bundles.items():
-            # Few ask for the other shipped model, which would double everyone's memory.
+            # Few ask for the other shipped models, so nobody waits at the start for their checks.
             cold = is_shipped(settings) and name != self.default
             try:
-                bundle = open_in_service(folder)
-                self.predictors[name] = open_predictor(bundle, settings, cold_on_cpu=cold)
+                self.predictors[name] = self._check(name, open_in_service(folder), cold=cold)
             except BundleError as error:
-                self.failures[name] = error
+                self._refused[name] = BundleError(str(error), code=error.code)
+            self._budget.make_room()
         if not self.predictors:
             raise BundleError(" ".join(map(str, self.failures.values())))
         for name, failure in self.failures.items():
             log.error("Model '%s' is not served: %s", name, failure)
 
+    def _check(self, name: str, bundle: Bundle, *, cold: bool = False) -> Predictor:
+        predictor = open_predictor(bundle, self._settings, cold_on_cpu=cold)
+        old, is_default = self.predictors.get(name), name == self.default
+        loaded = is_default or (old is not None and _source_of(old).is_loaded)
+        predictor.source = OnDemandSource(predictor, self._budget, loaded=loaded)
+        predictor.source.pinned = is_default
+        return predictor
+
+    @property
+    def loaded(self) -> list[str]:
+        """The models that are in memory."""
+        return [name for name, each in self.predictors.items() if _source_of(each).is_loaded]
+
+    @property
+    def failures(self) -> dict[str, BundleError]:
+        at_loading = {name: _source_of(each).failure for name, each in self.predictors.items()}
+        return {name: failure for name, failure in at_loading.items() if failure} | self._refused
+
     def get(self, name: str | None) -> Predictor:
-        predictors, failures = self.predictors, self.failures
+        predictors, failures = self.predictors, self._refused
         name = choose_name(name or self.default, sorted(predictors | failures))
         if name not in predictors:
             raise failures[name].detached()
@@ -108,6 +129,7 @@ class ModelStore:
             else:
                 self._tried[name] = stamp
                 self._replace(name, bundles[name])
+            self._budget.make_room()
         self._last_seen = seen
 
     def _warn_of_ignored_changes(self, bundles: dict[str, Path]) -> None:
@@ -130,24 +152,31 @@ class ModelStore:
             if lost_policies and not has_versions(folder):
                 # Most likely a copy cut short, and it would refer every image.
                 raise BundleError(f"{name} has no {THRESHOLDS}, unlike the model in use.")
-            predictor = open_predictor(bundle, self._settings)
+            predictor = self._check(name, bundle)
         except DemurError as error:
-            self.failures = self.failures | {name: BundleError(str(error), code=error.code)}
+            self._refused = self._refused | {name: BundleError(str(error), code=error.code)}
+            if old:
+                _source_of(old).pinned = True  # Its own files may be gone.
             log.error(
                 "Model '%s' %s: %s", name, "stays as it was" if old else "is not served", error
             )
             return
         self.predictors = self.predictors | {name: predictor}
-        self.failures = _without(self.failures, name)
+        self._refused = _without(self._refused, name)
         log.info("Model %s (%s) is now served.", name, bundle.version)
 
     def _withdraw(self, name: str) -> None:
         if name in self.predictors and (name == self.default or len(self.predictors) == 1):
             log.warning("Model %s has left the store, and is served until a restart.", name)
+            _source_of(self.predictors[name]).pinned = True
             return
         self.predictors = _without(self.predictors, name)
-        self.failures = _without(self.failures, name)
+        self._refused = _without(self._refused, name)
         log.info("Model %s has left the store.", name)
+
+
+def _source_of(predictor: Predictor) -> OnDemandSource:
+    return cast(OnDemandSource, predictor.source)
 
 
 def _is_calibrated(bundle: Bundle) -> bool:
