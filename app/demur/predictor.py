@@ -2,8 +2,9 @@
 
 import math
 import uuid
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -12,35 +13,22 @@ from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import EXAMPLES, FAMILIARITY
 from demur.draws.source import DrawSource
 from demur.errors import OptionError
-from demur.images import ImageInput, ImageLimits, Pixels, read_pixels
+from demur.images import ImageInput, ImageLimits, Images, Pixels, read_pixels
 from demur.referral.decision import ACCEPTED, EXPLANATIONS, Decision, Looks, decide
 from demur.referral.examples import Examples
 from demur.referral.familiarity import Familiarity
-from demur.referral.prediction_sets import named_sets
 from demur.referral.stopping import early_look
 from demur.runtime.session import OutOfMemoryError
-from demur.schemas.arrays import Floats, Indices
-from demur.schemas.assessment import Assessment, ModelIdentity, Novelty, Referral, finite_or_none
+from demur.schemas.arrays import Floats
+from demur.schemas.assessment import ModelIdentity, Novelty, Referral, finite_or_none
 from demur.schemas.policy import Policy, ScoreName
+from demur.schemas.replies import AnyAssessment
 from demur.settings import Settings
-from demur.tasks import TASKS
-from demur.tasks.task import Summary
+from demur.tasks import open_task
+from demur.tasks.task import Sampled
 
 # The most numbers that are drawn at once. With many classes or draws, it makes the steps smaller.
 STEP_VALUES = 2**20
-
-
-@dataclass(frozen=True)
-class Sampled:
-    """What the draws of a few images came to."""
-
-    summary: Summary
-    # How many draws each image had, and the draws themselves as far as they were kept.
-    counts: Indices
-    draws: Floats
-    unfamiliarity: Floats | None
-    # One plain pass as a single draw, if it was asked for.
-    plain: Floats | None = None
 
 
 def _novelty(policy: Policy, unfamiliarity: Floats | None, row: int) -> Novelty | None:
@@ -55,7 +43,7 @@ class Predictor:
     def __init__(self, bundle: Bundle, settings: Settings, source: DrawSource) -> None:
         self.bundle, self.settings, self.source = bundle, settings, source
         self.name, self.classes = bundle.name, bundle.manifest.classes
-        self.task = TASKS[bundle.manifest.task](self.classes)
+        self.task = open_task(bundle.manifest.task, self.classes, bundle.manifest.error_limit)
         has_check = FAMILIARITY in bundle.manifest.files
         self.familiarity = bundle.parse(FAMILIARITY, Familiarity.from_bytes) if has_check else None
         has_examples = EXAMPLES in bundle.manifest.files
@@ -80,16 +68,21 @@ class Predictor:
         policy: str | None = None,
         samples: int | None = None,
         include_draws: bool = False,
-    ) -> Assessment:
+        include: Collection[str] = (),
+    ) -> AnyAssessment:
         """Assess a path, a file's bytes, a Pillow image or an (H, W) or (H, W, C) array."""
-        self.check_options(policy, samples)
-        return self.assess(self.read(image)[None], policy, samples, include_draws)[0]
+        self.check_options(policy, samples, include)
+        pixels = self.read(image)[None]
+        return self.assess(pixels, policy, samples, include_draws, include=include)[0]
 
     def read(self, image: ImageInput) -> Pixels:
         return read_pixels(image, self.bundle.manifest.preprocessing, self.limits)
 
-    def check_options(self, policy: str | None, samples: int | None) -> None:
+    def check_options(
+        self, policy: str | None, samples: int | None, include: Collection[str] = ()
+    ) -> None:
         self.bundle.policy(policy)
+        self.task.check_extras(include)
         most = min(self.settings.max_samples, self.source.count or self.settings.max_samples)
         least = 2 if self.has_draws and self.bundle.manifest.takes_images else 1
         if samples is not None and not least <= samples <= most:
@@ -100,31 +93,34 @@ class Predictor:
 
     def assess(
         self,
-        pixels: Pixels,
+        pixels: Images,
         policy: str | None = None,
         samples: int | None = None,
         include_draws: bool = False,
-    ) -> list[Assessment]:
-        """One reply for each of (N, H, W, C) images."""
-        self.check_options(policy, samples)
+        *,
+        include: Collection[str] = (),
+    ) -> list[AnyAssessment]:
+        """One reply for each image, with the task's extras that `include` names."""
+        include = {*include, "draws"} if include_draws else include
+        self.check_options(policy, samples, include)
         name, rule = self.bundle.policy(policy)
         as_fitted = samples in (None, self.bundle.manifest.samples)
         calibrated = as_fitted and rule.rule != "none"
+        fitted = rule if as_fitted else None
         replies = []
-        for step in self.sample(pixels, samples, rule if as_fitted else None, include_draws):
+        for step in self.sample(pixels, samples, fitted, "draws" in include, include=include):
             looks = Looks.final(step.summary, rule.score)
             decision = decide(rule, looks, step.unfamiliarity, self.classes)
-            decided = replace(step.summary, predicted=decision.predicted)
-            sets = named_sets(rule.sets if as_fitted else None, decided, self.classes)
+            decided = replace(step, summary=replace(step.summary, predicted=decision.predicted))
             for row, count in enumerate(step.counts.tolist()):
                 reply = self.task.reply(
                     decided,
                     row,
-                    step.draws[row, :count] if include_draws else None,
+                    fitted,
+                    include,
                     id=uuid.uuid4().hex,
                     model=ModelIdentity(name=self.name, version=self.bundle.version),
                     samples=count,
-                    prediction_set=sets[row],
                     novelty=_novelty(rule, step.unfamiliarity, row),
                     referral=self._referral(name, decision, row, calibrated),
                 )
@@ -133,24 +129,29 @@ class Predictor:
 
     def step_size(self, samples: int) -> int:
         """How many images to draw for at once."""
+        if self.task.form.tiled:
+            return 1
         by_memory = STEP_VALUES // (samples * math.prod(self.task.draw_shape))
         return max(1, min(self.source.batch_size, by_memory))
 
     def sample(
         self,
-        pixels: Pixels,
+        pixels: Images,
         samples: int | None = None,
         policy: Policy | None = None,
         keep_draws: bool = False,
         with_plain: bool = False,
+        include: Collection[str] = (),
     ) -> Iterator[Sampled]:
         """Draw for a few images at a time, in order. Given a policy, stop as early as it allows."""
         samples = samples or self.bundle.manifest.samples
+        keeps = bool(self.task.draw_shape)
+        fold = partial(self._fold, samples, policy, keep_draws and keeps, with_plain and keeps)
         start = 0
         while start < len(pixels):
             some = pixels[start : start + self.step_size(samples)]
             try:
-                step = self._step(some, samples, policy, keep_draws, with_plain)
+                step = self.task.sample(some, self.bundle.manifest.image_input, fold, include)
             except OutOfMemoryError:
                 if self.source.take_less():
                     continue
@@ -158,13 +159,13 @@ class Predictor:
             start += len(some)
             yield step
 
-    def _step(
+    def _fold(
         self,
-        pixels: Pixels,
         samples: int,
         policy: Policy | None,
         keep_draws: bool,
         with_plain: bool,
+        pixels: Pixels,
     ) -> Sampled:
         batch, task = self.source.begin(pixels), self.task
         unfamiliarity = self.familiarity.unfamiliarity(batch.features) if self.familiarity else None
@@ -173,7 +174,7 @@ class Predictor:
         kept = samples if keep_draws else max(stops, default=0)
         draws = np.full((len(pixels), kept, *task.draw_shape), np.nan)
         totals, undecided = task.totals(len(pixels)), np.arange(len(pixels))
-        chunk_size = max(1, STEP_VALUES // math.prod(task.draw_shape))
+        chunk_size = max(1, STEP_VALUES // task.draw_size(pixels.shape))
         for start, stop in pairwise(sorted({*range(0, samples, chunk_size), *stops, samples})):
             chunk = task.to_draws(batch.draw(undecided, start, stop))
             totals.add(undecided, chunk)

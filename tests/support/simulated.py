@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, logit, ndtr
 
 from demur.schemas.assessment import Guarantee, Target
-from demur.schemas.policy import ALL_SCORES
+from demur.schemas.policy import CLASS_SCORES
 from demur.tasks.classification import Classification
 from demur.tasks.task import Summary
 from demur_training.calibration.observations import Observations
@@ -21,7 +21,7 @@ def observations(scores, wrong, labels=None, unfamiliarity=None):
     return Observations(
         Classification(CLASSES),
         labels,
-        Summary(labels ^ wrong, mean, dict.fromkeys(ALL_SCORES, scores)),
+        Summary(labels ^ wrong, mean, dict.fromkeys(CLASS_SCORES, scores)),
         unfamiliarity,
     )
 
@@ -53,7 +53,7 @@ class Screened:
         probability = expit(generator.normal(*self._log_odds(labels)))
         mean = np.column_stack([1 - probability, probability])
         # As for a model that makes no draws.
-        scores = dict.fromkeys(ALL_SCORES, np.full(count, np.nan))
+        scores = dict.fromkeys(CLASS_SCORES, np.full(count, np.nan))
         scores["least_confidence"] = 1 - mean.max(axis=1)
         summary = Summary(mean.argmax(axis=1), mean, scores)
         return Observations(Classification(CLASSES), labels, summary)

@@ -12,7 +12,7 @@ from PIL import Image
 from demur.bundles.manifest import HEAD, TRUNK, NoiseSite
 from demur.images import Preprocessing
 from demur.schemas.assessment import Guarantee, Target
-from demur.schemas.policy import ALL_SCORES, Evidence, Policy
+from demur.schemas.policy import CLASS_SCORES, Evidence, Policy
 from demur_training.writing import add_policies, write_bundle
 
 CLASSES = ("red", "green", "blue")
@@ -55,7 +55,7 @@ def toy_policy(threshold=0.5, **fields):
     usual = {
         "rule": "risk",
         "score": "predictive_entropy",
-        "thresholds": dict.fromkeys(ALL_SCORES, 0.1) | {"predictive_entropy": threshold},
+        "thresholds": dict.fromkeys(CLASS_SCORES, 0.1) | {"predictive_entropy": threshold},
         "guarantee": Guarantee(confidence=0.95, targets=(Target(kind="error", max=0.02),)),
         "evidence": evidence,
     }

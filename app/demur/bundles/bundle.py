@@ -23,7 +23,8 @@ from demur.bundles.manifest import (
     short_hash,
 )
 from demur.errors import BundleError, DemurError, NotFoundError
-from demur.schemas.policy import UNCALIBRATED, UNCALIBRATED_NAME, Policy
+from demur.schemas.policy import UNCALIBRATED_NAME, Policy, uncalibrated
+from demur.schemas.tasks import TASK_FORMS
 
 Document = TypeVar("Document", bound=BaseModel)
 Parsed = TypeVar("Parsed")
@@ -42,7 +43,8 @@ class Bundle:
     def open(cls, folder: Path) -> "Bundle":
         manifest = read_document(folder / MANIFEST, Manifest)
         if not (folder / THRESHOLDS).exists():
-            return cls(folder, manifest, {UNCALIBRATED_NAME: UNCALIBRATED}, UNCALIBRATED_NAME)
+            policy = uncalibrated(TASK_FORMS[manifest.task].usual_score)
+            return cls(folder, manifest, {UNCALIBRATED_NAME: policy}, UNCALIBRATED_NAME)
         thresholds = read_document(folder / THRESHOLDS, Thresholds)
         if problem := _mismatch(manifest, thresholds):
             raise BundleError(
@@ -122,7 +124,11 @@ def _mismatch(manifest: Manifest, thresholds: Thresholds) -> str | None:
     if thresholds.samples != manifest.samples:
         return f"was fitted for {thresholds.samples} draws, not {manifest.samples}"
     check = manifest.files.get(FAMILIARITY)
+    form = TASK_FORMS[manifest.task]
     for name, policy in thresholds.policies.items():
+        by_class = policy.sets or _classes_named(policy)
+        if policy.score not in form.scores or (by_class and not form.answers_a_class):
+            return f"has a policy '{name}' that is not for {manifest.task}"
         if policy.unfamiliar_above is not None and (not check or check != thresholds.familiarity):
             return f"has a policy '{name}' fitted with another {FAMILIARITY}"
         if policy.stopping and policy.stopping.after[-1] >= manifest.samples:

@@ -11,6 +11,7 @@ from demur.bundles.passes import MOST_MEMBERS, MOST_VIEWS, UNCHANGED, Pass, View
 from demur.errors import OptionError
 from demur.images import Preprocessing
 from demur.schemas.policy import Policy
+from demur.schemas.tasks import TASK_FORMS, TaskName
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -77,8 +78,15 @@ class Member(_Stored):
 
 class Manifest(_Stored):
     format_version: Literal[1, 2] = 2
-    task: Literal["classification"] = "classification"
-    classes: tuple[str, ...] = Field(min_length=2)
+    task: TaskName = "classification"
+    classes: tuple[str, ...]
+    error_limit: float | None = Field(
+        None,
+        gt=0,
+        allow_inf_nan=False,
+        description="What makes an answer wrong: a mask's least Dice, or a number's tolerance.",
+        exclude_if=lambda limit: limit is None,
+    )
     # None for a model that runs elsewhere. Code that needs images reads `preprocessing` below.
     image_input: Preprocessing | None = Field(alias="preprocessing")
     draws: DrawSourceName = "masks"
@@ -100,6 +108,22 @@ class Manifest(_Stored):
             raise ValueError(f"files must list {' and '.join(self.model_files)}")
         if any(self.takes_images == (member.draws == "given") for member in self.members):
             raise ValueError("preprocessing must be null if the draws are given, and only then")
+        return self
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        form = TASK_FORMS[self.task]
+        if len(self.classes) not in form.classes:
+            raise ValueError(f"{self.task} cannot have {len(self.classes)} classes")
+        if (self.error_limit is not None) != (form.largest_limit is not None):
+            verb = "needs an" if form.largest_limit else "has no"
+            raise ValueError(f"{self.task} {verb} error_limit")
+        if self.error_limit and form.largest_limit and self.error_limit > form.largest_limit:
+            raise ValueError(f"error_limit is above {form.largest_limit:g}")
+        if form.tiled != bool(self.image_input and self.image_input.tiled):
+            raise ValueError(f"{self.task} {'needs a' if form.tiled else 'has no'} tile_margin")
+        if form.tiled and self.further_views:
+            raise ValueError(f"{self.task} cannot have views")
         return self
 
     @model_validator(mode="after")
@@ -154,7 +178,7 @@ class Manifest(_Stored):
 
     @property
     def version(self) -> str:
-        deciding = {"classes", "image_input", "draws", "noise", "seed"}
+        deciding = {"task", "error_limit", "classes", "image_input", "draws", "noise", "seed"}
         if len(self.passes) > 1:
             # T then decides which pass each draw comes from.
             deciding |= {"further_members", "further_views", "samples"}

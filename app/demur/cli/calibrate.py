@@ -22,7 +22,7 @@ from demur.errors import DataError, OptionError
 from demur.registry.loading import open_predictor
 from demur.registry.versions import is_version, recalibrating
 from demur.schemas.assessment import Guarantee, Target, TargetKind
-from demur.schemas.policy import ALL_SCORES, Budget, ScoreName
+from demur.schemas.policy import CLASS_SCORES, Budget, ScoreName
 from demur.settings import read_settings
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def calibrate(
     score: Annotated[
         str | None,
         Option(
-            help=f"The score that decides: {', '.join(ALL_SCORES)}, or auto. Default: auto for "
+            help=f"The score that decides: {', '.join(CLASS_SCORES)}, or auto. Default: auto for "
             "risk and budget, else predictive_entropy."
         ),
     ] = None,
@@ -183,7 +183,7 @@ def calibrate(
 
 
 def _score(name: str) -> ScoreName | Literal["auto"]:
-    choices: tuple[ScoreName | Literal["auto"], ...] = (*ALL_SCORES, "auto")
+    choices: tuple[ScoreName | Literal["auto"], ...] = (*CLASS_SCORES, "auto")
     for choice in choices:
         if choice == name:
             return choice

@@ -59,7 +59,7 @@ class MaskSource:
         self.cache = DeviceCache(trunk.tuning.cache_bytes)
         self._masks_weights = any(site.target == "weights" for site in sites)
         unit_masks = sum(bank.size for bank in self.banks if bank.site.target == "units")
-        self._row_bytes = 4 * (unit_masks + trunk.values_an_image)
+        self._mask_values = unit_masks
         # The file is read now, since a server's folder may have changed by its first image.
         self._head = _Head(rate, self.banks, bundle.read(HEAD))
         self._plain_head = _Head(0, [NoiseBank(site, 0, seed, 0) for site in sites], None)
@@ -71,20 +71,22 @@ class MaskSource:
         return Batch(activations.features, partial(self._draw, self._head, activations), plain)
 
     def take_less(self) -> bool:
-        tuning, before = self.trunk.tuning, (self.batch_size, self._rows)
-        self.trunk.tuning = replace(tuning, images=self.batch_size // 2, rows=self._rows // 2)
+        tuning, values = self.trunk.tuning, self.trunk.values_an_image
+        images, rows = self.batch_size, self._rows(values)
+        self.trunk.tuning = replace(tuning, images=images // 2, rows=rows // 2)
         self.batch_size = self.trunk.batch_size
         self.cache.halve()
-        return (self.batch_size, self._rows) != before
+        return (self.batch_size, self._rows(values)) != (images, rows)
 
     def _draw(
         self, head: _Head, activations: Activations, images: Indices, start: int, stop: int
     ) -> NDArray[np.float32]:
         graph, tuning, count = self._open(head), self.trunk.tuning, stop - start
+        most_rows = self._rows(activations.values_an_image)
         # Where each draw has weights of its own, a run can hold only one draw.
-        runs = count if self._masks_weights else math.ceil(count / self._rows)
+        runs = count if self._masks_weights else math.ceil(count / most_rows)
         draws_a_run = math.ceil(count / runs)
-        images_a_run = tuning.largest_batch(self._rows // draws_a_run)
+        images_a_run = tuning.largest_batch(most_rows // draws_a_run)
         chunks = []
         for first in range(start, stop, draws_a_run):
             last = min(first + draws_a_run, stop)
@@ -100,10 +102,11 @@ class MaskSource:
             chunks.append(np.concatenate(parts))
         return np.concatenate(chunks, axis=1)
 
-    @property
-    def _rows(self) -> int:
+    def _rows(self, values_an_image: int) -> int:
         tuning = self.trunk.tuning
-        return max(1, min(tuning.rows, tuning.row_bytes // self._row_bytes))
+        return max(
+            1, min(tuning.rows, tuning.row_bytes // (4 * (self._mask_values + values_an_image)))
+        )
 
     def _open(self, head: _Head) -> Graph:
         with self._opening, self._bundle.blaming(HEAD):

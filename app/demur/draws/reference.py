@@ -14,11 +14,14 @@ from demur.runtime.session import CPU
 
 DRAWS_KEPT = 4
 TOLERANCE = 1e-4
+# The probe of a network that takes any size, which keeps its reference small.
+SMALL_TILE = (64, 96)
 
 
 def probe(bundle: Bundle, count: int = 1) -> Pixels:
     """`count` copies of a fixed pattern, as the model's input."""
-    shape = bundle.manifest.preprocessing.shape
+    form = bundle.manifest.preprocessing
+    shape = (*SMALL_TILE, form.shape[2]) if form.tiled and not form.fixed_tiles else form.shape
     pattern = (np.arange(math.prod(shape)) * 37 % 251).astype(np.uint8)
     return np.tile(pattern.reshape(shape), (count, 1, 1, 1))
 

@@ -4,5 +4,6 @@ from demur.images.decoded import DeepPixels, IntensityRange
 from demur.images.encoding import data_url
 from demur.images.folders import is_clutter, may_be_image, walk_images
 from demur.images.limits import ImageLimits
-from demur.images.preprocessing import Pixels, Preprocessing, Resize
+from demur.images.masks import IGNORED, decode_mask, encode_mask
+from demur.images.preprocessing import Images, Pixels, Preprocessing, Resize
 from demur.images.reader import ImageInput, decode, read_pixels, read_preview

@@ -1,5 +1,6 @@
 """How a picture of any size becomes the array that a model takes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Literal, Self
 
@@ -11,11 +12,15 @@ from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 from demur.images.decoded import Box, Decoded, Picture
 
 Pixels = NDArray[np.uint8]
+# An (N, H, W, C) array, or (H, W, C) arrays that may differ in size.
+Images = Pixels | Sequence[Pixels]
 Side = Annotated[int, Field(ge=1, le=4096)]
 Resize = Literal["crop", "pad", "stretch"]
 Byte = Annotated[int, Field(ge=0, le=255)]
 # A picture this many times longer than wide would take too much memory to scale whole.
 MOST_ELONGATED = 20
+# Tiles start, and are padded, at multiples of this: the largest stride of usual networks.
+TILE_STEP = 32
 
 
 class Scaling(BaseModel):
@@ -59,6 +64,18 @@ class Preprocessing(BaseModel):
     scaling: Scaling | None = Field(
         None, description="Set for a model that takes its pixels as transformers or timm make them."
     )
+    tile_margin: int | None = Field(
+        None,
+        ge=0,
+        description="If set, a picture keeps its size and is cut into tiles of at most `width` by "
+        "`height`. Where two meet, each reaches this many pixels into the other's part.",
+        exclude_if=lambda margin: margin is None,
+    )
+    fixed_tiles: bool = Field(
+        False,
+        description="Whether the network takes only tiles of exactly that size.",
+        exclude_if=lambda fixed: not fixed,
+    )
 
     @model_validator(mode="after")
     def _check_range(self) -> Self:
@@ -66,7 +83,13 @@ class Preprocessing(BaseModel):
             raise ValueError("intensity_range must rise from black to white")
         if self.scaling and len(self.scaling.fill) not in (1, self.shape[2]):
             raise ValueError("fill must have one value, or one for each channel")
+        if self.tiled and min(self.width, self.height) < 2 * (self.tile_margin or 0) + TILE_STEP:
+            raise ValueError(f"a tile must be {TILE_STEP} pixels larger than its two margins")
         return self
+
+    @property
+    def tiled(self) -> bool:
+        return self.tile_margin is not None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -75,7 +98,7 @@ class Preprocessing(BaseModel):
     @property
     def wanted_side(self) -> int | None:
         """The side that a decoder's short cuts must do justice to. None allows no short cuts."""
-        return None if self.scaling else max(self.width, self.height)
+        return None if self.scaling or self.tiled else max(self.width, self.height)
 
     def picture(self, decoded: Decoded) -> Picture:
         """The picture to `apply` this to. With `scaling`, a colour profile is ignored."""
@@ -84,9 +107,12 @@ class Preprocessing(BaseModel):
         return decoded.picture(self.intensity_range)
 
     def apply(self, picture: Picture) -> Pixels:
-        """Return an array of `shape`."""
+        """Return an array of `shape`, or of the picture's own size if it is to be tiled."""
         mode = "RGB" if self.colour == "rgb" else "L"
         image = picture.image.convert("L") if mode == "L" else picture.image
+        if self.tiled:
+            whole = image if image.mode == mode else image.convert(mode)
+            return np.asarray(whole).reshape(image.height, image.width, -1)
         if self.scaling:
             return np.asarray(self._scale_and_crop(image, mode, self.scaling)).reshape(self.shape)
         left, top, right, bottom = box = picture.box

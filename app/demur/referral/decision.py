@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.schemas.arrays import Flags, Floats, Indices
+from demur.schemas.arrays import Answers, Flags, Floats, Indices
 from demur.schemas.assessment import Screening
 from demur.schemas.policy import Policy, ScoreName
 from demur.tasks.task import Summary
@@ -32,7 +32,7 @@ class Looks:
     values: Floats
     # What is compared with the threshold: the score, plus a margin while draws are still to come.
     bounds: Floats
-    predicted: Indices
+    predicted: Answers
     # (N, K): the mean of the draws, which screening needs. Joined looks have none.
     mean: Floats | None = None
 
@@ -63,7 +63,7 @@ class Decision:
     look: Indices
     values: Floats
     # The answer to give. Under a screening policy it need not be the likeliest class.
-    predicted: Indices
+    predicted: Answers
     # (N, S): whether each look would accept.
     accepting: Flags
 

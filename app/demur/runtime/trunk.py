@@ -25,6 +25,11 @@ class Activations:
     values: Values
     features: NDArray[np.float32]
 
+    @property
+    def values_an_image(self) -> int:
+        shapes = [value.shape() for value in self.values.values()]
+        return self.features.shape[1] + sum(math.prod(shape[1:]) for shape in shapes)
+
 
 class Trunk:
     def __init__(self, bundle: Bundle, settings: Settings, tuning: Tuning | None = None) -> None:

@@ -1,18 +1,21 @@
 """The shapes of data that is stored or sent. Nothing here runs a model or opens a database."""
 
-from demur.schemas.arrays import Flags, Floats, Indices
+from demur.schemas.arrays import Answers, Flags, Floats, Indices
 from demur.schemas.assessment import Guarantee, Screening, Target
 from demur.schemas.learning import Example, Verdicts
 from demur.schemas.policy import (
     ALL_SCORES,
+    CLASS_SCORES,
     SIX_SCORES,
     STOPPABLE,
     Alternative,
     Budget,
     Evidence,
+    Intervals,
     Policy,
     PredictionSets,
     ScoreName,
     Stopping,
 )
+from demur.schemas.tasks import TASK_FORMS, TaskName
 from demur.schemas.versions import Finding

@@ -1,8 +1,12 @@
 """Array types. In shapes, N counts images, T draws and K classes."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.int64]
+# One answer or truth an image: a class, a number, or a mask as `encode_mask` writes it.
+Answers = NDArray[Any]

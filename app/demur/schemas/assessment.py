@@ -1,7 +1,7 @@
 """The answer for one image, the same in Python, over HTTP and on the command line."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -12,21 +12,21 @@ def finite_or_none(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
 
-class _Result(BaseModel):
+class Result(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class ModelIdentity(_Result):
+class ModelIdentity(Result):
     name: str = Field(examples=["cifar10"])
     version: str = Field(description="A hash of all that decides the draws.", examples=["3f9c1a7e"])
 
 
-class ClassProbability(_Result):
+class ClassProbability(Result):
     label: str = Field(examples=["cat"])
     probability: float | None = Field(examples=[0.58])
 
 
-class Uncertainty(_Result):
+class Uncertainty(Result):
     """Higher is less sure. A value that is not finite is null."""
 
     sigma_pred: float | None = Field(examples=[0.19])
@@ -54,7 +54,7 @@ def describe_population(prevalence: Mapping[str, float] | None) -> str:
     return f", in a population that is {' and '.join(shares)}" if shares else ""
 
 
-class Target(_Result):
+class Target(Result):
     kind: TargetKind = Field(
         description="`error`: the wrong share of accepted images, of one predicted label or of "
         "all. `missed`: the share of a true label that is accepted as something else. "
@@ -82,7 +82,7 @@ class Target(_Result):
         return f"{rate} of images accepted as '{self.label}' are wrong"
 
 
-class Guarantee(_Result):
+class Guarantee(Result):
     confidence: float = Field(gt=0, lt=1, description="For all targets together.", examples=[0.95])
     targets: tuple[Target, ...]
     prevalence: Prevalence = None
@@ -93,7 +93,7 @@ class Guarantee(_Result):
         return f"With {self.confidence * 100:g}% confidence, {promises}{population}."
 
 
-class Screening(_Result):
+class Screening(Result):
     """Two thresholds on one class's probability. An image between them is referred."""
 
     label: str = Field(examples=["pneumonia"])
@@ -115,7 +115,7 @@ class Screening(_Result):
         )
 
 
-class Referral(_Result):
+class Referral(Result):
     refer: bool = Field(description="True when a person should look at the image.")
     reasons: tuple[str, ...] = Field(
         description="Any of `uncertain`, `inconclusive`, `unfamiliar`, `class_always_referred`, "
@@ -129,7 +129,7 @@ class Referral(_Result):
     value: float | None = Field(examples=[0.93])
     threshold: float | None = Field(description="Values above it are referred.", examples=[0.38])
     thresholds: dict[str, float | None] = Field(
-        description="The same rule applied to each of the six scores; null with no solution.",
+        description="The same rule applied to each score in `uncertainty`; null with no solution.",
         examples=[{"sigma_pred": 0.08, "predictive_entropy": 0.38}],
     )
     calibrated: bool = Field(description="False when the thresholds were not fitted for this T.")
@@ -142,19 +142,19 @@ class Referral(_Result):
     case: str | None = Field(None, description="The review case, if one was queued.")
 
 
-class Novelty(_Result):
+class Novelty(Result):
     """How unlike the training images an image is. Higher is stranger."""
 
     value: float | None = Field(description="Null if it is not finite.", examples=[0.31])
     threshold: float = Field(description="Values above it are referred.", examples=[1.02])
 
 
-class Draws(_Result):
+class Draws(Result):
     classes: tuple[str, ...]
     values: list[list[float | None]] = Field(description="T rows of K probabilities.")
 
 
-class Assessment(_Result):
+class Assessment(Result):
     id: str = Field(examples=["9b1c0e6f2a7d4c58b3e1f0a2d4c6e8b0"])
     task: Literal["classification"] = "classification"
     model: ModelIdentity
@@ -178,3 +178,23 @@ class Assessment(_Result):
     draws: Draws | None = Field(
         None, description="Present only on request.", exclude_if=lambda draws: draws is None
     )
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(self.probabilities)
+
+    @property
+    def error_limit(self) -> None:
+        return None
+
+    @property
+    def answer(self) -> str:
+        return self.prediction.label
+
+    @property
+    def label(self) -> str:
+        return self.prediction.label
+
+    def only(self, include: Collection[str]) -> Self:
+        """Without the extras that are not named."""
+        return self if "draws" in include else self.model_copy(update={"draws": None})

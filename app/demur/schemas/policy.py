@@ -15,10 +15,15 @@ ScoreName = Literal[
     "predictive_entropy",
     "mutual_information",
     "least_confidence",
+    "expected_loss",
+    "epistemic",
+    "aleatoric",
+    "total",
 ]
 ALL_SCORES: tuple[ScoreName, ...] = get_args(ScoreName)
-# `least_confidence` is the baseline that these have to beat.
 SIX_SCORES = ALL_SCORES[:6]
+# A classifier's. `least_confidence` is the baseline that the six have to beat.
+CLASS_SCORES = ALL_SCORES[:7]
 # These depend only on the mean of the draws, so a few draws give their standard error.
 STOPPABLE: tuple[ScoreName, ...] = ("predictive_entropy", "least_confidence")
 
@@ -77,6 +82,19 @@ class PredictionSets(_Stored):
         )
 
 
+class Intervals(_Stored):
+    coverage: float = Field(gt=0, lt=1)
+    deviations: FiniteFloat = Field(
+        ge=0, description="How far an interval reaches each way, in total standard deviations."
+    )
+
+    def describe(self) -> str:
+        return (
+            "On average, its interval holds the true value for at least "
+            f"{self.coverage * 100:g}% of all images."
+        )
+
+
 class Evidence(_Stored):
     """What the policy did on the images that it was fitted on."""
 
@@ -125,6 +143,7 @@ class Policy(_Stored):
     stopping: Stopping | None = None
     screening: Screening | None = Field(None, exclude_if=lambda screening: screening is None)
     sets: PredictionSets | None = Field(None, exclude_if=lambda sets: sets is None)
+    intervals: Intervals | None = Field(None, exclude_if=lambda intervals: intervals is None)
     # What was asked for. It is promised only if `certified`.
     guarantee: Guarantee | None = None
     budget: Budget | None = None
@@ -159,7 +178,8 @@ class Policy(_Stored):
         return promise.prevalence if promise else None
 
     def describe(self) -> str:
-        return self._describe_rule() + (f" {self.sets.describe()}" if self.sets else "")
+        covering = self.sets or self.intervals
+        return self._describe_rule() + (f" {covering.describe()}" if covering else "")
 
     def _describe_rule(self) -> str:
         if not self.certified:
@@ -172,9 +192,8 @@ class Policy(_Stored):
 
 
 UNCALIBRATED_NAME = "uncalibrated"
-UNCALIBRATED = Policy(
-    rule="none",
-    score="predictive_entropy",
-    thresholds={"predictive_entropy": None},
-    shortfall="The model has no policy yet; add one with `demur calibrate`.",
-)
+
+
+def uncalibrated(score: ScoreName) -> Policy:
+    shortfall = "The model has no policy yet; add one with `demur calibrate`."
+    return Policy(rule="none", score=score, thresholds={score: None}, shortfall=shortfall)

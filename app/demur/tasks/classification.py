@@ -1,6 +1,6 @@
 """Naming one class for the whole image. A draw is a probability for each class."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,10 @@ from demur.schemas.assessment import (
     finite_or_none,
 )
 from demur.schemas.cases import Verdict
-from demur.schemas.policy import SIX_SCORES, ScoreName
+from demur.schemas.policy import SIX_SCORES, Policy, ScoreName
 from demur.tasks.classification_scores import SCORES, ClassTotals
-from demur.tasks.task import Score, Summary
+from demur.tasks.prediction_sets import named_set
+from demur.tasks.task import Sampled, Score, Task
 
 CLASSES_IN_A_MESSAGE = 12
 
@@ -29,13 +30,19 @@ def softmax(logits: NDArray[np.floating]) -> Floats:
     return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
 
 
-class Classification:
+class Classification(Task):
+    name = "classification"
     scores: Mapping[ScoreName, Score[Any]] = SCORES
     shown_scores = SIX_SCORES
+    extras = ("draws",)
 
-    def __init__(self, classes: tuple[str, ...]) -> None:
-        self.classes = classes
-        self.draw_shape: tuple[int, ...] = (len(classes),)
+    def __init__(self, classes: tuple[str, ...], error_limit: None = None) -> None:
+        super().__init__(classes)
+        self.draw_shape = (len(classes),)
+
+    @property
+    def wrong_means(self) -> str:
+        return "An answer is wrong if it is another class than the true one."
 
     def to_draws(self, outputs: NDArray[np.floating]) -> Floats:
         return softmax(outputs)
@@ -43,13 +50,26 @@ class Classification:
     def totals(self, images: int) -> ClassTotals:
         return ClassTotals(images, len(self.classes))
 
-    def reply(self, summary: Summary, row: int, draws: Floats | None, **common: Any) -> Assessment:
+    def reply(
+        self,
+        step: Sampled,
+        row: int,
+        fitted: Policy | None,
+        include: Collection[str],
+        **common: Any,
+    ) -> Assessment:
+        summary = step.summary
         mean = [finite_or_none(value) for value in summary.mean[row].tolist()]
         # A policy may have decided on another class than the likeliest.
         first = summary.predicted[row]
         likeliest, next_likeliest = np.argsort(-summary.mean[row], kind="stable")[:2]
         second = next_likeliest if first == likeliest else likeliest
-        if draws is not None:
+        if fitted and fitted.sets:
+            common["prediction_set"] = named_set(
+                fitted.sets, summary.mean[row], first, self.classes
+            )
+        if "draws" in include:
+            draws = step.draws[row, : step.counts[row]]
             values = [[finite_or_none(value) for value in draw] for draw in draws.tolist()]
             common["draws"] = Draws(classes=self.classes, values=values)
         scores = {name: finite_or_none(summary.scores[name][row]) for name in SIX_SCORES}

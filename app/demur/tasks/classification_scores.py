@@ -1,9 +1,12 @@
 """The uncertainty scores of a classifier, and the running totals that they are computed from."""
 
+from typing import Literal
+
 import numpy as np
 
 from demur.schemas.arrays import Floats, Indices
 from demur.schemas.policy import ScoreName
+from demur.tasks.moments import Moments
 from demur.tasks.task import Score, Summary
 
 
@@ -13,38 +16,27 @@ def entropy(probabilities: Floats) -> Floats:
     return np.asarray(np.abs((probabilities * logs).sum(axis=-1)))
 
 
-class ClassTotals:
+class ClassTotals(Moments):
     """Sums over (N, t, K) probabilities. One draw of NaN makes every score of its image NaN."""
 
-    def __init__(self, images: int, classes: int) -> None:
-        self.counts = np.zeros(images, dtype=np.int64)
-        self.mean = np.zeros((images, classes))
-        self.squared_deviations = np.zeros((images, classes))
-        self.votes = np.zeros((images, classes), dtype=np.int64)
+    def __init__(self, images: int, classes: int, order: Literal["C", "F"] = "C") -> None:
+        super().__init__(images, classes, order)
+        self.votes = np.zeros((images, classes), dtype=np.int64, order=order)
         self.entropies = np.zeros(images)
 
-    def add(self, images: Indices, draws: Floats) -> None:
-        # Chan's update, since a plain sum of squares would lose small variances to rounding.
-        before, added = self.counts[images, None], draws.shape[1]
-        mean = draws.mean(axis=1)
-        shift, weight = mean - self.mean[images], added / (before + added)
-        within = np.square(draws - mean[:, None]).sum(axis=1)
-        self.squared_deviations[images] += within + np.square(shift) * before * weight
-        self.mean[images] += shift * weight
-        np.add.at(self.votes, (images[:, None], draws.argmax(axis=2)), 1)
+    def add(self, images: Indices | slice, draws: Floats) -> None:
+        super().add(images, draws)
+        self.votes[images] += self.count_votes(draws)
         self.entropies[images] += entropy(draws).sum(axis=1)
-        self.counts[images] += added
 
-    @property
-    def variance(self) -> Floats:
-        return self.squared_deviations / self.counts[:, None]
+    def count_votes(self, draws: Floats) -> Indices:
+        """(N, K): how many draws each class won."""
+        images, _, classes = draws.shape
+        cells = np.arange(images)[:, None] * classes + draws.argmax(axis=2)
+        return np.bincount(cells.ravel(), minlength=images * classes).reshape(images, classes)
 
     def summary(self) -> Summary:
-        scores = {name: score.compute(self) for name, score in SCORES.items()}
-        for name, score in SCORES.items():
-            if score.needs_draws:
-                scores[name][self.counts < 2] = np.nan
-        return Summary(self.mean.argmax(axis=1), self.mean.copy(), scores)
+        return Summary(self.mean.argmax(axis=1), self.mean.copy(), self.score(SCORES))
 
 
 def _sigma_pred(totals: ClassTotals) -> Floats:

@@ -1,16 +1,21 @@
 """What the rest of Demur needs from a task, and from each of its scores."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from demur.schemas.arrays import Flags, Floats, Indices
-from demur.schemas.assessment import Assessment
+from demur.errors import OptionError
+from demur.images import Images, Pixels, Preprocessing
+from demur.schemas.arrays import Answers, Flags, Floats, Indices
 from demur.schemas.cases import Verdict
-from demur.schemas.policy import ScoreName
+from demur.schemas.policy import Policy, ScoreName
+from demur.schemas.replies import AnyAssessment
+from demur.schemas.tasks import TASK_FORMS, TaskForm, TaskName
 
 TaskTotals = TypeVar("TaskTotals")
 
@@ -31,9 +36,30 @@ class Score(Generic[TaskTotals]):
 class Summary:
     """For each of N images: the model's answer, the mean of its draws, and every score."""
 
-    predicted: Indices
+    predicted: Answers
     mean: Floats
     scores: dict[ScoreName, Floats]
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """What the draws of a few images came to."""
+
+    summary: Summary
+    # How many draws each image had, and the draws themselves as far as they were kept.
+    counts: Indices
+    draws: Floats
+    unfamiliarity: Floats | None
+    # One plain pass as a single draw, if it was asked for.
+    plain: Floats | None = None
+    # The (N, H, W) maps that were asked for.
+    maps: dict[ScoreName, Pixels] = field(default_factory=dict)
+    # The images' height and width, where the answer has them too.
+    size: tuple[int, ...] = ()
+
+
+# Runs the network on (N, H, W, C) bytes, and folds their draws into the task's totals.
+Fold = Callable[[Pixels], Sampled]
 
 
 class Totals(Protocol):
@@ -48,25 +74,73 @@ class Totals(Protocol):
     def summary(self) -> Summary: ...
 
 
-class Task(Protocol):
-    classes: tuple[str, ...]
-    draw_shape: tuple[int, ...]
+class Task(ABC):
+    name: ClassVar[TaskName]
     scores: Mapping[ScoreName, Score[Any]]
     # The scores that every reply shows.
     shown_scores: tuple[ScoreName, ...]
+    # What a reply holds only on request, and which of that a reviewer needs.
+    extras: tuple[str, ...] = ()
+    for_review: tuple[str, ...] = ()
+    # Of one draw of one image. Empty where draws are too large to keep.
+    draw_shape: tuple[int, ...] = ()
 
+    def __init__(self, classes: tuple[str, ...], error_limit: float | None = None) -> None:
+        self.classes, self.error_limit = classes, error_limit
+
+    @property
+    def form(self) -> TaskForm:
+        return TASK_FORMS[self.name]
+
+    @property
+    @abstractmethod
+    def wrong_means(self) -> str:
+        """A sentence that says when an answer is wrong."""
+
+    def check_extras(self, include: Collection[str]) -> None:
+        if unknown := sorted(set(include) - set(self.extras)):
+            has = f"it can include {', '.join(self.extras)}" if self.extras else "it has no extras"
+            raise OptionError(
+                f"A {self.name} reply cannot include '{unknown[0]}'; {has}.", code="wrong_task"
+            )
+
+    def draw_size(self, batch_shape: tuple[int, ...]) -> int:
+        """About how many numbers one draw of one image of such a batch has."""
+        return math.prod(self.draw_shape)
+
+    def sample(
+        self, images: Images, form: Preprocessing | None, fold: Fold, include: Collection[str]
+    ) -> Sampled:
+        """Show the images to the network. Most tasks show them whole, and all at once."""
+        return fold(np.asarray(images))
+
+    @abstractmethod
     def to_draws(self, outputs: NDArray[np.floating]) -> Floats:
         """Turn a network's (N, t, ...) raw outputs into draws."""
 
+    @abstractmethod
     def totals(self, images: int) -> Totals:
         """Empty totals for that many images."""
 
-    def reply(self, summary: Summary, row: int, draws: Floats | None, **common: Any) -> Assessment:
-        """The reply for one image. `common` holds the fields that every task's reply has."""
+    @abstractmethod
+    def reply(
+        self,
+        step: Sampled,
+        row: int,
+        fitted: Policy | None,
+        include: Collection[str],
+        **common: Any,
+    ) -> AnyAssessment:
+        """The reply for one image. `common` holds the fields that every task's reply has.
 
+        `fitted` is the policy, unless it was fitted for another number of draws.
+        """
+
+    @abstractmethod
     def check_verdict(self, verdict: Verdict) -> None:
         """Raise an `OptionError` if a reviewer's verdict is no answer to this task."""
 
+    @abstractmethod
     def is_wrong(self, answers: ArrayLike, truths: ArrayLike) -> Flags:
         """Whether each answer counts as an error. Every promise and audit is about this."""
 

@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import arrays
 from scipy import special, stats
 
 from demur.schemas import STOPPABLE
-from demur.schemas.policy import ALL_SCORES
+from demur.schemas.policy import CLASS_SCORES
 from demur.tasks.classification import Classification, softmax
 from demur.tasks.classification_scores import SCORES
 from demur.tasks.task import summarise
@@ -86,7 +86,7 @@ def test_bounds(draws):
 @given(draw_sets)
 def test_identical_draws_have_no_spread(draws):
     found = scores(np.tile(draws[0], (7, 1)))
-    spread = set(ALL_SCORES) - {"predictive_entropy", "least_confidence"}
+    spread = set(CLASS_SCORES) - {"predictive_entropy", "least_confidence"}
     assert [found[name] for name in spread] == pytest.approx([0] * 5, abs=1e-12)
 
 
@@ -110,10 +110,10 @@ def test_chunks_add_up_to_the_whole(draws, size):
         totals.add(np.arange(1), draws[None, start : start + size])
     found, expected = totals.summary().scores, scores(draws)
     # Rounding may break a tie for the predicted class the other way.
-    for name in set(ALL_SCORES) - {"sigma_pred"}:
+    for name in set(CLASS_SCORES) - {"sigma_pred"}:
         assert found[name][0] == pytest.approx(expected[name], abs=1e-12)
 
 
 def test_the_stored_names_are_those_of_the_scores():
-    assert tuple(SCORES) == ALL_SCORES
+    assert tuple(SCORES) == CLASS_SCORES
     assert tuple(name for name, score in SCORES.items() if score.influence) == STOPPABLE

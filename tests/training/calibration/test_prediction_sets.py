@@ -11,9 +11,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 
 from demur.bundles import THRESHOLDS, Bundle
 from demur.errors import BundleError
-from demur.referral.prediction_sets import named_sets, set_members
 from demur.schemas import Budget, PredictionSets
 from demur.stats import conformal_floor, fewest_for_floor
+from demur.tasks.prediction_sets import named_set, set_members
 from demur_training.calibration.prediction_sets import fit_sets
 from tests.support.data import demur, write_colours
 from tests.support.simulated_sets import CLASSES, covered, sample
@@ -108,7 +108,10 @@ def test_too_few_images_or_no_numbers_rule_nothing_out(capsys):
     sets = fit_sets(POLICY, seen.take(seen.labels != 4), 0.8, per_class=True)
     assert "are in every set: hard." in capsys.readouterr().err
     seen.summary.mean[0] = np.nan
-    first, *others = named_sets(sets, seen.summary, CLASSES)
+    first, *others = (
+        named_set(sets, mean, predicted, CLASSES)
+        for mean, predicted in zip(seen.summary.mean, seen.summary.predicted, strict=True)
+    )
     assert first == CLASSES
     assert all("hard" in names for names in others)
     assert [names[0] for names in others] == [CLASSES[k] for k in seen.summary.predicted[1:]]

@@ -9,7 +9,7 @@ import numpy as np
 from demur.errors import DataError, OptionError
 from demur.offline import Predictor
 from demur.schemas import (
-    ALL_SCORES,
+    CLASS_SCORES,
     STOPPABLE,
     Budget,
     Guarantee,
@@ -171,7 +171,7 @@ def fit_policy(
     if request.guarantee and request.screened:
         policy = fit_screening(policy, request.guarantee, guide, calibration)
     else:
-        thresholds = {name: _threshold(policy, guide, calibration, name) for name in ALL_SCORES}
+        thresholds = {name: _threshold(policy, guide, calibration, name) for name in CLASS_SCORES}
         shortfall = _shortfall(policy, guide, calibration) if thresholds[score] is None else None
         policy = policy.model_copy(update={"thresholds": thresholds, "shortfall": shortfall})
     if request.set_coverage:
@@ -200,7 +200,7 @@ def _choose_score(request: Request, guide: Observations) -> ScoreName:
         return request.score
     if guide.wrong.sum() < FEWEST_ERRORS:
         return USUAL_SCORE
-    choices = STOPPABLE if request.stopping else ALL_SCORES
+    choices = STOPPABLE if request.stopping else CLASS_SCORES
     # A model without draws lacks the scores that need them.
     existing = [name for name in choices if np.isfinite(guide.summary.scores[name]).any()]
 

@@ -12,7 +12,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from demur.bundles import REPORT
 from demur.offline import SCORES, as_text, replacing, write_atomically
-from demur.schemas import ALL_SCORES
+from demur.schemas import CLASS_SCORES
 from demur.stats import STATUS_WORDS, Estimate
 from demur_training.evaluation import plots, summary
 from demur_training.evaluation.differences import differences
@@ -66,7 +66,7 @@ def _templates() -> Environment:
 def _write_predictions(evaluations: Sequence[Evaluation], path: Path) -> None:
     policies = dict.fromkeys(name for each in evaluations for name in each.bundle.policies)
     classes = dict.fromkeys(name for each in evaluations for name in each.seen.classes)
-    columns = ["model", "file", "label", "prediction", "correct", "probability", *ALL_SCORES]
+    columns = ["model", "file", "label", "prediction", "correct", "probability", *CLASS_SCORES]
     columns += ["unfamiliarity", "refer", "reasons", *(f"refer_{name}" for name in policies)]
     columns += [f"p_{name}" for name in classes]
     with replacing(path) as file:

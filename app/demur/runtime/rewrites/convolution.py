@@ -42,7 +42,7 @@ def rewrite_convolution(
     """Rewrite `source * mask [-> pool] -> convolution`. Return how to lay out its masks."""
     shape, masking = editor.shape(source), editor.only_reader(source)
     site = site_of(editor, masking, sites, shape)
-    if len(shape) != 3 or not site or not masking:
+    if len(shape) != 3 or 0 in shape or not site or not masking:
         return {}
     _, height, width = shape
     pooling = as_pooling(editor.only_reader(masking.output[0]), height, width)

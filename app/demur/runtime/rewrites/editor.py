@@ -33,7 +33,7 @@ class Editor:
                 self.remove(node)
 
     def shape(self, name: str) -> list[int]:
-        """An input's shape, without the batch axis."""
+        """An input's shape, without the batch axis. An axis that is not fixed is 0."""
         return [axis.dim_value for axis in self.inputs[name].type.tensor_type.shape.dim[1:]]
 
     def weight(self, name: str) -> NDArray[Any] | None:
@@ -70,11 +70,14 @@ class Editor:
         return outputs
 
     def reshape(self, tensor: str, *axes: int | str, output: str | None = None) -> str:
-        """An axis is a number, or the name of a tensor that holds one."""
+        return self.add("Reshape", tensor, self.axes(*axes), output=output)
+
+    def axes(self, *axes: int | str) -> str:
+        """A shape. An axis is a number, or the name of a tensor that holds one."""
         if all(isinstance(axis, int) for axis in axes):
-            return self.add("Reshape", tensor, self.constant(axes), output=output)
+            return self.constant(axes)
         parts = [axis if isinstance(axis, str) else self.constant([axis]) for axis in axes]
-        return self.add("Reshape", tensor, self.add("Concat", *parts, axis=0), output=output)
+        return self.add("Concat", *parts, axis=0)
 
     def declare(self, name: str, element_type: int, rank: int) -> str:
         self.inputs[name] = helper.make_tensor_value_info(name, element_type, [None] * rank)

@@ -53,10 +53,14 @@ def tile(editor: Editor, name: str, *, by_image: bool) -> None:
     """Repeat the input `name`, which has a row an image or a row a draw, over the whole grid."""
     if not editor.readers(name):
         return
-    shape = editor.shape(name)
+    shape: list[int | str] = [
+        # A segmentation network's maps are as large as its tile makes them.
+        length or editor.add("Shape", name, start=axis, end=axis + 1)
+        for axis, length in enumerate(editor.shape(name), start=1)
+    ]
     if by_image:
         rows = editor.reshape(editor.add("Gather", name, IMAGES), -1, 1, *shape)
     else:
         rows = editor.reshape(name, 1, -1, *shape)
-    full = editor.add("Concat", IMAGE_COUNT, DRAWS, editor.constant(shape), axis=0)
+    full = editor.axes(IMAGE_COUNT, DRAWS, *shape)
     editor.redirect(name, editor.reshape(editor.add("Expand", rows, full), -1, *shape))

@@ -6,7 +6,6 @@ import numpy as np
 
 from demur.schemas.arrays import Flags, Floats, Indices
 from demur.schemas.policy import PredictionSets
-from demur.tasks.task import Summary
 
 
 def set_members(sets: PredictionSets, mean: Floats, predicted: Indices) -> Flags:
@@ -18,15 +17,10 @@ def set_members(sets: PredictionSets, mean: Floats, predicted: Indices) -> Flags
     return members
 
 
-def named_sets(
-    sets: PredictionSets | None, summary: Summary, classes: Sequence[str]
-) -> list[tuple[str, ...] | None]:
-    """Each image's set, likeliest class first."""
-    if sets is None:
-        return [None] * len(summary.predicted)
-    members = set_members(sets, summary.mean, summary.predicted)
-    orders = np.argsort(-summary.mean, kind="stable")
-    return [
-        tuple(classes[number] for number in order[held[order]])
-        for order, held in zip(orders, members, strict=True)
-    ]
+def named_set(
+    sets: PredictionSets, mean: Floats, predicted: int, classes: Sequence[str]
+) -> tuple[str, ...]:
+    """One image's set, likeliest class first."""
+    held = set_members(sets, mean[None], np.array([predicted]))[0]
+    order = np.argsort(-mean, kind="stable")
+    return tuple(classes[number] for number in order[held[order]])
