@@ -19,6 +19,8 @@ from demur.errors import (
     ServiceError,
 )
 from demur.schemas.assessment import Assessment
+from demur.schemas.regression import RegressionAssessment
+from demur.schemas.segmentation import SegmentationAssessment
 
 if TYPE_CHECKING:
     from demur.client import AsyncClient, Case, Client
@@ -38,6 +40,8 @@ __all__ = [
     "LimitError",
     "NotFoundError",
     "OptionError",
+    "RegressionAssessment",
+    "SegmentationAssessment",
     "ServiceError",
     "load",
 ]

@@ -29,11 +29,11 @@ def from_text(cell: str) -> str:
 def csv_lines(rows: Iterable[Iterable[Cell]]) -> str:
     """Rows as CSV, with all text kept as text."""
     buffer = io.StringIO()
-    csv.writer(buffer).writerows(map(_written, row) for row in rows)
+    csv.writer(buffer).writerows(map(as_cell, row) for row in rows)
     return buffer.getvalue()
 
 
-def _written(cell: Cell) -> Cell:
+def as_cell(cell: Cell) -> Cell:
     if isinstance(cell, bool):
         # Spreadsheets, R and pandas all read these as booleans.
         return "TRUE" if cell else "FALSE"

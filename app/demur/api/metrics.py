@@ -9,7 +9,7 @@ from typing import Literal
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, multiprocess
 
-from demur.schemas.assessment import Assessment
+from demur.schemas.replies import AnyAssessment
 
 # prometheus-client reads it when it is imported.
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
@@ -57,7 +57,7 @@ class Metrics:
         self._batch_seconds(model).observe(time.perf_counter() - started)
         self._batch_images(model).observe(images)
 
-    def assessed(self, assessment: Assessment) -> None:
+    def assessed(self, assessment: AnyAssessment) -> None:
         model, referral = assessment.model.name, assessment.referral
         self._images(model, referral.policy, "refer" if referral.refer else "accept").inc()
         for reason in referral.reasons:

@@ -5,22 +5,25 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, TextIO
+from typing import Annotated, Any, Literal, TextIO
 
 from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, Option
 
+from demur.bulk import Outcomes
 from demur.cli import scorers
 from demur.cli.options import DeviceOption, ModelStoreOption
+from demur.cli.picture_folder import PictureFolder
 from demur.errors import DemurError, ImageError, OptionError
 from demur.images.folders import walk_images
-from demur.schemas.assessment import Assessment
-from demur.schemas.policy import SIX_SCORES
+from demur.outputs import LAYOUTS, Layout
+from demur.schemas.replies import AnyAssessment
 from demur.settings import read_settings
-from demur.spreadsheet import as_list, as_text
+from demur.spreadsheet import as_cell
 
-Row = tuple[str, Assessment | DemurError]
+# An image's name, its outcome, and the files that its pictures were written to.
+Row = tuple[str, AnyAssessment | DemurError, dict[str, str]]
 
 
 def predict(
@@ -31,6 +34,10 @@ def predict(
     policy: Annotated[str | None, Option(help="Default: the model's default.")] = None,
     samples: Annotated[int | None, Option(help="Draws an image. Default: the model's.")] = None,
     format: Annotated[Literal["table", "jsonl", "csv"], Option(help="How to print.")] = "table",
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="For segmentation: a new folder for the masks and maps."),
+    ] = None,
     model_store: ModelStoreOption = None,
     device: DeviceOption = None,
     url: Annotated[
@@ -56,33 +63,42 @@ def predict(
         scoring = scorers.on_ray(ray, settings, model, policy, samples, ray_gpus)
     else:
         scoring = scorers.locally(settings, model, policy, samples)
-    out = sys.stdout  # Taken now, because --ray redirects sys.stdout.
+    stdout = sys.stdout  # Taken now, because --ray redirects sys.stdout.
     total = failed = 0
 
-    def rows(scorer: scorers.Scorer) -> Iterator[Row]:
+    def rows(scorer: scorers.Scorer, folder: PictureFolder | None) -> Iterator[Row]:
         nonlocal total, failed
-        for file, outcome in _with_progress(scorer.assess(_files(paths)), paths, out):
+        outcomes = scorer.assess(_files(paths), folder.include if folder else ())
+        for file, outcome in _with_progress(outcomes, paths, stdout):
             total += 1
-            failed += isinstance(outcome, DemurError)
-            # A name that is not valid UTF-8 must not end the run.
-            yield str(file).encode(errors="backslashreplace").decode(), outcome
+            written = {}
+            if isinstance(outcome, DemurError):
+                failed += 1
+            elif folder:
+                written = folder.write(file, outcome)
+            yield _name(file), outcome, {name: _name(path) for name, path in written.items()}
 
     printer = {"table": _print_table, "jsonl": _print_jsonl, "csv": _print_csv}[format]
     with scoring as scorer:
         if next(_files(paths), None) is None:
             raise ImageError(f"There is no image in {', '.join(map(str, paths))}.")
-        printer(rows(scorer), scorer.classes, out)
+        layout = LAYOUTS[scorer.task](scorer.classes)
+        folder = PictureFolder(out, paths, layout.outputs) if out else None
+        printer(rows(scorer, folder), layout, stdout)
     if failed:
         raise ImageError(f"{failed:,} of {total:,} files could not be assessed.")
+
+
+def _name(file: Path) -> str:
+    """A name that is not valid UTF-8 must not end the run."""
+    return str(file).encode(errors="backslashreplace").decode()
 
 
 def _files(paths: Sequence[Path]) -> Iterator[Path]:
     return (file for path in paths for file in (walk_images(path) if path.is_dir() else [path]))
 
 
-def _with_progress(
-    outcomes: scorers.Outcomes, paths: Sequence[Path], out: TextIO
-) -> scorers.Outcomes:
+def _with_progress(outcomes: Outcomes, paths: Sequence[Path], out: TextIO) -> Outcomes:
     # When rows are printed to the terminal, they show the progress themselves.
     if out.isatty() or not sys.stderr.isatty():
         yield from outcomes
@@ -91,56 +107,38 @@ def _with_progress(
         yield from bar.track(outcomes, sum(1 for _ in _files(paths)), description="Assessing")
 
 
-def _print_table(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None:
-    width = min(40, max(map(len, (*classes, "label"))))
-    print(f"{'decision':8}  {'label':{width}}  probability  {'score':>6}  file", file=out)
-    for file, row in rows:
+def _print_table(rows: Iterable[Row], layout: Layout[Any], out: TextIO) -> None:
+    heading = layout.heading()
+    print(f"{'decision':8}  {heading}  {'score':>6}  file", file=out)
+    for file, row, _ in rows:
         if isinstance(row, DemurError):
-            line = f"{'error':8}  {'':{width}}  {'':11}  {'':6}  {file}: {row}"
+            line = f"{'error':8}  {'':{len(heading)}}  {'':6}  {file}: {row}"
         else:
-            referral, best = row.referral, row.prediction
-            figures = f"{'':19}"
-            if best.probability is not None and referral.value is not None:
-                figures = f"{best.probability:11.1%}  {referral.value:6.3f}"
+            referral = row.referral
+            score = "" if referral.value is None else f"{referral.value:.3f}"
             decision = "refer" if referral.refer else "accept"
             why = f" ({', '.join(referral.reasons)})" if referral.refer else ""
-            line = f"{decision:8}  {best.label:{width}}  {figures}  {file}{why}"
-            if row.prediction_set:
-                line += f"  set: {', '.join(row.prediction_set)}"
+            line = f"{decision:8}  {layout.answer(row)}  {score:>6}  {file}{why}"
+            line += layout.remark(row)
         print("".join(letter if letter.isprintable() else "?" for letter in line), file=out)
 
 
-def _print_jsonl(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None:
-    for file, row in rows:
+def _print_jsonl(rows: Iterable[Row], layout: Layout[Any], out: TextIO) -> None:
+    for file, row, pictures in rows:
+        fields: dict[str, Any]
         if isinstance(row, DemurError):
             fields = {"error": {"code": row.code, "detail": str(row)}}
         else:
-            fields = row.model_dump(mode="json")
+            fields = row.model_dump(mode="json", exclude={"mask", "maps"})
+        if pictures:
+            fields["pictures"] = pictures
         print(json.dumps({"file": file, **fields}), file=out)
 
 
-def _print_csv(rows: Iterable[Row], classes: Sequence[str], out: TextIO) -> None:
-    columns = ["file", "label", "probability", "refer", "reasons", "policy", *SIX_SCORES]
-    columns += [*(f"p_{name}" for name in classes), "error", "prediction_set"]
-    columns += ["novelty", "novelty_threshold"]
-    writer = csv.DictWriter(out, columns, lineterminator="\n")
+def _print_csv(rows: Iterable[Row], layout: Layout[Any], out: TextIO) -> None:
+    writer = csv.DictWriter(out, layout.columns(), extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
-    for file, row in rows:
-        if isinstance(row, DemurError):
-            writer.writerow({"file": as_text(file), "error": str(row)})
-            continue
-        writer.writerow(
-            {
-                "file": as_text(file),
-                "label": as_text(row.prediction.label),
-                "probability": row.prediction.probability,
-                "refer": str(row.referral.refer).upper(),
-                "reasons": " ".join(row.referral.reasons),
-                "policy": row.referral.policy,
-                "prediction_set": as_list(row.prediction_set),
-                **row.uncertainty.model_dump(),
-                "novelty": row.novelty and row.novelty.value,
-                "novelty_threshold": row.novelty and row.novelty.threshold,
-                **{f"p_{name}": value for name, value in row.probabilities.items()},
-            }
-        )
+    for file, row, pictures in rows:
+        cells = {"error": str(row)} if isinstance(row, DemurError) else layout.cells(row)
+        named = {"file": file, **cells, **pictures}
+        writer.writerow({column: as_cell(cell) for column, cell in named.items()})

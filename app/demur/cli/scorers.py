@@ -3,26 +3,28 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
-from demur.bulk import FILES_A_BATCH, assess_files
+from demur.bulk import FILES_A_BATCH, Outcomes, assess_files
 from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import find_bundle
-from demur.errors import DemurError, OptionError
+from demur.errors import OptionError
 from demur.registry.loading import open_predictor
-from demur.schemas.assessment import Assessment
 from demur.settings import Settings
 
-Outcomes = Iterator[tuple[Path, Assessment | DemurError]]
+# Their replies are all in memory at once.
+FILES_A_BATCH_WITH_PICTURES = 4
 
 
 @dataclass(frozen=True)
 class Scorer:
+    task: str
     classes: tuple[str, ...]
-    assess: Callable[[Iterator[Path]], Outcomes]
+    # Takes the files, and the extras to include in their replies.
+    assess: Callable[[Iterator[Path], tuple[str, ...]], Outcomes]
 
 
 def _find_image_model(model: str | None, settings: Settings) -> Bundle:
@@ -37,7 +39,11 @@ def locally(
 ) -> Iterator[Scorer]:
     predictor = open_predictor(_find_image_model(model, settings), settings)
     predictor.check_options(policy, samples)
-    yield Scorer(predictor.classes, lambda files: assess_files(predictor, files, policy, samples))
+    yield Scorer(
+        predictor.bundle.manifest.task,
+        predictor.classes,
+        lambda files, include: assess_files(predictor, files, policy, samples, include),
+    )
 
 
 @contextmanager
@@ -46,16 +52,17 @@ def by_service(
 ) -> Iterator[Scorer]:
     from demur.client import Client
 
-    def assess(files: Iterator[Path]) -> Outcomes:
-        while batch := list(islice(files, FILES_A_BATCH)):
+    def assess(files: Iterator[Path], include: tuple[str, ...]) -> Outcomes:
+        size = FILES_A_BATCH_WITH_PICTURES if include else FILES_A_BATCH
+        while batch := list(islice(files, size)):
             outcomes = client.predict_many(
-                batch, model=model, policy=policy, samples=samples, queue=queue
+                batch, model=model, policy=policy, samples=samples, include=include, queue=queue
             )
             yield from zip(batch, outcomes, strict=True)
 
     # The key is no flag, because other users of the machine can read a command line.
     with Client(url, os.environ.get("DEMUR_API_KEY")) as client:
-        yield Scorer(client.classes(model), assess)
+        yield Scorer(client.task(model), client.classes(model), assess)
 
 
 @contextmanager
@@ -80,4 +87,8 @@ def on_ray(
     open_predictor(bundle, on_cpu).check_options(policy, samples)
     job = scoring.Job(bundle.folder.absolute(), bundle.policy_versions, settings, policy, samples)
     with scoring.connected(address):
-        yield Scorer(bundle.manifest.classes, lambda files: scoring.assess(job, files, gpus))
+        yield Scorer(
+            bundle.manifest.task,
+            bundle.manifest.classes,
+            lambda files, include: scoring.assess(replace(job, include=include), files, gpus),
+        )

@@ -13,6 +13,7 @@ from demur.images import ImageInput
 from demur.schemas.assessment import Assessment
 from demur.schemas.cases import Case
 from demur.schemas.learning import RecordedLabel
+from demur.schemas.replies import AnyAssessment
 
 
 class AsyncClient:
@@ -31,7 +32,7 @@ class AsyncClient:
         reference: str | None = None,
         idempotency_key: str | None = None,
         **options: Unpack[Options],
-    ) -> Assessment:
+    ) -> AnyAssessment:
         return await self._run(self._plans.predict(image, reference, idempotency_key, options))
 
     async def predict_many(
@@ -40,7 +41,7 @@ class AsyncClient:
         *,
         references: Sequence[str] | None = None,
         **options: Unpack[Options],
-    ) -> list[Assessment | DemurError]:
+    ) -> list[AnyAssessment | DemurError]:
         return await self._run(self._plans.predict_many(images, references, options))
 
     async def assess(
@@ -57,7 +58,10 @@ class AsyncClient:
         return await self._run(plan)
 
     async def classes(self, model: str | None = None) -> tuple[str, ...]:
-        return await self._run(self._plans.classes(model))
+        return (await self._run(self._plans.model(model))).classes
+
+    async def task(self, model: str | None = None) -> str:
+        return (await self._run(self._plans.model(model))).task
 
     async def case(self, case: str) -> Case:
         return await self._run(self._plans.case(case))

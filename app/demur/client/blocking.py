@@ -13,6 +13,7 @@ from demur.images import ImageInput
 from demur.schemas.assessment import Assessment
 from demur.schemas.cases import Case
 from demur.schemas.learning import RecordedLabel
+from demur.schemas.replies import AnyAssessment
 
 
 class Client:
@@ -35,7 +36,7 @@ class Client:
         reference: str | None = None,
         idempotency_key: str | None = None,
         **options: Unpack[Options],
-    ) -> Assessment:
+    ) -> AnyAssessment:
         """Assess a path, a file's bytes, a Pillow image or an (H, W) or (H, W, C) array."""
         return self._run(self._plans.predict(image, reference, idempotency_key, options))
 
@@ -45,7 +46,7 @@ class Client:
         *,
         references: Sequence[str] | None = None,
         **options: Unpack[Options],
-    ) -> list[Assessment | DemurError]:
+    ) -> list[AnyAssessment | DemurError]:
         """One outcome an image, in order. An image that fails has its error in its place."""
         return self._run(self._plans.predict_many(images, references, options))
 
@@ -68,7 +69,10 @@ class Client:
         return self._run(plan)
 
     def classes(self, model: str | None = None) -> tuple[str, ...]:
-        return self._run(self._plans.classes(model))
+        return self._run(self._plans.model(model)).classes
+
+    def task(self, model: str | None = None) -> str:
+        return self._run(self._plans.model(model)).task
 
     def case(self, case: str) -> Case:
         return self._run(self._plans.case(case))

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 from demur.client.exchange import Call, Plan, Problem, exchange
 from demur.client.files import File, as_file
@@ -19,13 +19,14 @@ from demur.images import ImageInput
 from demur.schemas.assessment import Assessment
 from demur.schemas.cases import Case, Outcome
 from demur.schemas.learning import RecordedLabel
+from demur.schemas.replies import AnyAssessment
 
 IMAGES_PER_REQUEST = 32
 BYTES_PER_REQUEST = 32_000_000
 FIRST_POLL_SECONDS = 0.25
 LONGEST_POLL_SECONDS = 5
 
-Outcomes = list[Assessment | DemurError]
+Outcomes = list[AnyAssessment | DemurError]
 ScoresInput = Mapping[Any, float] | ArrayLike
 
 
@@ -35,6 +36,7 @@ class Options(TypedDict, total=False):
     model: str | None
     policy: str | None
     samples: int | None
+    include: str | Sequence[str]
     include_draws: bool
     group: str | None
     queue: bool
@@ -47,12 +49,18 @@ class LabelOptions(TypedDict, total=False):
     reference: str
     model: str
     group: str
+    value: float
+    mask: str
     outcome: Outcome
     note: str
 
 
+class _Reply(RootModel[AnyAssessment]):
+    pass
+
+
 class _Item(BaseModel):
-    result: Assessment | None = None
+    result: AnyAssessment | None = None
     error: Problem | None = None
 
 
@@ -62,6 +70,7 @@ class _Batch(BaseModel):
 
 class _Model(BaseModel):
     name: str
+    task: str
     classes: tuple[str, ...]
 
 
@@ -83,9 +92,9 @@ class Plans:
 
     def predict(
         self, image: ImageInput, reference: str | None, key: str | None, options: Options
-    ) -> Plan[Assessment]:
+    ) -> Plan[AnyAssessment]:
         call = _upload("/v1/predict", [_Part(0, as_file(image), reference or "")], options, key)
-        return exchange(call, Assessment, self.retry_seconds)
+        return (yield from exchange(call, _Reply, self.retry_seconds)).root
 
     def assess(
         self,
@@ -110,7 +119,7 @@ class Plans:
         images = list(images)
         if references is not None and len(references) != len(images):
             raise OptionError(f"There are {len(references)} references for {len(images)} images.")
-        outcomes: dict[int, Assessment | DemurError] = {}
+        outcomes: dict[int, AnyAssessment | DemurError] = {}
         parts: list[_Part] = []
         try:
             for index, image in enumerate(images):
@@ -126,13 +135,13 @@ class Plans:
             yield from self._send(parts, options, outcomes)
         except DemurError as error:
             # Raising now would hide the cases that earlier requests have queued.
-            if not any(isinstance(outcome, Assessment) for outcome in outcomes.values()):
+            if all(isinstance(outcome, DemurError) for outcome in outcomes.values()):
                 raise
             outcomes = dict.fromkeys(range(len(images)), error.detached()) | outcomes
         return [outcomes[index] for index in range(len(images))]
 
     def _send(
-        self, parts: list[_Part], options: Options, outcomes: dict[int, Assessment | DemurError]
+        self, parts: list[_Part], options: Options, outcomes: dict[int, AnyAssessment | DemurError]
     ) -> Plan[None]:
         if not parts:
             return
@@ -153,14 +162,14 @@ class Plans:
             raise ServiceError("The reply lacks some images.", code="unexpected_reply")
         outcomes.update(zip((part.index for part in parts), answers, strict=True))
 
-    def classes(self, model: str | None) -> Plan[tuple[str, ...]]:
+    def model(self, model: str | None) -> Plan[_Model]:
         if not model:
             store = yield from exchange(Call("GET", "/v1/models"), _Models, self.retry_seconds)
             if not (model := store.default):
                 names = ", ".join(each.name for each in store.models)
                 raise OptionError(f"Name a model: one of {names}.", code="model_required")
         call = Call("GET", f"/v1/models/{quote(model, safe='')}")
-        return (yield from exchange(call, _Model, self.retry_seconds)).classes
+        return (yield from exchange(call, _Model, self.retry_seconds))
 
     def case(self, case: str) -> Plan[Case]:
         if not case:
@@ -209,8 +218,12 @@ def _upload(path: str, parts: Sequence[_Part], options: Options, key: str | None
     if key and not (key.isascii() and key.isprintable() and key == key.strip()):
         raise OptionError("An idempotency key must be printable ASCII, with no space at its ends.")
     query: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    include = query.pop("include", ())
+    extras = [include] if isinstance(include, str) else [*include]
     if query.pop("include_draws", False):
-        query["include"] = "draws"
+        extras.append("draws")
+    if extras:
+        query["include"] = ",".join(extras)
     request = {
         "params": query,
         # Made once, so that every retry carries the same one.

@@ -16,15 +16,17 @@ import numpy as np
 import ray
 from ray.exceptions import RayError
 
-from demur.bulk import assess_files
+from demur.bulk import Outcomes, assess_files
 from demur.bundles.bundle import Bundle
 from demur.errors import BundleError, DemurError, OptionError, ServiceError
 from demur.predictor import Predictor
 from demur.registry.loading import open_predictor
-from demur.schemas.assessment import Assessment
+from demur.schemas.replies import REPLIES, AnyAssessment
 from demur.settings import Settings
 
 FILES_PER_BLOCK = 256
+# A block's replies are all in memory at once.
+FILES_PER_BLOCK_WITH_PICTURES = 8
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Job:
     settings: Settings
     policy: str | None
     samples: int | None
+    include: tuple[str, ...] = ()
 
 
 class _Worker:
@@ -51,7 +54,8 @@ class _Worker:
 
     def __call__(self, block: dict[str, Any]) -> dict[str, Any]:
         files = [Path(json.loads(name)) for name in block["item"]]
-        outcomes = assess_files(self._predictor, files, self._job.policy, self._job.samples)
+        job = self._job
+        outcomes = assess_files(self._predictor, files, job.policy, job.samples, job.include)
         return {"outcome": np.array([_to_json(outcome) for _, outcome in outcomes], object)}
 
 
@@ -69,9 +73,7 @@ def connected(address: str) -> Iterator[None]:
             ray.shutdown()
 
 
-def assess(
-    job: Job, files: Iterator[Path], gpus: float
-) -> Iterator[tuple[Path, Assessment | DemurError]]:
+def assess(job: Job, files: Iterator[Path], gpus: float) -> Outcomes:
     """Yield each file with its assessment or error, in order."""
     from ray import data
 
@@ -80,7 +82,8 @@ def assess(
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     names, here = [os.fspath(file) for file in files], Path.cwd()
-    blocks, cores = math.ceil(len(names) / FILES_PER_BLOCK), job.settings.threads or 1
+    size = FILES_PER_BLOCK_WITH_PICTURES if job.include else FILES_PER_BLOCK
+    blocks, cores = math.ceil(len(names) / size), job.settings.threads or 1
     resources = ray.cluster_resources()
     if gpus and not resources.get("GPU"):
         raise OptionError("The Ray cluster has no GPU; leave out --ray-gpus.")
@@ -91,7 +94,7 @@ def assess(
     scored = data.from_items(items, override_num_blocks=blocks).map_batches(
         _Worker,
         fn_constructor_args=(job,),
-        batch_size=FILES_PER_BLOCK,
+        batch_size=size,
         compute=data.ActorPoolStrategy(min_size=1, max_size=blocks),
         num_cpus=cores,
         num_gpus=gpus,
@@ -103,17 +106,17 @@ def assess(
         raise ServiceError(f"A Ray worker failed: {_cause(error)}") from error
 
 
-def _to_json(outcome: Assessment | DemurError) -> str:
+def _to_json(outcome: AnyAssessment | DemurError) -> str:
     if isinstance(outcome, DemurError):
         return json.dumps([outcome.code, str(outcome)])
     return outcome.model_dump_json()
 
 
-def _from_json(text: str) -> Assessment | DemurError:
+def _from_json(text: str) -> AnyAssessment | DemurError:
     if text.startswith("["):
         code, message = json.loads(text)
         return DemurError(message, code=code)
-    return Assessment.model_validate_json(text)
+    return REPLIES.validate_json(text)
 
 
 def _cause(error: BaseException) -> str:

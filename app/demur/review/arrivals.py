@@ -78,6 +78,8 @@ class Submission:
 
     arrivals: Sequence[Arrival]
     receipt: Receipt | None = None
+    # The extras that the caller asked for. A receipt keeps no others.
+    include: frozenset[str] = frozenset()
 
     @property
     def observations(self) -> list[SeenImage]:
@@ -215,9 +217,10 @@ def _take_receipts(
     for submission in submissions:
         if (receipt := submission.receipt) and receipt.key not in first:
             first[receipt.key] = submission
+            sent = [reply.only(submission.include) for reply in submission.assessments]
             rows[receipt.key] = vars(receipt) | {
                 "created_at": time.time(),
-                "assessments": _ASSESSMENTS.dump_json(submission.assessments).decode(),
+                "assessments": _ASSESSMENTS.dump_json(sent).decode(),
             }
     if not rows:
         return [None] * len(submissions)

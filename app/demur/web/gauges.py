@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from demur.schemas.assessment import Assessment
+from demur.schemas.replies import AnyAssessment
 from demur.tasks.task import Task
 
 NOVELTY_MEANING = "How far this image lies from those that the model learned from."
@@ -30,7 +30,7 @@ class Gauge:
         return value / (value + self.threshold)
 
 
-def checks(assessment: Assessment, task: Task) -> list[Gauge]:
+def checks(assessment: AnyAssessment, task: Task) -> list[Gauge]:
     """What the policy compared with a threshold. Those that referred the image come first."""
     referral, novelty = assessment.referral, assessment.novelty
     # A screening policy that decides by its band alone has a threshold that no score can pass.
@@ -45,7 +45,7 @@ def checks(assessment: Assessment, task: Task) -> list[Gauge]:
     return sorted(gauges, key=lambda gauge: not gauge.above)
 
 
-def other_scores(assessment: Assessment, task: Task) -> list[Gauge]:
+def other_scores(assessment: AnyAssessment, task: Task) -> list[Gauge]:
     """The scores that this model has and that decided nothing."""
     values = assessment.uncertainty.model_dump(exclude_none=assessment.samples == 1)
     return [

@@ -50,10 +50,10 @@ def held(store, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         held = Held(app, listener.getsockname()[1])
 
-        def slowly(self, pixels, *options):
+        def slowly(self, pixels, *options, **extras):
             held.batches.append(len(pixels))
             assert held.release.wait(60)
-            return assess(self, pixels, *options)
+            return assess(self, pixels, *options, **extras)
 
         monkeypatch.setattr(Predictor, "assess", slowly)
         thread = threading.Thread(target=server.run, args=([listener],))

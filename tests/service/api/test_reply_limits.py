@@ -30,7 +30,7 @@ def files(count):
 
 def test_a_reply_past_the_limit_is_refused_before_any_work(make_client, monkeypatch):
     usual, strict = make_client(), make_client(max_reply_mb=0.1)
-    monkeypatch.setattr(Predictor, "assess", lambda *_: pytest.fail("It was assessed."))
+    monkeypatch.setattr(Predictor, "assess", lambda *_, **__: pytest.fail("It was assessed."))
     refusal = usual.post("/v1/predict/batch?model=many&samples=1000&include=draws", files=files(32))
     assert problem(refusal) == (413, "reply_too_large")
     assert "at most 2 images" in refusal.json()["detail"]
@@ -53,7 +53,8 @@ def test_the_upload_page_shows_the_draws_of_a_model_with_many_classes(client):
 def test_the_foreseen_size_is_a_close_upper_bound(client, model, draws):
     query = {"model": model} | ({"include": "draws"} if draws else {})
     size = len(client.post("/v1/predict", content=UNSURE, params=query).content)
-    options = PredictionOptions(client.app.state.service.models.get(model), include_draws=draws)
+    include = frozenset(query.get("include", "").split())
+    options = PredictionOptions(client.app.state.service.models.get(model), include=include)
     assert size <= assessment_bytes(options) < 1.5 * size
 
 

@@ -22,6 +22,7 @@ from demur.api.serving.uploads import Form, Upload, many_images
 from demur.errors import DemurError, ImageError, LimitError, OptionError
 from demur.predictor import Predictor
 from demur.web import render
+from demur.web.evidence import EVIDENCE
 from demur.web.result_card import (
     CSV_COLUMNS,
     FailureCard,
@@ -30,7 +31,7 @@ from demur.web.result_card import (
     make_preview,
     result_card,
 )
-from demur.web.samples import SAMPLES
+from demur.web.samples import SAMPLES, samples_for
 
 # The memory for a card's share of the page, beside that for the picture that the model saw.
 CARD_BYTES = 1_500_000
@@ -60,11 +61,15 @@ async def submit(
 ) -> HTMLResponse:
     policy = None
     try:
-        predictor = _predictor(service, model)
+        shown = _predictor(service, model)
         async with many_images(request) as form:
             policy = str(form.fields.get("policy", "")) or None
-            options = PredictionOptions(predictor, policy, include_draws=True)
             sample = SAMPLES.get(str(form.fields.get("sample")))
+            # A sample may be meant for another model, which then decides by its own default.
+            predictor = service.models.get(sample.model) if sample and sample.model else shown
+            include = EVIDENCE[predictor.task.name].include
+            rule = policy if predictor is shown else None
+            options = PredictionOptions(predictor, rule, include=include)
             uploads = [Upload(sample.file, sample.read)] if sample else form.uploads
             if not uploads:
                 raise OptionError("Choose an image first.", code="file_required")
@@ -89,7 +94,7 @@ async def submit(
         return _failure(request, service, error, model, policy, cards_only)
     if cards_only:
         return render(request, "results.html", cards=cards, is_sample=bool(sample))
-    return _page(request, service, predictor, cards, policy, is_sample=bool(sample))
+    return _page(request, service, shown, cards, policy, is_sample=bool(sample))
 
 
 def _predictor(service: Service, name: str | None) -> Predictor:
@@ -180,7 +185,7 @@ def _page(
         missing_policy=None if known else policy,
         visit=secrets.token_hex(16),
         max_image_mb=service.settings.max_image_mb,
-        samples=SAMPLES,
+        samples=samples_for(predictor.name, service.models.predictors),
         cards=cards,
         is_sample=is_sample,
         csv_columns=CSV_COLUMNS,

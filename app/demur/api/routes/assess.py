@@ -17,7 +17,7 @@ from demur.api.serving.uploads import Upload, scores_and_image
 from demur.draws.given import require_scores_model
 from demur.errors import DemurError, OptionError
 from demur.images import ImageLimits, Preprocessing, read_pixels
-from demur.schemas.assessment import Assessment
+from demur.schemas.replies import AnyAssessment
 from demur.schemas.scores import Scores
 from demur.schemas.text import checked_tag
 
@@ -49,7 +49,7 @@ def _request_body() -> dict[str, object]:
     summary="Assess the probabilities of a model that runs elsewhere",
     openapi_extra={"parameters": OPENAPI_PARAMETERS, "requestBody": _request_body()},
 )
-async def assess(request: Request) -> Assessment:
+async def assess(request: Request) -> AnyAssessment:
     """Send JSON, or the same in the multipart field `scores` beside a `file` for the reviewer."""
     require_role(request, "predict")
     service: Service = request.app.state.service

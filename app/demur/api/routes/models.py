@@ -18,6 +18,7 @@ from demur.errors import NotFoundError
 from demur.images import Preprocessing
 from demur.predictor import Predictor
 from demur.schemas.assessment import Guarantee
+from demur.schemas.tasks import TaskName
 
 router = APIRouter(
     prefix="/v1/models", tags=["Models"], responses=problem_responses(401, 404, 422, 503)
@@ -52,8 +53,15 @@ class ScoresInput(BaseModel):
 class ModelDescription(BaseModel):
     name: str = Field(examples=["cifar10"])
     version: str = Field(examples=["3f9c1a7e"])
-    task: Literal["classification"]
-    classes: tuple[str, ...] = Field(examples=[["airplane", "automobile", "bird"]])
+    task: TaskName
+    classes: tuple[str, ...] = Field(
+        description="Empty for regression.", examples=[["airplane", "automobile", "bird"]]
+    )
+    error_limit: float | None = Field(
+        description="What makes an answer wrong: a mask's Dice below it, or a value off by more. "
+        "Null for classification.",
+        examples=[None],
+    )
     input: Preprocessing | ScoresInput
     samples: int = Field(examples=[100])
     provider: str = Field(description="What runs the model.", examples=["CPUExecutionProvider"])
@@ -79,6 +87,7 @@ def describe(predictor: Predictor, request: Request) -> ModelDescription:
         version=bundle.version,
         task=manifest.task,
         classes=manifest.classes,
+        error_limit=manifest.error_limit,
         input=manifest.image_input
         or ScoresInput(scores="draws" if predictor.has_draws else "probabilities"),
         samples=manifest.samples,

@@ -3,18 +3,20 @@
 They are read here in one validation, at a fraction of the cost of FastAPI's parameter by parameter.
 """
 
-from typing import Any, Literal
+from typing import Any
 
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from demur.api.callers import caller_of
 from demur.api.service import Service
 from demur.api.serving.queueing import QueueOptions
 from demur.api.serving.retries import RequestedOptions
 from demur.schemas.text import Tag
+from demur.tasks import TASKS
 
+EXTRAS = sorted({extra for task in TASKS.values() for extra in task.extras})
 RETRY_HEADER = "idempotency-key"
 RETRY_KEY: dict[str, Any] = {
     "max_length": 255,
@@ -26,11 +28,20 @@ class _Options(BaseModel):
     model: str | None = Field(None, description="Default: the store's default.")
     policy: str | None = Field(None, description="Default: the model's default.")
     samples: int | None = Field(None, description="T. Any but the model's own voids its guarantee.")
-    include: Literal["draws"] | None = Field(None, description="Add every draw.")
+    include: str | None = Field(
+        None, description="For classification `draws`; for segmentation any of `mask,maps,doubt`."
+    )
     reference: Tag | None = Field(None, description="Your own name for the image.")
     group: Tag | None = Field(None, description="What it is part of: a slide, a lot.")
     queue: bool = Field(True, description="False: store and count nothing.")
     retry_key: str | None = Field(None, alias=RETRY_HEADER, **RETRY_KEY)
+
+    @field_validator("include")
+    @classmethod
+    def _check_extras(cls, names: str) -> str:
+        if not set(names.split(",")).issubset(EXTRAS):
+            raise ValueError(f"choose among {', '.join(EXTRAS)}, with commas between them")
+        return names
 
 
 OPENAPI_PARAMETERS = [
@@ -49,13 +60,15 @@ def read_options(
     request: Request, service: Service
 ) -> tuple[RequestedOptions, QueueOptions | None]:
     given = {**request.query_params, RETRY_HEADER: request.headers.get(RETRY_HEADER)}
+    if "include" in given:
+        given["include"] = ",".join(request.query_params.getlist("include"))
     try:
         options = _Options.model_validate(given)
     except ValidationError as error:
         causes = [cause | {"loc": ("query", *cause["loc"])} for cause in error.errors()]
         raise RequestValidationError(causes) from None
-    include_draws = options.include == "draws"
-    requested = RequestedOptions(options.model, options.policy, options.samples, include_draws)
+    include = frozenset(options.include.split(",") if options.include else ())
+    requested = RequestedOptions(options.model, options.policy, options.samples, include)
     if not options.retry_key:
         # Refuse before the upload. A retry cannot be, since its first reply may be on record.
         requested.resolve(service.models)

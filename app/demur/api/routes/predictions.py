@@ -15,7 +15,7 @@ from demur.api.serving.queueing import QueueOptions
 from demur.api.serving.retries import assess_or_repeat
 from demur.api.serving.uploads import many_images, one_image, require_images
 from demur.errors import DemurError, OptionError
-from demur.schemas.assessment import Assessment
+from demur.schemas.replies import AnyAssessment
 from demur.schemas.text import checked_tag
 
 router = APIRouter(
@@ -31,7 +31,7 @@ class BatchItem(BaseModel):
     """Holds either `result` or `error`."""
 
     file: str | None = Field(examples=["cat.jpg"])
-    result: Assessment | None = Field(None, exclude_if=lambda value: value is None)
+    result: AnyAssessment | None = Field(None, exclude_if=lambda value: value is None)
     error: Problem | None = Field(None, exclude_if=lambda value: value is None)
 
 
@@ -66,7 +66,7 @@ def _openapi_inputs(fields: dict[str, Any], **other_content: Any) -> dict[str, A
     summary="Assess one image",
     openapi_extra=_openapi_inputs({"file": FILE}, **{"application/octet-stream": {"schema": FILE}}),
 )
-async def predict(request: Request) -> Assessment:
+async def predict(request: Request) -> AnyAssessment:
     """Send the image as the multipart field `file`, or as the raw body."""
     require_role(request, "predict")
     service: Service = request.app.state.service

@@ -4,44 +4,62 @@ No request waits for a batch to fill: a batch is whatever arrived while the one 
 """
 
 import asyncio
+import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from demur.api.metrics import Metrics
 from demur.api.serving.backlog import CallerLeftError, HasLeft
 from demur.images import Pixels
 from demur.predictor import Predictor
-from demur.schemas.assessment import Assessment
+from demur.schemas.replies import AnyAssessment
 
 
 @dataclass(frozen=True)
 class PredictionOptions:
-    """The model, policy and draws that a request asks for."""
+    """The model, policy, draws and extras that a request asks for."""
 
     predictor: Predictor
     policy: str | None = None
     samples: int | None = None
-    include_draws: bool = False
+    include: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
-        self.predictor.check_options(self.policy, self.samples)
+        self.predictor.check_options(self.policy, self.samples, self.include)
 
 
 @dataclass(frozen=True, eq=False)
 class _Job:
     options: PredictionOptions
     pixels: Sequence[Pixels]
+    tiles: int
     has_left: HasLeft
-    answered: asyncio.Future[list[Assessment]] = field(default_factory=asyncio.Future)
+    answered: asyncio.Future[list[AnyAssessment]] = field(default_factory=asyncio.Future)
 
     def fail(self, error: Exception) -> None:
         if not self.answered.done():
             self.answered.set_exception(error)
+
+
+def _in_batches(
+    predictor: Predictor, pixels: Sequence[Pixels]
+) -> Iterator[tuple[Sequence[Pixels], int]]:
+    """Runs of images that fit in a batch, each with the room that it takes.
+
+    An image that keeps its own size counts once for each tile's worth of pixels.
+    """
+    form, start, tiles = predictor.bundle.manifest.image_input, 0, 0
+    for index, image in enumerate(pixels):
+        own = math.ceil(image.size / math.prod(form.shape)) if form else 1
+        if tiles and tiles + own > predictor.source.batch_size:
+            yield pixels[start:index], tiles
+            start, tiles = index, 0
+        tiles += own
+    if tiles:
+        yield pixels[start:], tiles
 
 
 class Batcher:
@@ -56,12 +74,11 @@ class Batcher:
 
     async def assess(
         self, options: PredictionOptions, pixels: Sequence[Pixels], has_left: HasLeft
-    ) -> list[Assessment]:
+    ) -> list[AnyAssessment]:
         assessments = []
         # A large request joins the queue a batch at a time, so that small ones get their turns.
-        size = options.predictor.source.batch_size
-        for start in range(0, len(pixels), size):
-            job = _Job(options, pixels[start : start + size], has_left)
+        for some, tiles in _in_batches(options.predictor, pixels):
+            job = _Job(options, some, tiles, has_left)
             self._waiting.append(job)
             if self._draining is None or self._draining.done():
                 self._draining = asyncio.create_task(self._drain())
@@ -82,9 +99,9 @@ class Batcher:
         options = self._waiting[0].options
         room, jobs = options.predictor.source.batch_size, list[_Job]()
         for job in self._waiting:
-            if job.options == options and (len(job.pixels) <= room or not jobs):
+            if job.options == options and (job.tiles <= room or not jobs):
                 jobs.append(job)
-                if (room := room - len(job.pixels)) <= 0:
+                if (room := room - job.tiles) <= 0:
                     break
         for job in jobs:
             self._waiting.remove(job)
@@ -105,10 +122,8 @@ class Batcher:
             if not job.answered.done():
                 job.answered.set_result(own)
 
-    def _answer(self, options: PredictionOptions, pixels: Sequence[Pixels]) -> list[Assessment]:
+    def _answer(self, options: PredictionOptions, pixels: Sequence[Pixels]) -> list[AnyAssessment]:
         predictor, started = options.predictor, time.perf_counter()
-        replies = predictor.assess(
-            np.array(pixels), options.policy, options.samples, options.include_draws
-        )
+        replies = predictor.assess(pixels, options.policy, options.samples, include=options.include)
         self._metrics.ran_batch(predictor.name, len(pixels), started)
         return replies

@@ -1,5 +1,6 @@
 """Uploads to pixels, within the memory that the backlog has room for."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ from demur.api.serving.backlog import Reservation
 from demur.api.serving.uploads import Upload
 from demur.api.serving.workers import Workers
 from demur.errors import DemurError, ImageError, LimitError
-from demur.images import Pixels, read_pixels
+from demur.images import ImageLimits, Pixels, read_pixels
 from demur.images.reader import identify
 from demur.predictor import Predictor
 
@@ -19,17 +20,36 @@ async def decode_uploads(
     predictor: Predictor, uploads: Sequence[Upload], reservation: Reservation, workers: Workers
 ) -> list[Pixels | DemurError]:
     """The pixels of each upload, or the reason why it cannot be read."""
+    form, kept = predictor.bundle.manifest.preprocessing, 0
+    if not form.tiled:
+        reservation.take(size=len(uploads) * math.prod(form.shape))
     if thumbnail := _read_if_thumbnail(predictor, uploads):
         return thumbnail
 
     def read(upload: Upload) -> Pixels | DemurError:
+        nonlocal kept
         try:
             with reservation.decoding(predictor.limits) as limits:
-                return read_pixels(upload.read(), predictor.bundle.manifest.preprocessing, limits)
+                pixels = read_pixels(upload.read(), form, limits)
         except (ImageError, LimitError) as error:
             return error.detached()
+        if form.tiled:
+            kept += math.prod(pixels.shape[:2])
+            _check_total(kept, predictor.limits)
+            reservation.take(size=pixels.nbytes)
+        return pixels
 
     return await workers.run(lambda: [read(upload) for upload in uploads], reservation.has_left)
+
+
+def _check_total(pixels: int, limits: ImageLimits) -> None:
+    """Images that keep their own size share one limit, since a small file can hold a huge one."""
+    if pixels > limits.megapixels * 1e6:
+        raise LimitError(
+            f"The images together have more than the limit of {limits.megapixels:g} megapixels; "
+            "send fewer at once.",
+            code="too_many_pixels",
+        )
 
 
 def _read_if_thumbnail(

@@ -1,17 +1,16 @@
 """The steps that every upload takes: decode it, assess it in a batch, and store its case."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from demur.api.metrics import Metrics
 from demur.api.serving.backlog import Reservation
 from demur.api.serving.batching import Batcher, PredictionOptions
 from demur.api.serving.decoding import decode_uploads
 from demur.api.serving.queueing import QueueOptions, store_assessments
-from demur.api.serving.reply_size import reply_memory
+from demur.api.serving.reply_size import picture_memory, reply_memory
 from demur.api.serving.uploads import Upload
 from demur.api.serving.workers import Workers
 from demur.draws.given import read_scores
@@ -19,13 +18,13 @@ from demur.errors import DemurError
 from demur.images import Pixels
 from demur.predictor import Predictor
 from demur.review.writer import CaseWriter
-from demur.schemas.assessment import Assessment
+from demur.schemas.replies import AnyAssessment
 
 
 @dataclass(frozen=True)
 class AssessedImage:
     pixels: Pixels
-    assessment: Assessment
+    assessment: AnyAssessment
 
 
 class Pipeline:
@@ -57,15 +56,20 @@ class Pipeline:
             elif all_or_none:
                 raise type(reading)(f"Image {index}: {reading}", code=reading.code)
 
-        batcher = self._batchers[predictor.name]
-        replies = await batcher.assess(options, list(readable.values()), reservation.has_left)
+        images, needed = list(readable.values()), options
+        if queue_options and self._writer:
+            # Any image may become a case, and its reviewer needs more than the caller asked for.
+            needed = replace(options, include=options.include.union(predictor.task.for_review))
+        reservation.take(size=picture_memory(options, needed.include, images))
+        replies = await self._batchers[predictor.name].assess(needed, images, reservation.has_left)
         started = self._metrics.stage("model", started)
 
         if queue_options and self._writer:
             by_index = dict(zip(readable, replies, strict=True))
             replies = await store_assessments(
-                self._writer, options, queue_options, uploads, by_index
+                self._writer, options, queue_options, uploads, by_index, images
             )
+            replies = [reply.only(options.include) for reply in replies]
             self._metrics.stage("store", started)
         for reply in replies:
             self._metrics.assessed(reply)
@@ -82,5 +86,4 @@ class Pipeline:
         bundle = predictor.bundle
         if given := [upload.scores for upload in uploads if upload.scores]:
             return await self._workers.run(lambda: [read_scores(each, bundle) for each in given])
-        reservation.take(size=len(uploads) * math.prod(bundle.manifest.preprocessing.shape))
         return await decode_uploads(predictor, uploads, reservation, self._workers)

@@ -3,15 +3,16 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from demur.api.serving.batching import PredictionOptions
-from demur.api.serving.reply_size import assessment_bytes
+from demur.api.serving.reply_size import assessment_bytes, picture_bytes
 from demur.api.serving.uploads import Upload
+from demur.images import Pixels
 from demur.review.arrivals import Receipt, Submission
 from demur.review.writer import CaseWriter
-from demur.schemas.assessment import Assessment
+from demur.schemas.replies import AnyAssessment
 
 # A file up to this size is in memory, and reading or hashing it costs less than a change of thread.
 SMALL_UPLOAD = 2**17
@@ -31,8 +32,9 @@ async def store_assessments(
     options: PredictionOptions,
     queue: QueueOptions,
     uploads: Sequence[Upload],
-    assessments: Mapping[int, Assessment],
-) -> list[Assessment]:
+    assessments: Mapping[int, AnyAssessment],
+    pixels: Sequence[Pixels],
+) -> list[AnyAssessment]:
     """Store the assessments, given by their upload's index, and return them with their cases."""
     if not assessments:
         return []
@@ -48,21 +50,23 @@ async def store_assessments(
         if not bundle.manifest.takes_images:
             sent = [uploads[i].scores for i in assessments]
             arrivals = [replace(a, scores=s) for a, s in zip(arrivals, sent, strict=True)]
-        asked = (bundle.name, options.policy, options.samples, options.include_draws)
-        return Submission(arrivals, make_receipt(asked, queue, uploads, assessments))
+        asked = (bundle.name, options.policy, options.samples, options.include)
+        receipt = make_receipt(asked, queue, uploads, assessments)
+        return Submission(arrivals, receipt, options.include)
 
     small = len(uploads) == 1 and uploads[0].size <= SMALL_UPLOAD and not uploads[0].scores
     submission = prepare() if small else await asyncio.to_thread(prepare)
-    return await writer.submit(submission, assessment_bytes(options) * len(assessments))
+    size = assessment_bytes(options) * len(assessments)
+    return await writer.submit(submission, size + picture_bytes(options.include, pixels))
 
 
 def make_receipt(
-    asked: tuple[str, str | None, int | None, bool],
+    asked: tuple[str, str | None, int | None, Collection[str]],
     queue: QueueOptions,
     uploads: Sequence[Upload],
     readable: Container[int],
 ) -> Receipt | None:
-    """`asked` is the model's name, the policy, the samples and whether to include the draws."""
+    """`asked` is the model's name, the policy, the samples and the extras to include."""
     if queue.retry_key is None:
         return None
     images = [
@@ -70,7 +74,9 @@ def make_receipt(
         for index, upload in enumerate(uploads)
     ]
     # Stored receipts hold a digest of this list, so its form must not change.
-    request = [asked, images, queue.references or [None] * len(uploads), queue.group]
+    model, policy, samples, include = asked
+    options = [model, policy, samples, "draws" in include, *sorted({*include} - {"draws"})]
+    request = [options, images, queue.references or [None] * len(uploads), queue.group]
     if scores := [upload.scores.model_dump() for upload in uploads if upload.scores]:
         return Receipt(digest(queue.retry_key), digest([request, scores]))
     return Receipt(digest(queue.retry_key), digest(request))

@@ -20,10 +20,11 @@ from demur.api.serving.uploads import Upload
 from demur.errors import BundleError, DemurError, LimitError, NotFoundError, OptionError
 from demur.registry.model_store import ModelStore
 from demur.review.tables import receipts
-from demur.schemas.assessment import Assessment
+from demur.schemas.replies import AnyAssessment
 from demur.storage.database import close_if_large
+from demur.tasks import TASKS
 
-_ASSESSMENTS = TypeAdapter(list[Assessment])
+_ASSESSMENTS = TypeAdapter(list[AnyAssessment])
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,13 @@ class RequestedOptions:
     model: str | None
     policy: str | None = None
     samples: int | None = None
-    include_draws: bool = False
+    include: frozenset[str] = frozenset()
     version: str | None = None
+    # Further extras, to include only if the model's task has them.
+    if_offered: frozenset[str] = frozenset()
+
+    def extras(self, task: str) -> frozenset[str]:
+        return self.include | self.if_offered.intersection(TASKS[task].extras)
 
     def resolve(self, models: ModelStore) -> PredictionOptions:
         predictor = models.get(self.model)
@@ -43,7 +49,8 @@ class RequestedOptions:
                 f"Model '{predictor.name}' is at version {predictor.bundle.version}.",
                 code="unknown_version",
             )
-        return PredictionOptions(predictor, self.policy, self.samples, self.include_draws)
+        include = self.extras(predictor.bundle.manifest.task)
+        return PredictionOptions(predictor, self.policy, self.samples, include)
 
 
 async def assess_or_repeat(
@@ -54,7 +61,7 @@ async def assess_or_repeat(
     queue: QueueOptions | None,
     *,
     all_or_none: bool = False,
-) -> list[Assessment | DemurError]:
+) -> list[AnyAssessment | DemurError]:
     """One outcome an upload, as `Pipeline.assess` gives them, or else those of the first try."""
     try:
         outcomes = await service.pipeline.assess(
@@ -74,12 +81,12 @@ async def _first_reply(
     uploads: Sequence[Upload],
     reservation: Reservation,
     queue: QueueOptions,
-) -> list[Assessment | DemurError] | None:
+) -> list[AnyAssessment | DemurError] | None:
     """None unless the request's key has a receipt, for these same images and options."""
     if queue.retry_key is None or not service.review.stores:
         return None
 
-    def read(connection: Connection) -> tuple[str, list[Assessment]]:
+    def read(connection: Connection) -> tuple[str, list[AnyAssessment]]:
         query = select(receipts).where(receipts.c.key == digest(queue.retry_key))
         if (row := connection.execute(query).first()) is None:
             return "", []
@@ -100,7 +107,7 @@ async def _first_reply(
             if isinstance(reading, DemurError):
                 errors[index] = reading
     model = requested.model or assessments[0].model.name
-    asked = (model, requested.policy, requested.samples, requested.include_draws)
+    asked = (model, requested.policy, requested.samples, requested.extras(assessments[0].task))
     readable = set(range(len(uploads))) - errors.keys()
     receipt = await asyncio.to_thread(make_receipt, asked, queue, uploads, readable)
     if receipt is None or receipt.fingerprint != fingerprint:

@@ -1,6 +1,7 @@
 """From assessments to the body of an inference response."""
 
-from collections.abc import Sequence
+import base64
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,38 +15,34 @@ from demur.api.routes.open_inference.wire import (
     Output,
     Tensor,
 )
-from demur.schemas.assessment import Assessment
-from demur.schemas.policy import SIX_SCORES
+from demur.outputs import LAYOUTS, layout
+from demur.schemas.replies import AnyAssessment
 
-DATATYPES: dict[str, str] = {
-    "probabilities": "FP64",
-    "label": "BYTES",
-    **{str(score): "FP64" for score in SIX_SCORES},
-    "novelty": "FP64",
-    "refer": "BOOL",
-    "case": "BYTES",
-    "prediction_set": "BOOL",
-}
-BY_CLASS = ("probabilities", "prediction_set")
+Offered = Mapping[str, layout.Output]
+# For a retry whose model has been removed, so that its task is not known.
+OF_ANY_TASK = {name: each for kind in LAYOUTS.values() for name, each in kind.outputs.items()}
 
 
-def usual_names(with_sets: bool) -> list[str]:
-    return [name for name in DATATYPES if with_sets or name != "prediction_set"]
+def usual(task: str, with_sets: bool) -> Offered:
+    """The outputs that are sent when none is asked for by name."""
+    offered = LAYOUTS[task].outputs
+    return {name: offered[name] for name in offered if with_sets or name != "prediction_set"}
 
 
-def describe(name: str, images: int, classes: int) -> Tensor:
-    shape = [images, classes] if name in BY_CLASS else [images]
-    return Tensor(name=name, datatype=DATATYPES[name], shape=shape)
+def describe(name: str, output: layout.Output, classes: int) -> Tensor:
+    row = [] if output.width is None else [classes if output.width == "classes" else output.width]
+    return Tensor(name=name, datatype=output.datatype, shape=[-1, *row])
 
 
-def choose(request: InferenceRequest) -> dict[str, bool]:
+def choose(request: InferenceRequest, task: str | None) -> dict[str, bool]:
     """The outputs asked for by name, each with whether it is to be binary."""
+    offered = LAYOUTS[task].outputs if task else OF_ANY_TASK
     usually = request.parameters.binary_data_output
     chosen = {}
     for output in request.outputs or ():
-        if output.name not in DATATYPES:
+        if output.name not in offered:
             raise malformed(
-                f"There is no output '{output.name[:100]}'; there are {', '.join(DATATYPES)}."
+                f"There is no output '{output.name[:100]}'; there are {', '.join(offered)}."
             )
         if output.parameters.classification:
             raise malformed("The classification extension is not served; ask for 'label'.")
@@ -54,18 +51,24 @@ def choose(request: InferenceRequest) -> dict[str, bool]:
     return chosen
 
 
-def respond(
-    request: InferenceRequest, chosen: dict[str, bool], assessments: Sequence[Assessment]
-) -> Response:
+def extras_for(names: Iterable[str]) -> frozenset[str]:
+    return frozenset(filter(None, (OF_ANY_TASK[name].extra for name in names)))
+
+
+def respond(request: InferenceRequest, assessments: Sequence[AnyAssessment]) -> Response:
     first, outputs, blobs = assessments[0], [], []
-    if not chosen:
-        names = usual_names(with_sets=first.prediction_set is not None)
-        chosen = dict.fromkeys(names, request.parameters.binary_data_output)
+    chosen = choose(request, first.task) or dict.fromkeys(
+        usual(first.task, with_sets=getattr(first, "prediction_set", None) is not None),
+        request.parameters.binary_data_output,
+    )
     for name, binary in chosen.items():
-        tensor = describe(name, len(assessments), len(first.probabilities))
-        values = [value for assessment in assessments for value in _values(name, assessment)]
+        output = LAYOUTS[first.task].outputs[name]
+        rows = [output.read(assessment) for assessment in assessments]
+        values = [value for row in rows for value in row]
+        shape = [len(rows), len(rows[0])] if output.width else [len(rows)]
+        tensor = Tensor(name=name, datatype=output.datatype, shape=shape)
         if binary:
-            blobs.append(_packed(values, tensor.datatype))
+            blobs.append(_packed(values, output))
             outputs.append(Output(**vars(tensor), parameters={"binary_data_size": len(blobs[-1])}))
         else:
             outputs.append(Output(**vars(tensor), data=values))
@@ -83,26 +86,10 @@ def respond(
     return Response(b"".join([text, *blobs]), 200, headers, "application/octet-stream")
 
 
-def _values(name: str, assessment: Assessment) -> list[Any]:
-    match name:
-        case "probabilities":
-            return list(assessment.probabilities.values())
-        case "prediction_set":
-            held = set(assessment.prediction_set or ())
-            return [label in held for label in assessment.probabilities]
-        case "label":
-            return [assessment.prediction.label]
-        case "novelty":
-            return [assessment.novelty.value if assessment.novelty else None]
-        case "refer":
-            return [assessment.referral.refer]
-        case "case":
-            return [assessment.referral.case or ""]
-    return [getattr(assessment.uncertainty, name)]
-
-
-def _packed(values: list[Any], datatype: str) -> bytes:
-    if datatype == "BYTES":
-        return b"".join(len(text).to_bytes(4, "little") + text for text in map(str.encode, values))
+def _packed(values: list[Any], output: layout.Output) -> bytes:
+    if output.datatype == "BYTES":
+        # As with the input, a file is in base64 only inside JSON.
+        items = [base64.b64decode(text) if output.is_picture else text.encode() for text in values]
+        return b"".join(len(item).to_bytes(4, "little") + item for item in items)
     # NumPy turns None back into NaN.
-    return np.array(values, "?" if datatype == "BOOL" else "<f8").tobytes()
+    return np.array(values, "?" if output.datatype == "BOOL" else "<f8").tobytes()

@@ -19,7 +19,6 @@ from demur.api.serving.retries import RequestedOptions, assess_or_repeat
 from demur.api.serving.uploads import whole_body
 from demur.errors import DemurError
 from demur.predictor import Predictor
-from demur.schemas.assessment import Assessment
 
 MODEL = "/models/{name}"
 VERSION = "/models/{name}/versions/{version}"
@@ -84,13 +83,14 @@ async def describe_server() -> wire.ServerMetadata:
 @router.get(MODEL, summary="Describe a model's tensors")
 async def describe_model(model: Model) -> wire.ModelMetadata:
     image = wire.Tensor(name=wire.IMAGE, datatype="BYTES", shape=[-1])
-    names = outputs.usual_names(any(policy.sets for policy in model.bundle.policies.values()))
+    with_sets = any(policy.sets for policy in model.bundle.policies.values())
+    usual = outputs.usual(model.bundle.manifest.task, with_sets)
     return wire.ModelMetadata(
         name=model.name,
         versions=[model.bundle.version],
         platform="onnx_onnxv1",
         inputs=[image] if model.bundle.manifest.image_input else [],
-        outputs=[outputs.describe(name, -1, len(model.classes)) for name in names],
+        outputs=[outputs.describe(name, each, len(model.classes)) for name, each in usual.items()],
     )
 
 
@@ -131,8 +131,13 @@ async def infer_at_version(
 async def _infer(
     request: Request, service: Service, requested: RequestedOptions, idempotency_key: str | None
 ) -> Response:
-    if not idempotency_key:
-        requested.resolve(service.models)  # An unknown model is refused before the upload.
+    task = None
+    try:
+        task = requested.resolve(service.models).predictor.bundle.manifest.task
+    except DemurError:
+        # Refuse before the upload. A retry cannot be, since its first reply may be on record.
+        if not idempotency_key:
+            raise
     if request.headers.get("content-encoding", "identity") != "identity":
         raise DemurError("Send the request without compression.", code="unsupported_encoding")
     reservation, length = reservation_of(request), request.headers.get(wire.HEADER_LENGTH)
@@ -140,8 +145,9 @@ async def _infer(
     message, uploads = await service.workers.run(
         lambda: read_request(body, length, service.settings, reservation)
     )
-    given, chosen, queue_options = message.parameters, outputs.choose(message), None
-    requested = replace(requested, policy=given.policy, samples=given.samples)
+    given, chosen, queue_options = message.parameters, outputs.choose(message, task), None
+    extras = outputs.extras_for(chosen or outputs.OF_ANY_TASK)
+    requested = replace(requested, policy=given.policy, samples=given.samples, if_offered=extras)
     if given.queue:
         retry_key = (caller_of(request).name, idempotency_key) if idempotency_key else None
         queue_options = QueueOptions(
@@ -150,5 +156,4 @@ async def _infer(
     answers = await assess_or_repeat(
         service, requested, uploads, reservation, queue_options, all_or_none=True
     )
-    assessments = [answer for answer in answers if isinstance(answer, Assessment)]
-    return outputs.respond(message, chosen, assessments)
+    return outputs.respond(message, [each for each in answers if not isinstance(each, DemurError)])

@@ -1,6 +1,7 @@
 // The upload page: taking images in, choosing a policy, and what each button does.
 
 import { keep, restore } from "./keeping.js";
+import "./masks.js";
 import { Results, unassessed } from "./results.js";
 import { Sender } from "./sender.js";
 
@@ -54,6 +55,8 @@ function showPolicy() {
   const withPolicy = (address) => {
     const url = new URL(address);
     url.searchParams.set("policy", policy.value);
+    // Another model has a default of its own.
+    if (policy.value === policy.dataset.default) url.searchParams.delete("policy");
     return url;
   };
   for (const link of form.querySelectorAll(".other-models a")) link.href = withPolicy(link.href);
@@ -73,7 +76,7 @@ picker.addEventListener("change", () => {
 form.addEventListener("submit", (event) => event.preventDefault());
 for (const button of form.querySelectorAll("[name=sample]")) {
   // The first click of a double one has scrolled the page already.
-  button.addEventListener("click", ({ detail }) => detail < 2 && assess([{ name: button.textContent, field: "sample", value: button.value }]));
+  button.addEventListener("click", ({ detail }) => detail < 2 && assess([{ name: button.dataset.title, field: "sample", value: button.value }]));
 }
 
 document.addEventListener("paste", (event) => assessFiles(event.clipboardData.files));
