@@ -17,7 +17,8 @@ from demur.cli.options import DeviceOption, ModelStoreOption
 from demur.cli.picture_folder import PictureFolder
 from demur.errors import DemurError, ImageError, OptionError
 from demur.images.folders import walk_images
-from demur.outputs import LAYOUTS, Layout
+from demur.outputs import LAYOUTS
+from demur.outputs.layout import Layout
 from demur.schemas.replies import AnyAssessment
 from demur.settings import read_settings
 from demur.spreadsheet import as_cell

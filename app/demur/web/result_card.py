@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from demur.images import ImageLimits, Pixels, data_url, read_preview
-from demur.outputs import LAYOUTS, Layout
+from demur.outputs import LAYOUTS
+from demur.outputs.layout import Layout
 from demur.predictor import Predictor
 from demur.schemas.replies import AnyAssessment
 from demur.spreadsheet import Cell, csv_lines
