@@ -3,9 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+
+from demur.schemas import TaskName
 
 Command = Callable[..., None]
 
@@ -20,19 +22,30 @@ OPTION = Annotated[
 ]
 FLAGS = {
     "path_column": ("COLUMN", "The table's column of files, by name or by number from 1."),
-    "label_column": ("COLUMN", "The column of classes, or folder1, folder2... for a folder level."),
+    "label_column": ("COLUMN", "The column of classes, masks or values; or folder1, folder2..."),
     "group_column": ("COLUMN", "What must stay in one split, such as the patient; or none."),
     "split_column": ("COLUMN", "The column of splits; none ignores all the data's own splits."),
     "images": ("DIR", "The folder or archive that holds a table's images."),
     "encoding": ("NAME", "Of a text table, such as windows-1250. Default: detected."),
+    "masks": ("DIR|SUFFIX", "The masks' folder, or what their names end in. Default: detected."),
+    "ignore_value": ("VALUES", "Mask values, colours or classes whose pixels do not count; none."),
+    "legend": ("FILE", "Names the masks' classes, in order or by value or colour."),
+    "mask_orientation": ("upright|stored", "How images that EXIF turns were shown when masked."),
+    "decimal": ("point|comma", "The decimal mark of a table's values. Default: detected."),
 }
+CHOICES = {"mask_orientation": Literal["upright", "stored"], "decimal": Literal["point", "comma"]}
+TaskOption = Annotated[
+    TaskName | None,
+    Option(help="A class, a mask or a number for each image. Default: what DATA plainly has."),
+]
 
 
 def reads_data(form: Any = SEVERAL) -> Callable[[Command], Command]:
     """Give a command DATA and its flags, and hand it all of them as one `DataRequest`, `data`.
 
     `form` is how DATA is written: SEVERAL arguments, ONE argument, or as an OPTION, in which case
-    `data.paths` may be empty. A flag that the command declares itself is left to it.
+    `data.paths` may be empty. A flag that the command declares itself is left to it. Its
+    `task`, if it has one, is in the request too.
     """
 
     def decorate(command: Command) -> Command:
@@ -45,13 +58,15 @@ def reads_data(form: Any = SEVERAL) -> Callable[[Command], Command]:
 
             given = {name: arguments.pop(name) for name in flags}
             paths = (data,) if isinstance(data, str) else tuple(data or ())
-            command(data=DataRequest(paths, **given), **arguments)
+            command(data=DataRequest(paths, task=arguments.get("task"), **given), **arguments)
 
         data = own["data"].replace(annotation=form)
         data = data.replace(default=None) if form is OPTION else data
         parameters = [data if name == "data" else parameter for name, parameter in own.items()]
         for name in flags:
-            option = Annotated[str | None, Option(metavar=FLAGS[name][0], help=FLAGS[name][1])]
+            metavar, text = FLAGS[name]
+            value: Any = CHOICES.get(name, str)
+            option = Annotated[value | None, Option(metavar=metavar, help=text)]
             kind = inspect.Parameter.KEYWORD_ONLY
             parameters.append(inspect.Parameter(name, kind, default=None, annotation=option))
         # Typer reads both.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from rich.cells import cell_len
 from typer import Option
 
-from demur.cli.data_options import reads_data
+from demur.cli.data_options import TaskOption, reads_data
 from demur.cli.options import SkipUnreadableOption
 
 if TYPE_CHECKING:
@@ -23,6 +23,10 @@ def inspect(
         Literal["table", "json"],
         Option("--format", envvar="DEMUR_INSPECT_FORMAT", help="json has the counts alone."),
     ] = "table",
+    task: TaskOption = None,
+    classes: Annotated[
+        str | None, Option(metavar="A,B", help="Names for classes that the data only numbers.")
+    ] = None,
     seed: Annotated[int, Option(min=0, max=2**32, help="As for train.")] = 0,
     read_all: Annotated[
         bool, Option("--read-all", help="Decode every image even of a large set.")
@@ -38,18 +42,22 @@ def inspect(
     # First, since they often explain why files cannot be used.
     for note in source.notes:
         say(_shown(note)) if form == "json" else print(_shown(note), flush=True)
+    if classes:
+        source = source.with_classes([name.strip() for name in classes.split(",")])
     found = inspect_source(source, seed=seed, skip_unreadable=skip_unreadable, read_all=read_all)
     if form == "json":
         say(_shown("\n".join(found.findings)))
-        print(json.dumps({"classes": found.classes, "splits": found.splits}))
+        print(
+            json.dumps({"classes": found.classes if source.classes else {}, "splits": found.splits})
+        )
         return
     rows = [
         [_shown(name), *(f"{count:,}" for count in counts)] for name, counts in found.table.items()
     ]
     if len(rows) > CLASSES_LISTED:
         rows[CLASSES_LISTED:] = [[f"and {len(rows) - CLASSES_LISTED:,} more"]]
-    totals = (sum(found.classes.values()), *found.splits.values())
-    rows = [["class", "images", *found.splits], *rows, ["all", *(f"{n:,}" for n in totals)]]
+    totals = (found.images, *found.splits.values())
+    rows = [[found.heading, "images", *found.splits], *rows, ["all", *(f"{n:,}" for n in totals)]]
     width = max(cell_len(row[0]) for row in rows)
     if source.notes:
         print()

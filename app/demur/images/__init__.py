@@ -1,6 +1,6 @@
 """The one image reader, shared by training and serving: bytes in, the model's pixels out."""
 
-from demur.images.decoded import DeepPixels, IntensityRange
+from demur.images.decoded import ORIENTATIONS, DeepPixels, IntensityRange
 from demur.images.encoding import data_url
 from demur.images.folders import is_clutter, may_be_image, walk_images
 from demur.images.limits import ImageLimits

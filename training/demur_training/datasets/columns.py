@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from demur.errors import DataError
-from demur_training.datasets.matching import ENDING, Fit
+from demur_training.datasets.matching import ENDING, Fit, plain_path
 from demur_training.datasets.names import (
     NO_VALUE,
     split_mentioned,
@@ -16,6 +16,7 @@ from demur_training.datasets.names import (
     yes_or_no,
 )
 from demur_training.datasets.request import NO_COLUMN, Findings
+from demur_training.datasets.segmentation.pairing import mask_marks
 from demur_training.datasets.splits import Split
 from demur_training.datasets.tables import (
     ROWS_SAMPLED,
@@ -50,9 +51,16 @@ class Columns:
         table = self.table
         return [i for i, cells in enumerate(table.columns) if i not in used and any(cells)]
 
-    def describe(self) -> str:
+    @property
+    def says_nothing(self) -> bool:
+        """Whether it lists images with no label, group or split, as a table of checksums does."""
+        roles = (*self.label, self.group, self.split, self.sampling)
+        said = (*roles, *map(split_mentioned, self.table.name.split("/")[-2:]))
+        return all(each is None for each in said)
+
+    def describe(self, labels: str = "labels") -> str:
         header = self.table.header
-        roles = {"files": [self.path], "labels": self.label, "splits": [self.split]}
+        roles = {"files": [self.path], labels: self.label, "splits": [self.split]}
         roles |= {"groups": [self.group], "reviewed cases": [self.sampling]}
         named = {
             r: [f"'{header[i]}'" for i in found if i is not None] for r, found in roles.items()
@@ -79,12 +87,22 @@ def path_column(table: Table, findings: Findings) -> int | None:
         for index, files in found.items()
         if files and (Fit.EXACT in files.values() or 4 * len(files) >= len(_sample(table, index)))
     }
+    # Of several columns of files, those with more words for a mask are not the images.
+    marks = {index: _mask_marks(table, index) for index, score in scores.items() if score[1]}
+    scores = {
+        i: score for i, score in scores.items() if marks.get(i, 0) <= min(marks.values(), default=0)
+    }
     if not scores:
         return usual[0] if usual else None
     best = [index for index in scores if scores[index] == max(scores.values())]
     if any(list(found[index]) != list(found[best[0]]) for index in best):
         raise _undecided(table, "path", best)
     return best[0]
+
+
+def _mask_marks(table: Table, column: int) -> int:
+    cell = next(filter(None, table.columns[column]), "")
+    return mask_marks(plain_path(cell)) + ("mask" in squashed(table.header[column]))
 
 
 def names_files(table: Table, column: int) -> dict[str, Fit]:
@@ -122,13 +140,13 @@ def choose_columns(table: Table, path: int, findings: Findings) -> Columns:
 def label_candidates(columns: Columns) -> list[int]:
     """Unused columns whose values repeat as classes do."""
     table, unused = columns.table, [i for i in columns.unused if columns.table.header[i]]
-    if len(unused) == 1 and not _is_id(table.header[unused[0]]):
+    if len(unused) == 1 and not is_id(table.header[unused[0]]):
         most = len(table.lines) - 1 if len(table.lines) > 10 else len(table.lines)
         return unused if len(set(table.columns[unused[0]])) <= most else []
     return [
         index
         for index in unused
-        if not _is_id(table.header[index])
+        if not is_id(table.header[index])
         and 2 <= len(set(table.columns[index])) <= len(table.lines) * 2 / 3
     ]
 
@@ -141,7 +159,7 @@ def guess_groups(chosen: Sequence[Columns], findings: Findings) -> list[Columns]
     values: dict[str, set[str]] = {}
     for columns in ungrouped:
         for index in columns.unused:
-            if _is_id(name := columns.table.header[index]) and _repeats(columns, index):
+            if is_id(name := columns.table.header[index]) and _repeats(columns, index):
                 values.setdefault(name, set()).update(columns.table.columns[index])
     if not values:
         return list(chosen)
@@ -217,7 +235,7 @@ def _nearly_all(cells: list[str], test: Callable[[str], bool]) -> bool:
     return passing > 0 and passing >= 0.9 * counts.total()
 
 
-def _is_id(name: str) -> bool:
+def is_id(name: str) -> bool:
     return words(name)[-1:] in (["id"], ["uid"], ["uuid"]) or bool(
         SUBJECTS.fullmatch(squashed(name))
     )

@@ -5,12 +5,11 @@ from demur_training.datasets.class_folders import Layout, layout_if_any
 from demur_training.datasets.columns import Columns
 from demur_training.datasets.discovery import Listing
 from demur_training.datasets.label_choice import NAME_THE_LABEL, agree
-from demur_training.datasets.label_files import merge_repeats, read_entries
+from demur_training.datasets.label_files import forget_sole_split, merge_repeats, read_entries
 from demur_training.datasets.named_splits import take_splits_from_names
 from demur_training.datasets.names import clean_text
 from demur_training.datasets.request import Findings, some
 from demur_training.datasets.source import Entry
-from demur_training.datasets.splits import Split
 
 
 def combine(listing: Listing, findings: Findings) -> list[Entry]:
@@ -57,10 +56,8 @@ def combine(listing: Listing, findings: Findings) -> list[Entry]:
     labelled = [entry for entry in entries if entry.label]
     if not labelled:
         raise _nothing_labelled(tables, findings)
-    # One name for everything says what the user has, not how to split it.
-    if all(c.split is None for c in tables) and len({entry.split for entry in labelled}) == 1:
-        for entry in labelled:
-            entry.split = Split.UNASSIGNED
+    if all(columns.split is None for columns in tables):
+        forget_sole_split(labelled)
     if more:
         findings.notes.append(f"{len(more):,} images in no table take the class of their folder.")
     joined = {entry.name for entry in more}

@@ -1,15 +1,12 @@
 """A source's images as the model sees them, in a cache on disk."""
 
 import hashlib
-import os
-import tempfile
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,17 +14,19 @@ from PIL import Image
 
 from demur.errors import DataError, DemurError
 from demur.images import Pixels, Preprocessing, decode, read_pixels
+from demur_training.datasets.cache import ArrayCache
 from demur_training.datasets.copies import SKETCH_BYTES, find_copies, sketches_of, thumbnail
-from demur_training.datasets.source import Source
+from demur_training.datasets.source import NO_CLASS as NO_CLASS
+from demur_training.datasets.source import Frame, Mask, Source
+from demur_training.datasets.source import Rows as Rows
 from demur_training.datasets.splits import find_clusters, make_splits
-from demur_training.progress import progress, warn
+from demur_training.datasets.threads import FILES_AT_ONCE, for_each
+from demur_training.progress import warn
 
 Result = TypeVar("Result")
-Rows = NDArray[np.int64]
 
-NO_CLASS = -1
-FILES_AT_ONCE = 128
-CONFLICTS_LISTED = 20
+# Images that keep their size may be large, so fewer of them wait in memory.
+WHOLE_IMAGES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,9 @@ class Dataset:
 
     source: Source
     source_rows: Rows
-    pixels: Pixels
+    # An (N, H, W, C) array, or an `ArrayCache` where the images keep their own sizes.
+    pixels: Any
+    # Class numbers. For the other tasks they only say what to spread evenly over the splits.
     labels: NDArray[np.int64]
     given_splits: NDArray[np.int8]
     fingerprints: NDArray[np.uint64]
@@ -44,6 +45,7 @@ class Dataset:
     clusters: NDArray[np.int64]
     # Images with one number are copies of one picture.
     pictures: NDArray[np.int64]
+    masks: ArrayCache | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -53,10 +55,14 @@ class Dataset:
         """Which rows are reviewed cases. They may train a model, but never certify or test it."""
         return self.source.reviewed[self.source_rows]
 
-    def truths(self, rows: Rows) -> NDArray[np.int64]:
-        """The labels of those rows, with `NO_CLASS` for an image that is of none of the classes."""
-        classless = np.isin(self.source_rows[rows], self.source.classless)
-        return np.where(classless, NO_CLASS, self.labels[rows])
+    def truths(self, rows: Rows) -> NDArray[Any]:
+        """Class numbers, values, or masks as text: what a task compares its answers with."""
+        return self.source.truths(self.source_rows[rows], map(self.mask, rows))
+
+    def mask(self, row: int) -> Mask:
+        """The (H, W) class numbers of an image's pixels, with `IGNORED` where they do not count."""
+        assert self.masks is not None
+        return self.masks[row]
 
     def split(self, seed: int, earlier: NDArray[np.int8] | None = None) -> NDArray[np.int8]:
         """Assign every row a `Split`, as `make_splits` describes."""
@@ -71,18 +77,10 @@ def for_each_image(
     source: Source, rows: Rows, work: Callable[[int], Result], description: str
 ) -> Iterator[Result | DemurError]:
     """Run `work` on several threads, yielding each result or failure in order."""
-
-    def attempt(row: int) -> Result | DemurError:
-        try:
-            return work(row)
-        except DemurError as error:
-            return error.detached()
-
+    at_once = WHOLE_IMAGES_AT_ONCE if source.tiled else FILES_AT_ONCE
     # For arrays there is no decoding to overlap, and threads would only contend.
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-        for start in progress(range(0, len(rows), FILES_AT_ONCE), description):
-            chunk = rows[start : start + FILES_AT_ONCE].tolist()
-            yield from map(attempt, chunk) if source.in_arrays else pool.map(attempt, chunk)
+    threaded = not source.in_arrays
+    return for_each(work, rows.tolist(), description, threaded=threaded, at_once=at_once)
 
 
 def load_dataset(
@@ -97,23 +95,22 @@ def load_dataset(
     kept = array("q")
     digests, thumbnails, sketches = bytearray(), bytearray(), bytearray()
     read = partial(_read, source, preprocessing)
-    # A file with no name cannot outlive the process, even after a kill.
-    with tempfile.TemporaryFile(dir=cache_folder) as cache:
-        readings = for_each_image(source, np.arange(len(source)), read, "Reading images")
-        for row, reading in enumerate(readings):
-            if isinstance(reading, DemurError):
-                problems.append(f"{source.names[row]}: {reading}")
-            else:
-                cache.write(reading[0])
-                digests += _fingerprint(reading[0])
-                thumbnails += reading[1]
-                kept.append(row)
-            if thumbnails and (row % FILES_AT_ONCE == 0 or row == len(source) - 1):
-                sketches += sketches_of(bytes(thumbnails)).tobytes()
-                thumbnails.clear()
-        report_problems(problems, skip_unreadable and bool(kept))
-        cache.flush()
-        pixels = np.memmap(cache, np.uint8, "r", shape=(len(kept), *preprocessing.shape))
+    images, masks = ArrayCache(cache_folder), ArrayCache(cache_folder)
+    readings = for_each_image(source, np.arange(len(source)), read, "Reading images")
+    for row, reading in enumerate(readings):
+        if isinstance(reading, DemurError):
+            problems.append(f"{source.names[row]}: {reading}")
+        else:
+            images.add(reading.pixels)
+            if reading.mask is not None:
+                masks.add(reading.mask)
+            digests += _fingerprint(reading.pixels)
+            thumbnails += reading.thumbnail
+            kept.append(row)
+        if thumbnails and (row % FILES_AT_ONCE == 0 or row == len(source) - 1):
+            sketches += sketches_of(bytes(thumbnails)).tobytes()
+            thumbnails.clear()
+    report_problems(problems, skip_unreadable and bool(kept))
 
     rows = np.array(kept, dtype=np.int64)
     source = _without_empty_classes(source, rows)
@@ -125,14 +122,17 @@ def load_dataset(
     dataset = Dataset(
         source,
         rows,
-        pixels,
+        images if preprocessing.tiled else images.stacked(),
         source.labels[rows],
         source.given_splits[rows],
         fingerprints,
         clusters=find_clusters(fingerprints, [source.groups[row] for row in kept], copies),
         pictures=find_clusters(fingerprints, [""] * len(kept), copies),
+        masks=masks or None,
     )
-    _warn_of_conflicts(dataset)
+    first = np.unique(dataset.pictures, return_index=True)[1][dataset.pictures]
+    for warning in source.warnings(rows, rows[first]):
+        warn(warning)
     return dataset
 
 
@@ -140,37 +140,42 @@ def read_again(
     dataset: Dataset, rows: Rows, preprocessing: Preprocessing, cache_folder: Path | None = None
 ) -> tuple[Pixels, NDArray[np.uint64]]:
     """The pixels and fingerprints of some rows under another preprocessing."""
-    source, digests = dataset.source, bytearray()
+    source, digests, images = dataset.source, bytearray(), ArrayCache(cache_folder)
 
-    def read(row: int) -> bytes:
-        return read_pixels(source.fetch(row), preprocessing).tobytes()
+    def read(row: int) -> Pixels:
+        return read_pixels(source.fetch(row), preprocessing)
 
-    with tempfile.TemporaryFile(dir=cache_folder) as cache:
-        readings = for_each_image(source, dataset.source_rows[rows], read, "Resizing images")
-        for row, reading in zip(rows.tolist(), readings, strict=True):
-            if isinstance(reading, DemurError):
-                raise DataError(f"{dataset.name(row)} could be read only once: {reading}")
-            cache.write(reading)
-            digests += _fingerprint(reading)
-        cache.flush()
-        pixels = np.memmap(cache, np.uint8, "r", shape=(len(rows), *preprocessing.shape))
-    return pixels, np.frombuffer(bytes(digests), dtype="<u8")
+    readings = for_each_image(source, dataset.source_rows[rows], read, "Resizing images")
+    for row, reading in zip(rows.tolist(), readings, strict=True):
+        if isinstance(reading, DemurError):
+            raise DataError(f"{dataset.name(row)} could be read only once: {reading}")
+        images.add(reading)
+        digests += _fingerprint(reading)
+    return images.stacked(), np.frombuffer(bytes(digests), dtype="<u8")
 
 
-def _fingerprint(pixels: bytes) -> bytes:
-    return hashlib.blake2b(pixels, digest_size=8).digest()
+def _fingerprint(pixels: Pixels) -> bytes:
+    return hashlib.blake2b(pixels.tobytes(), digest_size=8).digest()
 
 
-def _read(source: Source, preprocessing: Preprocessing, row: int) -> tuple[bytes, bytes]:
+class _Reading(NamedTuple):
+    pixels: Pixels
+    thumbnail: bytes
+    mask: Mask | None = None
+
+
+def _read(source: Source, preprocessing: Preprocessing, row: int) -> _Reading:
     """The pixels that `read_pixels` gives, and from the same decoding a thumbnail."""
     image = source.fetch(row)
-    as_needed = None if preprocessing.scaling else (preprocessing.shape, np.dtype(np.uint8))
+    as_needed = (preprocessing.shape, np.dtype(np.uint8)) if preprocessing.wanted_side else None
     if isinstance(image, np.ndarray) and (image.shape, image.dtype) == as_needed:
         plain = image[..., 0] if image.shape[2] == 1 else image
-        return image.tobytes(), b"" if source.published else thumbnail(Image.fromarray(plain))
-    picture = preprocessing.picture(decode(image, wanted_side=preprocessing.wanted_side))
+        return _Reading(image, b"" if source.published else thumbnail(Image.fromarray(plain)))
+    decoded = decode(image, wanted_side=preprocessing.wanted_side)
+    picture = preprocessing.picture(decoded)
     small = b"" if source.published else thumbnail(picture.image, picture.box)
-    return preprocessing.apply(picture).tobytes(), small
+    mask = source.mask(row, Frame(*picture.image.size, decoded.orientation))
+    return _Reading(preprocessing.apply(picture), small, mask)
 
 
 def _without_empty_classes(source: Source, rows: Rows) -> Source:
@@ -180,21 +185,6 @@ def _without_empty_classes(source: Source, rows: Rows) -> Source:
         return source
     labels = np.searchsorted(present, source.labels).clip(max=len(present) - 1)
     return replace(source, classes=tuple(source.classes[k] for k in present), labels=labels)
-
-
-def _warn_of_conflicts(dataset: Dataset) -> None:
-    first = np.unique(dataset.pictures, return_index=True)[1][dataset.pictures]
-    rows = np.flatnonzero(dataset.labels != dataset.labels[first]).tolist()
-    if not rows:
-        return
-
-    def labelled(row: int) -> str:
-        return f"{dataset.name(row)} ({dataset.source.classes[dataset.labels[row]]})"
-
-    lines = [f"  {labelled(first[row])} and {labelled(row)}" for row in rows[:CONFLICTS_LISTED]]
-    if len(rows) > CONFLICTS_LISTED:
-        lines.append(f"  and {len(rows) - CONFLICTS_LISTED:,} more")
-    warn("\n".join(["The same picture has two classes:", *lines]))
 
 
 def report_problems(problems: Sequence[str], skip: bool) -> None:

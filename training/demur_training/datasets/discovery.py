@@ -3,6 +3,7 @@
 import posixpath
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from demur.errors import DataError, OptionError
@@ -10,7 +11,7 @@ from demur_training.datasets.columns import Columns, choose_columns, names_files
 from demur_training.datasets.files import TABLE_ENDINGS, Files, open_files
 from demur_training.datasets.matching import Matcher
 from demur_training.datasets.names import splits_among
-from demur_training.datasets.request import Findings
+from demur_training.datasets.request import DataRequest, Findings
 from demur_training.datasets.table_formats import Sheet, read_sheets
 from demur_training.datasets.tables import ROWS_SAMPLED, Table, describe_sheet, read_table
 
@@ -29,21 +30,38 @@ class Listing:
     is_whole: bool
 
 
+@dataclass
+class Inventory:
+    """One DATA argument's files, and the table among them that was named, if any."""
+
+    matcher: Matcher
+    named: str | None
+    findings: Findings
+
+    @property
+    def name(self) -> str:
+        return str(self.matcher.files.place / (self.named or ""))
+
+    @cached_property
+    def listing(self) -> Listing:
+        return find_tables(self.matcher, self.named, self.findings)
+
+
 def find_tables(own: Matcher, named: str | None, findings: Findings) -> Listing:
     """Read the table `named`, or else whichever tables among the files list images."""
     files = own.files
-    matchers = _matchers(own, findings)
+    matchers = matchers_for(own, findings.request)
     if sole := named or _plain_label_file(files):
         tables, reasons = _read(files, [sole], matchers, findings, strict=True)
         if named or any(columns.label for columns in tables):
             if not named and tables[0].split is None:
-                others = [name for name in _candidates(files) if name != sole]
+                others = [name for name in tables_near_top(files) if name != sole]
                 stems = {name: posixpath.splitext(name.rpartition("/")[2])[0] for name in others}
                 splits = splits_among(stems.values())
                 lists = [name for name in others if stems[name] in splits]
                 tables += _read(files, lists, matchers, findings, strict=False)[0]
             return Listing(tables, reasons, is_whole=True)
-    tables, reasons = _read(files, _candidates(files), matchers, findings, strict=False)
+    tables, reasons = _read(files, tables_near_top(files), matchers, findings, strict=False)
     numeric = list(filter(_may_fit_by_chance, tables))
     if numeric and 3 * sum(len(c.table.lines) for c in numeric) < len(matchers[0].images):
         reasons += [columns.table.describe() for columns in numeric]
@@ -58,9 +76,8 @@ def _may_fit_by_chance(columns: Columns) -> bool:
     return not labels_repeat and all(map(str.isdigit, table.columns[columns.path][:ROWS_SAMPLED]))
 
 
-def _matchers(own: Matcher, findings: Findings) -> list[Matcher]:
+def matchers_for(own: Matcher, request: DataRequest) -> list[Matcher]:
     """Where to look for a table's images, in order."""
-    request = findings.request
     if request.images is None:
         return [own]
     if elsewhere := open_files(Path(request.images)):
@@ -84,7 +101,7 @@ def _plain_label_file(files: Files) -> str | None:
     return tables[0] if is_alone else None
 
 
-def _candidates(files: Files) -> list[str]:
+def tables_near_top(files: Files) -> list[str]:
     tables = [name for name in files.names if name.lower().endswith(TABLE_ENDINGS)]
     if not tables:
         return []

@@ -1,12 +1,13 @@
 """Labelled data as a bundle takes it: images, or the scores of a model that runs elsewhere."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from demur.bundles import TABLE, Bundle
 from demur.errors import DataError, DemurError
 from demur_training.datasets.dataset import Dataset, load_dataset
 from demur_training.datasets.history import History
-from demur_training.datasets.recognise import open_source
+from demur_training.datasets.recognise import find_source, open_source
 from demur_training.datasets.request import DataRequest
 from demur_training.datasets.scores.dataset import ImportedTable, ScoreSource
 from demur_training.datasets.scores.table import is_table, read_scores
@@ -22,10 +23,12 @@ def open_source_for(bundles: Sequence[Bundle], request: DataRequest) -> Source:
             "A model that takes images and one that runs elsewhere cannot be measured on the same "
             "data; evaluate each by itself."
         )
+    if len({each.manifest.task for each in bundles}) > 1:
+        raise DataError("These models have different tasks, so no data can serve them all.")
     is_one_table = len(request.paths) == 1 and is_table(request.paths[0]) and not request.images
     if bundle.manifest.takes_images:
         try:
-            return open_source(request)
+            return open_source_of_task(bundle, request)
         except DataError:
             if is_one_table and _holds_scores(request):
                 raise DataError(
@@ -45,6 +48,27 @@ def open_source_for(bundles: Sequence[Bundle], request: DataRequest) -> Source:
     for note in table.notes:
         say(note)
     return ScoreSource.of_table(table)
+
+
+def open_source_of_task(bundle: Bundle, request: DataRequest) -> Source:
+    """Read the data for the bundle's task, and say so if it is plainly for another."""
+    task = bundle.manifest.task
+    try:
+        return open_source(replace(request, task=task))
+    except DataError:
+        if (found := _recognised(request)) is None or found.task == task:
+            raise
+        raise DataError(
+            f"Model '{bundle.name}' is for {task}, and {request.name} has {found.truth_noun}, "
+            f"which are for a model made with --task {found.task}."
+        ) from None
+
+
+def _recognised(request: DataRequest) -> Source | None:
+    try:
+        return find_source(replace(request, task=None))
+    except DemurError:
+        return None
 
 
 def load_dataset_for(bundle: Bundle, source: Source, *, skip_unreadable: bool) -> Dataset:

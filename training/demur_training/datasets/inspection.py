@@ -21,18 +21,17 @@ MOST_CLASSES_SPLIT = 1_000
 
 @dataclass(frozen=True)
 class Inspection:
-    # For each class, its images in all and in each of the four splits.
+    # What the table's rows are, such as classes.
+    heading: str
+    # For each, its images in all and in each of the four splits.
     table: dict[str, list[int]]
+    images: int
+    splits: dict[str, int]
     findings: list[str]
 
     @property
     def classes(self) -> dict[str, int]:
         return {name: counts[0] for name, counts in self.table.items()}
-
-    @property
-    def splits(self) -> dict[str, int]:
-        totals = np.sum(list(self.table.values()), axis=0)[1:].tolist()
-        return {split.name.lower(): total for split, total in zip(SPLITS, totals, strict=True)}
 
 
 def inspect_source(
@@ -44,17 +43,19 @@ def inspect_source(
         )
         source, rows = dataset.source, dataset.source_rows
         fingerprints, clusters = dataset.fingerprints, dataset.clusters
-        copies = _describe_copies(dataset)
+        copies, masks = _describe_copies(dataset), dataset.masks or ()
     else:
         report_problems(source.problems, skip_unreadable)
         rows, fingerprints = np.arange(len(source)), np.arange(len(source), dtype=np.uint64)
         clusters = find_clusters(fingerprints, source.groups)
         copies = "Duplicates and damaged files: not looked for in so many images; add --read-all."
+        masks = ()
 
     labels, given, reviewed = source.labels[rows], source.given_splits[rows], source.reviewed[rows]
-    findings = [_describe_sizes(source), _describe_groups(source), copies]
+    overview = source.overview(rows, masks)
+    findings = [*overview.findings, _describe_sizes(source), _describe_groups(source), copies]
     splits = given
-    if not 2 <= len(source.classes) <= MOST_CLASSES_SPLIT:
+    if source.classes and not 2 <= len(source.classes) <= MOST_CLASSES_SPLIT:
         findings.append(f"Training takes 2 to {MOST_CLASSES_SPLIT:,} classes.")
     else:
         try:
@@ -62,12 +63,10 @@ def inspect_source(
             findings += _describe_splits(source, given, splits, clusters)
         except DataError as error:
             findings.append(f"Too little to train on: {error}")
-    counts = [
-        np.bincount(labels[chosen], minlength=len(source.classes))
-        for chosen in (slice(None), *(splits == split for split in SPLITS))
-    ]
-    table = dict(zip(source.classes, np.transpose(counts).tolist(), strict=True))
-    return Inspection(table, findings)
+    counts = [overview.tally(chosen) for chosen in (rows >= 0, *(splits == s for s in SPLITS))]
+    table = dict(zip(overview.names, np.transpose(counts).tolist(), strict=True))
+    totals = {split.name.lower(): int((splits == split).sum()) for split in SPLITS}
+    return Inspection(overview.heading, table, len(rows), totals, findings)
 
 
 def _describe_sizes(source: Source) -> str:

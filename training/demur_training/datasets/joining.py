@@ -9,7 +9,7 @@ from demur.errors import DataError
 from demur.images import ImageInput
 from demur_training.datasets.names import splits_among
 from demur_training.datasets.request import Findings, some
-from demur_training.datasets.source import Source, check_labels
+from demur_training.datasets.source import Source
 from demur_training.datasets.splits import Split
 
 
@@ -18,12 +18,13 @@ def join(sources: Mapping[str, Source], findings: Findings) -> Source:
     parts = list(sources.values())
     if len(parts) == 1:
         return parts[0]
-    classes = check_labels({name for part in parts for name in part.classes})
-    if any(part.numbered for part in parts) and not all(map(str.isdigit, classes)):
+    if other := next((path for path, p in sources.items() if p.task != parts[0].task), None):
         raise DataError(
-            "Some of the data numbers its classes and some names them, so they cannot be joined: "
-            f"{some(list(classes), 10)}."
+            f"{next(iter(sources))} has {parts[0].truth_noun} and {other} has "
+            f"{sources[other].truth_noun}, so they cannot be joined. Say which task is meant "
+            "with --task."
         )
+    classes = parts[0].shared_classes(parts)
     if len({part.classes for part in parts}) > 1:
         findings.notes += [
             f"{path} has {len(part.classes)} of the {len(classes)} classes: "
@@ -31,8 +32,7 @@ def join(sources: Mapping[str, Source], findings: Findings) -> Source:
             for path, part in sources.items()
         ]
 
-    index = {name: number for number, name in enumerate(classes)}
-    labels = [np.array([index[name] for name in part.classes])[part.labels] for part in parts]
+    alike = [part.with_classes(classes) for part in parts]
     stems = [Path(path).resolve().name.partition(".")[0] for path in sources]
     named = splits_among(stems)
     splits = [
@@ -45,10 +45,10 @@ def join(sources: Mapping[str, Source], findings: Findings) -> Source:
         part = int(np.searchsorted(starts, row, side="right")) - 1
         return parts[part].fetch(row - int(starts[part]))
 
-    return Source(
+    images = Source(
         classes,
         [f"{Path(path).name}/{name}" for path, part in sources.items() for name in part.names],
-        np.concatenate(labels).astype(np.int64),
+        np.concatenate([part.labels for part in alike]),
         np.concatenate(splits).astype(np.int8),
         [group for part in parts for group in part.groups],
         np.concatenate([part.reviewed for part in parts]),
@@ -61,3 +61,4 @@ def join(sources: Mapping[str, Source], findings: Findings) -> Source:
         if any(part.credit for part in parts)
         else None,
     )
+    return alike[0].joining(images, alike)

@@ -8,6 +8,7 @@ from demur.errors import DataError
 from demur.images import is_clutter
 from demur_training.datasets.columns import Columns, splits_by_cell
 from demur_training.datasets.matching import Fit, plain_path
+from demur_training.datasets.named_splits import take_splits_from_names
 from demur_training.datasets.names import (
     NO_VALUE,
     clean_text,
@@ -15,16 +16,25 @@ from demur_training.datasets.names import (
     split_mentioned,
     yes_or_no,
 )
-from demur_training.datasets.request import Findings, by_folder, some
+from demur_training.datasets.request import NO_COLUMN, DataRequest, Findings, by_folder, some
 from demur_training.datasets.source import Entry, check_labels
 from demur_training.datasets.splits import Split
 
+# Roboflow names each augmented copy after its original, and then adds this.
+COPY_SUFFIX = re.compile(r"\.rf\.[0-9a-f]{32}\.\w+$")
 
-def read_entries(columns: Columns, findings: Findings) -> list[Entry]:
-    """Rows whose file or label is missing become problems. Without a label column, it is ''."""
+# What each row says of its image, or why that cannot be used.
+Labels = Sequence[str | DataError]
+
+
+def read_entries(columns: Columns, findings: Findings, labels: Labels | None = None) -> list[Entry]:
+    """Rows whose file or label is missing become problems. Without a label column, it is ''.
+
+    `labels` are for a column that holds something other than classes.
+    """
     table, matcher = columns.table, columns.table.matcher
     _check_quotes(columns)
-    labels = _labels(columns, findings)
+    labels = _labels(columns, findings) if labels is None else labels
     folder, tables_split = table.folder, split_mentioned(table.name.rpartition("/")[2])
     entries: list[Entry] = []
     fits: list[Fit] = []
@@ -33,6 +43,9 @@ def read_entries(columns: Columns, findings: Findings) -> list[Entry]:
         table.lines, table.columns[columns.path], details, strict=True
     ):
         if is_clutter(cell.replace("\\", "/").rpartition("/")[2]):
+            continue
+        if isinstance(label, DataError):
+            findings.problems.append(f"{table.name}, line {line}: {label} ({cell}).")
             continue
         expected = tables_split if split is Split.UNASSIGNED else split
         fit, names = matcher.find(cell, folder, label, expected)
@@ -52,6 +65,41 @@ def read_entries(columns: Columns, findings: Findings) -> list[Entry]:
             fits.append(fit)
     _note_searches(columns, entries, fits, findings)
     return _without_false_matches(columns, entries, fits, findings)
+
+
+def listed_entries(
+    tables: Sequence[tuple[Columns, Labels]], findings: Findings, noun: str
+) -> list[Entry]:
+    """The images of tables whose labels are `noun`. One without them adds splits and groups."""
+    read = [(columns, read_entries(columns, findings, labels)) for columns, labels in tables]
+    findings.notes += [columns.describe(noun) for columns, _ in read]
+    take_splits_from_names(read)
+    entries = merge_repeats([(columns.table.name, own) for columns, own in read])
+    if any(columns.label for columns, _ in read):
+        findings.note_unlabelled([entry.name for entry in entries if not entry.label])
+        entries = [entry for entry in entries if entry.label]
+    if not entries:
+        raise DataError(
+            f"No row of {read[0][0].table.name} can be used. {' '.join(findings.problems[:3])} "
+            f"{findings.request.where_to_look}"
+        )
+    if all(columns.split is None for columns, _ in read):
+        forget_sole_split(entries)
+    return entries
+
+
+def forget_sole_split(entries: Sequence[Entry]) -> None:
+    """One name for everything says what the user has, not how to split it."""
+    if len({entry.split for entry in entries}) == 1:
+        for entry in entries:
+            entry.split = Split.UNASSIGNED
+
+
+def group_copies(entries: Sequence[Entry], request: DataRequest) -> None:
+    for entry in entries:
+        if not entry.group and ".rf." in entry.name and request.group_column != NO_COLUMN:
+            original = COPY_SUFFIX.sub("", entry.name.rpartition("/")[2])
+            entry.group = f"{entry.label}/{original}"
 
 
 def merge_repeats(tables: Sequence[tuple[str, list[Entry]]]) -> list[Entry]:

@@ -1,34 +1,28 @@
 """A folder or an archive as a source: by its tables if it has any, else by its class folders."""
 
-import re
 from dataclasses import replace
 
 from demur.errors import DataError
 from demur_training.datasets.class_folders import check_subfolders, layout_of
-from demur_training.datasets.columns import Columns, guess_groups
+from demur_training.datasets.columns import guess_groups
 from demur_training.datasets.combining import combine
-from demur_training.datasets.discovery import Listing, find_tables
-from demur_training.datasets.files import Files
+from demur_training.datasets.discovery import Inventory, Listing
 from demur_training.datasets.label_choice import NAME_THE_LABEL, settle_label
+from demur_training.datasets.label_files import group_copies
 from demur_training.datasets.matching import Matcher
-from demur_training.datasets.names import split_mentioned
-from demur_training.datasets.request import NO_COLUMN, Findings, some
+from demur_training.datasets.request import Findings, some
 from demur_training.datasets.source import Entry, Source
 
-# Roboflow names each augmented copy after its original, and then adds this.
-COPY_SUFFIX = re.compile(r"\.rf\.[0-9a-f]{32}\.\w+$")
 
-
-def read_files(files: Files, table: str | None, findings: Findings) -> Source:
-    """The images that `table` lists, or without it all that tables and class folders label."""
-    matcher = Matcher(files)
-    listing = find_tables(matcher, table, findings)
-    wrapper = ""
+def read_classes(inventory: Inventory, findings: Findings) -> Source:
+    """The images that a named table lists, or else all that tables and class folders label."""
+    matcher, table, listing = inventory.matcher, inventory.named, inventory.listing
+    files, wrapper = matcher.files, ""
     tables = guess_groups([settle_label(c, listing, findings) for c in listing.tables], findings)
     if not listing.is_whole:
-        idle = [columns for columns in tables if _says_nothing(columns)]
+        idle = [columns for columns in tables if columns.says_nothing]
         reasons = [*listing.reasons, *(f"{c.table.describe()} {NAME_THE_LABEL}" for c in idle)]
-        tables = [columns for columns in tables if not _says_nothing(columns)]
+        tables = [columns for columns in tables if not columns.says_nothing]
         listing = replace(listing, reasons=reasons)
     listing = replace(listing, tables=tables)
     if tables:
@@ -41,18 +35,8 @@ def read_files(files: Files, table: str | None, findings: Findings) -> Source:
         _note_other_files(matcher, listing, findings)
         if listing.is_whole and (rest := len(matcher.images) - len(entries)) > 0:
             findings.notes.append(f"{rest:,} other images in {files.place} are not used.")
-    for entry in entries:
-        if not entry.group and ".rf." in entry.name and findings.request.group_column != NO_COLUMN:
-            original = COPY_SUFFIX.sub("", entry.name.rpartition("/")[2])
-            entry.group = f"{entry.label}/{original}"
+    group_copies(entries, findings.request)
     return Source.of_entries(entries, wrapper)
-
-
-def _says_nothing(columns: Columns) -> bool:
-    """Whether a table lists images with no label, group or split, as one of checksums does."""
-    roles = (*columns.label, columns.group, columns.split, columns.sampling)
-    said = (*roles, *map(split_mentioned, columns.table.name.split("/")[-2:]))
-    return all(each is None for each in said)
 
 
 def _from_folders(
@@ -88,7 +72,7 @@ def _note_other_files(matcher: Matcher, listing: Listing, findings: Findings) ->
     files = matcher.files
     if len(matcher.images) < len(files.images):
         masks = sorted(set(files.images).difference(matcher.images))
-        findings.notes.append(f"Ignored as masks: {some(masks)}.")
+        findings.notes.append(f"Ignored as masks: {some(masks)}. --task segmentation uses them.")
     if len(files.images) < len(files.names):
         used = {columns.table.name.partition(":")[0] for columns in listing.tables}
         if others := sorted(set(files.names).difference(files.images, used)):

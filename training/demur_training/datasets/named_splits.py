@@ -14,8 +14,8 @@ from demur_training.datasets.splits import Split
 def take_splits_from_names(read: list[tuple[Columns, list[Entry]]]) -> None:
     """Where a table has no split column, use its name or its images' folders."""
     silent = [(c.table, entries) for c, entries in read if c.split is None]
-    by_table = _splits_of_paths({_without_ending(c.table.name) for c, _ in read})
-    by_folder = _splits_of_paths({e.name.rpartition("/")[0] for _, es in silent for e in es})
+    by_table = splits_of_paths({_without_ending(c.table.name) for c, _ in read})
+    by_folder = splits_of_paths({e.name.rpartition("/")[0] for _, es in silent for e in es})
     tables_differ = len(set(by_table.values())) > 1
     for table, entries in silent:
         of_table = by_table[_without_ending(table.name)]
@@ -34,7 +34,7 @@ def _without_ending(table_name: str) -> str:
     return posixpath.join(posixpath.splitext(file_name)[0], sheet).rstrip("/")
 
 
-def _splits_of_paths(paths: set[str]) -> dict[str, Split]:
+def splits_of_paths(paths: set[str]) -> dict[str, Split]:
     """The split that the innermost part of each path names, apart from what all paths share."""
     parts = {path: path.split("/") for path in paths}
     shared = len(posixpath.commonprefix(list(parts.values()))) if len(paths) > 1 else 0
@@ -47,4 +47,4 @@ def _splits_of_paths(paths: set[str]) -> dict[str, Split]:
 
 def _outer_split(folder: str) -> Split:
     outer = folder.rpartition("/")[0]
-    return _splits_of_paths({outer})[outer]
+    return splits_of_paths({outer})[outer]

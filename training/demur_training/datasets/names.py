@@ -108,3 +108,9 @@ def splits_among(names: Iterable[str]) -> dict[str, Split]:
         for name, split in splits.items()
         if len(alike[rest[name]]) > 1 or split_named(name) is not None
     }
+
+
+def some(names: list[str], most: int = 3) -> str:
+    """The first few of a list, for a message."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -8,13 +8,15 @@ import numpy as np
 
 from demur.errors import DataError
 from demur_training.datasets import arrays, cifar
+from demur_training.datasets.discovery import Inventory
 from demur_training.datasets.download import download_cifar10
 from demur_training.datasets.files import TABLE_ENDINGS, TAR_ENDINGS, Files, Folder, open_files
 from demur_training.datasets.joining import join
-from demur_training.datasets.labelling import read_files
+from demur_training.datasets.matching import Matcher
 from demur_training.datasets.request import NO_COLUMN, DataRequest, Findings
 from demur_training.datasets.source import Source
 from demur_training.datasets.splits import Split
+from demur_training.datasets.tasks import read_files, task_asked
 from demur_training.progress import say
 
 # Where archives and torchvision put these sets, below the folder that a user would name.
@@ -35,6 +37,11 @@ def find_source(request: DataRequest) -> Source:
         return request.source
     findings = Findings(request)
     source = join({path: _open(path, findings) for path in request.paths}, findings)
+    if (task := task_asked(request)) not in (None, source.task):
+        raise DataError(
+            f"{request.name} has {source.truth_noun}, which is for --task {source.task} and not "
+            f"for {task}."
+        )
     findings.check_flags()
     if request.split_column == NO_COLUMN:
         source = replace(source, given_splits=np.full(len(source), Split.UNASSIGNED, np.int8))
@@ -53,13 +60,15 @@ def _open(data: str, findings: Findings) -> Source:
         if path.is_dir() and not standard and (packed := _sole_packed_set(files)):
             return _open(str(path / packed), findings)
         is_cifar = standard or (path.is_file() and cifar.holds_cifar(files.names))
-        return cifar.read_cifar(files) if is_cifar else read_files(files, None, findings)
+        if is_cifar:
+            return cifar.read_cifar(files)
+        return read_files(Inventory(Matcher(files), None, findings), findings)
     if not path.is_file():
         raise DataError(f"There is no file or folder {path}.")
     if path.name.lower().endswith(".npz"):
         return arrays.read_medmnist(path)
     if path.name.lower().endswith(TABLE_ENDINGS):
-        return read_files(Folder(path.parent), path.name, findings)
+        return read_files(Inventory(Matcher(Folder(path.parent)), path.name, findings), findings)
     if arrays.IDX_IMAGES.fullmatch(path.name):
         return arrays.read_idx_folder(path.parent)
     raise DataError(

@@ -6,13 +6,17 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from demur.errors import OptionError
-from demur_training.datasets.source import Source
+from demur_training.datasets.names import some as some
+from demur_training.datasets.source import Source, TaskName
 
 COLUMN_ROLES = ("path", "label", "group", "split")
 # As a group or split column: use none, whatever the data holds.
 NO_COLUMN = "none"
+# The flags that may name a file or a folder.
+PATH_FLAGS = ("images", "masks", "legend")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,13 @@ class DataRequest:
     split_column: str | None = None
     images: str | None = None
     encoding: str | None = None
+    # None leaves it to what the data looks like.
+    task: TaskName | None = None
+    masks: str | None = None
+    ignore_value: str | None = None
+    legend: str | None = None
+    mask_orientation: Literal["upright", "stored"] | None = None
+    decimal: Literal["point", "comma"] | None = None
     # Data that the caller has put together already. `paths` then only names it.
     source: Source | None = field(default=None, compare=False, repr=False)
 
@@ -57,9 +68,15 @@ class DataRequest:
     @property
     def arguments(self) -> list[str]:
         """The request as words of a command line, with names in place of paths."""
-        flags = {f"--{role}-column": self.column(role) for role in COLUMN_ROLES}
-        flags |= {"--images": self.images and _last_name(self.images), "--encoding": self.encoding}
-        given = [word for flag, value in flags.items() if value for word in (flag, value)]
+        given = [
+            word
+            for name, value in vars(self).items()
+            if isinstance(value, str) and value and name != "task"
+            for word in (
+                f"--{name.replace('_', '-')}",
+                _last_name(value) if name in PATH_FLAGS else value,
+            )
+        ]
         return [*map(_last_name, self.paths), *given]
 
 
@@ -98,9 +115,3 @@ def by_folder(names: Iterable[str]) -> str:
     """The folders that hold most of these files, with counts."""
     folders = Counter(name.rpartition("/")[0] or "." for name in names)
     return some([f"{folder}/ ({count:,})" for folder, count in folders.most_common()])
-
-
-def some(names: list[str], most: int = 3) -> str:
-    """The first few of a list, for a message."""
-    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest

@@ -1,19 +1,44 @@
 """What a reader finds, before any image is decoded."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from demur.errors import DataError
 from demur.images import ImageInput
+from demur.schemas import TaskName
 from demur_training.datasets.files import Files
-from demur_training.datasets.names import check_distinct, clean_text, natural_order
+from demur_training.datasets.names import check_distinct, clean_text, natural_order, some
 from demur_training.datasets.splits import Split
 
-__all__ = ["Entry", "Source", "check_distinct", "check_labels", "clean_text"]
+__all__ = ["Entry", "Source", "TaskName", "check_distinct", "check_labels", "clean_text"]
+
+Rows = NDArray[np.int64]
+Mask = NDArray[np.uint8]
+
+NO_CLASS = -1
+CONFLICTS_LISTED = 20
+
+
+class Frame(NamedTuple):
+    """The size of an upright image, and the EXIF orientation that made it upright."""
+
+    width: int
+    height: int
+    orientation: int = 1
+
+
+class Overview(NamedTuple):
+    """What `demur inspect` shows of the truths of some rows."""
+
+    heading: str
+    names: Sequence[str]
+    # From flags on those rows to the number of images for each name.
+    tally: Callable[[NDArray[np.bool_]], NDArray[np.int64]]
+    findings: Sequence[str] = ()
 
 
 @dataclass(slots=True)
@@ -31,6 +56,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Source:
+    """Images with a class each. The other tasks have subclasses."""
+
+    task: ClassVar[TaskName] = "classification"
+    truth_noun: ClassVar[str] = "classes"
+    # Whether its images keep their own sizes.
+    tiled: ClassVar[bool] = False
+
     classes: tuple[str, ...]
     names: Sequence[str]
     labels: NDArray[np.int64]
@@ -116,6 +148,57 @@ class Source:
             classes_fixed=True,
             **details,
         )
+
+    def common_fields(self) -> dict[str, Any]:
+        """What every task's source has, for making one of another task."""
+        return {each.name: getattr(self, each.name) for each in fields(Source)}
+
+    def truths(self, rows: Rows, masks: Iterable[Mask]) -> NDArray[Any]:
+        """The labels of those rows, with `NO_CLASS` for an image that is of none of the classes.
+
+        `masks` are those rows' masks, if the task has any.
+        """
+        return np.where(np.isin(rows, self.classless), NO_CLASS, self.labels[rows])
+
+    def mask(self, row: int, frame: Frame) -> Mask | None:
+        """The class numbers of that row's pixels, if the task has any."""
+        return None
+
+    def overview(self, rows: Rows, masks: Iterable[Mask]) -> Overview:
+        labels, size = self.labels[rows], len(self.classes)
+        return Overview("class", self.classes, lambda some: np.bincount(labels[some], None, size))
+
+    def label_texts(self, rows: Rows) -> list[str]:
+        return [self.classes[label] for label in self.labels[rows].tolist()]
+
+    def warnings(self, rows: Rows, originals: Rows) -> list[str]:
+        """What is doubtful once those rows are read. Each shows the picture of its original."""
+        differ = self.truths(rows, ()) != self.truths(originals, ())
+        if not differ.any():
+            return []
+        sides = [
+            [f"{self.names[row]} ({text})" for row, text in zip(shown, texts, strict=True)]
+            for shown in (originals[differ][:CONFLICTS_LISTED], rows[differ][:CONFLICTS_LISTED])
+            for texts in [self.label_texts(shown)]
+        ]
+        lines = [f"  {first} and {second}" for first, second in zip(*sides, strict=True)]
+        if (rest := int(differ.sum()) - CONFLICTS_LISTED) > 0:
+            lines.append(f"  and {rest:,} more")
+        return ["\n".join([f"The same picture has two {self.truth_noun}:", *lines])]
+
+    def shared_classes(self, parts: Sequence[Self]) -> tuple[str, ...]:
+        """The classes of several sources that are to be joined, of which this is one."""
+        classes = check_labels({name for part in parts for name in part.classes})
+        if any(part.numbered for part in parts) and not all(map(str.isdigit, classes)):
+            raise DataError(
+                "Some of the data numbers its classes and some names them, so they cannot be "
+                f"joined: {some(list(classes), 10)}."
+            )
+        return classes
+
+    def joining(self, images: "Source", parts: Sequence[Self]) -> "Source":
+        """`images`, which are the rows of `parts` in order, with whatever else this task has."""
+        return images
 
     def with_classes(self, classes: Sequence[str]) -> "Source":
         """Number the labels as a model with these classes does."""

@@ -15,6 +15,7 @@ IMAGES_SURVEYED = 300
 IMAGES_MEASURED = 50
 SMALLEST_SIDE = 8
 LARGEST_DEFAULT_SIDE = 64
+TILE_SIDE = 512
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,15 @@ def choose_preprocessing(
         # One bright image outside the sample would be clipped for good.
         intensity_range = _range_of(_look_at(source, len(source)))
     side = int(np.median([max(look.width, look.height) for look in looks] or [SMALLEST_SIDE]))
+    colour = colour or ("grey" if all(look.grey for look in looks) else "rgb")
+    if source.tiled:
+        return Preprocessing(
+            width=size or TILE_SIDE,
+            height=size or TILE_SIDE,
+            colour=colour,
+            intensity_range=intensity_range,
+            tile_margin=usual_margin(size or TILE_SIDE),
+        )
     side = size or min(max(side, SMALLEST_SIDE), LARGEST_DEFAULT_SIDE)
     # Cropping could cut away the very defect, so it is chosen only where it cuts nothing.
     shapes = [math.log(look.width / look.height) for look in looks] or [0]
@@ -50,10 +60,15 @@ def choose_preprocessing(
     return Preprocessing(
         width=side,
         height=side,
-        colour=colour or ("grey" if all(look.grey for look in looks) else "rgb"),
+        colour=colour,
         resize=resize or usual_resize,
         intensity_range=intensity_range,
     )
+
+
+def usual_margin(tile_side: int) -> int:
+    """About an eighth of the tile, and a multiple of 16 so that two of them are a whole step."""
+    return min(tile_side // 128 * 16, 64)
 
 
 def file_sizes(source: Source) -> tuple[list[tuple[int, int]], int]:

@@ -28,6 +28,8 @@ SPELLINGS = {
         "choice choices dx tag tags labelname classlabel categoryname groundtruth",
         "classid labelid categoryid",
     ),
+    "value": ("value",),
+    "mask": ("mask", "maskpath maskfile maskname"),
     "group": (
         "group",
         "groupid patient patientid lot lotid subject subjectid slide slideid",
@@ -45,6 +47,7 @@ class Table:
     lines: Sequence[int]
     columns: list[list[str]]
     matcher: Matcher
+    delimiter: str
 
     @property
     def folder(self) -> str:
@@ -144,6 +147,7 @@ def _head(sheet: Sheet, delimiter: str) -> list[Record]:
 def _names_path_and_label(cells: list[str], request: DataRequest) -> bool:
     return all(
         usual_columns(cells, role)
+        or (role == "label" and (usual_columns(cells, "value") or usual_columns(cells, "mask")))
         or (not (name := request.column(role) or "0").isdecimal() and name in cells)
         for role in ("path", "label")
     )
@@ -214,4 +218,4 @@ def _rows_below(
             if len(known) > VALUES_SHARED:
                 known.clear()
             column.append(known.setdefault(cell, cell))
-    return Table(sheet.name, sheet.form, header, lines, columns, matcher)
+    return Table(sheet.name, sheet.form, header, lines, columns, matcher, delimiter)

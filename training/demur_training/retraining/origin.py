@@ -11,6 +11,7 @@ from demur.errors import OptionError
 from demur.offline import write_atomically
 from demur_training.datasets import DataRequest, Split
 from demur_training.datasets.history import History
+from demur_training.datasets.request import PATH_FLAGS
 from demur_training.fitting.options import TrainOptions
 
 ORIGIN = "retraining.json"
@@ -64,8 +65,7 @@ class Origin(BaseModel):
         data = {name: value for name, value in vars(request).items() if value and name != "source"}
         # `cifar10` may be a name to download.
         data["paths"] = [_absolute(path) for path in request.paths]
-        if request.images:
-            data["images"] = _absolute(request.images)
+        data |= {name: _absolute(data[name]) for name in PATH_FLAGS if name in data}
         return self.model_copy(update={"data": data if request.paths else None})
 
     def told(self, bundle: Bundle, data: DataRequest, flags: dict[str, Any]) -> "Origin":

@@ -1,0 +1,1 @@
+"""Images with masks, in the forms that users have them in."""

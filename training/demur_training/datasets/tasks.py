@@ -1,0 +1,48 @@
+"""Each task's reader of folders and tables, and telling which task some data is for."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from demur.errors import OptionError
+from demur_training.datasets.discovery import Inventory
+from demur_training.datasets.labelling import read_classes
+from demur_training.datasets.regression.reading import is_plainly_regression, read_regression
+from demur_training.datasets.request import DataRequest, Findings
+from demur_training.datasets.segmentation.reading import is_plainly_segmentation, read_segmentation
+from demur_training.datasets.source import Source, TaskName
+
+
+class Reader(NamedTuple):
+    read: Callable[[Inventory, Findings], Source]
+    recognises: Callable[[Inventory, Findings], bool]
+    # The fields of `DataRequest` that only it uses.
+    flags: tuple[str, ...] = ()
+
+
+READERS: dict[TaskName, Reader] = {
+    "segmentation": Reader(
+        read_segmentation,
+        is_plainly_segmentation,
+        ("masks", "ignore_value", "legend", "mask_orientation"),
+    ),
+    "regression": Reader(read_regression, is_plainly_regression, ("decimal",)),
+    "classification": Reader(read_classes, lambda inventory, findings: True),
+}
+
+
+def task_asked(request: DataRequest) -> TaskName | None:
+    """The task that was named, or that a flag implies. Another task's flag is refused."""
+    task = request.task
+    for owner, reader in READERS.items():
+        for flag in reader.flags:
+            if getattr(request, flag) and (task := task or owner) != owner:
+                raise OptionError(f"--{flag.replace('_', '-')} is for {owner}, and not for {task}.")
+    return task
+
+
+def read_files(inventory: Inventory, findings: Findings) -> Source:
+    asked = task_asked(findings.request)
+    task = asked or next(
+        t for t, reader in READERS.items() if reader.recognises(inventory, findings)
+    )
+    return READERS[task].read(inventory, findings)
