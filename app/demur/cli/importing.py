@@ -13,6 +13,7 @@ from demur.bundles.passes import MOST_MEMBERS
 from demur.cli.data_options import OPTION, reads_data
 from demur.cli.options import (
     DeviceOption,
+    Int8Option,
     KeepExamplesOption,
     MaxUnfamiliarOption,
     NoImagesOption,
@@ -76,6 +77,7 @@ def import_model(
     samples: Annotated[int, Option(min=2, max=1_000, help="T, the draws an image.")] = 100,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     skip_unreadable: SkipUnreadableOption = False,
+    int8: Int8Option = False,
     no_images: NoImagesOption = False,
     max_unfamiliar: MaxUnfamiliarOption = None,
     keep_examples: KeepExamplesOption = False,
@@ -120,6 +122,7 @@ def import_model(
         skip_unreadable=skip_unreadable,
         show_images=not no_images,
         keep_examples=keep_examples,
+        int8=int8,
         max_unfamiliar=read_rate(max_unfamiliar) if max_unfamiliar else None,
         sweep_images=sweep_images,
     )
@@ -139,6 +142,7 @@ def import_model(
             "output": output,
             "max-unfamiliar": max_unfamiliar,
             "keep-examples": keep_examples,
+            "int8": int8,
         }
         if flag := next((name for name, given in for_images.items() if given), None):
             raise OptionError(f"--{flag} is for a model that takes images, not for a table.")

@@ -32,6 +32,9 @@ ViewsOption = Annotated[
         help="Draw from this many mirrored, turned or shifted views, each at the cost of a pass.",
     ),
 ]
+Int8Option = Annotated[
+    bool, Option("--int8", help="Compute the trunk in 8-bit integers, which is faster on a CPU.")
+]
 NoImagesOption = Annotated[
     bool, Option("--no-images", help="Leave the galleries out of the report.")
 ]

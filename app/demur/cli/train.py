@@ -11,6 +11,7 @@ from demur.bundles.passes import MOST_MEMBERS
 from demur.cli.data_options import reads_data
 from demur.cli.options import (
     DeviceOption,
+    Int8Option,
     KeepExamplesOption,
     MaxUnfamiliarOption,
     NoImagesOption,
@@ -91,6 +92,7 @@ def train(
         str | None, Option(help="Names for the numbered classes of .npz or IDX data, with commas.")
     ] = None,
     skip_unreadable: SkipUnreadableOption = False,
+    int8: Int8Option = False,
     no_images: NoImagesOption = False,
     max_unfamiliar: MaxUnfamiliarOption = None,
     keep_examples: KeepExamplesOption = False,
@@ -136,6 +138,7 @@ def train(
         skip_unreadable=skip_unreadable,
         show_images=not no_images,
         keep_examples=keep_examples,
+        int8=int8,
         max_unfamiliar=read_rate(max_unfamiliar) if max_unfamiliar else None,
         sweep_images=sweep_images,
         device=device or "auto",

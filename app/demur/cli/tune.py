@@ -1,13 +1,15 @@
 """`demur tune`."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
+from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import find_bundle
 from demur.bundles.manifest import REPORT
 from demur.bundles.passes import MOST_VIEWS
@@ -15,6 +17,7 @@ from demur.cli.data_options import reads_data
 from demur.cli.options import (
     BundleArgument,
     DeviceOption,
+    Int8Option,
     MaxUnfamiliarOption,
     ModelStoreOption,
     NoImagesOption,
@@ -28,6 +31,7 @@ from demur.settings import read_settings
 
 if TYPE_CHECKING:
     from demur_training.datasets import DataRequest
+    from demur_training.evaluation.measure import Metrics
     from demur_training.evaluation.tuning import Trial
 
 USUAL_IMAGES = 2_500
@@ -63,25 +67,30 @@ def tune(
     max_unfamiliar: MaxUnfamiliarOption = None,
     out: Annotated[
         Path | None,
-        Option(metavar="DIR", help="Write a copy that follows the advice, or has the views."),
+        Option(metavar="DIR", help="Write a copy that follows the advice, or the other flags."),
     ] = None,
     skip_unreadable: SkipUnreadableOption = False,
+    int8: Int8Option = False,
     no_images: NoImagesOption = False,
     sweep_images: SweepImagesOption = 1_000,
     model_store: ModelStoreOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Try noise rates and numbers of draws (T), or views, on validation images."""
+    """Try noise rates and numbers of draws (T), or views, on validation images; or make int8."""
     from demur_training.datasets import Split, load_dataset, open_source
     from demur_training.datasets.history import History
     from demur_training.evaluation import tuning, view_tuning
     from demur_training.evaluation.summary import summary_lines
-    from demur_training.retraining.origin import remember_views
+    from demur_training.passes.joining import with_views
+    from demur_training.quantising.bundle import to_int8
+    from demur_training.retraining.origin import remember_copy
     from demur_training.writing import refuse_to_overwrite
 
     share = read_rate(max_unfamiliar) if max_unfamiliar else None
-    if share and not (views and out):
+    if share and not ((views or int8) and out):
         raise OptionError("--max-unfamiliar is for the policies that --views and --out fit.")
+    if int8 and (views or not out):
+        raise OptionError("--int8 writes a copy to --out. Give it views in a run of their own.")
     if isinstance(images, str):
         data, images = replace(data, images=images), USUAL_IMAGES
     if out:
@@ -95,26 +104,34 @@ def tune(
     rows = tuning.choose_validation_rows(dataset, history, images)
     used = history.adding(Split.VALIDATION, dataset.fingerprints[rows])
     heading, metrics = f"On {len(rows):,} images, by {score}. A lower AURC is better.", None
-    if views:
+
+    def write_copy(change: Callable[[Path], Bundle], *flags: str) -> "Metrics | None":
+        assert out is not None
+        flags += ("--max-unfamiliar", str(share)) if share else ()
+        command = ["demur", "tune", opened.name, *data.arguments, *flags, "--out", out.name]
+        return view_tuning.write_changed(
+            opened,
+            change,
+            dataset,
+            used,
+            out,
+            settings,
+            command=shlex.join(command),
+            max_unfamiliar=share,
+            sweep_images=sweep_images,
+            show_images=not no_images,
+        )
+
+    if int8 and out:
+        metrics = write_copy(lambda to: to_int8(opened, to, dataset, rows, settings), "--int8")
+        remember_copy(opened, out, int8=True)
+    elif views:
         chosen, by_views = view_tuning.try_views(opened, dataset, rows, views, score, settings)
         print(heading)
         _print_trials("views", by_views)
         if out:
-            flags = ["--views", str(views), *(["--max-unfamiliar", str(share)] if share else [])]
-            command = ["demur", "tune", opened.name, *data.arguments, *flags, "--out", out.name]
-            metrics = view_tuning.write_with_views(
-                opened,
-                chosen,
-                dataset,
-                used,
-                out,
-                settings,
-                command=shlex.join(command),
-                max_unfamiliar=share,
-                sweep_images=sweep_images,
-                show_images=not no_images,
-            )
-            remember_views(opened, out, views)
+            metrics = write_copy(partial(with_views, opened, chosen), "--views", str(views))
+            remember_copy(opened, out, views=views)
     else:
         advice = tuning.advise(opened, dataset, rows, score, settings)
         print(heading)

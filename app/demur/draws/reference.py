@@ -7,13 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.bundles.bundle import Bundle
-from demur.bundles.manifest import REFERENCE, Manifest
+from demur.bundles.manifest import REFERENCE, TRUNK, Manifest
 from demur.errors import BundleError, DeviceError
 from demur.images import Pixels
 from demur.runtime.session import CPU
 
 DRAWS_KEPT = 4
 TOLERANCE = 1e-4
+INT8_ADVICE = (
+    " It computes in int8, which this device rounds in another way. Serve the float32 model here,"
+    " or make the int8 one on a CPU like the one that is to serve it."
+)
 # The probe of a network that takes any size, which keeps its reference small.
 SMALL_TILE = (64, 96)
 
@@ -54,9 +58,11 @@ def check_reference(bundle: Bundle, provider: str, logits: NDArray[np.float32]) 
 
     difference = bundle.parse(REFERENCE, compare)
     if not difference <= TOLERANCE:
+        # One rounding that falls the other way changes an integer, and all that follows it.
+        advice = INT8_ADVICE if b"QuantizeLinear" in bundle.read(TRUNK) else ""
         raise (BundleError if provider == CPU else DeviceError)(
             f"On {provider}, the draws of model '{bundle.name}' differ from "
             f"{bundle.name}/{REFERENCE} by {difference:.2g} in a batch of {len(logits)}, "
-            "so its thresholds would not hold.",
+            f"so its thresholds would not hold.{advice}",
             code="reference_mismatch",
         )

@@ -9,9 +9,9 @@ from demur.schemas import Stopping
 STOPS = (6, 16, 48)
 STANDARD_ERRORS = 6
 # One pass does not show how the next will differ, so the score is scaled up. On that split, this
-# much runs about two of six views and changes under 0.5% of the decisions.
+# much runs about 1.5 of four views and changes under 1% of the decisions.
 PASS_STOPS = (1, 2, 4, 8)
-PASS_HEADROOM = 5
+PASS_HEADROOM = 2
 
 
 def stops_of(manifest: Manifest) -> tuple[int, ...]:

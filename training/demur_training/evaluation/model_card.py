@@ -86,10 +86,10 @@ def tuned_card(bundle: Bundle, earlier_card: str, command: str, metrics: Metrics
     """The card of the bundle that this one was copied from, with what has changed since."""
     sections = re.findall(r"(?ms)^## .*?(?=^## |\Z)", earlier_card)
     limits = "".join(each for each in sections if each.startswith("## Limits")) or LIMITS
-    renewed = ("## Views", "## Figures", "## Limits")
+    renewed = ("## Figures", "## Limits")
     return (
         f"{_opening(bundle)}\n{''.join(each for each in sections if not each.startswith(renewed))}"
-        f"## Views\n\nIts views and policies are from:\n\n    {command}\n\n"
+        f"## Changed\n\nThis copy and its policies are from:\n\n    {command}\n\n"
         f"{_figures(metrics)}{limits}"
     )
 

@@ -1,7 +1,7 @@
 """`demur tune --views`: giving views to a bundle that exists, without training it again."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -40,9 +40,9 @@ def try_views(
     return views, {n: Trial.of(each, seen[0], score) for n, each in enumerate(seen, start=1)}
 
 
-def write_with_views(
+def write_changed(
     bundle: Bundle,
-    views: Sequence[View],
+    change: Callable[[Path], Bundle],
     dataset: Dataset,
     history: History,
     out: Path,
@@ -53,10 +53,10 @@ def write_with_views(
     sweep_images: int,
     show_images: bool,
 ) -> Metrics | None:
-    """Write a copy. If `dataset` is what the bundle was made from, end as training does."""
+    """`change` writes the copy. If the bundle was made from `dataset`, end as training does."""
     splits = history.splits_of(dataset)
     with staging(out) as folder:
-        copy = with_views(bundle, views, folder)
+        copy = change(folder)
         history.write(folder)
         if not np.isin(SPLITS, splits).all():
             return None

@@ -38,6 +38,7 @@ class TrainOptions:
     skip_unreadable: bool = False
     show_images: bool = True
     keep_examples: bool = False
+    int8: bool = False
     max_unfamiliar: float | None = None
     sweep_images: int = 1_000
     device: Device = "auto"

@@ -105,6 +105,7 @@ class Plan:
             flags["classes"] = ",".join(self.options.classes)
         flags["max-unfamiliar"] = self.options.max_unfamiliar
         flags["keep-examples"] = self.options.keep_examples or None
+        flags["int8"] = self.options.int8 or None
         flags["net"] = without_path(self.setup.net)
         data, name = DataRequest.of(self.options.data).arguments, self.options.out.name
         words = [] if self.options.succeeds else ["demur", "train", *data, "--out", name]

@@ -26,6 +26,7 @@ from demur_training.fitting.plan import Plan, describe, make_plan
 from demur_training.passes.joining import join_members, with_views
 from demur_training.passes.views import KINDS, choose_views
 from demur_training.progress import say
+from demur_training.quantising.bundle import to_int8
 from demur_training.writing import refuse_to_overwrite, staging
 
 
@@ -44,6 +45,8 @@ def train(options: TrainOptions) -> Metrics:
         plan.history.write(folder)
         # torch can have CUDA where ONNX Runtime has not, and the answers are the same.
         serving = read_settings(device="cpu" if options.device == "cpu" else "auto")
+        if options.int8:
+            bundle = to_int8(bundle, folder, dataset, validation, serving)
         # A frozen backbone trains on no changed image, which says nothing of those that suit it.
         kinds = KINDS if plan.options.freeze else plan.schedule.augmentations
         if options.views > 1:

@@ -31,6 +31,7 @@ class ImportOptions:
     skip_unreadable: bool = False
     show_images: bool = True
     keep_examples: bool = False
+    int8: bool = False
     max_unfamiliar: float | None = None
     sweep_images: int = 100
     # For `demur retrain`: the network in place of `model`, and the version whose policies it gets.

@@ -12,7 +12,7 @@ from demur.errors import DataError, OptionError
 from demur.offline import Settings, open_predictor, write_atomically
 from demur.schemas import Indices
 from demur_training.calibration.examples import add_examples
-from demur_training.calibration.unfamiliar import LabelledFeatures, fit_familiarity
+from demur_training.calibration.unfamiliar import LabelledFeatures, add_familiarity, fit_familiarity
 from demur_training.datasets import Dataset, Source, Split, load_dataset
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
@@ -32,6 +32,8 @@ from demur_training.importing.sgld import sample_last_layer
 from demur_training.passes.joining import join_members, with_views
 from demur_training.passes.views import choose_views
 from demur_training.progress import progress, say, warn
+from demur_training.quantising.bundle import to_int8
+from demur_training.quantising.graph import refuse_unsuited
 from demur_training.writing import refuse_to_overwrite, staging
 
 # More images than these would hardly change a posterior, and each costs a pass.
@@ -82,7 +84,11 @@ def import_model(
         raise OptionError("--keep-examples needs labelled images, given as --data.")
     if options.max_unfamiliar and source is None:
         raise OptionError("--max-unfamiliar needs labelled images, given as --data.")
+    if options.int8 and source is None:
+        raise OptionError("--int8 needs images, given as --data, to set its ranges on.")
     members = _open(options, source)
+    if options.int8:
+        refuse_unsuited(members[0].network.graph)
     origin = " and ".join(member.network.origin for member in members)
     notes = list(dict.fromkeys(note for member in members for note in member.network.notes))
     data = _load(source, members[0].network, options) if source else None
@@ -100,6 +106,12 @@ def import_model(
             return None
 
         dataset, rows = data.dataset, data.rows
+        if options.int8:
+            bundle = to_int8(bundle, folder, dataset, rows[Split.VALIDATION], settings)
+            bundle = add_familiarity(
+                bundle, dataset, rows[Split.TRAINING], rows[Split.VALIDATION], settings
+            )
+            notes.append("Its trunk computes in int8, which its policies were fitted on.")
         if options.views > 1:
             views = choose_views(bundle, dataset, rows[Split.VALIDATION], options.views, settings)
             bundle = with_views(bundle, views, folder)

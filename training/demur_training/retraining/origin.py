@@ -119,11 +119,11 @@ def remember_training(options: TrainOptions) -> None:
     origin.with_data(DataRequest.of(options.data)).write(options.out)
 
 
-def remember_views(original: Bundle, out: Path, views: int) -> None:
-    """So that the copy at `out` is retrained as the original would be, and keeps its views."""
+def remember_copy(original: Bundle, out: Path, **options: Any) -> None:
+    """So that the copy at `out` is retrained as the original would be, but with these options."""
     origin = Origin.of(original)
     if origin.training is not None:
-        origin = origin.model_copy(update={"training": origin.training | {"views": views}})
+        origin = origin.model_copy(update={"training": origin.training | options})
     if origin.data:
         origin.write(out)
 

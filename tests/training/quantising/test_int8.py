@@ -1,0 +1,110 @@
+"""`--int8` makes a bundle of its own, which is calibrated and checked as any other."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+import demur
+from demur.bundles import Bundle
+from demur.bundles.discovery import shipped_store
+from demur.errors import DemurError
+from demur.offline import open_session, relative_difference
+from demur.runtime import session
+from demur_training.quantising.graph import quantise
+from tests.support import data
+from tests.support.exported import write_onnx
+
+QUICK = ("--sweep-images", 0, "--no-images")
+
+
+@pytest.fixture(scope="module")
+def colours(tmp_path_factory):
+    return data.write_colours(tmp_path_factory.mktemp("colours"), 600, blur=35)
+
+
+@pytest.fixture(autouse=True)
+def _no_report(monkeypatch):
+    monkeypatch.setattr("demur_training.evaluation.finishing.write_report", lambda *_: None)
+
+
+def import_to(out, colours, *flags, **form):
+    file = write_onnx(out.with_suffix(".onnx"), **form)
+    options = ("--data", colours, "--classes", "red,green,blue", *QUICK, *flags)
+    assert data.demur("import", file, "--out", out, *options) is None
+    return demur.load(out)
+
+
+def operators(graph):
+    return [node.op_type for node in onnx.load_from_string(graph).graph.node]
+
+
+@pytest.mark.parametrize("form", [{}, {"batch": 1, "flatten_to": 1, "opset": 11, "layer": "conv"}])
+def test_an_import_has_its_own_version_and_policies(tmp_path, colours, form):
+    plain = import_to(tmp_path / "float", colours, **form)
+    int8 = import_to(tmp_path / "int8", colours, "--int8", **form)
+    assert int8.bundle.version != plain.bundle.version
+    assert int8.bundle.policies["mean"].threshold != plain.bundle.policies["mean"].threshold
+    assert int8.familiarity.threshold != plain.familiarity.threshold
+    assert "int8" in (tmp_path / "int8/MODEL_CARD.md").read_text()
+    # The first convolution's input and output; a last layer stays float.
+    assert operators(int8.bundle.read("trunk.onnx")).count("QuantizeLinear") == 2
+    images = np.array([plain.read(path) for path in sorted(colours.glob("*/*"))[::10]])
+    for found, expected in zip(int8.assess(images), plain.assess(images), strict=True):
+        assert found.probabilities == pytest.approx(expected.probabilities, abs=0.1)
+
+
+def test_a_copy_of_a_bundle_and_a_device_that_rounds_otherwise(tmp_path, colours, monkeypatch):
+    source, out = import_to(tmp_path / "float", colours).bundle.folder, tmp_path / "int8"
+    assert "--out" in data.demur("tune", source, colours, "--int8")
+    assert data.demur("tune", source, colours, "--int8", "--out", out, *QUICK) is None
+    assert Bundle.open(out).policies.keys() == Bundle.open(source).policies.keys()
+    assert "already" in data.demur("tune", out, colours, "--int8", "--out", tmp_path / "twice")
+
+    def one_step_off(graph, providers, threads):
+        model = onnx.load_from_string(graph)
+        for tensor in model.graph.initializer:
+            values = onnx.numpy_helper.to_array(tensor)
+            if values.dtype == np.int8 and values.ndim == 4:
+                tensor.CopyFrom(onnx.numpy_helper.from_array(values - 1, tensor.name))
+        return really_open(model.SerializeToString(), providers, threads)
+
+    really_open = session._open
+    monkeypatch.setattr(session, "_open", one_step_off)
+    with pytest.raises(DemurError, match="int8, which this device rounds in another way"):
+        demur.load(out)
+
+
+def test_training_in_int8(tmp_path, colours):
+    flags = ("--net", "small", "--size", 16, "--epochs", 1, "--samples", 4, *QUICK)
+    assert data.demur("train", colours, "--out", tmp_path / "out", "--int8", *flags) is None
+    assert "QuantizeLinear" in operators(Bundle.open(tmp_path / "out").read("trunk.onnx"))
+    assert "--int8" in (tmp_path / "out/MODEL_CARD.md").read_text()
+    assert json.loads((tmp_path / "out/retraining.json").read_text())["training"]["int8"]
+
+
+def test_what_cannot_gain_is_refused(store, colours, tmp_path):
+    out, file = tmp_path / "out", write_onnx(tmp_path / "model.onnx")
+    assert "convolutional" in data.demur("tune", store / "colours", colours, "--int8", "--out", out)
+    assert "--data" in data.demur("import", file, "--int8", "--out", out)
+    assert not out.exists()
+
+
+def test_a_residual_trunk_stays_close_and_does_not_depend_on_its_batch():
+    trunk = Bundle.open(shipped_store() / "cifar10").read("trunk.onnx")
+    model = demur.load("cifar10")
+    samples = sorted((shipped_store().parent / "app/demur/web/static/samples").glob("*.jpg"))
+    planes = np.array([model.read(path) for path in samples]).transpose(0, 3, 1, 2) / np.float32(
+        255
+    )
+    int8 = quantise(onnx.load_from_string(trunk), planes)
+    weights = [onnx.numpy_helper.to_array(tensor) for tensor in int8.graph.initializer]
+    kernels = [each for each in weights if each.ndim == 4 and each.size > 3]
+    assert len(kernels) == 15
+    assert all(each.dtype == np.int8 and abs(each).max() <= 64 for each in kernels)
+
+    exact, rounded = (open_session(each, "cpu", 1) for each in (trunk, int8.SerializeToString()))
+    expected, found = (each.run(["trunk_0"], {"pixels": planes})[0] for each in (exact, rounded))
+    assert 0 < relative_difference(found, expected) < 0.1
+    assert (rounded.run(["trunk_0"], {"pixels": planes[1:2]})[0] == found[1:2]).all()
