@@ -22,7 +22,7 @@ from demur.errors import DataError, OptionError
 from demur.registry.loading import open_predictor
 from demur.registry.versions import is_version, recalibrating
 from demur.schemas.assessment import Guarantee, Target, TargetKind
-from demur.schemas.policy import CLASS_SCORES, Budget, ScoreName
+from demur.schemas.policy import ALL_SCORES, Budget, ScoreName
 from demur.settings import read_settings
 
 if TYPE_CHECKING:
@@ -37,8 +37,8 @@ def calibrate(
     score: Annotated[
         str | None,
         Option(
-            help=f"The score that decides: {', '.join(CLASS_SCORES)}, or auto. Default: auto for "
-            "risk and budget, else predictive_entropy."
+            help=f"The score that decides: auto, or one of {', '.join(ALL_SCORES)} that the "
+            "model's task has. Default: auto for risk and budget, else the task's usual one."
         ),
     ] = None,
     max_error: Annotated[
@@ -69,7 +69,10 @@ def calibrate(
     ] = None,
     set_coverage: Annotated[
         str | None,
-        Option(metavar="RATE", help="Add prediction sets that hold the true class this often."),
+        Option(
+            metavar="RATE",
+            help="Add prediction sets that hold the true class this often, or set how often a value's interval holds the true one (default: 90%).",
+        ),
     ] = None,
     set_per_class: Annotated[
         bool, Option("--set-per-class", help="Make --set-coverage hold for each true class.")
@@ -102,7 +105,7 @@ def calibrate(
     """Add a named policy to a bundle. A RATE is a share such as 0.02, or 2%."""
     from demur_training.calibration import run
     from demur_training.calibration.evidence import outcome
-    from demur_training.calibration.rules import USUAL_SCORE, Request
+    from demur_training.calibration.rules import Request
     from demur_training.calibration.stopping import usual_stopping
     from demur_training.datasets.for_bundles import load_dataset_for, open_source_for
     from demur_training.writing import copy_files, staging
@@ -134,7 +137,7 @@ def calibrate(
     opened = Bundle.open(found.folder.resolve())
     request = Request(
         rule,
-        _score(score or ("auto" if rule in ("risk", "budget") else USUAL_SCORE)),
+        _score(score) if score else "auto" if rule in ("risk", "budget") else None,
         Guarantee(confidence=level, targets=targets, prevalence=mix) if targets else None,
         Budget(max_referred=read_rate(max_referred), confidence=level, prevalence=mix)
         if max_referred
@@ -183,7 +186,7 @@ def calibrate(
 
 
 def _score(name: str) -> ScoreName | Literal["auto"]:
-    choices: tuple[ScoreName | Literal["auto"], ...] = (*CLASS_SCORES, "auto")
+    choices: tuple[ScoreName | Literal["auto"], ...] = (*ALL_SCORES, "auto")
     for choice in choices:
         if choice == name:
             return choice

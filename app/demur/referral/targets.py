@@ -2,20 +2,25 @@
 
 import numpy as np
 
-from demur.schemas.arrays import Flags, Indices
+from demur.schemas.arrays import Answers, Flags
 from demur.schemas.assessment import Target
 from demur.tasks.task import Task
 
 
 def failures_and_trials(
-    target: Target, task: Task, accepted: Flags, answers: Indices, truths: Indices
+    target: Target,
+    task: Task,
+    accepted: Flags,
+    answers: Answers,
+    truths: Answers,
+    wrong: Flags | None = None,
 ) -> tuple[Flags, Flags]:
     """Mark the images that fail a target, and all those that its rate is a share of.
 
-    The three arrays have one shape. `answers` are the classes that the policy decided on, and
-    `truths` the true ones, both by number. Only `missed` has referred images among its trials.
+    The arrays have one shape. `answers` are those that the policy decided on; classes are given by
+    number. `wrong` saves judging them again. Only `missed` has referred images among its trials.
     """
-    wrongly_accepted = accepted & task.is_wrong(answers, truths)
+    wrongly_accepted = accepted & (task.is_wrong(answers, truths) if wrong is None else wrong)
     if target.label is None:
         return wrongly_accepted, accepted
     label = task.classes.index(target.label)

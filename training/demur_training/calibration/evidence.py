@@ -18,7 +18,7 @@ def gather_evidence(
     population = Population.draw(seen, policy.prevalence)
     sample = seen.take(population.rows)
     served = sample.decide(policy)
-    wrong = seen.task.is_wrong(served.predicted, sample.labels)
+    wrong = sample.judge(served.predicted)
     finite = served.values[np.isfinite(served.values)]
     deciles = np.quantile(finite, np.arange(1, 10) / 10, method="higher") if len(finite) else finite
     edges = np.unique(deciles)

@@ -16,6 +16,7 @@ def inherited_requests(old: Bundle, new: Predictor) -> dict[str, Request]:
     for name, policy in old.policies.items():
         if policy.rule == "none":
             continue
+        covering = policy.sets or policy.intervals
         request = Request(
             policy.rule,
             # A policy that was never fitted has not chosen its score.
@@ -25,7 +26,7 @@ def inherited_requests(old: Bundle, new: Predictor) -> dict[str, Request]:
             policy.always_refer,
             unfamiliar=policy.unfamiliar_above is not None if could_check else None,
             max_unfamiliar=policy.max_unfamiliar,
-            set_coverage=policy.sets.coverage if policy.sets else None,
+            set_coverage=covering.coverage if covering else None,
             set_per_class=bool(policy.sets and policy.sets.per_class),
         )
         try:

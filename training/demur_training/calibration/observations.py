@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -15,9 +17,10 @@ from demur.offline import (
     Task,
     decide,
     early_look,
+    failures_and_trials,
     summarise,
 )
-from demur.schemas import STOPPABLE, Flags, Floats, Indices, Policy, ScoreName, Stopping
+from demur.schemas import STOPPABLE, Answers, Flags, Floats, Policy, ScoreName, Stopping, Target
 from demur_training.datasets.dataset import Dataset, Rows
 from demur_training.progress import progress
 
@@ -25,7 +28,8 @@ from demur_training.progress import progress
 @dataclass(frozen=True)
 class Observations:
     task: Task
-    labels: Indices
+    # The truths: class numbers, values or masks.
+    labels: Answers
     summary: Summary
     unfamiliarity: Floats | None = None
     # The looks before the last, for each way of stopping early.
@@ -38,9 +42,26 @@ class Observations:
     def classes(self) -> tuple[str, ...]:
         return self.task.classes
 
-    @property
+    @cached_property
     def wrong(self) -> Flags:
+        """It is kept and handed on, since judging a mask means decoding two pictures."""
         return self.task.is_wrong(self.summary.predicted, self.labels)
+
+    def judge(self, answers: Answers) -> Flags:
+        """Whether (N,) or (N, S) answers are wrong. A policy may give others than the model's."""
+        spread = np.broadcast_arrays(answers.T, self.summary.predicted, self.labels, self.wrong)
+        given, own, truths, wrong = (each.T for each in spread)
+        wrong, other = wrong.copy(), given != own
+        wrong[other] = self.task.is_wrong(given[other], truths[other])
+        return np.asarray(wrong)
+
+    def failures_and_trials(
+        self, target: Target, accepted: Flags, answers: Answers
+    ) -> tuple[Flags, Flags]:
+        truths = np.broadcast_to(self.labels, answers.T.shape).T
+        return failures_and_trials(
+            target, self.task, accepted, answers, truths, self.judge(answers)
+        )
 
     def looks(self, stopping: Stopping | None, score: ScoreName) -> Looks:
         final = Looks.final(self.summary, score)
@@ -55,13 +76,15 @@ class Observations:
 
     def take(self, index: Rows | Flags) -> "Observations":
         scores = {name: values[index] for name, values in self.summary.scores.items()}
-        return Observations(
+        taken = Observations(
             self.task,
             self.labels[index],
             Summary(self.summary.predicted[index], self.summary.mean[index], scores),
             None if self.unfamiliarity is None else self.unfamiliarity[index],
             {key: looks.take(index) for key, looks in self.early.items()},
         )
+        vars(taken)["wrong"] = self.wrong[index]
+        return taken
 
 
 class Collector:
@@ -86,7 +109,7 @@ class Collector:
             looks = [early_look(task, stopping, score, summarise(task, d), d) for d in firsts]
             steps.append(Looks.join(looks, axis=1))
 
-    def observations(self, labels: Indices) -> Observations:
+    def observations(self, labels: Answers) -> Observations:
         parts = self._summaries
         summary = Summary(
             np.concatenate([part.predicted for part in parts]),
@@ -100,7 +123,7 @@ class Collector:
 
 def sample_rows(
     predictor: Predictor,
-    pixels: Pixels,
+    pixels: Any,
     rows: Rows,
     description: str,
     samples: int | None = None,

@@ -7,9 +7,8 @@ from typing import Literal
 import numpy as np
 
 from demur.errors import DataError, OptionError
-from demur.offline import Predictor
+from demur.offline import Predictor, Task
 from demur.schemas import (
-    CLASS_SCORES,
     STOPPABLE,
     Budget,
     Guarantee,
@@ -20,9 +19,9 @@ from demur.schemas import (
 )
 from demur.stats import Ranking
 from demur_training.calibration.budget import budget_shortfall, budget_threshold
+from demur_training.calibration.by_task import CALIBRATING
 from demur_training.calibration.evidence import gather_evidence
 from demur_training.calibration.observations import Observations
-from demur_training.calibration.prediction_sets import fit_sets
 from demur_training.calibration.risk import Search, make_grid, risk_shortfall
 from demur_training.calibration.screening import SCREENING_SCORE, fit_screening
 from demur_training.calibration.stopping import may_stop_early
@@ -36,7 +35,8 @@ FEWEST_ERRORS = 10
 @dataclass(frozen=True)
 class Request:
     rule: Literal["mean", "median", "budget", "risk"]
-    score: ScoreName | Literal["auto"] = USUAL_SCORE
+    # None: the task's usual one.
+    score: ScoreName | Literal["auto"] | None = None
     guarantee: Guarantee | None = None
     budget: Budget | None = None
     always_refer: tuple[str, ...] = ()
@@ -81,6 +81,7 @@ class Request:
         return self.rule == "risk" or self.score == "auto" or self.max_unfamiliar is not None
 
     def check(self, predictor: Predictor) -> None:
+        self._check_task(predictor.task)
         classes = predictor.classes
         for label in (*self.always_refer, *self.prevalence, *(t.label for t in self.targets)):
             if label is not None and label not in classes:
@@ -88,7 +89,7 @@ class Request:
         for target in self.targets:
             if target.kind != "missed" and target.label in self.always_refer:
                 raise OptionError(f"'{target.label}' is always referred, so it has no error rate.")
-        if self.score not in (*predictor.scores, "auto"):
+        if self.score not in (*predictor.scores, "auto", None):
             raise OptionError(
                 f"This model makes no draws, so it has no {self.score}; "
                 f"use {' or '.join(predictor.scores)}."
@@ -96,13 +97,30 @@ class Request:
         self._check_screening()
         self._check_sets()
         self._check_prevalence(classes)
-        if self.stopping and self.score not in (*STOPPABLE, "auto"):
+        if self.stopping and self.score not in (*STOPPABLE, "auto", None):
             raise OptionError(f"--fast needs the score {' or '.join(STOPPABLE)}.")
         if self.stopping and not (self.guarantee or self.budget):
             raise OptionError("--fast goes with the rules risk and budget.")
         if self.stopping and not may_stop_early(predictor):
             raise OptionError("--fast needs independent draws, and this model's are not.")
         self._check_unfamiliar(predictor)
+
+    def _check_task(self, task: Task) -> None:
+        for_classes = {
+            "A target for one class": any(target.label for target in self.targets),
+            "--prevalence": self.prevalence,
+            "--always-refer": self.always_refer,
+            "--set-per-class": self.set_per_class,
+            "--fast": self.stopping,
+            "--set-coverage": self.set_coverage and not CALIBRATING[task.name].cover,
+        }
+        asked = [option for option, given in for_classes.items() if given]
+        if asked and not task.form.answers_a_class:
+            raise OptionError(f"{asked[0]} does not apply to a {task.name} model.")
+        if self.score not in (*task.scores, "auto", None):
+            raise OptionError(
+                f"A {task.name} model has no score {self.score}; it has {', '.join(task.scores)}."
+            )
 
     def _check_unfamiliar(self, predictor: Predictor) -> None:
         if self.max_unfamiliar and self.unfamiliar is False:
@@ -122,7 +140,7 @@ class Request:
             )
         if self.screened and self.stopping:
             raise OptionError("--fast does not go with --min-sensitivity or --min-specificity.")
-        if self.screened and self.score not in (USUAL_SCORE, SCREENING_SCORE, "auto"):
+        if self.screened and self.score not in (USUAL_SCORE, SCREENING_SCORE, "auto", None):
             raise OptionError("Screening decides on the class's probability; leave out --score.")
 
     def _check_sets(self) -> None:
@@ -155,7 +173,9 @@ def fit_policy(
     checks_unfamiliar = request.unfamiliar
     if checks_unfamiliar is None:
         checks_unfamiliar = request.rule in ("risk", "budget") or bool(request.max_unfamiliar)
-    _check_classes(request.prevalence, calibration)
+    task = calibration.task
+    if request.prevalence:
+        _check_classes(request.prevalence, calibration)
     score = _choose_score(request, guide)
     policy = Policy(
         rule=request.rule,
@@ -171,12 +191,12 @@ def fit_policy(
     if request.guarantee and request.screened:
         policy = fit_screening(policy, request.guarantee, guide, calibration)
     else:
-        thresholds = {name: _threshold(policy, guide, calibration, name) for name in CLASS_SCORES}
+        thresholds = {name: _threshold(policy, guide, calibration, name) for name in task.scores}
         shortfall = _shortfall(policy, guide, calibration) if thresholds[score] is None else None
         policy = policy.model_copy(update={"thresholds": thresholds, "shortfall": shortfall})
-    if request.set_coverage:
-        sets = fit_sets(policy, calibration, request.set_coverage, request.set_per_class)
-        policy = policy.model_copy(update={"sets": sets})
+    if request.set_coverage and (cover := CALIBRATING[task.name].cover):
+        fields = cover(policy, calibration, request.set_coverage, request.set_per_class)
+        policy = policy.model_copy(update=fields)
     return policy.model_copy(update={"evidence": gather_evidence(policy, calibration, unit)})
 
 
@@ -186,7 +206,7 @@ def _check_classes(prevalence: dict[str, float], seen: Observations) -> None:
         raise DataError(
             f"--prevalence needs calibration images of '{min(absent)}'; there are none."
         )
-    if 0 < len(prevalence) < len(seen.classes) and present <= prevalence.keys():
+    if len(prevalence) < len(seen.classes) and present <= prevalence.keys():
         raise DataError(
             "--prevalence needs calibration images of the other classes; there are none."
         )
@@ -196,16 +216,17 @@ def _choose_score(request: Request, guide: Observations) -> ScoreName:
     """For `auto`, the score with the lowest AURC, which varies less than any one coverage."""
     if request.screened:
         return SCREENING_SCORE
+    usual = guide.task.form.usual_score
     if request.score != "auto":
-        return request.score
+        return request.score or usual
     if guide.wrong.sum() < FEWEST_ERRORS:
-        return USUAL_SCORE
-    choices = STOPPABLE if request.stopping else CLASS_SCORES
+        return usual
+    choices = STOPPABLE if request.stopping else tuple(guide.task.scores)
     # A model without draws lacks the scores that need them.
     existing = [name for name in choices if np.isfinite(guide.summary.scores[name]).any()]
 
     def merit(name: ScoreName) -> tuple[float, bool]:
-        return Ranking(guide.summary.scores[name], guide.wrong).curve().aurc(), name != USUAL_SCORE
+        return Ranking(guide.summary.scores[name], guide.wrong).curve().aurc(), name != usual
 
     return min(existing or choices, key=merit)
 
@@ -237,6 +258,6 @@ def _shortfall(policy: Policy, guide: Observations, seen: Observations) -> str:
     if policy.budget:
         return budget_shortfall(policy.budget, Sweep.of(seen, policy, score))
     return (
-        f"None of the {len(seen):,} images was misclassified, so there is no "
+        f"None of the {len(seen):,} images was answered wrongly, so there is no "
         f"{policy.rule} score of errors."
     )

@@ -1,6 +1,7 @@
 """`demur calibrate`: choosing the images that may be used, and storing the policies."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ from demur.errors import DataError
 from demur.offline import Predictor
 from demur.schemas import Flags, Policy
 from demur_training.calibration.alternatives import with_alternatives
+from demur_training.calibration.by_task import CALIBRATING
 from demur_training.calibration.observations import observe
 from demur_training.calibration.rules import Request, fit_policy
 from demur_training.calibration.storing import store_policy
@@ -103,7 +105,9 @@ def fit_policies(
     if len(guide):
         guiding = observe(predictor, dataset, guide, "Choosing the grid", stoppings=stoppings)
     policies = {}
-    for name, request in requests.items():
+    coverage = None if dataset.source.biased else CALIBRATING[predictor.task.name].usual_coverage
+    for name, asked in requests.items():
+        request = replace(asked, set_coverage=asked.set_coverage or coverage)
         limit = choose_limit(request, predictor.familiarity, guiding, len(fitting))
         policy = fit_policy(request, guiding, fitting, limit, unit)
         policies[name] = with_alternatives(policy, guiding, fitting)

@@ -5,8 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from demur.offline import failures_and_trials
-from demur.schemas import Flags, Floats, Indices, Policy, ScoreName, Target
+from demur.schemas import Answers, Flags, Floats, Policy, ScoreName, Target
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 
@@ -22,7 +21,7 @@ class Sweep:
     seen: Observations
     # The lowest threshold at which each look accepts; infinity if none does.
     bounds: Floats
-    predicted: Indices
+    predicted: Answers
     prevalence: dict[str, float] | None
 
     @classmethod
@@ -38,10 +37,9 @@ class Sweep:
 
     def count(self, target: Target, grid: Floats) -> tuple[Floats, Floats]:
         """The target's (failures, trials) at each threshold."""
-        truths = np.broadcast_to(self.seen.labels[:, None], self.bounds.shape)
-        task, everywhere = self.seen.task, np.ones(self.bounds.shape, dtype=bool)
-        failures, trials = failures_and_trials(target, task, everywhere, self.predicted, truths)
-        _, even_if_referred = failures_and_trials(target, task, ~everywhere, self.predicted, truths)
+        everywhere = np.ones(self.bounds.shape, dtype=bool)
+        failures, trials = self.seen.failures_and_trials(target, everywhere, self.predicted)
+        _, even_if_referred = self.seen.failures_and_trials(target, ~everywhere, self.predicted)
         rows = self.population.rows_for(target)[:, None]
         # An image that the subsample called for in vain is taken to be a failure.
         missing = self.population.missing if self.population.changes(target) else 0

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from demur.bundles import FAMILIARITY, Bundle
 from demur.images import Pixels
+from demur.images.tiles import cut_tiles
 from demur.offline import (
     Familiarity,
     FeatureGroup,
@@ -41,6 +42,8 @@ FOLDS = 50
 class LabelledFeatures:
     features: Features
     labels: Indices
+    # Where images have several tiles, a row is a tile, and this is the number of its image.
+    images: Indices | None = None
 
 
 def add_familiarity(
@@ -56,12 +59,26 @@ def add_familiarity(
     share = share or chosen_share(bundle)
     fitting = evenly_by_class(dataset, training, MOST_TRAINING_IMAGES)
     spaced = validation[:: -(-len(validation) // MOST_VALIDATION_IMAGES)]
-    first, second = (
-        LabelledFeatures(features_of(predictor, dataset.pixels, rows), dataset.labels[rows])
-        for rows in (fitting, spaced)
-    )
+    first, second = (_labelled(predictor, dataset, rows) for rows in (fitting, spaced))
     familiarity = fit_familiarity(first, second, bundle.manifest.feature_groups, share)
     return add_file(bundle, FAMILIARITY, familiarity.to_bytes())
+
+
+def _labelled(predictor: Predictor, dataset: Dataset, rows: Rows) -> LabelledFeatures:
+    """Where an answer is no class, all rows get one label, so that only distances are fitted."""
+    form, images = predictor.bundle.manifest.preprocessing, None
+    if form.tiled:
+        tiles = [
+            (number, predictor.source.begin(tile.pixels[None]).features[0])
+            for number in progress(range(len(rows)), "Measuring features")
+            for tile in cut_tiles(dataset.pixels[rows[number]], form)
+        ]
+        images, features = map(np.array, zip(*tiles, strict=True))
+    else:
+        features = features_of(predictor, dataset.pixels, rows)
+    by_class = predictor.task.form.answers_a_class
+    labels = dataset.labels[rows] if by_class else np.zeros(len(features), dtype=np.int64)
+    return LabelledFeatures(features, labels, images)
 
 
 def chosen_share(bundle: Bundle) -> float | None:
@@ -103,7 +120,7 @@ def fit_familiarity(
         [group.measure(layer.features)[0] for group, layer in zip(groups, judging, strict=True)]
     )
     angle = unscaled.distance_and_angle(validation.features)[1]
-    if angle is None:
+    if angle is None and training.labels.any():
         say(
             "The layers before the first noise hardly tell the classes apart, so the check for "
             "unfamiliar images will notice odd pixels but no new class."
@@ -114,15 +131,14 @@ def fit_familiarity(
 
     # An image looks tamer than a new one under scales that it helped to set, so each is scored
     # under those of the other folds.
-    fold = np.arange(len(distances)) % FOLDS
-    ordinary = np.concatenate(
-        [
-            scaled_by((fold != number) | (len(fold) == 1)).unfamiliarity(
-                validation.features[fold == number]
-            )
-            for number in np.unique(fold)
-        ]
-    )
+    images = np.arange(len(distances)) if validation.images is None else validation.images
+    fold, ordinary = images % FOLDS, np.full(images[-1] + 1, -np.inf)
+    for number in np.unique(fold):
+        check, held_out = scaled_by((fold != number) | (len(ordinary) == 1)), fold == number
+        # An image is as unfamiliar as its strangest tile.
+        np.maximum.at(
+            ordinary, images[held_out], check.unfamiliarity(validation.features[held_out])
+        )
     share = share or (DISTANCE_SHARE if angle is None else USUAL_SHARE)
     if unscaled.share:
         warn_if_too_few(len(ordinary), share)

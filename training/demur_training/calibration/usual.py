@@ -6,6 +6,7 @@ from dataclasses import replace
 from demur.bundles import Bundle
 from demur.offline import Predictor
 from demur.schemas import Budget, Policy
+from demur_training.calibration.by_task import CALIBRATING
 from demur_training.calibration.evidence import outcome
 from demur_training.calibration.rules import Request, risk_request
 from demur_training.calibration.stopping import may_stop_early, stops_of, usual_stopping
@@ -19,11 +20,12 @@ def usual_requests(predictor: Predictor, *, may_promise: bool) -> dict[str, Requ
     if not may_promise:
         return plain
     manifest = predictor.bundle.manifest
-    requests = {"risk-1": risk_request(0.01), "risk-2": risk_request(0.02)}
-    if stops_of(manifest) and may_stop_early(predictor):
+    risks = map(risk_request, CALIBRATING[manifest.task].max_errors)
+    requests = {request.usual_name: request for request in risks}
+    if "risk-2" in requests and stops_of(manifest) and may_stop_early(predictor):
         requests["risk-2-fast"] = replace(risk_request(0.02), stopping=usual_stopping(manifest))
     budget = Request("budget", budget=Budget(max_referred=0.1, confidence=0.95))
-    requests |= {"risk-5": risk_request(0.05), "budget-10": budget}
+    requests["budget-10"] = budget
     return {name: replace(request, score="auto") for name, request in requests.items()} | plain
 
 

@@ -70,7 +70,7 @@ def differences(evaluations: Sequence[Evaluation]) -> list[Difference]:
 def _resampled(evaluation: Evaluation, clusters: Indices) -> Floats:
     seen = evaluation.seen
     served = seen.decide(evaluation.bundle.policy(None)[1])
-    wrong, accepted = seen.task.is_wrong(served.predicted, seen.labels), ~served.referred
+    wrong, accepted = seen.judge(served.predicted), ~served.referred
 
     def figures(copies: Indices) -> list[float]:
         images, missed = copies.sum(), copies[wrong & accepted].sum()

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from demur.bundles import Bundle
 from demur.offline import Predictor, Settings, open_predictor
+from demur_training.calibration.by_task import CALIBRATING
 from demur_training.calibration.inheriting import inherited_requests
 from demur_training.calibration.run import fit_policies
 from demur_training.calibration.usual import store_usual_policies, usual_requests
@@ -23,10 +24,11 @@ def calibrate_and_report(
     *,
     sweep_images: int,
     show_images: bool,
-    defaults: Sequence[str] = ("risk-2", "risk-5"),
+    defaults: Sequence[str] = (),
     succeeds: Bundle | None = None,
 ) -> Metrics:
-    """`defaults` are the policies that may become the default, the preferred one first.
+    """`defaults` are the policies that may become the default, the preferred one first. Unless
+    the task usually has them as defaults too, its own are taken.
 
     A bundle that `succeeds` another also gets that one's policies, fitted anew, and its default.
     """
@@ -39,6 +41,8 @@ def calibrate_and_report(
     inherited = inherited_requests(succeeds, predictor) if succeeds else {}
     policies = fit_policies(predictor, dataset, guide, rows, requests | inherited)
     kept = succeeds.default_policy if succeeds and succeeds.default_policy in inherited else None
+    usual = CALIBRATING[bundle.manifest.task].defaults
+    defaults = [name for name in defaults if name in usual] or usual
     bundle = store_usual_policies(bundle, policies, defaults, kept)
     evaluation = measure(
         Predictor(bundle, predictor.settings, predictor.source),

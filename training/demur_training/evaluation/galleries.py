@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 
 import numpy as np
+from PIL import Image
 
-from demur.images import data_url
+from demur.images import Pixels, data_url
 from demur.offline import Predictor
 from demur_training.calibration.observations import Observations
 from demur_training.datasets.dataset import Dataset, Rows
 
 IMAGES_A_GALLERY = 6
+# For the tasks whose errors have a size.
+WORST_IMAGES = 12
+LONGEST_SIDE = 256
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,12 @@ class Exhibit:
     score: float
     # The label and the draws of the two most likely classes.
     top_two: list[tuple[str, list[float]]]
+
+
+def small_picture(pixels: Pixels) -> Image.Image:
+    picture = Image.fromarray(np.asarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
+    picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    return picture.convert("RGB")
 
 
 def galleries(

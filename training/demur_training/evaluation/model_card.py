@@ -4,16 +4,17 @@ import re
 from collections.abc import Mapping, Sequence
 
 from demur.bundles import Bundle
-from demur_training.evaluation.measure import Metrics
+from demur.offline import open_task
+from demur_training.evaluation.metrics import Metrics
 from demur_training.evaluation.summary import status_words
 
 LIMITS = """\
 ## Limits
 
-- It names one of its classes for any image. A referral is the only sign that none fits.
+- It gives an answer for any image. A referral is the only sign that none fits.
 - Promises hold for images drawn like the calibration images. They do not cover another camera, \
 site or mix of classes, images made to deceive, or any class on its own unless they name it.
-- "Wrong" means "differs from the data's label", and labels have errors too.
+- "Wrong" is judged by the data's labels, and labels have errors too.
 """
 
 
@@ -29,12 +30,13 @@ def _opening(bundle: Bundle) -> str:
         counts = {"views": len(manifest.views), "networks": len(manifest.members)}
         if sources := [f"{count} {kind}" for kind, count in counts.items() if count > 1]:
             draws += f", from {' and '.join(sources)}"
-        takes = (
-            f"It takes {'RGB' if form.colour == 'rgb' else 'grey'} images of {form.width} by "
-            f"{form.height} pixels (resize: {form.resize}) and makes {draws}."
-        )
-    classes = ", ".join(map(_text, manifest.classes))
-    return f"# {_text(bundle.name)}\n\nVersion {bundle.version}. {takes}\n\nClasses: {classes}.\n"
+        size = f"{form.width} by {form.height} pixels"
+        size = f"any size, in tiles of {size}," if form.tiled else f"{size} (resize: {form.resize})"
+        colour = "RGB" if form.colour == "rgb" else "grey"
+        takes = f"It takes {colour} images of {size} and makes {draws}."
+    classes = f"Classes: {', '.join(map(_text, manifest.classes))}. " if manifest.classes else ""
+    wrong = open_task(manifest.task, manifest.classes, manifest.error_limit).wrong_means
+    return f"# {_text(bundle.name)}\n\nVersion {bundle.version}. {takes}\n\n{classes}{wrong}\n"
 
 
 def exported_card(bundle: Bundle, network: str, difference: float) -> str:
@@ -108,9 +110,9 @@ def _figures(metrics: Metrics) -> str:
         f"{status_words(outcome)} |\n"
         for name, outcome in metrics.policies.items()
     )
+    overall = ", ".join(f"{name} {value}" for name, value in metrics.overall.items())
     return (
-        f"## Figures\n\nOn the {metrics.images:,} test images, through the served path: accuracy "
-        f"{metrics.accuracy:.2%}, ECE {metrics.reliability.ece:.3f}, NLL "
-        f"{metrics.reliability.nll:.3f}. `report.html` has the rest.\n\n"
+        f"## Figures\n\nOn the {metrics.images:,} test images, through the served path: "
+        f"{overall}. `report.html` has the rest.\n\n"
         f"| Policy | Accepted | Error among accepted | Promise |\n|---|---|---|---|\n{policies}\n"
     )

@@ -61,7 +61,7 @@ def _style() -> Iterator[None]:
         yield
 
 
-def _as_image(draw: Callable[Arguments, Figure]) -> Callable[Arguments, str]:
+def as_image(draw: Callable[Arguments, Figure]) -> Callable[Arguments, str]:
     @wraps(draw)
     def image(*args: Arguments.args, **kwargs: Arguments.kwargs) -> str:
         buffer = io.BytesIO()
@@ -73,17 +73,19 @@ def _as_image(draw: Callable[Arguments, Figure]) -> Callable[Arguments, str]:
     return image
 
 
-def _panels(rows: int, columns: int, height: float, width: float = 10) -> tuple[Figure, list[Axes]]:
+def new_panels(
+    rows: int, columns: int, height: float, width: float = 10
+) -> tuple[Figure, list[Axes]]:
     figure = Figure((width, height), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False).ravel())
 
 
 def _panel_a_score(names: Sequence[str]) -> tuple[Figure, list[Axes]]:
     """For all six scores, or for the two of a model without draws."""
-    return _panels(2, 3, 5) if len(names) == 6 else _panels(1, len(names), 3)
+    return new_panels(2, 3, 5) if len(names) == 6 else new_panels(1, len(names), 3)
 
 
-def _legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
+def legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> None:
     figure.legend(handles, [_short(label) for label in labels], loc="outside right upper")
 
 
@@ -91,9 +93,9 @@ def _short(label: str) -> str:
     return label if len(label) <= 24 else label[:23] + "…"
 
 
-@_as_image
+@as_image
 def risk_against_coverage(selections: Mapping[str, Selection], random: float | None) -> Figure:
-    figure, (axes,) = _panels(1, 1, 4.2)
+    figure, (axes,) = new_panels(1, 1, 4.2)
     for name, selection in selections.items():
         style: dict[str, Any] = {"color": "black", "linestyle": "--"} if name == SOFTMAX else {}
         axes.plot(COVERAGES, selection.risk, **style)
@@ -104,11 +106,11 @@ def risk_against_coverage(selections: Mapping[str, Selection], random: float | N
     axes.set(xlabel="Images accepted", ylabel="Error among them", xlim=(0, 1), ylim=(0, None))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    _legend(figure, axes.lines, labels)
+    legend(figure, axes.lines, labels)
     return figure
 
 
-@_as_image
+@as_image
 def score_distributions(seen: Observations, names: Sequence[ScoreName]) -> Figure:
     figure, panels = _panel_a_score(names)
     for axes, name in zip(panels, names, strict=True):
@@ -119,11 +121,11 @@ def score_distributions(seen: Observations, names: Sequence[ScoreName]) -> Figur
             axes.stairs(shares, edges, fill=True, alpha=0.55, color=colour)
         axes.set_title(name)
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-    _legend(figure, panels[0].patches, ["right", "wrong"])
+    legend(figure, panels[0].patches, ["right", "wrong"])
     return figure
 
 
-@_as_image
+@as_image
 def confusion_and_scores(seen: Observations, counts: list[list[int]], score: ScoreName) -> Figure:
     classes = len(seen.classes)
     figure = Figure((10, 5), layout="constrained")
@@ -150,11 +152,11 @@ def confusion_and_scores(seen: Observations, counts: list[list[int]], score: Sco
         present = np.flatnonzero(images)
         bars.plot(sums[present] / images[present], present, "o", color=colour)
     bars.set(xlabel=f"Mean {score}", xlim=(0, None))
-    _legend(figure, bars.lines, ["right", "wrong"])
+    legend(figure, bars.lines, ["right", "wrong"])
     return figure
 
 
-@_as_image
+@as_image
 def scores_against_probability(seen: Observations, names: Sequence[ScoreName]) -> Figure:
     shown = seen.take(np.arange(0, len(seen), math.ceil(len(seen) / SCATTERED_IMAGES)))
     second, first = np.sort(np.nan_to_num(shown.summary.mean), axis=1)[:, -2:].T
@@ -168,9 +170,9 @@ def scores_against_probability(seen: Observations, names: Sequence[ScoreName]) -
     return figure
 
 
-@_as_image
+@as_image
 def reliability_diagram(curves: Mapping[str, Reliability]) -> Figure:
-    figure, (diagram, counts) = _panels(1, 2, 3.8)
+    figure, (diagram, counts) = new_panels(1, 2, 3.8)
     for curve in curves.values():
         diagram.plot(curve.confidence, curve.accuracy, "o-", markersize=4)
         counts.plot(
@@ -179,13 +181,13 @@ def reliability_diagram(curves: Mapping[str, Reliability]) -> Figure:
     diagram.axline((0, 0), slope=1, color="#8a979f", linestyle=":")
     diagram.set(xlabel="Top probability", ylabel="Accuracy", xlim=(0, 1.02), ylim=(-0.02, 1.02))
     counts.set(xlabel="Top probability", ylabel="Share of images", xlim=(0, 1.02))
-    _legend(figure, counts.lines, list(curves))
+    legend(figure, counts.lines, list(curves))
     return figure
 
 
-@_as_image
+@as_image
 def mobiny(curves: Mapping[str, MobinyCurves]) -> Figure:
-    figure, panels = _panels(1, 3, 3.3)
+    figure, panels = new_panels(1, 3, 3.3)
     titles = ("R_cc: right, if certain", "R_iu: uncertain, if wrong", "UA: either")
     for curve in curves.values():
         for axes, values in zip(panels, (curve.r_cc, curve.r_iu, curve.ua), strict=True):
@@ -193,13 +195,13 @@ def mobiny(curves: Mapping[str, MobinyCurves]) -> Figure:
     for axes, title in zip(panels, titles, strict=True):
         axes.set_title(title)
     figure.supxlabel("Threshold, from the lowest score seen (0) to the highest (1)", size=9)
-    _legend(figure, panels[0].lines, list(curves))
+    legend(figure, panels[0].lines, list(curves))
     return figure
 
 
-@_as_image
+@as_image
 def sweep(series: Mapping[str, Sequence[SweepPoint]], label: str) -> Figure:
-    figure, panels = _panels(1, 3, 3.1)
+    figure, panels = new_panels(1, 3, 3.1)
     titles = {"accuracy": "Accuracy", "referred": "Referred", "calibration_mse": "Calibration MSE"}
     for axes, (field, title) in zip(panels, titles.items(), strict=True):
         for points in series.values():
@@ -212,13 +214,13 @@ def sweep(series: Mapping[str, Sequence[SweepPoint]], label: str) -> Figure:
         if field != "calibration_mse":
             axes.yaxis.set_major_formatter(PercentFormatter(1))
     if len(series) > 1:
-        _legend(figure, panels[0].lines, list(series))
+        legend(figure, panels[0].lines, list(series))
     return figure
 
 
-@_as_image
+@as_image
 def screening(found: ScreeningFigures) -> Figure:
-    figure, (curves, accuracy, area) = _panels(1, 3, 3.4)
+    figure, (curves, accuracy, area) = new_panels(1, 3, 3.4)
     for label, way in (
         ("nothing referred", found.without_referral),
         ("accepted", found.with_referral),

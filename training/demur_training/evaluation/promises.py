@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.offline import failures_and_trials
 from demur.schemas import Flags, Policy
 from demur.stats import Status, Tally, judge, lower_bound, upper_bound
 from demur_training.calibration.observations import Observations
@@ -73,9 +72,7 @@ def _promises(policy: Policy, seen: Observations) -> list[Promise]:
     served, population = seen.decide(policy), Population.draw(seen, policy.prevalence)
     claims = []
     for target in policy.guarantee.targets if policy.guarantee else ():
-        failed, among = failures_and_trials(
-            target, seen.task, ~served.referred, served.predicted, seen.labels
-        )
+        failed, among = seen.failures_and_trials(target, ~served.referred, served.predicted)
         claims.append((target.describe(), target.max, failed, among & population.rows_for(target)))
     if policy.budget:
         most = policy.budget.max_referred
@@ -89,16 +86,10 @@ def policy_outcome(
 ) -> PolicyOutcome:
     """Promises are judged on the `independent` images, as they were made."""
     served = seen.decide(policy)
-    referred, wrong = served.referred, seen.task.is_wrong(served.predicted, seen.labels)
+    referred, wrong = served.referred, seen.judge(served.predicted)
     draws_by_look = np.array([*(policy.stopping.after if policy.stopping else ()), samples])
     slipped = wrong & ~referred
 
-    def count(flags: Flags) -> list[int]:
-        return list(np.bincount(seen.labels[flags], minlength=len(seen.classes)).tolist())
-
-    tallies = zip(
-        count(np.ones_like(wrong)), count(~wrong), count(referred), count(slipped), strict=True
-    )
     return PolicyOutcome(
         description=policy.describe(),
         score=policy.score,
@@ -109,9 +100,23 @@ def policy_outcome(
         mean_samples=float(draws_by_look[served.look].mean()),
         reasons={name: int(flags.sum()) for name, flags in served.reasons.items() if flags.any()},
         promises=_promises(policy, seen.take(independent)),
-        by_class={
-            name: ClassOutcome(images, *(share(part, images) for part in parts))
-            for name, (images, *parts) in zip(seen.classes, tallies, strict=True)
-        },
+        by_class=_by_class(seen, wrong, referred) if seen.task.form.answers_a_class else {},
         sets=set_outcome(policy, seen.take(independent)),
     )
+
+
+def _by_class(seen: Observations, wrong: Flags, referred: Flags) -> dict[str, ClassOutcome]:
+    def count(flags: Flags) -> list[int]:
+        return list(np.bincount(seen.labels[flags], minlength=len(seen.classes)).tolist())
+
+    tallies = zip(
+        count(np.ones_like(wrong)),
+        count(~wrong),
+        count(referred),
+        count(wrong & ~referred),
+        strict=True,
+    )
+    return {
+        name: ClassOutcome(images, *(share(part, images) for part in parts))
+        for name, (images, *parts) in zip(seen.classes, tallies, strict=True)
+    }

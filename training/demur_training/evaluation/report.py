@@ -3,7 +3,8 @@
 import csv
 import io
 import json
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,12 +12,11 @@ import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from demur.bundles import REPORT
-from demur.offline import SCORES, as_text, replacing, write_atomically
-from demur.schemas import CLASS_SCORES
+from demur.offline import as_text, replacing, write_atomically
 from demur.stats import STATUS_WORDS, Estimate
-from demur_training.evaluation import plots, summary
+from demur_training.evaluation import plots, summary, task_plots
 from demur_training.evaluation.differences import differences
-from demur_training.evaluation.measure import Evaluation
+from demur_training.evaluation.metrics import Columns, Evaluation
 
 METRICS = "metrics.json"
 PREDICTIONS = "predictions.csv"
@@ -58,47 +58,51 @@ def _templates() -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"percent": _percent, "number": _number, "interval": _interval}
-    meanings = {name: score.meaning for name, score in SCORES.items()}
-    environment.globals.update(plots=plots, summary=summary, MEANINGS=meanings, WORDS=STATUS_WORDS)
+    environment.globals.update(
+        plots=plots, summary=summary, task_plots=task_plots, WORDS=STATUS_WORDS
+    )
     return environment
 
 
 def _write_predictions(evaluations: Sequence[Evaluation], path: Path) -> None:
-    policies = dict.fromkeys(name for each in evaluations for name in each.bundle.policies)
-    classes = dict.fromkeys(name for each in evaluations for name in each.seen.classes)
-    columns = ["model", "file", "label", "prediction", "correct", "probability", *CLASS_SCORES]
-    columns += ["unfamiliarity", "refer", "reasons", *(f"refer_{name}" for name in policies)]
-    columns += [f"p_{name}" for name in classes]
+    tables = [_prediction_columns(evaluation) for evaluation in evaluations]
+    # Part by part, so that a policy or class that only one model has stays with its like.
+    names = dict.fromkeys(n for parts in zip(*tables, strict=True) for part in parts for n in part)
     with replacing(path) as file:
         text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-        writer = csv.DictWriter(text, columns, lineterminator="\n")
+        writer = csv.DictWriter(text, names, lineterminator="\n")
         writer.writeheader()
-        for evaluation in evaluations:
-            writer.writerows(_prediction_rows(evaluation))
+        for evaluation, parts in zip(evaluations, tables, strict=True):
+            writer.writerows(
+                {name: _cell(values[row]) for part in parts for name, values in part.items()}
+                for row in range(len(evaluation.seen))
+            )
         text.detach()
 
 
-def _prediction_rows(evaluation: Evaluation) -> Iterator[dict[str, str]]:
-    seen, bundle = evaluation.seen, evaluation.bundle
-    served = seen.decide(bundle.policy(None)[1])
-    predicted, reasons = served.predicted, served.reasons
-    flags = {
-        f"refer_{name}": seen.decide(policy).referred for name, policy in bundle.policies.items()
-    }
-    flags |= {"refer": served.referred, "correct": ~seen.task.is_wrong(predicted, seen.labels)}
-    numbers = {f"p_{name}": seen.summary.mean[:, k] for k, name in enumerate(seen.classes)}
-    numbers |= {str(name): values for name, values in seen.summary.scores.items()}
-    numbers["probability"] = seen.summary.mean[np.arange(len(seen)), predicted]
-    if seen.unfamiliarity is not None:
-        numbers["unfamiliarity"] = seen.unfamiliarity
-    for row, file in enumerate(evaluation.files):
-        yield {
-            "model": as_text(evaluation.metrics.model),
-            "file": as_text(file),
-            "label": as_text(seen.classes[seen.labels[row]]),
-            "prediction": as_text(seen.classes[predicted[row]]),
-            "reasons": " ".join(reason for reason, holds in reasons.items() if holds[row]),
-            # R and pandas both read these as booleans.
-            **{name: "TRUE" if values[row] else "FALSE" for name, values in flags.items()},
-            **{name: f"{v[row]:.9g}" for name, v in numbers.items() if np.isfinite(v[row])},
-        }
+def _prediction_columns(evaluation: Evaluation) -> list[Columns]:
+    seen, bundle, images = evaluation.seen, evaluation.bundle, len(evaluation.seen)
+    served, (answers, details, by_class) = seen.decide(bundle.policy(None)[1]), evaluation.columns
+    reasons = [
+        " ".join(reason for reason, holds in served.reasons.items() if holds[row])
+        for row in range(images)
+    ]
+    return [
+        {"model": [as_text(evaluation.metrics.model)] * images},
+        {"file": [as_text(file) for file in evaluation.files]},
+        answers | {"correct": ~seen.judge(served.predicted)} | details,
+        {str(name): values for name, values in seen.summary.scores.items()},
+        {"unfamiliarity": [""] * images if seen.unfamiliarity is None else seen.unfamiliarity},
+        {"refer": served.referred, "reasons": reasons},
+        {f"refer_{name}": seen.decide(each).referred for name, each in bundle.policies.items()},
+        by_class,
+    ]
+
+
+def _cell(value: str | np.bool_ | float) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, np.bool_):
+        # R and pandas both read these as booleans.
+        return "TRUE" if value else "FALSE"
+    return f"{value:.9g}" if math.isfinite(value) else ""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from demur.stats import STATUS_WORDS, Status
 from demur_training.evaluation.gain import Gain
-from demur_training.evaluation.measure import Metrics
+from demur_training.evaluation.metrics import Metrics
 from demur_training.evaluation.prediction_sets import SetOutcome
 from demur_training.evaluation.promises import PolicyOutcome, Promise
 
@@ -85,15 +85,9 @@ def softmax_verdict(metrics: Metrics) -> str:
 
 
 def summary_lines(metrics: Metrics) -> list[str]:
-    lines = [f"{metrics.model}: accuracy {metrics.accuracy:.2%}. {headline(metrics)}"]
+    figure, value = next(iter(metrics.overall.items()))
+    lines = [f"{metrics.model}: {figure} {value}. {headline(metrics)}"]
     for name, outcome in metrics.policies.items():
         shown = outcome.promises if name == metrics.default_policy else outcome.broken
         lines += [f"{name}: {verdict(promise)}" for promise in shown]
-    lines += [
-        f"{name}: {set_verdict(outcome.sets)}"
-        for name, outcome in metrics.policies.items()
-        if outcome.sets and outcome.sets.by_decision
-    ]
-    if metrics.gains:
-        lines.append(gain_verdict(metrics.gains))
-    return lines + metrics.notes
+    return lines + metrics.remarks + metrics.notes

@@ -1,0 +1,30 @@
+"""Fitting how many standard deviations a value's interval must reach."""
+
+import numpy as np
+
+from demur.schemas import Floats, Intervals
+from demur.stats import conformal_floor, fewest_for_floor
+from demur_training.calibration.observations import Observations
+from demur_training.progress import warn
+
+USUAL_COVERAGE = 0.9
+
+
+def deviations_off(seen: Observations) -> Floats:
+    """Each error in the image's own standard deviations; infinity where it has no usable answer."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratios = np.abs(seen.summary.predicted - seen.labels) / seen.summary.scores["total"]
+    return np.where(np.isnan(ratios), np.inf, ratios)
+
+
+def fit_intervals(seen: Observations, coverage: float) -> Intervals | None:
+    """Split conformal intervals on normalised errors (Lei and others, 2018)."""
+    deviations = -conformal_floor(-deviations_off(seen), coverage)
+    start, needed = f"Intervals with {coverage * 100:g}% coverage", fewest_for_floor(coverage)
+    if len(seen) < needed:
+        warn(f"{start} need {needed:,} images. There are {len(seen):,}, so replies will have none.")
+    elif not np.isfinite(deviations):
+        warn(f"{start} cannot be fitted: the model gives NaN or infinity for too many images.")
+    else:
+        return Intervals(coverage=coverage, deviations=deviations)
+    return None
