@@ -71,7 +71,8 @@ def calibrate(
         str | None,
         Option(
             metavar="RATE",
-            help="Add prediction sets that hold the true class this often, or set how often a value's interval holds the true one (default: 90%).",
+            help="Add prediction sets that hold the true class this often, or set how "
+            "often a value's interval holds the true one (default: 90%).",
         ),
     ] = None,
     set_per_class: Annotated[

@@ -28,7 +28,7 @@ class Activations:
     @property
     def values_an_image(self) -> int:
         shapes = [value.shape() for value in self.values.values()]
-        return self.features.shape[1] + sum(math.prod(shape[1:]) for shape in shapes)
+        return sum(int(math.prod(shape[1:])) for shape in (*shapes, self.features.shape))
 
 
 class Trunk:
