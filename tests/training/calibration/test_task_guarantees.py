@@ -39,7 +39,7 @@ def masks(tmp_path_factory):
     pixels = (mask * (200 - 65 * faintness[:, None, None])).astype(np.uint8)
     smaller = mask * (np.arange(32) < 12).astype(np.uint8)
     texts = np.array([encode_mask(mask), encode_mask(smaller)], dtype=object)
-    truths = texts[(random.random(POPULATION) < 0.4 * faintness).astype(int)]
+    truths = texts[(random.random(POPULATION) < 0.6 * faintness**2).astype(int)]
     bundle = mask_bundle(tmp_path_factory.mktemp("store") / "cells")
     return answered(bundle, pixels[..., None].repeat(3, axis=3), lambda _: truths)
 
@@ -48,7 +48,7 @@ def masks(tmp_path_factory):
 def numbers(tmp_path_factory):
     """The true noise is half as large again as the model believes."""
     random = np.random.default_rng(1)
-    colours = random.integers(0, [80, 1, 80], (POPULATION, 1, 1, 3)).astype(np.uint8)
+    colours = random.integers(0, [80, 1, 130], (POPULATION, 1, 1, 3)).astype(np.uint8)
     return answered(
         number_bundle(tmp_path_factory.mktemp("store") / "redness"),
         np.tile(colours, (1, 8, 8, 1)),

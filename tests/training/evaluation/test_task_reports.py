@@ -10,15 +10,11 @@ from scipy.stats import norm
 from sklearn import metrics as oracle
 
 import demur
-from demur.cli import main
 from demur.images import decode_mask
+from tests.support.data import demur as run
 from tests.support.tasks import mask_bundle, number_bundle
 
 IMAGES = 60
-
-
-def run(*words):
-    return main([str(word) for word in words])
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +46,7 @@ def grades(tmp_path_factory):
 
 def reported(bundle, data, out):
     assert not run("evaluate", bundle.folder, data, "--out", out)
-    with open(out / "predictions.csv") as file:
+    with (out / "predictions.csv").open() as file:
         return json.loads((out / "metrics.json").read_text()), list(csv.DictReader(file))
 
 
@@ -132,8 +128,8 @@ def test_two_models_are_compared(make, data, request, tmp_path):
         (("--score", "total"), "A segmentation model has no score total"),
     ],
 )
-def test_another_tasks_option_is_refused_in_a_line(option, message, cells, tmp_path, capsys):
+def test_another_tasks_option_is_refused_in_a_line(option, message, cells, tmp_path):
     folder = mask_bundle(tmp_path / "model").folder
-    assert run("calibrate", folder, cells, "--rule", "risk", "--max-error", "10%", *option)
-    (line,) = capsys.readouterr().err.splitlines()
-    assert message in line
+    assert message in run(
+        "calibrate", folder, cells, "--rule", "risk", "--max-error", "10%", *option
+    )

@@ -96,7 +96,8 @@ class Request:
             )
         self._check_screening()
         self._check_sets()
-        self._check_prevalence(classes)
+        if self.prevalence:
+            self._check_prevalence(classes)
         if self.stopping and self.score not in (*STOPPABLE, "auto", None):
             raise OptionError(f"--fast needs the score {' or '.join(STOPPABLE)}.")
         if self.stopping and not (self.guarantee or self.budget):
