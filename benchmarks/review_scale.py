@@ -51,7 +51,8 @@ def invented_cases(size, stream):
         )
         agrees = chance.random() < (0.98 if audit else 0.6)
         label = case.predicted if agrees else chance.choice(CLASSES)
-        entry = StoredEntry(case.id, 1, "verdict", "label", label, None, "first", at + 600, False)
+        said = ("label", label, None, "first", at + 600, False)
+        entry = StoredEntry(case.id, 1, "verdict", *said, agrees=label == case.predicted)
         yield case, entry if index < ANSWERED * size else None
 
 
@@ -80,9 +81,9 @@ def fill(url, size, predictor):
             for _, (case, entry) in zip(range(CHUNK), invented, strict=False):
                 changes.opened(case)
                 changes.tallies.hourly(stream.id, Hourly.ACCEPTED, case.created_at, 4)
-                cases.append(replay(case, [entry], predictor.task) if entry else case)
+                cases.append(replay(case, [entry]) if entry else case)
                 if entry:
-                    changes.changed(case, cases[-1], entry.at, predictor.task)
+                    changes.changed(case, cases[-1], entry.at, stream.labels)
                     entries.append(entry)
             with database.writing() as connection:
                 streams.register(connection, stream)

@@ -9,6 +9,7 @@ Cell = str | float | bool | None
 
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_DECIMAL = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 
 
 def as_text(cell: str) -> str:
@@ -24,6 +25,11 @@ def as_list(names: Iterable[str] | None) -> str:
 def from_text(cell: str) -> str:
     """Undo `as_text`."""
     return cell[1:] if cell.startswith("'") and as_text(cell[1:]) == cell else cell
+
+
+def from_number(cell: str) -> float | str:
+    """A number with a decimal point or a decimal comma. Any other text is returned as it is."""
+    return float(cell.replace(",", ".")) if _DECIMAL.fullmatch(cell) else cell
 
 
 def csv_lines(rows: Iterable[Iterable[Cell]]) -> str:

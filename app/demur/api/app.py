@@ -13,7 +13,7 @@ from demur.api.middleware.access import AccessMiddleware
 from demur.api.middleware.path_prefix import PathPrefixMiddleware
 from demur.api.middleware.request_log import RequestLogMiddleware
 from demur.api.middleware.reservations import ReservationMiddleware
-from demur.api.pages import docs, monitor, sign_in, similar, upload
+from demur.api.pages import docs, masks, monitor, sign_in, similar, upload
 from demur.api.pages import learning as learning_page
 from demur.api.pages import models as models_page
 from demur.api.pages import review as review_page
@@ -41,7 +41,7 @@ RESOURCES = (
     *(assess, reviewing, cases, learning, stats, models, versions),
     *(open_inference, probes, prometheus),
 )
-PAGES = (upload, review_page, learning_page, monitor, similar, models_page, sign_in, docs)
+PAGES = (upload, review_page, masks, learning_page, monitor, similar, models_page, sign_in, docs)
 
 
 def create_app(

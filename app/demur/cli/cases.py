@@ -26,7 +26,7 @@ def export(
     ] = None,
     database: DatabaseOption = None,
 ) -> None:
-    """Write reviewed cases as labels.csv and images/, which `demur train` reads."""
+    """Write reviewed cases as labels.csv, images/ and any masks/, which `demur train` reads."""
     from demur.review import export as exporting
 
     start = since.replace(tzinfo=UTC).timestamp() if since else 0

@@ -120,12 +120,13 @@ def _policy(
         policy_version=stream.policy_version,
         served=served,
         calibrated=stream.calibrated,
+        wrong_means=stream.open_task().wrong_means,
         images=referred + counts[Hourly.ACCEPTED].total(),
         referred=referred,
         audits=_audits(counts),
         promises=promises(stream, samples),
         drift=_drift(stream, drift),
-        agreement=_agreement(stream.classes, counts),
+        agreement=_agreement(stream.labels, counts),
         screening=screening(connection, stream, since, waiting),
     )
 

@@ -44,7 +44,7 @@ def record(
 def screening(
     connection: Connection, stream: Stream, since: int, waiting: int
 ) -> ScreeningStats | None:
-    if len(stream.classes) != 2:
+    if len(stream.labels) != 2:
         return None
     column = sample_scores.c
     query = (

@@ -12,8 +12,9 @@ from demur.bundles.bundle import Bundle
 from demur.monitor import tables
 from demur.schemas.assessment import Guarantee, ModelIdentity, Referral, Screening
 from demur.schemas.policy import Budget, Evidence
+from demur.schemas.tasks import TaskName
 from demur.storage.database import insert_into
-from demur.tasks import TASKS
+from demur.tasks import open_task
 from demur.tasks.task import Task
 
 
@@ -22,12 +23,13 @@ class Stream(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    task: str
+    task: TaskName
     model: ModelIdentity
     policy: str
     policy_version: str
     calibrated: bool
     classes: tuple[str, ...]
+    error_limit: float | None = None
     intensity_range: tuple[float, float] | None
     guarantee: Guarantee | None
     budget: Budget | None = None
@@ -44,6 +46,7 @@ class Stream(BaseModel):
             policy_version=referral.policy_version,
             calibrated=referral.calibrated,
             classes=bundle.manifest.classes,
+            error_limit=bundle.manifest.error_limit,
             intensity_range=bundle.manifest.intensity_range,
             guarantee=referral.guarantee,
             screening=referral.screening,
@@ -62,7 +65,16 @@ class Stream(BaseModel):
         return self.evidence.unit if self.evidence else "image"
 
     def open_task(self) -> Task:
-        return TASKS[self.task](self.classes)
+        return open_task(self.task, self.classes, self.error_limit)
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """The classes that a whole image can have. Other tasks have none."""
+        return self.classes if self.open_task().form.answers_a_class else ()
+
+    def shares_truths_with(self, task: str, classes: tuple[str, ...]) -> bool:
+        """Whether its verdicts mean the same to such a model. A mask holds numbers, not names."""
+        return task == self.task and (bool(self.labels) or classes == self.classes)
 
     @cached_property
     def id(self) -> str:

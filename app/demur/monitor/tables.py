@@ -40,6 +40,11 @@ answers = Table(
     Column("group_name", Text),
     Column("outcome", Text),
     Column("label", Text),
+    Column("value", Double),
+    Column("mask_sha256", Text),
+    Column("agrees", Boolean),
+    # As `Task.is_wrong` takes it, in JSON. It may be a mask, and so comes last.
+    Column("answer", Text),
     Index("answers_by_age", "at"),
     Index("answers_by_reference", "reference", **only_where(text("reference IS NOT NULL"))),
 )

@@ -22,6 +22,8 @@ from demur.webhooks.outbox import Outbox
 MOST_UNSTORED = 100_000
 # Refused images remembered, so as to know them when they are sent again.
 MOST_REFUSED = 100_000
+# The answers among the unstored requests, which may be masks. Beyond this, the oldest are not kept.
+MOST_ANSWER_BYTES = 32 * 2**20
 
 log = logging.getLogger("demur")
 
@@ -33,6 +35,8 @@ class Answer(NamedTuple):
     predicted: str | None = None
     reference: str | None = None
     group_name: str | None = None
+    # As `Task.is_wrong` takes it, in JSON.
+    answer: str | None = None
 
 
 @dataclass(slots=True)
@@ -118,6 +122,7 @@ class TrafficRecorder:
                 self._store(requests)
             except StorageError:
                 self._unstored = requests
+                _forget_oldest_answers(requests)
             else:
                 if failed_before:
                     self._outages.refusing = False
@@ -179,6 +184,15 @@ class TrafficRecorder:
             kind = "drift.cleared" if event.alarm.cleared_at else "drift.raised"
             self._outbox.add(connection, kind, event)
         return events
+
+
+def _forget_oldest_answers(requests: deque[RequestTraffic]) -> None:
+    size = 0
+    for image in (image for request in reversed(requests) for image in request.images):
+        if image.answer and image.answer.answer:
+            size += len(image.answer.answer)
+            if size > MOST_ANSWER_BYTES:
+                image.answer = None
 
 
 def _store_answers(connection: Connection, images: list[SeenImage]) -> None:

@@ -4,11 +4,11 @@ import unicodedata
 
 from sqlalchemy import Connection, delete, select
 
+from demur import tasks
 from demur.errors import OptionError
 from demur.monitor.streams import Stream
 from demur.review.tables import added_classes
 from demur.storage.database import insert_into
-from demur.tasks import TASKS
 from demur.tasks.task import Task
 
 
@@ -19,11 +19,12 @@ def read(connection: Connection, model: str) -> tuple[str, ...]:
 
 def classes_for(connection: Connection, stream: Stream) -> tuple[str, ...]:
     """What a verdict on one of the stream's images may name."""
-    return tuple(dict.fromkeys([*stream.classes, *read(connection, stream.model.name)]))
+    added = read(connection, stream.model.name) if stream.labels else ()
+    return tuple(dict.fromkeys([*stream.classes, *added]))
 
 
 def open_task(connection: Connection, stream: Stream) -> Task:
-    return TASKS[stream.task](classes_for(connection, stream))
+    return tasks.open_task(stream.task, classes_for(connection, stream), stream.error_limit)
 
 
 def add(connection: Connection, model: str, known: tuple[str, ...], name: str) -> str:

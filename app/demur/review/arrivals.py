@@ -17,17 +17,19 @@ from demur.monitor.tallies import Hourly
 from demur.monitor.traffic import Answer, SeenImage
 from demur.monitor.trials import GroupImage
 from demur.review import tables
+from demur.review.attachments import FOR_REVIEW, attach
 from demur.review.case_state import StoredCase
 from demur.review.counts import CountChanges
-from demur.review.teaching import is_kept_apart, worth_of
-from demur.schemas.assessment import Assessment, Referral
+from demur.review.ranking import doubt_of, predicted_class, worth_of
+from demur.review.teaching import is_kept_apart
+from demur.schemas.replies import AnyAssessment
 from demur.schemas.scores import Scores
 from demur.storage.database import insert_into
 from demur.storage.schema import new_id
 
 RECENT_CASES = 256
 GIVEN_DRAWS = "given_draws"
-_ASSESSMENTS = TypeAdapter(list[Assessment])
+_ASSESSMENTS = TypeAdapter(list[AnyAssessment])
 _INSERT_CASES, _INSERT_ORIGINALS = insert(tables.cases), insert(tables.originals)
 _RECENT = (
     select(tables.cases.c.audit, tables.cases.c.doubt)
@@ -41,22 +43,17 @@ class Arrival:
     """One assessed image. It has a case and the file's bytes only if a person is to see it."""
 
     stream: Stream
-    assessment: Assessment
+    assessment: AnyAssessment
     group: str | None
     lottery: float
     audit_rate: float
+    answer: Answer
     case: StoredCase | None = None
     image: bytes = b""
-    reference: str | None = None
+    # The assessment as JSON, if a reviewer needs extras of it.
+    for_review: str = ""
     # What a model that runs elsewhere sent.
     scores: Scores | None = None
-
-    @property
-    def answer(self) -> Answer:
-        """A case has its own reference and group, which must go when it is deleted."""
-        if self.case:
-            return Answer(self.case.id)
-        return Answer(None, self.assessment.prediction.label, self.reference, self.group)
 
     @property
     def counted_group(self) -> str | None:
@@ -93,13 +90,13 @@ class Submission:
         return found
 
     @property
-    def assessments(self) -> list[Assessment]:
+    def assessments(self) -> list[AnyAssessment]:
         return [arrival.assessment for arrival in self.arrivals]
 
 
 def arrive(
     stream: Stream,
-    assessment: Assessment,
+    assessment: AnyAssessment,
     read_image: Callable[[], bytes],
     *,
     audit_rate: float,
@@ -108,9 +105,10 @@ def arrive(
     reference: str | None = None,
     group: str | None = None,
 ) -> Arrival:
-    referral, prediction = assessment.referral, assessment.prediction
+    referral, predicted = assessment.referral, predicted_class(assessment)
     if not referral.refer and lottery >= audit_rate:
-        return Arrival(stream, assessment, group, lottery, audit_rate, reference=reference)
+        answer = Answer(None, predicted, reference, group, json.dumps(assessment.answer))
+        return Arrival(stream, assessment, group, lottery, audit_rate, answer)
     case = StoredCase(
         id=new_id(),
         stream_id=stream.id,
@@ -119,8 +117,8 @@ def arrive(
         audit=not referral.refer,
         lottery=lottery,
         audit_rate=audit_rate,
-        doubt=_doubt(referral, prediction.probability),
-        predicted="" if prediction.probability is None else prediction.label,
+        doubt=doubt_of(assessment),
+        predicted=predicted,
         reference=reference,
         group_name=group,
         file_name=file_name,
@@ -129,21 +127,18 @@ def arrive(
     queued = assessment.model_copy(
         update={"referral": referral.model_copy(update={"case": case.id})}
     )
-    return Arrival(stream, queued, group, lottery, audit_rate, case, read_image())
-
-
-def _doubt(referral: Referral, probability: float | None) -> float:
-    """The score rescaled to 0..1 with the threshold at 0.5, to order cases across policies."""
-    if referral.value is None or probability is None or "unfamiliar" in referral.reasons:
-        return 1
-    if referral.threshold is None or referral.threshold <= 0:
-        return 1 - probability
-    return referral.value / (referral.value + referral.threshold)
+    extras = stream.open_task().for_review
+    for_review = queued.only(extras).model_dump_json() if extras else ""
+    # A case has its own reference and group, which must go when it is deleted.
+    answer = Answer(case.id)
+    return Arrival(
+        stream, queued, group, lottery, audit_rate, answer, case, read_image(), for_review
+    )
 
 
 def store(
     connection: Connection, submissions: Sequence[Submission]
-) -> list[list[Assessment] | OptionError | None]:
+) -> list[list[AnyAssessment] | OptionError | None]:
     """For each submission: None if it was stored now; for a retry, the first reply or an error."""
     earlier = _take_receipts(connection, submissions)
     arrivals = [
@@ -160,12 +155,14 @@ def store(
     for case in cases:
         changes.opened(case)
     for arrival in arrivals:
+        if arrival.case and arrival.for_review:
+            attach(connection, arrival.case.id, FOR_REVIEW, arrival.for_review)
         if (group := arrival.counted_group) is not None:
             changes.trials.image_joined(arrival.stream.id, group, _group_image(arrival, now))
         if arrival.case is None:
             changes.tallies.hourly(arrival.stream.id, Hourly.ACCEPTED, now)
             if arrival.group is not None:
-                label = arrival.assessment.prediction.label
+                label = predicted_class(arrival.assessment)
                 changes.accepted_in_group(arrival.group, arrival.stream.model.name, label)
     changes.write(connection)
     return earlier
@@ -184,7 +181,7 @@ def _group_image(arrival: Arrival, now: float) -> GroupImage:
 
 
 def _original(arrival: Arrival) -> dict[str, object]:
-    text = arrival.assessment.model_dump_json(exclude={"draws"})
+    text = arrival.assessment.only(()).model_dump_json()
     if arrival.scores and arrival.scores.draws:
         # Demur cannot make these draws again, and retraining needs them.
         text = json.dumps(json.loads(text) | {GIVEN_DRAWS: arrival.scores.draws.model_dump()})
@@ -210,7 +207,7 @@ def _disguise_audits(connection: Connection, cases: list[StoredCase]) -> list[St
 
 def _take_receipts(
     connection: Connection, submissions: Sequence[Submission]
-) -> list[list[Assessment] | OptionError | None]:
+) -> list[list[AnyAssessment] | OptionError | None]:
     receipts = tables.receipts
     first: dict[str, Submission] = {}
     rows = {}
@@ -228,7 +225,7 @@ def _take_receipts(
     statement = insert_into(connection.dialect.name, receipts).on_conflict_do_nothing()
     in_order = [rows[key] for key in sorted(rows)]
     taken = set(connection.scalars(statement.returning(receipts.c.key), in_order))
-    replies: list[list[Assessment] | OptionError | None] = []
+    replies: list[list[AnyAssessment] | OptionError | None] = []
     for submission in submissions:
         receipt = submission.receipt
         if receipt is None or (receipt.key in taken and first[receipt.key] is submission):

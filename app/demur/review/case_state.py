@@ -4,15 +4,29 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
 
 from demur.errors import NotFoundError
 from demur.review import tables
 from demur.schemas.cases import Action, Outcome, State
-from demur.tasks.task import Task
 
 ID_PATTERN = "^[0-9a-f]{32}$"
+
+
+class Finding(NamedTuple):
+    """What a verdict says, in a form that is small and can be compared. An undo says nothing."""
+
+    outcome: Outcome | None = None
+    label: str | None = None
+    value: float | None = None
+    mask_sha256: str | None = None
+
+    @classmethod
+    def of(cls, stored: Any) -> "Finding":
+        """From anything that has these fields, such as a case, an entry or a row."""
+        return cls(*(getattr(stored, name) for name in cls._fields))
 
 
 @dataclass(frozen=True)
@@ -26,7 +40,7 @@ class StoredCase:
     lottery: float
     audit_rate: float
     doubt: float
-    # Empty when the model gave no usable numbers.
+    # The model's class. Empty if its task has none, or it gave no usable numbers.
     predicted: str
     reference: str | None
     group_name: str | None
@@ -43,15 +57,15 @@ class StoredCase:
     held_until: float = 0
     # How much a verdict would teach, from 0 to 1. None if the case is kept apart for certifying.
     worth: float | None = None
+    value: float | None = None
+    mask_sha256: str | None = None
+    # Whether the verdict that holds confirms the model's answer.
+    agrees: bool = False
 
     @property
     def sampled(self) -> bool:
         """True for an audit, and for a referral that would have been audited if accepted."""
         return self.lottery < self.audit_rate
-
-    def agrees_with(self, label: str | None, task: Task) -> bool:
-        """Whether a verdict with this label confirms the model's answer."""
-        return label is not None and not task.is_wrong(self.predicted, label)
 
     def held_by_another(self, reviewer: str) -> bool:
         return self.held_by != reviewer and self.held_until > time.time()
@@ -68,6 +82,9 @@ class StoredEntry:
     reviewer: str
     at: float
     opinion_seen: bool
+    value: float | None = None
+    mask_sha256: str | None = None
+    agrees: bool = False
 
 
 def standing(history: Sequence[StoredEntry]) -> list[StoredEntry]:
@@ -81,25 +98,24 @@ def standing(history: Sequence[StoredEntry]) -> list[StoredEntry]:
     return verdicts
 
 
-def replay(case: StoredCase, history: Sequence[StoredEntry], task: Task) -> StoredCase:
+def replay(case: StoredCase, history: Sequence[StoredEntry]) -> StoredCase:
     """The case with its state worked out from its whole history, and with no lease."""
     case = replace(case, revision=len(history), held_by=None, held_until=0, overturned=False)
     verdicts = standing(history)
     if not verdicts:
-        return replace(
-            case, state="open", outcome=None, label=None, decided_at=None, first_reviewer=""
-        )
+        case = replace(case, **Finding()._asdict(), agrees=False)
+        return replace(case, state="open", decided_at=None, first_reviewer="")
     first_reviewer, last = verdicts[0].reviewer, verdicts[-1]
     own = [verdict for verdict in verdicts if verdict.reviewer == first_reviewer]
-    first_disagrees = case.audit and not case.agrees_with(own[-1].label, task)
+    first_disagrees = case.audit and not own[-1].agrees
     return replace(
         case,
         state="disputed" if first_disagrees and len(own) == len(verdicts) else "closed",
-        outcome=last.outcome,
-        label=last.label,
+        **Finding.of(last)._asdict(),
+        agrees=last.agrees,
         decided_at=history[-1].at,
         first_reviewer=first_reviewer,
-        overturned=first_disagrees and case.agrees_with(last.label, task),
+        overturned=first_disagrees and last.agrees,
     )
 
 

@@ -7,6 +7,7 @@ from sqlalchemy import Connection, delete, func, select
 
 from demur.errors import NotFoundError
 from demur.monitor.streams import Stream, read_stream, read_streams
+from demur.review.attachments import read_attachment
 from demur.review.case_state import (
     StoredCase,
     StoredEntry,
@@ -16,8 +17,8 @@ from demur.review.case_state import (
 )
 from demur.review.counts import CountChanges
 from demur.review.tables import cases, originals
-from demur.schemas.assessment import Assessment
 from demur.schemas.cases import Case, DeletedCase, Entry
+from demur.schemas.replies import REPLIES, AnyAssessment
 from demur.webhooks.outbox import Outbox
 
 
@@ -82,12 +83,9 @@ def _ids_with_image(connection: Connection, ids: Sequence[str]) -> set[str]:
     return set(connection.scalars(query.where(originals.c.case_id.in_(ids))))
 
 
-def read_assessments(connection: Connection, ids: Sequence[str]) -> dict[str, Assessment]:
+def read_assessments(connection: Connection, ids: Sequence[str]) -> dict[str, AnyAssessment]:
     query = select(originals.c.case_id, originals.c.assessment).where(originals.c.case_id.in_(ids))
-    return {
-        row.case_id: Assessment.model_validate_json(row.assessment)
-        for row in connection.execute(query)
-    }
+    return {row.case_id: REPLIES.validate_json(row.assessment) for row in connection.execute(query)}
 
 
 def get(connection: Connection, case_id: str, blind_for: str | None = None) -> Case:
@@ -101,6 +99,24 @@ def read_original(connection: Connection, case_id: str) -> Original:
         raise NotFoundError("No image was sent with this case.", code="no_image")
     stream = read_stream(connection, case.stream_id)
     return Original(content, case.file_name, stream.intensity_range)
+
+
+def read_mask(
+    connection: Connection, case_id: str, revision: int | None, blind_for: str | None
+) -> str:
+    """The mask of the verdict that holds, or of that revision, if `blind_for` may see it."""
+    case = get(connection, case_id, blind_for)
+    entry = case.verdict
+    if revision is not None:
+        entry = next((each for each in case.history if each.revision == revision), None)
+    if (
+        entry
+        and entry.mask_sha256
+        and (mask := read_attachment(connection, case_id, entry.mask_sha256))
+    ):
+        return mask
+    which = "that holds" if revision is None else f"at revision {revision}"
+    raise NotFoundError(f"This case has no verdict {which} with a mask.", code="no_mask")
 
 
 def remove(connection: Connection, outbox: Outbox, case_id: str) -> None:

@@ -7,12 +7,14 @@ from sqlalchemy import ColumnElement, Connection, func, select, true, update
 from demur.errors import ConflictError
 from demur.monitor.streams import read_stream
 from demur.review import added_classes, tables, teaching
+from demur.review.attachments import read_for_review
 from demur.review.case_state import StoredCase, StoredEntry, read_case, read_history, standing
-from demur.review.cases import describe, read_assessments
+from demur.review.cases import describe
 from demur.review.search import column_conditions
 from demur.review.tables import PENDING, backlog, cases
-from demur.schemas.cases import Claim, ClaimRequest, Opinion
+from demur.schemas.cases import Claim, ClaimRequest
 from demur.schemas.monitoring import Backlog
+from demur.schemas.opinions import AnyOpinion, opinion_of
 from demur.storage.database import insert_into
 
 NO_LEASE = {"held_by": None, "held_until": 0}
@@ -57,11 +59,10 @@ def release_all(connection: Connection, reviewer: str) -> None:
     connection.execute(update(cases).where(cases.c.held_by == reviewer).values(NO_LEASE))
 
 
-def reveal_opinion(connection: Connection, case_id: str, reviewer: str) -> Opinion:
+def reveal_opinion(connection: Connection, case_id: str, reviewer: str) -> AnyOpinion:
     read_case(connection, case_id, lock=True)
     record_opinion_seen(connection, case_id, reviewer)
-    assessment = read_assessments(connection, [case_id])[case_id]
-    return Opinion.model_validate(assessment, from_attributes=True)
+    return opinion_of(read_for_review(connection, case_id))
 
 
 def refuse_if_held(case: StoredCase, reviewer: str) -> None:

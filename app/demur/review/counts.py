@@ -15,7 +15,6 @@ from demur.review import tables
 from demur.review.case_state import StoredCase
 from demur.schemas.assessment import Assessment
 from demur.storage.counters import add_amounts
-from demur.tasks.task import Task
 
 
 class CountChanges:
@@ -37,13 +36,14 @@ class CountChanges:
         self._count(case, 1, case.created_at)
         self._trial(case, [], _trial_measures(case))
 
-    def changed(self, before: StoredCase, now: StoredCase, at: float, task: Task) -> None:
-        was_right, is_right = (case.agrees_with(case.label, task) for case in (before, now))
-        self._count(before, -1, at, was_right)
-        self._count(now, 1, at, is_right)
-        self._trial(now, _trial_measures(before, was_right), _trial_measures(now, is_right))
-        if now.sampled and len(task.classes) == 2:
-            self._screened.append((now, task.classes))
+    def changed(
+        self, before: StoredCase, now: StoredCase, at: float, labels: tuple[str, ...]
+    ) -> None:
+        self._count(before, -1, at)
+        self._count(now, 1, at)
+        self._trial(now, _trial_measures(before), _trial_measures(now))
+        if now.sampled and len(labels) == 2:
+            self._screened.append((now, labels))
         if before.revision == 0:
             waited = max(0, round(1_000 * (at - now.created_at)))
             self.tallies.hourly(now.stream_id, Hourly.ANSWERED, at)
@@ -78,11 +78,11 @@ class CountChanges:
         self.tallies.write(connection)
         add_amounts(connection, tables.backlog, self._backlog)
 
-    def _count(self, case: StoredCase, sign: int, at: float, right: bool = False) -> None:
+    def _count(self, case: StoredCase, sign: int, at: float) -> None:
         if case.state != "closed":
             self.tallies.hourly(case.stream_id, Hourly.BACKLOG_CHANGE, at, sign)
             self._backlog[case.model, case.predicted, case.first_reviewer] += sign
-        for measure in _daily_measures(case, right):
+        for measure in _daily_measures(case):
             self._daily(case, measure, case.predicted, sign)
         if case.group_name is not None:
             for name, label in _group_measures(case):
@@ -107,8 +107,8 @@ def _record_screened(connection: Connection, case: StoredCase, classes: tuple[st
     )
 
 
-def _daily_measures(case: StoredCase, right: bool) -> list[Daily]:
-    closed = case.state == "closed"
+def _daily_measures(case: StoredCase) -> list[Daily]:
+    closed, right = case.state == "closed", case.agrees
     wrong = closed and case.outcome != "unusable" and not right
     measures = {
         Daily.AUDIT_OPEN: case.audit and case.state == "open",
@@ -123,15 +123,15 @@ def _daily_measures(case: StoredCase, right: bool) -> list[Daily]:
     return [measure for measure, holds in measures.items() if holds]
 
 
-def _trial_measures(case: StoredCase, right: bool = False) -> Measures:
+def _trial_measures(case: StoredCase) -> Measures:
     if case.state != "closed":
         return [(Trial.AUDIT_OPEN if case.audit else Trial.REFERRAL_OPEN, case.predicted)]
     measures = []
     if case.audit and case.outcome != "unusable":
-        measures.append((Trial.AUDIT_RIGHT if right else Trial.AUDIT_WRONG, case.predicted))
+        measures.append((Trial.AUDIT_RIGHT if case.agrees else Trial.AUDIT_WRONG, case.predicted))
     if case.label is not None:
         measures.append((Trial.TRUE, case.label))
-        if case.audit and not right:
+        if case.audit and not case.agrees:
             measures.append((Trial.MISSED, case.label))
     return measures
 
@@ -139,4 +139,4 @@ def _trial_measures(case: StoredCase, right: bool = False) -> Measures:
 def _group_measures(case: StoredCase) -> list[tuple[str, str]]:
     if case.state != "closed":
         return [("accepted", case.predicted), ("open_audits", "")] if case.audit else [("open", "")]
-    return [(str(case.outcome), "")] if case.label is None else [("reviewed", case.label)]
+    return [("reviewed", case.label or "") if case.outcome == "label" else (str(case.outcome), "")]

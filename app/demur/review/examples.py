@@ -7,10 +7,12 @@ from sqlalchemy import Connection, select
 
 from demur.bundles.bundle import Bundle
 from demur.monitor.shift import find_shift
+from demur.monitor.streams import read_streams
 from demur.review import added_classes, claims
 from demur.review.arrivals import GIVEN_DRAWS
+from demur.review.attachments import read_attachment
 from demur.review.fair_sample import fair_cases
-from demur.review.tables import KEPT_APART, cases, originals
+from demur.review.tables import cases, originals
 from demur.schemas.learning import Example, Verdicts
 
 
@@ -21,17 +23,31 @@ def read_verdicts(
     shift, changed_by = find_shift(connection, bundle)
     since = max(fair_since, changed_by)
     fair = fair_cases(connection, bundle.name, since)
-    answered = select(cases.c.id, cases.c.label, cases.c.group_name, cases.c.created_at, KEPT_APART)
-    answered = answered.where(
-        cases.c.model == bundle.name, cases.c.outcome.in_(["label", "none_of_these"])
+    manifest = bundle.manifest
+    alike = [
+        stream.id
+        for stream in read_streams(connection).values()
+        if stream.shares_truths_with(manifest.task, manifest.classes)
+    ]
+    answered = select(cases).where(
+        cases.c.model == bundle.name,
+        cases.c.stream_id.in_(alike),
+        cases.c.outcome.in_(["label", "none_of_these"]),
     )
-    read = _write_image if bundle.manifest.takes_images else _read_scores
+    read = _write_image if manifest.takes_images else _read_scores
     examples = [
-        Example(case, label, group, kept_apart and arrived > since, case in fair, given)
-        for case, label, group, arrived, kept_apart in connection.execute(
-            answered.order_by(cases.c.id)
-        ).all()
-        if (given := read(connection, case, bundle, folder))
+        Example(
+            case.id,
+            case.label,
+            case.group_name,
+            kept_apart=case.worth is None and case.created_at > since,
+            fair=case.id in fair,
+            given=given,
+            value=case.value,
+            mask=case.mask_sha256 and read_attachment(connection, case.id, case.mask_sha256),
+        )
+        for case in connection.execute(answered.order_by(cases.c.id)).all()
+        if (given := read(connection, case.id, bundle, folder))
     ]
     waiting = claims.waiting(connection, bundle.name).open
     return Verdicts(examples, added_classes.read(connection, bundle.name), waiting, shift, since)

@@ -1,7 +1,7 @@
 """Writing reviewed cases as labelled data."""
 
-import csv
-import io
+import base64
+import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,16 +13,20 @@ from sqlalchemy import ColumnElement, Connection, exists, func, select
 from demur.errors import DataError, OptionError
 from demur.files import replacing
 from demur.images.file_types import file_type
-from demur.monitor.streams import read_streams
+from demur.monitor.streams import Stream, read_streams
 from demur.monitor.tables import streams, tallies
 from demur.monitor.tallies import DAY, HOUR, Daily, Hourly
+from demur.review.attachments import read_attachment
 from demur.review.case_state import StoredCase
+from demur.review.cases import read_assessments
 from demur.review.tables import cases, originals
-from demur.spreadsheet import as_text
+from demur.spreadsheet import Cell, csv_lines
 
 LABELS = "labels.csv"
+CLASSES = "classes.json"
+# After `path`, and the column that is named like the verdict's field.
 COLUMNS = (
-    *("path", "label", "group", "sampling", "case", "reference", "file", "created_at", "audit"),
+    *("group", "sampling", "case", "reference", "file", "created_at", "audit"),
     *("predicted", "model", "model_version", "policy", "policy_version"),
 )
 HAS_IMAGE = exists().where(originals.c.case_id == cases.c.id, func.length(originals.c.image) > 0)
@@ -32,6 +36,8 @@ HAS_IMAGE = exists().where(originals.c.case_id == cases.c.id, func.length(origin
 class Selection:
     conditions: list[ColumnElement[bool]]
     sampling: str
+    # Its task and classes are those of the export.
+    latest: Stream
     count: int = 0
     # What the person exporting should know about what was left out.
     remarks: list[str] = field(default_factory=list)
@@ -41,7 +47,13 @@ def choose(
     connection: Connection, *, model: str | None, since: float, random_sample: bool
 ) -> Selection:
     model = _one_model(connection, model)
-    selection = Selection([cases.c.model == model, cases.c.created_at >= since], "reviewed")
+    conditions = [cases.c.model == model, cases.c.created_at >= since]
+    known = {
+        key: each for key, each in read_streams(connection).items() if each.model.name == model
+    }
+    newest = select(cases.c.stream_id).where(*conditions, cases.c.outcome == "label")
+    latest = known[connection.scalar(newest.order_by(cases.c.id.desc()).limit(1)) or min(known)]
+    selection = Selection(conditions, "reviewed", latest)
     if random_sample:
         _sample(connection, selection, model, since)
     elif _all_reviewed(connection, selection, model, since):
@@ -50,6 +62,10 @@ def choose(
     if classless := _count(connection, selection, cases.c.outcome != "label"):
         selection.remarks.append(f"Left out as 'none of these' or unusable: {classless:,}.")
     selection.conditions.append(cases.c.outcome == "label")
+    alike = [key for key in known if known[key].shares_truths_with(latest.task, latest.classes)]
+    if unlike := _count(connection, selection, cases.c.stream_id.not_in(alike)):
+        selection.remarks.append(f"Left out for an earlier task or other classes: {unlike:,}.")
+    selection.conditions.append(cases.c.stream_id.in_(alike))
     if imageless := _count(connection, selection, ~HAS_IMAGE):
         selection.remarks.append(f"Left out for having no image: {imageless:,}.")
     selection.conditions.append(HAS_IMAGE)
@@ -145,24 +161,48 @@ def write(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise OptionError(f"{folder} is not an empty folder; export to a new one.")
     (folder / "images").mkdir(parents=True)
-    known = read_streams(connection)
+    known, truth_field = read_streams(connection), selection.latest.open_task().truth_field
+    truth_cells = TRUTH_CELLS[truth_field]
+    if selection.latest.classes and not selection.latest.labels:
+        # The table does not name them.
+        (folder / CLASSES).write_text(json.dumps(selection.latest.classes) + "\n")
     # The table appears only once all its images are there.
     with replacing(folder / LABELS) as file:
-        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
-        table = csv.writer(text)
-        table.writerow(COLUMNS)
+        file.write(csv_lines([("path", truth_field, *COLUMNS)]).encode())
         for case, image in _with_images(connection, selection):
             path, stream = f"images/{case.id}{file_type(image).suffix}", known[case.stream_id]
             (folder / path).write_bytes(image)
+            truth, predicted = truth_cells(connection, case, folder)
             cells = (
-                *(path, case.label, case.group_name, selection.sampling, case.id, case.reference),
+                *(path, truth, case.group_name, selection.sampling, case.id, case.reference),
                 *(case.file_name, _moment(case.created_at), str(case.audit).lower()),
-                *(case.predicted, case.model, stream.model.version),
+                *(predicted, case.model, stream.model.version),
                 *(stream.policy, stream.policy_version),
             )
-            table.writerow([as_text(cell or "") for cell in cells])
+            file.write(csv_lines([cells]).encode())
             advance()
-        text.detach()
+
+
+def _label_cells(connection: Connection, case: StoredCase, folder: Path) -> tuple[Cell, Cell]:
+    return case.label, case.predicted
+
+
+def _value_cells(connection: Connection, case: StoredCase, folder: Path) -> tuple[Cell, Cell]:
+    return case.value, read_assessments(connection, [case.id])[case.id].answer
+
+
+def _mask_cells(connection: Connection, case: StoredCase, folder: Path) -> tuple[Cell, Cell]:
+    path, mask = (
+        f"masks/{case.id}.png",
+        read_attachment(connection, case.id, case.mask_sha256 or ""),
+    )
+    (folder / "masks").mkdir(exist_ok=True)
+    (folder / path).write_bytes(base64.b64decode(mask or ""))
+    return path, None
+
+
+# Each gives a case's cells for the truth and for the model's answer, and writes any file they name.
+TRUTH_CELLS = {"label": _label_cells, "value": _value_cells, "mask": _mask_cells}
 
 
 def _with_images(

@@ -16,19 +16,25 @@ def read_group(connection: Connection, name: str, model: str | None = None) -> G
         counts[row.measure][row.label] += row.amount
     if not counts:
         raise NotFoundError("No image has been sent with that group.", code="unknown_group")
-    by_class = counts["accepted"] + counts["reviewed"]
     without_class = {
+        by_whom: counts[by_whom].pop("")
+        for by_whom in ("accepted", "reviewed")
+        if "" in counts[by_whom]
+    }
+    by_class = counts["accepted"] + counts["reviewed"]
+    others = {
         measure: counts[measure].total()
         for measure in ("none_of_these", "unusable", "open", "deleted")
     }
     return Group(
         name=name,
-        images=by_class.total() + sum(without_class.values()),
+        images=by_class.total() + sum(without_class.values()) + sum(others.values()),
         counts=dict(by_class.most_common()),
         accepted=counts["accepted"],
         reviewed=counts["reviewed"],
         open_audits=counts["open_audits"].total(),
-        **without_class,
+        without_class=without_class,
+        **others,
     )
 
 

@@ -21,13 +21,15 @@ from demur.errors import (
 from demur.review import label_studio, late_labels
 from demur.review.label_studio import OUTCOMES, Cells
 from demur.schemas.learning import Label, RecordedLabel, RecordedLabels, Refusal
-from demur.spreadsheet import from_text
+from demur.spreadsheet import from_number, from_text
 from demur.storage.database import Database
 from demur.webhooks.outbox import Outbox
 
 MOST_ROWS = 10_000
 # The columns that can name an image, the preferred one first. Label Studio has an `id` of its own.
 NAMING = {"case": "id", "id": "id", "reference": "reference"}
+# The columns that can say what the image is.
+SAYING = ("outcome", "label", "value", "mask")
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 # One label to record. It gets a transaction of its own.
@@ -42,7 +44,7 @@ def read_labels(
     rows = label_studio.read_export(text) if text.lstrip()[:1] in ("[", "{") else _read_table(text)
     by_image: dict[tuple[object, ...], list[tuple[str, Label, bool]]] = defaultdict(list)
     for where, cells in _limited(rows):
-        if not (cells.get("label") or cells.get("outcome")):
+        if not any(map(cells.get, SAYING)):
             result.unlabelled += 1
             continue
         try:
@@ -58,7 +60,7 @@ def read_labels(
     steps: list[tuple[str, Step]] = []
     for (where, label, seen), *others in by_image.values():
         if any(
-            (other.outcome, other.label) != (label.outcome, label.label) for _, other, _ in others
+            (other.outcome, other.truth) != (label.outcome, label.truth) for _, other, _ in others
         ):
             detail = "The file gives this image different labels."
             result.refused.append(Refusal(where=where, detail=detail))
@@ -83,8 +85,10 @@ def take_step(database: Database, where: str, step: Step, result: RecordedLabels
 
 
 def _as_label(cells: Cells) -> Label:
-    fields = {name: cells[name] for name in ("outcome", "label", "note") if cells.get(name)}
-    if outcome := OUTCOMES.get(fields.get("label", "")):
+    fields: dict[str, object] = {name: cells[name] for name in (*SAYING, "note") if cells.get(name)}
+    if "value" in fields:
+        fields["value"] = from_number(cells["value"])
+    if outcome := OUTCOMES.get(cells.get("label", "")):
         fields["outcome"] = outcome
         del fields["label"]
     if column := next((name for name in NAMING if cells.get(name)), None):
@@ -116,10 +120,17 @@ def _read_table(text: str) -> Iterator[tuple[str, Cells]]:
     table = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
     try:
         header = [name.strip().lower() for name in next(table, [])]
-        if not (NAMING.keys() & header and {"label", "outcome"} & set(header)):
-            raise _invalid("The first line must name the columns: id or reference, and label.")
+        if not (NAMING.keys() & header and set(SAYING) & set(header)):
+            raise _invalid(
+                "The first line must name the columns: id or reference, and label, value or mask."
+            )
         for row in table:
             cells = [from_text(cell.strip()) for cell in row]
+            if "value" in header and any(cells[len(header) :]):
+                raise _invalid(
+                    f"Line {table.line_num} has more cells than the first. "
+                    "Put quotes around a value with a decimal comma."
+                )
             if any(cells):
                 yield f"line {table.line_num}", dict(zip(header, cells, strict=False))
     except csv.Error as error:

@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 
 from demur.errors import OptionError
 from demur.images import ImageLimits, data_url, read_preview
+from demur.monitor.streams import read_streams
 from demur.review import teaching
 from demur.review.cases import Original, read_assessments
 from demur.review.claims import record_opinion_seen
@@ -37,13 +38,16 @@ def config(classes: Sequence[str]) -> str:
 
 
 def next_cases(connection: Connection, model: str, limit: int) -> list[str]:
+    # An earlier version of the model may have had another task.
+    with_labels = [key for key, stream in read_streams(connection).items() if stream.labels]
     waiting = (cases.c.model == model, cases.c.state == "open", HAS_IMAGE)
-    return teaching.first_cases(connection, limit, *waiting)
+    return teaching.first_cases(connection, limit, cases.c.stream_id.in_(with_labels), *waiting)
 
 
 def reveal(connection: Connection, case_id: str, reviewer: str) -> Assessment | None:
     """The model's opinion, or None if it favoured no class, as one that is not trained yet."""
     assessment = read_assessments(connection, [case_id])[case_id]
+    assert isinstance(assessment, Assessment)
     if assessment.prediction.probability == assessment.runner_up.probability:
         return None
     record_opinion_seen(connection, case_id, reviewer)

@@ -1,8 +1,9 @@
 """Recording truth that comes later. For an image that became a case, it is the case's verdict."""
 
-from typing import Any
+import json
+from dataclasses import dataclass
 
-from sqlalchemy import Connection, Row, select, update
+from sqlalchemy import Connection, select, update
 
 from demur.errors import ConflictError, NotFoundError
 from demur.monitor.streams import read_stream
@@ -10,32 +11,58 @@ from demur.monitor.tables import answers, streams
 from demur.monitor.tallies import Daily, TallyChanges
 from demur.review import verdicts
 from demur.review.added_classes import open_task
-from demur.review.case_state import read_case
+from demur.review.case_state import Finding, read_case
 from demur.review.claims import NO_LEASE, record_opinion_seen
+from demur.review.judging import Judged, judge
 from demur.review.search import column_conditions
 from demur.review.tables import cases
-from demur.schemas.cases import Outcome
 from demur.schemas.learning import Label, RecordedLabel
-from demur.tasks.task import Task
 from demur.webhooks.outbox import Outbox
 
 
-def record(
-    connection: Connection, outbox: Outbox, label: Label, author: str, opinion_seen: bool = False
-) -> RecordedLabel:
+@dataclass(frozen=True)
+class Matched:
+    """A label with its image's case, or else with its answer."""
+
+    case_id: str | None
+    answer_id: str
+    judged: Judged
+
+
+def match(connection: Connection, label: Label) -> Matched:
+    """This needs no lock, and may take a second for a large mask."""
     case_id, answer_id = _find(connection, label)
+    if case_id is not None:
+        return Matched(case_id, answer_id, verdicts.judge_case(connection, case_id, label))
+    row = connection.execute(select(answers).where(answers.c.id == answer_id)).one()
+    task = open_task(connection, read_stream(connection, row.stream_id))
+    return Matched(None, answer_id, judge(task, label, json.loads(row.answer)))
+
+
+def record(
+    connection: Connection,
+    outbox: Outbox,
+    label: Label,
+    author: str,
+    opinion_seen: bool = False,
+    matched: Matched | None = None,
+) -> RecordedLabel:
+    """`matched` is what `match` gave, if that was called before the transaction began."""
+    matched = matched or match(connection, label)
+    case_id, judged = matched.case_id, matched.judged
     if case_id is None:
-        return RecordedLabel(case=None, changed=_label_answer(connection, answer_id, label))
+        changed = _label_answer(connection, matched.answer_id, judged)
+        return RecordedLabel(case=None, changed=changed)
     case = read_case(connection, case_id, lock=True)
     # Agreeing with a disputed audit is a second opinion, unless it comes from the same person.
     is_settled = case.state == "closed" or case.first_reviewer == author
-    if is_settled and (case.outcome, case.label) == (label.outcome, label.label):
+    if is_settled and Finding.of(case) == judged.finding:
         return RecordedLabel(case=case_id, changed=False)
     # A reviewer who has the case open is told that it was answered meanwhile.
     connection.execute(update(cases).where(cases.c.id == case_id).values(NO_LEASE))
     if opinion_seen:
         record_opinion_seen(connection, case_id, author)
-    verdicts.give(connection, outbox, case_id, label, author)
+    verdicts.give(connection, outbox, case_id, label, author, judged)
     return RecordedLabel(case=case_id, changed=True)
 
 
@@ -57,11 +84,7 @@ def _find(connection: Connection, label: Label) -> tuple[str | None, str]:
     rows = connection.execute(select(answers.c.case_id, answers.c.id).where(*of_answers).limit(2))
     found = [*((case_id, "") for case_id in case_ids), *((row.case_id, row.id) for row in rows)]
     if not found:
-        raise NotFoundError(
-            f"No image has this {'id' if label.id else 'reference'}. An accepted one is "
-            "remembered for DEMUR_LABEL_DAYS days.",
-            code="unknown_image",
-        )
+        raise _unknown("id" if label.id else "reference")
     if len(found) > 1:
         raise ConflictError(
             "Several images have this reference; give the id, or add the model or the group.",
@@ -70,34 +93,37 @@ def _find(connection: Connection, label: Label) -> tuple[str | None, str]:
     return found[0]
 
 
-def _label_answer(connection: Connection, answer_id: str, label: Label) -> bool:
+def _unknown(name: str) -> NotFoundError:
+    return NotFoundError(
+        f"No image has this {name}. An accepted one is remembered for DEMUR_LABEL_DAYS days.",
+        code="unknown_image",
+    )
+
+
+def _label_answer(connection: Connection, answer_id: str, judged: Judged) -> bool:
     this = answers.c.id == answer_id
-    answer = connection.execute(select(answers).where(this).with_for_update()).one()
-    task = open_task(connection, read_stream(connection, answer.stream_id))
-    task.check_verdict(label)
-    if (answer.outcome, answer.label) == (label.outcome, label.label):
+    answer = connection.execute(select(answers).where(this).with_for_update()).first()
+    if answer is None:
+        raise _unknown("id")
+    if (before := Finding.of(answer)) == judged.finding:
         return False
-    connection.execute(update(answers).where(this).values(outcome=label.outcome, label=label.label))
+    connection.execute(
+        update(answers).where(this).values(**judged.finding._asdict(), agrees=judged.agrees)
+    )
     changes = TallyChanges()
-    for sign, outcome, name in (
-        (-1, answer.outcome, answer.label),
-        (1, label.outcome, label.label),
-    ):
-        for measure, counted in _measures(answer, outcome, name, task):
+    for sign, finding, agrees in ((-1, before, answer.agrees), (1, judged.finding, judged.agrees)):
+        for measure, counted in _measures(answer.predicted, finding, agrees):
             changes.daily(answer.stream_id, measure, counted, answer.at, sign)
     changes.write(connection)
     return True
 
 
-def _measures(
-    answer: Row[*tuple[Any, ...]], outcome: Outcome | None, label: str | None, task: Task
-) -> list[tuple[Daily, str]]:
-    if outcome is None:
+def _measures(predicted: str, finding: Finding, agrees: bool) -> list[tuple[Daily, str]]:
+    if finding.outcome is None:
         return []
-    if outcome == "unusable":
-        return [(Daily.LATE_UNUSABLE, answer.predicted)]
-    if label is None:
-        return [(Daily.LATE_WRONG, answer.predicted)]
-    if task.is_wrong(answer.predicted, label):
-        return [(Daily.LATE_WRONG, answer.predicted), (Daily.LATE_MISSED, label)]
-    return [(Daily.LATE_RIGHT, answer.predicted)]
+    if finding.outcome == "unusable":
+        return [(Daily.LATE_UNUSABLE, predicted)]
+    if agrees:
+        return [(Daily.LATE_RIGHT, predicted)]
+    missed = [] if finding.label is None else [(Daily.LATE_MISSED, finding.label)]
+    return [(Daily.LATE_WRONG, predicted), *missed]

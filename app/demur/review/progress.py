@@ -13,7 +13,7 @@ from demur.review.tables import KEPT_APART, cases
 @dataclass(frozen=True)
 class Progress:
     waiting: int
-    # Verdicts by class, with None for those that name no class.
+    # Verdicts by class: "" for a value or a mask, and None for those that give no answer.
     teaching: Counter[str | None]
     kept_apart: Counter[str | None]
     # How many of those kept apart form a random sample.
@@ -21,11 +21,12 @@ class Progress:
 
 
 def read_progress(connection: Connection, model: str) -> Progress:
-    query = select(KEPT_APART, cases.c.label, func.count()).where(
+    kind = (KEPT_APART, cases.c.outcome, cases.c.label)
+    query = select(*kind, func.count()).where(
         cases.c.model == model, cases.c.decided_at.is_not(None)
     )
     counts: dict[bool, Counter[str | None]] = {False: Counter(), True: Counter()}
-    for kept_apart, label, count in connection.execute(query.group_by(KEPT_APART, cases.c.label)):
-        counts[kept_apart][label] = count
+    for kept_apart, outcome, label, count in connection.execute(query.group_by(*kind)):
+        counts[kept_apart][label or "" if outcome == "label" else None] += count
     waiting = claims.waiting(connection, model).open
     return Progress(waiting, counts[False], counts[True], len(fair_cases(connection, model)))

@@ -2,13 +2,12 @@
 
 from contextlib import suppress
 
-import numpy as np
 from sqlalchemy import select, update
 
 from demur.errors import DemurError
 from demur.predictor import Predictor
+from demur.review.ranking import worth_of
 from demur.review.tables import PENDING, TEACHES, cases, originals
-from demur.review.teaching import worth_of
 from demur.storage.database import Database
 
 CASES_AT_ONCE = 64
@@ -28,7 +27,7 @@ def reorder(database: Database, model: str, predictor: Predictor) -> int:
             # A case may have no image, or may have been deleted meanwhile.
             with suppress(DemurError):
                 pixels[case] = predictor.read(image or b"")
-        assessments = predictor.assess(np.array(list(pixels.values())))
+        assessments = predictor.assess(list(pixels.values()))
         with database.writing() as connection:
             for case, assessment in zip(pixels, assessments, strict=True):
                 this = update(cases).where(cases.c.id == case)

@@ -17,15 +17,17 @@ RECEIPT_DAYS = 7
 # Short transactions, so that predictions can commit in between.
 CASES_AT_ONCE = 100
 RECEIPTS_AT_ONCE = 2_000
+# An answer may be a mask.
+ANSWERS_AT_ONCE = 200
 
 
 def forget_answers(database: Database, days: float) -> bool:
     """Remove one batch of the answers that labels are matched to. Return whether more are left."""
     old = select(answers.c.id).where(answers.c.at < time.time() - days * DAY)
-    some = old.limit(RECEIPTS_AT_ONCE).with_for_update(skip_locked=True)
+    some = old.limit(ANSWERS_AT_ONCE).with_for_update(skip_locked=True)
     with database.writing() as connection:
         removed = connection.execute(delete(answers).where(answers.c.id.in_(some))).rowcount
-    return removed == RECEIPTS_AT_ONCE
+    return removed == ANSWERS_AT_ONCE
 
 
 def sweep(database: Database, retention_days: float | None) -> bool:

@@ -1,5 +1,7 @@
 """The tables of the review queue."""
 
+from typing import Any
+
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -11,6 +13,7 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
+    false,
     literal_column,
     text,
 )
@@ -24,6 +27,15 @@ KEPT_APART, TEACHES = literal_column("worth").is_(None), literal_column("worth")
 
 def _case_id() -> Column[str]:
     return Column("case_id", Id, ForeignKey("cases.id", ondelete="CASCADE"), primary_key=True)
+
+
+def _beyond_the_label() -> list[Column[Any]]:
+    """What else a verdict may say, and whether it confirms the model's answer."""
+    return [
+        Column("value", Double),
+        Column("mask_sha256", Text),
+        Column("agrees", Boolean, nullable=False, server_default=false()),
+    ]
 
 
 cases = Table(
@@ -51,6 +63,7 @@ cases = Table(
     Column("held_by", Text),
     Column("held_until", Double, nullable=False),
     Column("worth", Double),
+    *_beyond_the_label(),
     Index("cases_oldest", "id", **only_where(PENDING)),
     Index("cases_doubtful", text("doubt DESC"), "id", **only_where(PENDING)),
     Index("cases_kept_apart", "lottery", **only_where(text("state <> 'closed' AND worth IS NULL"))),
@@ -88,6 +101,15 @@ history = Table(
     Column("reviewer", Text, nullable=False),
     Column("at", Double, nullable=False),
     Column("opinion_seen", Boolean, nullable=False),
+    *_beyond_the_label(),
+)
+
+attachments = Table(
+    "attachments",
+    metadata,
+    _case_id(),
+    Column("name", Id, primary_key=True),
+    Column("content", Text, nullable=False),
 )
 
 opinions_seen = Table(

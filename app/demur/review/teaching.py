@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, select
 
 from demur.review.tables import KEPT_APART, PENDING, TEACHES, cases
-from demur.schemas.assessment import Assessment
+from demur.schemas.replies import AnyAssessment
 
 SHARE_KEPT_APART = 0.5
 
@@ -21,19 +21,10 @@ RANDOM: Queue = KEPT_APART, [cases.c.lottery.asc()]
 INSTRUCTIVE: Queue = TEACHES, [cases.c.worth.desc(), cases.c.lottery.asc()]
 
 
-def is_kept_apart(assessment: Assessment, lottery: float, audit_rate: float) -> bool:
+def is_kept_apart(assessment: AnyAssessment, lottery: float, audit_rate: float) -> bool:
     """Every image with such a number becomes a case, whatever the model says of it."""
     always_a_case = 1 if "uncertified" in assessment.referral.reasons else audit_rate
     return lottery < min(always_a_case, SHARE_KEPT_APART)
-
-
-def worth_of(assessment: Assessment) -> float:
-    """1 minus the lead of the likeliest class. Images between two classes teach the most."""
-    first, second = assessment.prediction.probability, assessment.runner_up.probability
-    # A model that is not trained yet favours no class, and so cannot tell.
-    if first is None or second is None or len(set(assessment.probabilities.values())) == 1:
-        return 0
-    return 1 - abs(first - second)
 
 
 def queues() -> list[Queue]:

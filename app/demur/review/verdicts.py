@@ -9,7 +9,9 @@ from sqlalchemy import Connection, insert, select, update
 from demur.errors import ConflictError, ForbiddenError
 from demur.monitor.streams import read_stream
 from demur.review import added_classes, tables
+from demur.review.attachments import attach, read_for_review
 from demur.review.case_state import (
+    Finding,
     StoredCase,
     StoredEntry,
     read_case,
@@ -20,32 +22,58 @@ from demur.review.case_state import (
 from demur.review.cases import describe
 from demur.review.claims import refuse_if_held, refuse_if_settled, release
 from demur.review.counts import CountChanges
-from demur.schemas.cases import Action, Change, Outcome, Verdict
-from demur.tasks.task import Task
+from demur.review.judging import Judged, judge
+from demur.schemas.cases import Action, Change, Verdict
 from demur.webhooks.outbox import Outbox
 
 
 class _Said(NamedTuple):
-    """What a request asks for, to compare with the history. An undo has no outcome."""
+    """What a request asks for, to compare with the history."""
 
-    outcome: Outcome | None
-    label: str | None
+    finding: Finding
     note: str | None
     reviewer: str
 
     def matches(self, entry: StoredEntry) -> bool:
-        return self == (entry.outcome, entry.label, entry.note, entry.reviewer)
+        return self == (Finding.of(entry), entry.note, entry.reviewer)
+
+    def entry(
+        self, connection: Connection, case: StoredCase, action: Action, agrees: bool = False
+    ) -> StoredEntry:
+        return StoredEntry(
+            case.id,
+            case.revision + 1,
+            action,
+            **self.finding._asdict(),
+            note=self.note,
+            reviewer=self.reviewer,
+            at=time.time(),
+            opinion_seen=_has_seen_opinion(connection, case.id, self.reviewer),
+            agrees=agrees,
+        )
+
+
+def judge_case(connection: Connection, case_id: str, verdict: Verdict) -> Judged:
+    """This needs no lock, and may take a second for a large mask."""
+    case = read_case(connection, case_id)
+    stream = read_stream(connection, case.stream_id)
+    answer = case.predicted if stream.labels else read_for_review(connection, case_id).answer
+    return judge(added_classes.open_task(connection, stream), verdict, answer)
 
 
 def give(
-    connection: Connection, outbox: Outbox, case_id: str, verdict: Verdict, reviewer: str
+    connection: Connection,
+    outbox: Outbox,
+    case_id: str,
+    verdict: Verdict,
+    reviewer: str,
+    judged: Judged | None = None,
 ) -> StoredCase:
+    """`judged` is what `judge_case` gave, if that was called before the transaction began."""
     case = read_case(connection, case_id, lock=True)
     history = read_history(connection, [case_id])[case_id]
-    stream = read_stream(connection, case.stream_id)
-    added_classes.open_task(connection, stream).check_verdict(verdict)
-    task = stream.open_task()
-    said = _Said(verdict.outcome, verdict.label, verdict.note or None, reviewer)
+    judged = judged or judge_case(connection, case_id, verdict)
+    said = _Said(judged.finding, verdict.note or None, reviewer)
     verdicts = standing(history)
     if verdicts and said.matches(verdicts[-1]):
         # This verdict already holds, as when a request is sent again.
@@ -57,9 +85,10 @@ def give(
     action: Action = "verdict" if case.state == "open" else "correction"
     if case.state == "disputed" and reviewer != case.first_reviewer:
         action = "second_opinion"
-    seen = _has_seen_opinion(connection, case_id, reviewer)
-    entry = StoredEntry(case_id, case.revision + 1, action, *said, time.time(), seen)
-    return _append(connection, outbox, case, replay(case, [*history, entry], task), entry, task)
+    entry = said.entry(connection, case, action, judged.agrees)
+    if judged.mask and entry.mask_sha256:
+        attach(connection, case_id, entry.mask_sha256, judged.mask)
+    return _append(connection, outbox, case, replay(case, [*history, entry]), entry)
 
 
 def undo(
@@ -78,7 +107,7 @@ def undo(
     """
     case = read_case(connection, case_id, lock=True)
     history = read_history(connection, [case_id])[case_id]
-    said = _Said(None, None, None, reviewer)
+    said = _Said(Finding(), None, reviewer)
     _refuse_if_stale(case, history, change, said)
     verdicts = standing(history)
     if not verdicts:
@@ -86,13 +115,11 @@ def undo(
     if verdicts[-1].reviewer != reviewer and not is_admin:
         raise ForbiddenError("Only its author or an admin can undo a verdict.")
     refuse_if_held(case, reviewer)
-    now, seen = time.time(), _has_seen_opinion(connection, case_id, reviewer)
-    entry = StoredEntry(case_id, case.revision + 1, "undo", *said, now, seen)
-    task = read_stream(connection, case.stream_id).open_task()
-    undone = replay(case, [*history, entry], task)
+    entry = said.entry(connection, case, "undo")
+    undone = replay(case, [*history, entry])
     if undone.state != "closed" or verdicts[-2].reviewer == reviewer:
-        undone = replace(undone, held_by=reviewer, held_until=now + lease_seconds)
-    return _append(connection, outbox, case, undone, entry, task)
+        undone = replace(undone, held_by=reviewer, held_until=entry.at + lease_seconds)
+    return _append(connection, outbox, case, undone, entry)
 
 
 def _append(
@@ -101,7 +128,6 @@ def _append(
     before: StoredCase,
     after: StoredCase,
     entry: StoredEntry,
-    task: Task,
 ) -> StoredCase:
     changed = {name: value for name, value in vars(after).items() if value != vars(before)[name]}
     connection.execute(insert(tables.history), vars(entry))
@@ -110,7 +136,7 @@ def _append(
         kind = "case.reopened" if after.state == "open" else "case.decided"
         outbox.add(connection, kind, describe(connection, [after])[0], after.id)
     changes = CountChanges()
-    changes.changed(before, after, entry.at, task)
+    changes.changed(before, after, entry.at, read_stream(connection, after.stream_id).labels)
     changes.write(connection)
     return after
 

@@ -18,7 +18,7 @@ from demur.monitor.streams import Stream
 from demur.monitor.traffic import TrafficRecorder
 from demur.review import arrivals
 from demur.review.arrivals import Arrival, Submission
-from demur.schemas.assessment import Assessment
+from demur.schemas.replies import AnyAssessment
 from demur.storage.database import Database, close_if_large, logged_reason
 from demur.storage.deadlines import TOO_SLOW, wait_for_thread, within
 
@@ -36,7 +36,7 @@ class Waiting:
     submission: Submission
     size: int
     deadline: float
-    replies: Future[list[Assessment]] = field(default_factory=Future)
+    replies: Future[list[AnyAssessment]] = field(default_factory=Future)
 
 
 class CaseWriter:
@@ -64,13 +64,16 @@ class CaseWriter:
     def arrive(
         self,
         bundle: Bundle,
-        assessment: Assessment,
+        assessment: AnyAssessment,
         read_image: Callable[[], bytes],
         file_name: str | None,
         reference: str | None,
         group: str | None,
     ) -> Arrival:
-        """Decide whether the image becomes a case. It may read the file: call from a worker."""
+        """Decide whether the image becomes a case. It may read the file: call from a worker.
+
+        The assessment must have its task's `for_review`.
+        """
         referral = assessment.referral
         key = (bundle.name, referral.policy, referral.policy_version, referral.calibrated)
         if key not in self._streams:
@@ -86,13 +89,13 @@ class CaseWriter:
             group=group,
         )
 
-    async def submit(self, submission: Submission, reply_bytes: int = 0) -> list[Assessment]:
+    async def submit(self, submission: Submission, reply_bytes: int = 0) -> list[AnyAssessment]:
         """Return the replies, once their cases, groups and receipt are committed."""
         if submission.receipt is None and not any(a.case or a.group for a in submission.arrivals):
             # There is no case, group or receipt to commit. The images are counted within a second.
             self.traffic.note(submission.observations, counted=False)
             return submission.assessments
-        size = sum(len(arrival.image) for arrival in submission.arrivals)
+        size = sum(len(arrival.image) + len(arrival.for_review) for arrival in submission.arrivals)
         size += reply_bytes if submission.receipt else 0
         seconds = self._seconds * (2 if size >= COMMIT_BYTES else 1)
         waiting = Waiting(submission, size, time.monotonic() + seconds)

@@ -5,7 +5,8 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from demur.schemas.assessment import Assessment, ClassProbability, ModelIdentity, Uncertainty
+from demur.schemas.assessment import ModelIdentity
+from demur.schemas.replies import AnyAssessment
 from demur.schemas.text import Note, Storable, Tag
 
 State = Literal["open", "disputed", "closed"]
@@ -13,6 +14,8 @@ Outcome = Literal["label", "none_of_these", "unusable"]
 Action = Literal["verdict", "second_opinion", "correction", "undo"]
 # The field of a verdict that holds the truth. Each task takes one of them.
 TruthField = Literal["label", "value", "mask"]
+# Of one image, as `Task.is_wrong` takes it: a class, a number or a mask. A truth has the same form.
+Answer = str | float | None
 MOST_SKIPPED = 1_000
 
 
@@ -21,6 +24,14 @@ class Entry(BaseModel):
     action: Action
     outcome: Outcome | None = Field(description="Null for an undo.")
     label: str | None = Field(examples=["cat"])
+    value: float | None = Field(
+        None, description="Present for regression.", exclude_if=lambda value: value is None
+    )
+    mask_sha256: str | None = Field(
+        None,
+        description="Present for segmentation. It is that of the file at `/v1/cases/{id}/mask`.",
+        exclude_if=lambda digest: digest is None,
+    )
     note: str | None
     reviewer: str
     at: datetime
@@ -44,7 +55,7 @@ class Case(BaseModel):
     policy: str = Field(examples=["risk-2"])
     policy_version: str = Field(examples=["b81d02c4"])
     audit: bool | None = Field(description="Null for reviewers.")
-    assessment: Assessment | None = Field(description="Null for reviewers.")
+    assessment: AnyAssessment | None = Field(description="Null for reviewers. It has no extras.")
     verdict: Entry | None = Field(description="The one that holds now.")
     history: list[Entry]
 
@@ -57,15 +68,6 @@ class CaseList(BaseModel):
 class DeletedCase(BaseModel):
     id: str
     revision: int
-
-
-class Opinion(BaseModel):
-    """An assessment without its referral, which would tell an audit from the rest."""
-
-    prediction: ClassProbability
-    probabilities: dict[str, float | None]
-    prediction_set: tuple[str, ...] | None = None
-    uncertainty: Uncertainty
 
 
 class Claim(BaseModel):
@@ -82,6 +84,11 @@ class Group(BaseModel):
     counts: dict[str, int] = Field(description="Final classes: `accepted` plus `reviewed`.")
     accepted: dict[str, int] = Field(description="Decided by the model alone.")
     reviewed: dict[str, int] = Field(description="Decided by a person.")
+    without_class: dict[Literal["accepted", "reviewed"], int] = Field(
+        {},
+        description="Present for images whose answer is a value or a mask.",
+        exclude_if=lambda counts: not counts,
+    )
     none_of_these: int
     unusable: int
     open: int = Field(description="Referred, and in no class yet.")
@@ -133,8 +140,8 @@ class Verdict(Change):
     note: Note | None = None
 
     @property
-    def truth(self) -> str | float | None:
-        """As `Task.is_wrong` takes it. None unless the outcome is 'label'."""
+    def truth(self) -> Answer:
+        """None unless the outcome is 'label'."""
         return next(iter(self._given()), None)
 
     def _given(self) -> list[str | float]:

@@ -142,6 +142,7 @@ class PolicyStats(BaseModel):
     policy_version: str
     served: bool = Field(description="False once this version has been replaced.")
     calibrated: bool = Field(description="False for requests that overrode `samples`.")
+    wrong_means: str = Field(examples=["A mask is wrong if its Dice is under 0.8."])
     images: int
     referred: int
     audits: Audits

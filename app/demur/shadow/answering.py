@@ -4,10 +4,12 @@ The work waits while the service is busy and then goes on in order of arrival. S
 when a case is compared, and never which.
 """
 
+import json
 import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from sqlalchemy import Connection, func, select
@@ -18,10 +20,12 @@ from demur.errors import DemurError, ImageError, LimitError, StorageError
 from demur.images import Pixels
 from demur.predictor import Predictor
 from demur.registry.loading import open_predictor
+from demur.review.attachments import read_for_review
 from demur.review.tables import cases, originals
-from demur.schemas.assessment import Assessment
+from demur.schemas.replies import AnyAssessment
 from demur.schemas.scores import Scores
 from demur.settings import Settings
+from demur.shadow import judging
 from demur.shadow.tables import shadow_answers
 from demur.shadow.trial import MOST_CASES, Trial
 from demur.storage.database import Database, insert_into
@@ -35,6 +39,8 @@ PAUSE_SECONDS = 60
 LATEST_COMMIT_SECONDS = 300
 
 log = logging.getLogger("demur")
+# Of a row of `shadow_answers`.
+Columns = dict[str, object]
 
 
 class Shadow:
@@ -94,6 +100,25 @@ class _Runner:
         self._ended = False
 
     def step(self, wait_for_quiet: Callable[[], bool]) -> bool:
+        answered, judged = self._answer_some(wait_for_quiet), self._judge_some(wait_for_quiet)
+        return answered or judged
+
+    def _judge_some(self, wait_for_quiet: Callable[[], bool]) -> bool:
+        seconds, judgements = self._settings.database_seconds, {}
+        with within(seconds), self._database.reading() as connection:
+            due = judging.due(connection, self.trial.id, CASES_AT_ONCE)
+        for case_id in due:
+            if not wait_for_quiet():
+                break
+            with within(seconds), self._database.reading() as connection:
+                if judgement := judging.judge(connection, self.trial.id, case_id):
+                    judgements[case_id] = judgement
+        if judgements:
+            with within(seconds), self._database.writing() as connection:
+                judging.store(connection, self.trial.id, judgements)
+        return bool(judgements)
+
+    def _answer_some(self, wait_for_quiet: Callable[[], bool]) -> bool:
         if self._ended or not wait_for_quiet():
             return False
         seconds, answers = self._settings.database_seconds, {}
@@ -105,12 +130,11 @@ class _Runner:
             if self._predictor is None:
                 self._predictor = open_predictor(self.trial.challenger, self._settings)
             with within(seconds), self._database.reading() as connection:
-                query = select(originals).where(originals.c.case_id == case_id)
-                original = connection.execute(query).first()
-            if original:
-                answers[case_id] = _answer(
-                    self._predictor, policy, original.image, original.assessment
-                )
+                image = connection.scalar(select(originals.c.image).filter_by(case_id=case_id))
+                if image is None:
+                    continue
+                served = read_for_review(connection, case_id)
+            answers[case_id] = _answer(self._predictor, policy, image, served)
         if answers:
             with within(seconds), self._database.writing() as connection:
                 self._store(connection, answers)
@@ -130,11 +154,11 @@ class _Runner:
         policies = {row.id: trial.policy_for(streams[row.stream_id]) for row in rows}
         return {case_id: policy for case_id, policy in policies.items() if policy}
 
-    def _store(self, connection: Connection, answers: dict[str, str | None]) -> None:
+    def _store(self, connection: Connection, answers: dict[str, Columns]) -> None:
         """Another replica may have answered a case meanwhile, or an admin deleted it."""
         present = select(cases.c.id).where(cases.c.id.in_(answers)).order_by(cases.c.id)
         rows = [
-            {"case_id": case_id, "trial": self.trial.id, "accepted_as": answers[case_id]}
+            {"case_id": case_id, "trial": self.trial.id, "judged_revision": 0} | answers[case_id]
             for case_id in connection.scalars(present.with_for_update(read=True, key_share=True))
         ]
         if rows:
@@ -142,18 +166,23 @@ class _Runner:
             connection.execute(statement.on_conflict_do_nothing(), rows)
 
 
-def _answer(predictor: Predictor, policy: str, image: bytes, assessment: str) -> str | None:
-    """The label that it accepts. An image that it cannot read would need a person too."""
-    try:
+def _answer(predictor: Predictor, policy: str, image: bytes, served: AnyAssessment) -> Columns:
+    """An image that it cannot read would need a person too."""
+    answer = None
+    with suppress(ImageError, LimitError):
         if predictor.bundle.manifest.takes_images:
-            reply = predictor.predict(image, policy=policy)
+            extras = predictor.task.for_review
+            (reply,) = predictor.assess([predictor.read(image)], policy, include=extras)
         else:
-            reply = predictor.assess(_mean_scores(predictor, assessment)[None], policy, 1)[0]
-    except (ImageError, LimitError):
-        return None
-    return None if reply.referral.refer else reply.prediction.label
+            (reply,) = predictor.assess(_mean_scores(predictor, served)[None], policy, 1)
+        answer = None if reply.referral.refer else reply.answer
+    return {
+        "accepted": answer is not None,
+        "alike": answer == (None if served.referral.refer else served.answer),
+        "answer": None if answer is None else json.dumps(answer),
+    }
 
 
-def _mean_scores(predictor: Predictor, assessment: str) -> Pixels:
-    probabilities = Assessment.model_validate_json(assessment).probabilities
-    return read_scores(Scores.model_validate({"probabilities": probabilities}), predictor.bundle)
+def _mean_scores(predictor: Predictor, served: AnyAssessment) -> Pixels:
+    scores = Scores.model_validate(served.model_dump(include={"probabilities"}))
+    return read_scores(scores, predictor.bundle)

@@ -37,14 +37,14 @@ class Pair:
 def compare(connection: Connection, trial: Trial) -> Comparison:
     streams = trial.streams(connection)
     rows = connection.execute(trial.sample(list(streams)).limit(MOST_CASES)).all()
-    first_opinions = _first_opinions(connection, [case.id for case in rows if case.audit])
+    followed = first_opinions(connection, [case.id for case in rows if case.audit])
     errors, referrals = [], []
     for case in _independent(list(rows), streams):
-        referred = case.accepted_as is None if case.answered else None
+        referred = None if case.accepted is None else not case.accepted
         referrals.append(Pair(not case.audit, referred))
-        verdict = first_opinions.get(case.id, case)
+        verdict = followed.get(case.id, case)
         if verdict.outcome != "unusable":
-            errors.append(_errors(case, verdict.label, streams[case.stream_id]))
+            errors.append(_errors(case, verdict.agrees))
     return Comparison(error=count_pairs(errors), workload=count_pairs(referrals))
 
 
@@ -71,7 +71,7 @@ def _independent(cases: list[Row[Any]], streams: dict[str, Stream]) -> Iterator[
         yield case
 
 
-def _first_opinions(connection: Connection, audits: list[str]) -> dict[str, StoredEntry]:
+def first_opinions(connection: Connection, audits: list[str]) -> dict[str, StoredEntry]:
     """The verdicts that a second opinion followed, which are the ones that count here.
 
     Only a verdict against the version in service gets a second opinion. To go by that would
@@ -89,18 +89,10 @@ def _first_opinions(connection: Connection, audits: list[str]) -> dict[str, Stor
     }
 
 
-def _errors(case: Row[Any], truth: str | None, stream: Stream) -> Pair:
-    def wrongly_accepted(label: str | None) -> bool | None:
-        if label is None:
-            return False
-        if case.state == "open":
-            return None
-        if label not in stream.classes and truth is None:
-            return None  # The reviewer was not offered this class.
-        return truth is None or bool(stream.open_task().is_wrong(label, truth))
-
-    served = case.predicted if case.audit else None
-    if not case.answered:
-        return Pair(wrongly_accepted(served), None)
-    alike = served == case.accepted_as
-    return Pair(wrongly_accepted(served), wrongly_accepted(case.accepted_as), alike)
+def _errors(case: Row[Any], agrees: bool) -> Pair:
+    """Only an accepted image can be an error."""
+    served = (None if case.state == "open" else not agrees) if case.audit else False
+    if case.accepted is None:
+        return Pair(served, None)
+    judged = case.wrong if case.judged_revision == case.revision else None
+    return Pair(served, case.accepted and judged, case.alike)

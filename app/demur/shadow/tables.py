@@ -1,6 +1,6 @@
 """What challengers would have answered."""
 
-from sqlalchemy import Column, ForeignKey, Table, Text
+from sqlalchemy import Boolean, Column, ForeignKey, Integer, Table, Text
 
 from demur.review.tables import cases
 from demur.storage.schema import Id, metadata
@@ -10,6 +10,12 @@ shadow_answers = Table(
     metadata,
     Column("case_id", Id, ForeignKey(cases.c.id, ondelete="CASCADE"), primary_key=True),
     Column("trial", Id, primary_key=True),
-    # Null if the challenger would have referred the image.
-    Column("accepted_as", Text),
+    Column("accepted", Boolean, nullable=False),
+    # Whether both versions referred the image, or both accepted it with the same answer.
+    Column("alike", Boolean, nullable=False),
+    # Whether it wrongly accepted the image, by the verdict at that revision. Null if not known.
+    Column("judged_revision", Integer, nullable=False),
+    Column("wrong", Boolean),
+    # If it accepted the image: as `Task.is_wrong` takes it, in JSON. It may be a mask.
+    Column("answer", Text),
 )

@@ -8,17 +8,22 @@ from typing import Any
 from sqlalchemy import Connection, Select, select
 
 from demur.bundles.bundle import Bundle
-from demur.bundles.manifest import short_hash
+from demur.bundles.manifest import Manifest, short_hash
 from demur.bundles.versions import Record, has_versions, open_version
 from demur.monitor.streams import Stream, read_streams
 from demur.monitor.tables import streams
 from demur.review.tables import cases
 from demur.shadow.tables import shadow_answers
 from demur.storage.schema import first_id_at
-from demur.tasks import TASKS
+from demur.tasks import open_task
+from demur.tasks.task import Task
 
 # A trial ends after these, which bounds the work and the time to compare.
 MOST_CASES = 20_000
+
+
+def _task(manifest: Manifest) -> Task:
+    return open_task(manifest.task, manifest.classes, manifest.error_limit)
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,10 @@ class Trial:
     def obstacle(self) -> str | None:
         """Why the challenger cannot be tried on stored cases, if it cannot."""
         old, new = self.in_service.manifest, self.challenger.manifest
+        if old.task != new.task:
+            return f"One version is for {old.task} and the other for {new.task}."
+        if _task(old).truth_field == "mask" and old.classes != new.classes:
+            return "The versions' masks have different classes."
         if old.takes_images != new.takes_images:
             return "One version takes images and the other takes scores."
         if new.takes_images:
@@ -59,9 +68,8 @@ class Trial:
         return None
 
     def _needs_draws(self, policy: str) -> bool:
-        manifest = self.challenger.manifest
         score = self.challenger.policies[policy].score
-        return TASKS[manifest.task](manifest.classes).scores[score].needs_draws
+        return _task(self.challenger.manifest).scores[score].needs_draws
 
     def policy_for(self, stream: Stream) -> str | None:
         """The challenger's policy that these callers would get, if they are part of the trial."""
@@ -82,11 +90,10 @@ class Trial:
         return {key: stream for key, stream in found if self.policy_for(stream)}
 
     def sample(self, stream_ids: list[str]) -> Select[Any]:
-        """The trial's cases in order of arrival, with the challenger's answers so far."""
+        """The trial's cases in order of arrival, with what the challenger did with them so far."""
         answer = (shadow_answers.c.case_id == cases.c.id) & (shadow_answers.c.trial == self.id)
-        answered = shadow_answers.c.case_id.is_not(None).label("answered")
         return (
-            select(cases, answered, shadow_answers.c.accepted_as)
+            select(cases, *shadow_answers.c["accepted", "alike", "judged_revision", "wrong"])
             .select_from(cases.join(streams).outerjoin(shadow_answers, answer))
             .where(
                 cases.c.id >= first_id_at(self.since),

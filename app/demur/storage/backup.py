@@ -17,9 +17,11 @@ from demur.storage.migrations import VERSION_TABLE, upgrade
 from demur.storage.schema import all_tables
 
 ROWS_AT_ONCE = 1_000
-# An image or a receipt may take 50 MB or more.
-LARGE_ROW_TABLES = ("originals", "receipts")
-LARGE_ROWS_AT_ONCE = 4
+# An image or a receipt may take 50 MB or more, and a mask a few.
+FEWER_AT_ONCE = {
+    **dict.fromkeys(("originals", "receipts", "attachments"), 4),
+    **dict.fromkeys(("answers", "shadow_answers"), 100),
+}
 PARTS_NAMED = 20
 
 # Told the rows copied so far, and of how many.
@@ -116,7 +118,7 @@ def _counts(connection: Connection) -> dict[str, int]:
 def _copy(source: Connection, target: Connection, progress: Progress) -> int:
     counts, done = _counts(source), 0
     for table in all_tables():
-        step = LARGE_ROWS_AT_ONCE if table.name in LARGE_ROW_TABLES else ROWS_AT_ONCE
+        step = FEWER_AT_ONCE.get(table.name, ROWS_AT_ONCE)
         with source.execute(select(table).execution_options(yield_per=step)) as result:
             for rows in result.mappings().partitions():
                 target.execute(insert(table), [dict(row) for row in rows])

@@ -15,7 +15,7 @@ from demur.schemas.assessment import (
     Uncertainty,
     finite_or_none,
 )
-from demur.schemas.cases import Verdict
+from demur.schemas.cases import Answer, Verdict
 from demur.schemas.policy import SIX_SCORES, Policy, ScoreName
 from demur.tasks.classification_scores import SCORES, ClassTotals
 from demur.tasks.prediction_sets import named_set
@@ -32,6 +32,7 @@ def softmax(logits: NDArray[np.floating]) -> Floats:
 
 class Classification(Task):
     name = "classification"
+    truth_field = "label"
     scores: Mapping[ScoreName, Score[Any]] = SCORES
     shown_scores = SIX_SCORES
     extras = ("draws",)
@@ -81,13 +82,14 @@ class Classification(Task):
             **common,
         )
 
-    def check_verdict(self, verdict: Verdict) -> None:
-        if verdict.label is not None and verdict.label not in self.classes:
+    def check_verdict(self, verdict: Verdict, answer: Answer) -> Verdict:
+        if verdict.label not in self.classes:
             named = ", ".join(self.classes[:CLASSES_IN_A_MESSAGE])
             more = ", ..." if len(self.classes) > CLASSES_IN_A_MESSAGE else ""
             raise OptionError(
                 f"The label is not one of this case's classes: {named}{more}.", code="unknown_label"
             )
+        return verdict
 
     def is_wrong(self, answers: ArrayLike, truths: ArrayLike) -> Flags:
         """Classes may be given by number or by name."""

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from demur.errors import OptionError
 from demur.schemas.arrays import Flags, Floats
 from demur.schemas.assessment import finite_or_none
-from demur.schemas.cases import Verdict
 from demur.schemas.policy import Policy, ScoreName
 from demur.schemas.regression import Deviations, Estimate, RegressionAssessment
 from demur.tasks.moments import Moments
@@ -48,6 +46,7 @@ class NumberTotals(Moments):
 
 class Regression(Task):
     name = "regression"
+    truth_field = "value"
     scores: Mapping[ScoreName, Score[Any]] = SCORES
     shown_scores = tuple(SCORES)
     draw_shape = (2,)
@@ -85,10 +84,6 @@ class Regression(Task):
             uncertainty=Deviations(**{name: finite_or_none(scores[name][row]) for name in SCORES}),
             **common,
         )
-
-    def check_verdict(self, verdict: Verdict) -> None:
-        if verdict.label is not None:
-            raise OptionError("This case needs a number, not a label.", code="wrong_task")
 
     def is_wrong(self, answers: ArrayLike, truths: ArrayLike) -> Flags:
         """An answer or truth that is no number is wrong."""

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from demur.errors import OptionError
 from demur.images import Images, Pixels, Preprocessing, decode_mask, encode_mask
 from demur.images.tiles import cut_tiles
 from demur.schemas.arrays import Flags, Floats, Indices
 from demur.schemas.assessment import Uncertainty, finite_or_none
-from demur.schemas.cases import Verdict
+from demur.schemas.cases import Answer, Verdict
 from demur.schemas.policy import SIX_SCORES, Policy, ScoreName
 from demur.schemas.segmentation import SegmentationAssessment, maps_named
 from demur.tasks.classification_scores import SCORES as CLASS_SCORES
@@ -20,6 +19,7 @@ from demur.tasks.classification_scores import ClassTotals
 from demur.tasks.dice import MaskSums, confusion, counted_classes, dice
 from demur.tasks.mosaic import Mosaic, likeliest
 from demur.tasks.task import Fold, Sampled, Score, Summary, Task
+from demur.tasks.true_masks import read_true_mask
 
 PIXEL_SCORES = {name: CLASS_SCORES[name] for name in SIX_SCORES}
 # Means over pixels mostly count how much outline a mask has, so they say little of its quality.
@@ -62,6 +62,7 @@ class Segmentation(Task):
     """In an image's summary, the answer is the mask as text, and the mean is the classes' areas."""
 
     name = "segmentation"
+    truth_field = "mask"
     scores: Mapping[ScoreName, Score[Any]] = {**PIXEL_SCORES, "expected_loss": EXPECTED_LOSS}
     shown_scores = SIX_SCORES
     extras = ("mask", "maps", "doubt")
@@ -152,9 +153,9 @@ class Segmentation(Task):
             **common,
         )
 
-    def check_verdict(self, verdict: Verdict) -> None:
-        if verdict.label is not None:
-            raise OptionError("This case needs a mask, not a label.", code="wrong_task")
+    def check_verdict(self, verdict: Verdict, answer: Answer) -> Verdict:
+        mask = read_true_mask(verdict.mask or "", str(answer), len(self.classes))
+        return verdict.model_copy(update={"mask": encode_mask(mask)})
 
     def dice(self, answer: Pixels, truth: Pixels) -> float:
         return dice(confusion(answer, truth, len(self.classes)), counted_classes(self.classes))

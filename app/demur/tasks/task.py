@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from demur.errors import OptionError
 from demur.images import Images, Pixels, Preprocessing
 from demur.schemas.arrays import Answers, Flags, Floats, Indices
-from demur.schemas.cases import Verdict
+from demur.schemas.cases import Answer, TruthField, Verdict
 from demur.schemas.policy import Policy, ScoreName
 from demur.schemas.replies import AnyAssessment
 from demur.schemas.tasks import TASK_FORMS, TaskForm, TaskName
@@ -76,6 +76,7 @@ class Totals(Protocol):
 
 class Task(ABC):
     name: ClassVar[TaskName]
+    truth_field: ClassVar[TruthField]
     scores: Mapping[ScoreName, Score[Any]]
     # The scores that every reply shows.
     shown_scores: tuple[ScoreName, ...]
@@ -136,9 +137,12 @@ class Task(ABC):
         `fitted` is the policy, unless it was fitted for another number of draws.
         """
 
-    @abstractmethod
-    def check_verdict(self, verdict: Verdict) -> None:
-        """Raise an `OptionError` if a reviewer's verdict is no answer to this task."""
+    def check_verdict(self, verdict: Verdict, answer: Answer) -> Verdict:
+        """A verdict that has `truth_field`, as it is stored. `answer` is the model's.
+
+        Raises an `OptionError` if it cannot be the truth about that image.
+        """
+        return verdict
 
     @abstractmethod
     def is_wrong(self, answers: ArrayLike, truths: ArrayLike) -> Flags:

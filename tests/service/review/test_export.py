@@ -1,4 +1,5 @@
 import csv
+import io
 import random
 import time
 import uuid
@@ -7,19 +8,29 @@ from datetime import UTC, datetime
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 from scipy.stats import binomtest
 from sqlalchemy import update
 
 from demur.cli import main
-from demur.images import Preprocessing
+from demur.images import IGNORED, Preprocessing, encode_mask
 from demur.monitor.tallies import DAY
 from demur.review import retention
+from demur.review.examples import read_verdicts
 from demur.review.tables import originals
 from demur.spreadsheet import from_text
 from demur_training.datasets import load_dataset, open_source
 from tests.support.data import demur, write_colours
-from tests.support.review import answer, ok, review_of, send, send_many, stats
+from tests.support.review import answer, ok, post, review_of, send, send_many, stats
+from tests.support.tasks import (
+    MASK_CLASSES,
+    UNSURE_MASK,
+    UNSURE_NUMBER,
+    mask_bundle,
+    number_bundle,
+    square,
+    square_mask,
+)
 from tests.support.toy import SURE, UNSURE, picture, toy_bundle
 
 
@@ -189,3 +200,43 @@ def test_a_case_without_an_image_is_left_out(client, export):
     rows, printed = export()
     assert [row["case"] for row in rows] == [with_image]
     assert "no image: 1" in printed
+
+
+def test_corrected_masks_are_read_back_as_training_data(store, make_client, export, tmp_path):
+    bundle = mask_bundle(store / "cells")
+    client, corrected = make_client(default_model="cells"), []
+    # This one is stored lying on its side, and its mask is upright.
+    turned, exif = io.BytesIO(), Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.open(io.BytesIO(square(135, (64, 32)))).save(turned, "PNG", exif=exif)
+    for image, size in ((UNSURE_MASK, (48, 40)), (turned.getvalue(), (32, 64))):
+        corrected.append(np.roll(square_mask(size), 5, axis=0))
+        corrected[-1][0] = IGNORED
+        ok(post(client, f"{send(client, image)}/verdict", mask=encode_mask(corrected[-1])))
+    send(client, UNSURE_MASK)
+
+    export()
+    dataset = load_dataset(open_source(tmp_path / "out"), bundle.manifest.preprocessing)
+    assert (dataset.source.classes, dataset.reviewed.tolist()) == (MASK_CLASSES, [True, True])
+    assert [dataset.mask(row).tolist() for row in (0, 1)] == [mask.tolist() for mask in corrected]
+    with review_of(client).database.reading() as connection:
+        examples = read_verdicts(connection, bundle, 0, tmp_path).examples
+    assert [example.truth for example in examples] == list(map(encode_mask, corrected))
+
+
+def test_typed_values_are_read_back_as_training_data(store, make_client, export, tmp_path):
+    bundle = number_bundle(store / "redness")
+    client, values = make_client(default_model="redness"), [0, -1e-7, 4.25]
+    for red, value in enumerate(values):
+        ok(post(client, f"{send(client, picture((red * 50, 0, 255)))}/verdict", value=value))
+    ok(answer(client, send(client, UNSURE_NUMBER), "none_of_these"))
+    send(client, UNSURE_NUMBER)
+
+    rows, _ = export()
+    assert float(rows[2]["predicted"]) == pytest.approx(1000 / 255, abs=0.5)
+    dataset = load_dataset(open_source(tmp_path / "out"), bundle.manifest.preprocessing)
+    assert dataset.truths(np.arange(3)).tolist() == values
+    assert dataset.reviewed.all()
+    with review_of(client).database.reading() as connection:
+        examples = read_verdicts(connection, bundle, 0, tmp_path).examples
+    assert [example.truth for example in examples] == [*values, None]

@@ -146,7 +146,7 @@ def test_bad_requests_are_named_and_change_nothing(client):
         '{"outcome": "label", "label": "Red"}': "unknown_label",
         '{"outcome": "unusable", "revision": 1' + "0" * 30 + "}": "stale_revision",
         '{"outcome": "unusable", "note": "' + "n" * 4001 + '"}': "invalid_request",
-        " " * 200_000: "request_too_large",
+        " " * 32_000_001: "request_too_large",
         "[" * 100_000: "bad_request",
         "{": "invalid_request",
     }.items():

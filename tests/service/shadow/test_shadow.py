@@ -1,11 +1,21 @@
 import time
 
+import numpy as np
 import pytest
 from sqlalchemy import func, select
 
+from demur.images import encode_mask
 from demur.shadow.tables import shadow_answers
 from tests.support.elsewhere import scores_bundle
-from tests.support.review import answer, eventually, ok, problem, review_of, send, send_many
+from tests.support.review import answer, eventually, ok, post, problem, review_of, send, send_many
+from tests.support.tasks import (
+    SURE_MASK,
+    UNSURE_MASK,
+    UNSURE_NUMBER,
+    mask_bundle,
+    number_bundle,
+    square_mask,
+)
 from tests.support.toy import SURE, UNSURE, WEIGHTS, toy_bundle, toy_policy
 
 MODEL = "/v1/models/colours"
@@ -22,6 +32,11 @@ def compared(client, cases, model=MODEL):
         return found["workload"]["cases"] == cases and found
 
     return eventually(look)
+
+
+def assert_errors(client, expected, model=MODEL):
+    """A challenger's answers are judged in the background."""
+    eventually(lambda: ok(client.get(f"{model}/versions"))["comparison"]["error"] == expected)
 
 
 def counts(finding, cases, in_service, challenger, waiting=0):
@@ -53,7 +68,7 @@ def test_a_challenger_is_compared_promoted_and_rolled_back(make_client, database
     ok(answer(client, referrals[0], "none_of_these"))
     ok(answer(client, referrals[1], "unusable"))
     ok(client.delete(f"/v1/cases/{referrals[2]}"))
-    assert compared(client, 23)["error"] == counts("worse", 13, 0, 13, waiting=9)
+    assert_errors(client, counts("worse", 13, 0, 13, waiting=9))
 
     promoted = ok(client.post(f"{MODEL}/promote"))
     assert (promoted["comparison"], promoted["rollback_to"]) == (None, 1)
@@ -71,9 +86,38 @@ def test_a_second_opinion_favours_neither_version(make_client, reckless):
     add(client, reckless)
     case = send(client, SURE)
     ok(answer(client, case, "blue"))
-    assert compared(client, 1)["error"] == counts("not settled", 1, 1, 1)
+    assert_errors(client, counts("not settled", 1, 1, 1))
     ok(answer(client, case, "red", "b"))
-    assert compared(client, 1)["error"] == counts("not settled", 1, 1, 1)
+    assert_errors(client, counts("not settled", 1, 1, 1))
+
+
+def test_masks_are_compared_by_their_dice(make_client, store, tmp_path):
+    mask_bundle(store / "cells")
+    client, model = make_client(default_model="cells", **LIVE), "/v1/models/cells"
+    accepting = {"risk-10": toy_policy(score="expected_loss", thresholds={"expected_loss": 1})}
+    add(client, mask_bundle(tmp_path / "accepting", accepting), model)
+    _, right, wrong = send_many(client, [SURE_MASK, UNSURE_MASK, UNSURE_MASK])
+    assert compared(client, 3, model)["workload"] == counts("not settled", 3, 2, 0)
+    # Both gave the first image the same mask, so its verdict is not waited for.
+    assert_errors(client, counts("not settled", 0, 0, 0, waiting=2), model)
+    ok(post(client, f"{right}/verdict", mask=encode_mask(np.roll(square_mask(), 1, axis=0))))
+    ok(post(client, f"{wrong}/verdict", mask=encode_mask(np.roll(square_mask(), 6, axis=0))))
+    assert_errors(client, counts("not settled", 2, 0, 1), model)
+    ok(post(client, f"{wrong}/verdict", mask=encode_mask(square_mask())))
+    assert_errors(client, counts("not settled", 2, 0, 0), model)
+
+    other_task = add(client, number_bundle(tmp_path / "number"), model)
+    assert "one version is for segmentation" in other_task["no_comparison"].lower()
+
+
+def test_values_are_compared_by_their_tolerance(make_client, store, tmp_path):
+    number_bundle(store / "red")
+    client, model = make_client(default_model="red", **LIVE), "/v1/models/red"
+    accepting = {"risk-10": toy_policy(score="total", thresholds={"total": 1e6})}
+    add(client, number_bundle(tmp_path / "accepting", accepting), model)
+    for value in (4.2, 0):
+        ok(post(client, f"{send(client, UNSURE_NUMBER)}/verdict", value=value))
+    assert_errors(client, counts("not settled", 2, 0, 1), model)
 
 
 def test_it_waits_under_load_and_sees_only_the_random_sample(make_client, reckless):

@@ -47,6 +47,10 @@ def go_back_to_0001(connection):
         connection.execute(update(streams).where(streams.c.id == stream.id).values(drift=drift))
     for table in (trials, stream_groups, sample_scores, shadow_answers, answers, added_classes):
         table.drop(connection)
+    connection.execute(text("DROP TABLE attachments"))
+    for table in ("cases", "history"):
+        for column in ("value", "mask_sha256", "agrees"):
+            connection.execute(text(f"ALTER TABLE {table} DROP COLUMN {column}"))
     for index in ("cases_by_holder", "cases_kept_apart", "cases_that_teach"):
         connection.execute(text(f"DROP INDEX {index}"))
     connection.execute(text("ALTER TABLE cases DROP COLUMN worth"))

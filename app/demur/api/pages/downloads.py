@@ -11,7 +11,7 @@ from demur.spreadsheet import Cell, csv_lines
 BYTE_ORDER_MARK = "\ufeff"
 CASE_COLUMNS = (
     *("case", "reference", "file", "group", "created_at", "model", "model_version", "policy"),
-    *("state", "outcome", "label", "note", "reviewer", "decided_at", "opinion_seen"),
+    *("state", "outcome", "label", "note", "reviewer", "decided_at", "opinion_seen", "value"),
 )
 COUNT_COLUMNS = ("group", "model", "outcome", "label", "images", "accepted", "reviewed")
 
@@ -46,7 +46,7 @@ def _case_row(case: Case) -> list[Cell]:
     row += [case.policy, case.state]
     if verdict := case.verdict:
         row += [verdict.outcome, verdict.label, verdict.note, verdict.reviewer]
-        row += [verdict.at.isoformat(timespec="seconds"), verdict.opinion_seen]
+        row += [verdict.at.isoformat(timespec="seconds"), verdict.opinion_seen, verdict.value]
     return row + [None] * (len(CASE_COLUMNS) - len(row))
 
 
@@ -54,6 +54,9 @@ def _count_rows(model: str, group: Group) -> Iterator[list[Cell]]:
     for label, images in group.counts.items():
         by_whom = group.accepted.get(label, 0), group.reviewed.get(label, 0)
         yield [group.name, model, "label", label, images, *by_whom]
+    if decided := group.without_class:
+        by_whom = decided.get("accepted", 0), decided.get("reviewed", 0)
+        yield [group.name, model, "label", None, sum(by_whom), *by_whom]
     for outcome in ("none_of_these", "unusable", "open", "deleted"):
         if images := getattr(group, outcome):
             yield [group.name, model, outcome, None, images, None, None]

@@ -91,7 +91,8 @@ async def _page(
 ) -> Response:
     models = sorted(service.models.predictors)
     predictor = service.models.get(model or service.models.default or models[0])
-    name, known = predictor.name, predictor.classes
+    name, truth_field = predictor.name, predictor.task.truth_field
+    known = predictor.classes if predictor.task.form.answers_a_class else ()
 
     def read(connection: Connection) -> dict[str, Any]:
         classless = without_class(connection, name, known)
@@ -117,6 +118,7 @@ async def _page(
         models=models,
         model=name,
         known=known,
+        truth_field=truth_field,
         ticked=bool(ticked),
         refusals_shown=REFUSALS_SHOWN,
         **await review.read(read),

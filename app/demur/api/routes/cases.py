@@ -1,6 +1,7 @@
 """`/v1/cases` and `/v1/groups`: finding out what became of an image."""
 
 import asyncio
+import base64
 import io
 from typing import Annotated
 from urllib.parse import quote
@@ -87,6 +88,26 @@ async def get_image(id: str, request: Request, review: ReviewDependency) -> Resp
         name += suffix
     disposition = f"attachment; filename*=UTF-8''{quote(name, safe='')}"
     return Response(original.content, 200, {"Content-Disposition": disposition}, media_type)
+
+
+@router.get(
+    "/cases/{id}/mask",
+    summary="Download a verdict's mask",
+    dependencies=READERS,
+    response_class=Response,
+    responses={200: IMAGE},
+)
+async def get_mask(
+    id: str,
+    request: Request,
+    review: ReviewDependency,
+    revision: Annotated[int | None, Query(description="Default: the verdict that holds.")] = None,
+) -> Response:
+    """A grey PNG of class numbers, counted from 0, in which 255 marks pixels that do not count."""
+    reviewer = blind_for(request)
+    mask = await review.read(lambda connection: cases.read_mask(connection, id, revision, reviewer))
+    disposition = f'attachment; filename="{id}-mask.png"'
+    return Response(base64.b64decode(mask), 200, {"Content-Disposition": disposition}, "image/png")
 
 
 @router.get(

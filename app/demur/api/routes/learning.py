@@ -13,12 +13,13 @@ from sqlalchemy import Connection
 from demur.api.callers import Reviewer, needs
 from demur.api.problems import problem_responses
 from demur.api.review_system import ReviewSystem
-from demur.api.service import ReviewDependency, ServiceDependency
+from demur.api.service import ReviewDependency, Service, ServiceDependency
 from demur.api.serving.backlog import reservation_of
-from demur.api.serving.small_bodies import SmallBodyRoute
+from demur.api.serving.small_bodies import SmallBodyRoute, VerdictRoute
 from demur.api.serving.uploads import one_image
 from demur.errors import ImageError, NotFoundError, OptionError
 from demur.images import ImageLimits
+from demur.predictor import Predictor
 from demur.review import added_classes, label_files, label_studio, late_labels, new_classes
 from demur.review.cases import Original, read_original
 from demur.schemas.assessment import Assessment
@@ -31,16 +32,20 @@ router = APIRouter(
     responses=problem_responses(400, 401, 403, 404, 408, 409, 413, 422, 503),
 )
 small = APIRouter(route_class=SmallBodyRoute)
+verdicts = APIRouter(route_class=VerdictRoute)
 
 FILE = {"schema": {"type": "string", "format": "binary"}}
 MOST_TASKS = 1_000
 
 
-@small.post("/labels", summary="Record truth that came later", dependencies=[needs("review")])
+@verdicts.post("/labels", summary="Record truth that came later", dependencies=[needs("review")])
 async def record_label(label: Label, review: ReviewDependency, author: Reviewer) -> RecordedLabel:
     await review.flush_traffic()
+    matched = await review.read(lambda connection: late_labels.match(connection, label))
     return await review.write(
-        lambda connection: late_labels.record(connection, review.outbox, label, author)
+        lambda connection: late_labels.record(
+            connection, review.outbox, label, author, matched=matched
+        )
     )
 
 
@@ -81,7 +86,7 @@ async def add_class(
     name: str, new: NewClass, review: ReviewDependency, service: ServiceDependency, author: Reviewer
 ) -> RecordedLabels:
     """Reviewers can choose it from now on, and the next retraining learns it."""
-    known = service.models.get(name).classes
+    known = _classifier(service, name).classes
     label = await review.write(
         lambda connection: added_classes.add(connection, name, known, new.name)
     )
@@ -110,7 +115,7 @@ async def remove_class(
     responses={200: {"content": {"application/xml": FILE}}},
 )
 async def get_config(name: str, review: ReviewDependency, service: ServiceDependency) -> Response:
-    known = service.models.get(name).classes
+    known = _classifier(service, name).classes
     added = await review.read(lambda connection: added_classes.read(connection, name))
     config = label_studio.config([*known, *added])
     return Response(config, 200, _download("config.xml"), "application/xml")
@@ -130,7 +135,7 @@ async def get_tasks(
     limit: Annotated[int, Query(ge=1, le=MOST_TASKS)] = 200,
     predictions: Annotated[bool, Query(description="Counts as seeing the model's opinion.")] = True,
 ) -> StreamingResponse:
-    model, reservation = service.models.get(name).name, reservation_of(request)
+    model, reservation = _classifier(service, name).name, reservation_of(request)
     ids = await review.read(lambda connection: label_studio.next_cases(connection, model, limit))
     shown_to = reviewer if predictions else None
 
@@ -155,8 +160,19 @@ async def get_tasks(
     return StreamingResponse(chunks(), 200, _download("tasks.json"), "application/json")
 
 
+def _classifier(service: Service, name: str) -> Predictor:
+    predictor = service.models.get(name)
+    if not predictor.task.form.answers_a_class:
+        raise OptionError(
+            f"This is only for classification, and '{name}' is a {predictor.task.name} model.",
+            code="wrong_task",
+        )
+    return predictor
+
+
 def _download(name: str) -> dict[str, str]:
     return {"Content-Disposition": f'attachment; filename="{name}"'}
 
 
+router.include_router(verdicts)
 router.include_router(small)

@@ -6,9 +6,10 @@ from sqlalchemy import Connection
 from demur.api.callers import Reviewer, blind_for, caller_of, needs
 from demur.api.problems import problem_responses
 from demur.api.service import ReviewDependency
-from demur.api.serving.small_bodies import SmallBodyRoute
+from demur.api.serving.small_bodies import SmallBodyRoute, VerdictRoute
 from demur.review import cases, claims, verdicts
-from demur.schemas.cases import Case, Change, Claim, ClaimRequest, Opinion, Verdict
+from demur.schemas.cases import Case, Change, Claim, ClaimRequest, Verdict
+from demur.schemas.opinions import AnyOpinion
 
 router = APIRouter(
     prefix="/v1/cases",
@@ -33,20 +34,30 @@ async def release(id: str, review: ReviewDependency, reviewer: Reviewer) -> None
 
 
 @router.post("/{id}/opinion", summary="See what the model thought")
-async def reveal_opinion(id: str, review: ReviewDependency, reviewer: Reviewer) -> Opinion:
+async def reveal_opinion(id: str, review: ReviewDependency, reviewer: Reviewer) -> AnyOpinion:
     """Your later verdicts on this case record that you saw it."""
     return await review.write(lambda connection: claims.reveal_opinion(connection, id, reviewer))
 
 
-@router.post("/{id}/verdict", summary="Give or correct a verdict")
 async def give_verdict(
     id: str, verdict: Verdict, request: Request, review: ReviewDependency, reviewer: Reviewer
 ) -> Case:
+    judged = await review.read(lambda connection: verdicts.judge_case(connection, id, verdict))
+
     def work(connection: Connection) -> Case:
-        case = verdicts.give(connection, review.outbox, id, verdict, reviewer)
+        case = verdicts.give(connection, review.outbox, id, verdict, reviewer, judged)
         return cases.describe(connection, [case], blind_for(request))[0]
 
     return await review.write(work)
+
+
+router.add_api_route(
+    "/{id}/verdict",
+    give_verdict,
+    methods=["POST"],
+    summary="Give or correct a verdict",
+    route_class_override=VerdictRoute,
+)
 
 
 @router.post("/{id}/undo", summary="Take back the verdict that holds")

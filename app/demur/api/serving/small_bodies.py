@@ -1,4 +1,4 @@
-"""A route class for requests that carry no image, since FastAPI would read a body of any size."""
+"""Route classes for requests that carry no image, since FastAPI would read a body of any size."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -7,15 +7,17 @@ from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from starlette.types import Message
 
-from demur.api.serving.uploads import small_body
+from demur.api.serving.uploads import small_body, verdict_body
 
 
 class SmallBodyRoute(APIRoute):
+    read_body = staticmethod(small_body)
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def bounded(request: Request) -> Response:
-            body = await small_body(request)
+            body = await self.read_body(request)
 
             async def replay() -> Message:
                 return {"type": "http.request", "body": body}
@@ -23,3 +25,9 @@ class SmallBodyRoute(APIRoute):
             return await handle(Request(request.scope, replay))
 
         return bounded
+
+
+class VerdictRoute(SmallBodyRoute):
+    """The body may hold a mask."""
+
+    read_body = staticmethod(verdict_body)

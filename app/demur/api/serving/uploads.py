@@ -24,6 +24,8 @@ from demur.settings import Settings
 # Room for the boundaries and headers around one image of the largest size.
 FORM_OVERHEAD = 64 * 1024
 SMALL_BODY = 128 * 1024
+# Room for the mask of the largest image, as a browser writes it.
+LARGEST_VERDICT = 32_000_000
 # Room for 100 draws of 1,000 classes.
 LARGEST_SCORES = 4_000_000
 # An upload that falls too far behind this rate is refused, or it could hold memory for ever.
@@ -140,6 +142,20 @@ async def small_body(request: Request) -> bytes:
             raise LimitError(
                 f"The request is larger than {SMALL_BODY // 1024} KB.", code="request_too_large"
             )
+
+    return b"".join([chunk async for chunk in _body(request, None, check)])
+
+
+async def verdict_body(request: Request) -> bytes:
+    """Only a mask is large enough to count in the backlog, so other verdicts outlast overload."""
+    reservation = reservation_of(request)
+
+    def check(size: int) -> None:
+        if size > LARGEST_VERDICT:
+            message = f"The request is larger than {LARGEST_VERDICT / 1e6:g} MB."
+            raise LimitError(message, code="request_too_large")
+        if size > max(SMALL_BODY, reservation.size):
+            reservation.take(size=size - reservation.size)
 
     return b"".join([chunk async for chunk in _body(request, None, check)])
 

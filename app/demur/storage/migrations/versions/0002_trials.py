@@ -37,6 +37,7 @@ Amounts = Counter[tuple[Any, ...]]
 def upgrade() -> None:
     _create_tables()
     _prepare_for_learning()
+    _prepare_for_every_task()
     connection, tables = op.get_bind(), sa.MetaData()
     names = ["streams", "cases", "tallies", "group_tallies", "originals"]
     names += ["trials", "stream_groups", "sample_scores"]
@@ -103,7 +104,11 @@ def _create_tables() -> None:
         "shadow_answers",
         sa.Column("case_id", ID, sa.ForeignKey("cases.id", ondelete="CASCADE"), nullable=False),
         sa.Column("trial", ID, nullable=False),
-        sa.Column("accepted_as", sa.Text(), nullable=True),
+        sa.Column("accepted", sa.Boolean(), nullable=False),
+        sa.Column("alike", sa.Boolean(), nullable=False),
+        sa.Column("judged_revision", sa.Integer(), nullable=False),
+        sa.Column("wrong", sa.Boolean(), nullable=True),
+        sa.Column("answer", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("case_id", "trial"),
     )
     op.create_index("stream_groups_by_age", "stream_groups", ["stream_id", "first_at"])
@@ -136,9 +141,30 @@ def _prepare_for_learning() -> None:
         sa.Column("at", sa.Double(), nullable=False),
         sa.Column("case_id", ID),
         *(sa.Column(name, sa.Text()) for name in texts),
+        sa.Column("value", sa.Double()),
+        sa.Column("mask_sha256", sa.Text()),
+        sa.Column("agrees", sa.Boolean()),
+        sa.Column("answer", sa.Text()),
     )
     op.create_index("answers_by_age", "answers", ["at"])
     index("answers_by_reference", "answers", ["reference"], "reference IS NOT NULL")
+
+
+def _prepare_for_every_task() -> None:
+    for table in ("cases", "history"):
+        op.add_column(table, sa.Column("value", sa.Double()))
+        op.add_column(table, sa.Column("mask_sha256", sa.Text()))
+        agrees = sa.Column("agrees", sa.Boolean(), nullable=False, server_default=sa.false())
+        op.add_column(table, agrees)
+    op.execute("UPDATE cases SET agrees = TRUE WHERE label = predicted")
+    predicted = "SELECT predicted FROM cases WHERE cases.id = history.case_id"
+    op.execute(f"UPDATE history SET agrees = TRUE WHERE label = ({predicted})")
+    op.create_table(
+        "attachments",
+        sa.Column("case_id", ID, sa.ForeignKey("cases.id", ondelete="CASCADE"), primary_key=True),
+        sa.Column("name", ID, primary_key=True),
+        sa.Column("content", sa.Text(), nullable=False),
+    )
 
 
 class _Migration:

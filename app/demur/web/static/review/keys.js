@@ -1,17 +1,15 @@
 // The keyboard: which key does what, in a text field and outside one.
 
-import { NUMBER_KEYS } from "./choices.js";
 import { byId } from "./text.js";
 
 const PAN_PIXELS = 80;
 
-// `run` takes the id of a button, and does what that button does.
-export function listenForKeys({ choices, viewer, run }) {
+// `run` takes the id of a button, and does what that button does. `editor` gives that of the case shown.
+export function listenForKeys({ choices, viewer, editor, run }) {
   const focusImage = () => byId("stage").focus({ preventScroll: true });
   const inField = { Enter: () => run("save"), Escape: focusImage };
   const inFind = { ...inField, ArrowDown: () => choices.move(1), ArrowUp: () => choices.move(-1) };
   const elsewhere = {
-    ...Object.fromEntries(NUMBER_KEYS.map((key) => [key, () => choices.chooseByKey(key)])),
     Enter: () => run("save"),
     n: () => choices.choose({ outcome: "none_of_these" }),
     u: () => choices.choose({ outcome: "unusable" }),
@@ -22,7 +20,6 @@ export function listenForKeys({ choices, viewer, run }) {
     w: () => byId("window-slider").focus(),
     l: () => byId("level-slider").focus(),
     t: () => byId("note").focus(),
-    "/": () => byId("find").focus(),
     "+": () => viewer.zoomBy(1.5),
     "=": () => viewer.zoomBy(1.5),
     "-": () => viewer.zoomBy(1 / 1.5),
@@ -40,10 +37,18 @@ export function listenForKeys({ choices, viewer, run }) {
       return ["Enter", "Escape"].includes(key) ? focusImage : null;
     }
     // In a field that holds text, Ctrl+Z is the browser's own undo of the typing.
-    if (event.ctrlKey || event.metaKey) return key === "z" && !event.shiftKey && !target.value ? elsewhere.z : null;
+    const own = editor()?.keys ?? {};
+    if (event.ctrlKey || event.metaKey) {
+      if (target.matches(".field") && target.value) return null;
+      const letter = key === "z" && event.shiftKey ? "y" : key;
+      return own[`Ctrl+${letter}`] ?? (letter === "z" ? elsewhere.z : null);
+    }
+    // Space presses the control that has the focus, and the arrows move a slider.
+    if (key === " " ? target.matches("summary, button, input") : key.startsWith("Arrow") && target.matches("[type=range]")) return null;
     // Enter presses the control that has the focus, unless that is an answer already chosen.
-    if (key === "Enter" && target.matches('a, summary, button:not([aria-pressed="true"])')) return null;
-    return ({ find: inFind, note: inField }[target.id] ?? elsewhere)[key];
+    if (key === "Enter" && target.matches('a, summary, button:not([aria-pressed="true"]), #brushes button')) return null;
+    const typing = { find: inFind, note: inField, value: inField }[target.id];
+    return typing ? typing[key] : ((event.shiftKey && own[`Shift+${key}`]) || own[key] || elsewhere[key]);
   }
 
   document.addEventListener("keydown", (event) => {
@@ -58,12 +63,12 @@ export function listenForKeys({ choices, viewer, run }) {
     if (!action) return;
     event.preventDefault();
     // So that the next Enter saves, whichever button had the focus.
-    if (target.matches("a, summary, button, [type=range]")) focusImage();
+    if (target.matches("a, summary, button, [type=range], [type=checkbox]")) focusImage();
     if (!event.repeat || !["Enter", "s", "z"].includes(key)) action();
   });
 
   // A button that was clicked with a pointer does not keep the focus, for the same reason.
   byId("review").addEventListener("click", ({ detail, target }) => {
-    if (detail && target.closest(":is(#work, .last) :is(a, button, [type=range])")) focusImage();
+    if (detail && target.closest(":is(#work, .last) :is(a, button, [type=range], [type=checkbox])")) focusImage();
   }, { capture: true });
 }

@@ -2,9 +2,8 @@
 
 import { listenForKeys } from "./keys.js";
 import { Queue, Refusal } from "./queue.js";
-import { choices, readDraft, showCase, showCount, showEmpty, viewer } from "./screen.js";
-import { showSimilar } from "./similar.js";
-import { answerName, byId, caseName, element, opinionRows, sameAnswer, shortList, storedState } from "./text.js";
+import { choices, clear, editor, readAnswer, readDraft, showCase, showCount, showEmpty, showOpinion, viewer } from "./screen.js";
+import { answerName, byId, caseName, element, sameAnswer, storedState } from "./text.js";
 
 const POLL_MS = 3000;
 // With no key or pointer for this long, the lease is left to lapse.
@@ -21,8 +20,8 @@ const queue = new Queue({
 });
 // What Undo takes back, the latest last. A save has its answer, and the revision that it makes.
 let steps = [];
-// By case id: unsaved choices and notes, kept while Undo shows another case.
-const drafts = new Map();
+// By case id: unsaved choices, notes and masks, kept while another case is shown. A mask outlives a reload.
+const drafts = new Map(JSON.parse(sessionStorage.reviewDrafts ?? "[]"));
 // By case id: the case as it was before a save or an undo that got no reply.
 const unconfirmed = new Map();
 let busy = false;
@@ -97,9 +96,19 @@ function show() {
   const search = address.size ? `?${address}` : "";
   if (search !== location.search) history.replaceState(null, "", location.pathname + search);
   if (!claim) return showEmpty(queue);
-  showCase(claim, queue, drafts.get(claim.case.id));
-  drafts.delete(claim.case.id);
+  showCase(claim, drafts.get(claim.case.id), { queue, runAction, reveal: loadOpinion }).catch((error) => {
+    if (!(error instanceof Refusal)) throw error;
+    if (queue.current === claim) showError(`This case could not be loaded. ${error.message} Reload the page, or skip the case.`);
+  });
+  if (!claim.readOnly) drafts.delete(claim.case.id);
   queue.preload()?.then(() => showCount(queue.left));
+}
+
+// Keep what has been typed or painted for the case on the screen. The answer must be chosen again.
+function keepDraft() {
+  const { chosen, note, ...work } = readDraft();
+  const id = queue.current?.case.id;
+  if (id && (note || Object.keys(work).length)) drafts.set(id, { ...drafts.get(id), note, ...work });
 }
 
 async function advance() {
@@ -108,18 +117,18 @@ async function advance() {
     await queue.advance();
   } catch (error) {
     // Whether anything is waiting is not known, so neither a case nor "nothing" is shown.
+    clear();
     byId("work").hidden = true;
     throw error;
   }
   show();
 }
 
-// Show the case on the screen as it is stored now. The note is kept, and the answer must be chosen again.
+// Show the case on the screen as it is stored now.
 async function refresh(correcting) {
-  const { id } = queue.current.case;
   choices.choose(null);
-  await queue.open(id, correcting);
-  if (readDraft().note) drafts.set(id, { note: readDraft().note });
+  await queue.open(queue.current.case.id, correcting);
+  keepDraft();
   show();
 }
 
@@ -151,7 +160,7 @@ async function confirmChanges() {
 async function save() {
   if (!queue.current || !choices.chosen) return;
   const shown = queue.current.case;
-  const answer = { ...choices.chosen, note: byId("note").value || null };
+  const answer = readAnswer();
   const step = { id: shown.id, revision: shown.revision + 1, answer };
   const stepsBefore = steps;
   // Noted before it is sent: if the reply is lost, Undo must still mean this case and not the one before.
@@ -176,6 +185,7 @@ async function skip() {
   if (!queue.current) return;
   steps.push({ id: queue.current.case.id });
   tell(queue.current.case, queue.current.case.verdict ? "left as it was" : "skipped");
+  keepDraft();
   await queue.skip();
   await advance();
 }
@@ -201,8 +211,8 @@ async function undo() {
   await queue.open(id);
   steps.pop();
   unconfirmed.delete(id);
-  if (interrupted) drafts.set(interrupted, readDraft());
-  if (answer) drafts.set(id, { note: answer.note });
+  if (interrupted) drafts.set(interrupted, { ...drafts.get(interrupted), ...readDraft() });
+  if (answer) drafts.set(id, { note: answer.note, mask: answer.mask });
   if (!tookBack) tell(queue.current.case, `back again; ${storedState(queue.current.case)}`);
   show();
 }
@@ -211,16 +221,16 @@ async function correct() {
   if (queue.current?.readOnly) await refresh(queue.current.case.revision);
 }
 
+async function loadOpinion() {
+  const claim = queue.current;
+  const opinion = await queue.post(`${claim.case.id}/opinion`);
+  if (queue.current === claim) showOpinion(opinion);
+}
+
 async function reveal() {
   if (!queue.current) return;
-  const opinion = await queue.post(`${queue.current.case.id}/opinion`);
-  byId("opinion").querySelector("table").replaceChildren(...opinionRows(opinion));
-  byId("short-list").replaceChildren(...shortList(opinion.prediction_set ?? []));
-  byId("short-list").hidden = !opinion.prediction_set;
-  byId("opinion").hidden = false;
-  byId("reveal").hidden = true;
+  await loadOpinion();
   byId("opinion").scrollIntoView({ block: "nearest" });
-  showSimilar(queue, queue.current.case.id);
 }
 
 function unskip() {
@@ -263,17 +273,29 @@ for (const id of Object.keys(actions)) byId(id).addEventListener("click", () => 
 byId("zoom-in").addEventListener("click", () => viewer.zoomBy(1.5));
 byId("zoom-out").addEventListener("click", () => viewer.zoomBy(1 / 1.5));
 byId("zoom-fit").addEventListener("click", () => viewer.fit());
-listenForKeys({ choices, viewer, run });
+listenForKeys({ choices, viewer, editor, run });
 
 byId("filters").addEventListener("submit", async (event) => {
   event.preventDefault();
   if (byId("reviewer")?.value.trim()) localStorage.reviewer = byId("reviewer").value.trim();
+  if (byId("first-mask")) localStorage.firstMask = byId("first-mask").value;
+  keepDraft();
   await queue.releaseAll();
   location.search = new URLSearchParams([...new FormData(byId("filters"))].filter(([, value]) => value));
 });
 
 for (const type of ["keydown", "pointermove"]) document.addEventListener(type, () => (lastActive = Date.now()));
-addEventListener("pagehide", () => queue.releaseAll());
+if (byId("first-mask")) byId("first-mask").value = localStorage.firstMask ?? "model";
+// A tab that is closed takes its storage with it, so the browser asks first.
+addEventListener("beforeunload", (event) => queue.current && readDraft().mask && event.preventDefault());
+addEventListener("pagehide", () => {
+  keepDraft();
+  queue.releaseAll();
+  // Cleared first, so that no older draft comes back if these are too large for it.
+  delete sessionStorage.reviewDrafts;
+  const masks = [...drafts].filter(([, { mask }]) => mask);
+  if (masks.length) sessionStorage.reviewDrafts = JSON.stringify(masks);
+});
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 setInterval(() => poll().catch(report), POLL_MS);
 

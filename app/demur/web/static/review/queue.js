@@ -2,6 +2,10 @@
 
 import { loadFirst } from "./previews.js";
 
+const PATIENCE_MS = 30_000;
+// A large mask gets more time, as much as the service allows it.
+const SLOWEST_BYTES_A_MS = 8;
+
 export class Refusal extends Error {
   constructor({ detail, code }, status) {
     super(detail);
@@ -31,22 +35,29 @@ export class Queue {
     return `${this.root}/v1/cases/${path}`;
   }
 
-  async post(path, body = {}, options = {}) {
+  post(path, body = {}, options = {}) {
+    const url = `${this.url(path)}?${new URLSearchParams({ reviewer: this.reviewer })}`;
+    const request = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+    return this.#request(url, { ...request, ...options }, (response) => response.json());
+  }
+
+  // Resolves to a Blob.
+  file(url, options = {}) {
+    return this.#request(url, options, (response) => response.blob());
+  }
+
+  async #request(url, options, read) {
     const unreachable = () => {
       throw new Refusal({ detail: "The service cannot be reached. Try again.", code: "unreachable" });
     };
-    const response = await fetch(`${this.url(path)}?${new URLSearchParams({ reviewer: this.reviewer })}`, {
-      method: "POST",
-      headers: { "Content-Type": "application/json" },
-      body: JSON.stringify(body),
-      signal: AbortSignal.timeout(30_000),
-      ...options,
-    }).catch(unreachable);
+    const sending = (options.body?.length ?? options.body?.size ?? 0) / SLOWEST_BYTES_A_MS;
+    const signal = AbortSignal.timeout(PATIENCE_MS + Math.round(sending));
+    const response = await fetch(url, { signal, ...options }).catch(unreachable);
     if (!response.ok) {
       const unexplained = { detail: `The service answered with status ${response.status}.` };
       throw new Refusal(await response.json().catch(() => unexplained), response.status);
     }
-    const reply = response.status === 204 ? null : await response.json().catch(unreachable);
+    const reply = response.status === 204 ? null : await read(response).catch(unreachable);
     this.onReply();
     return reply;
   }

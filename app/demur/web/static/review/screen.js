@@ -1,6 +1,9 @@
 // Drawing the review page: a case with its verdict so far, or why there is no case.
 
-import { Choices, NUMBER_KEYS, OUTCOMES } from "./choices.js";
+import { Choices, OUTCOMES } from "./choices.js";
+import { Classification } from "./editors/classification.js";
+import { Regression } from "./editors/regression.js";
+import { Segmentation } from "./editors/segmentation.js";
 import { about, answerName, byId, element, historyItem, sameAnswer, withoutImage } from "./text.js";
 import { Viewer } from "./viewer.js";
 
@@ -17,14 +20,36 @@ export const choices = new Choices({
   },
 });
 
+const editors = {
+  classification: new Classification({ choices, viewer }),
+  regression: new Regression({ choices, viewer }),
+  segmentation: new Segmentation({ choices, viewer }),
+};
+// That of the case on the screen.
+export const editor = () => editors[shown?.case.task];
+
 function saveText(answer, verdict) {
+  const own = answer?.outcome === "label" && editor().saveText();
+  if (own) return own;
   if (!verdict) return answer ? `Save as ${answerName(answer)}` : "Save";
   if (!answer) return "Save a correction";
   return sameAnswer(answer, verdict) ? `Keep ${answerName(verdict)}` : `Correct ${answerName(verdict)} to ${answerName(answer)}`;
 }
 
 // What has been chosen and typed, and not saved yet.
-export const readDraft = () => ({ chosen: choices.chosen, note: byId("note").value });
+export const readDraft = () => ({ chosen: choices.chosen, note: byId("note").value, ...editor()?.draft() });
+
+export function readAnswer() {
+  const { chosen } = choices;
+  return { ...(chosen.outcome === "label" ? editor().verdict(chosen) : chosen), note: byId("note").value || null };
+}
+
+// Nothing of the case that was shown stays chosen.
+export function clear() {
+  editor()?.close();
+  shown = null;
+  choices.offer([]);
+}
 
 export function showCount(left) {
   byId("left").textContent = `${left.toLocaleString()} left`;
@@ -32,8 +57,7 @@ export function showCount(left) {
 }
 
 export function showEmpty({ left, skipped }) {
-  shown = null;
-  choices.offer([]);
+  clear();
   byId("work").hidden = true;
   (byId("unknown-filter") ?? byId("empty")).hidden = false;
   const anySkipped = skipped.length > 0 && left > 0;
@@ -43,9 +67,12 @@ export function showEmpty({ left, skipped }) {
 }
 
 // Resolves once the image has loaded or failed. Until then, no answer can be chosen.
-export async function showCase(claim, queue, draft) {
+export async function showCase(claim, draft, page) {
+  clear();
   shown = claim;
-  const { id, verdict, has_image: hasImage } = claim.case;
+  const { queue } = page;
+  const { id, task, verdict, has_image: hasImage } = claim.case;
+  for (const part of document.querySelectorAll("[data-task]")) part.classList.toggle("other-task", !part.dataset.task.includes(task));
   // A case has matched the filters after all.
   byId("unknown-filter")?.remove();
   byId("empty").hidden = true;
@@ -57,18 +84,25 @@ export async function showCase(claim, queue, draft) {
   byId("opinion").hidden = true;
   byId("reveal").hidden = false;
   byId("skip-text").textContent = claim.readOnly ? "Go on" : "Skip";
-  byId("find").hidden = byId("note").hidden = Boolean(claim.readOnly);
+  byId("note").hidden = Boolean(claim.readOnly);
   byId("note").value = draft?.note ?? (verdict?.reviewer === queue.reviewer ? verdict.note : null) ?? "";
   showVerdict(claim, queue.reviewer);
-  choices.offer(claim.classes);
-  const typing = !claim.readOnly && claim.classes.length > NUMBER_KEYS.length && matchMedia("(pointer: fine)").matches;
-  if (!byId("filter-panel").open) byId(typing ? "find" : "stage").focus({ preventScroll: true });
+  const opened = editor().open(claim, draft, page);
+  const typing = !claim.readOnly && matchMedia("(pointer: fine)").matches && editor().firstField();
+  if (!byId("filter-panel").open) (typing || byId("stage")).focus({ preventScroll: true });
 
   if (!hasImage) viewer.showText(withoutImage(claim.case));
-  const failed = hasImage && !(await viewer.show(queue.url(`${id}/preview`), claim.image));
+  const [seen] = await Promise.all([!hasImage || viewer.show(queue.url(`${id}/preview`), claim.image), opened]);
   if (shown !== claim || claim.readOnly) return;
-  choices.allow(failed ? ["unusable"] : OUTCOMES);
+  choices.allow(seen ? OUTCOMES : ["unusable"]);
+  if (seen) editor().ready();
   if (draft?.chosen) choices.choose(draft.chosen);
+}
+
+export function showOpinion(opinion) {
+  byId("opinion").querySelector("table").replaceChildren(...editor().showOpinion(opinion));
+  byId("opinion").hidden = false;
+  byId("reveal").hidden = true;
 }
 
 function showVerdict({ case: { verdict, history }, locked, readOnly }, reviewer) {

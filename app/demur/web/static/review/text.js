@@ -8,8 +8,8 @@ export function element(tag, ...children) {
   return made;
 }
 
-export const answerName = ({ outcome, label }) =>
-  label ?? { none_of_these: "none of these", unusable: "unusable" }[outcome];
+export const answerName = ({ outcome, label, value }) =>
+  label ?? value?.toString() ?? { label: "a mask", none_of_these: "none of these", unusable: "unusable" }[outcome];
 
 export const sameAnswer = (one, other) => one.outcome === other.outcome && answerName(one) === answerName(other);
 
@@ -45,10 +45,11 @@ export function shortList(labels) {
   return ["Short list: ", element("strong", labels.slice(0, MOST_LISTED).join(", ")), `${more}. `, caution];
 }
 
-export function opinionRows({ probabilities }) {
-  const known = Object.entries(probabilities).filter(([, value]) => value !== null);
+// The classes with the largest shares, as rows of a table.
+export function shareRows(shares, most) {
+  const known = Object.entries(shares).filter(([, value]) => value !== null);
   if (!known.length) return [element("tr", element("td", "The model gave no usable numbers."))];
-  return known.sort(([, a], [, b]) => b - a).slice(0, 3).map(([label, value]) => {
+  return known.sort(([, a], [, b]) => b - a).slice(0, most).map(([label, value]) => {
     const bar = Object.assign(element("progress"), { value, ariaHidden: true });
     return element("tr", element("td", label), element("td", bar), element("td", `${(100 * value).toFixed(1)}%`));
   });

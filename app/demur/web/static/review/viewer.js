@@ -15,6 +15,10 @@ const WINDOWING = {
 };
 
 export class Viewer {
+  // A Brush, which has the main button and a single finger while it is `active`.
+  tool = null;
+  #toolPointer = null;
+  #layers = null;
   #zoom = 1;
   #x = 0;
   #y = 0;
@@ -30,16 +34,32 @@ export class Viewer {
       event.preventDefault();
       this.zoomBy(Math.exp(-event.deltaY / 400), this.#fromCentre(event));
     }, { passive: false });
-    stage.addEventListener("dblclick", (event) =>
-      this.#zoom > 1 ? this.fit() : this.zoomBy(3, this.#fromCentre(event)));
+    stage.addEventListener("dblclick", (event) => {
+      if (!this.tool?.active) this.#zoom > 1 ? this.fit() : this.zoomBy(3, this.#fromCentre(event));
+    });
+    stage.addEventListener("contextmenu", (event) => this.tool?.active && event.preventDefault());
     stage.addEventListener("pointerdown", (event) => {
       if (!this.#image) return;
       stage.setPointerCapture(event.pointerId);
       this.#pointers.set(event.pointerId, this.#fromCentre(event));
+      this.#press(event);
     });
-    stage.addEventListener("lostpointercapture", (event) => this.#pointers.delete(event.pointerId));
+    stage.addEventListener("lostpointercapture", ({ pointerId }) => {
+      this.#pointers.delete(pointerId);
+      if (pointerId !== this.#toolPointer) return;
+      this.#toolPointer = null;
+      this.tool?.finish();
+    });
     stage.addEventListener("pointermove", (event) => this.#drag(event));
     new ResizeObserver(() => this.#place()).observe(stage);
+  }
+
+  // An element to lay over the image and move with it, or null.
+  setLayers(layers) {
+    this.#layers?.remove();
+    this.#layers = layers;
+    if (layers) this.#image?.after(layers);
+    this.#place();
   }
 
   showText(content) {
@@ -63,7 +83,7 @@ export class Viewer {
     source.wanted = { ...source.shown };
     this.#image = loaded.image;
     this.#levels.show(loaded.ranges);
-    this.stage.replaceChildren(loaded.image);
+    this.#draw();
     this.fit();
     return true;
   }
@@ -93,12 +113,29 @@ export class Viewer {
     return [clientX - left - width / 2, clientY - top - height / 2];
   }
 
+  #draw(...remarks) {
+    this.stage.replaceChildren(this.#image, this.#layers ?? "", ...remarks);
+  }
+
+  #press(event) {
+    // A second finger means that the first began a pinch, and not a stroke.
+    if (this.#toolPointer !== null) this.tool?.cancel();
+    const paints = this.tool?.active && event.button === 0 && this.#pointers.size === 1;
+    this.#toolPointer = paints ? event.pointerId : null;
+    if (!paints) return;
+    this.tool.moveTo(event, false);
+    this.tool.moveTo(event, true);
+  }
+
   #drag(event) {
+    const painting = event.pointerId === this.#toolPointer;
+    if (this.#image) this.tool?.moveTo(event, painting);
     const before = this.#pointers.get(event.pointerId);
     if (!before) return;
     const now = this.#fromCentre(event);
     const other = [...this.#pointers.values()].find((point) => point !== before);
     this.#pointers.set(event.pointerId, now);
+    if (painting) return;
     if (!other) return this.panBy(now[0] - before[0], now[1] - before[1]);
     const apart = ([x, y]) => Math.hypot(x - other[0], y - other[1]) || 1;
     this.zoomBy(apart(now) / apart(before), other);
@@ -112,9 +149,12 @@ export class Viewer {
     const within = (offset, spare) => Math.max(-Math.max(0, spare), Math.min(Math.max(0, spare), offset));
     this.#x = within(this.#x, (scale * image.naturalWidth - width) / 2);
     this.#y = within(this.#y, (scale * image.naturalHeight - height) / 2);
-    image.style.transform = `translate(${this.#x}px, ${this.#y}px) scale(${this.#zoom})`;
-    // A tiny picture is easier to read smoothed; someone who zooms in wants the true pixels.
-    image.classList.toggle("coarse", this.#zoom > 1 && scale > 4);
+    for (const moved of [image, this.#layers].filter(Boolean)) {
+      moved.style.transform = `translate(${this.#x}px, ${this.#y}px) scale(${this.#zoom})`;
+      // A tiny picture is easier to read smoothed; someone who zooms in wants the true pixels.
+      moved.classList.toggle("coarse", this.#zoom > 1 && scale > 4);
+    }
+    this.tool?.show();
   }
 
   // A large image comes reduced, and is fetched whole at the first zoom.
@@ -141,7 +181,7 @@ export class Viewer {
       const wanted = { ...source.wanted };
       const words = wanted.window === source.shown.window ? SHARPENING : WINDOWING;
       const remark = Object.assign(element("p", words.waiting), { className: "notice warn reduced" });
-      this.stage.replaceChildren(this.#image, remark);
+      this.#draw(remark);
       const loaded = await loadPreview(source.url, wanted.side, wanted.window);
       if (this.#source !== source) return;
       if (!loaded) {
@@ -150,7 +190,7 @@ export class Viewer {
       }
       source.shown = wanted;
       this.#image = loaded.image;
-      this.stage.replaceChildren(loaded.image);
+      this.#draw();
       this.#place();
     }
     source.fetching = false;

@@ -1,0 +1,39 @@
+// What the review page asks of each task. An editor's controls carry `data-task` with its name.
+
+export class Editor {
+  // Further keys, by `event.key`, "Shift+" and a key, or "Ctrl+" and a letter.
+  keys = {};
+
+  // Takes the page's `choices` and `viewer`.
+  constructor(parts) {
+    Object.assign(this, parts);
+  }
+
+  // Show a case. `page` has the `queue`, and the page's `runAction` and `reveal`. No answer can be
+  // chosen until this resolves; it rejects with a Refusal if none may be.
+  open(claim, draft, page) {}
+
+  // An answer can be chosen from now on.
+  ready() {}
+
+  close() {}
+
+  // The field that typing should go to at first, if any.
+  firstField() {}
+
+  // What must be kept, besides the chosen answer and the note, if the case is left unsaved.
+  draft() {
+    return {};
+  }
+
+  // The fields of the verdict for an answer with the outcome "label".
+  verdict(answer) {
+    return answer;
+  }
+
+  // The words on the Save button for such an answer, if not the usual ones.
+  saveText() {}
+
+  // Show the model's opinion, and return the rows of its table.
+  showOpinion(opinion) {}
+}

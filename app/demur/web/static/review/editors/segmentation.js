@@ -1,0 +1,171 @@
+// The answer is a mask: the model's, one corrected with the brush, or one from a file.
+
+import { Overlay, readGrey } from "../../overlay.js";
+import { Brush } from "../brush.js";
+import { NUMBER_KEYS } from "../choices.js";
+import { Drawing } from "../drawing.js";
+import { byId, element, shareRows } from "../text.js";
+import { Editor } from "./editor.js";
+
+const CLASSES_IN_OPINION = 5;
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+
+export class Segmentation extends Editor {
+  #claim = null;
+  #page;
+  #overlay;
+  #drawing = null;
+  // The model's mask as text, once the reviewer has seen it.
+  #suggested = null;
+  // An unsaved mask from earlier, and the mask that the case opened with. Both are text, if known.
+  #restored = null;
+  #opened = null;
+  #brush = new Brush(this.viewer.stage, byId("brush-size"), byId("brush-pixels"));
+  keys = {
+    ...Object.fromEntries(NUMBER_KEYS.map((key, number) => [key, () => this.#pick(number)])),
+    ...Object.fromEntries(Object.entries(ARROWS).map(([key, way]) => [`Shift+${key}`, () => this.#brush.nudge(way)])),
+    " ": () => this.#brush.dab(),
+    v: () => this.#pick(null),
+    a: () => byId("mask-right").click(),
+    "[": () => this.#brush.resize(-1),
+    "]": () => this.#brush.resize(1),
+    ",": () => this.#brush.resize(-1),
+    ".": () => this.#brush.resize(1),
+    "Ctrl+z": () => byId("stroke-undo").click(),
+    "Ctrl+y": () => byId("stroke-redo").click(),
+    e: () => byId("mask-empty").click(),
+    r: () => byId("mask-model").click(),
+    o: () => this.#switch(0).click(),
+    d: () => this.#switch(1).click(),
+  };
+
+  constructor(parts) {
+    super(parts);
+    const onClick = (id, action) => byId(id).addEventListener("click", action);
+    onClick("stroke-undo", () => this.#drawing.undo());
+    onClick("stroke-redo", () => this.#drawing.redo());
+    onClick("mask-empty", () => this.#replace(() => this.#fetch("empty-mask")));
+    onClick("mask-model", () => this.#replace(() => this.#suggestion()));
+    onClick("mask-upload", () => byId("mask-file").click());
+    byId("mask-file").addEventListener("change", ({ target }) => {
+      const [body] = target.files;
+      if (body) this.#replace(() => this.#fetch("mask", { method: "POST", body }));
+      // So that the same file can be picked again once it is mended.
+      target.value = "";
+    });
+  }
+
+  async open(claim, draft, page) {
+    [this.#claim, this.#page] = [claim, page];
+    this.#overlay = new Overlay(claim.classes);
+    byId("overlay-switches").replaceChildren(this.#overlay.switches);
+    this.#switch(1).parentElement.hidden = true;
+    this.#listClasses();
+    this.viewer.setLayers(this.#overlay.layers);
+    const unsaved = claim.readOnly ? null : draft?.mask;
+    // Until it is on the screen, this is the only copy.
+    this.#restored = unsaved;
+    const png = await this.#first(unsaved);
+    const grey = png && (await readGrey(png));
+    if (this.#claim !== claim || !grey) return;
+    this.#opened = png instanceof Blob ? null : png;
+    if (png === this.#suggested) this.#restored = null;
+    this.#drawing = new Drawing(grey, (box) => this.#changed(box));
+    this.#overlay.showMask(grey);
+  }
+
+  ready() {
+    byId("mask-tools").disabled = false;
+    this.#brush.use(this.#drawing, this.#overlay.layers);
+    this.viewer.tool = this.#brush;
+    if (this.#restored) this.#changed();
+  }
+
+  close() {
+    this.#claim = this.#drawing = this.#suggested = this.#restored = this.viewer.tool = null;
+    byId("mask-tools").disabled = byId("stroke-undo").disabled = byId("stroke-redo").disabled = true;
+    this.#brush.use(null);
+    this.viewer.setLayers(null);
+  }
+
+  draft() {
+    if (this.#drawing?.edited) return { mask: this.#drawing.png() };
+    return this.#restored ? { mask: this.#restored } : {};
+  }
+
+  verdict(answer) {
+    return { ...answer, mask: (!this.#drawing.edited && this.#opened) || this.#drawing.png() };
+  }
+
+  saveText() {
+    if (this.#restored || this.#drawing.edited) return "Save the corrected mask";
+    return this.#claim.case.verdict?.mask_sha256 ? "Keep this mask" : "Accept this mask";
+  }
+
+  showOpinion({ areas, mask, maps, map_ranges: ranges }) {
+    const overlay = this.#overlay;
+    this.#suggested = mask;
+    this.#switch(1).parentElement.hidden = !maps;
+    if (maps) readGrey(maps.predictive_entropy).then((grey) => overlay.showDoubt(grey, ranges.predictive_entropy));
+    return shareRows(areas, CLASSES_IN_OPINION);
+  }
+
+  // The mask that the case opens with, as text or as a file.
+  async #first(unsaved) {
+    const { case: { id, verdict }, readOnly } = this.#claim;
+    if (verdict?.mask_sha256 && !unsaved) {
+      const { queue } = this.#page;
+      return queue.file(queue.url(`${id}/mask?revision=${verdict.revision}`));
+    }
+    if (readOnly) return null;
+    if (localStorage.firstMask === "empty") return unsaved ?? this.#fetch("empty-mask");
+    const suggested = await this.#suggestion();
+    return unsaved ?? suggested;
+  }
+
+  async #suggestion() {
+    if (!this.#suggested) await this.#page.reveal();
+    return this.#suggested;
+  }
+
+  #fetch(route, options) {
+    const { queue } = this.#page;
+    return queue.file(`${queue.root}/review/cases/${this.#claim.case.id}/${route}`, options);
+  }
+
+  #replace(load) {
+    this.#page.runAction(async () => this.#drawing.replace(await readGrey(await load())));
+  }
+
+  #changed(box) {
+    // Nobody should paint without seeing it.
+    if (!this.#switch(0).checked) this.#switch(0).click();
+    this.#overlay.showMask(this.#drawing.grey, box);
+    byId("stroke-undo").disabled = !this.#drawing.canUndo;
+    byId("stroke-redo").disabled = !this.#drawing.canRedo;
+    this.choices.choose({ outcome: "label" });
+  }
+
+  #switch(number) {
+    return this.#overlay.switches.querySelectorAll("input")[number];
+  }
+
+  #listClasses() {
+    const tool = (number, key, ...words) => {
+      const button = element("button", ...(key ? [element("kbd", key)] : []), ...words);
+      button.addEventListener("click", () => this.#pick(number));
+      return button;
+    };
+    const { classes } = this.#claim;
+    const brushes = classes.map((name, number) => tool(number, NUMBER_KEYS[number], this.#overlay.swatch(number), name));
+    byId("brushes").replaceChildren(tool(null, "V", "Move the image"), ...brushes);
+    this.#pick(null);
+  }
+
+  // The number of the class to paint with, or null to move the image.
+  #pick(number) {
+    if (number >= this.#claim.classes.length) return;
+    this.#brush.pick(number);
+    for (const [place, button] of [...byId("brushes").children].entries()) button.ariaPressed = place === (number ?? -1) + 1;
+  }
+}
