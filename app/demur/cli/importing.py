@@ -10,20 +10,23 @@ from typer import Argument, Option
 
 from demur.bundles.manifest import REPORT
 from demur.bundles.passes import MOST_MEMBERS
-from demur.cli.data_options import OPTION, reads_data
+from demur.cli.data_options import OPTION, TaskOption, reads_data
 from demur.cli.options import (
     DeviceOption,
     Int8Option,
     KeepExamplesOption,
     MaxUnfamiliarOption,
+    MinDiceOption,
     NoImagesOption,
     SkipUnreadableOption,
     SweepImagesOption,
     ViewsOption,
+    check_limits,
     read_rate,
 )
 from demur.errors import OptionError
 from demur.images.preprocessing import Resize
+from demur.schemas import TASK_FORMS, TaskName
 from demur.settings import read_settings
 
 if TYPE_CHECKING:
@@ -43,6 +46,15 @@ def import_model(
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
     *,
     data: "DataRequest",
+    task: TaskOption = None,
+    min_dice: MinDiceOption = None,
+    tolerance: Annotated[
+        float | None, Option(help="Regression: a value that is further off is wrong.")
+    ] = None,
+    second_output: Annotated[
+        Literal["log-variance", "variance", "deviation"] | None,
+        Option(help="Regression: what a second number is. Default: what fits --data best."),
+    ] = None,
     draws: Annotated[
         Literal["laplace", "sgld", "dropout", "none"] | None,
         Option(help="Where the draws come from. Default: laplace with --data, else none."),
@@ -53,7 +65,8 @@ def import_model(
         Option(metavar="A,B|FILE", help="The classes in the model's order; in a file, one a line."),
     ] = None,
     size: Annotated[
-        int | None, Option(min=1, max=4096, help="The input's side, if the model does not fix it.")
+        int | None,
+        Option(min=1, max=4096, help="The input's or a tile's side, if the model does not fix it."),
     ] = None,
     mean: Annotated[
         str | None, Option(metavar="R,G,B", help="Subtracted from pixels in [0, 1].")
@@ -68,13 +81,16 @@ def import_model(
         Option(metavar="BLACK WHITE", help="For files of more than 8 bits."),
     ] = None,
     output: Annotated[
-        str | None, Option(metavar="NAME", help="The output with the classes, among several.")
+        str | None, Option(metavar="NAME", help="The output with the answer, among several.")
     ] = None,
     values: Annotated[
         Literal["probabilities", "percentages", "logits"] | None,
         Option(help="What a table's numbers are, where that is not evident."),
     ] = None,
-    samples: Annotated[int, Option(min=2, max=1_000, help="T, the draws an image.")] = 100,
+    samples: Annotated[
+        int | None,
+        Option(min=2, max=1_000, help="T, the draws an image. Default: 100, or 16 for masks."),
+    ] = None,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     skip_unreadable: SkipUnreadableOption = False,
     int8: Int8Option = False,
@@ -84,7 +100,7 @@ def import_model(
     sweep_images: SweepImagesOption = 100,
     device: DeviceOption = None,
 ) -> None:
-    """Make a bundle of a classifier that you already have. With --data, calibrate it too.
+    """Make a bundle of a model that you already have. With --data, calibrate it too.
 
     The data must be images that the model did not learn from. A table is its own data.
     """
@@ -103,7 +119,20 @@ def import_model(
         raise OptionError(f"An ensemble has at most {MOST_MEMBERS} models, not {len(model)}.")
     if len(model) > 1 and (table := next(filter(is_table, model), None)):
         raise OptionError(f"{table} is a table, which is imported alone; labels go with --data.")
+    check_limits(min_dice, tolerance)
+    owners: dict[str, tuple[object, TaskName]] = {
+        "min-dice": (min_dice, "segmentation"),
+        "tolerance": (tolerance, "regression"),
+        "second-output": (second_output, "regression"),
+    }
+    for name, (given, owner) in owners.items():
+        if given and (task := task or owner) != owner:
+            raise OptionError(f"--{name} is for {owner}, and not for {task}.")
+    data = replace(data, task=task)
     options = ImportOptions(
+        task=task,
+        error_limit=min_dice or tolerance,
+        second_output=second_output,
         model=model[0],
         further_models=tuple(model[1:]),
         views=views,
@@ -129,6 +158,7 @@ def import_model(
     settings, metrics = read_settings(device=device), None
     if is_table(options.model):
         for_images = {
+            f"task {task}": task and not TASK_FORMS[task].answers_a_class,
             "data": data.paths,
             "images": data.images,
             "draws": draws not in (None, "none"),
@@ -151,7 +181,11 @@ def import_model(
     elif values:
         raise OptionError("--values is for a table of scores.")
     else:
-        metrics = run.import_model(options, open_source(data) if data.paths else None, settings)
+        source = open_source(data) if data.paths else None
+        # Data with classes is the default, and says nothing against what the graph gives.
+        if source and not TASK_FORMS[source.task].answers_a_class:
+            options = replace(options, task=source.task)
+        metrics = run.import_model(options, source, settings)
     remember_import(out, data, options.show_images)
     if metrics:
         print(*summary_lines(metrics), f"Report: {out / REPORT}", sep="\n")

@@ -52,9 +52,19 @@ MaxUnfamiliarOption = Annotated[
         help="The share of ordinary images that may be referred as unfamiliar. Default: 7%.",
     ),
 ]
+MinDiceOption = Annotated[
+    float | None, Option(help="Segmentation: a mask with a lower Dice is wrong. Default: 0.8.")
+]
 SweepImagesOption = Annotated[
     int, Option(min=0, help="Images in the report's sweeps of noise and T; 0 leaves them out.")
 ]
+
+
+def check_limits(min_dice: float | None, tolerance: float | None) -> None:
+    if min_dice is not None and not 0 < min_dice <= 1:
+        raise OptionError(f"--min-dice must be above 0 and at most 1, not {min_dice:g}.")
+    if tolerance is not None and not 0 < tolerance < math.inf:
+        raise OptionError(f"--tolerance must be a number above 0, not {tolerance:g}.")
 
 
 def read_rate(text: str) -> float:

@@ -118,7 +118,7 @@ def without_its_weights(path):
 @pytest.mark.parametrize(
     ("write", "flags", "cause"),
     [
-        (text_model, (), "no image classifier: that takes one batch of images"),
+        (text_model, (), "no network for images: that takes one batch of images"),
         (lambda p: write_onnx(p, outputs=("maps", "scores")), (), "as a detector"),
         (lambda p: write_onnx(p, outputs=("embedding", "scores")), (), "as --output"),
         (lambda p: write_onnx(p, ending="Sigmoid"), (), "several labels an image"),

@@ -9,7 +9,7 @@ import demur
 from demur.offline import with_noise_rate
 from demur_training.datasets import Split, load_dataset, open_source
 from demur_training.datasets.history import History
-from demur_training.importing import run
+from demur_training.importing import classifier
 from demur_training.importing.laplace import Curvature
 from tests.support import data, exported
 from tests.support.exported import write_onnx
@@ -66,7 +66,7 @@ def test_two_commands_give_a_service_with_a_guarantee(tmp_path, colours, make_cl
 
 @pytest.mark.usefixtures("no_report")
 def test_the_served_draws_have_the_posteriors_covariance(tmp_path, colours, monkeypatch):
-    monkeypatch.setattr(run, "fit_prior", lambda *_: 0.5)
+    monkeypatch.setattr(classifier, "fit_prior", lambda *_: 0.5)
     model = import_with(tmp_path, colours, *CLASSES, *QUICK)
     dataset = load_dataset(open_source(colours), model.bundle.manifest.preprocessing)
     used = History.of(model.bundle).splits_of(dataset)

@@ -68,7 +68,7 @@ def choose_preprocessing(
 
 def usual_margin(tile_side: int) -> int:
     """About an eighth of the tile, and a multiple of 16 so that two of them are a whole step."""
-    return min(tile_side // 128 * 16, 64)
+    return min((tile_side + 64) // 128 * 16, 64)
 
 
 def file_sizes(source: Source) -> tuple[list[tuple[int, int]], int]:

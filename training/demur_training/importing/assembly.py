@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
@@ -19,7 +20,7 @@ from demur.offline import (
     PLAIN_DRAW,
 )
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
-from demur_training.graphs.features import add_features, float_shapes
+from demur_training.graphs.features import Shapes, add_features, float_shapes
 from demur_training.importing.laplace import Curvature, Matrix
 from demur_training.importing.last_layer import LastLayer
 from demur_training.importing.network import LOGITS, Network
@@ -32,6 +33,7 @@ UNIT_VARIANCE_RATE = 0.5
 MASK = "mask"
 # The last layer's input, as (N, D) float32.
 LAYER_INPUT = "last_layer_input"
+Outputs = Mapping[str, tuple[int | str, ...]]
 EMPTY_MODEL = onnx.ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 18)])
 
 
@@ -43,15 +45,32 @@ class Ending:
     samples: int
     trunk: Builder = field(default_factory=lambda: Builder("draws"))
     # Each output's shape for one image.
-    outputs: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    outputs: Outputs = field(default_factory=dict)
     head: Builder | None = None
     mask: NoiseSite | None = None
 
 
-def no_draws(classes: int) -> Ending:
-    ending = Ending("none", samples=1, outputs=dict.fromkeys((ALL_DRAWS, PLAIN_DRAW), (1, classes)))
+def dropout_mask(*shape: int) -> NoiseSite:
+    return NoiseSite(
+        input=MASK, target="units", distribution="bernoulli", rate=DROPOUT_RATE, shape=shape
+    )
+
+
+def unit_noise(*shape: int) -> NoiseSite:
+    return NoiseSite(
+        input=MASK, target="units", distribution="gaussian", rate=UNIT_VARIANCE_RATE, shape=shape
+    )
+
+
+def no_draws(shape: tuple[int | str, ...], answer: str = LOGITS) -> Ending:
+    """`shape` is that of the tensor `answer`, for one image."""
+    ending = Ending("none", samples=1, outputs=dict.fromkeys((ALL_DRAWS, PLAIN_DRAW), (1, *shape)))
+    trunk = ending.trunk
+    axes = trunk.constant(range(1, len(shape) + 1), np.int64)
+    lengths = trunk.add("Gather", trunk.add("Shape", answer), axes)
+    one_draw = trunk.add("Concat", trunk.constant([-1, 1], np.int64), lengths, axis=0)
     for name in ending.outputs:
-        ending.trunk.reshape(LOGITS, -1, 1, classes, output=name)
+        trunk.add("Reshape", answer, one_draw, output=name)
     return ending
 
 
@@ -74,13 +93,11 @@ def dropout_draws(layer: LastLayer, samples: int) -> Ending:
     width, head = len(layer.weights), Builder("head")
     kept = head.add("Mul", LAYER_INPUT, MASK)
     head.add("Gemm", kept, head.constant(layer.weights), head.constant(layer.bias), output=LOGITS)
-    mask = NoiseSite(
-        input=MASK, target="units", distribution="bernoulli", rate=DROPOUT_RATE, shape=(width,)
-    )
+    mask = dropout_mask(width)
     return Ending("dropout", samples, outputs={LAYER_INPUT: (width,)}, head=head, mask=mask)
 
 
-def laplace_draws(curvature: Curvature, prior: float, samples: int) -> Ending:
+def laplace_draws(curvature: Curvature, prior: float, samples: int, answer: str = LOGITS) -> Ending:
     """The trunk gives the logits' mean and deviations, and the head adds Gaussian noise."""
     of_weights, of_biases = curvature.variances(prior)
     trunk, head, shape = Builder("draws"), Builder("head"), (len(of_biases),)
@@ -88,14 +105,12 @@ def laplace_draws(curvature: Curvature, prior: float, samples: int) -> Ending:
     squares = trunk.add("Mul", along_axes, along_axes)
     variances = trunk.add("Gemm", squares, trunk.constant(of_weights), trunk.constant(of_biases))
     deviations = trunk.add("Sqrt", variances, output="deviations")
-    mean = trunk.add("Identity", LOGITS, output="mean_logits")
+    mean = trunk.add("Identity", answer, output="mean_logits")
 
     noise = head.add("Mul", head.add("Sub", MASK, head.constant(1)), deviations)
     head.add("Gemm", noise, head.constant(curvature.output_axes.T), mean, output=LOGITS)
-    mask = NoiseSite(
-        input=MASK, target="units", distribution="gaussian", rate=UNIT_VARIANCE_RATE, shape=shape
-    )
-    return Ending("laplace", samples, trunk, {mean: shape, deviations: shape}, head, mask)
+    outputs = {mean: (len(curvature.output_axes),), deviations: shape}
+    return Ending("laplace", samples, trunk, outputs, head, unit_noise(*shape))
 
 
 class Assembler:
@@ -104,18 +119,20 @@ class Assembler:
     def __init__(self, network: Network, layer: LastLayer | None) -> None:
         self._network, self._builder = network, Builder(FEATURES)
         self._layer_width = len(layer.weights) if layer else 0
-        shapes, deepest = float_shapes(onnx.shape_inference.infer_shapes(network.graph)), LOGITS
+        shapes, deepest = _tensor_shapes(network), LOGITS
         if layer:
             floats = self._builder.add("Cast", layer.tensor, to=TensorProto.FLOAT)
             deepest = self._builder.add("Flatten", floats, output=LAYER_INPUT)
-        shapes[deepest] = [self._layer_width or len(network.classes)]
+        deepest_shape = (self._layer_width,) if layer else network.answer_shape
+        # Only the number of a map's channels matters, and that it is larger than one pixel.
+        shapes[deepest] = [axis if isinstance(axis, int) else 2 for axis in deepest_shape]
         self.feature_groups = add_features(
             self._builder, network.graph.graph.node, [deepest], shapes
         )
 
     def write_for_measuring(self, folder: Path) -> Bundle:
         """A bundle without draws whose features are followed by the last layer's whole input."""
-        ending, nodes = no_draws(len(self._network.classes)), list(self._builder.nodes)
+        ending, nodes = no_draws(self._network.answer_shape), list(self._builder.nodes)
         if self._layer_width:
             nodes[-1] = helper.make_node(
                 "Concat", [*nodes[-1].input, LAYER_INPUT], [FEATURES], axis=1
@@ -152,12 +169,14 @@ class Assembler:
         fields: dict[str, Any] = {"draws": "stored", "noise": ()}
         if ending.head and ending.mask:
             inputs = [*outputs, float_tensor(MASK, "batch", *ending.mask.shape)]
-            logits = float_tensor(LOGITS, "batch", len(network.classes))
+            logits = float_tensor(LOGITS, "batch", *network.answer_shape)
             head = cut_model(EMPTY_MODEL, ending.head.nodes, inputs, [logits], ending.head.weights)
             graphs[HEAD], fields = head.SerializeToString(), {"noise": (ending.mask,)}
         bundle = write_bundle(
             folder,
             graphs | dict(files),
+            task=network.task,
+            error_limit=network.error_limit,
             classes=network.classes,
             preprocessing=network.preprocessing,
             method=ending.method,
@@ -168,3 +187,17 @@ class Assembler:
         )
         del graphs
         return add_reference(bundle)
+
+
+def _tensor_shapes(network: Network) -> Shapes:
+    """For an input of the largest size."""
+    height, width, channels = network.preprocessing.shape
+    pixels, declared = network.graph.graph.input[0], onnx.ValueInfoProto()
+    declared.CopyFrom(pixels)
+    # Changed in place and back, since a copy of the graph would double the memory.
+    pixels.CopyFrom(
+        float_tensor(pixels.name, network.fixed_batch or "batch", channels, height, width)
+    )
+    shapes = float_shapes(onnx.shape_inference.infer_shapes(network.graph))
+    pixels.CopyFrom(declared)
+    return shapes

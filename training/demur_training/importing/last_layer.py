@@ -30,10 +30,10 @@ class LastLayer:
     bias: NDArray[np.float32]
 
 
-def find_last_layer(network: Network) -> LastLayer | None:
-    """None if the logits are no affine function of what the graph's last product reads."""
+def find_last_layer(network: Network, answer: str = LOGITS) -> LastLayer | None:
+    """None if the tensor `answer` is no affine function of what the graph's last product reads."""
     model, graph = network.graph, network.graph.graph
-    products = [node for node in needed_nodes(graph.node, [LOGITS], ()) if node.op_type in PRODUCTS]
+    products = [node for node in needed_nodes(graph.node, [answer], ()) if node.op_type in PRODUCTS]
     if not products:
         return None
     tensor, planes = (
@@ -41,7 +41,10 @@ def find_last_layer(network: Network) -> LastLayer | None:
         probe_planes(network.preprocessing, network.fixed_batch or 2),
     )
     both = cut_model(
-        model, graph.node, graph.input, [onnx.ValueInfoProto(name=tensor), *graph.output]
+        model,
+        graph.node,
+        graph.input,
+        [onnx.ValueInfoProto(name=name) for name in (tensor, answer)],
     )
     inputs, logits = open_session(both.SerializeToString(), "cpu", None).run(None, {PIXELS: planes})
     del both
@@ -52,7 +55,7 @@ def find_last_layer(network: Network) -> LastLayer | None:
     kind = onnx.helper.np_dtype_to_tensor_dtype(inputs.dtype)
     start = onnx.helper.make_tensor_value_info(tensor, kind, [None, *inputs.shape[1:]])
     # The pixels may be needed still, but only for the size of their batch.
-    tail = cut_model(model, graph.node, [start], [onnx.ValueInfoProto(name=LOGITS)])
+    tail = cut_model(model, graph.node, [start], [onnx.ValueInfoProto(name=answer)])
     if any(PIXELS in node.input for node in tail.graph.node):
         tail.graph.input.append(graph.input[0])
     session = open_session(tail.SerializeToString(), "cpu", None)

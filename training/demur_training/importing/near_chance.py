@@ -10,7 +10,9 @@ from demur_training.importing.network import Network
 NEAR_CHANCE = 0.25
 
 
-def near_chance_advice(network: Network, labels: Indices, predicted: Indices) -> str | None:
+def near_chance_advice(
+    network: Network, labels: Indices, predicted: Indices, things: str = "images"
+) -> str | None:
     classes = network.classes
     shares = np.zeros((len(classes), len(classes)))
     np.add.at(shares, (predicted, labels), 1 / len(labels))
@@ -18,10 +20,12 @@ def near_chance_advice(network: Network, labels: Indices, predicted: Indices) ->
     if accuracy - chance >= NEAR_CHANCE * (1 - chance):
         return None
     cause = "the preprocessing (--mean, --std, --bgr, --size, --resize)"
+    if network.preprocessing.tiled:
+        cause = "the preprocessing (--mean, --std, --bgr), images of another scale than it learned,"
     if network.preprocessing.scaling:  # A hub model brings its own preprocessing.
         cause = "that the model learned from other kinds of image,"
     advice = (
-        f"Only {accuracy:.0%} of these images are classified rightly, and guessing would give "
+        f"Only {accuracy:.0%} of these {things} are classified rightly, and guessing would give "
         f"{chance:.0%}. The likely cause is {cause} or the order of the classes (--classes)."
     )
     order = linear_sum_assignment(shares, maximize=True)[1]

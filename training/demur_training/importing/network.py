@@ -1,4 +1,4 @@
-"""A classifier in the one form that the rest of `demur import` takes."""
+"""A network in the one form that the rest of `demur import` takes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,13 +9,14 @@ import onnx
 from numpy.typing import NDArray
 
 from demur.images import Preprocessing
+from demur.schemas import TaskName
 
 LOGITS = "logits"
 
 
 @dataclass(frozen=True)
 class Network:
-    # From `pixels`, float32 (N, C, H, W) in [0, 1], to (N, K) `logits`. N may be fixed.
+    # From `pixels`, float32 (N, C, H, W) in [0, 1], to `logits`. N may be fixed.
     graph: onnx.ModelProto
     classes: tuple[str, ...]
     preprocessing: Preprocessing
@@ -23,6 +24,14 @@ class Network:
     origin: str
     # What had to be assumed, for the user to check.
     notes: tuple[str, ...] = ()
+    task: TaskName = "classification"
+    error_limit: float | None = None
+
+    @property
+    def answer_shape(self) -> tuple[int | str, ...]:
+        """Of one image's logits. An axis that depends on the image's size has a name."""
+        axes = self.graph.graph.output[0].type.tensor_type.shape.dim[1:]
+        return tuple(axis.dim_value or axis.dim_param for axis in axes)
 
     @property
     def fixed_batch(self) -> int | None:

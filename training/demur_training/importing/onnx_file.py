@@ -1,22 +1,29 @@
-"""Opening an ONNX classifier as people export it, and giving it Demur's input and output."""
+"""Opening an ONNX network as people export it, and giving it Demur's input and output."""
 
 import ast
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import version_converter
 
 from demur.errors import DemurError, ExportError, OptionError
-from demur.offline import PIXELS, open_session
+from demur.images import Preprocessing
+from demur.images.preprocessing import TILE_STEP
+from demur.offline import PIXELS, Session, open_session
+from demur.schemas import TASK_FORMS
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
-from demur_training.importing.class_names import choose_classes, names_in
+from demur_training.importing.class_names import names_in
 from demur_training.importing.network import LOGITS, Network, probe_planes
 from demur_training.importing.onnx_input import read_input
-from demur_training.importing.onnx_output import add_logits, choose_output
+from demur_training.importing.onnx_output import Answer, Probed, read_scores
 from demur_training.importing.options import ImportOptions
+from demur_training.importing.regression.output import read_numbers
+from demur_training.importing.segmentation.output import gives_maps, read_maps
 
 # The oldest that ONNX Runtime runs.
 OLDEST_OPSET = 7
@@ -25,52 +32,96 @@ MOST_BYTES = 1_800_000_000
 CLASS_KEYS = ("names", "classes", "class_names", "labels")
 # Put before the name of each of the file's tensors, so that none clashes with Demur's.
 THEIRS = "model/"
+OUTPUT_READERS = {
+    "classification": read_scores,
+    "segmentation": read_maps,
+    "regression": read_numbers,
+}
 
 
 def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
     model = _load(path)
+    task = options.task or ("segmentation" if gives_maps(model) else "classification")
     with _blaming(f"ONNX Runtime cannot run {path.name}"):
         onnx.compose.add_prefix(model, THEIRS, rename_functions=False, inplace=True)
         builder, notes = Builder("imported"), list[str]()
-        preprocessing, batch = read_input(model, options, builder, notes)
-        nodes = [*builder.nodes, *model.graph.node]
-        height, width, channels = preprocessing.shape
-        planes = probe_planes(preprocessing, batch or 2)
-
-        pixels = float_tensor(PIXELS, batch or "batch", channels, height, width)
+        form, batch = read_input(model, options, TASK_FORMS[task].tiled, builder, notes)
         named = [onnx.ValueInfoProto(name=output.name) for output in model.graph.output]
-        whole = cut_model(model, nodes, [pixels], named, builder.weights)
+        nodes = [*builder.nodes, *model.graph.node]
+        whole = cut_model(model, nodes, [_pixels(form, batch)], named, builder.weights)
         session = open_session(whole.SerializeToString(), "cpu", None)
         del whole
-        first = planes[: batch or 1]
-        names = [output.name for output in named]
-        outputs = dict(zip(names, session.run(None, {PIXELS: first}), strict=True))
-        name = choose_output(outputs, len(first), options, THEIRS)
-        values = outputs[name].reshape(len(first), -1)
+        planes = probe_planes(form, batch or 2)
+        probed = _probe(model, session, planes[: batch or 1], options)
+        ending = Builder("to_logits")
+        answer = OUTPUT_READERS[task](probed, ending, options, data_classes, notes)
+        first = probed.floats[answer.outputs[0]]
+        if not all(np.isfinite(probed.floats[name]).all() for name in answer.outputs):
+            raise ExportError("The model gives NaN or infinity for a plain pattern of stripes.")
         if batch is None:
             # Many graphs say that they take any batch, and then reshape it to one image.
             batch = 1
             with suppress(Exception):
-                together = session.run([name], {PIXELS: planes})[0].reshape(2, values.shape[1])
-                batch = None if np.allclose(together[:1], values, 1e-2, 1e-3) else 1
+                together = session.run(answer.outputs, {PIXELS: planes})[0].reshape(2, first.size)
+                batch = None if np.allclose(together[0], first.ravel(), 1e-2, 1e-3) else 1
+        if (
+            form.tiled
+            and not form.fixed_tiles
+            and not _follows_size(session, planes[: batch or 1], answer, first)
+        ):
+            notes.append("It fails on other sizes of tile, so every tile is padded to this one.")
+            form = form.model_copy(update={"fixed_tiles": True})
         del session
 
-    ending = Builder("to_logits")
-    count = add_logits(ending, model.graph, name, values, notes)
     if batch:
         notes.append(f"The graph takes batches of exactly {batch}.")
+    if probed.classes and len(probed.classes) == len(answer.classes) and not options.classes:
+        notes.append("The class names are those in the file's metadata.")
     graph = cut_model(
         model,
-        nodes + ending.nodes,
-        [float_tensor(PIXELS, batch or "batch", channels, height, width)],
-        [float_tensor(LOGITS, batch or "batch", count)],
+        [*builder.nodes, *model.graph.node, *ending.nodes],
+        [_pixels(form, batch)],
+        [float_tensor(LOGITS, batch or "batch", *answer.shape)],
         builder.weights + ending.weights,
     )
-    stored = _stored_classes(model)
-    if len(stored) == count and not options.classes:
-        notes.append("The class names are those in the file's metadata.")
-    classes = choose_classes(count, stored, options, data_classes, notes)
-    return Network(graph, classes, preprocessing, f"the ONNX file {path.name}", tuple(notes))
+    return Network(graph, answer.classes, form, f"the ONNX file {path.name}", tuple(notes), task)
+
+
+def _pixels(form: Preprocessing, batch: int | None) -> onnx.ValueInfoProto:
+    height, width, channels = form.shape
+    size = ("height", "width") if form.tiled and not form.fixed_tiles else (height, width)
+    return float_tensor(PIXELS, batch or "batch", channels, *size)
+
+
+def _probe(
+    model: onnx.ModelProto, session: Session, planes: NDArray[np.float32], options: ImportOptions
+) -> Probed:
+    outputs = zip(model.graph.output, session.run(None, {PIXELS: planes}), strict=True)
+    arrays = {info.name: values for info, values in outputs if isinstance(values, np.ndarray)}
+    listed = ", ".join(f"{name.removeprefix(THEIRS)} {list(a.shape)}" for name, a in arrays.items())
+    floats = {name: values for name, values in arrays.items() if values.dtype.kind == "f"}
+    if options.output:
+        if THEIRS + options.output not in floats:
+            raise OptionError(f"--output must name numbers among the graph's outputs: {listed}.")
+        floats = {THEIRS + options.output: floats[THEIRS + options.output]}
+    images, _, height, width = planes.shape
+    size, classes = (height, width), _stored_classes(model)
+    return Probed(model.graph, images, size, floats, listed or "no array", classes)
+
+
+def _follows_size(
+    session: Session, planes: NDArray[np.float32], answer: Answer, whole: NDArray[Any]
+) -> bool:
+    """Whether a graph that declares no size answers in proportion for the smallest tiles."""
+    for size in ((TILE_STEP, TILE_STEP), (2 * TILE_STEP, 3 * TILE_STEP)):
+        small = np.resize(planes, (*planes.shape[:2], *size))
+        try:
+            values = session.run(answer.outputs, {PIXELS: small})[0]
+        except Exception:  # ONNX Runtime's errors share no base class.
+            return False
+        if values.size * planes.size != whole.size * small.size:
+            return False
+    return True
 
 
 @contextmanager

@@ -6,7 +6,9 @@ from onnx import TensorProto, numpy_helper
 
 from demur.errors import ExportError, OptionError
 from demur.images import Preprocessing
+from demur.images.preprocessing import TILE_STEP
 from demur.offline import PIXELS
+from demur_training.datasets.survey import TILE_SIDE, usual_margin
 from demur_training.graphs.builder import Builder
 from demur_training.importing.options import ImportOptions
 
@@ -17,7 +19,7 @@ BYTE_SCALE = 20
 
 
 def read_input(
-    model: onnx.ModelProto, options: ImportOptions, builder: Builder, notes: list[str]
+    model: onnx.ModelProto, options: ImportOptions, tiled: bool, builder: Builder, notes: list[str]
 ) -> tuple[Preprocessing, int | None]:
     """Return how to prepare an image, and the batch size if the graph fixes one."""
     weights = {tensor.name for tensor in model.graph.initializer}
@@ -27,20 +29,22 @@ def read_input(
         found = ", ".join(onnx.helper.printable_type(info.type) for info in inputs) or "nothing"
         ranks = ", ".join(str(len(info.type.tensor_type.shape.dim)) for info in inputs)
         raise ExportError(
-            "This is no image classifier: that takes one batch of images with four axes, and this "
-            f"model takes {found} with {ranks or 0} axes."
+            "This is no network for images: that takes one batch of images with four axes, and "
+            f"this model takes {found} with {ranks or 0} axes."
         )
     batch, *axes = (max(axis.dim_value, 0) for axis in tensor.shape.dim)
     channels_last = axes[0] not in (1, 3) and axes[2] in (1, 3)
     channels, height, width = (axes[2], *axes[:2]) if channels_last else axes
     if channels not in (0, 1, 3):
         raise ExportError(f"The model takes images of shape {axes}, with neither 1 nor 3 channels.")
-    preprocessing = _preprocessing(channels, height, width, options)
+    preprocessing = _preprocessing(channels, height, width, options, tiled)
+    others = f"others are resized by {preprocessing.resize} (--resize)"
+    if tiled:
+        others = "an image keeps its scale, and is cut into tiles of up to that size"
     notes.append(
         f"It takes {'grey' if channels == 1 else 'BGR' if options.bgr else 'RGB'} images of "
         f"{preprocessing.width} by {preprocessing.height}, channels "
-        f"{'last' if channels_last else 'first'}; others are resized by {preprocessing.resize} "
-        "(--resize)."
+        f"{'last' if channels_last else 'first'}; {others}."
     )
 
     values = PIXELS
@@ -60,8 +64,10 @@ def read_input(
     return preprocessing, batch or None
 
 
-def _preprocessing(channels: int, height: int, width: int, options: ImportOptions) -> Preprocessing:
-    if not (height and width) and not options.size:
+def _preprocessing(
+    channels: int, height: int, width: int, options: ImportOptions, tiled: bool
+) -> Preprocessing:
+    if not (height and width) and not options.size and not tiled:
         raise OptionError("The graph takes images of any size; give the one it learned as --size.")
     if options.size and not {height, width} <= {0, options.size}:
         raise OptionError(f"The graph takes only {width} by {height} pixels; leave out --size.")
@@ -69,12 +75,25 @@ def _preprocessing(channels: int, height: int, width: int, options: ImportOption
         raise ExportError(
             f"The graph takes {width} by {height} pixels; {LONGEST_SIDE:,} is the most."
         )
+    fixed = bool(height or width)
+    height, width = (
+        side or options.size or height or width or TILE_SIDE for side in (height, width)
+    )
+    if tiled and options.resize:
+        raise OptionError("--resize is not for segmentation, where an image keeps its size.")
+    if tiled and (min(height, width) < TILE_STEP or (not fixed and width % TILE_STEP)):
+        raise OptionError(
+            f"Tiles of {width} by {height} pixels will not do. A side must be at least "
+            f"{TILE_STEP}, and --size a multiple of that."
+        )
     return Preprocessing(
-        width=width or options.size,
-        height=height or options.size,
+        width=width,
+        height=height,
         colour="grey" if channels == 1 else "rgb",
         resize=options.resize or "stretch",
         intensity_range=options.intensity_range,
+        tile_margin=usual_margin(min(height, width)) if tiled else None,
+        fixed_tiles=tiled and fixed,
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from demur.errors import OptionError
+from demur.schemas import TASK_FORMS
 from demur_training.graphs.builder import Builder
 from demur_training.importing.hub import is_hub_model, open_hub
 from demur_training.importing.network import LOGITS, Network
@@ -16,10 +17,12 @@ from demur_training.progress import say
 
 
 def open_network(options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
+    """`data_classes` are those of `--data`, for a model that does not name its own."""
     if options.network:
         return options.network
-    """`data_classes` are those of `--data`, for a model that does not name its own."""
     if is_hub_model(options.model):
+        if options.task and not TASK_FORMS[options.task].answers_a_class:
+            raise OptionError(f"For {options.task}, export the model to ONNX and import that file.")
         return open_hub(options, data_classes)
     return open_onnx(Path(options.model), options, data_classes)
 
@@ -41,6 +44,8 @@ def open_members(options: ImportOptions, data_classes: Sequence[str] | None) -> 
 
 
 def _like(network: Network, first: Network) -> Network:
+    if first.preprocessing.tiled or network.preprocessing.tiled:
+        raise OptionError("A segmentation network is imported alone, and not in an ensemble.")
     if network.preprocessing.shape != first.preprocessing.shape:
         ours, theirs = (" by ".join(map(str, n.preprocessing.shape)) for n in (network, first))
         raise OptionError(

@@ -6,9 +6,11 @@ from typing import Literal
 
 from demur.bundles import Bundle
 from demur.images import Resize
+from demur.schemas import TaskName
 from demur_training.importing.network import Network
 
 Method = Literal["laplace", "sgld", "dropout", "none"]
+SecondOutput = Literal["log-variance", "variance", "deviation"]
 
 
 @dataclass(frozen=True)
@@ -16,9 +18,13 @@ class ImportOptions:
     model: str
     out: Path
     further_models: tuple[str, ...] = ()
+    task: TaskName | None = None
+    # A mask's least Dice, or a number's tolerance.
+    error_limit: float | None = None
+    second_output: SecondOutput | None = None
     views: int = 1
     draws: Method | None = None
-    samples: int = 100
+    samples: int | None = None
     seed: int = 0
     classes: tuple[str, ...] | None = None
     size: int | None = None

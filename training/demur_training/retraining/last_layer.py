@@ -20,9 +20,10 @@ from demur_training.datasets.splits import SPLITS
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
 from demur_training.importing.assembly import LAYER_INPUT, Assembler
 from demur_training.importing.last_layer import LastLayer, find_last_layer
+from demur_training.importing.member import measure_plain
 from demur_training.importing.network import LOGITS, Network
 from demur_training.importing.options import ImportOptions, Method
-from demur_training.importing.run import import_model, measure_plain
+from demur_training.importing.run import import_model
 from demur_training.progress import say
 
 # How strongly the weights are held to the old ones, from strong to weak.

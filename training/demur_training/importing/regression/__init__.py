@@ -1,0 +1,1 @@
+"""Importing a network that gives a number."""
