@@ -39,7 +39,7 @@ def find_source(request: DataRequest) -> Source:
     source = join({path: _open(path, findings) for path in request.paths}, findings)
     if (task := task_asked(request)) not in (None, source.task):
         raise DataError(
-            f"{request.name} has {source.truth_noun}, which is for --task {source.task} and not "
+            f"{request.name} has {source.truth_noun}, which are for --task {source.task} and not "
             f"for {task}."
         )
     findings.check_flags()

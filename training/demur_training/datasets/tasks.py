@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from demur.errors import OptionError
+from demur.errors import DataError, OptionError
 from demur_training.datasets.discovery import Inventory
 from demur_training.datasets.labelling import read_classes
 from demur_training.datasets.regression.reading import is_plainly_regression, read_regression
@@ -17,6 +17,8 @@ class Reader(NamedTuple):
     recognises: Callable[[Inventory, Findings], bool]
     # The fields of `DataRequest` that only it uses.
     flags: tuple[str, ...] = ()
+    # What it recognises.
+    truths: str = ""
 
 
 READERS: dict[TaskName, Reader] = {
@@ -24,8 +26,9 @@ READERS: dict[TaskName, Reader] = {
         read_segmentation,
         is_plainly_segmentation,
         ("masks", "ignore_value", "legend", "mask_orientation"),
+        "masks",
     ),
-    "regression": Reader(read_regression, is_plainly_regression, ("decimal",)),
+    "regression": Reader(read_regression, is_plainly_regression, ("decimal",), "values"),
     "classification": Reader(read_classes, lambda inventory, findings: True),
 }
 
@@ -41,8 +44,27 @@ def task_asked(request: DataRequest) -> TaskName | None:
 
 
 def read_files(inventory: Inventory, findings: Findings) -> Source:
-    asked = task_asked(findings.request)
-    task = asked or next(
-        t for t, reader in READERS.items() if reader.recognises(inventory, findings)
-    )
-    return READERS[task].read(inventory, findings)
+    request = findings.request
+    if (asked := task_asked(request)) is None:
+        return READERS[_plain_task(inventory, findings)].read(inventory, findings)
+    try:
+        source = READERS[asked].read(inventory, findings)
+    except DataError:
+        _refuse_other_task(inventory, asked)
+        raise
+    if len(source.classes) == 1:
+        _refuse_other_task(inventory, asked)
+    return source
+
+
+def _plain_task(inventory: Inventory, findings: Findings) -> TaskName:
+    return next(task for task, reader in READERS.items() if reader.recognises(inventory, findings))
+
+
+def _refuse_other_task(inventory: Inventory, asked: TaskName) -> None:
+    """Any data passes for classes, so only the other tasks are evidence of a mistake."""
+    plain = _plain_task(inventory, Findings(inventory.findings.request))
+    if plain != asked and (truths := READERS[plain].truths):
+        raise DataError(
+            f"{inventory.name} has {truths}, which are for --task {plain} and not for {asked}."
+        ) from None

@@ -29,6 +29,8 @@ from demur_training.importing.segmentation.member import Segmenter
 from demur_training.passes.joining import join_members, with_views
 from demur_training.passes.views import choose_views
 from demur_training.progress import say, warn
+from demur_training.quantising.bundle import to_int8
+from demur_training.quantising.graph import refuse_unsuited
 from demur_training.writing import refuse_to_overwrite, staging
 
 MEMBERS: dict[TaskName, type[Member]] = {

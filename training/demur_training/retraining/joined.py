@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from demur.bundles import Bundle
 from demur.errors import DataError
 from demur.images import ImageInput
+from demur.schemas import TaskName
 from demur_training.datasets import DataRequest, Dataset, Source, Split
 from demur_training.datasets.for_bundles import load_dataset_for, open_source_for
 from demur_training.datasets.history import History
 from demur_training.importing.roles import deal_roles
 from demur_training.retraining.roles import Dealt
+from demur_training.retraining.truths import WITH_TRUTHS
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Original:
         return replace(self, splits=np.where(these, to, self.splits).astype(np.int8))
 
 
-def join(original: Original | None, dealt: Sequence[Dealt], classes: tuple[str, ...]) -> Source:
+def join(original: Original | None, dealt: Sequence[Dealt], classes: tuple[str, ...], task: TaskName = "classification") -> Source:
     """The original rows come first. `classes` starts with the old version's, in their order."""
     names, groups, labels, splits = [], [], [], []
     rows: list[int] = []
@@ -66,7 +68,7 @@ def join(original: Original | None, dealt: Sequence[Dealt], classes: tuple[str, 
         return given
 
     source = original.dataset.source if original else None
-    return Source(
+    images = Source(
         classes,
         [*names, *(f"case {each.case}" for each in examples)],
         np.array([*labels, *(numbers.get(each.label, 0) for each in examples)], dtype=np.int64),
@@ -78,5 +80,6 @@ def join(original: Original | None, dealt: Sequence[Dealt], classes: tuple[str, 
         can_flip=source.can_flip if source is not None else True,
         credit=f"{source.credit}; verdicts" if source is not None and source.credit else None,
         classes_fixed=True,
-        classless=[row for row, each in enumerate(examples, len(rows)) if each.label is None],
+        classless=[row for row, each in enumerate(examples, len(rows)) if each.truth is None],
     )
+    return WITH_TRUTHS[task](images, source, rows, examples)

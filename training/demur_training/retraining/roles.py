@@ -49,7 +49,7 @@ def deal(examples: Sequence[Example], classes: Sequence[str], *, learns: bool) -
             example = replace(example, label=None)
         split = _split_of(example, learns)
         # Nothing can be learned from "none of these", but accepting such an image is an error.
-        if split is not None and (example.label is not None or split == Split.CALIBRATION):
+        if split is not None and (example.truth is not None or split == Split.CALIBRATION):
             dealt.append(Dealt(example, split))
     held_out = {each.example.group for each in dealt if each.split != Split.TRAINING} - {None}
     return [d for d in dealt if d.split != Split.TRAINING or d.example.group not in held_out]

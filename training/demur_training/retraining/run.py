@@ -7,7 +7,7 @@ import numpy as np
 
 from demur.bundles import Bundle
 from demur.offline import Settings
-from demur.schemas import Verdicts
+from demur.schemas import TASK_FORMS, Verdicts
 from demur_training.calibration.evidence import outcome
 from demur_training.datasets import DataRequest, Source, Split
 from demur_training.extras import require_extra
@@ -23,17 +23,20 @@ def retrain(old: Bundle, origin: Origin, verdicts: Verdicts, out: Path, settings
     """Write the new bundle to `out`."""
     if trains := origin.training is not None:
         require_extra("train")
-    opened = None if trains else open_last_layer(old)
+    by_class = TASK_FORMS[old.manifest.task].answers_a_class
+    opened = open_last_layer(old) if by_class and not trains else None
     learns = trains or opened is not None
     classes = roles.learnable_classes(old, verdicts) if learns else old.manifest.classes
-    dealt = roles.deal(verdicts.examples, classes, learns=learns)
+    # "None of these" is an error only for an answer that is a class.
+    examples = [each for each in verdicts.examples if by_class or each.truth is not None]
+    dealt = roles.deal(examples, classes, learns=learns)
     original, is_fair = _read_original(old, origin, verdicts, classes, learns)
-    source = join(original, dealt, classes)
-    sizes = Counter(map(Split, source.given_splits.tolist()))
-    taught = Counter(classes[k] for k in source.labels[source.given_splits == Split.TRAINING])
-    alone = taught if trains and not original else None
-    roles.check_enough(old, sizes, alone, verdicts, has_verdicts=bool(dealt))
     used = Counter(each.split for each in dealt)
+    sizes = used + Counter(map(Split, original.splits.tolist() if original else ()))
+    taught = Counter(each.example.label or "" for each in dealt if each.split == Split.TRAINING)
+    alone = taught if trains and by_class and not original else None
+    roles.check_enough(old, sizes, alone, verdicts, has_verdicts=bool(dealt))
+    source = join(original, dealt, classes, old.manifest.task)
     say(
         f"Of {len(verdicts.examples):,} verdicts, {used[Split.TRAINING]:,} teach, "
         f"{used[Split.CALIBRATION]:,} certify, {used[Split.VALIDATION]:,} validate "
@@ -118,6 +121,8 @@ def _why_nothing_learns(old: Bundle, could_learn: bool) -> str:
         return "every verdict is in the random share"
     if not old.manifest.takes_images:
         return "the model runs elsewhere"
+    if old.manifest.method and not TASK_FORMS[old.manifest.task].answers_a_class:
+        return f"Demur cannot train an imported network for {old.manifest.task}"
     if old.manifest.method:
         return "the model has no one last layer to fit"
     return "it is not known what the model was trained on (--data would say)"

@@ -65,20 +65,24 @@ def upright(values: NDArray[Any], orientation: int) -> NDArray[Any]:
 
 def read_contents(file: ImageInput) -> Contents:
     values, palette = _values(decode(file).content)
-    if values.dtype == np.uint8:
-        counts = np.array(Image.fromarray(values).histogram())
-        found = np.flatnonzero(counts)
-        counts = counts[found]
-    else:
-        found, counts = np.unique(values, return_counts=True)
+    found, counts = values_in(values)
     if len(found) > MOST_VALUES:
         raise ImageError(
             f"It holds {len(found):,} different values, so it is a photograph, or was smoothed or "
             "saved as JPEG."
         )
-    colours = None if palette is None else tuple(palette[found].tolist())
-    midtones = counts[(found > 31) & (found < 224)].sum() / values.size
-    return Contents(tuple(found.tolist()), colours, float(midtones))
+    colours = None if palette is None else tuple(palette[list(found)].tolist())
+    midtones = sum(count for value, count in zip(found, counts, strict=True) if 31 < value < 224)
+    return Contents(found, colours, midtones / values.size)
+
+
+def values_in(values: NDArray[Any]) -> tuple[tuple[int, ...], list[int]]:
+    """In order, with the number of pixels that have each."""
+    if values.dtype != np.uint8:
+        found, counts = np.unique(values, return_counts=True)
+        return tuple(found.tolist()), counts.tolist()
+    levels = Image.fromarray(values).histogram()
+    return tuple(level for level, count in enumerate(levels) if count), list(filter(None, levels))
 
 
 def _values(content: Image.Image | DeepPixels) -> tuple[NDArray[Any], NDArray[np.int64] | None]:
