@@ -1,9 +1,10 @@
-"""COCO files, against masks that are worked out by hand."""
+"""COCO files, against masks that are worked out by hand or packed by pycocotools."""
 
 import json
 
 import numpy as np
 import pytest
+from pycocotools import mask as coco_masks
 
 from demur.errors import DataError
 from demur.images import IGNORED
@@ -18,7 +19,9 @@ WIDE, PACKED = ({"size": [8, 8], "counts": counts} for counts in ([8, 40, 16], "
 
 def coco(*outlines, size=8):
     """Each image's outlines, by category."""
-    images = [{"id": n, "file_name": f"{n}.png", "width": size, "height": 8} for n in range(len(outlines))]
+    images = [
+        {"id": n, "file_name": f"{n}.png", "width": size, "height": 8} for n in range(len(outlines))
+    ]
     annotations = [
         {"image_id": number, "category_id": category, "segmentation": outline}
         for number, own in enumerate(outlines)
@@ -32,13 +35,27 @@ def loaded(source):
 
 
 def test_polygons_and_runs_become_masks_with_the_smaller_object_on_top(write, read):
-    write([f"images/{n}.png" for n in range(3)], {"all.json": coco({3: SQUARE, 7: WIDE}, {7: PACKED}, {})})
+    write(
+        [f"images/{n}.png" for n in range(3)],
+        {"all.json": coco({3: SQUARE, 7: WIDE}, {7: PACKED}, {})},
+    )
     wanted = np.zeros((3, 8, 8), np.uint8)
     wanted[:2, :, 1:6], wanted[0, 2:4, 2:4] = 2, 1
     for source in (read(), read("all.json"), read("all.json", images="images")):
         assert source.classes == ("background", "car", "road")
         assert np.array_equal(list(loaded(source).masks), wanted)
-    assert np.array_equal(loaded(read(ignore_value="car")).mask(0), np.uint8([0, IGNORED, 1])[wanted[0]])
+    assert np.array_equal(
+        loaded(read(ignore_value="car")).mask(0), np.uint8([0, IGNORED, 1])[wanted[0]]
+    )
+
+
+def test_packed_runs_are_read_as_pycocotools_writes_them(write, read):
+    generator = np.random.default_rng(0)
+    wanted = [np.uint8(generator.random((8, 8)) < share) for share in (0.02, 0.1, 0.5, 0.9, 1)]
+    packed = [coco_masks.encode(np.asfortranarray(mask))["counts"].decode() for mask in wanted]
+    write([f"{number}.png" for number in range(5)])
+    write({"all.json": coco(*({3: {"size": [8, 8], "counts": text}} for text in packed))})
+    assert np.array_equal(list(loaded(read()).masks), wanted)
 
 
 @pytest.mark.parametrize("name", ["{}/_annotations.coco.json", "annotations/instances_{}2017.json"])

@@ -55,7 +55,9 @@ def masks(source):
     """Each mask by the number of its photograph, which the pixels tell."""
     dataset = loaded(source)
     numbers = {photograph(number).tobytes(): number for number in range(12)}
-    return {numbers[dataset.pixels[r].tobytes()]: dataset.mask(r).tolist() for r in range(len(dataset))}
+    return {
+        numbers[dataset.pixels[r].tobytes()]: dataset.mask(r).tolist() for r in range(len(dataset))
+    }
 
 
 def expected(mask=truth, count=4):
@@ -101,15 +103,24 @@ def in_colour(number):
         (truth, {"classes.json": json.dumps(NAMES)}),
         (lambda n: truth(n) * np.uint8(127), {"masks/class_names.txt": "_background_\nroad\ncar"}),
         (lambda n: truth(n) + 1, {"classes.txt": "1 background\n2 road\n3 car"}),
-        (lambda n: truth(n) * np.uint16(300), {"id2label.json": '{"0": "background", "300": "road", "600": "car"}'}),
-        (lambda n: saved(np.int32(truth(n)), "TIFF"), {"_classes.csv": "Pixel Value, Class\n0, background\n1, road\n2, car"}),
+        (
+            lambda n: truth(n) * np.uint16(300),
+            {"id2label.json": '{"0": "background", "300": "road", "600": "car"}'},
+        ),
+        (
+            lambda n: saved(np.int32(truth(n)), "TIFF"),
+            {"_classes.csv": "Pixel Value, Class\n0, background\n1, road\n2, car"},
+        ),
         (lambda n: np.dstack([truth(n)] * 3), {"codes.txt": "background\nroad\ncar"}),
         (lambda n: paletted(truth(n)), {"classes.txt": "background\nroad\ncar"}),
         (lambda n: saved(paletted(truth(n)), "TIFF"), {"classes.txt": "background\nroad\ncar"}),
         (own_palette, {"classes.csv": "background;#000000\nroad;#800000\ncar;#008040"}),
         (in_colour, {"class_dict.csv": "name,r,g,b\nbackground,0,0,0\nroad,128,0,0\ncar,0,128,64"}),
         (in_colour, {"label_colors.txt": "0 0 0\tbackground\n128 0 0\troad\n0 128 64\tcar"}),
-        (in_colour, {"labelmap.txt": "# label:color_rgb:parts\nbackground:0,0,0::\nroad:128,0,0::\ncar:0,128,64::"}),
+        (
+            in_colour,
+            {"labelmap.txt": "# label:rgb\nbackground:0,0,0::\nroad:128,0,0::\ncar:0,128,64::"},
+        ),
     ],
 )
 def test_values_and_colours_get_the_classes_of_a_legend(write, read, mask, legend):
@@ -154,7 +165,7 @@ def test_255_is_ignored_beside_class_numbers_and_a_class_beside_grey_levels(writ
 def test_a_value_is_ignored_by_its_number_colour_or_name(write, read):
     without_road = expected(lambda n: np.uint8([0, IGNORED, 1])[truth(n)])
     write(pairs())
-    with pytest.raises(DataError, match="4 of 4 masks hold 2, .* pass --ignore-value 2"):
+    with pytest.raises(DataError, match=r"4 of 4 masks hold 2, .* Pass --ignore-value 2"):
         read().with_classes(["background", "road"])
     assert masks(read(ignore_value="1").with_classes(["background", "car"])) == without_road
     write({"classes.txt": "\n".join(NAMES)})
@@ -175,7 +186,9 @@ def test_names_are_not_dealt_to_colours(write, read):
 def test_each_bad_mask_is_named(write, read, scale):
     good = lambda n: two(n) * np.uint8(scale)  # noqa: E731
     folder = write(pairs(good, count=12))
-    write({"masks/1.png": saved(good(1)[:5]), "masks/2.png": saved(good(2) | 6), "masks/3.png": b"?"})
+    write(
+        {"masks/1.png": saved(good(1)[:5]), "masks/2.png": saved(good(2) | 6), "masks/3.png": b"?"}
+    )
     (folder / "masks/4.png").unlink()
     with pytest.raises(DataError) as raised:
         loaded(read())
@@ -214,7 +227,7 @@ def test_masks_elsewhere_or_of_two_kinds_are_named_with_a_flag(write, read):
     assert masks(read("all", masks="drawn")) == masks(read("all", masks="all/drawn")) == expected()
     write(pairs(image="voc/JPEGImages/{}.png", name="voc/SegmentationClass/{}.png"))
     write(pairs(two, image="voc/JPEGImages/{}.png", name="voc/SegmentationObject/{}.png"))
-    with pytest.raises(DataError, match="could be the mask of JPEGImages/0.png.* --masks"):
+    with pytest.raises(DataError, match=r"could be the mask of JPEGImages/0.png.* --masks"):
         read("voc")
     assert masks(read("voc", masks="SegmentationClass")) == expected()
     write(pairs(image="flat/{}.png", name="flat/{}-rater2.png"))

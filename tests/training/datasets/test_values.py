@@ -67,7 +67,7 @@ def test_the_column_is_the_only_numeric_one_or_is_asked_for(table, read):
     table(["0.5", "1.0"], "", "{name}  {cell}     mono")
     assert read(task="regression").values.tolist() == [0.5, 1]
     table([31, 47], "file,patient_id,age,weight", "{name},9{cell},{cell},7{cell}")
-    with pytest.raises(DataError, match="Which holds the values.*--label-column"):
+    with pytest.raises(DataError, match=r"Which holds the values.*--label-column"):
         read(task="regression")
     source = read(task="regression", label_column="age")
     assert (source.values.tolist(), list(source.groups)) == ([31, 47], ["931", "947"])

@@ -47,7 +47,12 @@ class Original:
         return replace(self, splits=np.where(these, to, self.splits).astype(np.int8))
 
 
-def join(original: Original | None, dealt: Sequence[Dealt], classes: tuple[str, ...], task: TaskName = "classification") -> Source:
+def join(
+    original: Original | None,
+    dealt: Sequence[Dealt],
+    classes: tuple[str, ...],
+    task: TaskName = "classification",
+) -> Source:
     """The original rows come first. `classes` starts with the old version's, in their order."""
     names, groups, labels, splits = [], [], [], []
     rows: list[int] = []

@@ -178,8 +178,6 @@ def _problem(picture: Picture, shapes: Sequence[Shape], numbers: Mapping[int, in
         if isinstance(outline, Runs):
             if outline.size != (picture.height, picture.width):
                 return f"has a mask of {outline.size[1]} by {outline.size[0]} pixels, not its own."
-            if isinstance(outline.counts, list) and sum(outline.counts) != np.prod(outline.size):
-                return "has run lengths that do not add up to its pixels."
         elif any(len(corners) < 6 or len(corners) % 2 for corners in outline):
             return "has a polygon that is not three or more pairs of numbers."
         elif max(np.abs(corners).max() for corners in outline) > FARTHEST_CORNER * max(
@@ -191,20 +189,35 @@ def _problem(picture: Picture, shapes: Sequence[Shape], numbers: Mapping[int, in
 
 def _draw(picture: Picture, shapes: Sequence[Shape], numbers: Mapping[int, int]) -> Drawn:
     """Where objects overlap, the smaller is on top, so that none is hidden."""
-    size = (picture.height, picture.width)
-    encoded = []
-    for shape in shapes:
-        if not isinstance(outline := shape.segmentation, Runs):
-            runs = coco_masks.merge(coco_masks.frPyObjects(outline, *size))
-        elif isinstance(outline.counts, list):
-            runs = coco_masks.frPyObjects(outline.model_dump(), *size)
-        else:
-            runs = outline.model_dump()
-        encoded.append((runs, numbers[shape.category_id]))
-    values = np.zeros(size, dtype=np.int16)
-    for runs, number in sorted(encoded, key=lambda each: -int(coco_masks.area(each[0]))):
-        try:
-            values[coco_masks.decode(runs) > 0] = number
-        except ValueError as error:
-            raise DataError(f"One of its run-length masks is damaged: {error}") from error
-    return Drawn(values)
+    objects = [(_runs_of(shape, picture), numbers[shape.category_id]) for shape in shapes]
+    values = np.zeros(picture.width * picture.height, dtype=np.int16)
+    for runs, number in sorted(objects, key=lambda each: -sum(each[0][1::2])):
+        values[np.repeat(np.arange(len(runs)) % 2 == 1, runs)] = number
+    return Drawn(values.reshape(picture.width, picture.height).T)
+
+
+def _runs_of(shape: Shape, picture: Picture) -> list[int]:
+    """The lengths of the runs outside and inside the object, in turn and down the columns."""
+    if isinstance(outline := shape.segmentation, Runs):
+        runs = outline.counts
+        runs = _unpacked(runs.encode()) if isinstance(runs, str) else runs
+    else:
+        parts = coco_masks.frPyObjects(outline, picture.height, picture.width)
+        runs = _unpacked(coco_masks.merge(parts)["counts"])
+    if sum(runs) != picture.width * picture.height or min(runs) < 0:
+        raise DataError("The run lengths of one of its annotations do not add up to its pixels.")
+    return runs
+
+
+def _unpacked(text: bytes) -> list[int]:
+    """Five bits a character. The library's own decoder accepts runs that leave pixels unset."""
+    runs: list[int] = []
+    number = shift = 0
+    for code in text:
+        number |= (code - 48 & 31) << shift
+        shift = min(shift + 5, 64)
+        if not code - 48 & 32:
+            number -= (1 << shift) * bool(code - 48 & 16)
+            runs.append(number + runs[-2] if len(runs) > 2 else number)
+            number = shift = 0
+    return runs

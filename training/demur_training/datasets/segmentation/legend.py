@@ -14,7 +14,7 @@ WHITE = 255
 # Among this many masks or more, a value that only one holds is taken for a slip.
 ENOUGH_TO_DOUBT = 8
 MOST_MIDTONES = 0.1
-ADVICE = "If its pixels should not count, pass --ignore-value {}; else list it in a --legend file."
+ADVICE = "Pass --ignore-value {} if such pixels do not count, or else list it in a --legend file."
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Census:
     # 0 and 255 are all that nearly every mask holds, apart from any blur.
     black_and_white: bool
     smoothed: bool
+    # Some masks hold 0 and 1, and the others 0 and 255.
+    mixed: bool
     # The user has said which values to ignore, so 255 is ignored only if it is among them.
     told: bool
 
@@ -44,13 +46,10 @@ class Census:
         impure = sum(not values <= {0, WHITE} for values in marked)
         pure = WHITE in holding and (10 * impure <= len(marked) or impure == 1 < len(marked) - 1)
         mixed = holding.keys() == {0, 1, WHITE} and not any({1, WHITE} <= each for each in sets)
-        if mixed and not pure and ignored is None:
-            raise DataError(
-                f"{holding[1]:,} masks hold 0 and 1, and {holding[WHITE]:,} hold 0 and 255. "
-                + ADVICE.format(WHITE)
-            )
         told = ignored is not None
-        return cls(len(sets), holding, frozenset(ignored or ()), pure or smoothed, smoothed, told)
+        return cls(
+            len(sets), holding, frozenset(ignored or ()), pure or smoothed, smoothed, mixed, told
+        )
 
     @property
     def usual(self) -> list[int]:
@@ -65,6 +64,11 @@ class Census:
         ]
 
     def legend(self, names: Mapping[int, str], classes: Iterable[str]) -> "Legend":
+        if self.mixed and not self.told and WHITE not in names:
+            raise DataError(
+                f"{self.holding[1]:,} masks hold 0 and 1, and {self.holding[WHITE]:,} hold 0 and "
+                f"255. {ADVICE.format(WHITE)}"
+            )
         void = self.ignored if self.told or WHITE in names else self.ignored | {WHITE}
         return Legend(tuple(classes), {**names, **dict.fromkeys(void)}, self)
 

@@ -17,7 +17,7 @@ from demur_training.datasets.named_splits import splits_of_paths
 from demur_training.datasets.names import NO_VALUE, loose_spelling, squashed
 from demur_training.datasets.request import Findings, by_folder, some
 from demur_training.datasets.segmentation.coco import coco_files, read_coco
-from demur_training.datasets.segmentation.legend_files import find_legend_file
+from demur_training.datasets.segmentation.legend_files import USUAL_NAMES, find_legend_file
 from demur_training.datasets.segmentation.pairing import (
     Pairs,
     check_one_mask_each,
@@ -63,7 +63,7 @@ def is_plainly_segmentation(inventory: Inventory, findings: Findings) -> bool:
         return False
     if coco_files(inventory):
         return True
-    tables = inventory.listing.tables
+    tables = _image_tables(inventory)
     if any(_mask_columns(columns) for columns in tables):
         return all(set(columns.label) <= set(_mask_columns(columns)) for columns in tables)
     if inventory.named or any(columns.label for columns in tables):
@@ -72,7 +72,10 @@ def is_plainly_segmentation(inventory: Inventory, findings: Findings) -> bool:
     if not any(map(mask_marks, names)):
         return False
     pairs = pair_by_name(names)
-    folders = {own_folders(name) for name in (*pairs.masks, *pairs.lone_images)}
+    folders = set(map(own_folders, pairs.masks))
+    # A class, such as that of good parts, may have no masks.
+    depths = set(map(len, folders))
+    folders.update(each for each in map(own_folders, pairs.lone_images) if len(each) in depths)
     has_classes = 1 < len(folders) < len(pairs.masks) + len(pairs.lone_images)
     return 2 * pairs.plain > len(pairs.lone_masks) + len(pairs.masks) and not has_classes
 
@@ -101,7 +104,9 @@ def read_segmentation(inventory: Inventory, findings: Findings) -> Source:
 
 def _from_files(inventory: Inventory, findings: Findings) -> tuple[list[Entry], list[Annotation]]:
     listing = inventory.listing
-    tables = guess_groups([_with_masks(columns, findings) for columns in listing.tables], findings)
+    tables = guess_groups(
+        [_with_masks(columns, findings) for columns in _image_tables(inventory)], findings
+    )
     tables = [columns for columns in tables if listing.is_whole or not columns.says_nothing]
     in_table = any(columns.label for columns in tables)
     entries, files, masks = (_from_column if in_table else _from_names)(inventory, tables, findings)
@@ -111,6 +116,16 @@ def _from_files(inventory: Inventory, findings: Findings) -> tuple[list[Entry], 
     annotations = scan_masks(files, masks, listed, findings, exported)
     entries = [entry for entry in entries if entry.name in annotations]
     return entries, [annotations[entry.name] for entry in entries]
+
+
+def _image_tables(inventory: Inventory) -> list[Columns]:
+    """The values 0 and 1 in a legend are not the files 0.png and 1.png."""
+    return [
+        columns
+        for columns in inventory.listing.tables
+        if columns.table.name.rpartition("/")[2] not in USUAL_NAMES
+        or not all(map(str.isdigit, columns.table.columns[columns.path]))
+    ]
 
 
 def _mask_columns(columns: Columns) -> list[int]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from demur.bundles import Bundle
 from demur.offline import Settings
@@ -53,7 +54,8 @@ class Regressor(Member):
         trunk = Builder("noise")
         trunk.add("Concat", VALUE, noise.add_nodes(trunk), output=ANSWER, axis=1)
         if layer and self.method == "dropout":
-            ending = _dropout_draws(layer, self.samples)
+            usual = measured[0].layer_inputs.mean(axis=0) if measured else 0
+            ending = _dropout_draws(layer, usual, self.samples)
         elif layer and measured and self.method == "laplace":
             curvature, prior = fit_posterior(*measured, noise)
             describe_prior(len(layer.weights), prior)
@@ -121,9 +123,14 @@ def fit_posterior(fitting: Measured, validation: Measured, noise: Noise) -> tupl
     return curvature, float(min(priors, key=misfit_under))
 
 
-def _dropout_draws(layer: LastLayer, samples: int) -> Ending:
+def _dropout_draws(layer: LastLayer, usual: ArrayLike, samples: int) -> Ending:
+    """A dropped unit takes its `usual` value, so that the spread does not grow with the answer."""
     width, head = len(layer.weights), Builder("head")
-    lost = head.add("Mul", LAYER_INPUT, head.add("Sub", MASK, head.constant(1)))
+    lost = head.add(
+        "Mul",
+        head.add("Sub", LAYER_INPUT, head.constant(usual)),
+        head.add("Sub", MASK, head.constant(1)),
+    )
     head.add("Gemm", lost, head.constant(layer.weights @ OF_THE_VALUE.T), ANSWER, output=LOGITS)
     outputs: assembly.Outputs = {ANSWER: (2,), LAYER_INPUT: (width,)}
     return Ending("dropout", samples, outputs=outputs, head=head, mask=assembly.dropout_mask(width))
