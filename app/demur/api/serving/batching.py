@@ -17,6 +17,10 @@ from demur.images import Pixels
 from demur.predictor import Predictor
 from demur.schemas.replies import AnyAssessment
 
+# A large network runs only one or two images at once, and leaves the processor's caches cold.
+# Requests cost less when several are answered and read between its runs.
+LEAST_ROOM = 8
+
 
 @dataclass(frozen=True)
 class PredictionOptions:
@@ -44,6 +48,10 @@ class _Job:
             self.answered.set_exception(error)
 
 
+def _room(predictor: Predictor) -> int:
+    return max(predictor.source.batch_size, LEAST_ROOM)
+
+
 def _in_batches(
     predictor: Predictor, pixels: Sequence[Pixels]
 ) -> Iterator[tuple[Sequence[Pixels], int]]:
@@ -54,7 +62,7 @@ def _in_batches(
     form, start, tiles = predictor.bundle.manifest.image_input, 0, 0
     for index, image in enumerate(pixels):
         own = math.ceil(image.size / math.prod(form.shape)) if form else 1
-        if tiles and tiles + own > predictor.source.batch_size:
+        if tiles and tiles + own > _room(predictor):
             yield pixels[start:index], tiles
             start, tiles = index, 0
         tiles += own
@@ -97,7 +105,7 @@ class Batcher:
     def _next_batch(self) -> list[_Job]:
         """The oldest job, and those after it that have the same options and fit."""
         options = self._waiting[0].options
-        room, jobs = options.predictor.source.batch_size, list[_Job]()
+        room, jobs = _room(options.predictor), list[_Job]()
         for job in self._waiting:
             if job.options == options and (job.tiles <= room or not jobs):
                 jobs.append(job)
