@@ -1,10 +1,11 @@
-"""Start-up time and memory. Usage: python -m benchmarks.footprint serve|bulk [COUNT]
+"""Start-up time and memory. Usage: python -m benchmarks.footprint serve|bulk|store [COUNT]
 
 Run scripts/bench once first, for its images and its model with one view.
 """
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,11 +15,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.speed.load import drive, png, request
+from benchmarks.speed.places import STORE, TEST_IMAGES
 from benchmarks.speed.servers import DEMUR, running
 
-os.environ |= {"DEMUR_MODEL_STORE": "runs/bench/store", "DEMUR_DEFAULT_MODEL": "cifar10"}
+os.environ |= {"DEMUR_MODEL_STORE": str(STORE / "cifar10")}
 count = int(sys.argv[2]) if len(sys.argv) > 2 else 100_000
-files = [png(image) for image in np.load("runs/bench/images.npy")]
+files = [png(image) for image in np.load(TEST_IMAGES)["images"]]
 
 
 def memory(process):
@@ -59,4 +61,17 @@ def bulk():
         print(f"{done:,} lines in {time.perf_counter() - started:.0f} s")
 
 
-{"serve": serve, "bulk": bulk}[sys.argv[1]]()
+def store():
+    """COUNT copies of the model, of which three are used, and then all under a budget of 400 MB."""
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(count):
+            shutil.copytree(STORE / "cifar10", Path(folder, f"m{number}"))
+        asks = [request(f"/v1/predict?model=m{n}", files[n], "image/png") for n in range(count)]
+        variables = {"DEMUR_MODEL_STORE": folder, "DEMUR_MEMORY_MB": "400"}
+        with running(DEMUR, asks[0], **variables) as (port, server):
+            for used in (1, 3, count):
+                drive(port, asks[:used], 1, 600, used)
+                print(f"{used} of {count} models used: {memory(server)}", flush=True)
+
+
+{"serve": serve, "bulk": bulk, "store": store}[sys.argv[1]]()

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from typing import cast
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from demur.schemas.policy import Policy, ScoreName
 from demur.schemas.replies import AnyAssessment
 from demur.settings import Settings
 from demur.tasks import open_task
-from demur.tasks.task import Sampled
+from demur.tasks.task import Sampled, TotalsOfClasses
 
 # The most numbers that are drawn at once. With many classes or draws, it makes the steps smaller.
 STEP_VALUES = 2**20
@@ -175,7 +176,12 @@ class Predictor:
         draws = np.full((len(pixels), kept, *task.draw_shape), np.nan)
         totals, undecided = task.totals(len(pixels)), np.arange(len(pixels))
         chunk_size = max(1, STEP_VALUES // task.draw_size(pixels.shape))
-        for start, stop in pairwise(sorted({*range(0, samples, chunk_size), *stops, samples})):
+        edges = sorted({*range(0, samples, chunk_size), *stops, samples})
+        if batch.sums and not kept:
+            edges = []
+            for images, sums in batch.sums(samples):
+                cast(TotalsOfClasses, totals).merge(images, sums)
+        for start, stop in pairwise(edges):
             chunk = task.to_draws(batch.draw(undecided, start, stop))
             totals.add(undecided, chunk)
             if stop <= kept:

@@ -33,6 +33,9 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65_535)
     device: Device = "auto"
     gpu: int = Field(0, ge=0)
+    cuda_graphs: Literal["auto", "off"] = "auto"
+    # For trying the GPU's way through the code on a CPU.
+    as_on_gpu: bool = False
     threads: PositiveInt | None = None
     workers: PositiveInt = 1
     memory_mb: PositiveFloat = 2_000

@@ -6,12 +6,22 @@ import itertools
 import re
 import time
 
+import numpy as np
 from PIL import Image
 
 
 def png(pixels):
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def jpeg(pixels, side):
+    """Enlarged, and given a sensor's grain so that it is as hard to decode as a photograph."""
+    smooth = np.asarray(Image.fromarray(pixels).resize(side, Image.Resampling.BICUBIC))
+    grain = np.random.default_rng(0).normal(0, 4, (*smooth.shape[:2], 1))
+    buffer = io.BytesIO()
+    Image.fromarray((smooth + grain).clip(0, 255).astype(np.uint8)).save(buffer, "JPEG", quality=90)
     return buffer.getvalue()
 
 

@@ -15,11 +15,12 @@ import psutil
 from PIL import Image
 
 import demur
-from benchmarks.speed.load import drive, png, request
+from benchmarks.speed.load import drive, jpeg, png, request
+from benchmarks.speed.places import STORE
 from benchmarks.speed.servers import DEMUR, running
 from benchmarks.speed.timing import Row, milliseconds, ratio, take_turns
 
-CLIENTS, ROUNDS, SECONDS = 32, 7, 2.5
+CLIENTS, ROUNDS, SECONDS = 32, 5, 1.5
 LITSERVE = [sys.executable, "-m", "benchmarks.speed.peer_litserve", "{port}"]
 BENTOML = [
     *(sys.executable, "-m", "bentoml", "serve", "benchmarks.speed.peer_bentoml:Peer"),
@@ -55,7 +56,7 @@ def contenders(files):
         ]
 
     def raw(query):
-        return [request(f"/v1/predict{query}", file, "image/png") for file in files]
+        return [request(f"/v1/predict{query}", file, "application/octet-stream") for file in files]
 
     lit, bento = as_json(lambda e: {"image": e}), as_json(lambda e: {"images": [e]})
     return {
@@ -79,18 +80,29 @@ def engine_rate(model, files):
         return done / (time.perf_counter() - started)
 
 
-def throughput(images, device):
+def small_files(images, device):
     files = [png(image) for image in images[:640]]
+    return throughput("32-pixel PNGs to `cifar10`", "cifar10", files, device)
+
+
+def photographs(images, device):
+    """The int8 model, since a slower one would hide the server's share."""
+    files = [jpeg(image, (224, 224)) for image in images[:320]]
+    return throughput("224-pixel JPEGs to ResNet-50 in int8", "resnet50-10-int8", files, device)
+
+
+def throughput(work, model_name, files, device):
     with on_core(SERVER_CORE):
-        model = demur.load("cifar10", device=device)
+        model = demur.load(STORE / model_name, device=device)
     rates, slowest = {"engine": []}, {}
     with ExitStack() as stack, on_core(CLIENT_CORE):
         served = {}
         for name, (command, variables, requests) in contenders(files).items():
             variables |= {"DEMUR_DEVICE": device, "BENTOML_DO_NOT_TRACK": "true"}
+            variables |= {"DEMUR_MODEL_STORE": str(STORE / model_name)}
             started = running(command, requests[0], SERVER_CORE, **variables)
             port, server = stack.enter_context(started)
-            _, _, reply = drive(port, requests, CLIENTS, 2 * SECONDS)
+            _, _, reply = drive(port, requests, CLIENTS, SECONDS)
             assert float(reply.split(b'"sigma_pred":')[1].split(b",")[0]) > 0, name
             served[name] = server, port, requests
             stack.callback(pause, server, False)
@@ -99,7 +111,7 @@ def throughput(images, device):
             rates["engine"].append(engine_rate(model, files))
             for name, (server, port, requests) in served.items():
                 pause(server, False)
-                drive(port, requests, CLIENTS, 0.5)
+                drive(port, requests, CLIENTS // 4, 0.1)
                 rate, latencies, _ = drive(port, requests, CLIENTS, SECONDS)
                 pause(server)
                 rates.setdefault(name, []).append(rate)
@@ -115,12 +127,12 @@ def throughput(images, device):
             ratio(rates[ours], rates[name], form),
         )
 
-    measure = f"HTTP, {CLIENTS} clients, queue off"
+    measure = f"HTTP, {CLIENTS} clients, {work}"
     yield row(measure, "queue off", "the model without HTTP", "engine", "{:.0%}")
     for peer in ("LitServe", "BentoML"):
         settings = [name for name in rates if name.startswith(peer)]
         best = max(settings, key=lambda name: statistics.median(rates[name]))
-        yield row(measure, "queue off", best, best, "{:.2f}x")
+        yield row("The same", "queue off", best, best, "{:.2f}x")
         best = min(settings, key=lambda name: statistics.median(slowest[name]))
         ours, theirs = slowest["queue off"], slowest[best]
         figures = milliseconds(ours), best, milliseconds(theirs), ratio(theirs, ours, "{:.2f}x")
@@ -129,21 +141,18 @@ def throughput(images, device):
 
 
 def large_jpeg(images, device):
-    """The sample cat, enlarged and given a sensor's grain so that it is as hard to decode."""
     with Image.open(Path(demur.__file__).parent / "web/static/samples/cat.jpg") as cat:
-        smooth = np.asarray(cat.resize((4000, 3000), Image.Resampling.BICUBIC))
-    grain = np.random.default_rng(0).normal(0, 4, (3000, 4000, 1))
-    buffer = io.BytesIO()
-    Image.fromarray((smooth + grain).clip(0, 255).astype(np.uint8)).save(buffer, "JPEG", quality=90)
-    photograph = buffer.getvalue()
+        photograph = jpeg(np.asarray(cat), (4000, 3000))
     message = request("/v1/predict?queue=false", photograph, "image/jpeg")
+
+    variables = {"DEMUR_DEVICE": device, "DEMUR_MODEL_STORE": str(STORE / "cifar10")}
 
     def pillow(_):
         with on_core(SERVER_CORE):
             Image.open(io.BytesIO(photograph)).convert("RGB").resize((32, 32))
 
     with (
-        running(DEMUR, message, SERVER_CORE, DEMUR_DEVICE=device) as (port, _),
+        running(DEMUR, message, SERVER_CORE, **variables) as (port, _),
         on_core(CLIENT_CORE),
     ):
         times = take_turns({"demur": lambda _: drive(port, [message], 1, 0), "pillow": pillow}, 9)

@@ -12,7 +12,7 @@ import demur
 @bentoml.service(workers=1, logging={"access": {"enabled": False}}, metrics={"enabled": False})
 class Peer:
     def __init__(self):
-        self.model = demur.load("cifar10")
+        self.model = demur.load()
 
     @bentoml.api(batchable=True, max_batch_size=int(os.environ.get("BATCH_SIZE", "16")))
     def predict(self, images: list[str]) -> list[dict]:

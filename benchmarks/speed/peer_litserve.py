@@ -10,7 +10,7 @@ import demur
 
 class Api(litserve.LitAPI):
     def setup(self, device):
-        self.model = demur.load("cifar10")
+        self.model = demur.load()
 
     def decode_request(self, request):
         return self.model.read(base64.b64decode(request["image"]))

@@ -1,5 +1,7 @@
 """A bundle's own weights as the ordinary networks that the peers run."""
 
+import copy
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -8,13 +10,18 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 from demur.runtime.rewrites.editor import attributes
+from demur.runtime.threads import usable_cores
+
+LAYOUTS = {"": torch.contiguous_format, ", channels last": torch.channels_last}
+torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
 
 
-def chain_of(bundle):
+def graphs_of(bundle):
+    return [onnx.load_from_string(bundle.read(f"{part}.onnx")).graph for part in ("trunk", "head")]
+
+
+def chain_of(graphs):
     """The nodes from pixels to logits of a network, and its weights."""
-    graphs = [
-        onnx.load_from_string(bundle.read(f"{part}.onnx")).graph for part in ("trunk", "head")
-    ]
     nodes = [
         node
         for graph in graphs
@@ -67,8 +74,49 @@ class _Network(nn.Module):
 
 
 def torch_network(bundle):
-    nodes, weights = chain_of(bundle)
-    rates = iter(site.rate for site in bundle.manifest.noise)
+    """Its trunk and then its head, which starts with dropout."""
+    nodes, weights = chain_of(graphs_of(bundle))
+    layers = _layers(nodes, weights, iter(site.rate for site in bundle.manifest.noise))
+    cut = [node.op_type for node in nodes].index("Mul")
+    parts = _Network(layers[:cut], nodes[:cut]), _Network(layers[cut:], nodes[cut:])
+    return nn.Sequential(*parts).eval().requires_grad_(False)
+
+
+def torch_classifier(path, dropout=0.0):
+    """From an ONNX file: its backbone, any dropout, and its last layer."""
+    nodes, weights = chain_of([onnx.load(path).graph])
+    *layers, last = _layers(nodes, weights, iter(()))
+    noise = [nn.Dropout(dropout)] if dropout else []
+    return nn.Sequential(_Network(layers, nodes[:-1]), *noise, last).eval()
+
+
+def sampler(network, device, layout, run):
+    """A function from one image's (H, W, C) bytes to what `run` makes of it, on the host."""
+    network = network.to(device, memory_format=layout)
+
+    @torch.no_grad()
+    def call(pixels):
+        image = torch.from_numpy(pixels).to(device).permute(2, 0, 1)[None] / 255
+        return run(network, image.contiguous(memory_format=layout)).cpu()
+
+    return call
+
+
+def tiled_in_torch(network, device, samples):
+    """In each layout: copies of the image go through the whole network, with its dropout on."""
+
+    def tiled(network, image):
+        return network(torch.cat([image] * samples))
+
+    for layer in network.modules():
+        layer.training = isinstance(layer, nn.Dropout)
+    return {
+        f"tiled in torch{suffix}": sampler(copy.deepcopy(network), device, layout, tiled)
+        for suffix, layout in LAYOUTS.items()
+    }
+
+
+def _layers(nodes, weights, rates):
     layers = []
     for node in nodes:
         given = [torch.tensor(weights[name]) for name in node.input[1:] if name in weights]
@@ -90,18 +138,18 @@ def torch_network(bundle):
                 sizes = (options[name][0] for name in ("kernel_shape", "strides", "pads"))
                 layer = nn.MaxPool2d(*sizes, ceil_mode=bool(options.get("ceil_mode")))
             case other:
-                plain = {"Relu": nn.ReLU(), "ReduceMean": nn.AdaptiveAvgPool2d(1)}
+                plain = {"Relu": nn.ReLU(inplace=True), "ReduceMean": nn.AdaptiveAvgPool2d(1)}
                 layer = (plain | {"Reshape": nn.Flatten(), "Add": _Add()})[other]
         for tensor, value in zip(layer.state_dict().values(), given, strict=False):
             tensor.copy_(value)
         layers.append(layer)
-    return _Network(layers, nodes).eval().requires_grad_(False)
+    return layers
 
 
 def flops(network, samples):
     """Twice the multiplications of the plain convolutions and dense layers: (trunk, all heads)."""
     outputs, counts, in_head = {}, [0, 0], False
-    for layer in network.layers:
+    for layer in network.modules():
         layer.register_forward_hook(lambda layer, _, output: outputs.update({layer: output}))
     network(torch.zeros(1, 3, 32, 32))
     for layer, values in outputs.items():
@@ -111,9 +159,29 @@ def flops(network, samples):
     return counts[0], counts[1] * samples
 
 
-def session_with_dropout(bundle, threads, device):
+def session(model, device, **options):
+    """ONNX Runtime as it comes, with Demur's number of threads."""
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = usable_cores()
+    providers = [f"{device.upper()}ExecutionProvider"]
+    return onnxruntime.InferenceSession(model, settings, providers, **options)
+
+
+def without_noise(bundle, device):
+    """A function from planes to logits, which computes neither draws nor features."""
+    trunk, head = (onnx.load_from_string(bundle.read(f"{part}.onnx")) for part in ("trunk", "head"))
+    trunk.graph.output.remove(next(each for each in trunk.graph.output if each.name == "features"))
+    names = [each.name for each in trunk.graph.output]
+    trunk, head = (session(each.SerializeToString(), device) for each in (trunk, head))
+    ones = {site.input: np.ones((1, *site.shape), np.float32) for site in bundle.manifest.noise}
+    return lambda planes: head.run(
+        None, dict(zip(names, trunk.run(None, {"pixels": planes}), strict=True)) | ones
+    )[0]
+
+
+def session_with_dropout(bundle, device):
     """For a network without branches."""
-    nodes, weights = chain_of(bundle)
+    nodes, weights = chain_of(graphs_of(bundle))
     rates = iter(site.rate for site in bundle.manifest.noise)
     weights["on"] = np.array(True)
     chain, flowing = [], "pixels"
@@ -135,11 +203,4 @@ def session_with_dropout(bundle, threads, device):
         [numpy_helper.from_array(array, name) for name, array in weights.items() if name in used],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(),
-        options,
-        [f"{device.upper()}ExecutionProvider"],
-        disabled_optimizers=["EliminateDropout"],
-    )
+    return session(model.SerializeToString(), device, disabled_optimizers=["EliminateDropout"])

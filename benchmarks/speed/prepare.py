@@ -14,7 +14,7 @@ import onnx
 from onnx import numpy_helper
 from PIL import Image
 
-from benchmarks.speed.places import STORE, TEST_IMAGES, WORK, plain_resnet
+from benchmarks.speed.places import MEAN, STD, STORE, TEST_IMAGES, WORK, plain_resnet
 from demur.bundles import Bundle
 from demur.bundles.discovery import shipped_store
 from demur.cli import main
@@ -30,7 +30,6 @@ from demur_training.quantising.bundle import to_int8
 from demur_training.writing import add_policies, staging
 
 SHIPPED = Bundle.open(shipped_store() / "cifar10")
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # ImageNet's nearest class to each of CIFAR-10's.
 IN_IMAGENET = (404, 817, 10, 281, 351, 207, 31, 339, 510, 867)
 LAST_LAYER_IMAGES, IMPORT_IMAGES = 500, 240

@@ -31,6 +31,23 @@ def take_turns(contenders, rounds, seconds=0.25):
     return times
 
 
+def best_of(contenders):
+    """The name and the call of the fastest, after a short trial. A tool has several settings."""
+    name = fastest(take_turns(contenders, 1, seconds=0.3), contenders)
+    return {name: contenders[name]}
+
+
+def compared(measure, times, ours, theirs, form="{:.1f}x"):
+    figures = milliseconds(times[ours]), theirs, milliseconds(times[theirs])
+    return Row(measure, *figures, ratio(times[theirs], times[ours], form))
+
+
+def cost(measure, times, ours, theirs):
+    """As `compared`, for a row whose ratio is a price: the lower the better."""
+    figures = milliseconds(times[ours]), theirs, milliseconds(times[theirs])
+    return Row(measure, *figures, f"costs {ratio(times[ours], times[theirs], '{:.2f}')}")
+
+
 def ratio(above, below, form="{:.1f}x"):
     """The median of the rounds' own ratios, and their range."""
     ratios = [a / b for a, b in zip(above, below, strict=True)]

@@ -21,7 +21,7 @@ COMMANDS = {
 def test_the_gpu_and_the_reference_check_reach(command, store, tmp_path, monkeypatch):
     asked = []
 
-    def open_on_cuda(graph, threads, index):
+    def open_on_cuda(graph, threads, index, records):
         asked.append(index)
         return session.open_session(graph, "cpu", threads)
 
@@ -30,6 +30,7 @@ def test_the_gpu_and_the_reference_check_reach(command, store, tmp_path, monkeyp
 
     monkeypatch.setenv("DEMUR_GPU", "3")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(session, "usable_gpu", lambda index: None)
     monkeypatch.setattr(session, "_open_on_cuda", open_on_cuda)
     monkeypatch.setattr(loading, "check_reference", mismatch)
     paths = {

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,13 +15,19 @@ from demur.bundles.manifest import HEAD
 from demur.draws.noise_bank import NoiseBank
 from demur.draws.source import Batch
 from demur.images import Pixels
+from demur.runtime.class_sums import SUMS, ClassSums, summing_graph
 from demur.runtime.device_cache import DeviceCache, Values
+from demur.runtime.replays import open_graph
 from demur.runtime.rewrites import DRAWS, IMAGES, Preparation, rewrite_head
-from demur.runtime.session import CUDA, Graph
+from demur.runtime.session import Graph
 from demur.runtime.trunk import Activations, Trunk
 from demur.runtime.tuning import Tuning
 from demur.schemas.arrays import Indices
-from demur.settings import Device, Settings
+from demur.settings import Settings
+
+LOGITS = "logits"
+# The numbers in all draws of an image, from which summing them on the host takes too long.
+LARGE_DRAWS = 10_000
 
 
 @dataclass(eq=False)
@@ -50,7 +57,7 @@ class MaskSource:
         rate: float | None = None,
         tuning: Tuning | None = None,
     ) -> None:
-        self._bundle, self._settings = bundle, settings
+        self._bundle = bundle
         self.trunk = trunk = Trunk(bundle, settings, tuning)
         self.provider, self.batch_size = trunk.provider, trunk.batch_size
         self.warmed_sizes = trunk.warmed_sizes
@@ -64,11 +71,19 @@ class MaskSource:
         self._head = _Head(rate, self.banks, bundle.read(HEAD))
         self._plain_head = _Head(0, [NoiseBank(site, 0, seed, 0) for site in sites], None)
         self._opening = threading.Lock()
+        manifest, self._summing = bundle.manifest, None
+        tiled = manifest.preprocessing.tiled
+        is_large = tiled or len(manifest.classes) * manifest.samples >= LARGE_DRAWS
+        if trunk.tuning.few_transfers and is_large:
+            summing = summing_graph(rank=4 if tiled else 2)
+            self._summing = open_graph(summing, trunk.settings, trunk.tuning)
 
     def begin(self, pixels: Pixels) -> Batch:
         activations = self.trunk.run(pixels)
         plain = partial(self._draw, self._plain_head, activations, np.arange(len(pixels)), 0, 1)
-        return Batch(activations.features, partial(self._draw, self._head, activations), plain)
+        draw = partial(self._draw, self._head, activations)
+        sums = partial(self._sums, activations) if self._summing else None
+        return Batch(activations.features, draw, plain, sums)
 
     def take_less(self) -> bool:
         tuning, values = self.trunk.tuning, self.trunk.values_an_image
@@ -81,26 +96,41 @@ class MaskSource:
     def _draw(
         self, head: _Head, activations: Activations, images: Indices, start: int, stop: int
     ) -> NDArray[np.float32]:
+        chunks: dict[range, list[NDArray[np.float32]]] = {}
+        for wanted, draws, inputs in self._runs(head, activations, images, start, stop):
+            rows = self._open(head).run(inputs, to_host=LOGITS)[LOGITS].numpy()
+            grid = rows.reshape(-1, len(draws), *rows.shape[1:])
+            chunks.setdefault(draws, []).append(grid[: len(wanted)])
+        return _joined([_joined(parts, axis=0) for parts in chunks.values()], axis=1)
+
+    def _sums(self, activations: Activations, stop: int) -> Iterator[tuple[Indices, ClassSums]]:
+        assert self._summing is not None
+        images = np.arange(len(activations.features))
+        for wanted, draws, inputs in self._runs(self._head, activations, images, 0, stop):
+            on_device = self._open(self._head).run(inputs, to_host=None)
+            sums = self._summing.run(on_device | {DRAWS: inputs[DRAWS]}, to_host=SUMS)[SUMS]
+            grid = on_device[LOGITS].shape()[2:]
+            yield wanted, ClassSums.unpack(len(draws), sums.numpy()[: len(wanted)], grid)
+
+    def _runs(
+        self, head: _Head, activations: Activations, images: Indices, start: int, stop: int
+    ) -> Iterator[tuple[Indices, range, dict[str, Any]]]:
+        """The images, the draws and the inputs of each run of the head."""
         graph, tuning, count = self._open(head), self.trunk.tuning, stop - start
         most_rows = self._rows(activations.values_an_image)
         # Where each draw has weights of its own, a run can hold only one draw.
         runs = count if self._masks_weights else math.ceil(count / most_rows)
         draws_a_run = math.ceil(count / runs)
         images_a_run = tuning.largest_batch(most_rows // draws_a_run)
-        chunks = []
         for first in range(start, stop, draws_a_run):
             last = min(first + draws_a_run, stop)
             upload = partial(_upload_masks, head, graph, first, last)
             masks = self.cache.get((head, first, last), upload)
             inputs: dict[str, Any] = activations.values | masks | {DRAWS: np.array([last - first])}
-            parts = []
             for row in range(0, len(images), images_a_run):
                 wanted = images[row : row + images_a_run]
-                inputs[IMAGES] = np.resize(wanted, tuning.padded(len(wanted)))
-                rows = graph.run(inputs, to_host="logits")["logits"].numpy()
-                parts.append(rows.reshape(-1, last - first, *rows.shape[1:])[: len(wanted)])
-            chunks.append(np.concatenate(parts))
-        return np.concatenate(chunks, axis=1)
+                padded = np.resize(wanted, tuning.padded(len(wanted)))
+                yield wanted, range(first, last), inputs | {IMAGES: padded}
 
     def _rows(self, values_an_image: int) -> int:
         tuning = self.trunk.tuning
@@ -115,8 +145,7 @@ class MaskSource:
                 graph, head.preparations = rewrite_head(
                     head.graph or self._bundle.read(HEAD), sites, head.rate, cheaper_forms
                 )
-                device: Device = "cuda" if self.provider == CUDA else "cpu"
-                head.graph = Graph(graph, device, self._settings.threads, self._settings.gpu)
+                head.graph = open_graph(graph, self.trunk.settings, self.trunk.tuning)
             return head.graph
 
 
@@ -128,3 +157,7 @@ def _upload_masks(head: _Head, graph: Graph, start: int, stop: int) -> Values:
             masks = head.preparations[name](masks)
         values[name] = graph.upload(masks[0] if bank.site.target == "weights" else masks)
     return values
+
+
+def _joined(parts: list[NDArray[np.float32]], axis: int) -> NDArray[np.float32]:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)

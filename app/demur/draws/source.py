@@ -1,6 +1,6 @@
 """What the predictor needs from a source of draws."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.images import Pixels
+from demur.runtime.class_sums import ClassSums
 from demur.schemas.arrays import Indices
 
 
@@ -22,6 +23,9 @@ class Batch:
     draw: Callable[[Indices, int, int], NDArray[np.float32]]
     # The (N, 1, ...) outputs of one plain pass: the first network, without noise or views.
     plain: Callable[[], NDArray[np.float32]]
+    # Where draws are large and on a GPU: sums(stop) folds every image's first draws there, and
+    # gives the images and the sums of each run.
+    sums: Callable[[int], Iterator[tuple[Indices, ClassSums]]] | None = None
 
 
 class DrawSource(Protocol):

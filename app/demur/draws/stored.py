@@ -30,14 +30,14 @@ class StoredSource:
 
     def begin(self, pixels: Pixels) -> Batch:
         activations = self._trunk.run(pixels)
-        outputs: NDArray[np.float32] = activations.values[self._output].numpy()
+        outputs = self._trunk.download(activations, self._output)
 
         def draw(images: Indices, start: int, stop: int) -> NDArray[np.float32]:
             # A network without noise gives its one answer for every draw of its pass.
             return outputs[images].take(np.arange(start, stop), axis=1, mode="wrap")
 
         def plain() -> NDArray[np.float32]:
-            return np.asarray(activations.values[PLAIN_DRAW].numpy()[: len(pixels)])
+            return self._trunk.download(activations, PLAIN_DRAW)[: len(pixels)]
 
         return Batch(activations.features, draw, plain)
 

@@ -2,18 +2,22 @@
 
 import logging
 import os
+from typing import cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import find_bundle
 from demur.bundles.manifest import MANIFEST
 from demur.draws import open_draws
-from demur.draws.reference import check_reference, probe
+from demur.draws.reference import TOLERANCE, check_reference, probe
 from demur.errors import BundleError, DemurError, DeviceError
 from demur.predictor import Predictor
+from demur.runtime.replays import recording
 from demur.runtime.session import CPU, usable_gpu
 from demur.settings import Device, Settings, read_settings
+from demur.tasks.task import TotalsOfClasses, summarise
 
 log = logging.getLogger("demur")
 
@@ -27,22 +31,33 @@ def load(model: str | os.PathLike[str] | None = None, *, device: Device | None =
 def open_predictor(
     bundle: Bundle, settings: Settings, *, require_noise: bool = True, cold_on_cpu: bool = False
 ) -> Predictor:
-    """With the device `auto`, fall back to the CPU if the GPU fails or gives other draws.
+    """If the GPU fails or gives other draws, do without CUDA graphs; then, with `auto`, without it.
 
     `cold_on_cpu` leaves the warm-up to the first image, which saves memory if none comes.
     """
-    try:
-        predictor = _predictor(bundle, settings)
+
+    def checked(**changes: str) -> Predictor:
+        predictor = _predictor(bundle, settings.model_copy(update=changes))
         stays_cold = cold_on_cpu and predictor.source.provider == CPU
         if bundle.manifest.takes_images and not stays_cold:
             warm_up(predictor, require_noise=require_noise)
+        return predictor
+
+    try:
+        try:
+            return checked()
+        except DeviceError as error:
+            if settings.cuda_graphs == "off":
+                raise
+            cause = str(error)
+        predictor = checked(cuda_graphs="off")
+        log.warning("Model '%s' runs without CUDA graphs. %s", bundle.name, cause)
         return predictor
     except DeviceError as error:
         if settings.device != "auto":
             raise
         log.warning("Using the CPU. %s", error)
-    on_cpu = settings.model_copy(update={"device": "cpu"})
-    return open_predictor(bundle, on_cpu, require_noise=require_noise, cold_on_cpu=cold_on_cpu)
+    return checked(device="cpu")
 
 
 def with_noise_rate(predictor: Predictor, rate: float) -> Predictor:
@@ -61,12 +76,11 @@ def warm_up(predictor: Predictor, *, require_noise: bool = True) -> None:
     """
     bundle, source, samples = predictor.bundle, predictor.source, predictor.bundle.manifest.samples
     try:
-        for size in source.warmed_sizes:
-            list(predictor.sample(probe(bundle, size)))
-            # No more than the predictor draws for at once, which is less after a lack of memory.
-            count = min(size, predictor.step_size(samples))
-            outputs = source.begin(probe(bundle, count)).draw(np.arange(count), 0, samples)
-            check_reference(bundle, source.provider, outputs)
+        with recording():
+            for size in source.warmed_sizes:
+                list(predictor.sample(probe(bundle, size)))
+                # No more than the predictor draws for at once, less after a lack of memory.
+                outputs = _checked_draws(predictor, min(size, predictor.step_size(samples)))
     except DemurError:
         raise
     except Exception as error:  # ONNX Runtime's errors share no base class.
@@ -80,3 +94,19 @@ def warm_up(predictor: Predictor, *, require_noise: bool = True) -> None:
             "is. Only a model with noise can be served.",
             code="draws_do_not_vary",
         )
+
+
+def _checked_draws(predictor: Predictor, count: int) -> NDArray[np.float32]:
+    bundle, task, images = predictor.bundle, predictor.task, np.arange(count)
+    batch = predictor.source.begin(probe(bundle, count))
+    outputs = batch.draw(images, 0, bundle.manifest.samples)
+    check_reference(bundle, predictor.source.provider, outputs)
+    if batch.sums:
+        on_device = cast(TotalsOfClasses, task.totals(count))
+        for some, sums in batch.sums(bundle.manifest.samples):
+            on_device.merge(some, sums)
+        found, expected = on_device.summary(), summarise(task, task.to_draws(outputs))
+        for name in ("sigma_model", "predictive_entropy", "mutual_information"):
+            if not np.allclose(found.scores[name], expected.scores[name], 0, TOLERANCE, True):
+                raise DeviceError(f"The device sums up the draws of '{bundle.name}' wrongly.")
+    return outputs

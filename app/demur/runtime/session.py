@@ -4,22 +4,25 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from demur.errors import DeviceError
 from demur.runtime.cuda import Gpu, NoCudaError, check_libraries, find_gpu
+from demur.runtime.gpu_thread import on_gpu_thread
 from demur.runtime.threads import usable_cores
 from demur.settings import Device
 
 # ONNX Runtime ships no type information.
 Session = Any
 Value = Any
+Inputs = Mapping[str, Value | NDArray[Any]]
+Result = TypeVar("Result")
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -27,6 +30,8 @@ CUDA = "CUDAExecutionProvider"
 # that has no other plan, so the warm-up checks each batch size against the bundle's reference.
 # The default search for a convolution algorithm would be paid again for each new batch size.
 CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
+HOST = ("cpu", 0)
+NOT_RECORDED = -1
 OUT_OF_MEMORY = re.compile(
     "Failed to allocate|Available memory of|out of memory|ALLOC_FAILED|bad_alloc"
 )
@@ -50,15 +55,15 @@ class OutOfMemoryError(DeviceError):
 class Graph:
     """A loaded graph whose inputs and outputs can stay on its device between runs."""
 
+    # Whether its runs can be recorded as CUDA graphs.
+    records = False
+
     def __init__(self, graph: bytes, device: Device, threads: int | None, gpu: int = 0) -> None:
-        self._session = open_session(graph, device, threads, gpu)
+        self._session = open_session(graph, device, threads, gpu, records=self.records)
         self.provider = str(self._session.get_providers()[0])
-        self._place = ("cuda", gpu) if self.provider == CUDA else ("cpu", 0)
+        self._place = ("cuda", gpu) if self.provider == CUDA else HOST
         self._outputs = [output.name for output in self._session.get_outputs()]
-        self._options = _onnxruntime().RunOptions()
-        self._options.log_severity_level = 4  # A failure is raised, so it need not be printed.
-        # No graph capture. Left unset, each run pays for an exception in looking it up.
-        self._options.add_run_config_entry("gpu_graph_id", "-1")
+        self._options = _run_options(NOT_RECORDED)
 
     def fixed_batch(self) -> int | None:
         """The length of the first input's first axis, if the graph fixes it."""
@@ -71,26 +76,69 @@ class Graph:
         return {o.name: [n for n in o.shape[1:] if isinstance(n, int)] for o in outputs}
 
     def upload(self, array: NDArray[Any]) -> Value:
-        with _naming_memory_errors():
-            contiguous = np.ascontiguousarray(array)
-            return _onnxruntime().OrtValue.ortvalue_from_numpy(contiguous, *self._place)
+        contiguous, values = np.ascontiguousarray(array), _onnxruntime().OrtValue
+        return self._on_device(lambda: values.ortvalue_from_numpy(contiguous, *self._place))
 
-    def run(self, inputs: Mapping[str, Value | NDArray[Any]], to_host: str) -> dict[str, Value]:
+    def download(self, value: Value) -> NDArray[Any]:
+        return self._on_device(lambda: np.array(value.numpy()))
+
+    def copy(self, value: Value, *, to_host: bool = False) -> Value:
+        """In memory of its own."""
+
+        def make() -> Value:
+            form = value.shape(), value.element_type(), *(HOST if to_host else self._place)
+            copy = _onnxruntime().OrtValue.ortvalue_from_shape_and_type(*form)
+            copy.update_inplace(value)
+            return copy
+
+        return self._on_device(make)
+
+    def run(self, inputs: Inputs, to_host: str | None) -> dict[str, Value]:
         """Only the output `to_host` is copied back from the device."""
-        # A binding of its own for each run lets threads share the session.
-        binding = self._session.io_binding()
-        with _naming_memory_errors():
-            for name, value in inputs.items():
-                if isinstance(value, np.ndarray):
-                    binding.bind_cpu_input(name, value)
-                else:
-                    binding.bind_ortvalue_input(name, value)
+
+        def run() -> list[Value]:
+            # A binding of its own for each run lets threads share the session.
+            binding = self._binding(inputs)
             for name in self._outputs:
-                binding.bind_output(name, *(("cpu", 0) if name == to_host else self._place))
-            binding.synchronize_inputs()
-            self._session.run_with_iobinding(binding, self._options)
-            binding.synchronize_outputs()
-        return dict(zip(self._outputs, binding.get_outputs(), strict=True))
+                binding.bind_output(name, *(HOST if name == to_host else self._place))
+            _run_bound(self._session, binding, self._options)
+            return list(binding.get_outputs())
+
+        return dict(zip(self._outputs, self._on_device(run), strict=True))
+
+    def bind(self, inputs: Inputs, outputs: Inputs, graph_id: int) -> Callable[[], None]:
+        """A run between fixed buffers. On CUDA, the first is recorded and the others replay it."""
+        binding, options = self._binding(inputs), _run_options(graph_id)
+        for name, value in outputs.items():
+            binding.bind_ortvalue_output(name, value)
+        return functools.partial(_run_bound, self._session, binding, options, (inputs, outputs))
+
+    def _binding(self, inputs: Inputs) -> Any:
+        binding = self._session.io_binding()
+        for name, value in inputs.items():
+            if isinstance(value, np.ndarray):
+                binding.bind_cpu_input(name, value)
+            else:
+                binding.bind_ortvalue_input(name, value)
+        return binding
+
+    def _on_device(self, work: Callable[[], Result]) -> Result:
+        with _naming_memory_errors():
+            return on_gpu_thread(work) if self.provider == CUDA else work()
+
+
+def _run_bound(session: Session, binding: Any, options: Any, _kept_alive: object = None) -> None:
+    binding.synchronize_inputs()
+    session.run_with_iobinding(binding, options)
+    binding.synchronize_outputs()
+
+
+def _run_options(graph_id: int) -> Any:
+    options = _onnxruntime().RunOptions()
+    options.log_severity_level = 4  # A failure is raised, so it need not be printed.
+    # Left unset, each run pays for an exception in looking it up.
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    return options
 
 
 @contextmanager
@@ -103,16 +151,23 @@ def _naming_memory_errors() -> Iterator[None]:
         raise
 
 
-def open_session(graph: bytes, device: Device, threads: int | None, gpu: int = 0) -> Session:
+def chosen_device(device: Device, gpu: int) -> Device:
     """`auto` takes the CPU where CUDA is not installed. Any other failure of CUDA is raised."""
-    if device != "cpu":
+    if device == "auto":
         try:
-            return _open_on_cuda(graph, threads, gpu)
+            usable_gpu(gpu)
         except NoCudaError as error:
-            if device == "cuda":
-                raise
             log.debug("Using the CPU. %s", error)
-    return _open(graph, [CPU], threads)
+            return "cpu"
+    return "cpu" if device == "cpu" else "cuda"
+
+
+def open_session(
+    graph: bytes, device: Device, threads: int | None, gpu: int = 0, *, records: bool = False
+) -> Session:
+    if chosen_device(device, gpu) == "cpu":
+        return _open(graph, [CPU], threads)
+    return on_gpu_thread(lambda: _open_on_cuda(graph, threads, gpu, records))
 
 
 def _open(graph: bytes, providers: list[Any], threads: int | None) -> Session:
@@ -122,7 +177,10 @@ def _open(graph: bytes, providers: list[Any], threads: int | None) -> Session:
     options.intra_op_num_threads = threads or usable_cores()
     # Trunk and head take turns, so threads that spun on after one run would slow the other.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    return ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
+    session = ort.InferenceSession(graph, options, providers=providers, enable_fallback=False)
+    # Python's wrapper would keep the file, a second copy of the weights, for that fallback.
+    session._model_bytes = None
+    return session
 
 
 def usable_gpu(index: int) -> Gpu:
@@ -136,11 +194,15 @@ def usable_gpu(index: int) -> Gpu:
     return gpu
 
 
-def _open_on_cuda(graph: bytes, threads: int | None, index: int) -> Session:
+def _open_on_cuda(graph: bytes, threads: int | None, index: int, records: bool) -> Session:
     gpu = usable_gpu(index)
     _preload_libraries()
+    options = CUDA_OPTIONS | {"device_id": str(index), "enable_cuda_graph": str(int(records))}
     try:
-        session = _open(graph, [(CUDA, CUDA_OPTIONS | {"device_id": str(index)}), CPU], threads)
+        with _naming_memory_errors():
+            session = _open(graph, [(CUDA, options), CPU], threads)
+    except OutOfMemoryError:
+        raise
     except Exception as error:  # ONNX Runtime's errors share no base class.
         raise gpu.failure(error) from error
     # A provider that fails to load raises nothing: the session just goes on without it.

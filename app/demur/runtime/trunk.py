@@ -10,8 +10,10 @@ from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import TRUNK
 from demur.images import Pixels
 from demur.runtime.device_cache import Values
-from demur.runtime.session import CUDA, Graph
-from demur.runtime.tuning import ON_CPU, ON_CUDA, Tuning
+from demur.runtime.replays import open_graph
+from demur.runtime.rewrites.byte_input import BYTES, take_bytes
+from demur.runtime.session import chosen_device
+from demur.runtime.tuning import Tuning, tuning_for
 from demur.settings import Settings
 
 PIXELS = "pixels"
@@ -33,13 +35,16 @@ class Activations:
 
 class Trunk:
     def __init__(self, bundle: Bundle, settings: Settings, tuning: Tuning | None = None) -> None:
+        device = chosen_device(settings.device, settings.gpu)
+        self.settings = settings = settings.model_copy(update={"device": device})
+        self.tuning = tuning = tuning or tuning_for(settings, bundle.manifest.preprocessing)
         with bundle.blaming(TRUNK):
-            self._graph = Graph(bundle.read(TRUNK), settings.device, settings.threads, settings.gpu)
+            graph = take_bytes(bundle.read(TRUNK)) if tuning.few_transfers else bundle.read(TRUNK)
+            self._graph = open_graph(graph, settings, tuning)
             self.values_an_image = sum(map(math.prod, self._graph.output_shapes().values()))
         # Many exported graphs take only one size of batch.
         self._fixed_batch = self._graph.fixed_batch()
         self.provider = self._graph.provider
-        self.tuning = tuning or (ON_CUDA if self.provider == CUDA else ON_CPU)
         self._image_pixels = math.prod(bundle.manifest.preprocessing.shape[:2])
 
     @property
@@ -58,7 +63,15 @@ class Trunk:
         """Run on (N, H, W, C) bytes."""
         count, height, width, channels = pixels.shape
         rows = self._fixed_batch or self.tuning.padded(count)
-        planes = np.zeros((rows, channels, height, width), np.float32)
-        np.divide(pixels.transpose(0, 3, 1, 2), np.float32(255), out=planes[:count])
-        values = self._graph.run({PIXELS: planes}, to_host=FEATURES)
+        if self.tuning.few_transfers:
+            padded = np.zeros((rows, height, width, channels), np.uint8)
+            padded[:count] = pixels
+            values = self._graph.run({BYTES: padded}, to_host=FEATURES)
+        else:
+            planes = np.zeros((rows, channels, height, width), np.float32)
+            np.divide(pixels.transpose(0, 3, 1, 2), np.float32(255), out=planes[:count])
+            values = self._graph.run({PIXELS: planes}, to_host=FEATURES)
         return Activations(values, values.pop(FEATURES).numpy()[:count].copy())
+
+    def download(self, activations: Activations, name: str) -> NDArray[np.float32]:
+        return self._graph.download(activations.values[name])

@@ -1,6 +1,9 @@
 """How much work one run of a graph takes on, for each kind of device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from demur.images import Preprocessing
+from demur.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,10 @@ class Tuning:
     cheaper_forms: bool
     # Whether to round batches up to a power of four, so that only a few shapes need planning.
     pad_batches: bool
+    # Whether an image goes to the device as bytes, and large draws are summed up there.
+    few_transfers: bool = False
+    # Whether the runs of the start-up check are recorded as CUDA graphs.
+    replays: bool = False
 
     def padded(self, count: int) -> int:
         """The size of the batch that holds `count` images."""
@@ -33,4 +40,14 @@ class Tuning:
 
 # Small runs stay in a CPU's caches, while a GPU needs large ones, and has cuDNN's own fast forms.
 ON_CPU = Tuning(32, 2**17, 400, 2**27, 2**27, cheaper_forms=True, pad_batches=False)
-ON_CUDA = Tuning(64, 2**22, 6_400, 2**30, 2**32, cheaper_forms=False, pad_batches=True)
+ON_CUDA = Tuning(
+    64, 2**22, 6_400, 2**30, 2**32, cheaper_forms=False, pad_batches=True, few_transfers=True
+)
+
+
+def tuning_for(settings: Settings, form: Preprocessing) -> Tuning:
+    """`settings` name the device that is used, not `auto`."""
+    if settings.device == "cpu" and not settings.as_on_gpu:
+        return ON_CPU
+    has_few_shapes = form.fixed_tiles or not form.tiled
+    return replace(ON_CUDA, replays=settings.cuda_graphs == "auto" and has_few_shapes)

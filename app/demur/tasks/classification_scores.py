@@ -4,6 +4,7 @@ from typing import Literal
 
 import numpy as np
 
+from demur.runtime.class_sums import ClassSums
 from demur.schemas.arrays import Floats, Indices
 from demur.schemas.policy import ScoreName
 from demur.tasks.moments import Moments
@@ -28,6 +29,11 @@ class ClassTotals(Moments):
         super().add(images, draws)
         self.votes[images] += self.count_votes(draws)
         self.entropies[images] += entropy(draws).sum(axis=1)
+
+    def merge(self, images: Indices | slice, sums: ClassSums) -> None:
+        self._update(images, sums.count, sums.mean, sums.squared_deviations)
+        self.votes[images] += sums.votes.astype(np.int64)
+        self.entropies[images] += sums.entropies
 
     def count_votes(self, draws: Floats) -> Indices:
         """(N, K): how many draws each class won."""

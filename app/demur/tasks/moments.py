@@ -19,11 +19,13 @@ class Moments:
         self.squared_deviations = np.zeros_like(self.mean)
 
     def add(self, images: Indices | slice, draws: Floats) -> None:
-        # Chan's update, since a plain sum of squares would lose small variances to rounding.
-        before, added = self.counts[images, None], draws.shape[1]
         mean = draws.mean(axis=1)
+        self._update(images, draws.shape[1], mean, np.square(draws - mean[:, None]).sum(axis=1))
+
+    def _update(self, images: Indices | slice, added: int, mean: Floats, within: Floats) -> None:
+        # Chan's update, since a plain sum of squares would lose small variances to rounding.
+        before = self.counts[images, None]
         shift, weight = mean - self.mean[images], added / (before + added)
-        within = np.square(draws - mean[:, None]).sum(axis=1)
         self.squared_deviations[images] += within + np.square(shift) * before * weight
         self.mean[images] += shift * weight
         self.counts[images] += added

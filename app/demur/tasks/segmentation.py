@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from demur.images import Images, Pixels, Preprocessing, decode_mask, encode_mask
 from demur.images.tiles import cut_tiles
+from demur.runtime.class_sums import ClassSums
 from demur.schemas.arrays import Flags, Floats, Indices
 from demur.schemas.assessment import Uncertainty, finite_or_none
 from demur.schemas.cases import Answer, Verdict
@@ -45,10 +46,22 @@ class TileTotals:
         self.counts = np.zeros(1, dtype=np.int64)
 
     def add(self, images: Indices, draws: Floats) -> None:
-        _, added, classes, *self._grid = draws.shape
-        if not self.counts.any():
-            self._pixels = _PixelTotals(math.prod(self._grid), classes, order="F")
+        _, added, classes, *grid = draws.shape
+        self._count(added, classes, grid)
         self._pixels.add(slice(None), draws.reshape(added, classes, -1).transpose(2, 0, 1))
+
+    def merge(self, images: Indices, sums: ClassSums) -> None:
+        _, classes, *grid = sums.mean.shape
+        self._count(sums.count, classes, grid)
+        mean, squared_deviations, votes = (
+            each.reshape(classes, -1).T for each in (sums.mean, sums.squared_deviations, sums.votes)
+        )
+        by_pixel = ClassSums(sums.count, mean, squared_deviations, votes, sums.entropies.ravel())
+        self._pixels.merge(slice(None), by_pixel)
+
+    def _count(self, added: int, classes: int, grid: list[int]) -> None:
+        if not self.counts.any():
+            self._grid, self._pixels = grid, _PixelTotals(math.prod(grid), classes, order="F")
         self.counts += added
 
     def summary(self) -> Summary:

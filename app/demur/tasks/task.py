@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from demur.errors import OptionError
 from demur.images import Images, Pixels, Preprocessing
+from demur.runtime.class_sums import ClassSums
 from demur.schemas.arrays import Answers, Flags, Floats, Indices
 from demur.schemas.cases import Answer, TruthField, Verdict
 from demur.schemas.policy import Policy, ScoreName
@@ -72,6 +73,11 @@ class Totals(Protocol):
         """Take in the next (len(images), t, ...) draws of those images."""
 
     def summary(self) -> Summary: ...
+
+
+class TotalsOfClasses(Totals, Protocol):
+    def merge(self, images: Indices, sums: ClassSums) -> None:
+        """Take in draws that were summed up on the device."""
 
 
 class Task(ABC):

@@ -35,7 +35,7 @@ def test_padding_leaves_only_the_warmed_shapes_and_masks_are_uploaded_once(toy, 
 
     def watched_run(self, inputs, to_host):
         on_host = {name: value for name, value in inputs.items() if isinstance(value, np.ndarray)}
-        assert set(on_host) in ({"pixels"}, {"images", "draws"})
+        assert set(on_host) in ({"pixel_bytes"}, {"images", "draws"})
         shapes.add(tuple(value.shape for value in on_host.values()))
         return run(self, inputs, to_host)
 
@@ -96,7 +96,7 @@ def test_every_row_of_every_batch_size_is_compared_with_the_reference(toy, monke
             logits = outputs["logits"].numpy().copy()
             # TF32 keeps ten bits of a number.
             logits.reshape(size, -1)[row] *= 1 + 2**-10
-            outputs["logits"] = self.upload(logits)
+            outputs["logits"] = self.copy(self.upload(logits))
         return outputs
 
     monkeypatch.setattr(session.Graph, "run", imprecise_in_one_shape)
@@ -128,29 +128,15 @@ def test_threads_follow_quota_and_affinity(tmp_path, monkeypatch, files, expecte
     (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("gcc"),
     reason="it needs gcc, and ONNX Runtime's CUDA provider for Linux",
 )
-def test_every_shipped_op_has_a_cuda_kernel():
-    script = shipped_store().parent / "scripts" / "cuda_placement.py"
-    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
+def test_the_real_cuda_provider_takes_every_graph_and_replays_a_batch():
+    command = [sys.executable, "-m", "tests.support.cuda_stand_ins"]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=shipped_store().parent)
     assert run.returncode == 0, run.stderr
-    assert "cifar10 trunk: on the CPU {}" in run.stdout
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("policy", ["risk-2", "risk-2-fast"])
-@pytest.mark.parametrize("count", [1, 3, 70])
-def test_cuda_gives_the_cpus_answers(count, policy):
-    on_gpu, on_cpu = (demur.load("cifar10", device=device) for device in ("cuda", "cpu"))
-    assert on_gpu.source.provider == session.CUDA
-    pixels = PIXELS.repeat(4, axis=1).repeat(4, axis=2)[:count]
-    trunk = on_gpu.source.members[0].trunk
-    assert trunk.run(pixels[:1]).values["trunk_0"].device_name() == "cuda"
-    for found, expected in zip(*(m.assess(pixels, policy) for m in (on_gpu, on_cpu)), strict=True):
-        assert found.probabilities == pytest.approx(expected.probabilities, abs=1e-5)
-
-
-@pytest.mark.gpu
-def test_training_on_cuda(tmp_path):
-    digits = data.write_digits(tmp_path / "digits")
-    options = ("--device", "cuda", "--epochs", 3, "--augment", "shift,noise")
-    assert data.demur("train", digits, "--out", tmp_path / "out", *options) is None
-    assert json.loads((tmp_path / "out" / "metrics.json").read_text())["accuracy"] > 0.85
+    found = json.loads(run.stdout)
+    assert found["on the CPU"]["cifar10 trunk"] == []
+    # Arithmetic on shapes stays on the CPU on purpose.
+    assert set().union(*found["on the CPU"].values()) <= {"Concat", "Mul"}
+    one_of_each = {"allocations": 0, "uploads": 1, "downloads": 2, "kernels": 0, "replays": 2}
+    assert found["few classes"] == one_of_each
+    assert found["many classes"] == one_of_each | {"replays": 3}
+    assert found["without CUDA graphs"]["replays"] == 0 < found["without CUDA graphs"]["kernels"]

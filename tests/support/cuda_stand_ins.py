@@ -1,0 +1,120 @@
+"""ONNX Runtime's real CUDA provider, on stand-ins for NVIDIA's libraries. Needs Linux and gcc.
+
+Usage: python -m tests.support.cuda_stand_ins [BUNDLE...]
+
+The stand-ins copy memory and count calls, and their kernels do nothing. That is enough to see
+where each node is placed, and what a batch asks of the GPU. No number is computed.
+"""
+
+import ctypes
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from demur.bundles.bundle import Bundle
+from demur.bundles.discovery import shipped_store
+from demur.registry import loading
+from demur.runtime import replays, session
+from demur.runtime.class_sums import summing_graph
+from demur.runtime.rewrites import rewrite_head
+from demur.runtime.rewrites.byte_input import take_bytes
+from demur.settings import Settings
+from tests.support.toy import many_classes_bundle, toy_bundle
+
+PROVIDER = Path(find_spec("onnxruntime").origin).parent / "capi/libonnxruntime_providers_cuda.so"
+COUNTED = ("allocations", "uploads", "downloads", "kernels", "replays")
+ALLOCATE = "(void **p, long n) { allocations++; *p = calloc(1, n); return 0; }"
+COPY = (
+    "(void *to, void *from, long n, int kind) "
+    "{ uploads += kind == 1; downloads += kind == 2; memmove(to, from, n); return 0; }"
+)
+HANDLE = "(void **p) { *p = malloc(1); return 0; }"
+BODIES = {
+    **dict.fromkeys(("cudaMalloc", "cudaMallocHost", "cudaHostAlloc"), ALLOCATE),
+    **dict.fromkeys(("cudaMemcpy", "cudaMemcpyAsync"), COPY),
+    **dict.fromkeys(("cudaStreamCreateWithFlags", "cudaGraphInstantiate", "cudnnCreate"), HANDLE),
+    **dict.fromkeys(("cudaLaunchKernel", "__cudaLaunchKernel"), "() { kernels++; return 0; }"),
+    "cudaStreamEndCapture": "(void *stream, void **p) { *p = malloc(1); return 0; }",
+    "cudaGraphLaunch": "() { replays++; return 0; }",
+    "cudaGetDeviceCount": "(int *n) { *n = 1; return 0; }",
+    "cudaGetDevice": "(int *n) { *n = 0; return 0; }",
+    "cuDriverGetVersion": "(int *n) { *n = 13000; return 0; }",
+    "cuDeviceGetCount": "(int *n) { *n = 1; return 0; }",
+}
+# What Demur itself asks of the driver, before it opens a session.
+ASKED = ["cuInit", "cuDriverGetVersion"]
+ASKED += [f"cuDeviceGet{what}" for what in ("", "Count", "Name", "Attribute")]
+
+
+def load_stand_ins(folder):
+    """Return a function that reads the counters."""
+    listing = subprocess.check_output(["nm", "-D", "--undefined-only", PROVIDER], text=True)
+    header = subprocess.check_output(["readelf", "-d", PROVIDER], text=True)
+    libraries = {name: [] for name in re.findall(r"NEEDED.*\[(libcu.*)\]", header)}
+    for name, version in re.findall(r" (_*cu\w+)(?:@(\S+))?$", listing, re.MULTILINE):
+        libraries[version or "libcuda.so.1"].append(name)
+    libraries["libcuda.so.1"] += ASKED
+    # The provider looks these up by name, so they are not among its symbols.
+    constants = subprocess.check_output(["readelf", "-p", ".rodata", PROVIDER])
+    libraries["libcudnn.so.9"] = map(bytes.decode, re.findall(rb" (cudnn\w+)\n", constants))
+    loaded = {}
+    for library, names in libraries.items():
+        source = f"#include <stdlib.h>\n#include <string.h>\nlong {', '.join(COUNTED)};\n"
+        source += "".join(f"long {n}{BODIES.get(n, '() { return 0; }')}\n" for n in set(names))
+        flags = ["-shared", "-fPIC", f"-Wl,-Bsymbolic,-soname,{library},--default-symver"]
+        command = ["gcc", *flags, "-xc", "-", "-o", folder / library]
+        subprocess.run(command, input=source, text=True, check=True)
+        loaded[library.partition(".")[0]] = ctypes.CDLL(str(folder / library), ctypes.RTLD_GLOBAL)
+    counters = [ctypes.c_long.in_dll(loaded["libcudart"], name) for name in COUNTED]
+    return lambda: np.array([counter.value for counter in counters])
+
+
+def stranded(graph):
+    """Its operations on the CPU. Opening fails if any of them does more than compute a shape."""
+    ort = session._onnxruntime()
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    providers = [(session.CUDA, session.CUDA_OPTIONS | {"enable_cuda_graph": "1"}), session.CPU]
+    opened = ort.InferenceSession(graph, options, providers, enable_fallback=False)
+    assert opened.get_providers()[0] == session.CUDA
+    parts = opened.get_provider_graph_assignment_info()
+    return sorted({n.op_type for p in parts if p.ep_name == session.CPU for n in p.get_nodes()})
+
+
+def graphs(folders):
+    yield from {f"sums of rank {rank}": summing_graph(rank) for rank in (2, 4)}.items()
+    for bundle in map(Bundle.open, folders):
+        yield f"{bundle.name} trunk", take_bytes(bundle.read("trunk.onnx"))
+        if bundle.manifest.noise:
+            head, _ = rewrite_head(bundle.read("head.onnx"), bundle.manifest.noise, None, False)
+            yield f"{bundle.name} head", head
+
+
+def calls_of_a_batch(bundle, read_counters, **settings):
+    on_cuda = Settings(device="cuda", **settings)
+    predictor = loading.open_predictor(bundle, on_cuda, require_noise=False)
+    before = read_counters()
+    predictor.assess(np.ones((4, 8, 8, 3), np.uint8))
+    return dict(zip(COUNTED, (read_counters() - before).tolist(), strict=True))
+
+
+if __name__ == "__main__":
+    # Or the start-up check would rightly refuse numbers that no kernel has computed.
+    loading.TOLERANCE = replays.TOLERANCE = 1e30
+    with tempfile.TemporaryDirectory() as scratch:
+        read = load_stand_ins(Path(scratch))
+        few, many = toy_bundle(Path(scratch, "few")), many_classes_bundle(Path(scratch, "many"))
+        folders = map(Path, sys.argv[1:] or sorted(shipped_store().iterdir()))
+        found = {
+            "on the CPU": {name: stranded(graph) for name, graph in graphs(folders)},
+            "few classes": calls_of_a_batch(few, read),
+            "many classes": calls_of_a_batch(many, read),
+            "without CUDA graphs": calls_of_a_batch(few, read, cuda_graphs="off"),
+        }
+    print(json.dumps(found))
