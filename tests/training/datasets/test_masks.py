@@ -5,8 +5,10 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow
 import pytest
 from PIL import Image
+from pyarrow import parquet
 
 from demur.errors import DataError, OptionError
 from demur.images import IGNORED, decode_mask
@@ -262,6 +264,24 @@ def test_splits_and_groups_come_from_folders_lists_and_tables(write, read, given
 def test_a_table_names_the_masks(write, read, header, row):
     write(pairs(), {"list.csv": header + "\n".join(map(row.format, range(3)))})
     assert masks(read("list.csv")) == masks(read()) == expected(count=3)
+
+
+def test_parquet_files_hold_both_pictures(write, read, given, tmp_path):
+    for split, numbers in {"train": (0, 1, 2), "test": (3,)}.items():
+        rows = [
+            {"image": {"bytes": saved(photograph(n))}, "label": {"bytes": saved(truth(n))}}
+            for n in numbers
+        ]
+        parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / f"{split}.parquet")
+    assert masks(read()) == expected()
+    assert given(read()) == {"training": 3, "test": 1}
+
+
+def test_a_models_classes_are_matched_by_value_or_asked_about(write, read):
+    write(pairs(lambda n: two(n) + 1))
+    assert masks(read().with_classes(["1", "2", "3"])) == expected(two)
+    with pytest.raises(DataError, match="nothing says which of the 3 classes"):
+        read().with_classes(NAMES)
 
 
 def test_exported_corrections_join_the_original_data(write, read):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from demur.errors import DataError
 from demur_training.datasets.request import some
-from demur_training.datasets.segmentation.mask_files import COLOUR, Contents, value_text
+from demur_training.datasets.segmentation.mask_files import COLOUR, Contents, read_value, value_text
 
 BACKGROUND = "background"
 BINARY = (BACKGROUND, "foreground")
@@ -128,7 +128,11 @@ class Legend:
             )
         census = self.census
         values = [value for value, name in sorted(self.names.items()) if name]
-        if census.black_and_white or (self.classes == BINARY and values[-1] >= len(classes) == 2):
+        own_values = list(map(read_value, classes[1:] if classes[0] == BACKGROUND else classes))
+        if None not in own_values and not census.black_and_white:
+            # The model's classes are named after the values of its own masks.
+            names = {read_value(name) or 0: name for name in classes}
+        elif census.black_and_white or (self.classes == BINARY and len(classes) == 2):
             if len(classes) != 2:
                 raise DataError(
                     f"The masks are black and white, which are two classes, but {len(classes)} "
@@ -136,16 +140,8 @@ class Legend:
                 )
             renamed = dict(zip(self.classes, classes, strict=True))
             names = {value: renamed[name] for value, name in self.names.items() if name}
-        elif values and values[-1] >= COLOUR:
-            raise DataError(
-                f"The masks have the colours {some(list(map(value_text, values)), 6)}, in no "
-                "order. Say which class each is in a --legend file, with lines such as "
-                f"'{classes[-1]},{value_text(values[-1])}'."
-            )
         else:
-            numbers = all(0 <= value < len(classes) for value in values if value != WHITE)
-            in_order = len(values) == len(classes) and not (numbers and WHITE not in values)
-            names = dict(zip(values if in_order else range(len(classes)), classes, strict=True))
+            names = _dealt(values, classes)
         return census.legend(names, classes).checked()
 
     def checked(self) -> "Legend":
@@ -171,6 +167,19 @@ class Legend:
             meanings = some([f"{value_text(value)} is {name}" for value, name in named.items()], 12)
         ignored = [value_text(value) for value in held if value not in named]
         return f"Mask values: {meanings}." + (f" Ignored: {some(ignored)}." if ignored else "")
+
+
+def _dealt(values: Sequence[int], classes: Sequence[str]) -> dict[int, str]:
+    """One name for each value in order, or else the names by their numbers from 0."""
+    if len(values) == len(classes) and values[-1] < COLOUR:
+        return dict(zip(values, classes, strict=True))
+    if values[-1] >= COLOUR or (values[0] > 0 and len(values) < len(classes)):
+        raise DataError(
+            f"The masks hold {some(list(map(value_text, values)), 6)}, and nothing says which of "
+            f"the {len(classes)} classes each is. List them in a --legend file, with lines such "
+            f"as '{classes[-1]},{value_text(values[-1])}'."
+        )
+    return dict(enumerate(classes))
 
 
 def unknown_value(value: int) -> str:

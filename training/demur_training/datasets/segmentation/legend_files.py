@@ -2,7 +2,6 @@
 
 import csv
 import json
-import posixpath
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +39,7 @@ def find_legend_file(files: Files, near: str, request: DataRequest) -> LegendFil
     parts = near.split("/")[:-1]
     for depth in range(len(parts), -1, -1):
         for usual in USUAL_NAMES:
-            if name := files.locate(posixpath.join(*parts[:depth], usual)):
+            if name := files.locate("/".join([*parts[:depth], usual])):
                 return _read(name, files.read(name), request.encoding)
     return None
 

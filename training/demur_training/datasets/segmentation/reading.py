@@ -11,7 +11,12 @@ from demur.errors import DataError, OptionError
 from demur_training.datasets.columns import Columns, guess_groups, names_files
 from demur_training.datasets.discovery import Inventory, matchers_for
 from demur_training.datasets.files import Files, open_files
-from demur_training.datasets.label_files import forget_sole_split, group_copies, listed_entries
+from demur_training.datasets.label_files import (
+    Labels,
+    forget_sole_split,
+    group_copies,
+    listed_entries,
+)
 from demur_training.datasets.matching import ENDING, Fit, Matcher, plain_path
 from demur_training.datasets.named_splits import splits_of_paths
 from demur_training.datasets.names import NO_VALUE, loose_spelling, squashed
@@ -31,8 +36,8 @@ from demur_training.datasets.segmentation.source import Annotation, Segmentation
 from demur_training.datasets.source import Entry, Source
 from demur_training.datasets.tables import ROWS_SAMPLED, usual_columns
 
-# The files that hold the masks, and the names of each image's masks among them.
-Found = tuple[list[Entry], Files, dict[str, list[str]]]
+# The images, what holds each mask file, and the names of each image's mask files.
+Found = tuple[list[Entry], dict[str, Files], dict[str, list[str]]]
 
 
 class _MaskMatcher(Matcher):
@@ -109,11 +114,14 @@ def _from_files(inventory: Inventory, findings: Findings) -> tuple[list[Entry], 
     )
     tables = [columns for columns in tables if listing.is_whole or not columns.says_nothing]
     in_table = any(columns.label for columns in tables)
-    entries, files, masks = (_from_column if in_table else _from_names)(inventory, tables, findings)
+    entries, homes, masks = (_from_column if in_table else _from_names)(inventory, tables, findings)
     exported = in_table and all(columns.sampling is not None for columns in tables)
     request = replace(findings.request, legend=None) if exported else findings.request
-    listed = find_legend_file(files, masks[entries[0].name][0], request)
-    annotations = scan_masks(files, masks, listed, findings, exported)
+    first = masks[entries[0].name][0]
+    listed = find_legend_file(homes[first], first, request) or find_legend_file(
+        inventory.matcher.files, entries[0].name, request
+    )
+    annotations = scan_masks(homes, masks, listed, findings, exported)
     entries = [entry for entry in entries if entry.name in annotations]
     return entries, [annotations[entry.name] for entry in entries]
 
@@ -134,7 +142,10 @@ def _mask_columns(columns: Columns) -> list[int]:
 
     def names_masks(index: int) -> bool:
         cells = [cell for cell in table.columns[index][:ROWS_SAMPLED] if cell not in NO_VALUE]
-        if not cells or not ENDING.search(cells[0]):
+        # A Parquet file's own images have no ending.
+        if not cells or not (
+            ENDING.search(cells[0]) or (table.form == "Parquet" and "/" in cells[0])
+        ):
             return False
         is_marked = mask_marks(plain_path(cells[0])) > mask_marks(table.columns[columns.path][0])
         if is_marked or "mask" in squashed(table.header[index]):
@@ -157,28 +168,23 @@ def _with_masks(columns: Columns, findings: Findings) -> Columns:
 
 
 def _from_column(inventory: Inventory, tables: Sequence[Columns], findings: Findings) -> Found:
-    files, names = _mask_files(inventory, findings) if findings.request.masks else (None, None)
-    files = files or next(columns.table.matcher.files for columns in tables if columns.label)
-    if findings.request.images and not findings.request.masks:
-        files = _home_of_masks(inventory, tables, files)
-    matcher = _MaskMatcher(files, names)
-
-    def cells(columns: Columns) -> list[str | DataError]:
+    given = _MaskMatcher(*_mask_files(inventory, findings)) if findings.request.masks else None
+    read: list[tuple[Columns, Labels]] = []
+    homes: dict[str, Files] = {}
+    for columns in tables:
         table = columns.table
         if not columns.label:
-            return [""] * len(table.lines)
-        return [matcher.mask_for(cell, table.folder) for cell in table.columns[columns.label[0]]]
-
-    entries = listed_entries([(columns, cells(columns)) for columns in tables], findings, "masks")
-    return entries, files, {entry.name: [entry.label] for entry in entries}
-
-
-def _home_of_masks(inventory: Inventory, tables: Sequence[Columns], images: Files) -> Files:
-    """With the images elsewhere, the masks may be beside the table or beside them."""
-    columns = next(columns for columns in tables if columns.label)
-    cells, own = columns.table.columns[columns.label[0]][:ROWS_SAMPLED], inventory.matcher.files
-    beside = any(cell and own.locate(columns.table.folder + plain_path(cell)) for cell in cells)
-    return own if beside else images
+            read.append((columns, [""] * len(table.lines)))
+            continue
+        cells, own = table.columns[columns.label[0]], inventory.matcher.files
+        # With the images elsewhere, the masks may be beside the table or beside them.
+        beside = any(c and own.locate(table.folder + plain_path(c)) for c in cells[:ROWS_SAMPLED])
+        matcher = given or _MaskMatcher(own if beside else table.matcher.files, None)
+        masks = [matcher.mask_for(cell, table.folder) for cell in cells]
+        homes |= {mask: matcher.files for mask in masks if isinstance(mask, str)}
+        read.append((columns, masks))
+    entries = listed_entries(read, findings, "masks")
+    return entries, homes, {entry.name: [entry.label] for entry in entries}
 
 
 def _mask_files(inventory: Inventory, findings: Findings) -> tuple[Files, list[str]]:
@@ -238,7 +244,9 @@ def _from_names(inventory: Inventory, tables: Sequence[Columns], findings: Findi
     _report_lone_files(pairs, findings)
     if not entries:
         raise DataError(f"None of the images that {tables[0].table.name} lists has a mask.")
-    return [entries[name] for name in sorted(entries)], files, {n: pairs.masks[n] for n in entries}
+    used = {name: pairs.masks[name] for name in sorted(entries)}
+    homes = {mask: files for own_masks in used.values() for mask in own_masks}
+    return [entries[name] for name in used], homes, used
 
 
 def _report_lone_files(pairs: Pairs, findings: Findings) -> None:

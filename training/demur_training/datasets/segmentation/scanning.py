@@ -25,18 +25,20 @@ from demur_training.datasets.threads import for_each
 
 
 def scan_masks(
-    files: Files,
+    homes: Mapping[str, Files],
     masks: Mapping[str, Sequence[str]],
     listed: LegendFile | None,
     findings: Findings,
     exported: bool,
 ) -> dict[str, Annotation]:
-    """An annotation for each image whose mask files can be read.
+    """An annotation for each image whose mask files can be read. `homes` hold those files.
 
     `exported` masks are Demur's own, which the flags about the user's masks do not concern.
     """
     names = sorted({name for own in masks.values() for name in own})
-    read = for_each(lambda name: read_contents(files.image(name)), names, "Looking at the masks")
+    read = for_each(
+        lambda name: read_contents(homes[name].image(name)), names, "Looking at the masks"
+    )
     contents = {}
     for name, found in zip(names, read, strict=True):
         if isinstance(found, DemurError):
@@ -64,7 +66,7 @@ def scan_masks(
     return {
         image: Annotation(
             own[0],
-            partial(_read, files, own, by_colour),
+            partial(_read, homes[own[0]], own, by_colour),
             tuple({value for name in own for value in contents[name].values}),
             legend,
             orientation,
