@@ -102,6 +102,8 @@ def in_colour(number):
     ("mask", "legend"),
     [
         (truth, {"classes.txt": "background\r\nroad\r\ncar\r\n"}),
+        (truth, {"classes.csv": "Class\nbackground\nroad\ncar"}),
+        (truth, {"classes.csv": "Roads\n\nname,id\nbackground,0.0\nroad,1.0\ncar,2.0"}),
         (truth, {"classes.json": json.dumps(NAMES)}),
         (lambda n: truth(n) * np.uint8(127), {"masks/class_names.txt": "_background_\nroad\ncar"}),
         (lambda n: truth(n) + 1, {"classes.txt": "1 background\n2 road\n3 car"}),

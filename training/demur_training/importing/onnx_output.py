@@ -64,7 +64,7 @@ def read_scores(
 def last_operation(graph: onnx.GraphProto, output: str, passing: Sequence[str]) -> onnx.NodeProto:
     """The node that computes `output`, apart from any of the `passing` kinds after it."""
     producers = {name: node for node in graph.node for name in node.output}
-    last = producers[output]
+    last: onnx.NodeProto = producers[output]
     while last.op_type in passing and last.input[0] in producers:
         last = producers[last.input[0]]
     return last

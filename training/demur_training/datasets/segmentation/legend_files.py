@@ -19,6 +19,8 @@ USUAL_NAMES = (
     *("classes.txt", "classes.csv", "classes.json", "_classes.csv", "class_names.txt"),
     *("class_dict.csv", "labelmap.txt", "label_colors.txt", "id2label.json", "codes.txt"),
 )
+HEADERS = ("name", "class", "classes", "classname", "label", "labels", "category")
+FORMS = "Write one class a line, as 'road', 'road,3', 'road,128,64,128' or 'road,#804080'."
 
 
 @dataclass(frozen=True)
@@ -61,23 +63,33 @@ def _read(name: str, data: bytes, encoding: str | None) -> LegendFile:
         lines = [line for line in lines if not line.startswith("# ")]
         rows = list(map(_cells, lines))
     parsed = list(map(_parse, rows))
-    if parsed and not parsed[0][1] and len(rows[0]) > 1:
-        parsed = parsed[1:]  # A header.
     described = [bool(label and numbers) for label, numbers in parsed]
     if lines and (not any(described) or len({label for label, _ in parsed}) == 1):
-        return LegendFile(name, list(map(class_name, lines)), [], [])
-    forms = {tuple(sorted(numbers)) for _, numbers in parsed}
-    if not all(described) or len(forms) != 1:
-        raise DataError(
-            f"{name} must have one class on each line, all in one form: 'road', or 'road,3', or "
-            "'road,128,64,128', or 'road,#804080'."
-        )
-    found = {key: [numbers[key] for _, numbers in parsed] for key in forms.pop()}
+        return LegendFile(name, _names(name, lines), [], [])
+    if not any(described):
+        raise DataError(f"{name} lists no classes. {FORMS}")
+    # Above the first class there may be a title and a header.
+    start = described.index(True)
+    rows, parsed = rows[start:], parsed[start:]
+    form = parsed[0][1].keys()
+    for cells, (label, numbers) in zip(rows, parsed, strict=True):
+        if not label or numbers.keys() != form:
+            raise DataError(f"{name}: '{','.join(cells)}' is unlike the lines above it. {FORMS}")
+    found = {key: [numbers[key] for _, numbers in parsed] for key in form}
     classes = [class_name(label) for label, _ in parsed]
     for values in found.values():
         if len(set(zip(values, classes, strict=True))) > len(set(values)):
             raise DataError(f"{name} gives one value or colour to two classes.")
     return LegendFile(name, classes, found.get("value", []), found.get("colour", []))
+
+
+def _names(file: str, lines: list[str]) -> list[str]:
+    """Of a file that holds nothing else."""
+    if len(lines) == 1:
+        lines = lines[0].split(",")
+    elif file.lower().endswith(".csv") and all(re.search("[,;]", line) for line in lines):
+        raise DataError(f"{file} has several columns, but no values or colours in them. {FORMS}")
+    return list(map(class_name, lines[1:] if squashed(lines[0]) in HEADERS else lines))
 
 
 def _cells(line: str) -> list[str]:

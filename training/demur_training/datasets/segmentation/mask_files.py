@@ -46,7 +46,7 @@ def read_value(text: str) -> int | None:
     """From `11` or `#ff8000`. None if it is neither."""
     if re.fullmatch("#[0-9a-fA-F]{6}", text):
         return colour_value(*bytes.fromhex(text[1:]))
-    return int(text) if re.fullmatch("-?[0-9]{1,9}", text) else None
+    return int(float(text)) if re.fullmatch(r"-?[0-9]{1,9}(\.0+)?", text) else None
 
 
 def read_mask_file(file: ImageInput, by_colour: bool) -> Drawn:

@@ -37,7 +37,7 @@ def misfit(measured: Measured, log_variances: Floats) -> float:
 
 
 def squared_errors(measured: Measured) -> Floats:
-    return np.square(measured.labels - measured.logits[:, 0].astype(np.float64)) + TINY
+    return np.asarray(np.square(measured.labels - measured.logits[:, 0]) + TINY, np.float64)
 
 
 @dataclass(frozen=True)
