@@ -32,6 +32,13 @@ def objections(old: Bundle, new: Bundle, in_use: Collection[str] | None = None) 
 def _input_and_classes(old: Bundle, new: Bundle) -> list[str]:
     found = []
     before, after = old.manifest, new.manifest
+    if before.task != after.task:
+        return [f"The task would be {after.task}, not {before.task}."]
+    if before.error_limit != after.error_limit:
+        found.append(
+            f"The limit for a wrong answer would be {after.error_limit:g}, "
+            f"not {before.error_limit:g}."
+        )
     if before.takes_images != after.takes_images:
         found.append("One version takes images and the other takes scores.")
     if before.classes != after.classes:

@@ -5,12 +5,16 @@ This is done once, when the verdict is given. Every count then reads the stored 
 
 import base64
 import hashlib
+import math
 from dataclasses import dataclass
+
+import numpy as np
 
 from demur.errors import OptionError
 from demur.review.case_state import Finding
 from demur.schemas.cases import Answer, Verdict
 from demur.tasks.task import Task
+from demur.tasks.true_masks import mask_size
 
 
 @dataclass(frozen=True)
@@ -21,20 +25,31 @@ class Judged:
     mask: str | None = None
 
 
-def judge(task: Task, verdict: Verdict, answer: Answer) -> Judged:
-    if verdict.outcome != "label":
-        return Judged(Finding(verdict.outcome), agrees=False)
-    if getattr(verdict, task.truth_field) is None:
-        raise OptionError(
-            f"This is a {task.name} model, so a verdict gives a {task.truth_field}.",
-            code="wrong_task",
-        )
-    verdict = task.check_verdict(verdict, answer)
-    digest = verdict.mask and hashlib.sha256(base64.b64decode(verdict.mask)).hexdigest()
-    finding = Finding(verdict.outcome, verdict.label, verdict.value, digest)
-    return Judged(finding, not is_wrong(task, answer, verdict.truth), verdict.mask)
+@dataclass(frozen=True)
+class ModelAnswer:
+    task: Task
+    answer: Answer
 
+    @property
+    def pixels(self) -> int:
+        """Of the masks that are compared, if any."""
+        return math.prod(mask_size(str(self.answer))) if self.task.truth_field == "mask" else 0
 
-def is_wrong(task: Task, answer: Answer, truth: Answer) -> bool:
-    """With no truth, no answer fits the image, so any is wrong."""
-    return truth is None or bool(task.is_wrong([answer], [truth]).all())
+    def judge(self, verdict: Verdict) -> Judged:
+        task = self.task
+        if verdict.outcome != "label":
+            return Judged(Finding(verdict.outcome), agrees=False)
+        if getattr(verdict, task.truth_field) is None:
+            raise OptionError(
+                f"This is a {task.name} model, so a verdict gives a {task.truth_field}.",
+                code="wrong_task",
+            )
+        verdict = task.check_verdict(verdict, self.answer)
+        digest = verdict.mask and hashlib.sha256(base64.b64decode(verdict.mask)).hexdigest()
+        finding = Finding(verdict.outcome, verdict.label, verdict.value, digest)
+        return Judged(finding, not self.is_wrong(verdict.truth), verdict.mask)
+
+    def is_wrong(self, truth: Answer) -> bool:
+        """With no truth, no answer fits the image, so any is wrong."""
+        pair = np.array([self.answer, truth], dtype=object)
+        return truth is None or bool(self.task.is_wrong(pair[:1], pair[1:]).all())

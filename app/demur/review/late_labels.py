@@ -1,7 +1,6 @@
 """Recording truth that comes later. For an image that became a case, it is the case's verdict."""
 
 import json
-from dataclasses import dataclass
 
 from sqlalchemy import Connection, select, update
 
@@ -13,30 +12,24 @@ from demur.review import verdicts
 from demur.review.added_classes import open_task
 from demur.review.case_state import Finding, read_case
 from demur.review.claims import NO_LEASE, record_opinion_seen
-from demur.review.judging import Judged, judge
+from demur.review.judging import Judged, ModelAnswer
 from demur.review.search import column_conditions
 from demur.review.tables import cases
 from demur.schemas.learning import Label, RecordedLabel
 from demur.webhooks.outbox import Outbox
 
 
-@dataclass(frozen=True)
-class Matched:
-    """A label with its image's case, or else with its answer."""
-
-    case_id: str | None
-    answer_id: str
-    judged: Judged
-
-
-def match(connection: Connection, label: Label) -> Matched:
-    """This needs no lock, and may take a second for a large mask."""
+def read_answer(connection: Connection, label: Label) -> tuple[Label, ModelAnswer]:
+    """The model's answer, and the label with its image's id, so that it cannot come to another."""
     case_id, answer_id = _find(connection, label)
+    label = label.model_copy(update={"id": case_id or answer_id})
     if case_id is not None:
-        return Matched(case_id, answer_id, verdicts.judge_case(connection, case_id, label))
-    row = connection.execute(select(answers).where(answers.c.id == answer_id)).one()
+        return label, verdicts.read_answer(connection, case_id)
+    row = connection.execute(select(answers).where(answers.c.id == answer_id)).first()
+    if row is None:
+        raise _unknown("id")
     task = open_task(connection, read_stream(connection, row.stream_id))
-    return Matched(None, answer_id, judge(task, label, json.loads(row.answer)))
+    return label, ModelAnswer(task, json.loads(row.answer))
 
 
 def record(
@@ -45,14 +38,15 @@ def record(
     label: Label,
     author: str,
     opinion_seen: bool = False,
-    matched: Matched | None = None,
+    judged: Judged | None = None,
 ) -> RecordedLabel:
-    """`matched` is what `match` gave, if that was called before the transaction began."""
-    matched = matched or match(connection, label)
-    case_id, judged = matched.case_id, matched.judged
+    """`judged` is given if the label was judged before the transaction began."""
+    if judged is None:
+        label, answer = read_answer(connection, label)
+        judged = answer.judge(label)
+    case_id, answer_id = _find(connection, label)
     if case_id is None:
-        changed = _label_answer(connection, matched.answer_id, judged)
-        return RecordedLabel(case=None, changed=changed)
+        return RecordedLabel(case=None, changed=_label_answer(connection, answer_id, judged))
     case = read_case(connection, case_id, lock=True)
     # Agreeing with a disputed audit is a second opinion, unless it comes from the same person.
     is_settled = case.state == "closed" or case.first_reviewer == author

@@ -22,7 +22,7 @@ from demur.review.case_state import (
 from demur.review.cases import describe
 from demur.review.claims import refuse_if_held, refuse_if_settled, release
 from demur.review.counts import CountChanges
-from demur.review.judging import Judged, judge
+from demur.review.judging import Judged, ModelAnswer
 from demur.schemas.cases import Action, Change, Verdict
 from demur.webhooks.outbox import Outbox
 
@@ -53,12 +53,11 @@ class _Said(NamedTuple):
         )
 
 
-def judge_case(connection: Connection, case_id: str, verdict: Verdict) -> Judged:
-    """This needs no lock, and may take a second for a large mask."""
+def read_answer(connection: Connection, case_id: str) -> ModelAnswer:
     case = read_case(connection, case_id)
     stream = read_stream(connection, case.stream_id)
     answer = case.predicted if stream.labels else read_for_review(connection, case_id).answer
-    return judge(added_classes.open_task(connection, stream), verdict, answer)
+    return ModelAnswer(added_classes.open_task(connection, stream), answer)
 
 
 def give(
@@ -69,10 +68,10 @@ def give(
     reviewer: str,
     judged: Judged | None = None,
 ) -> StoredCase:
-    """`judged` is what `judge_case` gave, if that was called before the transaction began."""
+    """`judged` is given if the verdict was judged before the transaction began."""
     case = read_case(connection, case_id, lock=True)
     history = read_history(connection, [case_id])[case_id]
-    judged = judged or judge_case(connection, case_id, verdict)
+    judged = judged or read_answer(connection, case_id).judge(verdict)
     said = _Said(judged.finding, verdict.note or None, reviewer)
     verdicts = standing(history)
     if verdicts and said.matches(verdicts[-1]):

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Row, select, update
 from demur.monitor.streams import read_stream
 from demur.review.attachments import read_truth
 from demur.review.case_state import Finding
-from demur.review.judging import is_wrong
+from demur.review.judging import ModelAnswer
 from demur.review.tables import cases
 from demur.shadow.comparison import first_opinions
 from demur.shadow.tables import shadow_answers
@@ -50,7 +50,7 @@ def _was_wrong(connection: Connection, case: Row[Any]) -> bool | None:
     truth = read_truth(connection, case.id, Finding.of(verdict))
     if truth is None and stream.labels and answer not in stream.labels:
         return None  # The reviewer was not offered this class.
-    return is_wrong(stream.open_task(), answer, truth)
+    return ModelAnswer(stream.open_task(), answer).is_wrong(truth)
 
 
 def store(connection: Connection, trial_id: str, judgements: dict[str, Judgement]) -> None:

@@ -14,7 +14,7 @@ from demur.images.masks import IGNORED
 
 def read_true_mask(text: str, answer: str, classes: int) -> Pixels:
     """From a base64 PNG, which must be of the size of `answer`, the model's mask."""
-    width, height = _opened(answer).size
+    width, height = mask_size(answer)
     try:
         image = _opened(text)
         # From the header, so that nothing larger than the case's own image is ever decoded.
@@ -35,6 +35,11 @@ def read_true_mask(text: str, answer: str, classes: int) -> Pixels:
     if (mask == IGNORED).all():
         raise _invalid(f"Every pixel of the mask is {IGNORED}, so none would count.")
     return mask
+
+
+def mask_size(text: str) -> tuple[int, int]:
+    """Its width and height, without decoding it."""
+    return _opened(text).size
 
 
 def _opened(text: str) -> Image.Image:

@@ -10,7 +10,10 @@ import numpy as np
 import pytest
 from sqlalchemy import event, func, select
 
+from demur.access import keys
+from demur.errors import StorageError
 from demur.images import decode_mask, encode_mask
+from demur.monitor import traffic
 from demur.review import retention
 from demur.review.tables import attachments
 from demur.settings import Settings
@@ -39,6 +42,7 @@ from tests.support.tasks import (
 
 # The square is 12 rows high, so these have a Dice of 10/12 and 9/12 with it. The limit is 0.8.
 NEAR, FAR = (encode_mask(np.roll(square_mask(), rows, axis=0)) for rows in (2, 3))
+ROLES = {"app": "predict", "first": "review", "second": "review"}
 # For each model: an image that it accepts, and a verdict that confirms it and one that does not.
 TRUTHS = {
     "cells": (SURE_MASK, {"mask": NEAR}, {"mask": FAR}),
@@ -184,3 +188,36 @@ def test_what_does_not_fit_the_task_is_named_and_changes_nothing(make_client):
         assert problem(refusal) == (422, "wrong_task")
     assert stats(client)["backlog"]["open"] == 3
     assert set(ok(post(client, f"{number}/opinion"))) == {"prediction", "uncertainty"}
+
+
+def test_a_second_reviewer_cannot_fetch_the_first_ones_mask(make_client, database_url):
+    with closing(Database(Settings(database=database_url))) as database:
+        database.prepare()
+        with database.writing() as connection:
+            made = {name: keys.create(connection, name, role) for name, role in ROLES.items()}
+    client = make_client(audit_rate=1, default_model="cells")
+    as_ = {name: {"Authorization": f"Bearer {key}"} for name, key in made.items()}
+    case = ok(client.post("/v1/predict", content=SURE_MASK, headers=as_["app"]))["referral"]["case"]
+    ok(client.post(f"/v1/cases/{case}/verdict", json={"mask": FAR}, headers=as_["first"]))
+    for url in (f"/v1/cases/{case}/mask", f"/v1/cases/{case}/mask?revision=1"):
+        found = {name: client.get(url, headers=as_[name]).status_code for name in ROLES}
+        assert found == {"app": 200, "first": 200, "second": 404}
+
+
+def test_an_outage_holds_only_the_newest_masks_in_memory(make_client, monkeypatch):
+    client = make_client(default_model="cells")
+    monkeypatch.setattr(traffic, "MOST_ANSWER_BYTES", 1.5 * len(encode_mask(square_mask())))
+
+    def unavailable(*_):
+        raise StorageError("The database is away.")
+
+    with monkeypatch.context() as outage:
+        outage.setattr(traffic.streams, "register", unavailable)
+        for reference in ("old", "new"):
+            send(client, SURE_MASK, reference=reference)
+        review_of(client).writer.traffic.flush()
+    old, new = (
+        client.post("/v1/labels", json={"reference": name, "mask": NEAR}) for name in ("old", "new")
+    )
+    assert (problem(old), ok(new)["changed"]) == ((404, "unknown_image"), True)
+    assert stats(client)["images"] == 2

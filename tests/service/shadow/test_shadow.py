@@ -108,6 +108,7 @@ def test_masks_are_compared_by_their_dice(make_client, store, tmp_path):
 
     other_task = add(client, number_bundle(tmp_path / "number"), model)
     assert "one version is for segmentation" in other_task["no_comparison"].lower()
+    assert "The task would be regression" in other_task["versions"][-1]["objections"][0]
 
 
 def test_values_are_compared_by_their_tolerance(make_client, store, tmp_path):

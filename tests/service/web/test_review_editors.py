@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from demur.images import decode_mask
+from demur.images import decode_mask, encode_mask
 from tests.support.pages import intercept_next, watched_page
 from tests.support.review import ok, send
 from tests.support.server import serving
@@ -119,7 +119,7 @@ def test_a_mask_is_accepted_or_corrected_and_the_work_survives_failures(page, ap
     expect(page.locator("#error")).to_be_visible()
     page.reload()
     ready(page, corrected)
-    expect(page.locator("#save-text")).to_have_text("Save the corrected mask")
+    expect(page.locator("#save-text")).to_have_text("Save corrections")
     press(page, "Enter")
     ready(page, following)
     assert np.array_equal(stored_mask(api, corrected), expected)
@@ -146,7 +146,7 @@ def test_a_mask_from_a_file_can_be_given_without_seeing_the_models(page, api):
     upload(square_mask((40, 48)))
     expect(page.locator("#error")).to_contain_text("40 by 48 pixels, but the image is 48 by 40")
     upload(1 - square_mask())
-    page.get_by_role("button", name="Save the corrected mask").click()
+    page.get_by_role("button", name="Save corrections").click()
     expect(page.locator("#empty")).to_be_visible()
     assert np.array_equal(stored_mask(api, case), 1 - square_mask())
     assert not verdict(api, case)["opinion_seen"]
@@ -173,3 +173,19 @@ def test_a_value_is_typed_in_a_queue_that_mixes_tasks(page, api):
     given = [verdict(api, case) for case in (first, last)]
     assert [(each["value"], each["opinion_seen"]) for each in given] == [(-3.25, False), (0, True)]
     assert verdict(api, cells)["outcome"] == "none_of_these"
+
+
+def test_corrections_wait_while_another_reviewers_mask_is_shown(page, api):
+    (case,) = queue_up(page, api, "cells")
+    press(page, "2")
+    drag(page, (30, 30), (30, 30))
+    theirs = {"id": case, "mask": encode_mask(1 - square_mask())}
+    ok(api.post("/v1/labels", json=theirs, params={"reviewer": "lab"}))
+    press(page, "Enter")
+    expect(page.locator("#standing")).to_contain_text("Already answered by lab")
+    expect(page.locator("#mask-upload")).to_be_disabled()
+    page.locator("#correct").click()
+    ready(page, case)
+    page.get_by_role("button", name="Save corrections").click()
+    expect(page.locator("#empty")).to_be_visible()
+    assert np.argwhere(stored_mask(api, case) != square_mask()).tolist() == [[30, 30]]

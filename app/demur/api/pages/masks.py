@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 
 from demur.api.callers import needs
 from demur.api.service import ReviewDependency
+from demur.api.serving.judging import judge_verdict
 from demur.api.serving.uploads import verdict_body
 from demur.errors import OptionError
 from demur.images import encode_mask
@@ -41,7 +42,8 @@ async def get_empty_mask(id: str, review: ReviewDependency) -> Response:
 async def check_mask(id: str, request: Request, review: ReviewDependency) -> Response:
     """A reviewer's file as it would be stored. A browser cannot read a palette's numbers."""
     verdict = Verdict(mask=base64.b64encode(await verdict_body(request)).decode())
-    judged = await review.read(lambda connection: verdicts.judge_case(connection, id, verdict))
+    answer = await review.read(lambda connection: verdicts.read_answer(connection, id))
+    judged = await judge_verdict(request, answer, verdict)
     return _png(judged.mask or "")
 
 

@@ -96,12 +96,14 @@ async def _page(
 ) -> HTMLResponse:
     names = list(await asyncio.to_thread(list_bundles, service.settings))
     name = name or (service.models.default if service.models.default in names else None) or names[0]
+    predictor = service.models.predictors.get(name)
     return render(
         request,
         "models.html",
         problem.status if problem else 200,
         problem=problem,
         names=names,
+        wrong_means=predictor and predictor.task.wrong_means,
         model=await versions.list_versions(name, service),
         not_loaded=service.models.failures.get(name),
         job=await asyncio.to_thread(latest_job, service.settings),

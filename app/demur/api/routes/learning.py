@@ -15,6 +15,7 @@ from demur.api.problems import problem_responses
 from demur.api.review_system import ReviewSystem
 from demur.api.service import ReviewDependency, Service, ServiceDependency
 from demur.api.serving.backlog import reservation_of
+from demur.api.serving.judging import judge_verdict
 from demur.api.serving.small_bodies import SmallBodyRoute, VerdictRoute
 from demur.api.serving.uploads import one_image
 from demur.errors import ImageError, NotFoundError, OptionError
@@ -39,12 +40,15 @@ MOST_TASKS = 1_000
 
 
 @verdicts.post("/labels", summary="Record truth that came later", dependencies=[needs("review")])
-async def record_label(label: Label, review: ReviewDependency, author: Reviewer) -> RecordedLabel:
+async def record_label(
+    label: Label, request: Request, review: ReviewDependency, author: Reviewer
+) -> RecordedLabel:
     await review.flush_traffic()
-    matched = await review.read(lambda connection: late_labels.match(connection, label))
+    named, answer = await review.read(lambda connection: late_labels.read_answer(connection, label))
+    judged = await judge_verdict(request, answer, named)
     return await review.write(
         lambda connection: late_labels.record(
-            connection, review.outbox, label, author, matched=matched
+            connection, review.outbox, named, author, judged=judged
         )
     )
 

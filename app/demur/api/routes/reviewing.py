@@ -6,6 +6,7 @@ from sqlalchemy import Connection
 from demur.api.callers import Reviewer, blind_for, caller_of, needs
 from demur.api.problems import problem_responses
 from demur.api.service import ReviewDependency
+from demur.api.serving.judging import judge_verdict
 from demur.api.serving.small_bodies import SmallBodyRoute, VerdictRoute
 from demur.review import cases, claims, verdicts
 from demur.schemas.cases import Case, Change, Claim, ClaimRequest, Verdict
@@ -42,7 +43,8 @@ async def reveal_opinion(id: str, review: ReviewDependency, reviewer: Reviewer) 
 async def give_verdict(
     id: str, verdict: Verdict, request: Request, review: ReviewDependency, reviewer: Reviewer
 ) -> Case:
-    judged = await review.read(lambda connection: verdicts.judge_case(connection, id, verdict))
+    answer = await review.read(lambda connection: verdicts.read_answer(connection, id))
+    judged = await judge_verdict(request, answer, verdict)
 
     def work(connection: Connection) -> Case:
         case = verdicts.give(connection, review.outbox, id, verdict, reviewer, judged)

@@ -3,3 +3,4 @@
 import { forget } from "./upload/keeping.js";
 
 forget();
+delete sessionStorage.reviewDrafts;

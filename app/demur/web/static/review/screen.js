@@ -93,7 +93,7 @@ export async function showCase(claim, draft, page) {
 
   if (!hasImage) viewer.showText(withoutImage(claim.case));
   const [seen] = await Promise.all([!hasImage || viewer.show(queue.url(`${id}/preview`), claim.image), opened]);
-  if (shown !== claim || claim.readOnly) return;
+  if (queue.current !== claim || claim.readOnly) return;
   choices.allow(seen ? OUTCOMES : ["unusable"]);
   if (seen) editor().ready();
   if (draft?.chosen) choices.choose(draft.chosen);

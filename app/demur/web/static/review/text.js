@@ -45,11 +45,10 @@ export function shortList(labels) {
   return ["Short list: ", element("strong", labels.slice(0, MOST_LISTED).join(", ")), `${more}. `, caution];
 }
 
-// The classes with the largest shares, as rows of a table.
-export function shareRows(shares, most) {
-  const known = Object.entries(shares).filter(([, value]) => value !== null);
+export function opinionRows(probabilities) {
+  const known = Object.entries(probabilities).filter(([, value]) => value !== null);
   if (!known.length) return [element("tr", element("td", "The model gave no usable numbers."))];
-  return known.sort(([, a], [, b]) => b - a).slice(0, most).map(([label, value]) => {
+  return known.sort(([, a], [, b]) => b - a).slice(0, 3).map(([label, value]) => {
     const bar = Object.assign(element("progress"), { value, ariaHidden: true });
     return element("tr", element("td", label), element("td", bar), element("td", `${(100 * value).toFixed(1)}%`));
   });

@@ -2,7 +2,7 @@
 
 import { NUMBER_KEYS } from "../choices.js";
 import { showSimilar } from "../similar.js";
-import { byId, shareRows, shortList } from "../text.js";
+import { byId, opinionRows, shortList } from "../text.js";
 import { Editor } from "./editor.js";
 
 export class Classification extends Editor {
@@ -25,6 +25,6 @@ export class Classification extends Editor {
     byId("short-list").replaceChildren(...shortList(set ?? []));
     byId("short-list").hidden = !set;
     showSimilar(this.queue, this.claim.case.id);
-    return shareRows(probabilities, 3);
+    return opinionRows(probabilities);
   }
 }

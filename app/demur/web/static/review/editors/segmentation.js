@@ -4,10 +4,9 @@ import { Overlay, readGrey } from "../../overlay.js";
 import { Brush } from "../brush.js";
 import { NUMBER_KEYS } from "../choices.js";
 import { Drawing } from "../drawing.js";
-import { byId, element, shareRows } from "../text.js";
+import { byId, element } from "../text.js";
 import { Editor } from "./editor.js";
 
-const CLASSES_IN_OPINION = 5;
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
 export class Segmentation extends Editor {
@@ -98,16 +97,16 @@ export class Segmentation extends Editor {
   }
 
   saveText() {
-    if (this.#restored || this.#drawing.edited) return "Save the corrected mask";
+    if (this.#restored || this.#drawing.edited) return "Save corrections";
     return this.#claim.case.verdict?.mask_sha256 ? "Keep this mask" : "Accept this mask";
   }
 
-  showOpinion({ areas, mask, maps, map_ranges: ranges }) {
+  showOpinion({ mask, maps, map_ranges: ranges }) {
     const overlay = this.#overlay;
     this.#suggested = mask;
     this.#switch(1).parentElement.hidden = !maps;
     if (maps) readGrey(maps.predictive_entropy).then((grey) => overlay.showDoubt(grey, ranges.predictive_entropy));
-    return shareRows(areas, CLASSES_IN_OPINION);
+    return [];
   }
 
   // The mask that the case opens with, as text or as a file.
