@@ -1,5 +1,6 @@
 """`demur train`."""
 
+import math
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -31,6 +32,14 @@ if TYPE_CHECKING:
 def train(
     data: "DataRequest",
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
+    min_dice: Annotated[
+        float | None,
+        Option(help="Segmentation: a mask with a lower Dice is wrong. Default: 0.8."),
+    ] = None,
+    tolerance: Annotated[
+        float | None,
+        Option(help="Regression: a value that is further off is wrong. Default: from the labels."),
+    ] = None,
     net: Annotated[
         str | None,
         Option(
@@ -70,17 +79,25 @@ def train(
     ] = None,
     batch_size: Annotated[int | None, Option(min=2)] = None,
     augment: Annotated[
-        str | None, Option(help="Any of flip,upend,turn,shift,erase,noise with commas, or none.")
+        str | None,
+        Option(help="Any of flip,upend,turn,shift,zoom,light,erase,noise with commas, or none."),
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
-    samples: Annotated[int, Option(min=2, max=1_000, help="T, the draws an image.")] = 100,
+    samples: Annotated[
+        int | None,
+        Option(min=2, max=1_000, help="T, the draws an image. Default: 100, or 16 for masks."),
+    ] = None,
     views: ViewsOption = 1,
     members: Annotated[
         int, Option(min=1, max=MOST_MEMBERS, help="Train this many networks, as an ensemble.")
     ] = 1,
     size: Annotated[
         int | None,
-        Option(min=8, max=1024, help="The input's side. Default: as time allows."),
+        Option(
+            min=8,
+            max=1024,
+            help="The side of the input, or of the crops for masks. Default: as time allows.",
+        ),
     ] = None,
     colour: Annotated[Literal["rgb", "grey"] | None, Option(help="Default: as the images.")] = None,
     resize: Annotated[Resize | None, Option(help="For images that are not square.")] = None,
@@ -111,9 +128,15 @@ def train(
 
     if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
         raise OptionError("--intensity-range must rise from black to white.")
+    if min_dice is not None and not 0 < min_dice <= 1:
+        raise OptionError(f"--min-dice must be above 0 and at most 1, not {min_dice:g}.")
+    if tolerance is not None and not 0 < tolerance < math.inf:
+        raise OptionError(f"--tolerance must be a number above 0, not {tolerance:g}.")
     options = TrainOptions(
         data=data,
         out=out,
+        min_dice=min_dice,
+        tolerance=tolerance,
         net=net,
         minutes=minutes,
         noise=noise,

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from demur.bundles import HEAD, REFERENCE, TRUNK, Bundle
 from demur.images import Pixels, Preprocessing
+from demur.offline import probe
 from demur_training.exporting.masks import MaskedNetwork, find_sites
 from demur_training.exporting.parity import as_planes, check_parity, reference_from_torch
 from demur_training.exporting.splitting import split_graph
@@ -25,16 +27,20 @@ def export_network(
     probes: Pixels,
     samples: int = 100,
     seed: int = 0,
+    **task: Any,
 ) -> tuple[Bundle, float]:
     """Write an uncalibrated bundle, and return it with its largest difference from torch.
 
     `network` is on the CPU and maps (N, C, H, W) in [0, 1] to logits. `probes` are two images.
+    `task` holds the manifest's `task` and `error_limit`, unless the network classifies.
     """
     network.eval()
     planes = as_planes(probes)
     sites = find_sites(network, planes)
     masked = MaskedNetwork(network).eval()
-    graphs = split_graph(trace(masked, planes, sites), [site.input for site in sites])
+    graphs = split_graph(
+        trace(masked, planes, sites, any_size=preprocessing.tiled), [site.input for site in sites]
+    )
     halves = {TRUNK: graphs.trunk, HEAD: graphs.head}
     bundle = write_bundle(
         folder,
@@ -45,6 +51,9 @@ def export_network(
         samples=samples,
         seed=seed,
         feature_groups=graphs.feature_groups,
+        **task,
     )
     difference = check_parity(masked, bundle, probes)
+    if preprocessing.tiled:  # The graphs must also hold at a size that they were not traced at.
+        difference = max(difference, check_parity(masked, bundle, probe(bundle)))
     return add_file(bundle, REFERENCE, reference_from_torch(masked, bundle)), difference

@@ -41,8 +41,9 @@ class _MasksFrom(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is multiply_by_noise:
-            values, target, distribution, rate = args
-            return values * self._source(values.shape, target, distribution, rate)
+            values, target, distribution, rate, by_channel = args
+            shape = (*values.shape[:2], 1, 1) if by_channel else values.shape
+            return values * self._source(shape, target, distribution, rate)
         if func in ALPHA_DROPOUTS:
             raise ExportError("Alpha dropout is not a plain mask; use Dropout in its place.")
         if func not in UNIT_DROPOUTS and func not in CHANNEL_DROPOUTS:

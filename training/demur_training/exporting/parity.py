@@ -13,11 +13,11 @@ from demur.offline import (
     DRAWS_KEPT,
     MaskSource,
     NoiseBank,
+    open_task,
     probe,
     read_settings,
     reference_file,
     relative_difference,
-    softmax,
 )
 from demur_training.exporting.masks import MaskedNetwork
 
@@ -33,7 +33,7 @@ def as_planes(pixels: Pixels) -> Tensor:
 def tiled_logits(
     masked: MaskedNetwork, image: Tensor, banks: Sequence[NoiseBank], samples: int
 ) -> Tensor:
-    """The (T, K) logits of one (C, H, W) image, tiled and sent whole through torch."""
+    """The (T, ...) logits of one (C, H, W) image, tiled and sent whole through torch."""
     step = 1 if any(bank.site.target == "weights" for bank in banks) else DRAWS_AT_ONCE
     chunks = []
     for start in range(0, samples, step):
@@ -47,8 +47,8 @@ def tiled_logits(
 
 
 def check_parity(masked: MaskedNetwork, bundle: Bundle, probes: Pixels) -> float:
-    """Return the largest difference in any probability of any draw."""
-    samples = bundle.manifest.samples
+    """Return the largest difference in any draw: in a probability, or as a share of a number."""
+    manifest, samples = bundle.manifest, bundle.manifest.samples
     try:
         source = MaskSource(bundle, read_settings(device="cpu"))
         served = source.begin(probes).draw(np.arange(len(probes)), 0, samples)
@@ -57,8 +57,9 @@ def check_parity(masked: MaskedNetwork, bundle: Bundle, probes: Pixels) -> float
     expected = np.stack(
         [tiled_logits(masked, image, source.banks, samples).numpy() for image in as_planes(probes)]
     )
-    difference = float(np.abs(softmax(served) - softmax(expected)).max())
     relative = relative_difference(served, expected)
+    task = open_task(manifest.task, manifest.classes, manifest.error_limit)
+    difference = relative_difference(task.to_draws(served), task.to_draws(expected))
     if not (difference <= TOLERANCE and relative <= TOLERANCE):
         raise ExportError(
             f"The exported network differs from torch by {max(difference, relative):.2g}, more "

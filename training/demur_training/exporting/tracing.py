@@ -22,13 +22,16 @@ RANDOM_OPS = {"Dropout", "Bernoulli", "Multinomial"} | {
 SUBGRAPH_OPS = {"If", "Loop", "Scan"}
 
 
-def trace(masked: MaskedNetwork, pixels: Tensor, sites: Sequence[NoiseSite]) -> onnx.ModelProto:
+def trace(
+    masked: MaskedNetwork, pixels: Tensor, sites: Sequence[NoiseSite], any_size: bool = False
+) -> onnx.ModelProto:
     by_image = [site.target == "units" for site in sites]
     masks = [
         torch.ones((len(pixels), *site.shape) if batched else site.shape)
         for site, batched in zip(sites, by_image, strict=True)
     ]
     batch = {0: torch.export.Dim("batch")}
+    sides = dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC) if any_size else {}
     try:
         with _quiet():
             program = torch.onnx.export(
@@ -36,7 +39,10 @@ def trace(masked: MaskedNetwork, pixels: Tensor, sites: Sequence[NoiseSite]) -> 
                 (pixels, masks),
                 input_names=[PIXELS, *(site.input for site in sites)],
                 output_names=["logits"],
-                dynamic_shapes=(batch, [batch if batched else None for batched in by_image]),
+                dynamic_shapes=(
+                    batch | sides,
+                    [batch if batched else None for batched in by_image],
+                ),
                 opset_version=OPSET,
                 verbose=False,
             )

@@ -9,6 +9,9 @@ from torch.nn import functional
 from demur.errors import OptionError
 
 LARGEST_SHIFT = 0.1
+LARGEST_ZOOM = 1.5
+LARGEST_GAIN = 1.3
+LARGEST_TINT = 1.05
 ERASED_SHARE = 0.5
 ERASED_SIDE = 0.375
 NOISY_SHARE = 0.2
@@ -42,6 +45,24 @@ def _shift(images: Tensor) -> Tensor:
     return windows[torch.arange(count, device=images.device), :, top, left]
 
 
+def _zoom(images: Tensor) -> Tensor:
+    scales = LARGEST_ZOOM ** (2 * torch.rand(len(images), 1, 1, device=images.device) - 1)
+    matrices = scales * torch.eye(2, 3, device=images.device)
+    grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
+    return functional.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+
+
+def _light(images: Tensor) -> Tensor:
+    """Change the brightness and the contrast, and less so the colour."""
+
+    def factor(channels: int, largest: float) -> Tensor:
+        return largest ** (2 * torch.rand(len(images), channels, 1, 1, device=images.device) - 1)
+
+    mean = images.mean((1, 2, 3), keepdim=True)
+    gain = factor(1, LARGEST_GAIN) * factor(images.shape[1], LARGEST_TINT)
+    return torch.lerp(mean, images, factor(1, LARGEST_GAIN)).mul_(gain).clamp_(0, 1)
+
+
 def _erase(images: Tensor) -> Tensor:
     """Cover a random patch with the image's mean colour."""
     count, _, height, width = images.shape
@@ -68,9 +89,13 @@ AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "upend": _upend,
     "turn": _turn,
     "shift": _shift,
+    "zoom": _zoom,
+    "light": _light,
     "erase": _erase,
     "noise": _noise,
 }
+# These move pixels, so a mask has to move with them.
+MOVING = ("flip", "upend", "turn", "shift", "zoom")
 
 
 def parse_augmentations(text: str) -> tuple[str, ...]:

@@ -57,7 +57,8 @@ def choose(options: TrainOptions, material: Material, started: float) -> Setup:
     if material.sizes[Split.VALIDATION] >= FEWEST_JUDGED and (len(fits) > 1 or open_augment):
         trials = [(s, _try(fitted, material, TRIAL_SHARE * allowed, device)) for s, fitted in fits]
         setup, trial = min(
-            trials, key=lambda pair: pair[1].brier * FROZEN_HANDICAP ** pair[0].options.freeze
+            trials,
+            key=lambda pair: pair[1].validation.loss * FROZEN_HANDICAP ** pair[0].options.freeze,
         )
         symmetries = trial.symmetries
         if len(trials) > 1:
@@ -124,7 +125,7 @@ def _try(fitted: Fitted, material: Material, seconds: float, device: torch.devic
     trial = run_trial(fitted, material, seconds, device)
     say(
         f"Trial of {fitted.setup.label}, at {fitted.setup.side(material)} pixels: "
-        f"validation accuracy {trial.accuracy:.1%}, Brier {trial.brier:.4f}."
+        f"validation {trial.validation.words}."
     )
     return trial
 

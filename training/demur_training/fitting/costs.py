@@ -11,7 +11,8 @@ from demur_training.calibration.unfamiliar import MOST_TRAINING_IMAGES
 from demur_training.datasets import Split
 from demur_training.evaluation.shifts import NOISE_VARIANCES
 from demur_training.fitting.devices import half_precision
-from demur_training.fitting.epochs import Examples, start_training, train_epoch
+from demur_training.fitting.epochs import start_training, train_epoch
+from demur_training.fitting.examples import Examples
 from demur_training.fitting.material import Material
 from demur_training.fitting.setup import Setup
 from demur_training.nets.noise import split_at_noise
@@ -69,18 +70,18 @@ def familiar_images(setup: Setup, images: int) -> int:
 
 
 def measure_costs(setup: Setup, material: Material, side: int, device: torch.device) -> Costs:
-    schedule = setup.schedule(material.sizes[Split.TRAINING])
+    schedule = setup.schedule(material.sizes[Split.TRAINING], material.task)
     batch_size = FORWARD_BATCH if setup.options.freeze else schedule.batch_size
     material.sample(Split.TRAINING, 1, side)  # The first call also orders the rows.
     started = time.perf_counter()
     examples = material.sample(Split.TRAINING, batch_size, side)
     reading = (time.perf_counter() - started) / len(examples.rows)
-    network = setup.build(examples, len(material.classes)).to(device).eval()
+    network = setup.build(examples, material.task).to(device).eval()
     trunk, head = split_at_noise(network)
     pixels, _ = examples.take(examples.rows[:FORWARD_BATCH], device)
 
     def forward(part: nn.Module, inputs: torch.Tensor) -> float:
-        return _time(lambda: part(inputs).cpu()) / len(inputs)
+        return _time(lambda: part(inputs).cpu()) / len(inputs) * examples.inputs_an_image
 
     with torch.no_grad():
         shared = trunk(pixels)
@@ -88,7 +89,10 @@ def measure_costs(setup: Setup, material: Material, side: int, device: torch.dev
         with half_precision(device):
             quick_trunk = forward(trunk, pixels)
     passes = setup.options.members * setup.options.views
-    served = passes * trunk_cost + setup.options.samples * draw_cost * HEAD_SHARE
+    served = (
+        passes * trunk_cost
+        + (setup.options.samples or material.task.samples) * draw_cost * HEAD_SHARE
+    )
 
     caching, validating = 0.0, quick_trunk + draw_cost
     if setup.options.freeze:

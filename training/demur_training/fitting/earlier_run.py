@@ -29,12 +29,13 @@ class EarlierRun:
 
     def complete(self, options: TrainOptions) -> TrainOptions:
         """Fill in `options` from this run. Refuse another network or preprocessing."""
-        form = self.bundle.manifest.preprocessing
+        form, task = self.bundle.manifest.preprocessing, self.bundle.manifest.task
+        if options.task != task:
+            raise OptionError(f"--from names a {task} model, but this data is for {options.task}.")
         fixed: dict[str, Any] = {
             "net": self.settings["net"],
-            "noise": self.settings["noise"],
             "noise_from": self.settings["noise-from"],
-            "size": form.width,
+            "size": self.settings.get("size", form.width),
             "colour": form.colour,
             "resize": form.resize,
             "intensity_range": form.intensity_range,
@@ -45,6 +46,7 @@ class EarlierRun:
                 raise OptionError(f"--{flag} cannot change with --from; that run had {value}.")
         return replace(
             options,
+            noise=options.noise or self.settings["noise"],
             rate=self.settings["rate"] if options.rate is None else options.rate,
             augment=options.augment or self.settings["augment"],
             **fixed,
@@ -54,11 +56,17 @@ class EarlierRun:
         """Copy the weights. In the output layer, copy only those of classes that both runs have."""
         before = self.bundle.manifest.classes
         kept = [(row, before.index(name)) for row, name in enumerate(classes) if name in before]
-        state = network.state_dict()
+        # DropConnect wraps its layers, and the noise may differ between the runs.
+        state, weights = (
+            {name.replace(".layer.", "."): tensor for name, tensor in each.items()}
+            for each in (network.state_dict(), self.weights)
+        )
         output_layer = list(state)[-1].rpartition(".")[0]
-        for name, tensor in self.weights.items():
-            if name.rpartition(".")[0] != output_layer:
+        for name, tensor in weights.items():
+            if classes == before or name.rpartition(".")[0] != output_layer:
                 state[name].copy_(tensor)
                 continue
+            # In a segmentation network, each class has several rows.
+            rows, earlier_rows = state[name].chunk(len(classes)), tensor.chunk(len(before))
             for row, earlier_row in kept:
-                state[name][row] = tensor[earlier_row]
+                rows[row].copy_(earlier_rows[earlier_row])

@@ -6,18 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn import functional
 
-from demur_training.datasets.dataset import Rows
-from demur_training.fitting.augment import augment
 from demur_training.fitting.devices import half_precision
+from demur_training.fitting.examples import Examples
 from demur_training.fitting.optimisers import Optimisation
+from demur_training.fitting.tasks.task import TrainingTask
 from demur_training.nets.noise import split_at_noise
 from demur_training.progress import progress
 
@@ -28,27 +25,13 @@ FORGETTING_STEPS = 4
 
 
 @dataclass(frozen=True)
-class Examples:
-    """Rows of an array that may live on disk: (N, H, W, C) bytes, or (N, D) cached features."""
-
-    inputs: NDArray[Any]
-    labels: NDArray[np.int64]
-    rows: Rows
-
-    def take(self, rows: Rows, device: torch.device) -> tuple[Tensor, Tensor]:
-        inputs = torch.from_numpy(np.asarray(self.inputs[rows])).to(device)
-        if inputs.ndim == 4:
-            inputs = inputs.permute(0, 3, 1, 2).float().div_(255)
-        return inputs, torch.from_numpy(self.labels[rows]).to(device)
-
-
-@dataclass(frozen=True)
 class Schedule:
     epochs: int
     batch_size: int
     augmentations: tuple[str, ...]
     seed: int
     optimise: Callable[[nn.Module, int], Optimisation]
+    task: TrainingTask
     rate_scale: float = 1
     tempered: bool = False
     # Also try the mean of the trained weights and those that the run started from.
@@ -56,7 +39,7 @@ class Schedule:
 
     def steps_for(self, examples: Examples) -> int:
         # The last, smaller batch is dropped: it would be slow, and noisy for batch norm.
-        return max(1, len(examples.rows) // self.batch_size)
+        return max(1, len(examples.visits) // self.batch_size)
 
 
 def start_training(
@@ -81,19 +64,19 @@ def train_epoch(
     """Return the mean loss."""
     # Seeding each epoch makes a resumed run equal to an unbroken one.
     torch.manual_seed(schedule.seed * 100_003 + epoch)
-    rows = examples.rows[torch.randperm(len(examples.rows)).numpy()]
+    rows = examples.visits[torch.randperm(len(examples.visits)).numpy()]
     steps = schedule.steps_for(examples)
     total_loss = torch.zeros((), device=device)
     network.train()
     for step in progress(range(steps), f"Epoch {epoch + 1}/{schedule.epochs}"):
         batch = rows[step * schedule.batch_size : (step + 1) * schedule.batch_size]
-        inputs, labels = examples.take(batch, device)
+        inputs, labels = examples.take_changed(batch, schedule.augmentations, device)
         if inputs.ndim == 4:
-            inputs = augment(inputs, schedule.augmentations)
             inputs = inputs.contiguous(memory_format=torch.channels_last)
         first = epoch * steps + step < FORGETTING_STEPS
         with half_precision(device), _forgetting(network) if first else nullcontext():
-            loss = functional.cross_entropy(network(inputs), labels)
+            outputs = network(inputs)
+        loss = schedule.task.loss(outputs.float(), labels)
         network.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         share = optimisation.schedule(epoch * steps + step, schedule.epochs * steps)
@@ -125,25 +108,13 @@ def _forgetting(network: nn.Module) -> Iterator[None]:
 def draw_logits(
     network: nn.Sequential, examples: Examples, batch_size: int, device: torch.device
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each batch, a few draws of shape (draws, images, classes), and the labels."""
+    """For each batch, a few draws of shape (draws, images, ...), and the labels."""
     trunk, head = split_at_noise(network.eval())
-    for start in range(0, len(examples.rows), batch_size):
-        inputs, labels = examples.take(examples.rows[start : start + batch_size], device)
+    for inputs, labels in examples.batches(batch_size, device):
         with half_precision(device):
             shared = trunk(inputs)
             logits = torch.stack([head(shared) for _ in range(VALIDATION_DRAWS)])
         yield logits.float(), labels
-
-
-def validate(batches: Iterator[tuple[Tensor, Tensor]]) -> tuple[float, float]:
-    """Accuracy and Brier score of the mean over the draws."""
-    right = brier = count = 0.0
-    for logits, labels in batches:
-        mean = logits.softmax(2).mean(0)
-        right += float((mean.argmax(1) == labels).sum())
-        brier += float((mean - functional.one_hot(labels, mean.shape[1])).square().sum())
-        count += len(labels)
-    return right / count, brier / count
 
 
 @torch.no_grad()

@@ -16,15 +16,13 @@ from demur.errors import DataError, OptionError
 from demur.offline import replacing
 from demur_training.fitting.averaging import average_if_better
 from demur_training.fitting.epochs import (
-    Examples,
     Schedule,
     draw_logits,
     start_training,
     train_epoch,
-    validate,
 )
+from demur_training.fitting.examples import Examples
 from demur_training.fitting.optimisers import Optimisation
-from demur_training.fitting.temperature import best_factor, scale_logits
 from demur_training.progress import say
 
 # Relative to the --out folder. It is no part of the bundle.
@@ -58,20 +56,22 @@ def fit(
     """
     optimisation = start_training(network, training, schedule, device)
     first_weights = copy.deepcopy(network.state_dict()) if schedule.averaged else None
+    # "best_brier" is the least validation loss of any task; checkpoints keep the name.
     state: dict[str, Any] = {"run": run, "epoch": 0, "best_brier": math.inf}
     if checkpoint.exists():
         state = _resume(checkpoint, run, network, optimisation)
         say(f"Resuming after epoch {state['epoch']} of {schedule.epochs}.")
 
     validation_draws = partial(draw_logits, network, validation, schedule.batch_size, device)
+    task = schedule.task
     for epoch in range(state["epoch"], schedule.epochs):
         started = time.monotonic()
         loss = train_epoch(network, training, schedule, optimisation, epoch, device)
-        accuracy, brier = validate(validation_draws())
-        if not math.isfinite(loss + brier):
+        judged = task.validate(validation_draws())
+        if not math.isfinite(loss + judged.loss):
             raise DataError(f"Training diverged in epoch {epoch + 1}; try a lower --rate.")
-        if brier < state["best_brier"]:
-            state |= {"best_brier": brier, "best": copy.deepcopy(network.state_dict())}
+        if judged.loss < state["best_brier"]:
+            state |= {"best_brier": judged.loss, "best": copy.deepcopy(network.state_dict())}
         state |= {
             "epoch": epoch + 1,
             "weights": network.state_dict(),
@@ -80,22 +80,19 @@ def fit(
         with replacing(checkpoint) as file:
             torch.save(state, file)
         say(
-            f"Epoch {epoch + 1}/{schedule.epochs}: loss {loss:.3f}, validation accuracy "
-            f"{accuracy:.1%}, Brier {brier:.4f} ({time.monotonic() - started:.0f} s)"
+            f"Epoch {epoch + 1}/{schedule.epochs}: loss {loss:.3f}, validation "
+            f"{judged.words} ({time.monotonic() - started:.0f} s)"
         )
     network.load_state_dict(state["best"])
     if first_weights:
         torch.manual_seed(schedule.seed)
-        average_if_better(network, first_weights, lambda: validate(validation_draws())[1])
+        average_if_better(network, first_weights, lambda: task.validate(validation_draws()))
         # "best" stays as it was, so that a resumed run does not average twice.
         with replacing(checkpoint) as file:
             torch.save(state | {"kept": network.state_dict()}, file)
     if schedule.tempered:
         torch.manual_seed(schedule.seed)  # A run resumed after its last epoch gets the same draws.
-        logits, labels = zip(*validation_draws(), strict=True)
-        factor = best_factor(torch.cat(logits, 1), torch.cat(labels))
-        scale_logits(network, factor)
-        say(f"Temperature {1 / factor:.2f}, fitted on the validation images.")
+        task.temper(network, validation_draws())
     network.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
 
 

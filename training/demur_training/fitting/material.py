@@ -10,16 +10,17 @@ from numpy.typing import NDArray
 from demur.errors import DataError, OptionError
 from demur.images import Preprocessing
 from demur.stats import fewest_trials, upper_bound
-from demur_training.datasets import Dataset, Source, Split, load_dataset, open_source
+from demur_training.datasets import Dataset, Source, Split, load_dataset
 from demur_training.datasets.dataset import Rows, read_again
 from demur_training.datasets.history import History
 from demur_training.datasets.source import check_distinct
 from demur_training.datasets.splits import SPLITS, shuffle_keys
 from demur_training.datasets.survey import choose_preprocessing, usual_side
 from demur_training.fitting.earlier_run import EarlierRun
-from demur_training.fitting.epochs import Examples
+from demur_training.fitting.examples import Examples
 from demur_training.fitting.fit import CHECKPOINT
 from demur_training.fitting.options import TrainOptions
+from demur_training.fitting.tasks import TASKS, TrainingTask
 from demur_training.progress import say, warn
 
 MOST_CLASSES = 1_000
@@ -37,8 +38,8 @@ class Material:
     cache: Path
 
     @classmethod
-    def read(cls, options: TrainOptions, earlier: EarlierRun | None) -> "Material":
-        source = _with_class_names(open_source(options.data), options, earlier)
+    def read(cls, source: Source, options: TrainOptions, earlier: EarlierRun | None) -> "Material":
+        source = _with_class_names(source, options, earlier)
         if earlier:
             form = earlier.bundle.manifest.preprocessing
         else:
@@ -56,6 +57,10 @@ class Material:
     def classes(self) -> tuple[str, ...]:
         return self.dataset.source.classes
 
+    @property
+    def task(self) -> TrainingTask:
+        return TASKS[self.dataset.source.task](self.classes)
+
     @cached_property
     def sizes(self) -> dict[Split, int]:
         return {split: int((self.splits == split).sum()) for split in SPLITS}
@@ -71,26 +76,17 @@ class Material:
     def sample(self, split: Split, most: int, side: int) -> Examples:
         """Some images of a split at another size, for a trial."""
         rows = self.rows(split, most)
-        if side == self.preprocessing.width:
-            return Examples(self.dataset.pixels, self.dataset.labels, rows)
-        pixels, _ = read_again(self.dataset, rows, with_side(self.preprocessing, side), self.cache)
-        return Examples(pixels, self.dataset.labels[rows], np.arange(len(rows)))
+        if (form := with_side(self.preprocessing, side)) == self.preprocessing:
+            return self.task.examples(self.dataset, rows, side)
+        pixels, _ = read_again(self.dataset, rows, form, self.cache)
+        return Examples(pixels, self.dataset.truths(rows), np.arange(len(rows)))
 
     def describe(self) -> None:
-        dataset, classes = self.dataset, self.classes
-        counts = np.bincount(dataset.labels, minlength=len(classes))
-        listed = [f"{name} ({n:,})" for name, n in zip(classes, counts.tolist(), strict=True)]
-        if len(listed) > CLASSES_LISTED:
-            listed[CLASSES_LISTED:] = [
-                f"... (from {counts.min():,} to {counts.max():,} images each)"
-            ]
-        say(f"Found {len(dataset):,} images in {len(classes):,} classes: {', '.join(listed)}.")
+        dataset = self.dataset
+        self.task.describe(dataset, self.rows(Split.TRAINING))
         say(f"Splits: {', '.join(f'{s.name.lower()} {n:,}' for s, n in self.sizes.items())}.")
         if left_out := len(self.rows(Split.LEFT_OUT)):
             warn(f"Leaving out {left_out:,} images whose duplicate or group is in another split.")
-        trained = set(dataset.labels[self.rows(Split.TRAINING)].tolist())
-        if untrained := [name for k, name in enumerate(classes) if k not in trained]:
-            warn(f"No training image has the class {', '.join(untrained)}.")
 
         independent = len(np.unique(dataset.clusters[self.rows(Split.CALIBRATION)]))
         say(
@@ -99,11 +95,14 @@ class Material:
         )
         if dataset.source.biased:
             warn("These are reviewed cases, not a random sample, so no policy will make a promise.")
-        elif independent < (needed := fewest_trials(0.02, 0.95)):
-            warn(f"risk-2 takes at least {needed}, so it will refer every image.")
+        elif independent < (needed := fewest_trials(self.task.risk, 0.95)):
+            warn(f"{self.task.policy} takes at least {needed}, so it will refer every image.")
 
 
 def with_side(preprocessing: Preprocessing, side: int) -> Preprocessing:
+    """A picture that is tiled keeps its size, and `side` is only that of the training crops."""
+    if preprocessing.tiled:
+        return preprocessing
     return preprocessing.model_copy(update={"width": side, "height": side})
 
 
@@ -118,7 +117,7 @@ def _with_class_names(source: Source, options: TrainOptions, earlier: EarlierRun
         source = source.with_classes(options.classes)
     elif earlier and source.numbered:
         source = source.with_classes(earlier.bundle.manifest.classes)
-    if not 2 <= len(source.classes) <= MOST_CLASSES:
+    if source.classes and not 2 <= len(source.classes) <= MOST_CLASSES:
         raise DataError(
             f"Training takes 2 to {MOST_CLASSES:,} classes, not {len(source.classes):,}."
         )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from demur_training.fitting.devices import half_precision
+from demur_training.nets.parts import Pointwise
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,11 @@ class ConvMuon(torch.optim.Optimizer):
                 velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
                 velocity.mul_(group["momentum"]).add_(weight.grad)
                 ahead = weight.grad.add(velocity, alpha=group["momentum"])
-                update = _orthogonalise(ahead.reshape(len(weight), -1))
+                # The order of the columns makes no difference, and this one takes no copy.
+                ahead = ahead.permute(0, 2, 3, 1)
+                update = _orthogonalise(ahead.reshape(len(weight), -1)).view(ahead.shape)
                 weight.mul_(len(weight) ** 0.5 / weight.norm())
-                weight.sub_(update.view(weight.shape), alpha=group["lr"])
+                weight.sub_(update.permute(0, 3, 1, 2), alpha=group["lr"])
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:
@@ -45,7 +48,8 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     with half_precision(matrix.device):
         for _ in range(3):
             gram = matrix @ matrix.T
-            matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.7750 * gram) @ matrix
+            blend = torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+            matrix = torch.addmm(matrix, blend, matrix, beta=3.4445)
     return matrix
 
 
@@ -59,8 +63,10 @@ def _has_batch_norm(network: nn.Module) -> bool:
 
 def muon(network: nn.Module, steps: int) -> Optimisation:
     """Muon for the convolutions, and AdamW for the other weights."""
-    filters = [p for p in network.parameters() if p.ndim == 4 and p.requires_grad]
-    others = [p for p in network.parameters() if p.ndim != 4]
+    dense = {layer.weight for layer in network.modules() if isinstance(layer, Pointwise)}
+    filters = [p for p in network.parameters() if p.ndim == 4 and p not in dense]
+    filters = [p for p in filters if p.requires_grad]
+    others = [p for p in network.parameters() if p.ndim != 4 or p in dense]
     # Without batch norm a dense layer sees large inputs, and big steps would kill its units.
     adam_rate = 0.004 if _has_batch_norm(network) else 0.0002
     adam = torch.optim.AdamW(others, lr=adam_rate, weight_decay=0.05, fused=True)

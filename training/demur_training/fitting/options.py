@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from demur.schemas.tasks import TaskName
+
 from demur.bundles import Bundle
 from demur.images import Resize
 from demur.offline import Device
@@ -14,6 +16,10 @@ from demur_training.datasets import DataRequest
 class TrainOptions:
     data: DataRequest | str
     out: Path
+    # `make_plan` takes it from the data.
+    task: TaskName = "classification"
+    min_dice: float | None = None
+    tolerance: float | None = None
     net: str | None = None
     minutes: float | None = None
     noise: str | None = None
@@ -27,7 +33,7 @@ class TrainOptions:
     batch_size: int | None = None
     augment: str | None = None
     seed: int = 0
-    samples: int = 100
+    samples: int | None = None
     views: int = 1
     members: int = 1
     size: int | None = None

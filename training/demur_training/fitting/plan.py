@@ -7,19 +7,23 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from demur.schemas.tasks import TASK_FORMS
 from numpy.typing import NDArray
 
+from demur.errors import OptionError
 from demur.images import Preprocessing
-from demur_training.datasets import DataRequest, Dataset, Split
+from demur_training.datasets import DataRequest, Dataset, Split, open_source
 from demur_training.datasets.dataset import Rows, read_again
 from demur_training.datasets.history import History
 from demur_training.datasets.splits import SPLITS
 from demur_training.fitting.choice import choose
 from demur_training.fitting.earlier_run import EarlierRun
 from demur_training.fitting.epochs import Schedule
+from demur_training.fitting.examples import Examples
 from demur_training.fitting.material import Material, with_side
 from demur_training.fitting.options import TrainOptions
 from demur_training.fitting.setup import Setup
+from demur_training.fitting.tasks import TASKS
 from demur_training.nets import BACKBONE_PREFIXES, without_path
 from demur_training.nets.pretrained import own_preprocessing
 from demur_training.progress import say
@@ -34,6 +38,8 @@ class Plan:
     history: History
     schedule: Schedule
     earlier: EarlierRun | None
+    # What makes an answer wrong, as in a manifest.
+    error_limit: float | None
 
     @property
     def options(self) -> TrainOptions:
@@ -42,6 +48,19 @@ class Plan:
     @property
     def splits(self) -> NDArray[np.int8]:
         return self.material.splits
+
+    @property
+    def side(self) -> int:
+        """Of what the network is trained on."""
+        form = self.preprocessing
+        return self.setup.side(self.material) if form.tiled else form.width
+
+    @property
+    def samples(self) -> int:
+        return self.options.samples or self.material.task.samples
+
+    def examples(self, split: Split) -> Examples:
+        return self.material.task.examples(self.dataset, self.rows(split), self.side)
 
     def rows(self, split: Split) -> Rows:
         most = self.options.training_images if split == Split.TRAINING else None
@@ -66,6 +85,7 @@ class Plan:
     @property
     def settings(self) -> dict[str, Any]:
         """Everything but the data that decides the weights, by the name of its flag."""
+        form = self.preprocessing
         return {
             "net": self.setup.net,
             "noise": self.setup.noise.family,
@@ -74,9 +94,9 @@ class Plan:
             "optimiser": self.setup.optimiser,
             "epochs": self.schedule.epochs,
             "training-images": self.options.training_images,
-            "size": self.preprocessing.width,
+            "size": self.side,
             # The flag would set a backbone's own resizing aside.
-            "resize": None if self.preprocessing.scaling else self.preprocessing.resize,
+            "resize": None if form.scaling or form.tiled else form.resize,
             "batch-size": self.schedule.batch_size,
             "augment": ",".join(self.schedule.augmentations) or "none",
             "seed": self.schedule.seed,
@@ -91,7 +111,11 @@ class Plan:
     @property
     def data_hash(self) -> str:
         arrays = (self.dataset.fingerprints, self.dataset.labels, self.splits)
-        return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays))
+        if not TASK_FORMS[self.options.task].answers_a_class:
+            for row in range(len(self.dataset)):
+                digest.update(str(self.dataset.truths(np.array([row]))[0]).encode())
+        return digest.hexdigest()
 
     @property
     def command(self) -> str:
@@ -101,6 +125,8 @@ class Plan:
         for name in ("samples", "views", "members"):
             if (count := getattr(self.options, name)) != getattr(TrainOptions, name):
                 flags[name] = count
+        if limit_option := self.material.task.limit_option:
+            flags[limit_option.replace("_", "-")] = self.error_limit
         if self.options.classes:
             flags["classes"] = ",".join(self.options.classes)
         flags["max-unfamiliar"] = self.options.max_unfamiliar
@@ -121,11 +147,15 @@ class Plan:
 def make_plan(options: TrainOptions) -> Plan:
     started = time.monotonic()
     earlier = EarlierRun.open(options.earlier_run) if options.earlier_run else None
+    source = open_source(options.data)
+    options = replace(options, task=source.task)
+    _refuse_other_tasks_options(options)
     options = earlier.complete(options) if earlier else options
     if options.net or options.freeze:
         Setup.of(options)  # Refuse what does not go together before the images are read.
-    material = Material.read(options, earlier)
+    material = Material.read(source, options, earlier)
     material.describe()
+    error_limit = _error_limit(options, material, earlier)
     setup = choose(options, material, started)
 
     form = material.preprocessing if earlier else _preprocessing(setup, material)
@@ -137,11 +167,31 @@ def make_plan(options: TrainOptions) -> Plan:
     for split in SPLITS:
         history = history.adding(split, dataset.fingerprints[material.splits == split])
 
-    schedule = setup.schedule(len(material.rows(Split.TRAINING, setup.options.training_images)))
+    images = len(material.rows(Split.TRAINING, setup.options.training_images))
+    schedule = setup.schedule(images, material.task)
     # A new class has only random weights to be averaged with.
     if earlier and set(earlier.bundle.manifest.classes).issuperset(material.classes):
         schedule = replace(schedule, averaged=True)
-    return Plan(setup, material, form, dataset, history, schedule, earlier)
+    return Plan(setup, material, form, dataset, history, schedule, earlier, error_limit)
+
+
+def _refuse_other_tasks_options(options: TrainOptions) -> None:
+    given = [task(()).limit_option for name, task in TASKS.items() if name != options.task]
+    given = [name for name in given if name and getattr(options, name) is not None]
+    if TASK_FORMS[options.task].tiled:
+        given += ["views"] * (options.views > 1) + ["resize"] * bool(options.resize)
+    if given:
+        flag = str(given[0]).replace("_", "-")
+        raise OptionError(f"This data is read for {options.task}, which takes no --{flag}.")
+
+
+def _error_limit(
+    options: TrainOptions, material: Material, earlier: EarlierRun | None
+) -> float | None:
+    task, before = material.task, options.succeeds or (earlier.bundle if earlier else None)
+    given: float | None = getattr(options, task.limit_option) if task.limit_option else None
+    inherited = before.manifest.error_limit if before else None
+    return given or inherited or task.usual_limit(material.dataset, material.rows(Split.TRAINING))
 
 
 def _preprocessing(setup: Setup, material: Material) -> Preprocessing:
@@ -156,7 +206,11 @@ def _preprocessing(setup: Setup, material: Material) -> Preprocessing:
 def describe(plan: Plan) -> None:
     form, setup = plan.preprocessing, plan.setup
     reduced = f", reduced from about {side}" if (side := plan.material.side) > form.width else ""
-    say(f"Input: {form.width} by {form.height}{reduced}, {form.colour}, resized by {form.resize}.")
+    if form.tiled:
+        say(f"Input: {form.colour}, at each image's own size; it trains on crops of {plan.side}.")
+    else:
+        size = f"{form.width} by {form.height}{reduced}"
+        say(f"Input: {size}, {form.colour}, resized by {form.resize}.")
     if form.scaling:
         say("Images are scaled as the backbone's own processor does; --resize overrides that.")
     if form.intensity_range:

@@ -8,12 +8,15 @@ import torch
 from torch import nn
 
 from demur.errors import OptionError
+from demur_training.datasets.survey import LARGEST_DEFAULT_SIDE
 from demur_training.fitting.augment import parse_augmentations
-from demur_training.fitting.epochs import Examples, Schedule
+from demur_training.fitting.epochs import Schedule
+from demur_training.fitting.examples import Examples
 from demur_training.fitting.material import Material
 from demur_training.fitting.optimisers import OPTIMISERS
 from demur_training.fitting.options import TrainOptions
-from demur_training.nets import BACKBONE_PREFIXES, Recipe, recipe_for
+from demur_training.fitting.tasks import TASKS, TrainingTask
+from demur_training.nets import BACKBONE_PREFIXES, Recipe
 from demur_training.nets.noise import Noise
 from demur_training.nets.parts import Normalise
 
@@ -37,7 +40,7 @@ class Setup:
     def of(cls, options: TrainOptions) -> "Setup":
         """Refuse options that do not go with the network."""
         net = options.net or "compact"
-        recipe = recipe_for(net, options.freeze)
+        recipe = TASKS[options.task](()).recipe(net, options.freeze)
         rate = recipe.rate if options.rate is None else options.rate
         noise = Noise(options.noise or "bernoulli-dropout", rate)
         noise_from = options.noise_from or recipe.noise_from
@@ -68,11 +71,14 @@ class Setup:
 
     def sides(self, material: Material) -> list[int]:
         """The sizes worth training at, smallest first. None is larger than the files."""
-        side = max(material.side, material.preprocessing.width)
+        side = max(material.side, min(material.preprocessing.width, LARGEST_DEFAULT_SIDE))
+        side += -side % self.recipe.side_step
         fixed = self.options.size or self.recipe.size
         sides = [fixed] if fixed else sorted({min(size, side) for size in self.recipe.sizes})
         if sides[0] < (least := self.recipe.smallest_size):
             raise OptionError(f"{self.net} needs --size {least} or more, not {sides[0]}.")
+        if sides[0] % (step := self.recipe.side_step):
+            raise OptionError(f"--size must be a multiple of {step} here, not {sides[0]}.")
         return sides
 
     def side(self, material: Material) -> int:
@@ -92,7 +98,7 @@ class Setup:
         usual = self.recipe.epochs(images, self.batch_size(images))
         return self.options.epochs or (math.ceil(usual / 2) if self.options.earlier_run else usual)
 
-    def schedule(self, images: int) -> Schedule:
+    def schedule(self, images: int, task: TrainingTask) -> Schedule:
         gentle = self.options.earlier_run or (self.recipe.origin and self.optimiser == "muon")
         return Schedule(
             self.usual_epochs(images),
@@ -100,14 +106,17 @@ class Setup:
             self.augmentations,
             self.options.seed,
             OPTIMISERS[self.optimiser],
+            task,
             CONTINUED_RATE if gentle else 1,
             self.recipe.tempered,
         )
 
-    def build(self, training: Examples, classes: int) -> nn.Sequential:
-        _, side, _, channels = training.inputs.shape
+    def build(self, training: Examples, task: TrainingTask) -> nn.Sequential:
+        _, side, _, channels = training.pixels(training.rows[:1]).shape
         spacing = max(1, len(training.rows) * side**2 // PIXELS_FOR_STATISTICS)
-        sample = training.inputs[training.rows[::spacing]].reshape(-1, channels) / 255
+        sample = training.pixels(training.rows[::spacing]).reshape(-1, channels) / 255
         normalise = Normalise(sample.mean(axis=0).tolist(), (sample.std(axis=0) + 1e-3).tolist())
         torch.manual_seed(self.options.seed)
-        return self.recipe.build(normalise, side, classes, self.noise, self.noise_from)
+        network = self.recipe.build(normalise, side, task.outputs, self.noise, self.noise_from)
+        task.complete(network, training)
+        return network

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,7 +20,7 @@ from demur_training.exporting import export_network
 from demur_training.exporting.rounding import round_to_half
 from demur_training.fitting.costs import familiar_images
 from demur_training.fitting.devices import choose_device
-from demur_training.fitting.epochs import Examples, on_features
+from demur_training.fitting.epochs import on_features
 from demur_training.fitting.fit import checkpoint_of, fit
 from demur_training.fitting.options import TrainOptions
 from demur_training.fitting.plan import Plan, describe, make_plan
@@ -65,7 +66,7 @@ def train(options: TrainOptions) -> Metrics:
             serving,
             sweep_images=plan.options.sweep_images,
             show_images=options.show_images,
-            defaults=("risk-2",),
+            defaults=(plan.material.task.policy,),
             succeeds=options.succeeds,
         )
         card = trained_card(
@@ -85,14 +86,16 @@ def train(options: TrainOptions) -> Metrics:
 def _export(networks: Sequence[nn.Module], plan: Plan, folder: Path) -> tuple[Bundle, float]:
     """The bundle of them all, and the largest difference of any from torch."""
     dataset, options = plan.dataset, plan.options
-    probes = dataset.pixels[[plan.rows(Split.VALIDATION)[0], plan.rows(Split.TRAINING)[-1]]]
-    common = dataset.source.classes, plan.preprocessing, probes, options.samples, options.seed
+    rows = np.array([plan.rows(Split.VALIDATION)[0], plan.rows(Split.TRAINING)[-1]])
+    probes = plan.examples(Split.TRAINING).pixels(rows)
+    common = dataset.source.classes, plan.preprocessing, probes, plan.samples, options.seed
+    task = {"task": options.task, "error_limit": plan.error_limit}
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         exported = []
         for number, network in enumerate(networks):
             place = Path(scratch, str(number)) if number else folder
             place.mkdir(exist_ok=True)
-            exported.append(export_network(network, place, *common))
+            exported.append(export_network(network, place, *common, **task))
         (first, *others), differences = zip(*exported, strict=True)
         return join_members(first, others), max(differences)
 
@@ -101,11 +104,8 @@ def _fit(plan: Plan, member: int, device: torch.device) -> nn.Sequential:
     if plan.options.members > 1:
         say(f"Member {member + 1} of {plan.options.members}.")
     dataset, checkpoint = plan.dataset, checkpoint_of(plan.options.out, member)
-    training, validation = (
-        Examples(dataset.pixels, dataset.labels, plan.rows(split))
-        for split in (Split.TRAINING, Split.VALIDATION)
-    )
-    network = trained = plan.setup.build(training, len(dataset.source.classes))
+    training, validation = plan.examples(Split.TRAINING), plan.examples(Split.VALIDATION)
+    network = trained = plan.setup.build(training, plan.material.task)
     if plan.earlier:
         plan.earlier.load_into(network, dataset.source.classes)
     if plan.options.freeze:

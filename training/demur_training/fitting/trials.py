@@ -1,23 +1,21 @@
 """A short training, judged on validation images."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from demur.images import Pixels
 from demur_training.datasets import Split
 from demur_training.fitting.budget import Fitted
 from demur_training.fitting.epochs import (
-    Examples,
     draw_logits,
     on_features,
     start_training,
     train_epoch,
-    validate,
 )
+from demur_training.fitting.examples import Change, Examples
 from demur_training.fitting.material import Material
+from demur_training.fitting.tasks.task import Validation
 
 JUDGED_IMAGES = 250
 FEWEST_IMAGES = 100
@@ -25,7 +23,7 @@ MOST_IMAGES = 5_000
 # A trial has at most this share of the run's own epochs.
 EPOCH_SHARE = 0.25
 # Each takes images of shape (N, H, W, C) the way that the augmentation of its name does.
-SYMMETRIES: dict[str, Callable[[Pixels], Pixels]] = {
+SYMMETRIES: dict[str, Change] = {
     "flip": lambda pixels: pixels[:, :, ::-1],
     "upend": lambda pixels: pixels[:, ::-1],
     "turn": lambda pixels: np.rot90(pixels, axes=(1, 2)),
@@ -36,24 +34,23 @@ SKILL_KEPT = 0.85
 
 @dataclass(frozen=True)
 class Trial:
-    accuracy: float
-    brier: float
+    validation: Validation
     # The changes that leave the labels true. None if the trial cannot tell.
     symmetries: tuple[str, ...] | None
 
 
 def run_trial(fitted: Fitted, material: Material, seconds: float, device: torch.device) -> Trial:
     setup, costs, frozen = fitted.setup, fitted.costs, fitted.setup.options.freeze
-    side = setup.side(material)
+    side, task = setup.side(material), material.task
     validation = material.sample(Split.VALIDATION, JUDGED_IMAGES, side)
     judging = len(validation.rows) * (costs.caching or (1 + len(SYMMETRIES)) * costs.validating)
     passes = int((seconds - judging) / (costs.caching or costs.training))
     training = material.sample(Split.TRAINING, min(max(passes, FEWEST_IMAGES), MOST_IMAGES), side)
 
-    schedule = setup.schedule(material.sizes[Split.TRAINING])
-    network = setup.build(training, len(material.classes))
+    schedule = setup.schedule(material.sizes[Split.TRAINING], task)
+    network = setup.build(training, task)
     if frozen:
-        schedule = setup.schedule(len(training.rows))
+        schedule = setup.schedule(len(training.rows), task)
         network, training, validation = on_features(
             network, training, validation, device, material.cache
         )
@@ -65,20 +62,13 @@ def run_trial(fitted: Fitted, material: Material, seconds: float, device: torch.
     for epoch in range(schedule.epochs):
         train_epoch(network, training, schedule, optimisation, epoch, device)
 
-    def judge(examples: Examples) -> tuple[float, float]:
-        return validate(draw_logits(network, examples, schedule.batch_size, device))
+    def judge(examples: Examples) -> Validation:
+        return task.validate(draw_logits(network, examples, schedule.batch_size, device))
 
-    accuracy, brier = judge(validation)
-    pixels, labels = validation.inputs[validation.rows], validation.labels[validation.rows]
-    guessing = 1 - float(np.square(np.bincount(labels) / len(labels)).sum())
+    judged, guessing = judge(validation), task.guessing(validation)
     # A network that has learnt little loses little, whatever is done to its images.
-    if frozen or not brier < 0.9 * guessing:
-        return Trial(accuracy, brier, None)
-    worst = guessing - SKILL_KEPT * (guessing - brier)
-    rows = np.arange(len(labels))
-    suited = (
-        name
-        for name, change in SYMMETRIES.items()
-        if judge(Examples(change(pixels), labels, rows))[1] <= worst
-    )
-    return Trial(accuracy, brier, tuple(suited))
+    if frozen or not judged.loss < 0.9 * guessing:
+        return Trial(judged, None)
+    worst = guessing - SKILL_KEPT * (guessing - judged.loss)
+    changed = {name: judge(validation.changed(change)) for name, change in SYMMETRIES.items()}
+    return Trial(judged, tuple(name for name, after in changed.items() if after.loss <= worst))

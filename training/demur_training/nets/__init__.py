@@ -33,6 +33,8 @@ class Recipe:
     # Or the sizes from which a time budget chooses.
     sizes: tuple[int, ...] = (64,)
     smallest_size: int = 1
+    # Its size has to be a multiple of this.
+    side_step: int = 1
     # Round the trained weights to float16, which halves the bundle.
     half_weights: bool = False
     # The pretrained weights that it starts from, for the model card.

@@ -48,27 +48,35 @@ def _random_words(count: int, device: torch.device) -> Tensor:
 
 
 def multiply_by_noise(
-    values: Tensor, target: Target, distribution: Distribution, rate: float
+    values: Tensor,
+    target: Target,
+    distribution: Distribution,
+    rate: float,
+    by_channel: bool = False,
 ) -> Tensor:
-    """Multiply by a fresh mask. Export intercepts this call to feed in masks of its own."""
+    """Multiply by a fresh mask. Export intercepts this call to feed in masks of its own.
+
+    `by_channel` gives all the positions of an (N, C, H, W) map one value.
+    """
     if has_torch_function((values,)):
         fed: Tensor = handle_torch_function(
-            multiply_by_noise, (values,), values, target, distribution, rate
+            multiply_by_noise, (values,), values, target, distribution, rate, by_channel
         )
         return fed
-    return values * random_mask(values.detach(), distribution, rate)
+    like = values.new_empty(*values.shape[:2], 1, 1) if by_channel else values.detach()
+    return values * random_mask(like, distribution, rate)
 
 
 class UnitNoise(nn.Module):
     """Dropout that stays on in prediction."""
 
-    def __init__(self, distribution: Distribution, rate: float) -> None:
+    def __init__(self, distribution: Distribution, rate: float, by_channel: bool = False) -> None:
         super().__init__()
         self.distribution: Distribution = distribution
-        self.rate = rate
+        self.rate, self.by_channel = rate, by_channel
 
     def forward(self, units: Tensor) -> Tensor:
-        return multiply_by_noise(units, "units", self.distribution, self.rate)
+        return multiply_by_noise(units, "units", self.distribution, self.rate, self.by_channel)
 
 
 class WeightNoise(nn.Module):
@@ -113,6 +121,11 @@ class Noise:
     def on_units(self) -> nn.Module:
         distribution = FAMILIES[self.family][0]
         return UnitNoise(distribution, self.rate) if distribution else nn.Identity()
+
+    def on_channels(self) -> nn.Module:
+        """Dropout of whole maps, whose masks fit an image of any size."""
+        distribution = FAMILIES[self.family][0]
+        return UnitNoise(distribution, self.rate, True) if distribution else nn.Identity()
 
     def on_weights(self, layer: nn.Conv2d | nn.Linear) -> nn.Module:
         distribution = FAMILIES[self.family][1]

@@ -23,6 +23,13 @@ class Normalise(nn.Module):
         return (pixels - self.mean) / self.std
 
 
+class Pointwise(nn.Conv2d):
+    """A dense layer at every position. Optimisers treat it as a dense layer."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 1)
+
+
 def noise_by_layer(layers: Sequence[str], noise: Noise, first: str) -> dict[str, Noise]:
     """Give `noise` to the layer called `first` and to every later one."""
     start = layers.index(first)

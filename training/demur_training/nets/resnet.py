@@ -80,7 +80,10 @@ def _stem(weights: dict[str, Tensor], channels: int, enlarge: bool) -> nn.Sequen
     return nn.Sequential(conv, nn.MaxPool2d(3, 2, 1), nn.ReLU()).requires_grad_(False)
 
 
-def _trunk(normalise: Normalise, side: int, widths: tuple[int, ...]) -> dict[str, nn.Module]:
+def pretrained_layers(
+    channels: int, widths: tuple[int, ...], enlarge: bool = False
+) -> tuple[nn.Sequential, nn.Sequential]:
+    """The stem, and a stage for each width."""
     weights = download_weights()
     stages, inputs = nn.Sequential(), widths[0]
     for number, width in enumerate(widths, start=1):
@@ -89,7 +92,11 @@ def _trunk(normalise: Normalise, side: int, widths: tuple[int, ...]) -> dict[str
         )
         inputs = width
     stages.load_state_dict({name: weights[name] for name in stages.state_dict()})
-    stem = _stem(weights, normalise.mean.numel(), enlarge=side < SMALLEST_PLAIN_SIDE)
+    return _stem(weights, channels, enlarge), stages
+
+
+def _trunk(normalise: Normalise, side: int, widths: tuple[int, ...]) -> dict[str, nn.Module]:
+    stem, stages = pretrained_layers(normalise.mean.numel(), widths, side < SMALLEST_PLAIN_SIDE)
     return {"normalise": normalise, "stem": stem, "stages": stages}
 
 

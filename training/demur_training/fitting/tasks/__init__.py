@@ -1,0 +1,14 @@
+"""What training does differently for each task, one file for each."""
+
+from collections.abc import Callable
+
+from demur_training.fitting.tasks.classification import Classification
+from demur_training.fitting.tasks.regression import Regression
+from demur_training.fitting.tasks.segmentation import Segmentation
+from demur_training.fitting.tasks.task import TrainingTask
+
+TASKS: dict[str, Callable[[tuple[str, ...]], TrainingTask]] = {
+    "classification": Classification,
+    "segmentation": Segmentation,
+    "regression": Regression,
+}
