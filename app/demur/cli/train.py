@@ -80,7 +80,7 @@ def train(
     batch_size: Annotated[int | None, Option(min=2)] = None,
     augment: Annotated[
         str | None,
-        Option(help="Any of flip,upend,turn,shift,zoom,light,erase,noise with commas, or none."),
+        Option(help="Any of flip,upend,turn,shift,zoom,light,erase,noise; or none."),
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**32)] = 0,
     samples: Annotated[
@@ -96,7 +96,7 @@ def train(
         Option(
             min=8,
             max=1024,
-            help="The side of the input, or of the crops for masks. Default: as time allows.",
+            help="The input's or a crop's side. Default: as time allows.",
         ),
     ] = None,
     colour: Annotated[Literal["rgb", "grey"] | None, Option(help="Default: as the images.")] = None,

@@ -27,6 +27,7 @@ from demur.cli.options import (
 )
 from demur.errors import OptionError
 from demur.schemas.policy import ScoreName
+from demur.schemas.tasks import TASK_FORMS
 from demur.settings import read_settings
 
 if TYPE_CHECKING:
@@ -97,6 +98,8 @@ def tune(
         refuse_to_overwrite(out)
     settings = read_settings(model_store=model_store, device=device)
     opened = find_bundle(bundle, settings)
+    if not TASK_FORMS[task := opened.manifest.task].answers_a_class:
+        raise OptionError(f"tune takes a classifier, and '{opened.name}' is for {task}.")
     preprocessing = opened.manifest.preprocessing
     source = open_source(data).with_classes(opened.manifest.classes)
     dataset = load_dataset(source, preprocessing, skip_unreadable=skip_unreadable)

@@ -5,6 +5,8 @@ from torch import nn
 from demur_training.fitting.averaging import average_if_better
 from demur_training.fitting.earlier_run import EarlierRun
 from demur_training.fitting.fit import CHECKPOINT, read_checkpoint
+from demur_training.fitting.tasks import Classification
+from demur_training.fitting.tasks.task import Validation
 from tests.support.data import demur
 
 
@@ -13,7 +15,7 @@ def test_the_mean_is_kept_only_if_it_validates_better(ideal, kept):
     network = nn.BatchNorm1d(1)
     first = {name: torch.full_like(tensor, 2) for name, tensor in network.state_dict().items()}
     network.load_state_dict({name: 2 * tensor for name, tensor in first.items()})
-    average_if_better(network, first, lambda: abs(network.weight.item() - ideal))
+    average_if_better(network, first, lambda: Validation(abs(network.weight.item() - ideal), ""))
     assert network.weight.item() == network.running_var.item() == kept
     assert network.num_batches_tracked.item() == 4
 
@@ -21,7 +23,7 @@ def test_the_mean_is_kept_only_if_it_validates_better(ideal, kept):
 def test_a_continued_run_hands_down_the_mean(trained, digits, tmp_path, monkeypatch, capsys):
     # The epoch's score, then that of its weights again, then that of the mean.
     briers = iter([0.2, 0.2, 0.1])
-    monkeypatch.setattr("demur_training.fitting.fit.validate", lambda *_: (0.9, next(briers)))
+    monkeypatch.setattr(Classification, "validate", lambda *_: Validation(next(briers), ""))
     out, options = tmp_path / "out", ("--epochs", 1, "--sweep-images", 0, "--samples", 5)
     assert demur("train", digits, "--out", out, "--from", trained, *options) is None
     assert "Averaged with the earlier run" in capsys.readouterr().err

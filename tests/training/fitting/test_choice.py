@@ -12,6 +12,7 @@ from demur_training.fitting import choice
 from demur_training.fitting.fit import CHECKPOINT
 from demur_training.fitting.options import TrainOptions
 from demur_training.fitting.plan import describe, make_plan
+from demur_training.fitting.tasks.task import Validation
 from demur_training.fitting.trials import Trial
 from tests.support.data import demur
 
@@ -84,7 +85,9 @@ def test_a_frozen_backbone_must_win_its_trial_clearly(skies, tmp_path, monkeypat
     monkeypatch.setattr(
         choice,
         "run_trial",
-        lambda fitted, *_: Trial(0.9, frozen if fitted.setup.options.freeze else 0.1, None),
+        lambda fitted, *_: Trial(
+            Validation(frozen if fitted.setup.options.freeze else 0.1, ""), None
+        ),
     )
     plan = make_plan(TrainOptions(str(skies), tmp_path))
     assert plan.setup.net == winner

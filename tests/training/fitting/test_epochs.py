@@ -3,8 +3,10 @@ import pytest
 import torch
 from torch import nn
 
-from demur_training.fitting.epochs import Examples, Schedule, start_training, train_epoch
+from demur_training.fitting.epochs import Schedule, start_training, train_epoch
+from demur_training.fitting.examples import Examples
 from demur_training.fitting.optimisers import plain_sgd
+from demur_training.fitting.tasks import Classification
 
 
 def test_stale_statistics_of_batch_norm_do_not_outlast_a_short_run():
@@ -12,7 +14,7 @@ def test_stale_statistics_of_batch_norm_do_not_outlast_a_short_run():
     network[0].running_var.fill_(1e4)
     inputs = np.random.default_rng(0).normal(size=(600, 2)).astype(np.float32)
     examples = Examples(inputs, (inputs[:, 0] > 0).astype(np.int64), np.arange(600))
-    schedule = Schedule(1, 100, (), 0, plain_sgd)
+    schedule = Schedule(1, 100, (), 0, plain_sgd, Classification(("a", "b")))
     optimisation = start_training(network, examples, schedule, device)
     train_epoch(network, examples, schedule, optimisation, 0, device)
     assert network[0].running_var.tolist() == pytest.approx([1, 1], abs=0.4)

@@ -7,7 +7,7 @@ import numpy as np
 
 from demur.bundles import UNCHANGED, Bundle, View
 from demur.images import Pixels
-from demur.offline import Settings, open_draws
+from demur.offline import Settings, open_draws, open_task, summarise
 from demur.schemas import Flags, Indices
 from demur.stats import FEWEST_IMAGES, p_value
 from demur_training.datasets.dataset import Dataset, Rows
@@ -62,14 +62,17 @@ def choose_views(
     rows = np.sort(rows[:MOST_IMAGES])
     height, width, _ = bundle.manifest.preprocessing.shape
     side, source = min(height, width), open_draws(bundle, settings)
+    manifest = bundle.manifest
+    task = open_task(manifest.task, manifest.classes, manifest.error_limit)
 
     def wrong(view: View) -> Flags:
         steps = np.split(rows, range(source.batch_size, len(rows), source.batch_size))
-        logits = [
-            source.begin(view.apply(dataset.pixels[some])).plain()[:, 0]
+        outputs = [
+            source.begin(view.apply(dataset.pixels[some])).plain()
             for some in progress(steps, "Trying views")
         ]
-        return np.asarray(np.concatenate(logits).argmax(axis=1) != dataset.labels[rows])
+        answers = summarise(task, task.to_draws(np.concatenate(outputs))).predicted
+        return task.is_wrong(answers, dataset.truths(rows))
 
     usually_wrong = wrong(UNCHANGED)
 
