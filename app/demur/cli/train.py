@@ -9,7 +9,7 @@ from typer import Option
 
 from demur.bundles.manifest import REPORT
 from demur.bundles.passes import MOST_MEMBERS
-from demur.cli.data_options import reads_data
+from demur.cli.data_options import TaskOption, reads_data
 from demur.cli.options import (
     DeviceOption,
     Int8Option,
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 def train(
     data: "DataRequest",
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
+    task: TaskOption = None,
     min_dice: Annotated[
         float | None,
         Option(help="Segmentation: a mask with a lower Dice is wrong. Default: 0.8."),
@@ -106,7 +107,7 @@ def train(
         Option(metavar="BLACK WHITE", help="For files of more than 8 bits. Default: measured."),
     ] = None,
     classes: Annotated[
-        str | None, Option(help="Names for the numbered classes of .npz or IDX data, with commas.")
+        str | None, Option(help="Names for the numbered classes of arrays or masks, with commas.")
     ] = None,
     skip_unreadable: SkipUnreadableOption = False,
     int8: Int8Option = False,

@@ -59,7 +59,16 @@ def inspect_source(
         findings.append(f"Training takes 2 to {MOST_CLASSES_SPLIT:,} classes.")
     else:
         try:
-            splits = make_splits(labels, fingerprints, clusters, given, seed, None, reviewed)
+            splits = make_splits(
+                labels,
+                fingerprints,
+                clusters,
+                given,
+                seed,
+                None,
+                reviewed,
+                source.fewest_calibrating,
+            )
             findings += _describe_splits(source, given, splits, clusters)
         except DataError as error:
             findings.append(f"Too little to train on: {error}")

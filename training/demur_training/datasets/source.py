@@ -62,6 +62,8 @@ class Source:
     truth_noun: ClassVar[str] = "classes"
     # Whether its images keep their own sizes.
     tiled: ClassVar[bool] = False
+    # A small set gives up to a quarter of its images to have this many for calibration.
+    fewest_calibrating: ClassVar[int] = 0
 
     classes: tuple[str, ...]
     names: Sequence[str]

@@ -68,6 +68,7 @@ def make_splits(
     seed: int,
     earlier: NDArray[np.int8] | None = None,
     reviewed: NDArray[np.bool_] | None = None,
+    fewest_calibrating: int = 0,
 ) -> NDArray[np.int8]:
     """Assign every image a `Split`.
 
@@ -78,14 +79,22 @@ def make_splits(
     left out: moving that group to training would rid the held-out splits of their hard images.
     """
     if reviewed is None or reviewed.all() or not reviewed.any():
-        return _split_sample(labels, fingerprints, clusters, given, seed, earlier)
+        return _split_sample(
+            labels, fingerprints, clusters, given, seed, earlier, fewest_calibrating
+        )
     sample = ~reviewed
     if earlier is not None:
         seen = np.isin(clusters, clusters[earlier == Split.TRAINING])
         earlier = np.where(seen, Split.TRAINING, earlier).astype(np.int8)[sample]
     splits = np.full(len(labels), Split.TRAINING, dtype=np.int8)
     splits[sample] = _split_sample(
-        labels[sample], fingerprints[sample], clusters[sample], given[sample], seed, earlier
+        labels[sample],
+        fingerprints[sample],
+        clusters[sample],
+        given[sample],
+        seed,
+        earlier,
+        fewest_calibrating,
     )
     splits[reviewed & np.isin(clusters, clusters[splits > Split.TRAINING])] = Split.LEFT_OUT
     return splits
@@ -98,6 +107,7 @@ def _split_sample(
     given: NDArray[np.int8],
     seed: int,
     earlier: NDArray[np.int8] | None,
+    fewest_calibrating: int,
 ) -> NDArray[np.int8]:
     # A cluster that the data spreads over several splits stays in the most protected one.
     of_cluster = np.full(clusters.max() + 1, Split.UNASSIGNED, dtype=np.int8)
@@ -119,6 +129,9 @@ def _split_sample(
     pool = splits >= Split.UNASSIGNED
     pool[pool] = (splits[pool] <= Split.TRAINING) | (shares[splits[pool]] > 0)
     shares /= max(pool.sum(), shares.sum() / 0.4, 1)
+    if shares[Split.CALIBRATION]:
+        wanted = min(0.25, fewest_calibrating / max(pool.sum(), 1))
+        shares[Split.CALIBRATION] = max(shares[Split.CALIBRATION], wanted)
     shares[Split.TRAINING] = 1 - shares.sum()
     keys = shuffle_keys(fingerprints, seed)
     _deal(splits, _pool_tiny_classes(splits, labels, clusters, keys), clusters, keys, shares)

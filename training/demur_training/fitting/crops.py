@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from demur.images.masks import IGNORED
 from PIL import Image
 
 from demur.images import Pixels
+from demur.images.masks import IGNORED
 from demur_training.datasets.dataset import Rows
 from demur_training.fitting.augment import LARGEST_ZOOM, MOVING, augment
 from demur_training.fitting.examples import Batch, Change, Examples, as_inputs

@@ -110,7 +110,7 @@ def _with_class_names(source: Source, options: TrainOptions, earlier: EarlierRun
     if options.classes:
         if not source.numbered or len(options.classes) != len(source.classes):
             raise OptionError(
-                f"--classes names the numbered classes of an .npz or IDX set, one name each; "
+                f"--classes names the numbered classes of arrays or masks, one name each; "
                 f"this data has {', '.join(source.classes[:CLASSES_LISTED])}."
             )
         check_distinct(options.classes)

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from demur.schemas.tasks import TaskName
-
 from demur.bundles import Bundle
 from demur.images import Resize
 from demur.offline import Device
+from demur.schemas.tasks import TaskName
 from demur_training.datasets import DataRequest
 
 

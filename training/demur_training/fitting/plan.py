@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from demur.schemas.tasks import TASK_FORMS
 from numpy.typing import NDArray
 
 from demur.errors import OptionError
 from demur.images import Preprocessing
+from demur.schemas.tasks import TASK_FORMS
 from demur_training.datasets import DataRequest, Dataset, Split, open_source
 from demur_training.datasets.dataset import Rows, read_again
 from demur_training.datasets.history import History
@@ -126,6 +126,7 @@ class Plan:
             if (count := getattr(self.options, name)) != getattr(TrainOptions, name):
                 flags[name] = count
         if limit_option := self.material.task.limit_option:
+            flags["task"] = self.options.task
             flags[limit_option.replace("_", "-")] = self.error_limit
         if self.options.classes:
             flags["classes"] = ",".join(self.options.classes)

@@ -37,6 +37,8 @@ class SegmentationSource(Source):
     task: ClassVar[TaskName] = "segmentation"
     truth_noun: ClassVar[str] = "masks"
     tiled: ClassVar[bool] = True
+    # Masks are dear, so sets are small. With this many, a promise of 10% survives seven bad masks.
+    fewest_calibrating: ClassVar[int] = 130
 
     annotations: Sequence[Annotation] = field(kw_only=True)
     # Rows whose mask fits its image both upright and as stored. Reading the masks fills it.

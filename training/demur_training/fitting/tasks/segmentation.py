@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 import torch
-from demur.images.masks import IGNORED
 from torch import Tensor, nn
 from torch.nn import functional
 
 from demur.errors import DataError, OptionError
+from demur.images.masks import IGNORED
 from demur_training.datasets import Dataset
 from demur_training.datasets.dataset import Rows
 from demur_training.fitting.crops import CROPS_AN_EPOCH, SIDE_STEP, Crops
