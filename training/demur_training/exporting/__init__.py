@@ -54,6 +54,6 @@ def export_network(
         **task,
     )
     difference = check_parity(masked, bundle, probes)
-    if preprocessing.tiled:  # The graphs must also hold at a size that they were not traced at.
+    if preprocessing.tiled:  # The graphs must hold at more than one size.
         difference = max(difference, check_parity(masked, bundle, probe(bundle)))
     return add_file(bundle, REFERENCE, reference_from_torch(masked, bundle)), difference

@@ -9,7 +9,7 @@ from onnx import NodeProto, helper
 from demur.errors import ExportError
 from demur.offline import FEATURES, PIXELS
 from demur_training.graphs.builder import Builder, cut_model, float_tensor, needed_nodes
-from demur_training.graphs.features import add_features, float_shapes
+from demur_training.graphs.features import Shapes, add_features, float_shapes
 
 LOGITS = "logits"
 
@@ -39,7 +39,7 @@ def split_graph(model: onnx.ModelProto, masks: Sequence[str]) -> Graphs:
     head_nodes = needed_nodes(_batch_size_from(crossing[0], graph), [LOGITS], in_trunk)
     crossing += sorted({n for node in head_nodes for n in node.input} & in_trunk - set(crossing))
 
-    shapes = {name: shape for name, shape in float_shapes(model).items() if name in in_trunk}
+    shapes = {name: shape for name, shape in _shapes(model).items() if name in in_trunk}
     trunk_nodes = needed_nodes(_batch_size_from(PIXELS, graph), crossing, {PIXELS})
     measuring = Builder(FEATURES)
     widths = add_features(measuring, trunk_nodes, crossing, shapes)
@@ -57,6 +57,18 @@ def split_graph(model: onnx.ModelProto, masks: Sequence[str]) -> Graphs:
         cut_model(model, entering + head_nodes, head_inputs, [described[LOGITS]]),
         widths,
     )
+
+
+def _shapes(model: onnx.ModelProto) -> Shapes:
+    """A map's side that follows the image's gets a made-up length, which tells it from others."""
+    shapes, lengths = float_shapes(model), dict[str, int]()
+    for info in (*model.graph.value_info, *model.graph.input):
+        if len(shape := shapes.get(info.name, [])) == 3:
+            shape[1:] = [
+                axis.dim_value or lengths.setdefault(axis.dim_param, len(lengths) + 2)
+                for axis in info.type.tensor_type.shape.dim[2:]
+            ]
+    return shapes
 
 
 def _values_read(node: NodeProto) -> Sequence[str]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from demur.bundles import NoiseSite
 from demur.errors import ExportError
+from demur.images.preprocessing import TILE_STEP
 from demur.offline import PIXELS
 from demur_training.exporting.masks import MaskedNetwork
 
@@ -31,7 +32,10 @@ def trace(
         for site, batched in zip(sites, by_image, strict=True)
     ]
     batch = {0: torch.export.Dim("batch")}
-    sides = dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC) if any_size else {}
+    sides = {}
+    if any_size:
+        sides = {axis: TILE_STEP * torch.export.Dim(f"steps_{axis}", min=2) for axis in (2, 3)}
+        pixels = pixels.new_zeros(*pixels.shape[:2], 2 * TILE_STEP, 3 * TILE_STEP)
     try:
         with _quiet():
             program = torch.onnx.export(

@@ -9,11 +9,11 @@ from PIL import Image
 
 from demur.images import Pixels
 from demur.images.masks import IGNORED
+from demur.images.preprocessing import TILE_STEP
 from demur_training.datasets.dataset import Rows
 from demur_training.fitting.augment import LARGEST_ZOOM, MOVING, augment
 from demur_training.fitting.examples import Batch, Change, Examples, as_inputs
 
-SIDE_STEP = 32
 # Validation sees the centre of a larger image.
 LARGEST_JUDGED = 512
 # Of each image, whatever its size: the promise is about images, not pixels.
@@ -55,7 +55,7 @@ class Crops(Examples):
     def batches(self, size: int, device: torch.device) -> Iterator[Batch]:
         for row in self.rows.tolist():
             image, mask = _centre(self.inputs[row]), _centre(self.labels(row))
-            image, mask = _padded(image, mask, *(side + -side % SIDE_STEP for side in mask.shape))
+            image, mask = _padded(image, mask, *(side + -side % TILE_STEP for side in mask.shape))
             yield as_inputs(image[None], device), torch.from_numpy(mask[None]).to(device)
 
     def pixels(self, rows: Rows) -> Pixels:

@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from demur.errors import DataError, OptionError
 from demur.images.masks import IGNORED
+from demur.images.preprocessing import TILE_STEP
 from demur_training.datasets import Dataset
 from demur_training.datasets.dataset import Rows
-from demur_training.fitting.crops import CROPS_AN_EPOCH, SIDE_STEP, Crops
+from demur_training.fitting.crops import CROPS_AN_EPOCH, Crops
 from demur_training.fitting.examples import Examples
 from demur_training.fitting.tasks.task import Draws, Validation
 from demur_training.nets import Recipe, pyramid, resnet
@@ -36,8 +37,8 @@ _FROM_SCRATCH = Recipe(
     epochs=_epochs,
     batch_sizes=(12, 16),
     sizes=(96, 128, 160, 192, 224),
-    smallest_size=SIDE_STEP,
-    side_step=SIDE_STEP,
+    smallest_size=TILE_STEP,
+    side_step=TILE_STEP,
 )
 RECIPES = {
     "compact": _FROM_SCRATCH,
