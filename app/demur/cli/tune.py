@@ -98,8 +98,10 @@ def tune(
         refuse_to_overwrite(out)
     settings = read_settings(model_store=model_store, device=device)
     opened = find_bundle(bundle, settings)
-    if not TASK_FORMS[task := opened.manifest.task].answers_a_class:
-        raise OptionError(f"tune takes a classifier, and '{opened.name}' is for {task}.")
+    if not (int8 or TASK_FORMS[opened.manifest.task].answers_a_class):
+        raise OptionError(
+            f"'{opened.name}' is for {opened.manifest.task}, so only --int8 can tune it."
+        )
     preprocessing = opened.manifest.preprocessing
     source = open_source(data).with_classes(opened.manifest.classes)
     dataset = load_dataset(source, preprocessing, skip_unreadable=skip_unreadable)

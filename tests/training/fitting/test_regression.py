@@ -9,6 +9,7 @@ from torch import nn
 from demur.bundles import Bundle
 from demur.registry.loading import open_predictor
 from demur.settings import Settings
+from demur_training.datasets import DataRequest
 from demur_training.fitting.options import TrainOptions
 from demur_training.fitting.plan import make_plan
 from demur_training.fitting.tasks.regression import Regression
@@ -40,7 +41,7 @@ def table(tmp_path_factory):
 
 
 def test_an_ensemble_learns_the_value_and_where_it_is_noisy(table, tmp_path):
-    options = ("--net", "small", "--noise-from", "dense1", "--epochs", 12, "--batch-size", 16)
+    options = ("--net", "small", "--noise-from", "dense1", "--epochs", 6, "--batch-size", 16)
     more = ("--members", 2, "--views", 2, "--samples", 12, "--tolerance", 300, "--sweep-images", 0)
     assert demur("train", table, "--task", "regression", "--out", tmp_path, *options, *more) is None
     bundle, generator = Bundle.open(tmp_path), np.random.default_rng(1)
@@ -55,7 +56,9 @@ def test_an_ensemble_learns_the_value_and_where_it_is_noisy(table, tmp_path):
 
 
 def test_the_usual_tolerance_is_stated_and_recorded(table, tmp_path, capsys):
-    plan = make_plan(TrainOptions(str(table), tmp_path, net="small", epochs=1))
+    plan = make_plan(
+        TrainOptions(DataRequest((str(table),), task="regression"), tmp_path, net="small", epochs=1)
+    )
     assert plan.error_limit == pytest.approx(0.5 * np.sqrt(2_100**2 / 12 + 400**2 / 2), rel=0.15)
     assert f"off by more than {plan.error_limit:g}" in capsys.readouterr().err
     assert f"--tolerance {plan.error_limit}" in plan.command
@@ -90,7 +93,9 @@ def test_tempering_finds_the_variance_that_made_the_errors():
     ],
 )
 def test_a_bad_option_is_named(table, tmp_path, options, cause):
-    assert cause in demur("train", table, "--out", tmp_path / "out", *options)
+    assert cause in demur(
+        "train", table, "--task", "regression", "--out", tmp_path / "out", *options
+    )
 
 
 def test_labels_that_are_all_equal_are_refused(tmp_path):

@@ -78,9 +78,10 @@ def test_with_no_download_it_fits_a_network_from_scratch_into_the_time(data, tmp
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "none"])
-def test_every_family_exports_masks_that_fit_any_size(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(pyramid, "SCRATCH_WIDTHS", (8, 16))
-    network = pyramid.from_scratch(Normalise([0.5], [0.3]), 32, 2, Noise(family, 0.2), "features")
+def test_every_family_exports_masks_that_fit_any_size(family, tmp_path):
+    # Tracing a whole pyramid takes seconds, and the test of the command covers that.
+    decoder = torch.nn.Conv2d(1, pyramid.DECODER_WIDTHS[0], 4, 4)
+    network = pyramid.under_head(Normalise([0], [1]), decoder, 2, Noise(family, 0.2), "features")
     pixels = np.random.default_rng(0).integers(256, size=(2, 32, 32, 1), dtype=np.uint8)
     form = Preprocessing(width=128, height=128, colour="grey", tile_margin=32)
     task = {"task": "segmentation", "error_limit": 0.8}
@@ -113,7 +114,7 @@ def test_the_loss_is_that_of_the_enlarged_logits():
     given, true = whole.softmax(1).movedim(1, 3)[counted], torch.eye(3)[masks[counted].long()]
     dice = (2 * (given * true).sum(0) / (given + true).sum(0)).mean()
     task = Segmentation(("a", "b", "c"))
-    assert task.loss(logits, masks) == pytest.approx(entropy + 1 - dice, rel=1e-5)
+    assert torch.allclose(task.loss(logits, masks), entropy + 1 - dice)
     assert task.loss(logits, torch.full_like(masks, IGNORED)) == 0
 
 

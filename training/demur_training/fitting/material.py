@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from demur.errors import DataError, OptionError
 from demur.images import Preprocessing
 from demur.stats import fewest_trials, upper_bound
+from demur_training.calibration.by_task import CALIBRATING
 from demur_training.datasets import Dataset, Source, Split, load_dataset
 from demur_training.datasets.dataset import Rows, read_again
 from demur_training.datasets.history import History
@@ -93,10 +94,12 @@ class Material:
             f"With {independent:,} independent calibration images, the strictest error that can be "
             f"certified at 95% confidence is {float(upper_bound(0, independent)):.2%}."
         )
+        policy = CALIBRATING[dataset.source.task].defaults[0]
+        risk = float(policy.removeprefix("risk-")) / 100
         if dataset.source.biased:
             warn("These are reviewed cases, not a random sample, so no policy will make a promise.")
-        elif independent < (needed := fewest_trials(self.task.risk, 0.95)):
-            warn(f"{self.task.policy} takes at least {needed}, so it will refer every image.")
+        elif independent < (needed := fewest_trials(risk, 0.95)):
+            warn(f"{policy} takes at least {needed}, so it will refer every image.")
 
 
 def with_side(preprocessing: Preprocessing, side: int) -> Preprocessing:

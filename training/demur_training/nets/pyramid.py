@@ -57,8 +57,8 @@ class Pyramid(nn.Module):
         return joined
 
 
-def _under_head(
-    normalise: Normalise, pyramid: Pyramid, classes: int, noise: Noise, noise_from: str
+def under_head(
+    normalise: Normalise, pyramid: nn.Module, classes: int, noise: Noise, noise_from: str
 ) -> nn.Sequential:
     noise_of = noise_by_layer(LAYERS, noise, noise_from)
     hidden = noise_of["hidden"].on_weights(Pointwise(DECODER_WIDTHS[0], HEAD_WIDTH))
@@ -81,7 +81,7 @@ def on_resnet(
     """The encoder is the first `stages` of the pretrained ResNet-18."""
     channels, widths = normalise.mean.numel(), resnet.WIDTHS[:stages]
     pyramid = Pyramid(channels, *resnet.pretrained_layers(channels, widths), widths)
-    return _under_head(normalise, pyramid, classes, noise, noise_from)
+    return under_head(normalise, pyramid, classes, noise, noise_from)
 
 
 def from_scratch(
@@ -93,4 +93,4 @@ def from_scratch(
     )
     stages = nn.Sequential(*map(resnet.Block, (first, *SCRATCH_WIDTHS), SCRATCH_WIDTHS))
     pyramid = Pyramid(channels, stem, stages, SCRATCH_WIDTHS)
-    return _under_head(normalise, pyramid, classes, noise, noise_from)
+    return under_head(normalise, pyramid, classes, noise, noise_from)

@@ -21,8 +21,6 @@ CLASSES_LISTED = 40
 @dataclass
 class Classification:
     classes: tuple[str, ...]
-    policy: str = "risk-2"
-    risk: float = 0.02
     samples: int = 100
     limit_option: str | None = None
 

@@ -26,8 +26,6 @@ CORRECTIONS = ((0.25, 2), (-6, 6))
 @dataclass
 class Regression:
     classes: tuple[str, ...] = ()
-    policy: str = "risk-10"
-    risk: float = 0.1
     samples: int = 100
     limit_option: str | None = "tolerance"
     outputs: int = 2

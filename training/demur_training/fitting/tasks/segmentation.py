@@ -57,8 +57,6 @@ RECIPES = {
 @dataclass
 class Segmentation:
     classes: tuple[str, ...]
-    policy: str = "risk-10"
-    risk: float = 0.1
     samples: int = 16
     limit_option: str | None = "min_dice"
 

@@ -24,9 +24,6 @@ class Validation(NamedTuple):
 class TrainingTask(Protocol):
     """It is made from the names of the classes."""
 
-    # The policy that becomes the default if it can be certified, and the error that it promises.
-    policy: str
-    risk: float
     # T, unless --samples gives it.
     samples: int
     # The field of `TrainOptions` that says when an answer is wrong, if any does.
