@@ -15,10 +15,6 @@ from demur_training.datasets import DataRequest
 class TrainOptions:
     data: DataRequest | str
     out: Path
-    # `make_plan` takes it from the data.
-    task: TaskName = "classification"
-    min_dice: float | None = None
-    tolerance: float | None = None
     net: str | None = None
     minutes: float | None = None
     noise: str | None = None
@@ -47,5 +43,9 @@ class TrainOptions:
     max_unfamiliar: float | None = None
     sweep_images: int = 1_000
     device: Device = "auto"
+    # `make_plan` takes it from the data.
+    task: TaskName = "classification"
+    min_dice: float | None = None
+    tolerance: float | None = None
     # For `demur retrain`: the version whose policies the new one gets.
     succeeds: Bundle | None = None
