@@ -15,7 +15,8 @@ from demur.api.serving.backlog import Reservation
 from demur.api.serving.batching import _in_batches
 from demur.review.tables import originals, receipts
 from demur.schemas import SIX_SCORES
-from tests.support.review import ok, problem
+from tests.support.familiar import familiar_bundle
+from tests.support.review import answer, ok, problem
 from tests.support.server import metric
 from tests.support.tasks import (
     SURE_MASK,
@@ -100,6 +101,17 @@ def test_a_large_image_takes_a_batch_to_itself(store):
     assert [(len(some), tiles) for some, tiles in _in_batches(model, images)] == [
         *((3, 4), (1, 13), (1, 1))
     ]
+
+
+def test_cases_are_compared_without_running_a_whole_large_image(client, tmp_path, monkeypatch):
+    case = ok(predict(client, "model=cells", square(135, (700, 300))))["referral"]["case"]
+    ok(answer(client, case, "none_of_these"))
+    model, shapes = client.app.state.service.models.get("cells"), []
+    other = familiar_bundle(tmp_path / "familiar", tmp_path / "images", keep_examples=False)
+    model.familiarity, begin = demur.load(other.folder).familiarity, model.source.begin
+    monkeypatch.setattr(model.source, "begin", lambda x: shapes.append(x.shape) or begin(x))
+    assert client.get("/monitor/unknown").status_code == 200
+    assert shapes == [(1, 256, 256, 3)]
 
 
 def test_a_number_comes_with_its_interval_and_is_queued_when_in_doubt(client, store):

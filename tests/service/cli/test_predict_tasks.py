@@ -118,5 +118,7 @@ def test_the_clients_return_each_tasks_own_reply(url):
     with Client(url) as client:
         reply = client.predict(SURE_MASK, model="cells", include="mask")
         assert (decode_mask(reply.mask) == square_mask()).all()
+        assert client.label(mask=reply.mask, id=reply.id).changed
+        assert client.label(value=7, id=number.id).changed
         with pytest.raises(OptionError, match="cannot include 'mask'"):
             client.predict(SURE_NUMBER, model="sizes", include=["mask"])

@@ -11,8 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 import yaml
+from PIL import Image
 
 import demur
 from tests.support import data, ray_cluster
@@ -20,6 +22,7 @@ from tests.support.postgres import free_port
 from tests.support.ray_cluster import PATIENCE
 from tests.support.review import WEBHOOK_SECRET, answer, eventually, ok, receiving
 from tests.support.server import DEMUR, metric
+from tests.support.tasks import SURE_MASK, mask_bundle, square_mask
 from tests.support.toy import SURE, UNSURE
 
 ROOT = Path(__file__).parents[3]
@@ -54,6 +57,16 @@ def test_ray_data_prints_what_one_process_does(cluster, store, tmp_path, capsys,
         if "error" not in found:
             assert found["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-5)
             assert found["referral"]["reasons"] == expected["referral"]["reasons"]
+
+
+def test_ray_data_brings_back_masks(cluster, tmp_path):
+    mask_bundle(tmp_path / "cells")
+    (tmp_path / "a.png").write_bytes(SURE_MASK)
+    command = ["predict", "a.png", "--model", "./cells", "--out", "out", "--ray", cluster.address]
+    subprocess.run(
+        [*DEMUR, *command], cwd=tmp_path, env=cluster.variables, timeout=PATIENCE, check=True
+    )
+    assert (np.asarray(Image.open(tmp_path / "out/a_mask.png")) == square_mask()).all()
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from demur.api.service import Service
 from demur.api.serving.backlog import Reservation
 from demur.errors import ImageError, LimitError, NotFoundError
 from demur.images import read_pixels
+from demur.images.tiles import cut_tiles
 from demur.predictor import Predictor
 from demur.review.cases import read_original
 
@@ -45,9 +46,12 @@ async def _measure(
         return content
 
     def measure(content: bytes) -> Direction:
+        form = predictor.bundle.manifest.preprocessing
         try:
             with reservation.decoding(predictor.limits) as limits:
-                pixels = read_pixels(content, predictor.bundle.manifest.preprocessing, limits)
+                pixels = read_pixels(content, form, limits)
+                # An image that keeps its own size may be huge, so its first tile stands for it.
+                pixels = next(cut_tiles(pixels, form)).pixels if form.tiled else pixels
         finally:
             reservation.take(size=-len(content))
         features = predictor.source.begin(pixels[None]).features

@@ -25,7 +25,7 @@ def assessment_bytes(options: PredictionOptions) -> int:
     """The size of one image's assessment as JSON, without its pictures."""
     predictor = options.predictor
     names = len('"":'.join(predictor.classes).encode())
-    row = NUMBER_BYTES * math.prod(predictor.task.draw_shape)
+    row = NUMBER_BYTES * len(predictor.classes)
     size = FIXED_BYTES + names + row
     if predictor.bundle.policy(options.policy)[1].sets:
         size += names
