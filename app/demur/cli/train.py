@@ -1,6 +1,5 @@
 """`demur train`."""
 
-import math
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -15,10 +14,12 @@ from demur.cli.options import (
     Int8Option,
     KeepExamplesOption,
     MaxUnfamiliarOption,
+    MinDiceOption,
     NoImagesOption,
     SkipUnreadableOption,
     SweepImagesOption,
     ViewsOption,
+    check_limits,
     read_rate,
 )
 from demur.errors import OptionError
@@ -33,10 +34,7 @@ def train(
     data: "DataRequest",
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
     task: TaskOption = None,
-    min_dice: Annotated[
-        float | None,
-        Option(help="Segmentation: a mask with a lower Dice is wrong. Default: 0.8."),
-    ] = None,
+    min_dice: MinDiceOption = None,
     tolerance: Annotated[
         float | None,
         Option(help="Regression: a value that is further off is wrong. Default: from the labels."),
@@ -129,10 +127,7 @@ def train(
 
     if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
         raise OptionError("--intensity-range must rise from black to white.")
-    if min_dice is not None and not 0 < min_dice <= 1:
-        raise OptionError(f"--min-dice must be above 0 and at most 1, not {min_dice:g}.")
-    if tolerance is not None and not 0 < tolerance < math.inf:
-        raise OptionError(f"--tolerance must be a number above 0, not {tolerance:g}.")
+    check_limits(min_dice, tolerance)
     options = TrainOptions(
         data=data,
         out=out,

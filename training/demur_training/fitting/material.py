@@ -111,9 +111,11 @@ def with_side(preprocessing: Preprocessing, side: int) -> Preprocessing:
 
 def _with_class_names(source: Source, options: TrainOptions, earlier: EarlierRun | None) -> Source:
     if options.classes:
-        if not source.numbered or len(options.classes) != len(source.classes):
+        # Masks need not hold every class, and one with a value beyond them is named.
+        one_each = source.numbered and len(options.classes) == len(source.classes)
+        if not (one_each or source.tiled):
             raise OptionError(
-                f"--classes names the numbered classes of arrays or masks, one name each; "
+                f"--classes names the numbered classes of arrays, one name each; "
                 f"this data has {', '.join(source.classes[:CLASSES_LISTED])}."
             )
         check_distinct(options.classes)

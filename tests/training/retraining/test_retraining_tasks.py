@@ -1,0 +1,81 @@
+"""Retraining models that give a mask or a number."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import demur as package
+from demur.bundles import Bundle
+from demur.images import IGNORED, encode_mask
+from demur.offline import read_settings
+from demur.schemas import Example, Verdicts
+from demur_training.datasets import DataRequest, Split, load_dataset
+from demur_training.datasets.history import History
+from demur_training.retraining import roles
+from demur_training.retraining.joined import Original, join
+from demur_training.retraining.origin import Origin
+from demur_training.retraining.run import retrain
+from tests.support.data import demur
+from tests.support.exported_tasks import cell, write_cells, write_regressor, write_values
+from tests.support.tasks import mask_bundle
+
+QUICK = ("--sweep-images", 0, "--no-images", "--samples", 4)
+
+
+@pytest.fixture(autouse=True)
+def _no_report(monkeypatch):
+    """The plots and error bars take seconds."""
+    monkeypatch.setattr("demur.stats.bootstrap.RESAMPLES", 2)
+    monkeypatch.setattr("demur_training.evaluation.finishing.write_report", lambda *_: None)
+
+
+def valued(folder, count, kept_apart):
+    table = (write_values(folder, count, seed=1) / "labels.csv").read_text().splitlines()[1:]
+    rows = [line.replace(",", ".").split(";") for line in table]
+    return [Example(n, None, None, kept_apart, True, folder / n, float(value)) for n, value in rows]
+
+
+def retrained(folder, examples):
+    old, out = Bundle.open(folder / "m"), folder / "new" / "m"
+    retrain(old, Origin.of(old), Verdicts(examples, (), 0, None, 0), out, read_settings())
+    new = Bundle.open(out)
+    before, after = (History.of(bundle).used for bundle in (old, new))
+    assert all(np.isin(before[split], after[split]).all() for split in before)
+    assert (new.manifest.task, new.manifest.error_limit) == (old.manifest.task, 2)
+    return old, new, {split: len(after[split]) - len(before[split]) for split in before}
+
+
+def test_corrected_masks_join_the_original_ones(tmp_path):
+    bundle, generator = mask_bundle(tmp_path / "m"), np.random.default_rng(5)
+    original = Original.read(bundle, DataRequest.of(write_cells(tmp_path / "cells", 20)))
+    pixels, mask = cell(generator, (36, 44))
+    mask[:2] = IGNORED
+    Image.fromarray(pixels).save(tmp_path / "case", "PNG")
+    example = Example("1", None, None, False, True, tmp_path / "case", mask=encode_mask(mask))
+    classes = bundle.manifest.classes
+    source = join(original, roles.deal([example], classes, learns=True), classes, "segmentation")
+    dataset = load_dataset(source, bundle.manifest.preprocessing)
+    assert dataset.given_splits.tolist() == [*original.splits, Split.TRAINING]
+    assert np.array_equal(dataset.mask(20), mask)
+    assert np.array_equal(dataset.masks[:20], original.dataset.masks[:])
+
+
+def test_a_trained_network_learns_from_typed_values(tmp_path):
+    flags = ("--net", "small", "--size", 16, "--epochs", 1, "--tolerance", 2, *QUICK)
+    assert (
+        demur("train", write_values(tmp_path / "d", 120), "--out", tmp_path / "m", *flags) is None
+    )
+    old, new, added = retrained(tmp_path, valued(tmp_path / "cases", 10, kept_apart=False))
+    assert new.version != old.version
+    assert (added[Split.TRAINING], sum(added.values())) == (10, 10)
+
+
+def test_an_imported_network_gets_new_thresholds_only(tmp_path, capsys):
+    file, folder = write_regressor(tmp_path / "m.onnx"), write_values(tmp_path / "d", 120)
+    flags = ("--data", folder, "--tolerance", 2, *QUICK)
+    assert demur("import", file, "--out", tmp_path / "m", *flags) is None
+    old, new, added = retrained(tmp_path, valued(tmp_path / "cases", 20, kept_apart=True))
+    assert "cannot train an imported network for regression" in capsys.readouterr().err
+    assert new.version == old.version
+    assert (added[Split.TRAINING], sum(added.values())) == (0, 20)
+    assert package.load(new.folder).predict(folder / "0.png").prediction.interval
