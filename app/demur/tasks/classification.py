@@ -26,8 +26,10 @@ CLASSES_IN_A_MESSAGE = 12
 
 def softmax(logits: NDArray[np.floating]) -> Floats:
     with np.errstate(invalid="ignore"):
-        powers = np.exp(logits.astype(np.float64) - logits.max(axis=-1, keepdims=True))
-    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+        powers = np.subtract(logits, logits.max(axis=-1, keepdims=True), dtype=np.float64)
+    np.exp(powers, out=powers)
+    powers /= powers.sum(axis=-1, keepdims=True)
+    return np.asarray(powers)
 
 
 class Classification(Task):
@@ -60,7 +62,9 @@ class Classification(Task):
         **common: Any,
     ) -> Assessment:
         summary = step.summary
-        mean = [finite_or_none(value) for value in summary.mean[row].tolist()]
+        mean = summary.mean[row].tolist()
+        if not np.isfinite(summary.mean[row]).all():
+            mean = [finite_or_none(value) for value in mean]
         # A policy may have decided on another class than the likeliest.
         first = summary.predicted[row]
         likeliest, next_likeliest = np.argsort(-summary.mean[row], kind="stable")[:2]

@@ -13,8 +13,9 @@ from demur.tasks.task import Score, Summary
 
 def entropy(probabilities: Floats) -> Floats:
     """In nats, over the last axis, with 0 log 0 = 0."""
-    logs = np.log(np.where(probabilities > 0, probabilities, 1))
-    return np.asarray(np.abs((probabilities * logs).sum(axis=-1)))
+    logs = np.maximum(probabilities, np.finfo(probabilities.dtype).tiny)
+    np.log(logs, out=logs)
+    return np.asarray(np.abs(np.einsum("...k,...k->...", probabilities, logs)))
 
 
 class ClassTotals(Moments):

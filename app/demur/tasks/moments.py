@@ -20,7 +20,9 @@ class Moments:
 
     def add(self, images: Indices | slice, draws: Floats) -> None:
         mean = draws.mean(axis=1)
-        self._update(images, draws.shape[1], mean, np.square(draws - mean[:, None]).sum(axis=1))
+        deviations = draws - mean[:, None]
+        within = np.einsum("ntk,ntk->nk", deviations, deviations)
+        self._update(images, draws.shape[1], mean, within)
 
     def _update(self, images: Indices | slice, added: int, mean: Floats, within: Floats) -> None:
         # Chan's update, since a plain sum of squares would lose small variances to rounding.

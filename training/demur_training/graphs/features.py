@@ -27,7 +27,10 @@ def add_features(
 
     `last` names the trunk's deepest tensors. The new nodes are valid in every opset from 7 on.
     """
+    made_at = {name: place for place, node in enumerate(trunk) for name in node.output}
+    # A shortcut reads its map late, after a deeper and often narrower one was made from it.
     convolved = [node.input[0] for node in trunk if node.op_type == "Conv"]
+    convolved.sort(key=lambda name: made_at.get(name, -1))
     # The deepest tensor at each resolution.
     by_resolution = {
         tuple(shapes[name][1:]): name
