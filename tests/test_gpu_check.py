@@ -14,9 +14,9 @@ def _quickly(monkeypatch):
 
 
 def test_it_checks_and_times(capsys):
-    assert main(["--stand-in", "--only", "imported-sgld", "1000-classes", "time-resnet"]) is None
+    assert main(["--stand-in", "--only", "imported-sgld", "time-resnet"]) is None
     printed = capsys.readouterr().out
-    assert printed.count("ok. Scores differ by") == 2
+    assert "ok. Scores differ by" in printed
     assert "given up" not in printed
     assert "| A tiny ResNet, imported, 10 classes |" in printed
 

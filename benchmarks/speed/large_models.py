@@ -63,10 +63,11 @@ def resnet(images, device):
 def through_laplace(images, device):
     from laplace import Laplace
 
-    network, peers = plain.torch_classifier(plain_resnet(10)).to(device), {}
+    peers = {}
     planes = torch.from_numpy(images).permute(0, 3, 1, 2) / 255
     data = torch.utils.data.TensorDataset(planes, torch.arange(len(planes)) % 10)
     for structure in ("kron", "diag"):
+        network = plain.torch_classifier(plain_resnet(10)).to(device)
         posterior = Laplace(network, "classification", "last_layer", structure)
         posterior.fit(torch.utils.data.DataLoader(data, 4))
         for kind in ("glm", "nn"):

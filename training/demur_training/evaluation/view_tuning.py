@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.bundles import MODEL_CARD, Bundle, View
+from demur.bundles import EXAMPLES, MODEL_CARD, Bundle, View
 from demur.errors import OptionError
 from demur.offline import Settings, open_predictor, write_atomically
 from demur.schemas import ScoreName
+from demur_training.calibration.examples import add_examples
 from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.datasets import Dataset, Split
 from demur_training.datasets.dataset import Rows
@@ -64,6 +65,8 @@ def write_changed(
             np.flatnonzero(splits == split) for split in (Split.TRAINING, Split.VALIDATION)
         )
         copy = add_familiarity(copy, dataset, training, validation, settings, max_unfamiliar)
+        if EXAMPLES in copy.manifest.files:  # Their directions were those of the old check.
+            copy = add_examples(copy, dataset, training, settings)
         metrics = calibrate_and_report(
             copy,
             dataset,
