@@ -132,6 +132,22 @@ def test_a_second_output_is_the_noise(tmp_path, values, second):
     assert reply.uncertainty.aleatoric == pytest.approx(deviation(0.8), rel=1e-4)
 
 
+def test_two_regression_networks_make_an_ensemble(tmp_path):
+    files = [write_regressor(tmp_path / f"{n}.onnx", second="variance", squash=n) for n in (0, 1)]
+    model = imported(*files, "--tolerance", 1, "--second-output", "variance")
+    reply, answers = model.predict(plain((255, 0, 0))), [10, 10 * np.tanh(1)]
+    assert reply.prediction.value == pytest.approx(np.mean(answers))
+    assert reply.uncertainty.epistemic == pytest.approx(np.std(answers), rel=1e-4)
+
+
+def test_another_tasks_data_is_refused_in_one_line(tmp_path, values):
+    file = write_segmenter(tmp_path / "m.onnx")
+    message = data.demur("import", file, "--out", tmp_path / "o", "--min-dice", 0.7, "--data", values)
+    assert message.endswith("has values, which are for --task regression and not for segmentation.")
+    folder = imported(file).bundle.folder
+    assert "is for segmentation, and set has values" in data.demur("calibrate", folder, values)
+
+
 def test_the_posterior_is_that_of_bayesian_linear_regression():
     generator = np.random.default_rng(0)
     inputs, log_variances = generator.normal(size=(50, 4)), generator.normal(size=50)
