@@ -5,5 +5,6 @@ from demur.images.encoding import data_url
 from demur.images.folders import is_clutter, may_be_image, walk_images
 from demur.images.limits import ImageLimits
 from demur.images.masks import IGNORED, decode_mask, encode_mask
-from demur.images.preprocessing import Images, Pixels, Preprocessing, Resize
+from demur.images.preprocessing import TILE_STEP, Images, Pixels, Preprocessing, Resize
 from demur.images.reader import ImageInput, decode, read_pixels, read_preview
+from demur.images.tiles import cut_tiles

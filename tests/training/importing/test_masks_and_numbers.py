@@ -142,10 +142,14 @@ def test_two_regression_networks_make_an_ensemble(tmp_path):
 
 def test_another_tasks_data_is_refused_in_one_line(tmp_path, values):
     file = write_segmenter(tmp_path / "m.onnx")
-    message = data.demur("import", file, "--out", tmp_path / "o", "--min-dice", 0.7, "--data", values)
+    message = data.demur(
+        "import", file, "--out", tmp_path / "o", "--min-dice", 0.7, "--data", values
+    )
     assert message.endswith("has values, which are for --task regression and not for segmentation.")
     folder = imported(file).bundle.folder
-    assert "is for segmentation, and set has values" in data.demur("calibrate", folder, values)
+    assert "is for segmentation, and set has values" in data.demur(
+        "calibrate", folder, values, "--rule", "mean"
+    )
 
 
 def test_the_posterior_is_that_of_bayesian_linear_regression():

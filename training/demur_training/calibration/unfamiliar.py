@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.bundles import FAMILIARITY, Bundle
-from demur.images import Pixels
-from demur.images.tiles import cut_tiles
+from demur.images import Pixels, cut_tiles
 from demur.offline import (
     Familiarity,
     FeatureGroup,

@@ -67,8 +67,8 @@ class Dataset:
     def split(self, seed: int, earlier: NDArray[np.int8] | None = None) -> NDArray[np.int8]:
         """Assign every row a `Split`, as `make_splits` describes."""
         ties = (self.fingerprints, self.clusters)
-        rest = (seed, earlier, self.reviewed, self.source.fewest_calibrating)
-        return make_splits(self.labels, *ties, self.given_splits, *rest)
+        given, fewest = self.given_splits, self.source.fewest_calibrating
+        return make_splits(self.labels, *ties, given, seed, earlier, self.reviewed, fewest)
 
     def name(self, row: int) -> str:
         return self.source.names[int(self.source_rows[row])].encode(errors="replace").decode()

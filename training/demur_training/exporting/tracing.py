@@ -12,7 +12,7 @@ from torch import Tensor
 
 from demur.bundles import NoiseSite
 from demur.errors import ExportError
-from demur.images.preprocessing import TILE_STEP
+from demur.images import TILE_STEP
 from demur.offline import PIXELS
 from demur_training.exporting.masks import MaskedNetwork
 

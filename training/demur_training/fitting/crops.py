@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from demur.images import Pixels
+from demur.images import TILE_STEP, Pixels
 from demur.images.masks import IGNORED
-from demur.images.preprocessing import TILE_STEP
 from demur_training.datasets.dataset import Rows
 from demur_training.fitting.augment import LARGEST_ZOOM, MOVING, augment
 from demur_training.fitting.examples import Batch, Change, Examples, as_inputs

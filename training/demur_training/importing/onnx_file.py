@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from onnx import version_converter
 
 from demur.errors import DemurError, ExportError, OptionError
-from demur.images import Preprocessing
-from demur.images.preprocessing import TILE_STEP
+from demur.images import TILE_STEP, Preprocessing
 from demur.offline import PIXELS, Session, open_session
 from demur.schemas import TASK_FORMS
 from demur_training.graphs.builder import Builder, cut_model, float_tensor

@@ -5,8 +5,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from demur.errors import ExportError, OptionError
-from demur.images import Preprocessing
-from demur.images.preprocessing import TILE_STEP
+from demur.images import TILE_STEP, Preprocessing
 from demur.offline import PIXELS
 from demur_training.datasets.survey import TILE_SIDE, usual_margin
 from demur_training.graphs.builder import Builder

@@ -7,8 +7,7 @@ import onnx
 
 from demur.bundles import Bundle
 from demur.errors import OptionError
-from demur.images import IGNORED
-from demur.images.tiles import cut_tiles
+from demur.images import IGNORED, cut_tiles
 from demur.offline import PIXELS, Session, Settings, open_session
 from demur_training.datasets import Dataset, Split
 from demur_training.datasets.dataset import Rows
