@@ -25,9 +25,10 @@ def _demur(*words):
 def trained(data, flags, work, out, device):
     common = ("--epochs", 6, "--batch-size", 16, "--size", 32, "--augment", "flip,shift")
     _demur("train", work / data, "--out", out, *common, *shlex.split(flags), "--device", device)
-    accuracy = json.loads((out / "metrics.json").read_text())["accuracy"]
-    if data == "colours" and accuracy < LEAST_ACCURACY:
-        raise RuntimeError(f"Training on {device} reached an accuracy of only {accuracy:.0%}.")
+    if data == "colours":
+        accuracy = json.loads((out / "metrics.json").read_text())["accuracy"]
+        if accuracy < LEAST_ACCURACY:
+            raise RuntimeError(f"Training on {device} reached an accuracy of only {accuracy:.0%}.")
     return Bundle.open(out)
 
 

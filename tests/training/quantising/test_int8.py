@@ -12,7 +12,10 @@ from demur.bundles.discovery import shipped_store
 from demur.errors import DemurError
 from demur.offline import open_session, relative_difference
 from demur.runtime import session
+from demur_training.graphs.builder import Builder, cut_model, float_tensor
+from demur_training.importing.assembly import EMPTY_MODEL
 from demur_training.quantising.graph import quantise
+from demur_training.quantising.weights import input_means, with_rounded_weights
 from tests.support import data
 from tests.support.exported import write_onnx
 
@@ -108,3 +111,36 @@ def test_a_residual_trunk_stays_close_and_does_not_depend_on_its_batch():
     expected, found = (each.run(["trunk_0"], {"pixels": planes})[0] for each in (exact, rounded))
     assert 0 < relative_difference(found, expected) < 0.1
     assert (rounded.run(["trunk_0"], {"pixels": planes[1:2]})[0] == found[1:2]).all()
+
+
+def test_a_bias_makes_up_for_the_rounding_of_its_weights():
+    generator, builder = np.random.default_rng(0), Builder("grouped")
+    kernel = builder.constant(generator.normal(size=(6, 2, 3, 3)))
+    builder.add("Conv", "pixels", kernel, group=2, output="maps", name="chosen")
+    ends = [float_tensor("pixels", "N", 4, 9, 9)], [float_tensor("maps", "N", 6, 7, 7)]
+    model = cut_model(EMPTY_MODEL, builder.nodes, *ends, builder.weights)
+    planes = np.float32(generator.normal(0, 0.01, (8, 4, 9, 9)) + np.arange(4)[:, None, None])
+
+    def maps(graph):
+        return open_session(graph.SerializeToString(), "cpu", 1).run(None, {"pixels": planes})[0]
+
+    means = input_means(model, [planes])
+    moved, unmoved = (
+        np.abs(maps(with_rounded_weights(model, ["chosen"], each)) - maps(model)).max()
+        for each in (means, {"pixels": np.zeros(4)})
+    )
+    assert 0 < 20 * moved < unmoved
+
+
+def test_sensitive_first_layers_stay_float(capsys):
+    """One loud channel, which nothing reads, leaves the first maps a step of int8 or two."""
+    generator, builder, maps = np.random.default_rng(0), Builder("loud"), "pixels"
+    for number in range(5):
+        kernel = np.eye(3) * ((1, 1, 1e3), (1, 1, 0))[min(number, 1)]
+        maps = builder.add("Conv", maps, builder.constant(kernel[..., None, None]))
+    ends = [float_tensor("pixels", "N", 3, 4, 4)], [float_tensor(maps, "N", 3, 4, 4)]
+    model = cut_model(EMPTY_MODEL, builder.nodes, *ends, builder.weights)
+    planes = generator.random((16, 3, 4, 4), np.float32)
+    int8 = open_session(quantise(model, planes).SerializeToString(), "cpu", 1)
+    assert "The first 2 of 5 convolutions stay float32" in capsys.readouterr().err
+    assert int8.run(None, {"pixels": planes})[0][:, :2] == pytest.approx(planes[:, :2], abs=0.03)

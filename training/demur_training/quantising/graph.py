@@ -1,6 +1,7 @@
 """Quantising the convolutions of one graph, with ONNX Runtime's own tool."""
 
 import logging
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,20 +9,24 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, numpy_helper
 from onnx.helper import get_node_attr_value
 
 from demur.errors import ExportError, OptionError
-from demur.offline import PIXELS
+from demur.offline import FEATURES, PIXELS, open_session
 from demur_training.graphs.builder import needed_nodes
+from demur_training.progress import say
+from demur_training.quantising.weights import Planes, input_means, with_rounded_weights
 
 # Between two convolutions, these save the way to floats and back.
 FOLLOWERS = ("Add", "Clip", "Concat", "MaxPool", "Relu", "Resize")
 PRODUCTS = ("Conv", "Gemm", "MatMul")
 # The first opset with a scale for each channel.
 OLDEST_OPSET = 13
-IMAGES_A_RUN = 4
+IMAGES_A_RUN, COMPARED_IMAGES = 4, 16
+FLOAT_SHARES = (0, 0.2, 0.4)
+# Of the trunk's outputs, as a share of how much they differ between images.
+MOST_ERROR = 0.15
 # A transformer has one convolution, and this many matrix products in each block.
 PRODUCTS_OF_A_BLOCK = 6
 
@@ -37,37 +42,63 @@ def refuse_unsuited(model: ModelProto) -> None:
         )
 
 
-def quantise(model: ModelProto, planes: NDArray[np.float32]) -> ModelProto:
+def quantise(model: ModelProto, planes: Planes) -> ModelProto:
     """`planes` are (N, C, H, W) images in [0, 1], which set the range of each activation."""
-    from onnxruntime.quantization import QuantType, quantize_static
-
     refuse_unsuited(model)
+    size = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value or IMAGES_A_RUN
+    rows = np.arange(max(1, len(planes) // size) * size).reshape(-1, size) % len(planes)
     # The tool logs advice through the root logger.
     logging.disable(logging.WARNING)
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            before, after = Path(scratch, "float.onnx"), Path(scratch, "int8.onnx")
-            model = _prepared(model)
-            onnx.save(model, before)
-            quantize_static(
-                before,
-                after,
-                _Feeds(planes, model.graph.input[0].type.tensor_type.shape.dim[0].dim_value),
-                op_types_to_quantize=["Conv", *FOLLOWERS],
-                nodes_to_quantize=[node.name for node in _worth_quantising(model)],
-                per_channel=True,
-                # Weights of 7 bits. With 8, sums overflow on a CPU without VNNI.
-                reduce_range=True,
-                activation_type=QuantType.QUInt8,
-                # The mean of each run's extremes, so that one outlier does not set a scale.
-                extra_options={"CalibMovingAverage": True},
-            )
-            return onnx.load(after)
+            return _close_enough(_prepared(model), list(planes[rows]), Path(scratch))
     except Exception as error:  # The tool raises nearly anything.
         cause = " ".join(str(error).split()).rstrip(".")[:300]
         raise ExportError(f"The model cannot be made int8: {cause}.") from error
     finally:
         logging.disable(logging.NOTSET)
+
+
+def _close_enough(model: ModelProto, batches: list[Planes], scratch: Path) -> ModelProto:
+    """Leave more and more of the first convolutions float, which are the most sensitive."""
+    from onnxruntime.quantization import QuantType, quantize_static
+
+    some = batches[: math.ceil(COMPARED_IMAGES / len(batches[0]))]
+    means, expected = input_means(model, some), _outputs(model, some)
+    convolutions = sum(node.op_type == "Conv" for node in model.graph.node)
+    for skipped in sorted({round(share * convolutions) for share in FLOAT_SHARES}):
+        chosen = [node.name for node in _worth_quantising(model, skipped)]
+        if skipped and not chosen:
+            break
+        onnx.save(with_rounded_weights(model, chosen, means), scratch / "float.onnx")
+        quantize_static(
+            scratch / "float.onnx",
+            scratch / "int8.onnx",
+            _Feeds(batches),
+            op_types_to_quantize=["Conv", *FOLLOWERS],
+            nodes_to_quantize=chosen,
+            per_channel=True,
+            reduce_range=True,
+            activation_type=QuantType.QUInt8,
+            # The mean of each run's extremes, so that one outlier does not set a scale.
+            extra_options={"CalibMovingAverage": True},
+            calibration_cache_path=scratch / "ranges.json",
+        )
+        int8, left_float = onnx.load(scratch / "int8.onnx"), skipped
+        error = np.linalg.norm(_outputs(int8, some) - expected)
+        if error <= MOST_ERROR * np.linalg.norm(expected - expected.mean(axis=0)):
+            break
+    if left_float:
+        say(f"The first {left_float} of {convolutions} convolutions stay float32, for accuracy.")
+    return int8
+
+
+def _outputs(model: ModelProto, batches: list[Planes]) -> Planes:
+    """What the draws are made from, as one row an image."""
+    session = open_session(model.SerializeToString(), "cpu", None)
+    names = [output.name for output in model.graph.output if output.name != FEATURES]
+    runs = (session.run(names, {PIXELS: planes}) for planes in batches)
+    return np.vstack([np.hstack([each.reshape(len(each), -1) for each in run]) for run in runs])
 
 
 def _prepared(model: ModelProto) -> ModelProto:
@@ -90,24 +121,23 @@ def _prepared(model: ModelProto) -> ModelProto:
     return copy
 
 
-def _worth_quantising(model: ModelProto) -> Iterator[NodeProto]:
+def _worth_quantising(model: ModelProto, skipped: int) -> Iterator[NodeProto]:
     """The convolutions and what joins them. A last layer stays float, or classes would tie."""
     nodes: Sequence[NodeProto] = model.graph.node
     to_logits = [node for node in needed_nodes(nodes, ["logits"], ()) if node.op_type in PRODUCTS]
+    left_float = [node for node in nodes if node.op_type == "Conv"][:skipped] + to_logits[-1:]
     quantised: set[str] = set()
     for node in nodes:
         operands = node.input if node.op_type in ("Add", "Concat") else node.input[:1]
         follows = node.op_type in FOLLOWERS and quantised.issuperset(operands)
-        if follows or (node.op_type == "Conv" and node not in to_logits[-1:]):
+        if follows or (node.op_type == "Conv" and node not in left_float):
             quantised.update(node.output)
             yield node
 
 
 class _Feeds:
-    def __init__(self, planes: NDArray[np.float32], fixed_batch: int) -> None:
-        size = fixed_batch or IMAGES_A_RUN
-        rows = np.arange(max(1, len(planes) // size) * size).reshape(-1, size) % len(planes)
-        self._feeds = ({PIXELS: planes[some]} for some in rows)
+    def __init__(self, batches: list[Planes]) -> None:
+        self._feeds = ({PIXELS: planes} for planes in batches)
 
-    def get_next(self) -> dict[str, NDArray[np.float32]] | None:
+    def get_next(self) -> dict[str, Planes] | None:
         return next(self._feeds, None)
