@@ -20,6 +20,8 @@ INT8_ADVICE = (
 )
 # The probe of a network that takes any size, which keeps its reference small.
 SMALL_TILE = (64, 96)
+# Of a mask's logits, the reference holds a grid of at most this many a side.
+LONGEST_GRID = 96
 
 
 def probe(bundle: Bundle, count: int = 1) -> Pixels:
@@ -36,9 +38,14 @@ def reference_draws(manifest: Manifest) -> list[int]:
     return sorted(firsts.union(range(min(DRAWS_KEPT, manifest.samples))))
 
 
+def _thinned(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Of (rows, K, ...) logits, evenly spaced places along each further axis."""
+    return logits[:, :, *(slice(0, None, math.ceil(n / LONGEST_GRID)) for n in logits.shape[2:])]
+
+
 def reference_file(logits: NDArray[np.float32]) -> bytes:
     buffer = io.BytesIO()
-    np.save(buffer, logits, allow_pickle=False)
+    np.save(buffer, _thinned(logits), allow_pickle=False)
     return buffer.getvalue()
 
 
@@ -54,7 +61,8 @@ def check_reference(bundle: Bundle, provider: str, logits: NDArray[np.float32]) 
 
     def compare(content: bytes) -> float:
         expected = np.load(io.BytesIO(content), allow_pickle=False)
-        return relative_difference(logits[:, reference_draws(bundle.manifest)], expected)
+        kept = [_thinned(image[reference_draws(bundle.manifest)]) for image in logits]
+        return relative_difference(np.array(kept), expected)
 
     difference = bundle.parse(REFERENCE, compare)
     if not difference <= TOLERANCE:

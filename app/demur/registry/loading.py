@@ -11,13 +11,16 @@ from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import find_bundle
 from demur.bundles.manifest import MANIFEST
 from demur.draws import open_draws
-from demur.draws.reference import TOLERANCE, check_reference, probe
+from demur.draws.reference import TOLERANCE, check_reference, probe, reference_draws
 from demur.errors import BundleError, DemurError, DeviceError
 from demur.predictor import Predictor
 from demur.runtime.replays import recording
 from demur.runtime.session import CPU, usable_gpu
 from demur.settings import Device, Settings, read_settings
 from demur.tasks.task import TotalsOfClasses, summarise
+
+# About the most numbers of one image that the start-up check draws. A large tile would give more.
+MOST_CHECKED = 2**23
 
 log = logging.getLogger("demur")
 
@@ -98,12 +101,16 @@ def warm_up(predictor: Predictor, *, require_noise: bool = True) -> None:
 
 def _checked_draws(predictor: Predictor, count: int) -> NDArray[np.float32]:
     bundle, task, images = predictor.bundle, predictor.task, np.arange(count)
-    batch = predictor.source.begin(probe(bundle, count))
-    outputs = batch.draw(images, 0, bundle.manifest.samples)
+    pixels = probe(bundle, count)
+    fitting = max(
+        MOST_CHECKED // task.draw_size(pixels.shape), reference_draws(bundle.manifest)[-1] + 1
+    )
+    batch, samples = predictor.source.begin(pixels), min(bundle.manifest.samples, fitting)
+    outputs = batch.draw(images, 0, samples)
     check_reference(bundle, predictor.source.provider, outputs)
     if batch.sums:
         on_device = cast(TotalsOfClasses, task.totals(count))
-        for some, sums in batch.sums(bundle.manifest.samples):
+        for some, sums in batch.sums(samples):
             on_device.merge(some, sums)
         found, expected = on_device.summary(), summarise(task, task.to_draws(outputs))
         for name in ("sigma_model", "predictive_entropy", "mutual_information"):

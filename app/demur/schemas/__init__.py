@@ -17,5 +17,6 @@ from demur.schemas.policy import (
     ScoreName,
     Stopping,
 )
+from demur.schemas.segmentation import DOUBT
 from demur.schemas.tasks import TASK_FORMS, TaskName
 from demur.schemas.versions import Finding

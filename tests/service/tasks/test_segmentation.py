@@ -8,6 +8,7 @@ from PIL import Image
 from scipy.stats import entropy
 
 import demur
+from demur.bundles import REFERENCE
 from demur.images import IGNORED, Preprocessing, decode_mask, encode_mask
 from demur.images.tiles import cut_tiles
 from demur.schemas import SIX_SCORES
@@ -15,6 +16,8 @@ from demur.schemas.replies import REPLIES
 from demur.tasks import open_task
 from demur.tasks.dice import MaskSums
 from demur.tasks.task import Sampled, summarise
+from demur_training.references import add_reference
+from demur_training.writing import add_file
 from tests.support.tasks import SURE_MASK, UNSURE_MASK, mask_bundle, square, square_mask
 
 EVERYTHING = ("mask", "maps")
@@ -174,3 +177,13 @@ def test_an_empty_image_is_not_doubted_for_being_empty(model):
 def test_another_tasks_extra_is_refused(model):
     with pytest.raises(demur.OptionError, match="segmentation reply cannot include 'draws'"):
         model.predict(SURE_MASK, include_draws=True)
+
+
+def test_the_reference_of_a_large_fixed_tile_is_small_and_still_checked(tmp_path):
+    bundle = add_reference(mask_bundle(tmp_path / "large", tile=384, fixed_tiles=True, policies={}))
+    assert len(bundle.read(REFERENCE)) < 300_000
+    assert demur.load(bundle.folder).predict(SURE_MASK).width == 48
+    changed = io.BytesIO()
+    np.save(changed, np.load(bundle.folder / REFERENCE) + 0.01)
+    with pytest.raises(demur.BundleError, match="differ from"):
+        demur.load(add_file(bundle, REFERENCE, changed.getvalue()).folder)

@@ -7,8 +7,7 @@ from PIL import Image
 
 from demur.images import IGNORED, Pixels, data_url, decode_mask
 from demur.offline import Predictor, counted_classes
-from demur.schemas import Floats
-from demur.schemas.segmentation import DOUBT
+from demur.schemas import DOUBT, Floats
 from demur_training.calibration.observations import Observations
 from demur_training.datasets.dataset import Dataset, Rows
 from demur_training.evaluation.galleries import WORST_IMAGES, small_picture

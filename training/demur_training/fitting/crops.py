@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from demur.images import TILE_STEP, Pixels
-from demur.images.masks import IGNORED
+from demur.images import IGNORED, TILE_STEP, Pixels
 from demur_training.datasets.dataset import Rows
 from demur_training.fitting.augment import LARGEST_ZOOM, MOVING, augment
 from demur_training.fitting.examples import Batch, Change, Examples, as_inputs

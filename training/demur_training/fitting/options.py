@@ -7,7 +7,7 @@ from typing import Literal
 from demur.bundles import Bundle
 from demur.images import Resize
 from demur.offline import Device
-from demur.schemas.tasks import TaskName
+from demur.schemas import TaskName
 from demur_training.datasets import DataRequest
 
 

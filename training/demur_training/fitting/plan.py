@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from demur.errors import OptionError
 from demur.images import Preprocessing
-from demur.schemas.tasks import TASK_FORMS
+from demur.schemas import TASK_FORMS
 from demur_training.datasets import DataRequest, Dataset, Split, open_source
 from demur_training.datasets.dataset import Rows, read_again
 from demur_training.datasets.history import History

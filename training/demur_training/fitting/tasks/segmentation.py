@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from demur.errors import DataError, OptionError
-from demur.images import TILE_STEP
-from demur.images.masks import IGNORED
+from demur.images import IGNORED, TILE_STEP
 from demur_training.datasets import Dataset
 from demur_training.datasets.dataset import Rows
 from demur_training.fitting.crops import CROPS_AN_EPOCH, Crops
