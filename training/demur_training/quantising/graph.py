@@ -25,7 +25,7 @@ PRODUCTS = ("Conv", "Gemm", "MatMul")
 OLDEST_OPSET = 13
 IMAGES_A_RUN, COMPARED_IMAGES = 4, 16
 FLOAT_SHARES = (0, 0.2, 0.4)
-# Of the trunk's outputs, as a share of how much they differ between images.
+# Of the trunk's outputs for a typical image, as a share of how much they differ between images.
 MOST_ERROR = 0.15
 # A transformer has one convolution, and this many matrix products in each block.
 PRODUCTS_OF_A_BLOCK = 6
@@ -85,8 +85,9 @@ def _close_enough(model: ModelProto, batches: list[Planes], scratch: Path) -> Mo
             calibration_cache_path=scratch / "ranges.json",
         )
         int8, left_float = onnx.load(scratch / "int8.onnx"), skipped
-        error = np.linalg.norm(_outputs(int8, some) - expected)
-        if error <= MOST_ERROR * np.linalg.norm(expected - expected.mean(axis=0)):
+        errors = np.linalg.norm(_outputs(int8, some) - expected, axis=1)
+        spreads = np.linalg.norm(expected - expected.mean(axis=0), axis=1)
+        if np.median(errors) <= MOST_ERROR * np.median(spreads):
             break
     if left_float:
         say(f"The first {left_float} of {convolutions} convolutions stay float32, for accuracy.")
