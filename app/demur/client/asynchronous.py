@@ -66,6 +66,9 @@ class AsyncClient:
     async def case(self, case: str) -> Case:
         return await self._run(self._plans.case(case))
 
+    async def mask(self, case: str) -> bytes:
+        return await self._run(self._plans.mask(case))
+
     async def label(
         self, label: str | None = None, **options: Unpack[LabelOptions]
     ) -> RecordedLabel:

@@ -77,6 +77,10 @@ class Client:
     def case(self, case: str) -> Case:
         return self._run(self._plans.case(case))
 
+    def mask(self, case: str) -> bytes:
+        """The mask of the case's verdict, as a PNG file of class numbers."""
+        return self._run(self._plans.mask(case))
+
     def label(self, label: str | None = None, **options: Unpack[LabelOptions]) -> RecordedLabel:
         """Record the truth about an earlier image, named by its reply's `id` or `reference`."""
         return self._run(self._plans.label(label, options))

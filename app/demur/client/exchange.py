@@ -85,13 +85,17 @@ def connection_options(url: str, key: str | None, timeout: float) -> dict[str, A
 
 
 def exchange(call: Call, kind: type[Reply], retry_seconds: float) -> Plan[Reply]:
+    return _parsed((yield from fetch(call, retry_seconds)), kind)
+
+
+def fetch(call: Call, retry_seconds: float) -> Plan[httpx.Response]:
     """`call` must be safe to repeat: a GET, or one that carries an Idempotency-Key."""
     deadline, backoff = time.monotonic() + retry_seconds, FIRST_PAUSE_SECONDS
     while True:
         outcome = yield call
         if isinstance(outcome, httpx.Response):
             if outcome.is_success:
-                return _parsed(outcome, kind)
+                return outcome
             error, asked = _refusal(outcome), _retry_after(outcome)
             if outcome.status_code not in WORTH_RETRYING:
                 raise error

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, RootModel
 
-from demur.client.exchange import Call, Plan, Problem, exchange
+from demur.client.exchange import Call, Plan, Problem, exchange, fetch
 from demur.client.files import File, as_file
 from demur.errors import DemurError, LimitError, OptionError, ServiceError
 from demur.images import ImageInput
@@ -175,6 +175,10 @@ class Plans:
         if not case:
             raise OptionError("There is no case to look up: the image was not queued.")
         return exchange(Call("GET", f"/v1/cases/{quote(case, safe='')}"), Case, self.retry_seconds)
+
+    def mask(self, case: str) -> Plan[bytes]:
+        call = Call("GET", f"/v1/cases/{quote(case, safe='')}/mask")
+        return (yield from fetch(call, self.retry_seconds)).content
 
     def label(self, label: str | None, options: LabelOptions) -> Plan[RecordedLabel]:
         call = Call("POST", "/v1/labels", {"json": {"label": label, **options}})

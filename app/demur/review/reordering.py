@@ -18,10 +18,11 @@ def reorder(database: Database, model: str, predictor: Predictor) -> int:
     with database.reading() as connection:
         waiting = select(cases.c.id).where(PENDING, TEACHES, cases.c.model == model)
         ids = connection.scalars(waiting.order_by(cases.c.id)).all()
-    judged = 0
-    for start in range(0, len(ids), CASES_AT_ONCE):
+    # An image that keeps its own size may be huge.
+    judged, step = 0, 1 if predictor.task.form.tiled else CASES_AT_ONCE
+    for start in range(0, len(ids), step):
         pixels = {}
-        for case in ids[start : start + CASES_AT_ONCE]:
+        for case in ids[start : start + step]:
             with database.reading() as connection:
                 image = connection.scalar(select(originals.c.image).filter_by(case_id=case))
             # A case may have no image, or may have been deleted meanwhile.

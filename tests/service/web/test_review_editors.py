@@ -1,6 +1,5 @@
 """The review page for masks and values."""
 
-import base64
 import io
 import secrets
 
@@ -10,7 +9,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from demur.images import decode_mask, encode_mask
+from demur import Client
+from demur.images import encode_mask
 from tests.support.pages import intercept_next, watched_page
 from tests.support.review import ok, send
 from tests.support.server import serving
@@ -85,7 +85,8 @@ def drag(page, start, end, button="left"):
 
 
 def stored_mask(api, case):
-    return decode_mask(base64.b64encode(api.get(f"/v1/cases/{case}/mask").content).decode())
+    with Client(str(api.base_url)) as client:
+        return np.asarray(Image.open(io.BytesIO(client.mask(case))))
 
 
 def verdict(api, case):
