@@ -4,7 +4,7 @@ import base64
 import io
 
 import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import PngImagePlugin
 
 from demur.images.preprocessing import Pixels
 
@@ -14,9 +14,11 @@ IGNORED = 255
 
 def encode_mask(mask: Pixels) -> str:
     """From (H, W) bytes."""
-    buffer = io.BytesIO()
-    Image.fromarray(mask).save(buffer, "PNG", compress_level=1)
-    return base64.b64encode(buffer.getvalue()).decode()
+    from imagecodecs import PNG, png_encode
+
+    # Pillow tries every filter on every row, which takes twice as long and saves nothing here.
+    png = png_encode(np.ascontiguousarray(mask, np.uint8), level=1, filter=PNG.FILTER.UP)
+    return base64.b64encode(png).decode()
 
 
 def decode_mask(text: str) -> Pixels:

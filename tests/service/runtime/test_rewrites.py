@@ -50,6 +50,7 @@ HEADS = {
         lambda: head(nn.Dropout(), nn.Conv2d(64, 64, 3, bias=False), nn.ReLU(), nn.Dropout2d()),
         True,
     ),
+    "channel mask before": (5, lambda: head(nn.Dropout2d(0.3), nn.Conv2d(64, 6, 1)), True),
     "padded": (4, lambda: head(nn.Dropout(), nn.Conv2d(64, 64, 3, padding=1)), False),
 }
 

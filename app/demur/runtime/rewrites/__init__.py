@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from demur.bundles.manifest import NoiseSite
+from demur.runtime.rewrites.channel_masks import mask_the_weights
 from demur.runtime.rewrites.convolution import rewrite_convolution
 from demur.runtime.rewrites.editor import Editor
 from demur.runtime.rewrites.grid import DRAWS, IMAGES, Preparation, add_grid_inputs, tile
@@ -18,8 +19,10 @@ def rewrite_head(
     activations = [name for name in editor.inputs if name not in {site.input for site in sites}]
     add_grid_inputs(editor)
     preparations: dict[str, Preparation] = {}
-    for name in activations if cheaper_forms else ():
-        preparations |= rewrite_convolution(editor, name, on_units, rate)
+    for name in activations:
+        preparations |= mask_the_weights(editor, name, on_units)
+        if cheaper_forms:
+            preparations |= rewrite_convolution(editor, name, on_units, rate)
     for name in (*activations, *on_units):
         tile(editor, name, by_image=name in activations)
     return editor.finish(), preparations

@@ -1,4 +1,4 @@
-"""The head's first convolution in a cheaper form, with the masks and pooling around it.
+"""The head's first convolution in a cheaper form, with the mask and pooling before it.
 
 These steps work on (position, channel, image, draw) tensors. In that layout each step is one
 large matrix product or a pass over whole rows, and masks are stored ready for it.
@@ -14,8 +14,8 @@ from onnx import NodeProto, TensorProto
 
 from demur.bundles.manifest import NoiseSite
 from demur.runtime.rewrites.editor import Editor
-from demur.runtime.rewrites.grid import DRAWS, IMAGE_COUNT, IMAGES, Mask, Preparation
-from demur.runtime.rewrites.patterns import as_pooling, is_averaging, plain_kernel, site_of
+from demur.runtime.rewrites.grid import IMAGE_COUNT, IMAGES, Mask, Preparation
+from demur.runtime.rewrites.patterns import as_pooling, plain_kernel, site_of
 from demur.runtime.rewrites.transforms import Transform, cheaper_form
 
 
@@ -53,7 +53,7 @@ def rewrite_convolution(
         return {}
 
     editor.remove(masking, convolution, *filter(None, [pooling]))
-    layout = _FastLayout(editor, sites)
+    layout = _FastLayout(editor)
     maps = layout.enter(source, shape)
     if pooling and site.distribution == "bernoulli":
         maps = layout.look_up_pooled(maps, site, site.rate if rate is None else rate)
@@ -68,8 +68,8 @@ def rewrite_convolution(
 class _FastLayout:
     """Adds nodes that work on (position, channel, image, draw) tensors."""
 
-    def __init__(self, editor: Editor, sites: Mapping[str, NoiseSite]) -> None:
-        self._editor, self._sites = editor, sites
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
         self.preparations: dict[str, Preparation] = {}
 
     def enter(self, source: str, shape: list[int]) -> _Maps:
@@ -88,7 +88,7 @@ class _FastLayout:
         # Pairs of rows, and then pairs of columns: each half is a long run in memory.
         for pairs in (maps.height // 2, maps.height * maps.width // 4):
             name = editor.add("Max", *editor.halves(editor.reshape(name, pairs, 2, -1)))
-        return self._restore_axes(maps.named(name, step=2))
+        return maps.named(name, step=2)
 
     def look_up_pooled(self, maps: _Maps, site: NoiseSite, rate: float) -> _Maps:
         """Masking and pooling in one: a window has 16 possible results, and a draw picks one."""
@@ -126,25 +126,11 @@ class _FastLayout:
         if len(node.input) > 2 and node.input[2]:
             rows = editor.reshape(name, result.height * result.width, result.channels, -1)
             result = result.named(editor.add("Add", rows, editor.reshape(node.input[2], -1, 1)))
-        return self._restore_axes(result)
+        return result
 
     def finish(self, maps: _Maps, last: NodeProto) -> None:
-        """Rewrite the nodes after `last` for as long as they fit this layout, then leave it."""
+        """Leave this layout, under the name of the output of `last`."""
         editor = self._editor
-        while node := editor.only_reader(last.output[0]):
-            if node.op_type == "Relu":
-                maps = maps.named(editor.add("Relu", maps.name))
-            elif site := site_of(editor, node, self._sites, maps.shape):
-                maps = self.mask(maps, site)
-            elif as_pooling(node, maps.height, maps.width):
-                maps = self.pool(maps)
-            elif is_averaging(editor, node):
-                count = maps.height * maps.width
-                mean = self._multiply(np.full((1, 1, count), 1 / count), maps.name)
-                maps = self._restore_axes(_Maps(mean, maps.channels, 1, 1))
-            else:
-                break
-            editor.remove(last := node)
         # Two swaps of whole blocks are much faster than one reversal of three axes.
         rows = editor.reshape(maps.name, maps.height * maps.width, maps.channels, -1)
         rows = editor.add("Transpose", rows, perm=[1, 0, 2])
@@ -154,10 +140,6 @@ class _FastLayout:
     def _multiply(self, stage: NDArray[np.floating], name: str) -> str:
         rows = self._editor.reshape(name, len(stage), stage.shape[2], -1)
         return self._editor.add("MatMul", self._editor.constant(stage, np.float32), rows)
-
-    def _restore_axes(self, maps: _Maps) -> _Maps:
-        axes = (maps.height * maps.width, maps.channels, IMAGE_COUNT, DRAWS)
-        return maps.named(self._editor.reshape(maps.name, *axes))
 
 
 def _laid_out(masks: NDArray[Any]) -> NDArray[Any]:

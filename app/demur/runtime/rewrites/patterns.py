@@ -35,15 +35,6 @@ def as_pooling(node: NodeProto | None, height: int, width: int) -> NodeProto | N
     return node if _is_plain(node, kernel_shape=[2, 2], strides=[2, 2]) else None
 
 
-def is_averaging(editor: Editor, node: NodeProto) -> bool:
-    """Whether `node` averages each channel over the whole map."""
-    if node.op_type != "ReduceMean" or len(node.input) < 2:
-        return node.op_type == "GlobalAveragePool"
-    axes = editor.weight(node.input[1])
-    whole_map = axes is not None and sorted(axes % 4) == [2, 3]
-    return whole_map and attributes(node).get("keepdims", 1) == 1
-
-
 def plain_kernel(editor: Editor, node: NodeProto | None) -> NDArray[np.float32] | None:
     """The weights of a convolution that has no padding, stride, dilation or groups."""
     if node is None or node.op_type != "Conv" or not _is_plain(node):
