@@ -80,7 +80,7 @@ def one_image(images, device):
     if device == "cpu":
         hurried = one_at_a_time(load("cifar10-int8", device), images, "risk-2-fast")
         ours["int8 and stopping early"] = hurried
-    times = take_turns(ours | peers, 7)
+    times = take_turns(ours | peers, 7, seconds=0.6)
     for setting in ours:
         for peer in list(peers)[: 3 if "float32" in setting else 2]:
             yield compared(f"`cifar10`, one image, {setting}", times, setting, peer)

@@ -56,7 +56,8 @@ def ratio(above, below, form="{:.1f}x"):
 
 
 def milliseconds(times):
-    return f"{1000 * statistics.median(times):.3g} ms"
+    middle = 1000 * statistics.median(times)
+    return f"{middle:.3g} ms" if middle < 100 else f"{middle:,.0f} ms"
 
 
 def fastest(times, names):
