@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -90,7 +91,7 @@ def _export(networks: Sequence[nn.Module], plan: Plan, folder: Path) -> tuple[Bu
     rows = np.array([plan.rows(Split.VALIDATION)[0], plan.rows(Split.TRAINING)[-1]])
     probes = plan.examples(Split.TRAINING).pixels(rows)
     common = dataset.source.classes, plan.preprocessing, probes, plan.samples, options.seed
-    task = {"task": options.task, "error_limit": plan.error_limit}
+    task: dict[str, Any] = {"task": options.task, "error_limit": plan.error_limit}
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         exported = []
         for number, network in enumerate(networks):
