@@ -63,4 +63,5 @@ def test_an_augmentation_changes_some_images_and_keeps_their_form(name):
     changed = augment(images, [name])
     assert changed.shape == images.shape
     assert 0 <= changed.min() <= changed.max() <= 1
-    assert 0 < (changed != images).flatten(1).any(1).sum() < 64
+    count = (changed != images).flatten(1).any(1).sum()
+    assert count == 64 if name in ("zoom", "light") else 0 < count < 64
