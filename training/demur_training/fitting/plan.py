@@ -112,9 +112,12 @@ class Plan:
     def data_hash(self) -> str:
         arrays = (self.dataset.fingerprints, self.dataset.labels, self.splits)
         digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays))
-        if not TASK_FORMS[self.options.task].answers_a_class:
-            for row in range(len(self.dataset)):
-                digest.update(str(self.dataset.truths(np.array([row]))[0]).encode())
+        # The labels of masks and numbers are only strata. A mask's text depends on its encoder.
+        if (masks := self.dataset.masks) is not None:
+            for mask in masks:
+                digest.update(mask.tobytes())
+        elif not self.dataset.source.classes:
+            digest.update(self.dataset.truths(np.arange(len(self.dataset))).tobytes())
         return digest.hexdigest()
 
     @property
