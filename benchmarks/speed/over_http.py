@@ -20,7 +20,7 @@ from benchmarks.speed.places import STORE
 from benchmarks.speed.servers import DEMUR, running
 from benchmarks.speed.timing import Row, milliseconds, ratio, take_turns
 
-CLIENTS, ROUNDS, SECONDS = 32, 5, 1.5
+CLIENTS, ROUNDS, SECONDS = 32, 4, 1.5
 LITSERVE = [sys.executable, "-m", "benchmarks.speed.peer_litserve", "{port}"]
 BENTOML = [
     *(sys.executable, "-m", "bentoml", "serve", "benchmarks.speed.peer_bentoml:Peer"),

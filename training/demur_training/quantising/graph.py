@@ -24,7 +24,7 @@ PRODUCTS = ("Conv", "Gemm", "MatMul")
 # The first opset with a scale for each channel.
 OLDEST_OPSET = 13
 IMAGES_A_RUN, COMPARED_IMAGES = 4, 16
-FLOAT_SHARES = (0, 0.2, 0.4)
+FLOAT_SHARES = (0, 0.1, 0.2, 0.4)
 # Of the trunk's outputs for a typical image, as a share of how much they differ between images.
 MOST_ERROR = 0.15
 # A transformer has one convolution, and this many matrix products in each block.
