@@ -95,7 +95,7 @@ def test_the_second_shipped_model_opens_its_head_only_when_asked(make_client, mo
     client, cat = make_client(model_store=None, device="cpu"), SAMPLES["cat"].read()
     listing = client.get("/v1/models").json()
     assert listing["default"] == "cifar10"
-    assert [model["name"] for model in listing["models"]] == ["cifar10", "cifar10-lenet"]
+    assert [model["name"] for model in listing["models"]] == ["cifar10", "cifar10-lenet", "nuclei"]
     assert len(opened) == 1
     for policy in ("mean", "median"):
         reply = client.post(f"/v1/predict?model=cifar10-lenet&policy={policy}", content=cat).json()

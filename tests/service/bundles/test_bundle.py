@@ -115,6 +115,14 @@ def test_the_shipped_model_has_its_policies_and_refers_a_blank():
         assert sum(file.stat().st_size for file in folder.rglob("*")) < 15e6
 
 
+def test_the_shipped_nuclei_model_accepts_its_sample_under_a_promise():
+    model = demur.load("nuclei", device="cpu")
+    assert model.bundle.policies["risk-10"].certified
+    reply = model.predict(SAMPLES["nuclei"].read())
+    assert (reply.referral.policy, reply.referral.reasons, reply.min_dice) == ("risk-10", (), 0.8)
+    assert 0.02 < reply.areas["nucleus"] < 0.5
+
+
 @pytest.mark.parametrize("folder", sorted(shipped_store().iterdir()), ids=lambda path: path.name)
 def test_a_shipped_bundle_stays_under_15_megabytes(folder):
     assert sum(file.stat().st_size for file in folder.iterdir()) < 15e6
