@@ -69,5 +69,5 @@ MODELS = {
     "int8": partial(imported, 3, "--int8"),
     "cifar10": partial(existing, shipped_store() / "cifar10"),
     "cifar10-lenet": partial(existing, shipped_store() / "cifar10-lenet"),
-    "nuclei": partial(existing, Path(__file__).parents[2] / "models/nuclei"),
+    "nuclei": partial(existing, Path(__file__).parents[2] / "model_store/nuclei"),
 }

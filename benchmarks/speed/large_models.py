@@ -27,7 +27,7 @@ from benchmarks.speed.places import MEAN, STD, plain_resnet
 from benchmarks.speed.timing import Row, best_of, compared, cost, take_turns
 
 PLAIN = "one plain pass in ONNX Runtime"
-NUCLEI = Path("models/nuclei")
+NUCLEI = Path("model_store/nuclei")
 SAMPLE = Path("app/demur/web/static/samples/nuclei.jpg")
 RESNET_JUDGED = 1_000
 

@@ -49,7 +49,7 @@ def reference_file(logits: NDArray[np.float32]) -> bytes:
     return buffer.getvalue()
 
 
-def relative_difference(found: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+def relative_difference(found: NDArray[np.floating], expected: NDArray[np.floating]) -> float:
     """Compare logits. Probabilities near 0 or 1 would hide nearly any fault."""
     return float(np.abs(found - expected).max() / max(1, np.abs(expected).max()))
 

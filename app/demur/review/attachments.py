@@ -18,7 +18,9 @@ def attach(connection: Connection, case_id: str, name: str, content: str) -> Non
 
 
 def read_attachment(connection: Connection, case_id: str, name: str) -> str | None:
-    return connection.scalar(select(attachments.c.content).filter_by(case_id=case_id, name=name))
+    query = select(attachments.c.content).filter_by(case_id=case_id, name=name)
+    content: str | None = connection.scalar(query)
+    return content
 
 
 def read_for_review(connection: Connection, case_id: str) -> AnyAssessment:

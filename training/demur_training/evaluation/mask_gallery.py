@@ -12,6 +12,9 @@ from demur_training.calibration.observations import Observations
 from demur_training.datasets.dataset import Dataset, Rows
 from demur_training.evaluation.galleries import WORST_IMAGES, small_picture
 
+# Colours, and how strongly each covers each pixel.
+Layers = dict[tuple[int, int, int], Pixels]
+
 MISSED, MISTAKEN, DOUBTFUL = (0, 160, 255), (255, 90, 0), (255, 214, 0)
 
 
@@ -37,7 +40,7 @@ def worst_masks(
         wrong = (mask != truth) & (truth != IGNORED)
         missed = wrong & ~counted_classes(predictor.classes)[mask]
         errors = {MISSED: missed * np.uint8(200), MISTAKEN: (wrong & ~missed) * np.uint8(200)}
-        layers = ({}, errors, {DOUBTFUL: step.maps[DOUBT][0]})
+        layers: tuple[Layers, ...] = ({}, errors, {DOUBTFUL: step.maps[DOUBT][0]})
         return MaskExhibit(
             dataset.name(int(rows[index])),
             float(dices[index]),
@@ -49,8 +52,7 @@ def worst_masks(
     return [exhibit(index) for index in np.argsort(dices, kind="stable")[:WORST_IMAGES]]
 
 
-def _painted(pixels: Pixels, layers: dict[tuple[int, int, int], Pixels]) -> str:
-    """Each layer is a colour, and how strongly it covers each pixel."""
+def _painted(pixels: Pixels, layers: Layers) -> str:
     picture = small_picture(pixels)
     for colour, strength in layers.items():
         picture.paste(colour, mask=Image.fromarray(strength).resize(picture.size))

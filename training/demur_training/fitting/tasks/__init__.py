@@ -7,6 +7,8 @@ from demur_training.fitting.tasks.regression import Regression
 from demur_training.fitting.tasks.segmentation import Segmentation
 from demur_training.fitting.tasks.task import TrainingTask
 
+__all__ = ["TASKS", "TrainingTask"]
+
 TASKS: dict[str, Callable[[tuple[str, ...]], TrainingTask]] = {
     "classification": Classification,
     "segmentation": Segmentation,

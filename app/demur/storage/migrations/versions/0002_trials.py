@@ -154,7 +154,9 @@ def _prepare_for_every_task() -> None:
     for table in ("cases", "history"):
         op.add_column(table, sa.Column("value", sa.Double()))
         op.add_column(table, sa.Column("mask_sha256", sa.Text()))
-        agrees = sa.Column("agrees", sa.Boolean(), nullable=False, server_default=sa.false())
+        agrees: sa.Column[bool] = sa.Column(
+            "agrees", sa.Boolean(), nullable=False, server_default=sa.false()
+        )
         op.add_column(table, agrees)
     op.execute("UPDATE cases SET agrees = TRUE WHERE label = predicted")
     predicted = "SELECT predicted FROM cases WHERE cases.id = history.case_id"
