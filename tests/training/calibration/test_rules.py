@@ -69,7 +69,7 @@ def test_mean_and_median_are_those_of_the_errors():
         policy = fit_policy(Request(rule), seen, seen, unfamiliar_above=1)
         assert policy.thresholds == pytest.approx(dict.fromkeys(CLASS_SCORES, expected))
         assert (policy.unfamiliar_above, policy.guarantee) == (None, None)
-    assert "misclassified" in fit_policy(Request("mean"), perfect(9), perfect(9)).shortfall
+    assert "answered wrongly" in fit_policy(Request("mean"), perfect(9), perfect(9)).shortfall
 
 
 def test_the_budget_counts_unfamiliar_and_always_referred_images():
