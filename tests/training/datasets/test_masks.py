@@ -238,6 +238,18 @@ def test_masks_elsewhere_or_of_two_kinds_are_named_with_a_flag(write, read):
     assert masks(read("flat", masks="-rater2")) == expected()
 
 
+@pytest.mark.parametrize(
+    ("spelling", "split"),
+    [("valid", "validation"), ("calibration", "calibration"), ("testing", "test")],
+)
+def test_any_name_of_a_split_may_be_glued_to_the_word_for_masks(
+    write, read, given, spelling, split
+):
+    for folder in ("train", spelling):
+        write(pairs(image=f"{folder}/{{}}.png", name=f"{folder}annot/{{}}.png"))
+    assert given(read()) == {"training": 4, split: 4}
+
+
 def test_splits_and_groups_come_from_folders_lists_and_tables(write, read, given, tmp_path):
     for split in ("train", "test"):
         write(pairs(image=f"a/{split}/images/{{}}.png", name=f"a/{split}/masks/{{}}.png"))

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from demur.errors import DataError
-from demur_training.datasets.names import folded, split_mentioned
+from demur_training.datasets.names import SPLIT_SPELLINGS, folded, split_mentioned
 
 MASK_WORDS = (
     "masks?|labels?|label(?:train)?ids|annot(?:ation)?s?|anns?|gt(?:fine)?|ground[ _-]?truths?"
     "|segmentations?|segs?|trimaps?"
 )
 IMAGE_WORDS = "(?:jpe?g|png)?(?:images?|imgs?)|leftimg8bit|inputs?|originals?|photos?|rgb|sat|raw"
+SPLIT_WORDS = "|".join(SPLIT_SPELLINGS.values())
 # Also glued to a split or a kind, as in `trainannot` and `SegmentationClass`.
-FOLDER = r"(?<![a-z])(train|val|test)?(?:{})(?:class|object|raw|aug)?(?![a-z])"
+FOLDER = rf"(?<![a-z])({SPLIT_WORDS})?(?:{{}})(?:class|object|raw|aug)?(?![a-z])"
 MASK_FOLDER, IMAGE_FOLDER = (re.compile(FOLDER.format(w)) for w in (MASK_WORDS, IMAGE_WORDS))
 # A word that ends or starts a name, or is all of it: `a_mask`, `a_mask_2`, `a_L`, `mask_7`.
 MASK_STEM = re.compile(
