@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from scipy import special
 
+from demur.offline import open_session
+from demur_training.graphs.builder import cut_model, float_tensor
+from demur_training.importing.assembly import EMPTY_MODEL, LAYER_INPUT, laplace_draws
 from demur_training.importing.laplace import Curvature, fit_prior
 from demur_training.importing.sgld import sample_last_layer
 
@@ -41,6 +44,22 @@ def test_laplace_equals_laplace_torch():
     theirs.fit(torch.utils.data.DataLoader(images, batch_size=25))
     _, expected = theirs._glm_predictive_distribution(torch.tensor(INPUTS[:9]))
     assert covariances(INPUTS[:9]) == pytest.approx(expected.numpy(), rel=1e-3)
+
+
+@pytest.mark.parametrize("prior", [0.01, 100])
+@pytest.mark.parametrize(("images", "most_weights"), [(6, 1_000), (200, 5_000)])
+def test_the_graph_gives_the_same_deviations_and_is_small_for_few_images(
+    images, most_weights, prior
+):
+    generator = np.random.default_rng(3)
+    inputs = generator.normal(1, 1, (images + 5, 64)).astype(np.float32)
+    curvature = Curvature.measure(inputs[5:], generator.normal(size=(images, 4)))
+    trunk = laplace_draws(curvature, prior, samples=2).trunk
+    ends = [float_tensor(LAYER_INPUT, "N", 64)], [float_tensor("deviations", "N", 4)]
+    graph = cut_model(EMPTY_MODEL, trunk.nodes, *ends, trunk.weights)
+    [found] = open_session(graph.SerializeToString(), "cpu", None).run(None, {LAYER_INPUT: inputs})
+    assert found == pytest.approx(curvature.deviations(inputs, prior), rel=1e-4)
+    assert sum(np.prod(tensor.dims) for tensor in trunk.weights) < most_weights
 
 
 def test_the_prior_is_wide_only_for_a_network_that_is_too_sure():

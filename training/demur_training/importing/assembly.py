@@ -19,6 +19,7 @@ from demur.offline import (
     FEATURES,
     PLAIN_DRAW,
 )
+from demur.schemas import Floats
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
 from demur_training.graphs.features import Shapes, add_features, float_shapes
 from demur_training.importing.laplace import Curvature, Matrix
@@ -31,6 +32,8 @@ DROPOUT_RATE = 0.1
 # A Gaussian mask of this rate has mean 1 and variance 1.
 UNIT_VARIANCE_RATE = 0.5
 MASK = "mask"
+# Of a variance, which is as much as float32 can tell.
+NEGLIGIBLE_NARROWING = 1e-7
 # The last layer's input, as (N, D) float32.
 LAYER_INPUT = "last_layer_input"
 Outputs = Mapping[str, tuple[int | str, ...]]
@@ -101,9 +104,8 @@ def laplace_draws(curvature: Curvature, prior: float, samples: int, answer: str 
     """The trunk gives the logits' mean and deviations, and the head adds Gaussian noise."""
     of_weights, of_biases = curvature.variances(prior)
     trunk, head, shape = Builder("draws"), Builder("head"), (len(of_biases),)
-    along_axes = trunk.add("MatMul", LAYER_INPUT, trunk.constant(curvature.input_axes))
-    squares = trunk.add("Mul", along_axes, along_axes)
-    variances = trunk.add("Gemm", squares, trunk.constant(of_weights), trunk.constant(of_biases))
+    squares, of_squares = _squares_along_axes(trunk, curvature.input_axes, of_weights, prior)
+    variances = trunk.add("Gemm", squares, trunk.constant(of_squares), trunk.constant(of_biases))
     deviations = trunk.add("Sqrt", variances, output="deviations")
     mean = trunk.add("Identity", answer, output="mean_logits")
 
@@ -111,6 +113,27 @@ def laplace_draws(curvature: Curvature, prior: float, samples: int, answer: str 
     head.add("Gemm", noise, head.constant(curvature.output_axes.T), mean, output=LOGITS)
     outputs = {mean: (len(curvature.output_axes),), deviations: shape}
     return Ending("laplace", samples, trunk, outputs, head, unit_noise(*shape))
+
+
+def _squares_along_axes(
+    trunk: Builder, axes: Floats, variances: Floats, prior: float
+) -> tuple[str, Floats]:
+    """The squares of the layer's input along its axes, and the variances that weigh them.
+
+    N images narrow at most N axes. The rest have the prior's variance, so one sum stands for them.
+    """
+    narrowed = variances.min(axis=1) * prior < 1 - NEGLIGIBLE_NARROWING
+    if not 0 < 2 * narrowed.sum() < len(narrowed):
+        along = trunk.add("MatMul", LAYER_INPUT, trunk.constant(axes))
+        return trunk.add("Mul", along, along), variances
+    along = trunk.add("MatMul", LAYER_INPUT, trunk.constant(axes[:, narrowed]))
+    within = trunk.add("MatMul", along, trunk.constant(axes[:, narrowed].T))
+    rest = trunk.add("Sub", LAYER_INPUT, within)
+    summed = trunk.add(
+        "MatMul", trunk.add("Mul", rest, rest), trunk.constant(np.ones((len(axes), 1)))
+    )
+    squares = trunk.add("Concat", trunk.add("Mul", along, along), summed, axis=1)
+    return squares, np.vstack([variances[narrowed], np.full(variances.shape[1], 1 / prior)])
 
 
 class Assembler:
