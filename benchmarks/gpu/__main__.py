@@ -11,6 +11,7 @@ from pathlib import Path
 from benchmarks.gpu.comparing import compare
 from benchmarks.gpu.material import write_discs
 from benchmarks.gpu.models import MODELS
+from benchmarks.gpu.serving import check_serving
 from benchmarks.gpu.timings import TIMINGS
 from benchmarks.speed.timing import table
 from demur.errors import DeviceError
@@ -18,8 +19,12 @@ from demur.runtime.session import usable_gpu
 from demur.settings import Settings
 from demur_training.fitting.devices import choose_device
 
+PARTS = (*MODELS, "serving", *TIMINGS)
+
 
 def check(name, work, settings):
+    if name == "serving":
+        return check_serving(work, settings)
     bundle = MODELS[name](work, work / name, settings.device)
     try:
         return compare(bundle, settings)
@@ -32,7 +37,7 @@ def check(name, work, settings):
 def main(words=None):
     parser = argparse.ArgumentParser(prog="scripts/check-gpu", description=__doc__)
     parser.add_argument("--stand-in", action="store_true", help="Let the CPU play the GPU's part.")
-    parser.add_argument("--only", nargs="+", choices=[*MODELS, *TIMINGS], metavar="PART")
+    parser.add_argument("--only", nargs="+", choices=PARTS, metavar="PART")
     arguments = parser.parse_args(words)
     if arguments.stand_in:
         settings = Settings(device="cpu", as_on_gpu=True)
@@ -47,12 +52,12 @@ def main(words=None):
     rows, failed = [], []
     with tempfile.TemporaryDirectory() as scratch:
         write_discs(work := Path(scratch))
-        for name in arguments.only or [*MODELS, *TIMINGS]:
+        for name in arguments.only or PARTS:
             started, said = time.monotonic(), io.StringIO()
             try:
                 with redirect_stdout(said), redirect_stderr(said):
                     rows += TIMINGS[name](work, settings) if name in TIMINGS else []
-                    outcome = f"ok. {check(name, work, settings) if name in MODELS else 'Timed.'}"
+                    outcome = f"ok. {'Timed.' if name in TIMINGS else check(name, work, settings)}"
             except Exception as error:  # One run should find every fault.
                 failed.append(name)
                 outcome = f"FAILED. {error!r}\n{said.getvalue()[-1_500:]}"

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from benchmarks.gpu.material import write_resnet
 from demur.bundles import Bundle
-from demur.bundles.discovery import shipped_store
 from demur.cli import main
 
+SHIPPED = Path(__file__).parents[2] / "model_store"
 TINY = {"side": 32, "blocks": (1, 1), "width": 8}
 LEAST_ACCURACY = 0.8
 
@@ -67,7 +67,5 @@ MODELS = {
     },
     "1000-classes": partial(imported, 1000, "--draws laplace"),
     "int8": partial(imported, 3, "--int8"),
-    "cifar10": partial(existing, shipped_store() / "cifar10"),
-    "cifar10-lenet": partial(existing, shipped_store() / "cifar10-lenet"),
-    "nuclei": partial(existing, Path(__file__).parents[2] / "model_store/nuclei"),
+    **{name: partial(existing, SHIPPED / name) for name in ("cifar10", "cifar10-lenet", "nuclei")},
 }

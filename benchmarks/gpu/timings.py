@@ -3,10 +3,9 @@
 import numpy as np
 
 from benchmarks.gpu.material import disc
-from benchmarks.gpu.models import TINY, existing, imported
+from benchmarks.gpu.models import SHIPPED, TINY, existing, imported
 from benchmarks.speed import plain
 from benchmarks.speed.timing import best_of, compared, take_turns
-from demur.bundles.discovery import shipped_store
 from demur.offline import open_predictor
 from demur_training.passes.joining import with_views
 
@@ -25,7 +24,7 @@ def _rows(measure, bundle, network, settings, rounds):
 
 
 def time_cifar10(work, settings):
-    shipped = existing(shipped_store() / "cifar10")
+    shipped = existing(SHIPPED / "cifar10")
     (work / "one-view").mkdir()
     bundle = with_views(shipped, shipped.manifest.views[:1], work / "one-view")
     rounds = 1 if settings.as_on_gpu else 7
