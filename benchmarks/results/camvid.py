@@ -14,7 +14,7 @@ CLASSES = "sky,building,pole,road,pavement,tree,sign,fence,car,pedestrian,cyclis
 COMMON = (
     f"--ignore-value 11 --classes {CLASSES} --min-dice 0.5 --batch-size 12 --noise-from features"
 )
-START = "--net resnet18 --size 224 --noise none --epochs 20"
+START = "--net resnet18 --size 224 --noise none --epochs 12"
 FAMILIES = ("bernoulli-dropout", "bernoulli-dropconnect")
 SCORES = ("predictive_entropy", "mutual_information")
 VALIDATION_FRAMES = 50
