@@ -62,6 +62,7 @@ class Settings(BaseSettings):
     lease_seconds: float = Field(300, gt=0, le=86_400)
     retention_days: float | None = Field(None, gt=0, le=100_000)
     label_days: float = Field(30, ge=0, le=100_000)
+    keep_image_hours: float = Field(0, ge=0, le=100_000)
     webhook_url: HttpUrl | None = None
     webhook_secret: SecretStr | None = None
 

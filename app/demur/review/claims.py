@@ -36,6 +36,7 @@ def claim(connection: Connection, wanted: ClaimRequest, reviewer: str, seconds: 
         case=describe(connection, [case], blind_for=reviewer)[0],
         classes=added_classes.classes_for(connection, read_stream(connection, case.stream_id)),
         lease_seconds=seconds,
+        blind=case.worth is None or case.sampled,
         left=left,
         locked=_why_locked(connection, case, reviewer) if wanted.look else None,
     )

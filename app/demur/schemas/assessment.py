@@ -115,11 +115,22 @@ class Screening(Result):
         )
 
 
+class Guard(Result):
+    """How the service was watching the model when it answered."""
+
+    state: Literal["normal", "checking", "held"] = Field(
+        description="`held`: every image is referred. More may be added."
+    )
+    audit_rate: float = Field(
+        description="The chance that an accepted image is also shown to a person.", examples=[0.02]
+    )
+
+
 class Referral(Result):
     refer: bool = Field(description="True when a person should look at the image.")
     reasons: tuple[str, ...] = Field(
         description="Any of `uncertain`, `inconclusive`, `unfamiliar`, `class_always_referred`, "
-        "`uncertified` and `non_finite`. More may be added.",
+        "`uncertified`, `non_finite` and `held`. More may be added.",
         examples=[["uncertain"]],
     )
     explanation: str = Field(examples=["The model is too unsure of this image to decide alone."])
@@ -140,6 +151,7 @@ class Referral(Result):
         exclude_if=lambda screening: screening is None,
     )
     case: str | None = Field(None, description="The review case, if one was queued.")
+    guard: Guard | None = Field(None, description="Null for an answer that no service gave.")
 
 
 class Novelty(Result):

@@ -74,6 +74,11 @@ class Claim(BaseModel):
     case: Case | None = Field(description="Null when nothing is free.")
     classes: tuple[str, ...]
     lease_seconds: float
+    blind: bool = Field(
+        False,
+        description="The case is in the random share. A verdict given after seeing the model's "
+        "answer cannot confirm a promise, so show that answer only on request.",
+    )
     left: int = Field(description="Cases that match and await you, held or not.")
     locked: str | None = Field(description="With `look`: why you may not answer it now.")
 
