@@ -2,6 +2,7 @@
 # On a GPU:          docker compose up demur-gpu
 # Three replicas:    docker compose up proxy      (first make the two files under `secrets`)
 # Your own bundles:  MODELS=$PWD/my-store docker compose up
+# The first start prints an admin key. Sign in with it at http://127.0.0.1:8000.
 
 x-locked-down: &locked-down
   read_only: true
@@ -27,11 +28,9 @@ x-store: &store
 
 x-alone: &alone
   <<: *locked-down
-  # Keys are off only because nothing but this machine can reach the port.
+  # Before Docker 28, a machine's neighbours can reach this port too, so it needs keys.
   ports: ["127.0.0.1:8000:8000"]
-  environment:
-    <<: *store
-    DEMUR_KEYS: "off"
+  environment: *store
   volumes: ["data:/data", *models]
 
 services:

@@ -21,6 +21,10 @@ from demur.settings import Settings
 from demur.shadow.answering import Shadow
 
 GAUGE_SECONDS = 1
+FIRST_KEY_ADVICE = (
+    "Sign in with it in the browser, or send it as 'Authorization: Bearer KEY'.\n"
+    "It is not shown again. To make another: demur keys create NAME --role admin"
+)
 
 log = logging.getLogger("demur")
 
@@ -79,8 +83,7 @@ class Service:
             if keyring.lacks_admin:
                 log.warning("%s Make one: demur keys create NAME --role admin", notice)
         elif secret := keyring.make_first_key():
-            advice = "Keep it now; it is not shown again."
-            print(f"{notice} Admin key: {secret}\n{advice}", file=sys.stderr, flush=True)
+            print(f"{notice} Admin key: {secret}\n{FIRST_KEY_ADVICE}", file=sys.stderr, flush=True)
 
     async def _refresh_gauges(self) -> None:
         """Keep this worker's gauges fresh, since Prometheus may scrape another worker."""
