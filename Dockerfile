@@ -35,7 +35,8 @@ USER 10001
 ENV PATH=/opt/demur/bin:$PATH DEMUR_HOST=0.0.0.0 DEMUR_DATA_DIR=/data
 VOLUME /data
 EXPOSE 8000
-HEALTHCHECK --interval=15s --start-period=60s CMD ["python", "-c", \
+# Upgrading a large database can take minutes.
+HEALTHCHECK --interval=15s --start-period=60m CMD ["python", "-c", \
     "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.getenv('DEMUR_PORT') or 8000), timeout=5); c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)"]
 ENTRYPOINT ["demur"]
 CMD ["serve"]

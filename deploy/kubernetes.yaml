@@ -8,8 +8,8 @@ metadata:
 spec:
   selector:
     matchLabels: { app: demur }
-  strategy:
-    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+  # A new pod may change the database's schema, so the old ones stop first.
+  strategy: { type: Recreate }
   template:
     metadata:
       labels: { app: demur }
@@ -34,18 +34,24 @@ spec:
               valueFrom:
                 secretKeyRef: { name: demur, key: database }
             - { name: DEMUR_ADMIN_KEY_FILE, value: /run/demur/admin-key }
+            - name: NAMESPACE
+              valueFrom:
+                fieldRef: { fieldPath: metadata.namespace }
             # Add the name that your ingress answers to.
-            - { name: DEMUR_ALLOWED_HOSTS, value: "demur,demur.*.svc.cluster.local" }
+            - name: DEMUR_ALLOWED_HOSTS
+              value: demur,demur.$(NAMESPACE),demur.$(NAMESPACE).svc,demur.$(NAMESPACE).svc.cluster.local
             - { name: DEMUR_LOG_FORMAT, value: json }
           resources:
             requests: { cpu: "1", memory: 1Gi }
             limits: { cpu: "2", memory: 4Gi }
+          # A pod gets no traffic until it has read the database. An upgrade may take an hour.
           startupProbe:
-            httpGet: { path: /livez, port: http }
-            periodSeconds: 2
-            failureThreshold: 90
-          readinessProbe:
             httpGet: { path: /readyz, port: http }
+            periodSeconds: 2
+            failureThreshold: 1800
+          # Not /readyz: all pods lose the database together, and can still answer accepted images.
+          readinessProbe:
+            httpGet: { path: /livez, port: http }
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:

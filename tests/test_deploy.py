@@ -1,17 +1,27 @@
 """The files under deploy/, and the compose file, against their schemas and against the service."""
 
+import os
 import re
+import subprocess
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import httpx
 import kubernetes_validate
+import psycopg
 import pytest
 import yaml
 
 from demur.settings import Settings
-from tests.support.review import ok, problem, review_of, send
-from tests.support.server import metric
+from demur.storage.migrations import MIGRATION_LOCK
+from tests.support.postgres import free_port
+from tests.support.review import eventually, ok, problem, review_of, send
+from tests.support.server import DEMUR, PATIENCE, metric
+from tests.support.toy import SURE
 
 ROOT = Path(__file__).parents[1]
+DEPLOYMENT = next(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))["spec"]
+(CONTAINER,) = DEPLOYMENT["template"]["spec"]["containers"]
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -22,6 +32,55 @@ def test_the_kubernetes_manifest_fits_its_schema():
     documents[0]["spec"]["template"]["spec"]["misspelt"] = 1
     with pytest.raises(kubernetes_validate.ValidationError):
         kubernetes_validate.validate(documents[0], "1.34", strict=True)
+
+
+def test_old_pods_stop_before_a_new_one_can_change_the_schema():
+    assert DEPLOYMENT["strategy"] == {"type": "Recreate"}
+
+
+def test_a_pod_answers_to_every_name_of_its_service(make_client):
+    variables = {each["name"]: each.get("value") for each in CONTAINER["env"]}
+    assert list(variables).index("NAMESPACE") < list(variables).index("DEMUR_ALLOWED_HOSTS")
+    hosts = variables["DEMUR_ALLOWED_HOSTS"].replace("$(NAMESPACE)", "lab")
+    client = make_client(keys="off", allowed_hosts=hosts)
+    for ending in ("", ".lab", ".lab.svc", ".lab.svc.cluster.local", ".lab.svc.cluster.local."):
+        ok(client.get("/v1/models", headers={"host": f"demur{ending}:8000"}))
+    assert client.get("/v1/models", headers={"host": "demur.other.example"}).status_code == 400
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_pod_lives_through_a_migration_and_keeps_its_traffic_in_an_outage(
+    store, postgres_cluster, tmp_path, workers
+):
+    database, port, log = postgres_cluster.new_database(), free_port(), tmp_path / "log"
+    options = ("--model-store", store, "--database", database, "--port", port, "--workers", workers)
+
+    def passes(probe):
+        with suppress(httpx.TransportError):
+            return client.get(CONTAINER[probe]["httpGet"]["path"]).is_success
+
+    with ExitStack() as stack:
+        client = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60))
+        # The migration lasts for as long as this lock is held.
+        with psycopg.connect(database) as other, log.open("w") as output:
+            other.execute("SELECT pg_advisory_xact_lock(%s)", [MIGRATION_LOCK])
+            command = [*DEMUR, "serve", *map(str, options)]
+            variables = os.environ | {"DEMUR_AUDIT_RATE": "0"}
+            server = stack.enter_context(subprocess.Popen(command, stderr=output, env=variables))
+            stack.callback(server.terminate)
+            eventually(lambda: "bringing the database up to date" in log.read_text(), PATIENCE)
+            assert (passes("livenessProbe"), passes("startupProbe")) == (True, False)
+            refusal = client.post("/v1/predict", content=SURE)
+            assert (problem(refusal), refusal.headers["retry-after"]) == ((503, "not_ready"), "5")
+            assert "database" in refusal.json()["detail"]
+            assert "database" in client.get("/v2/health/ready").json()["error"]
+        eventually(lambda: passes("startupProbe"), PATIENCE)
+        if workers == 1:
+            postgres_cluster.stop()
+            stack.callback(postgres_cluster.start)
+            eventually(lambda: client.get("/readyz").status_code == 503)
+            assert (passes("livenessProbe"), passes("readinessProbe")) == (True, True)
+            assert not ok(client.post("/v1/predict", content=SURE))["referral"]["refer"]
 
 
 @pytest.mark.parametrize("file", ["Dockerfile", "docker-compose.yml", "deploy/kubernetes.yaml"])

@@ -73,14 +73,21 @@ class Problem(BaseModel):
         """A page for someone who was browsing, and JSON for everyone else."""
         response: Response
         request.scope[ERROR_CODE] = self.code
-        if f"{route_path(request)}/".startswith("/v2/"):
-            response = JSONResponse({"error": self.detail, "code": self.code}, self.status)
-        elif wants_page(request):
+        if wants_page(request) and not _is_open_inference(request):
             response = render(request, "problem.html", self.status, problem=self)
         else:
-            response = JSONResponse(self.model_dump(), self.status, media_type=MEDIA_TYPE)
+            response = self.json_response(request)
         response.headers.update(HEADERS_BY_STATUS.get(self.status, {}) | (headers or {}))
         return response
+
+    def json_response(self, request: Request) -> Response:
+        if _is_open_inference(request):
+            return JSONResponse({"error": self.detail, "code": self.code}, self.status)
+        return JSONResponse(self.model_dump(), self.status, media_type=MEDIA_TYPE)
+
+
+def _is_open_inference(request: Request) -> bool:
+    return f"{route_path(request)}/".startswith("/v2/")
 
 
 def route_path(request: Request) -> str:

@@ -8,17 +8,20 @@ import signal
 import socket
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 from uvicorn.supervisors import Multiprocess
 
 from demur.api.app import create_app
 from demur.api.connections import BoundedProtocol
 from demur.api.metrics import SHARED_FOLDER
 from demur.api.review_system import ReviewSystem
+from demur.api.starting import StartingApp
 from demur.logs import configure_logs
 from demur.registry.model_store import ModelStore
 from demur.runtime.threads import usable_cores
@@ -41,6 +44,23 @@ class _Supervisor(Multiprocess):
         for listener in self.sockets:
             listener.close()
         super().terminate_all()
+
+
+@contextmanager
+def answering_meanwhile(settings: Settings, listener: socket.socket) -> Iterator[StartingApp]:
+    """Answer on the port during the block. Later connections wait for the service itself."""
+    app = StartingApp(settings.root_path)
+    config = _config(lambda: app, settings.model_copy(update={"workers": 1}))
+    config.lifespan = "off"
+    server = uvicorn.Server(config)
+    # A copy, since the server closes its socket when it stops.
+    thread = threading.Thread(target=server.run, args=([listener.dup()],), name="demur-starting")
+    thread.start()
+    try:
+        yield app
+    finally:
+        server.should_exit = True
+        thread.join()
 
 
 def run_alone(
@@ -80,7 +100,7 @@ def _app(
     return app
 
 
-def _config(make_app: Callable[[], FastAPI], settings: Settings) -> uvicorn.Config:
+def _config(make_app: Callable[[], ASGIApp], settings: Settings) -> uvicorn.Config:
     return uvicorn.Config(
         make_app,
         factory=True,

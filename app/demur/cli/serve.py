@@ -28,7 +28,7 @@ def serve(
 ) -> None:
     """Serve every bundle in the store, over HTTP and in the browser."""
     from demur.api.review_system import ReviewSystem
-    from demur.api.server import run_alone, run_workers
+    from demur.api.server import answering_meanwhile, run_alone, run_workers
 
     settings = read_settings(
         model_store=model_store,
@@ -40,17 +40,20 @@ def serve(
     )
     configure_logs(settings.log_format)
     # Loading and binding here makes each failure one clear line, not a traceback from uvicorn.
-    store = ModelStore(settings)
-    for name, model in store.predictors.items():
-        log.info("Model %s (%s) runs on %s.", name, model.bundle.version, model.source.provider)
-    review = ReviewSystem(settings)
-    if review.stores:
-        log.info("Cases are kept in %s.", review.database.name)
-    else:
-        log.info("Storage is off: referrals are flagged, and no case is kept.")
-    if review.keyring.turned_off:
-        log.warning("Keys are off: whoever can reach this port can do everything.")
     with _listen(settings.host, settings.port) as listener:
+        with answering_meanwhile(settings, listener) as starting:
+            starting.announce("checking the models")
+            store = ModelStore(settings)
+            starting.announce("bringing the database up to date")
+            review = ReviewSystem(settings)
+        for name, model in store.predictors.items():
+            log.info("Model %s (%s) runs on %s.", name, model.bundle.version, model.source.provider)
+        if review.stores:
+            log.info("Cases are kept in %s.", review.database.name)
+        else:
+            log.info("Storage is off: referrals are flagged, and no case is kept.")
+        if review.keyring.turned_off:
+            log.warning("Keys are off: whoever can reach this port can do everything.")
         shown = f"[{settings.host}]" if listener.family == socket.AF_INET6 else settings.host
         log.info("Demur is at http://%s:%d", shown, listener.getsockname()[1])
         if settings.workers == 1:

@@ -25,6 +25,7 @@ SIGN_IN = "/sign-in"
 SIGN_OUT = "/sign-out"
 COOKIE = "demur_session"
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+FORWARDING = ("forwarded", "via", "x-forwarded-for", "x-forwarded-proto", "x-real-ip")
 ANYONE = Caller("anonymous", "admin", "open")
 HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9._-]+))(?::[0-9]*)?")
 # Each is added unless the route has set its own.
@@ -83,7 +84,7 @@ async def _admit(request: Request, *, public: bool) -> None:
 def _known_host(header: str, allowed: tuple[str, ...]) -> str:
     """The host, if it is an address or an allowed name. This stops DNS rebinding."""
     match = HOST.fullmatch(header)
-    host = (match[1] or match[2]) if match else ""
+    host = (match[1] or match[2].removesuffix(".")) if match else ""
     names = ("localhost", socket.gethostname().lower(), *allowed)
     if _is_address(host) or (host and any(fnmatchcase(host, name) for name in names)):
         return host
@@ -129,7 +130,8 @@ async def _identify(request: Request, review: ReviewSystem, host: str) -> Caller
 def _is_local(request: Request, host: str) -> bool:
     """Whether the request came straight to a loopback address, and not through a proxy."""
     headers, (address, _) = request.headers, request.scope.get("server") or ("", None)
-    proxied = any(name in headers for name in ("forwarded", "x-forwarded-for", "x-real-ip"))
+    # A bare `proxy_pass` in nginx adds no header, but speaks HTTP/1.0, as hardly any client does.
+    proxied = request.scope["http_version"] == "1.0" or any(name in headers for name in FORWARDING)
     return not proxied and is_loopback(host) and is_loopback(address)
 
 
