@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
@@ -33,14 +33,12 @@ from demur.api.routes import (
     versions,
 )
 from demur.api.service import Service
+from demur.api.unknown_options import checked_query
 from demur.registry.model_store import ModelStore
 from demur.settings import Settings
 from demur.web import STATIC
 
-RESOURCES = (
-    *(assess, reviewing, cases, learning, stats, models, versions),
-    *(open_inference, probes, prometheus),
-)
+RESOURCES = (open_inference, reviewing, cases, learning, stats, models, versions)
 PAGES = (upload, review_page, masks, learning_page, monitor, similar, models_page, sign_in, docs)
 
 
@@ -81,9 +79,11 @@ def create_app(
     app.add_middleware(RequestLogMiddleware, metrics=app.state.service.metrics)
     if settings.root_path:
         app.add_middleware(PathPrefixMiddleware, prefix=settings.root_path)
-    # `include_router` would build each route again, and search its routers anew for each request.
-    parts = (predictions, *RESOURCES, *PAGES)
+    # These come first and need no dependency, since `include_router` costs each request time.
+    parts = (predictions, assess, probes, prometheus, *PAGES)
     app.router.routes[:0] = [route for part in parts for route in part.router.routes]
+    for resource in RESOURCES:
+        app.include_router(resource.router, dependencies=[Depends(checked_query)])
     app.mount("/static", StaticFiles(directory=STATIC), name="static")
     docs.declare_keys(app)
     return app

@@ -57,6 +57,8 @@ def test_the_image_beside_the_scores_is_kept_for_the_reviewer(client, file_name)
     case = client.post("/v1/assess", files=files).json()["referral"]["case"]
     assert client.get(f"/v1/cases/{case}/image").content == UNSURE
 
+    misplaced = client.post("/v1/assess", files=files, data={"policy": "risk-2"})
+    assert "form field 'policy'" in misplaced.json()["detail"]
     refused = client.post("/v1/assess", files=files | {"file": ("a.png", b"no image")})
     assert refused.json()["code"] == "not_an_image"
     assert len(client.get("/v1/cases").json()["items"]) == 1

@@ -13,6 +13,7 @@ from demur.api.callers import caller_of
 from demur.api.service import Service
 from demur.api.serving.queueing import QueueOptions
 from demur.api.serving.retries import RequestedOptions
+from demur.api.unknown_options import check_query
 from demur.schemas.text import Tag
 from demur.tasks import TASKS
 
@@ -59,6 +60,7 @@ OPENAPI_PARAMETERS = [
 def read_options(
     request: Request, service: Service
 ) -> tuple[RequestedOptions, QueueOptions | None]:
+    check_query(request)
     given = {**request.query_params, RETRY_HEADER: request.headers.get(RETRY_HEADER)}
     if "include" in given:
         given["include"] = ",".join(request.query_params.getlist("include"))

@@ -15,6 +15,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
 
 from demur.api.serving.backlog import Reservation, reservation_of
+from demur.api.unknown_options import refuse_unknown
 from demur.errors import DemurError, LimitError, OptionError
 from demur.images import ImageLimits
 from demur.schemas.scores import Scores
@@ -124,6 +125,7 @@ async def scores_and_image(request: Request) -> AsyncIterator[tuple[bytes, Form]
             raise too_many
         if len(parts) != 1:
             raise OptionError("Send the JSON in one field named 'scores'.", code="scores_required")
+        refuse_unknown("form field", form.fields, ("file", "reference", "scores"))
         (part,) = parts
         text = part.encode() if isinstance(part, str) else await part.read(LARGEST_SCORES + 1)
         check_scores(len(text))
@@ -161,11 +163,13 @@ async def verdict_body(request: Request) -> bytes:
 
 
 def require_images(form: Form) -> list[Upload]:
+    """The images of a form that may also hold their references, and nothing else."""
     if not form.uploads:
         raise OptionError(
             "The request holds no image: send it as a file in the field 'file'.",
             code="file_required",
         )
+    refuse_unknown("form field", form.fields, ("file", "reference"))
     return form.uploads
 
 

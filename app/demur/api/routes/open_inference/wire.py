@@ -2,21 +2,36 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, StrictBool, StrictInt
+from pydantic import BaseModel, Field, StrictBool, StrictInt, model_validator
 
+from demur.api.unknown_options import refuse_unknown
 from demur.schemas.text import Storable, Tag
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 IMAGE = "image"
+# The protocol's usual clients add these by themselves. None would change an answer.
+PASSED_OVER = {
+    *("content_type", "headers", "model_name", "priority", "timeout"),
+    *("sequence_id", "sequence_start", "sequence_end"),
+}
 
 Size = Annotated[StrictInt, Field(ge=0, lt=2**63)]
 
 
-class InputParameters(BaseModel):
+class _Given(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, given: object) -> object:
+        if isinstance(given, dict):
+            refuse_unknown("key", given.keys() - PASSED_OVER, cls.model_fields)
+        return given
+
+
+class InputParameters(_Given):
     binary_data_size: Size | None = None
 
 
-class Input(BaseModel):
+class Input(_Given):
     name: Literal["image"]
     datatype: Literal["BYTES", "UINT8"]
     shape: list[Size] = Field(max_length=4)
@@ -24,18 +39,18 @@ class Input(BaseModel):
     data: list[Any] | None = Field(None, description="Files in base64, or pixels row by row.")
 
 
-class OutputParameters(BaseModel):
+class OutputParameters(_Given):
     binary_data: StrictBool | None = None
     classification: StrictInt = 0
 
 
-class WantedOutput(BaseModel):
+class WantedOutput(_Given):
     name: Storable
     parameters: OutputParameters = OutputParameters()
 
 
-class Parameters(BaseModel):
-    """Those of `/v1/predict`. Clients add others of their own, which are passed over."""
+class Parameters(_Given):
+    """Those of `/v1/predict`."""
 
     policy: Storable | None = None
     samples: StrictInt | None = None
@@ -45,7 +60,7 @@ class Parameters(BaseModel):
     binary_data_output: StrictBool = False
 
 
-class InferenceRequest(BaseModel):
+class InferenceRequest(_Given):
     id: Storable | None = None
     parameters: Parameters = Parameters()
     inputs: list[Input] = Field(min_length=1, max_length=1)
