@@ -103,18 +103,26 @@ class Predictor:
     ) -> list[AnyAssessment]:
         """One reply for each image, with the task's extras that `include` names."""
         include = {*include, "draws"} if include_draws else include
+        return list(filter(None, self.assess_with_pauses(pixels, policy, samples, include)))
+
+    def assess_with_pauses(
+        self, pixels: Images, policy: str | None, samples: int | None, include: Collection[str]
+    ) -> Iterator[AnyAssessment | None]:
+        """Yield the replies, and None between two tiles, where other work may have a turn."""
         self.check_options(policy, samples, include)
         name, rule = self.bundle.policy(policy)
         as_fitted = samples in (None, self.bundle.manifest.samples)
         calibrated = as_fitted and rule.rule != "none"
         fitted = rule if as_fitted else None
-        replies = []
-        for step in self.sample(pixels, samples, fitted, "draws" in include, include=include):
+        for step in self._steps(pixels, samples, fitted, "draws" in include, False, include):
+            if step is None:
+                yield None
+                continue
             looks = Looks.final(step.summary, rule.score)
             decision = decide(rule, looks, step.unfamiliarity, self.classes)
             decided = replace(step, summary=replace(step.summary, predicted=decision.predicted))
             for row, count in enumerate(step.counts.tolist()):
-                reply = self.task.reply(
+                yield self.task.reply(
                     decided,
                     row,
                     fitted,
@@ -125,8 +133,6 @@ class Predictor:
                     novelty=_novelty(rule, step.unfamiliarity, row),
                     referral=self._referral(name, decision, row, calibrated),
                 )
-                replies.append(reply)
-        return replies
 
     def step_size(self, samples: int) -> int:
         """How many images to draw for at once."""
@@ -145,6 +151,17 @@ class Predictor:
         include: Collection[str] = (),
     ) -> Iterator[Sampled]:
         """Draw for a few images at a time, in order. Given a policy, stop as early as it allows."""
+        return filter(None, self._steps(pixels, samples, policy, keep_draws, with_plain, include))
+
+    def _steps(
+        self,
+        pixels: Images,
+        samples: int | None,
+        policy: Policy | None,
+        keep_draws: bool,
+        with_plain: bool,
+        include: Collection[str],
+    ) -> Iterator[Sampled | None]:
         samples = samples or self.bundle.manifest.samples
         keeps = bool(self.task.draw_shape)
         fold = partial(self._fold, samples, policy, keep_draws and keeps, with_plain and keeps)
@@ -152,13 +169,12 @@ class Predictor:
         while start < len(pixels):
             some = pixels[start : start + self.step_size(samples)]
             try:
-                step = self.task.sample(some, self.bundle.manifest.image_input, fold, include)
+                yield from self.task.sample(some, self.bundle.manifest.image_input, fold, include)
             except OutOfMemoryError:
                 if self.source.take_less():
                     continue
                 raise
             start += len(some)
-            yield step
 
     def _fold(
         self,

@@ -90,7 +90,7 @@ def exchange(call: Call, kind: type[Reply], retry_seconds: float) -> Plan[Reply]
 
 def fetch(call: Call, retry_seconds: float) -> Plan[httpx.Response]:
     """`call` must be safe to repeat: a GET, or one that carries an Idempotency-Key."""
-    deadline, backoff = time.monotonic() + retry_seconds, FIRST_PAUSE_SECONDS
+    deadline, backoff = None, FIRST_PAUSE_SECONDS
     while True:
         outcome = yield call
         if isinstance(outcome, httpx.Response):
@@ -103,6 +103,8 @@ def fetch(call: Call, retry_seconds: float) -> Plan[httpx.Response]:
             cause = str(outcome).rstrip(".") or type(outcome).__name__
             error = ServiceError(f"The service cannot be reached: {cause}.", code="unreachable")
             asked = 0
+        # Counted from the first failure, or a try that timed out would leave no time for another.
+        deadline = deadline or time.monotonic() + retry_seconds
         # The pause is random so that clients refused together do not all retry together.
         pause = asked + random.uniform(backoff / 2, backoff)
         if time.monotonic() + pause > deadline:

@@ -1,7 +1,7 @@
 """Naming a class for every pixel. Each pixel is summed up as a classifier's image is."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -107,14 +107,16 @@ class Segmentation(Task):
 
     def sample(
         self, images: Images, form: Preprocessing | None, fold: Fold, include: Collection[str]
-    ) -> Sampled:
+    ) -> Iterator[Sampled | None]:
         """One image, a tile at a time. It is as unfamiliar as its strangest tile."""
         (image,) = images
         assert form is not None
         whites = {name: self.map_ranges[name] for name in maps_named(include)}
         mosaic = Mosaic(image.shape[0], image.shape[1], counted_classes(self.classes), whites)
         strangeness = []
-        for tile in cut_tiles(image, form):
+        for number, tile in enumerate(cut_tiles(image, form)):
+            if number:
+                yield None
             step = fold(tile.pixels[None])
             on_grid = {name: values[0] for name, values in step.summary.scores.items()}
             mosaic.add(tile, step.summary.mean[0], on_grid)
@@ -123,7 +125,7 @@ class Segmentation(Task):
         scores = {name: np.array([mean]) for name, mean in mosaic.means.items()}
         scores["expected_loss"] = EXPECTED_LOSS.compute(mosaic.sums)
         mask = np.array([encode_mask(mosaic.mask)], dtype=object)
-        return Sampled(
+        yield Sampled(
             Summary(mask, mosaic.sums.areas[None] / mosaic.mask.size, scores),
             step.counts,
             step.draws,

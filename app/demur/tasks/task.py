@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -117,9 +117,12 @@ class Task(ABC):
 
     def sample(
         self, images: Images, form: Preprocessing | None, fold: Fold, include: Collection[str]
-    ) -> Sampled:
-        """Show the images to the network. Most tasks show them whole, and all at once."""
-        return fold(np.asarray(images))
+    ) -> Iterator[Sampled | None]:
+        """Show the images to the network, and yield the result. Most tasks show them all at once.
+
+        One that needs several runs yields None between them, where other work may have a turn.
+        """
+        yield fold(np.asarray(images))
 
     @abstractmethod
     def to_draws(self, outputs: NDArray[np.floating]) -> Floats:

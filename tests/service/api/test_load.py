@@ -46,7 +46,8 @@ def held(store, monkeypatch):
     app = create_app(
         Settings(model_store=store, storage="off", max_backlog_images=7, max_backlog_mb=5)
     )
-    server, assess = uvicorn.Server(uvicorn.Config(app, log_config=None)), Predictor.assess
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+    assess = Predictor.assess_with_pauses
     with socket.create_server(("127.0.0.1", 0)) as listener:
         held = Held(app, listener.getsockname()[1])
 
@@ -55,7 +56,7 @@ def held(store, monkeypatch):
             assert held.release.wait(60)
             return assess(self, pixels, *options, **extras)
 
-        monkeypatch.setattr(Predictor, "assess", slowly)
+        monkeypatch.setattr(Predictor, "assess_with_pauses", slowly)
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

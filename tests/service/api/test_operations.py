@@ -127,7 +127,7 @@ def test_no_first_key_is_printed_into_a_log_that_is_shipped(make_client, capsys,
 
 
 def test_a_fault_is_counted_and_its_reply_has_the_request_id(client, monkeypatch):
-    monkeypatch.setattr(Predictor, "assess", lambda *_: 1 / 0)
+    monkeypatch.setattr(Predictor, "assess_with_pauses", lambda *_: 1 / 0)
     monkeypatch.setattr(client._transport, "raise_server_exceptions", False)
     reply = client.post("/v1/predict", content=SURE, headers={"X-Request-ID": "mine"})
     assert (reply.status_code, reply.headers["x-request-id"]) == (500, "mine")

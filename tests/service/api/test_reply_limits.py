@@ -30,7 +30,7 @@ def files(count):
 
 def test_a_reply_past_the_limit_is_refused_before_any_work(make_client, monkeypatch):
     usual, strict = make_client(), make_client(max_reply_mb=0.1)
-    monkeypatch.setattr(Predictor, "assess", lambda *_, **__: pytest.fail("It was assessed."))
+    monkeypatch.setattr(Predictor, "assess_with_pauses", lambda *_: pytest.fail("It was assessed."))
     refusal = usual.post("/v1/predict/batch?model=many&samples=1000&include=draws", files=files(32))
     assert problem(refusal) == (413, "reply_too_large")
     assert "at most 2 images" in refusal.json()["detail"]

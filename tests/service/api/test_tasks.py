@@ -12,7 +12,6 @@ from sqlalchemy import select
 
 import demur
 from demur.api.serving.backlog import Reservation
-from demur.api.serving.batching import _in_batches
 from demur.review.tables import originals, receipts
 from demur.schemas import SIX_SCORES
 from tests.support.familiar import familiar_bundle
@@ -92,15 +91,6 @@ def test_a_batch_of_differing_sizes_keeps_its_order(client):
     for item, size in zip(good, sizes, strict=True):
         assert (grey(item["result"]["mask"]) == square_mask(size)).all()
     assert metric(client.get("/metrics"), "images_total", model="cells", decision="accept") == 3
-
-
-def test_a_large_image_takes_a_batch_to_itself(store):
-    model = demur.load(store / "cells")
-    model.source.batch_size = 12
-    images = [np.zeros((side, side, 3), np.uint8) for side in (20, 256, 300, 900, 20)]
-    assert [(len(some), tiles) for some, tiles in _in_batches(model, images)] == [
-        *((3, 4), (1, 13), (1, 1))
-    ]
 
 
 def test_cases_are_compared_without_running_a_whole_large_image(client, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import time
 import uuid
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -17,6 +18,7 @@ import pytest
 from PIL import Image
 
 import demur
+from demur.client import exchange
 from tests.support import data
 from tests.support.postgres import free_port
 from tests.support.review import answer, ok
@@ -143,6 +145,19 @@ def test_retry_after_is_honoured_or_else_not_waited_for(connect, proxy):
         with pytest.raises(demur.ServiceError, match="503"):
             client.predict(SURE)
         assert len(proxy.times) == 3
+
+
+def test_a_try_that_outlasts_the_time_for_retries_is_still_retried(monkeypatch):
+    monkeypatch.setattr(exchange, "time", SimpleNamespace(monotonic=lambda: now))
+    now, call = 0, exchange.Call("GET", "/")
+    plan = exchange.fetch(call, retry_seconds=60)
+    assert next(plan) is call
+    now = 120
+    assert plan.send(httpx.ReadTimeout("")) < 1
+    assert next(plan) is call
+    now = 240
+    with pytest.raises(demur.ServiceError, match="ReadTimeout"):
+        plan.send(httpx.ReadTimeout(""))
 
 
 def test_an_outage_midway_does_not_hide_the_cases_already_queued(connect, proxy):

@@ -100,7 +100,8 @@ def sampled(logits, size, chunk=3):
         return Sampled(totals.summary(), totals.counts, np.empty((1, 0)), None)
 
     form = Preprocessing(width=64, height=64, tile_margin=0)
-    return task, task.sample([np.zeros((*size, 3), np.uint8)], form, fold, ["maps"])
+    (step,) = task.sample([np.zeros((*size, 3), np.uint8)], form, fold, ["maps"])
+    return task, step
 
 
 def test_each_pixel_has_the_scores_that_a_classifier_would_give_it():

@@ -70,11 +70,13 @@ def read_options(
         causes = [cause | {"loc": ("query", *cause["loc"])} for cause in error.errors()]
         raise RequestValidationError(causes) from None
     include = frozenset(options.include.split(",") if options.include else ())
-    requested = RequestedOptions(options.model, options.policy, options.samples, include)
-    if not options.retry_key:
+    retry_key = (caller_of(request).name, options.retry_key) if options.retry_key else None
+    requested = RequestedOptions(
+        options.model, options.policy, options.samples, include, retry_key=retry_key
+    )
+    if not retry_key:
         # Refuse before the upload. A retry cannot be, since its first reply may be on record.
         requested.resolve(service.models)
     if not options.queue:
         return requested, None
-    retry_key = (caller_of(request).name, options.retry_key) if options.retry_key else None
     return requested, QueueOptions([options.reference or None], options.group or None, retry_key)

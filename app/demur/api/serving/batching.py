@@ -1,10 +1,10 @@
 """Letting concurrent requests share the engine's batches.
 
 No request waits for a batch to fill: a batch is whatever arrived while the one before it ran.
+An image of several tiles goes to the back of the queue after each.
 """
 
 import asyncio
-import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -35,13 +35,14 @@ class PredictionOptions:
         self.predictor.check_options(self.policy, self.samples, self.include)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Job:
     options: PredictionOptions
     pixels: Sequence[Pixels]
-    tiles: int
     has_left: HasLeft
     answered: asyncio.Future[list[AnyAssessment]] = field(default_factory=asyncio.Future)
+    # The work that has begun on the batch that this job leads.
+    turns: Iterator[list[AnyAssessment] | None] | None = None
 
     def fail(self, error: Exception) -> None:
         if not self.answered.done():
@@ -49,25 +50,7 @@ class _Job:
 
 
 def _room(predictor: Predictor) -> int:
-    return max(predictor.source.batch_size, LEAST_ROOM)
-
-
-def _in_batches(
-    predictor: Predictor, pixels: Sequence[Pixels]
-) -> Iterator[tuple[Sequence[Pixels], int]]:
-    """Runs of images that fit in a batch, each with the room that it takes.
-
-    An image that keeps its own size counts once for each tile's worth of pixels.
-    """
-    form, start, tiles = predictor.bundle.manifest.image_input, 0, 0
-    for index, image in enumerate(pixels):
-        own = math.ceil(image.size / math.prod(form.shape)) if form else 1
-        if tiles and tiles + own > _room(predictor):
-            yield pixels[start:index], tiles
-            start, tiles = index, 0
-        tiles += own
-    if tiles:
-        yield pixels[start:], tiles
+    return 1 if predictor.task.form.tiled else max(predictor.source.batch_size, LEAST_ROOM)
 
 
 class Batcher:
@@ -83,10 +66,10 @@ class Batcher:
     async def assess(
         self, options: PredictionOptions, pixels: Sequence[Pixels], has_left: HasLeft
     ) -> list[AnyAssessment]:
-        assessments = []
+        assessments, room = [], _room(options.predictor)
         # A large request joins the queue a batch at a time, so that small ones get their turns.
-        for some, tiles in _in_batches(options.predictor, pixels):
-            job = _Job(options, some, tiles, has_left)
+        for start in range(0, len(pixels), room):
+            job = _Job(options, pixels[start : start + room], has_left)
             self._waiting.append(job)
             if self._draining is None or self._draining.done():
                 self._draining = asyncio.create_task(self._drain())
@@ -107,9 +90,10 @@ class Batcher:
         options = self._waiting[0].options
         room, jobs = _room(options.predictor), list[_Job]()
         for job in self._waiting:
-            if job.options == options and (job.tiles <= room or not jobs):
+            if job.options == options and (len(job.pixels) <= room or not jobs):
                 jobs.append(job)
-                if (room := room - job.tiles) <= 0:
+                room -= len(job.pixels)
+                if room <= 0:
                     break
         for job in jobs:
             self._waiting.remove(job)
@@ -121,17 +105,30 @@ class Batcher:
                 job.fail(CallerLeftError())
         if not (wanted := [job for job in jobs if not job.answered.done()]):
             return
-        pixels = [image for job in wanted for image in job.pixels]
-        answers = iter(
-            await asyncio.wrap_future(self._thread.submit(self._answer, wanted[0].options, pixels))
-        )
+        first, pixels = wanted[0], [image for job in wanted for image in job.pixels]
+        turns = first.turns = first.turns or self._turns(first.options, pixels)
+        replies = await asyncio.wrap_future(self._thread.submit(lambda: next(turns)))
+        if replies is None:
+            self._waiting.extend(wanted)
+            return
+        answers = iter(replies)
         for job in wanted:
             own = [next(answers) for _ in job.pixels]
             if not job.answered.done():
                 job.answered.set_result(own)
 
-    def _answer(self, options: PredictionOptions, pixels: Sequence[Pixels]) -> list[AnyAssessment]:
-        predictor, started = options.predictor, time.perf_counter()
-        replies = predictor.assess(pixels, options.policy, options.samples, include=options.include)
+    def _turns(
+        self, options: PredictionOptions, pixels: Sequence[Pixels]
+    ) -> Iterator[list[AnyAssessment] | None]:
+        """Yield None at the end of each turn but the last, which gives all the replies."""
+        predictor, replies, started = options.predictor, [], time.perf_counter()
+        asked = (options.policy, options.samples, options.include)
+        for reply in predictor.assess_with_pauses(pixels, *asked):
+            if reply is not None:
+                replies.append(reply)
+                continue
+            paused = time.perf_counter()
+            yield None
+            started += time.perf_counter() - paused
         self._metrics.ran_batch(predictor.name, len(pixels), started)
-        return replies
+        yield replies

@@ -34,9 +34,10 @@ async def decode_uploads(
         except (ImageError, LimitError) as error:
             return error.detached()
         if form.tiled:
-            kept += math.prod(pixels.shape[:2])
+            area = math.prod(pixels.shape[:2])
+            kept += area
             _check_total(kept, predictor.limits)
-            reservation.take(size=pixels.nbytes)
+            reservation.take(size=pixels.nbytes + area)  # Its mask grows while others run.
         return pixels
 
     return await workers.run(lambda: [read(upload) for upload in uploads], reservation.has_left)

@@ -1,29 +1,32 @@
-"""Giving a retried request its first reply, even if it could no longer be answered afresh.
-
-A retry that can still be answered meets its receipt when it is stored, which costs no extra query.
-"""
+"""Letting a retry join the work on its first try, or giving it that try's stored reply."""
 
 import asyncio
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, select
 
 from demur.api.service import Service
-from demur.api.serving.backlog import Reservation
+from demur.api.serving.backlog import CallerLeftError, Reservation
 from demur.api.serving.batching import PredictionOptions
 from demur.api.serving.decoding import decode_uploads
-from demur.api.serving.queueing import QueueOptions, digest, make_receipt
+from demur.api.serving.queueing import SMALL_UPLOAD, QueueOptions, digest, make_receipt
 from demur.api.serving.reply_size import MEMORY_PER_BYTE
 from demur.api.serving.uploads import Upload
-from demur.errors import BundleError, DemurError, LimitError, NotFoundError, OptionError
+from demur.errors import DemurError, LimitError, NotFoundError
 from demur.registry.model_store import ModelStore
 from demur.review.tables import receipts
 from demur.schemas.replies import AnyAssessment
 from demur.storage.database import close_if_large
 from demur.tasks import TASKS
 
+Outcomes = list[AnyAssessment | DemurError]
+
+# How often a retry that waits asks whether its own caller is still there.
+LOOK_SECONDS = 1
 _ASSESSMENTS = TypeAdapter(list[AnyAssessment])
 
 
@@ -38,6 +41,8 @@ class RequestedOptions:
     version: str | None = None
     # Further extras, to include only if the model's task has them.
     if_offered: frozenset[str] = frozenset()
+    # The caller's name and their Idempotency-Key, also of a request that stores nothing.
+    retry_key: tuple[str, str] | None = None
 
     def extras(self, task: str) -> frozenset[str]:
         return self.include | self.if_offered.intersection(TASKS[task].extras)
@@ -61,18 +66,72 @@ async def assess_or_repeat(
     queue: QueueOptions | None,
     *,
     all_or_none: bool = False,
-) -> list[AnyAssessment | DemurError]:
+) -> Outcomes:
     """One outcome an upload, as `Pipeline.assess` gives them, or else those of the first try."""
-    try:
+
+    async def answer() -> Outcomes:
+        first = queue and await _first_reply(service, requested, uploads, reservation, queue)
+        if first and not (all_or_none and any(isinstance(each, DemurError) for each in first)):
+            return first
         outcomes = await service.pipeline.assess(
             requested.resolve(service.models), uploads, reservation, queue, all_or_none=all_or_none
         )
-    except (NotFoundError, OptionError, LimitError, BundleError):
-        first = queue and await _first_reply(service, requested, uploads, reservation, queue)
-        if not first or (all_or_none and any(isinstance(each, DemurError) for each in first)):
-            raise
-        return first
-    return [each if isinstance(each, DemurError) else each.assessment for each in outcomes]
+        return [each if isinstance(each, DemurError) else each.assessment for each in outcomes]
+
+    if requested.retry_key is None:
+        return await answer()
+    if sum(upload.size for upload in uploads) <= SMALL_UPLOAD:
+        contents = _content_hash(uploads)
+    else:
+        contents = await service.workers.run(lambda: _content_hash(uploads))
+    identity = (requested, repr(queue), all_or_none, contents)
+    return await _join_or_start(service, identity, answer, reservation)
+
+
+async def _join_or_start(
+    service: Service,
+    identity: Hashable,
+    answer: Callable[[], Awaitable[Outcomes]],
+    reservation: Reservation,
+) -> Outcomes:
+    running = service.backlog.open_to_retries
+    while identity in running:
+        first_try = running[identity]
+        await asyncio.wait([first_try], timeout=LOOK_SECONDS)
+        if first_try.done() and not first_try.cancelled():
+            outcomes: Outcomes = first_try.result()
+            _count(service, outcomes)
+            return outcomes
+        if await reservation.has_left():
+            raise CallerLeftError
+    reservation.has_left = _expected_back
+    running[identity] = work = asyncio.ensure_future(answer())
+    try:
+        return await work
+    finally:
+        del running[identity]
+
+
+async def _expected_back() -> bool:
+    """A caller with a key has not left for good, so their work goes on."""
+    return False
+
+
+def _content_hash(uploads: Sequence[Upload]) -> str:
+    hashes = []
+    for upload in uploads:
+        content = b"too large"
+        with suppress(LimitError):
+            content = upload.read()
+        scores = upload.scores.model_dump_json() if upload.scores else None
+        hashes.append([hashlib.sha256(content).hexdigest(), scores])
+    return digest(hashes)
+
+
+def _count(service: Service, outcomes: Sequence[AnyAssessment | DemurError]) -> None:
+    for outcome in outcomes:
+        if not isinstance(outcome, DemurError):
+            service.metrics.assessed(outcome)
 
 
 async def _first_reply(
@@ -81,7 +140,7 @@ async def _first_reply(
     uploads: Sequence[Upload],
     reservation: Reservation,
     queue: QueueOptions,
-) -> list[AnyAssessment | DemurError] | None:
+) -> Outcomes | None:
     """None unless the request's key has a receipt, for these same images and options."""
     if queue.retry_key is None or not service.review.stores:
         return None
@@ -112,7 +171,6 @@ async def _first_reply(
     receipt = await asyncio.to_thread(make_receipt, asked, queue, uploads, readable)
     if receipt is None or receipt.fingerprint != fingerprint:
         return None
-    for assessment in assessments:
-        service.metrics.assessed(assessment)
+    _count(service, assessments)
     in_order = iter(assessments)
     return [errors.get(index) or next(in_order) for index in range(len(uploads))]

@@ -147,9 +147,10 @@ async def _infer(
     )
     given, chosen, queue_options = message.parameters, outputs.choose(message, task), None
     extras = outputs.extras_for(chosen or outputs.OF_ANY_TASK)
-    requested = replace(requested, policy=given.policy, samples=given.samples, if_offered=extras)
+    retry_key = (caller_of(request).name, idempotency_key) if idempotency_key else None
+    requested = replace(requested, policy=given.policy, samples=given.samples)
+    requested = replace(requested, if_offered=extras, retry_key=retry_key)
     if given.queue:
-        retry_key = (caller_of(request).name, idempotency_key) if idempotency_key else None
         queue_options = QueueOptions(
             [given.reference or None] * len(uploads), given.group or None, retry_key
         )
