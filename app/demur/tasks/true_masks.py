@@ -9,7 +9,7 @@ from PIL import Image, PngImagePlugin
 
 from demur.errors import OptionError
 from demur.images import Pixels
-from demur.images.masks import IGNORED
+from demur.images.masks import IGNORED, IGNORED_COLOUR
 
 
 def read_true_mask(text: str, answer: str, classes: int) -> Pixels:
@@ -30,7 +30,7 @@ def read_true_mask(text: str, answer: str, classes: int) -> Pixels:
     _refuse_where((mask >= classes) & (mask != IGNORED), mask, _known_values(classes))
     mask = mask.astype(np.uint8)
     # Most tools write two classes as black and white.
-    if classes == 2 and not (mask == 1).any():
+    if classes == 2 and not (mask == 1).any() and not _colours_ignored_pixels(image):
         mask[mask == IGNORED] = 1
     if (mask == IGNORED).all():
         raise _invalid(f"Every pixel of the mask is {IGNORED}, so none would count.")
@@ -52,9 +52,22 @@ def _grey(values: Pixels, may_be_transparent: bool) -> Pixels:
         _refuse_where(values[..., -1] != 255, values, "it may not be transparent")
     if values.shape[2] > 2:
         red, green, blue = values[..., 0], values[..., 1], values[..., 2]
-        coloured = (red != green) | (red != blue)
+        ignored = _has_ignored_colour(values)
+        coloured = ((red != green) | (red != blue)) & ~ignored
         _refuse_where(coloured, values, "it must be grey, or have a palette in class order")
+        return np.where(ignored, IGNORED, red)
     return values[..., 0]
+
+
+def _colours_ignored_pixels(image: Image.Image) -> bool:
+    """Whether it gives them their own colour, and so cannot be meant as black and white."""
+    if image.mode == "P":
+        return (image.getpalette() or [])[3 * IGNORED :] == IGNORED_COLOUR
+    return image.mode in ("RGB", "RGBA") and bool(_has_ignored_colour(np.asarray(image)).any())
+
+
+def _has_ignored_colour(values: Pixels) -> NDArray[np.bool_]:
+    return np.asarray((values[..., :3] == IGNORED_COLOUR).all(axis=2))
 
 
 def _known_values(classes: int) -> str:

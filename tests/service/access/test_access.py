@@ -63,6 +63,8 @@ PAGES = {
     "GET /review/cases": REVIEW,
     "GET /review/cases/{id}/empty-mask": REVIEW,
     "POST /review/cases/{id}/mask": REVIEW,
+    "GET /review/cases/{id}/mask": REVIEW,
+    "POST /masks.zip": PREDICT,
     "GET /learning": REVIEW,
     "POST /learning/labels": REVIEW,
     "POST /learning/classes": {"admin"},

@@ -7,6 +7,7 @@ from PIL import Image
 
 from demur.errors import OptionError
 from demur.images import encode_mask
+from demur.images.masks import PALETTE, colour_mask
 from demur.tasks.true_masks import read_true_mask
 
 MASK = np.array([[0, 1, 2], [255, 1, 0]], np.uint8)
@@ -41,10 +42,27 @@ def test_each_kind_of_png_gives_the_class_numbers(image):
 
 def test_white_is_the_second_of_two_classes_unless_that_is_there_too():
     inside = MASK == 1
-    for image in (Image.fromarray(inside), Image.fromarray(inside).convert("L")):
+    for image in (
+        Image.fromarray(inside),
+        *map(Image.fromarray(inside).convert, ("L", "P", "RGBA")),
+    ):
         assert read_true_mask(text_of(image), ANSWER, 2).tolist() == inside.tolist()
     ignoring = np.where(MASK == 2, 0, MASK)
     assert read_true_mask(encode_mask(ignoring), ANSWER, 2).tolist() == ignoring.tolist()
+
+
+@pytest.mark.parametrize("mode", ["P", "RGB", "RGBA"])
+def test_ignored_pixels_in_their_own_colour_are_never_the_second_class(mode):
+    nothing_found = np.where(MASK == 255, MASK, 0)
+    image = Image.open(io.BytesIO(base64.b64decode(colour_mask(encode_mask(nothing_found)))))
+    assert (
+        read_true_mask(text_of(image.convert(mode)), ANSWER, 2).tolist() == nothing_found.tolist()
+    )
+
+
+def test_the_palette_is_that_of_pascal_voc():
+    colours = np.reshape(PALETTE, (256, 3))[[0, 1, 2, 15, 255]].tolist()
+    assert colours == [[0, 0, 0], [128, 0, 0], [0, 128, 0], [192, 128, 128], [224, 224, 192]]
 
 
 @pytest.mark.parametrize(

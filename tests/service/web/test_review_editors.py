@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from demur import Client
 from demur.images import encode_mask
 from tests.support.pages import intercept_next, watched_page
-from tests.support.review import ok, send
+from tests.support.review import ok, post, send
 from tests.support.server import serving
 from tests.support.tasks import (
     UNSURE_MASK,
@@ -26,10 +26,15 @@ HEIGHT, WIDTH = square_mask().shape
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def store(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     mask_bundle(store / "cells")
     number_bundle(store / "redness")
+    return store
+
+
+@pytest.fixture(scope="module")
+def server(store):
     with serving("--model-store", store) as server:
         yield server
 
@@ -187,6 +192,129 @@ def test_corrections_wait_while_another_reviewers_mask_is_shown(page, api):
     expect(page.locator("#mask-upload")).to_be_disabled()
     page.locator("#correct").click()
     ready(page, case)
+    expect(page.locator("#save")).to_be_disabled()
+    page.get_by_role("button", name="Bring back my unsaved mask").click()
     page.get_by_role("button", name="Save corrections").click()
     expect(page.locator("#empty")).to_be_visible()
     assert np.argwhere(stored_mask(api, case) != square_mask()).tolist() == [[30, 30]]
+
+
+def keep_the_mask(page):
+    press(page, "a")
+    expect(page.locator("#save-text")).to_have_text("Keep this mask")
+    press(page, "Enter")
+    expect(page.locator("#empty")).to_be_visible()
+
+
+def test_a_colleagues_correction_is_what_undo_and_correct_show(page, api):
+    (case,) = queue_up(page, api, "cells")
+    press(page, "a", "Enter")
+    expect(page.locator("#empty")).to_be_visible()
+    theirs = 1 - square_mask()
+    ok(post(api, f"{case}/verdict", "ben", mask=encode_mask(theirs)))
+    page.locator("#undo").click()
+    expect(page.locator("#error")).to_contain_text("corrected by ben")
+    expect(page.locator("#history a")).to_have_count(2)
+    for link, mask in zip(page.locator("#history a").all(), (theirs, square_mask()), strict=True):
+        with page.expect_download() as download:
+            link.click()
+        image = Image.open(download.value.path())
+        assert np.array_equal(image, mask)
+        assert np.asarray(image.convert("RGB")).max() >= 128
+    page.locator("#correct").click()
+    ready(page, case)
+    keep_the_mask(page)
+    assert np.array_equal(stored_mask(api, case), theirs)
+
+
+def test_a_saved_mask_comes_back_as_saved_and_its_ignored_pixels_stay_so(page, api):
+    group, mask = secrets.token_hex(4), np.zeros_like(square_mask())
+    case = send(api, UNSURE_MASK, model="cells", group=group)
+    mask[:5], mask[30, 30] = 255, 1
+    ok(post(api, f"{case}/verdict", "me", mask=encode_mask(mask)))
+    page.add_init_script("if (location.host) localStorage.reviewer = 'me'")
+
+    def reopen():
+        page.goto(f"/review?group={group}&case={case}")
+        ready(page, case)
+
+    reopen()
+    press(page, "2")
+    drag(page, (10, 20), (20, 20))
+    press(page, "s")
+    expect(page.locator("#empty")).to_be_visible()
+    reopen()
+    keep_the_mask(page)
+    assert np.array_equal(stored_mask(api, case), mask)
+
+    reopen()
+    press(page, "1")
+    drag(page, (30, 30), (30, 30))
+    page.reload()
+    ready(page, case)
+    page.get_by_role("button", name="Bring back my unsaved mask").click()
+    page.get_by_role("button", name="Save corrections").click()
+    expect(page.locator("#empty")).to_be_visible()
+    reopen()
+    keep_the_mask(page)
+    mask[30, 30] = 0
+    assert np.array_equal(stored_mask(api, case), mask)
+
+
+def test_a_hidden_mask_cannot_be_saved(page, api):
+    queue_up(page, api, "cells")
+    press(page, "a", "o")
+    expect(page.locator("#save")).to_be_disabled()
+    press(page, "a")
+    expect(page.get_by_label("Mask", exact=True)).to_be_checked()
+    expect(page.locator("#save-text")).to_have_text("Save the model's mask")
+
+
+def test_a_case_of_the_random_share_opens_without_the_models_mask(browser, store):
+    with (
+        serving("--model-store", store / "cells", DEMUR_AUDIT_RATE="1") as server,
+        httpx.Client(base_url=server.url, timeout=30) as api,
+        watched_page(browser, server.url) as page,
+    ):
+        unseen, asked = queue_up(page, api, "cells", "cells")
+        expect(page.locator("#blind")).to_contain_text("the mask starts empty")
+        press(page, "a")
+        page.get_by_role("button", name="Save an empty mask").click()
+        ready(page, asked)
+        press(page, "r")
+        page.get_by_role("button", name="Save corrections").click()
+        expect(page.locator("#empty")).to_be_visible()
+        assert [verdict(api, case)["opinion_seen"] for case in (unseen, asked)] == [False, True]
+        assert not stored_mask(api, unseen).any()
+        assert np.array_equal(stored_mask(api, asked), square_mask())
+
+
+def test_a_value_is_what_was_typed_wherever_the_focus_went(page, api):
+    first, second = queue_up(page, api, "redness", "redness")
+    field = page.locator("#value")
+    for before, control, after in [
+        ("12", "#stage", ".5"),
+        ("12", "#zoom-in", ",5"),
+        ("", "#zoom-fit", "-3.5"),
+        ("1", "#stage", "e-3"),
+    ]:
+        field.fill(before)
+        page.locator(control).click()
+        page.keyboard.type(after)
+        expect(field).to_have_value(before + after)
+    field.fill("1,234")
+    expect(page.locator("#save")).to_be_disabled()
+    page.locator("#note").fill("blurred")
+    field.fill("12.5")
+    page.reload()
+    ready(page, first)
+    page.get_by_role("button", name="Change the sign").click()
+    press(page, "Enter")
+    ready(page, second)
+    assert (verdict(api, first)["value"], verdict(api, first)["note"]) == (-12.5, "blurred")
+    page.locator("#undo").click()
+    ready(page, first)
+    expect(field).to_have_value("-12.5")
+    page.keyboard.type("7\n")
+    ready(page, second)
+    assert verdict(api, first)["value"] == 7

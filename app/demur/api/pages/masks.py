@@ -1,50 +1,82 @@
-"""Masks for the review page's editor. Nothing here is stored."""
+"""Masks for the review page's editor, and for people to download. Nothing here is stored."""
 
 import asyncio
 import base64
+import io
+from typing import Annotated
+from zipfile import ZipFile
 
 import numpy as np
 from fastapi import APIRouter, Request, Response
-from sqlalchemy import Connection
+from pydantic import Base64Bytes, Field, TypeAdapter, ValidationError
 
 from demur.api.callers import needs
+from demur.api.routes.cases import get_mask
 from demur.api.service import ReviewDependency
 from demur.api.serving.judging import judge_verdict
 from demur.api.serving.uploads import verdict_body
 from demur.errors import OptionError
 from demur.images import encode_mask
-from demur.review import verdicts
-from demur.review.case_state import read_case
-from demur.review.cases import read_assessments
+from demur.images.masks import colour_mask
+from demur.review import cases, verdicts
 from demur.schemas.cases import Verdict
-from demur.schemas.replies import AnyAssessment
 from demur.schemas.segmentation import SegmentationAssessment
+from demur.schemas.text import Storable
 from demur.tasks.dice import counted_classes
 
-router = APIRouter(prefix="/review/cases", include_in_schema=False, dependencies=[needs("review")])
+NAMED_FILES = TypeAdapter(dict[Annotated[Storable, Field(pattern=r"^[^/\\]{1,300}$")], Base64Bytes])
+
+router = APIRouter(include_in_schema=False)
 
 
-@router.get("/{id}/empty-mask")
+@router.get("/review/cases/{id}/empty-mask", dependencies=[needs("review")])
 async def get_empty_mask(id: str, review: ReviewDependency) -> Response:
     """All background, or else all of the first class. It tells nothing of the model's opinion."""
-
-    def read(connection: Connection) -> AnyAssessment:
-        return read_assessments(connection, [read_case(connection, id).id])[id]
-
-    if not isinstance(reply := await review.read(read), SegmentationAssessment):
-        raise OptionError(f"A {reply.task} case has no mask.", code="wrong_task")
+    case = await review.read(lambda connection: cases.get(connection, id))
+    reply = case.assessment
+    if not isinstance(reply, SegmentationAssessment):
+        raise OptionError(f"A {case.task} case has no mask.", code="wrong_task")
     background = counted_classes(reply.classes).argmin()
     mask = np.full((reply.height, reply.width), background, dtype=np.uint8)
     return _png(await asyncio.to_thread(encode_mask, mask))
 
 
-@router.post("/{id}/mask")
+@router.post("/review/cases/{id}/mask", dependencies=[needs("review")])
 async def check_mask(id: str, request: Request, review: ReviewDependency) -> Response:
     """A reviewer's file as it would be stored. A browser cannot read a palette's numbers."""
     verdict = Verdict(mask=base64.b64encode(await verdict_body(request)).decode())
     answer = await review.read(lambda connection: verdicts.read_answer(connection, id))
     judged = await judge_verdict(request, answer, verdict)
     return _png(judged.mask or "")
+
+
+@router.get("/review/cases/{id}/mask", dependencies=[needs("review")])
+async def download_mask(
+    id: str, request: Request, review: ReviewDependency, revision: int | None = None
+) -> Response:
+    """A verdict's mask, in colours."""
+    grey = await get_mask(id, request, review, revision)
+    coloured = _png(await asyncio.to_thread(colour_mask, base64.b64encode(grey.body).decode()))
+    coloured.headers["Content-Disposition"] = grey.headers["Content-Disposition"]
+    return coloured
+
+
+@router.post("/masks.zip", dependencies=[needs("predict")])
+async def pack_masks(request: Request) -> Response:
+    """The upload page's masks as one file. Only the page has them all, so it sends them."""
+    try:
+        files = NAMED_FILES.validate_json(await verdict_body(request))
+    except ValidationError as error:
+        raise OptionError("Send base64 files by name.", code="invalid_request") from error
+    return Response(await asyncio.to_thread(_zipped, files), media_type="application/zip")
+
+
+def _zipped(files: dict[str, bytes]) -> bytes:
+    packed = io.BytesIO()
+    with ZipFile(packed, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return packed.getvalue()
 
 
 def _png(mask: str) -> Response:

@@ -2,6 +2,8 @@
 // A "grey" is { width, height, values }, with one byte a pixel, row by row.
 
 export const IGNORED = 255;
+// Its colour in a file, as in images/masks.py. As white, it could be read as the second of two classes.
+export const IGNORED_IN_FILE = [224, 224, 192];
 // None of them is near the doubt's yellow.
 const CLASS_COLOURS = [
   [0, 190, 255], [255, 70, 160], [40, 210, 110], [150, 110, 255], [240, 60, 50], [30, 90, 255],
@@ -13,7 +15,7 @@ const [FILL_OPACITY, EDGE_OPACITY, DOUBT_OPACITY] = [90, 235, 230];
 
 const make = (tag, properties = {}) => Object.assign(document.createElement(tag), properties);
 
-// Takes a Blob, or base64 text as in a reply.
+// Takes a Blob, or base64 text as in a reply. A pixel that is not grey is an ignored one.
 export async function readGrey(png) {
   const file = png instanceof Blob ? png : new Blob([Uint8Array.from(atob(png), (letter) => letter.charCodeAt(0))]);
   const bitmap = await createImageBitmap(file, { colorSpaceConversion: "none" });
@@ -22,7 +24,7 @@ export async function readGrey(png) {
   context.drawImage(bitmap, 0, 0);
   const { data } = context.getImageData(0, 0, width, height);
   const values = new Uint8Array(width * height);
-  for (let at = 0; at < values.length; at += 1) values[at] = data[4 * at];
+  for (let at = 0; at < values.length; at += 1) values[at] = data[4 * at] === data[4 * at + 2] ? data[4 * at] : IGNORED;
   return { width, height, values };
 }
 

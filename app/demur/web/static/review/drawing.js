@@ -1,5 +1,7 @@
 // A mask that is being edited: strokes, undo and redo. Points and boxes are in the mask's pixels.
 
+import { IGNORED, IGNORED_IN_FILE } from "../overlay.js";
+
 const MOST_UNDONE = 100;
 
 export class Drawing {
@@ -97,6 +99,7 @@ export class Drawing {
     image.data.fill(255);
     for (let at = 0; at < values.length; at += 1) {
       image.data[4 * at] = image.data[4 * at + 1] = image.data[4 * at + 2] = values[at];
+      if (values[at] === IGNORED) image.data.set(IGNORED_IN_FILE, 4 * at);
     }
     const canvas = Object.assign(document.createElement("canvas"), { width, height });
     canvas.getContext("2d").putImageData(image, 0, 0);

@@ -33,7 +33,7 @@ export function listenForKeys({ choices, viewer, editor, run }) {
   function actionFor(event, key) {
     const { target } = event;
     // Digits and arrows set the window there, and Enter must not save a verdict.
-    if (target.matches("#levels input") && (target.type === "number" || key.length > 1)) {
+    if (target.matches("#levels input") && (target.matches(".field") || key.length > 1)) {
       return ["Enter", "Escape"].includes(key) ? focusImage : null;
     }
     // In a field that holds text, Ctrl+Z is the browser's own undo of the typing.

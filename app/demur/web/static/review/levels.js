@@ -1,7 +1,7 @@
 // Window and level, for an image of more than 8 bits. The level is the value shown as middle grey,
 // and the window is the span of values from black to white.
 
-import { byId } from "./text.js";
+import { byId, readNumber } from "./text.js";
 
 const SLIDER_STEPS = 1000;
 
@@ -14,10 +14,11 @@ export class Levels {
   constructor(onChange) {
     for (const input of byId("levels").querySelectorAll("input")) {
       input.addEventListener("input", () => {
-        const partner = input.parentElement.querySelector(input.type === "range" ? "[type=number]" : "[type=range]");
-        if (Number.isFinite(input.valueAsNumber)) partner.value = rounded(input.valueAsNumber);
-        const [level, width] = [byId("level").valueAsNumber, byId("window").valueAsNumber];
-        if (Number.isFinite(level) && width > 0) onChange([level - width / 2, level + width / 2]);
+        const partner = input.parentElement.querySelector(input.type === "range" ? ".field" : "[type=range]");
+        const value = input.type === "range" ? input.valueAsNumber : readNumber(input);
+        if (value !== null) partner.value = rounded(value);
+        const [level, width] = [readNumber(byId("level")), readNumber(byId("window"))];
+        if (level !== null && width > 0) onChange([level - width / 2, level + width / 2]);
       });
     }
     byId("levels-whole").addEventListener("click", () => {
@@ -47,5 +48,6 @@ export class Levels {
   #set([low, high]) {
     byId("level").value = byId("level-slider").value = rounded((low + high) / 2);
     byId("window").value = byId("window-slider").value = rounded(high - low);
+    byId("level").ariaInvalid = byId("window").ariaInvalid = false;
   }
 }

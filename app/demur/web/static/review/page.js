@@ -20,8 +20,9 @@ const queue = new Queue({
 });
 // What Undo takes back, the latest last. A save has its answer, and the revision that it makes.
 let steps = [];
-// By case id: unsaved choices, notes and masks, kept while another case is shown. A mask outlives a reload.
-const drafts = new Map(JSON.parse(sessionStorage.reviewDrafts ?? "[]"));
+// By case id: unsaved choices, notes, values and masks. They outlast a reload, but pass to nobody else.
+const kept = JSON.parse(sessionStorage.reviewDrafts ?? "{}");
+const drafts = new Map(kept.owner === caller ? kept.drafts : []);
 // By case id: the case as it was before a save or an undo that got no reply.
 const unconfirmed = new Map();
 let busy = false;
@@ -184,35 +185,39 @@ async function save() {
 async function skip() {
   if (!queue.current) return;
   steps.push({ id: queue.current.case.id });
-  tell(queue.current.case, queue.current.case.verdict ? "left as it was" : "skipped");
-  keepDraft();
+  const { verdict } = queue.current.case;
+  tell(queue.current.case, verdict ? "left as it was" : "skipped");
+  if (!verdict) keepDraft();
   await queue.skip();
   await advance();
 }
 
 // Go back to the case of the last step. Its verdict is taken back only if it is the one that this step saved.
+// A step that is refused stays the last, so that trying again cannot take back another case's verdict.
 async function undo() {
   if (!steps.length) return;
   const { id, revision, answer } = steps.at(-1);
   const interrupted = queue.current?.case.id;
-  let tookBack = false;
+  let [tookBack, refusal] = [false, null];
   try {
     const { case: stored } = await queue.look(id);
     if (answer && stored.revision === revision && stored.verdict?.reviewer === queue.reviewer && sameAnswer(stored.verdict, answer)) {
       await change(stored, "undo", { revision });
       tell(stored, `took back ${answerName(answer)}`);
       tookBack = true;
+    } else if (answer && stored.verdict && stored.revision > revision && stored.history.at(-1).action !== "undo") {
+      refusal = `It has been corrected by ${stored.verdict.reviewer}.`;
     }
   } catch (error) {
-    if (error.deleted) steps.pop();
     if (!error.conflict) throw error;
-    showError(`Your verdict was not taken back. ${error.message}`);
+    refusal = error.message;
   }
+  if (refusal) showError(`Your verdict was not taken back. ${refusal}`);
   await queue.open(id);
-  steps.pop();
+  if (!refusal) steps.pop();
   unconfirmed.delete(id);
   if (interrupted) drafts.set(interrupted, { ...drafts.get(interrupted), ...readDraft() });
-  if (answer) drafts.set(id, { note: answer.note, mask: answer.mask });
+  if (answer && !refusal) drafts.set(id, { note: answer.note, mask: answer.mask, typed: answer.value?.toString() });
   if (!tookBack) tell(queue.current.case, `back again; ${storedState(queue.current.case)}`);
   show();
 }
@@ -248,11 +253,11 @@ async function start() {
     byId("not-shown").hidden = error.uncertain || error.conflict;
     throw error;
   }
-  // The upload page has already shown the opinion.
+  // The upload page has already shown the opinion, and the verdict must record that.
   const opinionSeen = address.has("opinion");
   address.delete("opinion");
   show();
-  if (opinionSeen) await reveal();
+  if (opinionSeen) await (queue.current.blind ? queue.post(`${id}/opinion`) : reveal());
 }
 
 async function poll() {
@@ -293,8 +298,7 @@ addEventListener("pagehide", () => {
   queue.releaseAll();
   // Cleared first, so that no older draft comes back if these are too large for it.
   delete sessionStorage.reviewDrafts;
-  const masks = [...drafts].filter(([, { mask }]) => mask);
-  if (masks.length) sessionStorage.reviewDrafts = JSON.stringify(masks);
+  if (drafts.size) sessionStorage.reviewDrafts = JSON.stringify({ owner: caller, drafts: [...drafts] });
 });
 addEventListener("pageshow", (event) => event.persisted && location.reload());
 setInterval(() => poll().catch(report), POLL_MS);

@@ -129,7 +129,10 @@ export class Queue {
   // so that a long look at one image holds up no other.
   async keepCurrent() {
     const claim = this.current;
-    return !claim || claim.readOnly || secondsSince(claim) < claim.lease_seconds / 3 || this.#renew(claim);
+    if (!claim) return true;
+    if (!claim.readOnly) return secondsSince(claim) < claim.lease_seconds / 3 || this.#renew(claim);
+    const now = await this.look(claim.case.id);
+    return now.case.revision === claim.case.revision && now.locked === claim.locked;
   }
 
   #release(claim) {

@@ -83,10 +83,11 @@ export async function showCase(claim, draft, page) {
   byId("original").href = queue.url(`${id}/image`);
   byId("opinion").hidden = true;
   byId("reveal").hidden = false;
+  byId("blind").hidden = !claim.blind || Boolean(verdict);
   byId("skip-text").textContent = claim.readOnly ? "Go on" : "Skip";
   byId("note").hidden = Boolean(claim.readOnly);
   byId("note").value = draft?.note ?? (verdict?.reviewer === queue.reviewer ? verdict.note : null) ?? "";
-  showVerdict(claim, queue.reviewer);
+  showVerdict(claim, queue);
   const opened = editor().open(claim, draft, page);
   const typing = !claim.readOnly && matchMedia("(pointer: fine)").matches && editor().firstField();
   if (!byId("filter-panel").open) (typing || byId("stage")).focus({ preventScroll: true });
@@ -102,16 +103,16 @@ export async function showCase(claim, draft, page) {
 export function showOpinion(opinion) {
   byId("opinion").querySelector("table").replaceChildren(...editor().showOpinion(opinion));
   byId("opinion").hidden = false;
-  byId("reveal").hidden = true;
+  byId("reveal").hidden = byId("blind").hidden = true;
 }
 
-function showVerdict({ case: { verdict, history }, locked, readOnly }, reviewer) {
+function showVerdict({ case: { id, verdict, history }, locked, readOnly }, { reviewer, root }) {
   const by = verdict?.reviewer === reviewer ? "you" : verdict?.reviewer;
   const answered = verdict ? [`Already answered by ${by}: `, element("strong", answerName(verdict)), ". "] : [];
   byId("standing").replaceChildren(...answered, locked ?? "");
   byId("standing").hidden = !verdict && !locked;
-  byId("history").replaceChildren(...history.map(historyItem).reverse());
-  byId("history").hidden = !verdict;
+  byId("history").replaceChildren(...history.map((entry) => historyItem(entry, `${root}/review/cases/${id}/mask`)).reverse());
+  byId("history").hidden = !history.length;
   byId("history").scrollTop = 0;
   byId("correct").hidden = !readOnly || Boolean(locked);
 }

@@ -8,6 +8,19 @@ export function element(tag, ...children) {
   return made;
 }
 
+const DECIMAL = /^[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?$/i;
+// "1,234" is a thousand times more to some readers than to others.
+const AMBIGUOUS = /^[+-]?[1-9]\d{0,2},\d{3}$/;
+
+// With a decimal point or a decimal comma. Null for anything else, and the field is then marked.
+export function readNumber(field) {
+  const text = field.value.trim().replace("−", "-");
+  const value = DECIMAL.test(text) && !AMBIGUOUS.test(text) ? Number(text.replace(",", ".")) : NaN;
+  // A sign or a point alone is a number that is still being typed.
+  field.ariaInvalid = !Number.isFinite(value) && !/^[-+]?[.,]?$/.test(text);
+  return Number.isFinite(value) ? value : null;
+}
+
 export const answerName = ({ outcome, label, value }) =>
   label ?? value?.toString() ?? { label: "a mask", none_of_these: "none of these", unusable: "unusable" }[outcome];
 
@@ -31,8 +44,10 @@ export function withoutImage(shown) {
 export const about = (shown) =>
   [caseName(shown), shown.group, shown.model.name, moment(shown.created_at)].filter(Boolean).join(" · ");
 
-export function historyItem(entry) {
-  const what = entry.action === "undo" ? "Undone" : answerName(entry);
+// `maskUrl` is where the case's masks are.
+export function historyItem(entry, maskUrl) {
+  let what = entry.action === "undo" ? "Undone" : answerName(entry);
+  if (entry.mask_sha256) what = Object.assign(element("a", what), { href: `${maskUrl}?revision=${entry.revision}`, download: "" });
   const note = entry.note ? `: “${entry.note}”` : "";
   return element("li", element("strong", what), ` by ${entry.reviewer}, ${moment(entry.at)}${note}`);
 }

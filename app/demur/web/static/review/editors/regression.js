@@ -1,16 +1,7 @@
 // The answer is a number, which the reviewer types.
 
-import { byId, element } from "../text.js";
+import { byId, element, readNumber } from "../text.js";
 import { Editor } from "./editor.js";
-
-const DECIMAL = /^[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?$/i;
-
-// With a decimal point or a decimal comma. Null for anything else.
-function readNumber(text) {
-  const plain = text.trim().replace("−", "-");
-  const value = DECIMAL.test(plain) ? Number(plain.replace(",", ".")) : NaN;
-  return Number.isFinite(value) ? value : null;
-}
 
 const shown = (value) => (value === null ? "n/a" : String(Number(value.toPrecision(4))));
 const row = (name, text) => element("tr", element("td", name), element("td", text));
@@ -18,27 +9,33 @@ const row = (name, text) => element("tr", element("td", name), element("td", tex
 export class Regression extends Editor {
   #field = byId("value");
   keys = {
-    ...Object.fromEntries([..."0123456789"].map((key) => [key, () => this.#type(key)])),
+    // Every part of a number reaches the field, wherever the focus is, or the rest would be another number.
+    ...Object.fromEntries([..."0123456789.,-−e"].map((key) => [key, () => this.#type(key)])),
     "/": () => this.#field.focus(),
   };
 
   constructor(parts) {
     super(parts);
     for (const type of ["input", "focus"]) this.#field.addEventListener(type, () => this.ready());
+    // Some phones' number pads have no minus sign.
+    byId("sign").addEventListener("click", () => {
+      const text = this.#field.value;
+      this.#field.value = text.startsWith("-") ? text.slice(1) : `-${text}`;
+      this.#field.focus();
+    });
   }
 
   open(claim, draft) {
     this.#field.value = draft?.typed ?? "";
-    this.#field.disabled = Boolean(claim.readOnly);
+    // Typing replaces a value that has come back, and does not add to it.
+    this.#field.setSelectionRange(0, this.#field.value.length);
+    this.#field.disabled = byId("sign").disabled = Boolean(claim.readOnly);
     byId("value-problem").hidden = true;
   }
 
   ready() {
-    const value = readNumber(this.#field.value);
-    // A sign or a point alone is a number that is still being typed.
-    const wrong = value === null && !/^[-+−]?[.,]?$/.test(this.#field.value.trim());
-    byId("value-problem").hidden = !wrong;
-    this.#field.ariaInvalid = wrong;
+    const value = readNumber(this.#field);
+    byId("value-problem").hidden = this.#field.ariaInvalid !== "true";
     this.choices.choose(value === null ? null : { outcome: "label", value });
   }
 
@@ -58,9 +55,9 @@ export class Regression extends Editor {
     ];
   }
 
-  #type(digit) {
+  #type(key) {
     if (this.#field.disabled) return;
-    this.#field.value += digit;
+    this.#field.setRangeText(key, this.#field.selectionStart, this.#field.selectionEnd, "end");
     this.#field.focus();
   }
 }

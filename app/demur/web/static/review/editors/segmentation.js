@@ -17,7 +17,7 @@ export class Segmentation extends Editor {
   // The model's mask as text, once the reviewer has seen it.
   #suggested = null;
   // An unsaved mask from earlier, and the mask that the case opened with. Both are text, if known.
-  #restored = null;
+  #unsaved = null;
   #opened = null;
   #brush = new Brush(this.viewer.stage, byId("brush-size"), byId("brush-pixels"));
   keys = {
@@ -45,6 +45,8 @@ export class Segmentation extends Editor {
     onClick("stroke-redo", () => this.#drawing.redo());
     onClick("mask-empty", () => this.#replace(() => this.#fetch("empty-mask")));
     onClick("mask-model", () => this.#replace(() => this.#suggestion()));
+    onClick("mask-unsaved", () => this.#replace(() => this.#unsaved));
+    onClick("mask-right", () => this.#showMask());
     onClick("mask-upload", () => byId("mask-file").click());
     byId("mask-file").addEventListener("change", ({ target }) => {
       const [body] = target.files;
@@ -59,16 +61,17 @@ export class Segmentation extends Editor {
     this.#overlay = new Overlay(claim.classes);
     byId("overlay-switches").replaceChildren(this.#overlay.switches);
     this.#switch(1).parentElement.hidden = true;
+    this.#switch(0).addEventListener("change", ({ target }) => this.#followSwitch(target.checked));
     this.#listClasses();
     this.viewer.setLayers(this.#overlay.layers);
-    const unsaved = claim.readOnly ? null : draft?.mask;
     // Until it is on the screen, this is the only copy.
-    this.#restored = unsaved;
-    const png = await this.#first(unsaved);
+    this.#unsaved = claim.readOnly ? null : draft?.mask;
+    byId("mask-unsaved").hidden = !(this.#unsaved && claim.case.verdict?.mask_sha256);
+    const png = await this.#first(this.#unsaved);
     const grey = png && (await readGrey(png));
     if (this.#claim !== claim || !grey) return;
     this.#opened = png instanceof Blob ? null : png;
-    if (png === this.#suggested) this.#restored = null;
+    if (png === this.#suggested) this.#unsaved = null;
     this.#drawing = new Drawing(grey, (box) => this.#changed(box));
     this.#overlay.showMask(grey);
   }
@@ -77,11 +80,11 @@ export class Segmentation extends Editor {
     byId("mask-tools").disabled = false;
     this.#brush.use(this.#drawing, this.#overlay.layers);
     this.viewer.tool = this.#brush;
-    if (this.#restored) this.#changed();
+    if (this.#corrected) this.#changed();
   }
 
   close() {
-    this.#claim = this.#drawing = this.#suggested = this.#restored = this.viewer.tool = null;
+    this.#claim = this.#drawing = this.#suggested = this.#unsaved = this.#opened = this.viewer.tool = null;
     byId("mask-tools").disabled = byId("stroke-undo").disabled = byId("stroke-redo").disabled = true;
     this.#brush.use(null);
     this.viewer.setLayers(null);
@@ -89,7 +92,7 @@ export class Segmentation extends Editor {
 
   draft() {
     if (this.#drawing?.edited) return { mask: this.#drawing.png() };
-    return this.#restored ? { mask: this.#restored } : {};
+    return this.#unsaved ? { mask: this.#unsaved } : {};
   }
 
   verdict(answer) {
@@ -97,8 +100,9 @@ export class Segmentation extends Editor {
   }
 
   saveText() {
-    if (this.#restored || this.#drawing.edited) return "Save corrections";
-    return this.#claim.case.verdict?.mask_sha256 ? "Keep this mask" : "Accept this mask";
+    if (this.#corrected) return "Save corrections";
+    if (this.#claim.case.verdict?.mask_sha256) return "Keep this mask";
+    return this.#opened ? "Save the model's mask" : "Save an empty mask";
   }
 
   showOpinion({ mask, maps, map_ranges: ranges }) {
@@ -109,15 +113,20 @@ export class Segmentation extends Editor {
     return [];
   }
 
-  // The mask that the case opens with, as text or as a file.
+  // Whether the mask on the screen is the reviewer's own unsaved work.
+  get #corrected() {
+    return this.#drawing?.edited || (this.#opened !== null && this.#opened === this.#unsaved);
+  }
+
+  // The mask that the case opens with, as text or as a file. No draft stands in for a stored one.
   async #first(unsaved) {
-    const { case: { id, verdict }, readOnly } = this.#claim;
-    if (verdict?.mask_sha256 && !unsaved) {
+    const { case: { id, verdict }, readOnly, blind } = this.#claim;
+    if (verdict?.mask_sha256) {
       const { queue } = this.#page;
       return queue.file(queue.url(`${id}/mask?revision=${verdict.revision}`));
     }
     if (readOnly) return null;
-    if (localStorage.firstMask === "empty") return unsaved ?? this.#fetch("empty-mask");
+    if (blind || localStorage.firstMask === "empty") return unsaved ?? this.#fetch("empty-mask");
     const suggested = await this.#suggestion();
     return unsaved ?? suggested;
   }
@@ -136,9 +145,18 @@ export class Segmentation extends Editor {
     this.#page.runAction(async () => this.#drawing.replace(await readGrey(await load())));
   }
 
-  #changed(box) {
-    // Nobody should paint without seeing it.
+  #showMask() {
     if (!this.#switch(0).checked) this.#switch(0).click();
+  }
+
+  // Nobody should save a mask without seeing it.
+  #followSwitch(shown) {
+    if (!shown && this.choices.chosen?.outcome === "label") this.choices.choose(null);
+    if (shown && !this.choices.chosen && this.#corrected) this.choices.choose({ outcome: "label" });
+  }
+
+  #changed(box) {
+    this.#showMask();
     this.#overlay.showMask(this.#drawing.grey, box);
     byId("stroke-undo").disabled = !this.#drawing.canUndo;
     byId("stroke-redo").disabled = !this.#drawing.canRedo;
