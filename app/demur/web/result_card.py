@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class Preview:
 
 @dataclass(frozen=True)
 class ResultCard:
+    id: str
     name: str | None
     assessment: AnyAssessment
     preview: Preview
@@ -45,8 +46,8 @@ class ResultCard:
     other_scores: list[Gauge]
 
     @property
-    def id(self) -> str:
-        return self.assessment.id
+    def held(self) -> bool:
+        return "held" in self.assessment.referral.reasons
 
     @property
     def has_answer(self) -> bool:
@@ -90,18 +91,24 @@ def make_preview(data: bytes, predictor: Predictor, limits: ImageLimits) -> Prev
 
 
 def result_card(
+    id: str,
     name: str | None,
     preview: Preview,
     pixels: Pixels,
     assessment: AnyAssessment,
     predictor: Predictor,
 ) -> ResultCard:
+    deciding, others = checks(assessment, predictor.task), other_scores(assessment, predictor.task)
+    if "held" in assessment.referral.reasons:
+        # The image is referred whatever its scores, so none is shown against a threshold.
+        deciding, others = [], [replace(gauge, threshold=None) for gauge in deciding] + others
     return ResultCard(
+        id,
         name,
         assessment,
         preview,
         EVIDENCE[assessment.task].gather(pixels, assessment, predictor),
         LAYOUTS[assessment.task](predictor.classes),
-        checks(assessment, predictor.task),
-        other_scores(assessment, predictor.task),
+        deciding,
+        others,
     )

@@ -154,7 +154,7 @@ def test_a_reviewer_signs_in_and_out_behind_a_proxy(site, browser, strips):
         assert problem(post(site.admins[1], "claim", case=case)) == (409, "case_held")
 
         page.get_by_role("button", name="Sign out").click()
-        page.wait_for_url(f"{url}/sign-in")
+        page.wait_for_url(f"{url}/sign-in?left=true")
         assert (context.cookies(), failed) == ([], [])
     assert claim(site.admins[1], case=case) == case
     stale = {"Cookie": f"{cookie['name']}={cookie['value']}"}

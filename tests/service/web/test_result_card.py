@@ -1,11 +1,15 @@
 import html
 
+import pytest
+
 import demur
+from demur.predictor import Predictor
 from demur.schemas.assessment import Novelty, Screening
 from demur.web.gauges import checks, other_scores
 from tests.support import data
 from tests.support.exported import write_onnx
 from tests.support.review import ok, stats
+from tests.support.tasks import UNSURE_NUMBER, number_bundle
 from tests.support.toy import SURE, UNSURE, picture, toy_bundle, toy_policy
 
 
@@ -29,6 +33,25 @@ def test_a_screening_card_shows_the_band_that_decided(make_client, tmp_path):
     assert "rules it out up to 5.0%, and in above 90.0%" in page
     assert "What the policy checks" not in page
     assert "no threshold meets" not in page
+
+
+@pytest.mark.parametrize("image", [SURE, UNSURE_NUMBER], ids=["sure", "unsure"])
+def test_a_held_models_card_shows_no_threshold_and_no_promise(
+    make_client, tmp_path, monkeypatch, image
+):
+    def assess_on_hold(*arguments, assess=Predictor.assess, **options):
+        (reply,) = assess(*arguments, **options)
+        held = {"refer": True, "reasons": ("held", *reply.referral.reasons), "guarantee": None}
+        referral = reply.referral.model_copy(update=held | {"explanation": "It is on hold."})
+        return [reply.model_copy(update={"referral": referral})]
+
+    client = make_client(model_store=number_bundle(tmp_path / "sizes").folder)
+    monkeypatch.setattr(Predictor, "assess", assess_on_hold)
+    page = client.post("/?cards_only=true", files={"file": image}).text
+    assert "It is on hold." in page
+    assert ",TRUE,held" in page
+    for claim in ("Accepted", "threshold", "refers it", "confidence", "intervals hold"):
+        assert claim not in page
 
 
 def test_a_form_sent_twice_makes_one_case_and_a_sample_none(client):
@@ -62,3 +85,6 @@ def test_a_form_sent_after_the_sign_in_ended_leads_to_signing_in(make_client, tm
     page = client.post("/sign-out")
     assert (page.status_code, page.url.path) == (200, "/sign-in")
     assert "nothing was sent" not in page.text
+    report = "/v1/models/colours/report"
+    signed_in = client.post("/sign-in", params={"next": report}, data={"key": "k" * 32})
+    assert signed_in.url.path == report

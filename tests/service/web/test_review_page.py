@@ -273,7 +273,11 @@ def test_undo_after_saving_the_same_verdict_changes_nothing(page, api, group):
     page.goto(f"/review?group={group}&case={case}")
     showing(page, case)
     expect(page.locator("#standing")).to_contain_text("by you: green")
-    expect(page.locator("#history li", has_text="green")).to_be_in_viewport(ratio=1)
+    for width, height in ((768, 1024), (1280, 800)):
+        page.set_viewport_size({"width": width, "height": height})
+        expect(page.locator("#undo")).to_be_in_viewport(ratio=1)
+    for entry in page.locator("#history li").all()[:4]:
+        expect(entry).to_be_in_viewport(ratio=1)
     press(page, "2", "Enter")
     expect(page.locator("#empty")).to_be_visible()
     expect(page.locator("#done")).to_contain_text("unchanged")
@@ -332,6 +336,27 @@ def test_undo_leaves_a_case_with_the_colleague_who_has_it(page, api, group):
     press(page, "z")
     expect(page.get_by_role("alert")).to_contain_text("not taken back. This case is with ben")
     ok(answer(api, case, "blue", "ben", revision=1))
+
+
+def test_undo_tries_the_same_case_again_and_a_read_only_case_is_refreshed(page, api, group):
+    first, second = (send(api, group=group) for _ in range(2))
+    page.goto(f"/review?group={group}")
+    for case in (first, second):
+        showing(page, case)
+        press(page, "2", "Enter")
+    expect(page.locator("#empty")).to_be_visible()
+    claim(api, "ben", case=second)
+    for _ in range(2):
+        idle(page)
+        press(page, "z")
+        expect(page.get_by_role("alert")).to_contain_text("This case is with ben")
+    ok(post(api, f"{second}/release", "ben"))
+    next_poll(page)
+    expect(page.locator("#standing")).not_to_contain_text("ben")
+    idle(page)
+    press(page, "z")
+    expect(page.locator("#done")).to_contain_text("took back green")
+    assert (verdict(api, first)["label"], verdict(api, second)) == ("green", None)
 
 
 def test_a_case_answered_while_its_lease_had_lapsed_becomes_read_only(page, api, group):
@@ -447,6 +472,8 @@ def test_the_api_page_runs_under_its_policy(page):
     page.clock.resume()
     page.goto("/docs")
     expect(page.get_by_text("Give or correct a verdict")).to_be_visible()
+    page.get_by_role("link", name="Back to Demur").click()
+    expect(page.get_by_role("heading", name="Classify an image")).to_be_visible()
 
 
 def test_a_reviewer_signs_in_with_their_key(page, models, tmp_path):
@@ -467,8 +494,14 @@ def test_a_reviewer_signs_in_with_their_key(page, models, tmp_path):
         press(page, "3", "Enter")
         assert eventually(lambda: verdict(api, case))["reviewer"] == "review"
         page.evaluate("sessionStorage['demur-results /'] = '{}'")
+        page.context.clear_cookies()
+        page.reload()
+        page.get_by_label("Your key").fill(made["review"])
+        press(page, "Enter")
+        page.wait_for_url("**/review*")
+        assert page.evaluate("sessionStorage['demur-results /']") == "{}"
         page.get_by_role("button", name="Sign out").click()
-        page.wait_for_url("**/sign-in")
+        page.wait_for_url("**/sign-in*")
         assert page.evaluate("sessionStorage.length") == 0
         page.goto(f"{locked.url}/monitor")
         expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
@@ -516,6 +549,9 @@ def test_a_dim_deep_image_is_stretched_and_its_window_can_be_set(page, api, grou
     page.locator("#window").fill("")
     press(page, "1", "0", "0", "0", "Enter")
     eventually(lambda: greys() == [0, 178, 255])
+    page.locator("#window").fill("")
+    page.keyboard.type("2000,5")
+    eventually(lambda: greys() == [26, 153, 255])
     expect(page.locator("#save")).to_contain_text("Save as green")
     page.get_by_role("button", name="As the model saw it").click()
     eventually(lambda: greys() == [1, 5, 16])

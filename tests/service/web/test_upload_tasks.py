@@ -1,6 +1,7 @@
 """Masks and numbers on the upload page."""
 
 import csv
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -75,6 +76,14 @@ def test_the_mask_and_its_doubt_lie_over_the_picture_and_outlast_a_reload(page):
     expect(page.locator("canvas:visible")).to_have_count(1)
     whole = Image.open(downloaded(page, "Download the mask"))
     assert (np.asarray(whole) == square_mask((1440, 200))).all()
+    assert np.asarray(whole.convert("RGB")).max() >= 128
+
+    upload(page, "sure.png", square(255, (40, 48)))
+    with ZipFile(downloaded(page, "Download 3 masks")) as archive:
+        masks = {name: np.asarray(Image.open(archive.open(name))) for name in archive.namelist()}
+    assert list(masks) == ["sure_mask.png", "wide_mask.png", "sure_mask (2).png"]
+    for mask, size in zip(masks.values(), [(40, 48), (1440, 200), (48, 40)], strict=True):
+        assert np.array_equal(mask, square_mask(size))
 
 
 def test_a_number_and_another_models_sample_share_one_table(page):

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import html
 import re
 from typing import Any
 
@@ -30,11 +31,13 @@ async def show(request: Request) -> HTMLResponse:
     )
     (script,) = re.findall(rb"<script>(.*?)</script>", page.body, re.DOTALL)
     digest = base64.b64encode(hashlib.sha256(script).digest()).decode()
-    policy = CONTENT_SECURITY_POLICY.replace("data:", "data: blob:")
-    page.headers["Content-Security-Policy"] = (
-        f"{policy}; script-src 'self' 'sha256-{digest}'; style-src 'self' 'unsafe-inline'"
+    sources = f"script-src 'self' 'sha256-{digest}'; style-src 'self' 'unsafe-inline'"
+    link = f'<a href="{html.escape(root)}/">&larr; Back to Demur</a>'
+    way_back = f'<nav class="swagger-ui"><p class="wrapper">{link}</p></nav>'
+    return HTMLResponse(
+        bytes(page.body).decode().replace("<body>", f"<body>{way_back}"),
+        headers={"Content-Security-Policy": f"{CONTENT_SECURITY_POLICY}; {sources}"},
     )
-    return page
 
 
 def declare_keys(app: FastAPI) -> None:

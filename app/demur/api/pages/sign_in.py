@@ -15,14 +15,17 @@ from demur.api.serving.small_bodies import SmallBodyRoute
 from demur.review import claims
 from demur.web import render
 
-OWN_PAGE = re.compile(r"/(review|review/cases|learning|monitor|models|docs)?(\?[!-~]*)?")
+PAGES = r"review|review/cases|learning|monitor|models|models/report|docs|v1/models/[^/?#\\]+/report"
+OWN_PAGE = re.compile(rf"/({PAGES})?(\?[!-~]*)?")
 
 router = APIRouter(include_in_schema=False, route_class=SmallBodyRoute)
 
 
 @router.get(SIGN_IN)
-async def show(request: Request, next: str = "/", lost: bool = False) -> Response:
-    return render(request, "sign_in.html", next=next, refused=False, lost=lost)
+async def show(
+    request: Request, next: str = "/", lost: bool = False, left: bool = False
+) -> Response:
+    return render(request, "sign_in.html", next=next, refused=False, lost=lost, left=left)
 
 
 @router.post(SIGN_IN)
@@ -32,7 +35,7 @@ async def sign_in(
     review, root = service.review, request.scope.get("root_path", "")
     found = await review.readers.run(lambda: review.keyring.find_afresh(keys.digest(key.strip())))
     if found is None:
-        return render(request, "sign_in.html", 403, next=next, refused=True, lost=False)
+        return render(request, "sign_in.html", 403, next=next, refused=True, lost=False, left=False)
     token = await review.write(lambda connection: keys.start_session(connection, found))
     response = RedirectResponse(root + (next if OWN_PAGE.fullmatch(next) else "/"), 303)
     # The origin is right even behind a proxy that does not pass the scheme on.
@@ -54,6 +57,6 @@ async def sign_out(request: Request, service: ServiceDependency) -> Response:
             claims.release_all(connection, caller.name)
 
         await review.write(leave)
-    response = RedirectResponse(root + SIGN_IN, 303)
+    response = RedirectResponse(f"{root}{SIGN_IN}?left=true", 303)
     response.delete_cookie(COOKIE, path=root or "/")
     return response

@@ -19,8 +19,9 @@ from demur.api.serving.pipeline import AssessedImage
 from demur.api.serving.queueing import QueueOptions, digest
 from demur.api.serving.reply_size import reply_memory
 from demur.api.serving.uploads import Form, Upload, many_images
-from demur.errors import DemurError, ImageError, LimitError, OptionError
+from demur.errors import DemurError, ImageError, LimitError, NotFoundError, OptionError
 from demur.predictor import Predictor
+from demur.review import cases
 from demur.web import render
 from demur.web.evidence import EVIDENCE
 from demur.web.result_card import (
@@ -68,7 +69,7 @@ async def submit(
             # A sample may be meant for another model, which then decides by its own default.
             predictor = service.models.get(sample.model) if sample and sample.model else shown
             include = EVIDENCE[predictor.task.name].include
-            rule = policy if predictor is shown else None
+            rule, _ = predictor.bundle.policy(policy if predictor is shown else None)
             options = PredictionOptions(predictor, rule, include=include)
             uploads = [Upload(sample.file, sample.read)] if sample else form.uploads
             if not uploads:
@@ -78,17 +79,16 @@ async def submit(
             previews = await service.workers.run(
                 lambda: _previews(predictor, uploads, form.reservation)
             )
-            # A sample is no part of the user's traffic: it is neither queued nor counted.
-            queue = (
-                None
-                if sample
-                else await service.workers.run(
-                    lambda: _queue_once(caller_of(request).name, options, form)
-                )
+            ids = await service.workers.run(
+                lambda: [_result_id(predictor, rule, upload) for upload in uploads]
             )
-            outcomes = await service.pipeline.assess(options, uploads, form.reservation, queue)
+            if sample:
+                # It is no part of the user's traffic: it is neither queued nor counted.
+                outcomes = await service.pipeline.assess(options, uploads, form.reservation, None)
+            else:
+                outcomes = await _queue_once(service, caller_of(request).name, options, form, ids)
             cards = await service.workers.run(
-                lambda: _cards(predictor, uploads, previews, outcomes)
+                lambda: _cards(predictor, ids, uploads, previews, outcomes)
             )
     except DemurError as error:
         return _failure(request, service, error, model, policy, cards_only)
@@ -104,18 +104,47 @@ def _predictor(service: Service, name: str | None) -> Predictor:
     return store.get(name or usual)
 
 
-def _queue_once(caller: str, options: PredictionOptions, form: Form) -> QueueOptions:
-    """The same files from the same visit to the page are a retry, as after a reload."""
-    if not (visit := form.fields.get("visit")):
-        return QueueOptions()
-    bundle, files = options.predictor.bundle, []
-    for upload in form.uploads:
-        content = b""
-        with suppress(LimitError):
-            content = upload.read()
-        files.append([upload.name, hashlib.sha256(content).hexdigest()])
-    rule = [bundle.name, options.policy, bundle.policy_versions[bundle.policy(options.policy)[0]]]
-    return QueueOptions(retry_key=(caller, digest([str(visit), rule, files])))
+def _result_id(predictor: Predictor, policy: str, upload: Upload) -> str:
+    """The same for the same file, model and policy, so that the page gives them one row."""
+    content = b""
+    with suppress(LimitError):
+        content = upload.read()
+    rule = [predictor.name, policy, predictor.bundle.policy_versions[policy]]
+    return digest([rule, upload.name, hashlib.sha256(content).hexdigest()])
+
+
+async def _queue_once(
+    service: Service, caller: str, options: PredictionOptions, form: Form, ids: Sequence[str]
+) -> list[AssessedImage | DemurError]:
+    """The same files from the same visit to the page are a retry, as after a reload.
+
+    A retry gets its first case back. If that has been deleted, the file is queued again.
+    """
+    visit = str(form.fields.get("visit", ""))
+
+    async def assess(uploads: Sequence[Upload], key: object) -> list[AssessedImage | DemurError]:
+        queue = QueueOptions(retry_key=(caller, digest([visit, key])) if visit else None)
+        return await service.pipeline.assess(options, uploads, form.reservation, queue)
+
+    outcomes = await assess(form.uploads, ids)
+    for index, upload in enumerate(form.uploads):
+        while deleted := await _deleted_case(service, outcomes[index]):
+            (outcomes[index],) = await assess([upload], deleted)
+    return outcomes
+
+
+async def _deleted_case(service: Service, outcome: AssessedImage | DemurError) -> str | None:
+    """The id of a referred image's case, if that is gone."""
+    if isinstance(outcome, DemurError):
+        return None
+    referral = outcome.assessment.referral
+    case = referral.case
+    try:
+        if case and referral.refer:
+            await service.review.read(lambda connection: cases.get(connection, case))
+    except NotFoundError:
+        return case
+    return None
 
 
 def _previews(
@@ -137,15 +166,16 @@ def _previews(
 
 def _cards(
     predictor: Predictor,
+    ids: Sequence[str],
     uploads: Sequence[Upload],
     previews: Sequence[Preview],
     outcomes: Sequence[AssessedImage | DemurError],
 ) -> list[ResultCard | FailureCard]:
     return [
-        FailureCard(upload.name, str(outcome))
+        FailureCard(upload.name, str(outcome), id)
         if isinstance(outcome, DemurError)
-        else result_card(upload.name, preview, outcome.pixels, outcome.assessment, predictor)
-        for upload, preview, outcome in zip(uploads, previews, outcomes, strict=True)
+        else result_card(id, upload.name, preview, outcome.pixels, outcome.assessment, predictor)
+        for id, upload, preview, outcome in zip(ids, uploads, previews, outcomes, strict=True)
     ]
 
 
@@ -181,7 +211,7 @@ def _page(
         model=describe(predictor, request),
         takes_images=predictor.bundle.manifest.takes_images,
         model_names=list(service.models.predictors),
-        chosen_policy=policy if known else predictor.bundle.default_policy,
+        chosen_policy=policy if known else None,
         missing_policy=None if known else policy,
         visit=secrets.token_hex(16),
         max_image_mb=service.settings.max_image_mb,

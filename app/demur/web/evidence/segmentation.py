@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from demur.images import Pixels
-from demur.images.masks import decode_mask, encode_mask
+from demur.images.masks import colour_mask, decode_mask, encode_mask
 from demur.outputs.segmentation import found_classes
 from demur.predictor import Predictor
 from demur.schemas.segmentation import DOUBT, SegmentationAssessment
@@ -23,6 +23,8 @@ class Layers:
     mask: str = ""
     doubt: str = ""
     white_entropy: float = 0
+    # The whole mask in colours, also in base64.
+    download: str = ""
 
 
 def gather(pixels: Pixels, reply: SegmentationAssessment, predictor: Predictor) -> Layers:
@@ -34,6 +36,7 @@ def gather(pixels: Pixels, reply: SegmentationAssessment, predictor: Predictor) 
         _reduced(reply.mask, Image.Resampling.NEAREST),
         _reduced(reply.maps[DOUBT], Image.Resampling.BOX),
         reply.map_ranges[DOUBT],
+        colour_mask(reply.mask),
     )
 
 

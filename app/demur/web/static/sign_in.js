@@ -1,4 +1,4 @@
-// Whoever sees this page is signed out, and their results must not stay in the tab.
+// Someone has pressed Sign out, so their results and drafts must not stay in the tab.
 
 import { forget } from "./upload/keeping.js";
 

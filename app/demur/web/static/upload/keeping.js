@@ -1,4 +1,4 @@
-// Keeping the results for this tab, so that Back and a reload find them. Closing the tab ends that.
+// Keeping the results and choices for this tab, so that Back and a reload find them. Closing the tab ends that.
 
 // Several services may share a host, each under its own path.
 const KEY = `demur-results ${new URL("../..", import.meta.url).pathname}`;

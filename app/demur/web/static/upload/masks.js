@@ -1,7 +1,8 @@
-// <mask-result>: draws a card's mask over its picture, whenever the card is put in the page.
+// Results that are masks: drawing one, and downloading many.
 
 import { Overlay, readGrey } from "../overlay.js";
 
+// Draws a card's mask over its picture, whenever the card is put in the page.
 class MaskResult extends HTMLElement {
   async connectedCallback() {
     const { classes, mask, doubt, whiteEntropy } = this.dataset;
@@ -16,3 +17,18 @@ class MaskResult extends HTMLElement {
 }
 
 customElements.define("mask-result", MaskResult);
+
+export const hasMask = ({ card }) => card?.includes("<mask-result");
+
+// Resolves to a ZIP file of the cards' masks, or to null if the service refuses.
+export async function packMasks(cards, root) {
+  const files = {};
+  for (const { download, href } of cards.map((card) => card.querySelector("mask-result a[download]"))) {
+    const name = download.replaceAll(/[/\\]/g, "_");
+    let free = name;
+    for (let copy = 2; free in files; copy += 1) free = name.replace(/\.png$/, ` (${copy}).png`);
+    files[free] = href.split(",")[1];
+  }
+  const response = await fetch(`${root}/masks.zip`, { method: "POST", body: JSON.stringify(files) });
+  return response.ok ? response.blob() : null;
+}

@@ -1,13 +1,17 @@
 // The upload page: taking images in, choosing a policy, and what each button does.
 
+import "./cases.js";
 import { keep, restore } from "./keeping.js";
-import "./masks.js";
 import { Results, unassessed } from "./results.js";
 import { Sender } from "./sender.js";
 
 const byId = (id) => document.getElementById(id);
 const form = byId("upload");
 const { file: picker, policy, visit } = form.elements;
+const { caller, model } = form.dataset;
+const kept = restore(caller);
+// The policy that was chosen in this tab for each model, with "" for its default.
+const policies = new Map(kept?.policies);
 
 document.documentElement.classList.add("scripted");
 
@@ -15,8 +19,9 @@ const results = new Results();
 const sender = new Sender({
   form,
   onOutcome(waiting, outcome) {
-    results.replace(waiting, outcome);
+    results.replace(waiting, { ...outcome, source: waiting.source });
     if (outcome.signedOut) byId("signed-out").hidden = false;
+    if (!results.hasUnsent()) showDefault();
     // Until a card is there, the page may be too short to scroll this far.
     if (document.activeElement === byId("results-title") && waiting === firstAdded) showResults();
   },
@@ -28,10 +33,10 @@ function showResults() {
   byId("results").scrollIntoView();
 }
 
-const waitingFor = (job) => ({ ...unassessed("waiting", job.name, ""), job });
+const waitingFor = (job) => ({ ...unassessed("waiting", job.name, ""), job, source: job.source });
 
 function assess(items) {
-  if (!items.length) return;
+  if (!items.length || form.inert) return;
   const entries = items.map((item) => waitingFor({ ...item, policy: policy.value, visit: visit.value }));
   firstAdded = entries[0];
   results.add(entries);
@@ -39,7 +44,8 @@ function assess(items) {
   sender.send(entries);
 }
 
-const assessFiles = (files) => assess([...files].map((value) => ({ name: value.name, field: "file", value })));
+const jobFor = (file) => ({ name: file.name, field: "file", value: file, source: `${file.size} ${file.lastModified} ${file.name}` });
+const assessFiles = (files) => assess([...files].map(jobFor));
 
 function retry() {
   byId("signed-out").hidden = true;
@@ -49,22 +55,31 @@ function retry() {
   sender.send(pairs.map(([, waiting]) => waiting));
 }
 
-// The address names the policy, so that Back, a reload and another model all keep it.
+// The address names the model and the policy, so that Back and a reload keep them.
 function showPolicy() {
   for (const promise of byId("promises").children) promise.hidden = promise.dataset.policy !== policy.value;
-  const withPolicy = (address) => {
-    const url = new URL(address);
-    url.searchParams.set("policy", policy.value);
-    // Another model has a default of its own.
-    if (policy.value === policy.dataset.default) url.searchParams.delete("policy");
-    return url;
-  };
-  for (const link of form.querySelectorAll(".other-models a")) link.href = withPolicy(link.href);
-  return withPolicy(location.href);
+  policies.set(model, policy.value);
+  history.replaceState(null, "", `?${new URLSearchParams({ model, policy: policy.value })}`);
+}
+
+// The default may have changed since the page was drawn. A failure here shows in the next upload.
+async function showDefault() {
+  const html = await fetch(form.action).then((reply) => reply.text()).catch(() => "");
+  const now = new DOMParser().parseFromString(html, "text/html").getElementById("upload");
+  if (now?.dataset.model === model) byId("promises").firstElementChild.replaceChildren(...now.querySelector("#promises p").childNodes);
+}
+
+// What the address leaves open is as it was last chosen in this tab. Returns the query for that, if this page differs.
+function lastChoice() {
+  const asked = new URLSearchParams(location.search);
+  const wanted = { model: asked.get("model") ?? kept?.model ?? model };
+  wanted.policy = asked.get("policy") ?? policies.get(wanted.model) ?? "";
+  const differs = (!asked.has("model") && wanted.model !== model) || (!asked.has("policy") && wanted.policy);
+  return differs && `?${new URLSearchParams(wanted)}`;
 }
 
 policy.addEventListener("change", () => {
-  history.replaceState(null, "", showPolicy());
+  showPolicy();
   byId("no-such-policy")?.remove();
 });
 
@@ -104,12 +119,12 @@ document.addEventListener("click", (event) => {
 });
 
 let keeping = true;
-const save = () => !keeping || keep({ owner: form.dataset.caller, visit: visit.value, ...results.toKeep() });
+const save = () => !keeping || keep({ owner: caller, visit: visit.value, model, policies: [...policies], ...results.toKeep() });
 addEventListener("beforeunload", (event) => {
   if (!save() || results.hasUnsent()) event.preventDefault();
 });
 addEventListener("pagehide", save);
-document.addEventListener("visibilitychange", () => document.hidden && save());
+document.addEventListener("visibilitychange", () => (document.hidden ? save() : showDefault()));
 // A page that comes back from the browser's cache may have older results than those kept since.
 addEventListener("pageshow", (event) => {
   if (!event.persisted) return;
@@ -117,7 +132,11 @@ addEventListener("pageshow", (event) => {
   location.reload();
 });
 
-const kept = restore(form.dataset.caller);
 if (kept) visit.value = kept.visit;
 results.start(kept);
-showPolicy();
+const elsewhere = lastChoice();
+if (elsewhere) {
+  // Until the other page comes, nothing may be sent under this one's model and policy.
+  form.inert = true;
+  location.replace(elsewhere);
+} else showPolicy();

@@ -1,7 +1,10 @@
 // The results: a table with a row for each image, and the card of one of them. The server draws both.
 // An entry has a `kind`, its `row`, and its `card` as HTML, since hundreds of live cards would be slow.
+// Its `source` tells the file that was chosen from others.
 
-const WORDS = { accepted: "decided by the model", referred: "referred", failed: "not assessed", waiting: "waiting" };
+import { hasMask, packMasks } from "./masks.js";
+
+const WORDS = { accepted: "accepted", referred: "referred", failed: "not assessed", waiting: "waiting" };
 const LEFT = "The page was left before its result came. Choose the file again; it will not be queued twice.";
 
 const byId = (id) => document.getElementById(id);
@@ -9,6 +12,12 @@ const nameOf = (entry) => entry.row.querySelector(".name").textContent;
 
 function parse(html) {
   return Object.assign(document.createElement("template"), { innerHTML: html }).content.firstElementChild;
+}
+
+function saveFile(file, name) {
+  const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: name });
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
 
 export function entriesIn(page) {
@@ -52,6 +61,7 @@ export class Results {
     });
     byId("result-filters").addEventListener("input", () => this.#update());
     byId("download").addEventListener("click", () => this.#download());
+    byId("download-masks").addEventListener("click", () => this.#downloadMasks());
   }
 
   // Take over what the server has drawn, ahead of what was kept from an earlier look at the page.
@@ -68,7 +78,7 @@ export class Results {
     const lasting = this.entries.filter(({ passing }) => !passing);
     const entries = lasting.map((entry) => {
       const { kind, row, card } = entry.kind === "waiting" ? unassessed("failed", nameOf(entry), LEFT) : entry;
-      return { kind, row: row.outerHTML, card };
+      return { kind, row: row.outerHTML, card, source: entry.source };
     });
     return { entries, shown: lasting.indexOf(this.#shown) };
   }
@@ -78,7 +88,11 @@ export class Results {
   }
 
   add(entries) {
-    this.entries = [...entries, ...this.entries];
+    // A file that is chosen again takes the place of its row that has no result.
+    const sources = new Set(entries.map(({ source }) => source));
+    const isReplaced = ({ kind, source }) => kind === "failed" && source && sources.has(source);
+    for (const { row } of this.entries.filter(isReplaced)) row.remove();
+    this.entries = [...entries, ...this.entries.filter((entry) => !isReplaced(entry))];
     byId("rows").prepend(...entries.map(({ row }) => row));
     byId("rows").closest(".scroll").scrollTop = 0;
     byId("kind").value = byId("words").value = "";
@@ -123,6 +137,8 @@ export class Results {
     byId("results").hidden = !this.entries.length;
     byId("retry").hidden = !this.entries.some(({ kind, job }) => kind === "failed" && job);
     byId("download").disabled = !listed.length;
+    const masks = listed.filter(hasMask).length;
+    Object.assign(byId("download-masks"), { hidden: masks < 2, textContent: `Download ${masks} masks` });
 
     const counts = Object.entries(WORDS).map(([key, word]) => [this.entries.filter((entry) => entry.kind === key).length, word]);
     const sentences = [counts.filter(([count]) => count).map((pair) => pair.join(" ")).join(", ")];
@@ -140,9 +156,13 @@ export class Results {
   // The rows that the filter shows. The byte order mark tells Excel that the file is UTF-8.
   #download() {
     const lines = this.entries.filter(({ row }) => !row.hidden).map(({ row }) => JSON.parse(row.dataset.csv));
-    const file = new Blob(["\ufeff", byId("download").dataset.columns, "\r\n", ...lines], { type: "text/csv" });
-    const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(file), download: "results.csv" });
-    link.click();
-    setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+    saveFile(new Blob(["\ufeff", byId("download").dataset.columns, "\r\n", ...lines], { type: "text/csv" }), "results.csv");
+  }
+
+  async #downloadMasks() {
+    const cards = this.entries.filter((entry) => !entry.row.hidden && hasMask(entry)).map(({ card }) => parse(card));
+    const file = await packMasks(cards, byId("upload").dataset.root).catch(() => null);
+    byId("no-download").hidden = Boolean(file);
+    if (file) saveFile(file, "masks.zip");
   }
 }
