@@ -3,9 +3,11 @@ import html
 import pytest
 
 import demur
-from demur.predictor import Predictor
+from demur.api.middleware.access import ANYONE
 from demur.schemas.assessment import Novelty, Screening
+from demur.web import TEMPLATES
 from demur.web.gauges import checks, other_scores
+from demur.web.result_card import Preview, result_card
 from tests.support import data
 from tests.support.exported import write_onnx
 from tests.support.review import ok, stats
@@ -36,18 +38,15 @@ def test_a_screening_card_shows_the_band_that_decided(make_client, tmp_path):
 
 
 @pytest.mark.parametrize("image", [SURE, UNSURE_NUMBER], ids=["sure", "unsure"])
-def test_a_held_models_card_shows_no_threshold_and_no_promise(
-    make_client, tmp_path, monkeypatch, image
-):
-    def assess_on_hold(*arguments, assess=Predictor.assess, **options):
-        (reply,) = assess(*arguments, **options)
-        held = {"refer": True, "reasons": ("held", *reply.referral.reasons), "guarantee": None}
-        referral = reply.referral.model_copy(update=held | {"explanation": "It is on hold."})
-        return [reply.model_copy(update={"referral": referral})]
-
-    client = make_client(model_store=number_bundle(tmp_path / "sizes").folder)
-    monkeypatch.setattr(Predictor, "assess", assess_on_hold)
-    page = client.post("/?cards_only=true", files={"file": image}).text
+def test_a_held_models_card_shows_no_threshold_and_no_promise(tmp_path, image):
+    model = demur.load(number_bundle(tmp_path / "sizes").folder)
+    reply = model.predict(image)
+    held = {"refer": True, "reasons": ("held", *reply.referral.reasons), "guarantee": None}
+    referral = reply.referral.model_copy(update=held | {"explanation": "It is on hold."})
+    reply = reply.model_copy(update={"referral": referral})
+    card = result_card("id", "a.png", Preview(), model.read(image), reply, model)
+    template = TEMPLATES.get_template("results.html")
+    page = template.render(cards=[card], is_sample=False, root="", caller=ANYONE)
     assert "It is on hold." in page
     assert ",TRUE,held" in page
     for claim in ("Accepted", "threshold", "refers it", "confidence", "intervals hold"):
