@@ -1,6 +1,7 @@
 """What a decoder returns, and how that becomes an upright, opaque, 8-bit picture."""
 
 import io
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,24 @@ from demur.errors import ImageError
 
 IntensityRange = tuple[float, float]
 Box = tuple[float, float, float, float]
+
+# With no range on record: the value that is white, by an image's peak. A peak that fills much of a
+# usual depth keeps that depth's white. From one row to the next white rises smoothly, so that a
+# small change of values is a small change of pixels.
+WHITE_BY_PEAK = {
+    1: 1,
+    16: 16,
+    32: 255,
+    255: 255,
+    511: 4_095,
+    4_095: 4_095,
+    16_383: 16_383,
+    32_767: 65_535,
+    65_535: 65_535,
+}
+# One pixel in so many may be hot or dead.
+PIXELS_A_STRAY = 10_000
+FEWEST_PIXELS_FOR_A_STRAY = 100
 
 # EXIF orientation -> (swap the axes, then mirror left to right, then top to bottom)
 ORIENTATIONS = {
@@ -73,10 +92,11 @@ class DeepPixels:
             return recorded
         if self.fallback_range is not None:
             return self.fallback_range
-        if self.values.dtype == np.int8 and low < 0:
+        if self.values.dtype == np.int8:
             return -128, 127
-        tops = [top for top in (255, 4_095, 65_535) if low >= 0 and high <= top]
-        return (0, tops[0]) if tops else (low, high)
+        low, high = extremes_but_strays(self.values)
+        black = min(0, low)
+        return black, black + _white_for(max(high - black, 1 if is_float else 255))
 
     def to_image(self, recorded: IntensityRange | None) -> Image.Image:
         return self.between(self.range_for(recorded))
@@ -92,6 +112,21 @@ class DeepPixels:
         if self.alpha is not None:
             pixels = np.dstack([pixels, self.alpha])
         return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def extremes_but_strays(values: NDArray[Any]) -> IntensityRange:
+    """The lowest and highest of (N,), (H, W) or (H, W, C) values, but for a few hot or dead pixels."""
+    pixels = math.prod(values.shape[:2])
+    strays = math.ceil(pixels / PIXELS_A_STRAY) if pixels >= FEWEST_PIXELS_FOR_A_STRAY else 0
+    left_out = strays * (values.size // pixels)
+    ends = [left_out, -1 - left_out]
+    low, high = np.partition(values, ends, axis=None)[ends]
+    return float(low), float(high)
+
+
+def _white_for(peak: float) -> float:
+    peaks, whites = np.log2(list(WHITE_BY_PEAK.items())).T
+    return max(peak, round(2 ** float(np.interp(math.log2(peak), peaks, whites)), 6))
 
 
 def to_bytes(values: NDArray[Any], between: IntensityRange) -> NDArray[np.uint8]:

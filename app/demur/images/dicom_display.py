@@ -12,9 +12,11 @@ from PIL import Image
 from pydicom import Dataset, pixels
 from pydicom.multival import MultiValue
 
-from demur.images.decoded import Decoded, DeepPixels, IntensityRange, to_bytes
+from demur.images.decoded import Decoded, DeepPixels, IntensityRange, extremes_but_strays, to_bytes
 
 FUNCTIONAL_GROUPS = ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence")
+# How far a few stray pixels may widen an image's own range at each end, as a share of it.
+STRAY_REACH = 0.1
 
 
 def displayed(stored: NDArray[Any], dataset: Dataset) -> Decoded:
@@ -166,7 +168,9 @@ def _range_without_padding(
             ends = ends.astype(np.int64).astype(stored.dtype)
         content = (stored < ends.min()) | (stored > ends.max())
         values = values[content] if content.any() else values
-    return float(values.min()), float(values.max())
+    low, high = extremes_but_strays(values)
+    reach = STRAY_REACH * (high - low)
+    return max(float(values.min()), low - reach), min(float(values.max()), high + reach)
 
 
 def _palette_colours(stored: NDArray[Any], dataset: Dataset) -> NDArray[np.uint8]:

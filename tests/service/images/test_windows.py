@@ -38,7 +38,7 @@ def test_a_scan_is_seen_through_its_own_window_or_another_in_measured_values(pre
 
 
 def test_only_a_deep_image_has_a_window_and_it_must_rise(preview):
-    assert ranges(preview(tiff(RAMP + 105))) == ("105.0,4200.0", "0,65535")
+    assert ranges(preview(tiff(RAMP + 105))) == ("105.0,4200.0", "0,4199.0")
     plain = preview(SURE, low=0, high=1)
     assert "x-image-window" not in plain.headers
     assert greys(plain)[0, 0].tolist() == [250, 10, 10]
