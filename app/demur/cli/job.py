@@ -21,19 +21,23 @@ from demur.schemas.versions import Job
 # Whoever asks whether a job is running holds the lock for a moment.
 LOCK_SECONDS = 0.5
 STOP_SECONDS = 0.2
+# A file that keeps room for the record of the job's end, which may be that the disk is full.
+SPARE, SPARE_BYTES = "spare", 2**16
 
 
 def run(folder: Path, job: Job, command: list[str]) -> None:
     lock = FileLock(folder / LOCK)
     try:
         lock.acquire(timeout=LOCK_SECONDS)
-    except Timeout:
-        print(BUSY)
-        return
-    (folder / STOP).unlink(missing_ok=True)
-    with (folder / LOG).open("wb") as log:
+        (folder / STOP).unlink(missing_ok=True)
+        (folder / SPARE).write_bytes(os.urandom(SPARE_BYTES))
+        log = (folder / LOG).open("wb")
         write_atomically(folder / STATE, job.model_dump_json())
-        print(STARTED, flush=True)
+    except OSError as error:
+        print(BUSY if isinstance(error, Timeout) else error.strerror)
+        return
+    print(STARTED, flush=True)
+    with log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     _give_way_to_the_service()
@@ -59,7 +63,8 @@ def _failure_of(command: list[str]) -> str | None:
             return ending.code.removeprefix("Error: ")
         return f"It ended with status {ending.code}." if ending.code else None
     except Exception as error:
-        traceback.print_exc()
+        with suppress(OSError):
+            traceback.print_exc()
         return f"It failed unexpectedly, with {type(error).__name__}."
     return None
 
@@ -73,6 +78,7 @@ def _stop_when_asked(folder: Path, job: Job) -> None:
 
 
 def _record(folder: Path, job: Job, **changes: str | None) -> None:
+    (folder / SPARE).unlink(missing_ok=True)
     write_atomically(folder / STATE, job.model_copy(update=changes).model_dump_json())
 
 

@@ -16,19 +16,20 @@ from filelock import FileLock, Timeout
 from pydantic import SecretStr
 
 from demur.bundles.discovery import versions_folder
-from demur.errors import ConflictError, DemurError
-from demur.registry.version_files import writing_to
+from demur.errors import ConflictError, DemurError, OptionError
+from demur.registry.version_files import cannot_write, writing_to
 from demur.registry.versions import STARTED_BY, folder_of
 from demur.schemas.versions import Job
 from demur.settings import Settings
 
 LOCK, STATE, LOG, STOP = "lock", "state.json", "log", "stop"
-# The process answers with one of these lines.
+# The process answers with one of these lines, or else with the reason why it cannot write.
 STARTED, BUSY = "started", "busy"
 RUNNER = (sys.executable, "-P", "-u", "-m", "demur.cli.job")
 # The service may have got these from flags, which its environment does not show.
 PASSED_ON = ("model_store", "versions_dir", "data_dir", "database", "device")
 LINES_SHOWN, BYTES_READ = 12, 8_192
+MOST_MINUTES = 365 * 24 * 60
 
 
 def job_folder(settings: Settings) -> Path:
@@ -36,6 +37,8 @@ def job_folder(settings: Settings) -> Path:
 
 
 def start_retraining(name: str, settings: Settings, by: str, minutes: float | None) -> Job:
+    if minutes and minutes > MOST_MINUTES:
+        raise OptionError(f"minutes must be at most {MOST_MINUTES:,}, a year, not {minutes:g}.")
     folder_of(name, settings)
     job = Job(model=name, by=by, started_at=datetime.now(UTC))
     limit = [f"--minutes={minutes}"] if minutes else []
@@ -63,7 +66,9 @@ def start(job: Job, command: list[str], settings: Settings) -> None:
         answer = process.stdout.readline().decode().strip()
     if answer == BUSY:  # Another was started at the same moment.
         raise _busy()
-    if answer != STARTED:
+    if answer and answer != STARTED:
+        raise cannot_write(answer, settings)
+    if not answer:
         raise DemurError(
             "The retraining could not start; see the service's log.", code="job_failed"
         )

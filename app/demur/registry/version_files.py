@@ -36,10 +36,12 @@ def writing_to(folder: Path, settings: Settings) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise ConflictError(
-            f"Cannot write to {versions_folder(settings)}: {error.strerror or error}. {ADVICE}",
-            code="versions_not_writable",
-        ) from error
+        raise cannot_write(error.strerror or str(error), settings) from error
+
+
+def cannot_write(cause: str, settings: Settings) -> ConflictError:
+    message = f"Cannot write to {versions_folder(settings)}: {cause}. {ADVICE}"
+    return ConflictError(message, code="versions_not_writable")
 
 
 @contextmanager

@@ -95,3 +95,7 @@ def test_replies_that_nobody_reads_fill_the_backlog_until_they_are_cut_off(store
         assert statuses == [200, 200, 503]
         eventually(lambda: metric(client.get("/metrics"), "backlog_bytes") == 0)
         assert client.get(path).content == large
+
+
+def test_a_limit_may_be_as_large_as_a_number_can_be(make_client):
+    assert make_client(max_reply_mb=1e308).get("/v1/cases").status_code == 200

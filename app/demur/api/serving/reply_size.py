@@ -75,6 +75,6 @@ def reserve_page(reservation: Reservation, models: Iterable[Predictor], cases: i
     """Reserve the memory for a page of cases, and return how many of them fit in one reply."""
     largest = max(map(PredictionOptions, models), key=assessment_bytes)
     each, most = assessment_bytes(largest), largest.predictor.settings.max_reply_mb * 1e6
-    fitting = max(1, min(cases, int(most // each)))
+    fitting = max(1, int(min(cases, most / each)))
     reservation.take(size=each * fitting * MEMORY_PER_BYTE)
     return fitting
