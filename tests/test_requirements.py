@@ -4,10 +4,14 @@ import subprocess
 import sys
 import tomllib
 from importlib.metadata import PackageNotFoundError, packages_distributions, requires
+from inspect import signature
 from pathlib import Path
 
+import psycopg
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+
+from demur.storage import postgres
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -56,3 +60,16 @@ def test_the_benchmarks_environment_has_all_that_a_model_imports():
     assert "onnx" in imported
     # Libraries also import optional packages that happen to be there, so only Demur's own count.
     assert imported & listed(PROJECT["dependencies"]).keys() <= installed
+
+
+def test_a_library_whose_private_parts_are_used_has_an_upper_bound():
+    wanted = listed(PROJECT["dependencies"])
+    for name in ("pillow", "psycopg", "starlette", "uvicorn"):
+        assert "<" in {bound.operator for bound in wanted[name].specifier}, name
+
+
+def test_psycopgs_wait_takes_what_its_override_passes_on():
+    def arguments(method):
+        return [(each.name, each.default) for each in signature(method).parameters.values()]
+
+    assert arguments(psycopg.Connection.wait) == arguments(postgres._Connection.wait)

@@ -74,6 +74,7 @@ class Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/hook"
         self.status = 204
+        self.reply_headers = {}
         self.attempts = []
         self.messages = []
         self.requests = []
@@ -89,6 +90,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.requests.append((self.headers, body))
             self.server.messages.append(json.loads(body))
         self.send_response(status)
+        for name, value in self.server.reply_headers.items():
+            self.send_header(name, value)
         self.end_headers()
 
     def log_message(self, *_):

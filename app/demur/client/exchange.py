@@ -7,9 +7,7 @@ response or the network error; or it yields a number of seconds, and is resumed 
 import random
 import time
 from collections.abc import Generator
-from contextlib import suppress
 from dataclasses import dataclass, field
-from email.utils import parsedate_to_datetime
 from typing import Any, Generic, TypeVar
 
 import httpx
@@ -23,6 +21,7 @@ from demur.errors import (
     OptionError,
     ServiceError,
 )
+from demur.retry_after import seconds_asked_for
 
 # The statuses of a busy service, and of a proxy whose replica is down.
 WORTH_RETRYING = frozenset((408, 429, 500, 502, 503, 504))
@@ -96,7 +95,7 @@ def fetch(call: Call, retry_seconds: float) -> Plan[httpx.Response]:
         if isinstance(outcome, httpx.Response):
             if outcome.is_success:
                 return outcome
-            error, asked = _refusal(outcome), _retry_after(outcome)
+            error, asked = _refusal(outcome), seconds_asked_for(outcome)
             if outcome.status_code not in WORTH_RETRYING:
                 raise error
         else:
@@ -128,13 +127,3 @@ def _refusal(response: httpx.Response) -> DemurError:
         if response.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
             return LimitError(detail, code="request_too_large")
         return ServiceError(detail, code="unexpected_reply")
-
-
-def _retry_after(response: httpx.Response) -> float:
-    """The header holds either seconds or a date."""
-    value = response.headers.get("retry-after", "").strip()
-    if value.isascii() and value.isdecimal():
-        return float(value)
-    with suppress(ValueError):
-        return max(0, parsedate_to_datetime(value).timestamp() - time.time())
-    return 0

@@ -171,6 +171,7 @@ class Backlog(BaseModel):
 class Deliveries(BaseModel):
     waiting: int
     last_error: str | None
+    given_up: int = Field(description="Messages that were never delivered, and are tried no more.")
 
 
 class Stats(BaseModel):

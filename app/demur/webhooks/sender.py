@@ -3,19 +3,23 @@
 import asyncio
 import base64
 import logging
+import time
 from datetime import UTC, datetime
 
 import httpx
 import standardwebhooks
 
 from demur.errors import OptionError
+from demur.retry_after import seconds_asked_for
 from demur.settings import Settings
 from demur.storage.deadlines import DatabaseThreads
-from demur.webhooks.outbox import Message, Outbox
+from demur.webhooks.outbox import Failure, Message, Outbox
 
 AT_ONCE = 16
 TIMEOUT_SECONDS = 15
 SECRET_BYTES = range(24, 65)
+LONGEST_PAUSE_SECONDS = 86_400
+GONE = Failure("The receiver answered with status 410, so nothing is sent until Demur restarts.")
 
 log = logging.getLogger("demur")
 
@@ -23,9 +27,14 @@ log = logging.getLogger("demur")
 class WebhookSender:
     def __init__(self, settings: Settings, outbox: Outbox, threads: DatabaseThreads) -> None:
         self._url = str(settings.webhook_url)
-        self._signer = standardwebhooks.Webhook(_secret(settings))
+        given = settings.webhook_secret.get_secret_value() if settings.webhook_secret else ""
+        # While a secret is being replaced, each message is signed with both.
+        secrets = given.replace(",", " ").split() or [""]
+        self._signers = [standardwebhooks.Webhook(_decoded(secret)) for secret in secrets]
         self._outbox, self._threads = outbox, threads
         self._client = httpx.AsyncClient(timeout=None)
+        # The receiver's wish to be left alone. Messages fail with it meanwhile, without being sent.
+        self._refusal = Failure("")
 
     async def deliver(self) -> bool:
         """Send some of what is due, and say whether to go straight on."""
@@ -37,37 +46,48 @@ class WebhookSender:
         failures = await asyncio.gather(*map(self._send, messages))
         await self._threads.run(lambda: self._outbox.settle(messages, failures))
         if failed := [failure for failure in failures if failure]:
-            log.warning("%d webhook messages will be tried again: %s", len(failed), failed[0])
+            log.warning("%d webhook messages were not delivered: %s", len(failed), failed[0].reason)
         return not failed
 
     async def close(self) -> None:
         await self._client.aclose()
 
-    async def _send(self, message: Message) -> str | None:
+    async def _send(self, message: Message) -> Failure | None:
         """Send one message. Return why it failed, or None if it was delivered."""
+        if self._refusal is GONE or time.time() < self._refusal.not_before:
+            return self._refusal
         message_id, now = f"msg_{message.id}", datetime.now(UTC)
+        signatures = (signer.sign(message_id, now, message.body) for signer in self._signers)
         headers = {
             "content-type": "application/json",
             "webhook-id": message_id,
             "webhook-timestamp": str(int(now.timestamp())),
-            "webhook-signature": self._signer.sign(message_id, now, message.body),
+            "webhook-signature": " ".join(signatures),
         }
         # Streamed, so that the receiver's body is never read.
         request = self._client.stream("POST", self._url, content=message.body, headers=headers)
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS), request as response:
-                status = response.status_code
+                return None if response.is_success else self._failure(response)
         except TimeoutError:
-            return f"The receiver did not answer in {TIMEOUT_SECONDS} seconds."
+            return Failure(f"The receiver did not answer in {TIMEOUT_SECONDS} seconds.")
         except httpx.HTTPError as error:
-            return f"The receiver could not be reached ({type(error).__name__})."
-        return None if 200 <= status < 300 else f"The receiver answered with status {status}."
+            return Failure(f"The receiver could not be reached ({type(error).__name__}).")
+
+    def _failure(self, response: httpx.Response) -> Failure:
+        if response.status_code == httpx.codes.GONE or self._refusal is GONE:
+            self._refusal = GONE
+        else:
+            pause = min(seconds_asked_for(response), LONGEST_PAUSE_SECONDS)
+            not_before = max(time.time() + pause, self._refusal.not_before)
+            reason = f"The receiver answered with status {response.status_code}."
+            self._refusal = Failure(reason, not_before)
+        return self._refusal
 
 
-def _secret(settings: Settings) -> bytes:
+def _decoded(given: str) -> bytes:
     # The library would skip characters that are not base64, and so accept a mistyped secret.
-    given = settings.webhook_secret.get_secret_value() if settings.webhook_secret else ""
-    encoded = given.strip().removeprefix("whsec_").rstrip("=")
+    encoded = given.removeprefix("whsec_").rstrip("=")
     try:
         secret = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
     except ValueError:
