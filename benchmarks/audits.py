@@ -9,8 +9,10 @@ from collections import Counter, deque
 
 import numpy as np
 
-from demur.monitor.trials import GROWING_GROUPS, GroupImage, StoredGroup
+from demur.ledger.counts import Unit
+from demur.ledger.group_units import GROWING_GROUPS, GroupUnit
 from demur.stats import Tally, judge
+from tests.support.audits import entry
 from tests.support.simulated_audits import boundary, chance_shown, one_look_rule, sequence_rule
 
 LIMIT = 0.02
@@ -50,9 +52,9 @@ def shown_statuses(images, audit_rate, chance, edges):
     newest = deque(maxlen=GROWING_GROUPS)
 
     def count(group, sign):
-        outcome = group.case_id if group.lottery < audit_rate else "unknown"
+        outcome = group.entry_id if group.lottery < audit_rate else "unknown"
         counts[outcome] += sign
-        counts["fair", outcome] += sign * (not group.spare)
+        counts["fair", outcome] += sign * (group.unit == Unit.GROUP)
 
     for name, wrong in images:
         if name in groups:
@@ -61,9 +63,9 @@ def shown_statuses(images, audit_rate, chance, edges):
             count(groups[name], -1)
         else:
             newest.append(name)
-        group = groups.setdefault(name, StoredGroup("", "", 0, ""))
+        group = groups.setdefault(name, GroupUnit("", "", 0, ""))
         outcome = "wrong" if wrong else "right"
-        group.add(GroupImage("", 0, chance.random(), audit_rate, False, outcome))
+        group.add(entry(chance.random(), audit_rate, id=outcome))
         count(group, 1)
         for wrongs, rights, unknown in (
             (counts["wrong"], counts["right"], counts["unknown"]),

@@ -12,7 +12,7 @@ from demur.api.app import create_app
 from demur.settings import Settings
 from tests.support import postgres
 from tests.support.review_machine import review_at_random
-from tests.support.toy import toy_bundle
+from tests.support.toy import toy_bundle, toy_policy
 
 RUNS = 30
 STEPS = 15
@@ -20,7 +20,9 @@ STEPS = 15
 
 def main():
     with tempfile.TemporaryDirectory() as folder, postgres.cluster() as cluster:
-        bundle = toy_bundle(Path(folder) / "colours").folder
+        # With a promise, all these wrong answers would soon put the model on hold.
+        policies = {"mean": toy_policy(rule="mean", guarantee=None)}
+        bundle = toy_bundle(Path(folder) / "colours", policies=policies).folder
         for url in (f"sqlite:///{folder}/cases.sqlite3", cluster.new_database()):
             app = create_app(Settings(model_store=bundle, database=url, audit_rate=1))
             with TestClient(app, base_url="http://127.0.0.1") as client:

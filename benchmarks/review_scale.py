@@ -4,6 +4,7 @@ Run from the top of the checkout: python -m benchmarks.review_scale [sqlite] [po
 Each database needs about 3 GB of temporary disk.
 """
 
+import json
 import random
 import statistics
 import sys
@@ -11,17 +12,23 @@ import tempfile
 import time
 from collections import defaultdict
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 
 import httpx
 import numpy as np
 
 import demur
-from demur.monitor import streams
-from demur.monitor.tallies import DAY, Hourly
-from demur.review import tables
-from demur.review.case_state import StoredCase, StoredEntry, replay
-from demur.review.counts import CountChanges
+from demur.ledger import streams
+from demur.ledger.counts import DAY
+from demur.ledger.entries import LedgerEntry
+from demur.ledger.measures import Measure
+from demur.ledger.posting import Posting
+from demur.ledger.tables import ledger
+from demur.review import backlog, tables
+from demur.review.arrivals import new_case
+from demur.review.case_state import StoredEntry, replay, result_of
 from demur.settings import Settings
 from demur.storage.database import Database
 from demur.storage.schema import metadata
@@ -39,21 +46,36 @@ CHUNK = 20_000
 ROUNDS = 100
 
 
-def invented_cases(size, stream):
+def invented_cases(size, stream, assessment):
     """Over 30 days, a tenth of them audits. The oldest 70% have a verdict."""
     chance, start = random.Random(0), time.time() - DAYS * DAY
     for index in range(size):
         at, audit = start + DAYS * DAY * index / size, chance.random() < 0.1
-        case = StoredCase(
-            *(f"{int(at * 1e9):016x}{index:016x}", stream.id, stream.model.name, at, audit),
-            *(chance.random() * (0.02 if audit else 1), 0.02, chance.random()),
-            *(chance.choice(CLASSES), f"image {index}", f"lot {index // GROUP_SIZE}", "image.png"),
+        case_id, lottery = (
+            f"{int(at * 1e9):016x}{index:016x}",
+            chance.random() * (0.02 if audit else 1),
         )
-        agrees = chance.random() < (0.98 if audit else 0.6)
-        label = case.predicted if agrees else chance.choice(CLASSES)
-        said = ("label", label, None, "first", at + 600, False)
-        entry = StoredEntry(case.id, 1, "verdict", *said, agrees=label == case.predicted)
-        yield case, entry if index < ANSWERED * size else None
+        entry = LedgerEntry(
+            *(case_id, stream.id, stream.model.name, at, not audit, False),
+            *(lottery, 0.02, 0.02, lottery < 0.02, None, None, chance.choice(CLASSES)),
+            *(f"image {index}", f"lot {index // GROUP_SIZE}", case_id, "open"),
+        )
+        case = replace(new_case(case_id, entry, assessment, "image.png"), doubt=chance.random())
+        history = []
+        if index < ANSWERED * size:
+            is_right = chance.random() < (0.98 if audit else 0.6)
+            label = case.predicted if is_right else chance.choice(CLASSES)
+            said = ("label", None, "first", at + 600, False, label == case.predicted, label)
+            history = [StoredEntry(case_id, 1, "verdict", *said)]
+            case = replay(case, history)
+            found = {"outcome": "label", "truth": label, "result": result_of(case, history)}
+            entry = replace(entry, state=case.state, **found)
+        yield entry, case, history
+
+
+def as_row(stored):
+    row = dict(vars(stored))
+    return tuple((row | {"truth": row["truth"] and json.dumps(row["truth"])}).values())
 
 
 def load(connection, table, rows):
@@ -73,24 +95,25 @@ def fill(url, size, predictor):
         streams.Stream.of(predictor.bundle, assessment.referral),
         assessment.model_dump_json(),
     )
-    invented = invented_cases(size, stream)
+    invented = invented_cases(size, stream, assessment)
     with closing(Database(Settings(database=url))) as database:
         database.prepare()
         for _ in range(size // CHUNK):
-            changes, cases, entries = CountChanges(), [], []
-            for _, (case, entry) in zip(range(CHUNK), invented, strict=False):
-                changes.opened(case)
-                changes.tallies.hourly(stream.id, Hourly.ACCEPTED, case.created_at, 4)
-                cases.append(replay(case, [entry]) if entry else case)
-                if entry:
-                    changes.changed(case, cases[-1], entry.at, stream.labels)
-                    entries.append(entry)
+            posting, (entries, cases, histories) = (
+                Posting(),
+                zip(*islice(invented, CHUNK), strict=True),
+            )
+            for entry in entries:
+                posting.add(stream, entry, keep=False)
+                posting.flow(stream, Measure.ACCEPTED, entry.at, 4)
             with database.writing() as connection:
                 streams.register(connection, stream)
-                load(connection, tables.cases, [tuple(vars(case).values()) for case in cases])
+                load(connection, ledger, map(as_row, entries))
+                load(connection, tables.cases, map(as_row, cases))
                 load(connection, tables.originals, [(case.id, text, UNSURE) for case in cases])
-                load(connection, tables.history, [tuple(vars(each).values()) for each in entries])
-                changes.write(connection)
+                load(connection, tables.history, map(as_row, chain(*histories)))
+                posting.write(connection)
+                backlog.recount(connection, [], cases)
         if database.file is None:
             with database.writing() as connection:
                 # Autovacuum would have done so, had the cases come at an ordinary pace.
@@ -112,11 +135,15 @@ def requests(size, chance):
         "list a group": ("cases", {"group": group, "state": "open"}),
         "list a reference": ("cases", {"reference": f"image {index}"}),
         "stats": ("stats", {}),
+        "the learning page": ("learning", {}),
     }
 
 
 def timed(client, route, given):
     started = time.perf_counter()
+    if route == "learning":
+        client.get("/learning").raise_for_status()
+        return time.perf_counter() - started
     if route == "claim":
         response = client.post("/v1/cases/claim", json=given)
     else:

@@ -4,6 +4,7 @@ import asyncio
 import random
 import uuid
 
+from demur.ledger.entries import LedgerEntry
 from demur.review import verdicts
 from demur.review.arrivals import Submission
 from demur.schemas.cases import Verdict
@@ -62,3 +63,21 @@ def review_two_classes(store, make_client, images, **policy):
 def two_class_bundle(folder, **policy):
     policies = {"p": toy_policy(**{"threshold": 0.3} | policy)}
     return toy_bundle(folder, ("red", "green"), weights=WEIGHTS[:, :2].copy(), policies=policies)
+
+
+def entry(lottery=1.0, sample_rate=0.0, **fields):
+    """A ledger entry of an accepted image that nobody has seen, unless `fields` say otherwise."""
+    usual = {
+        "id": uuid.uuid4().hex,
+        "stream_id": "",
+        "model": "m",
+        "at": 0.0,
+        "referred": False,
+        "held": False,
+        "audit_rate": sample_rate,
+        "kept_apart": lottery < sample_rate,
+        "score": None,
+        "probability": None,
+        "predicted": "red",
+    }
+    return LedgerEntry(lottery=lottery, sample_rate=sample_rate, **usual | fields)

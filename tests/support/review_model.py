@@ -58,8 +58,9 @@ class ModelCase:
 
     @property
     def overturned(self):
-        first = [answer for reviewer, answer in self.verdicts if reviewer == self.first_reviewer]
-        return self.state == "closed" and first[-1] != self.predicted == self.answer
+        """The model's answer holds, and yet as many reviewers last spoke against it as for it."""
+        latest = [answer for answer in dict(self.verdicts).values() if answer != "unusable"]
+        return self.answer == self.predicted and 2 * latest.count(self.predicted) <= len(latest)
 
     def awaits(self, reviewer):
         return not self.deleted and self.state != "closed" and reviewer != self.first_reviewer
@@ -73,8 +74,9 @@ def count_backlog(cases):
 def count_audits(cases):
     counts = Counter()
     for case in (case for case in cases if case.audit):
-        if case.state != "closed":
-            counts["deleted" if case.deleted else case.state] += 1
+        counts["disputed"] += case.state == "disputed" and not case.deleted
+        if case.state == "open":
+            counts["deleted" if case.deleted else "open"] += 1
         elif case.answer == "unusable":
             counts["unusable"] += 1
         else:
@@ -86,9 +88,11 @@ def count_group(cases):
     accepted, reviewed = Counter(), Counter()
     others = dict.fromkeys((*WITHOUT_CLASS, "open", "open_audits", "deleted"), 0)
     for case in cases:
-        if case.state == "closed" and case.answer in WITHOUT_CLASS:
+        # Nobody can give a second opinion on a deleted case, so its first verdict stands.
+        is_closed = case.state == "closed" or (case.deleted and case.state == "disputed")
+        if is_closed and case.answer in WITHOUT_CLASS:
             others[case.answer] += 1
-        elif case.state == "closed":
+        elif is_closed:
             reviewed[case.answer] += 1
         elif case.audit:
             accepted[case.predicted] += 1

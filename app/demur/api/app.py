@@ -22,6 +22,7 @@ from demur.api.review_system import ReviewSystem
 from demur.api.routes import (
     assess,
     cases,
+    holds,
     learning,
     models,
     open_inference,
@@ -38,7 +39,7 @@ from demur.registry.model_store import ModelStore
 from demur.settings import Settings
 from demur.web import STATIC
 
-RESOURCES = (open_inference, reviewing, cases, learning, stats, models, versions)
+RESOURCES = (open_inference, reviewing, cases, learning, stats, models, versions, holds)
 PAGES = (upload, review_page, masks, learning_page, monitor, similar, models_page, sign_in, docs)
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -11,9 +10,13 @@ from typing import TypeVar
 from sqlalchemy import Connection
 
 from demur.access.keyring import Keyring
-from demur.errors import StorageError
+from demur.bundles.versions import Lineage
+from demur.errors import DemurError, StorageError
+from demur.monitor.guard import Guards
 from demur.monitor.traffic import TrafficRecorder
-from demur.review import retention
+from demur.registry import known_versions
+from demur.registry.model_store import ModelStore
+from demur.review import recall, retention
 from demur.review.write_check import check_writable
 from demur.review.writer import CaseWriter
 from demur.settings import Settings
@@ -22,9 +25,12 @@ from demur.storage.deadlines import DatabaseThreads
 from demur.webhooks.outbox import Outbox
 from demur.webhooks.sender import WebhookSender
 
-REFRESH_SECONDS = 1.0
+# Of keys and holds. A promise that breaks is held on every replica within two of these.
+REFRESH_SECONDS = 0.5
+CHECK_SECONDS = 1.0
 DELIVERY_SECONDS = 0.25
 SWEEP_SECONDS = 600.0
+FORGET_SECONDS = 60.0
 # Of each of three kinds. With the case writer's, they stay within the pool's 15 connections.
 THREADS = 4
 
@@ -41,9 +47,10 @@ class ReviewSystem:
         self.database = Database(settings)
         self.keyring = Keyring(settings, self.database)
         self.outbox = Outbox(self.database, enabled=self.stores and bool(settings.webhook_url))
-        traffic = TrafficRecorder(self.database, self.outbox, settings.label_days > 0)
+        self.guards = Guards(self.database, self.outbox)
+        traffic = TrafficRecorder(self.database, self.outbox)
+        self.writer = CaseWriter(self.database, settings, traffic, self.guards)
         seconds = settings.database_seconds
-        self.writer = CaseWriter(self.database, settings.audit_rate, traffic, seconds)
         self.readers = DatabaseThreads("read", THREADS, seconds)
         self.writers = DatabaseThreads("write", THREADS, seconds)
         self._background = DatabaseThreads("background", THREADS, seconds)
@@ -53,9 +60,14 @@ class ReviewSystem:
             WebhookSender(settings, self.outbox, self._background) if self.outbox.enabled else None
         )
         self._prepared = False
+        self._models: ModelStore | None = None
+        self._lineages: dict[str, Lineage] = {}
         try:
             self._refresh()
-        except StorageError:
+            if self._prepared:
+                with self.database.reading() as connection:
+                    known_versions.require_known(connection, settings)
+        except DemurError:
             self.database.close()
             raise
 
@@ -82,16 +94,25 @@ class ReviewSystem:
 
         return await self.writers.run(run)
 
+    async def change_holds(self, work: Callable[[Connection], None]) -> None:
+        """With storage off, the first hold makes the database."""
+        if not self._prepared:
+            await self.writers.run(self._prepare)
+        await self.flush_traffic()
+        await self.write(work)
+        await self.writers.run(self._refresh)
+
     async def flush_traffic(self) -> None:
         """Store what this process has answered so far, without waiting for its turn."""
         await self.writers.run(self.writer.traffic.flush)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        stopping = asyncio.Event()
+    async def running(self, models: ModelStore) -> AsyncIterator[None]:
+        self._models, stopping = models, asyncio.Event()
         jobs = [(self._check_reading, REFRESH_SECONDS), (self._sweep, SWEEP_SECONDS)]
         if self.stores:
-            jobs += [(self._check_writing, REFRESH_SECONDS), (self._forget, SWEEP_SECONDS)]
+            jobs += [(self._check_writing, CHECK_SECONDS), (self._forget, FORGET_SECONDS)]
+            jobs += [(self._recall, CHECK_SECONDS), (self._remember_versions, CHECK_SECONDS)]
         if self._webhook:
             jobs.append((self._webhook.deliver, DELIVERY_SECONDS))
         tasks = [asyncio.create_task(_repeat(job, seconds, stopping)) for job, seconds in jobs]
@@ -109,15 +130,19 @@ class ReviewSystem:
                 await self._webhook.close()
             self.database.close()
 
+    def _prepare(self) -> None:
+        self.database.prepare()
+        self._prepared = True
+
     def _refresh(self) -> None:
-        """With storage off, the database is opened only if there are keys to look for."""
-        keyring = self.keyring
-        may_hold_keys = not keyring.turned_off and self.database.exists
-        if not self._prepared and (self.stores or keyring.always_required or may_hold_keys):
-            self.database.prepare()
-            self._prepared = True
+        """With storage off, the database is opened only if it may hold keys or holds."""
+        is_needed = self.stores or self.keyring.always_required or self.database.exists
+        if is_needed and not self._prepared:
+            self._prepare()
         if self._prepared:
-            keyring.refresh()
+            served = self._models.predictors if self._models else {}
+            self.guards.refresh({name: each.bundle.version for name, each in served.items()})
+            self.keyring.refresh()
 
     async def _check_reading(self) -> bool:
         await self._check("read", self._refresh)
@@ -139,8 +164,20 @@ class ReviewSystem:
                 log.info("The database can be %s again.", ability)
 
     async def _forget(self) -> bool:
-        days = min(self.settings.label_days, self.settings.retention_days or math.inf)
-        return await self._background.run(partial(retention.forget_answers, self.database, days))
+        forget = partial(retention.forget_answers, self.database, self.settings)
+        return await self._background.run(forget)
+
+    async def _recall(self) -> bool:
+        held = self.guards.holds.values()
+        send = partial(recall.send_to_review, self.database, held)
+        return bool(held) and await self._background.run(send)
+
+    async def _remember_versions(self) -> bool:
+        lineages = self._models.lineages if self._models else {}
+        if lineages != self._lineages:
+            await self.write(lambda connection: known_versions.remember(connection, lineages))
+            self._lineages = lineages
+        return False
 
     async def _sweep(self) -> bool:
         sweep = partial(retention.sweep, self.database, self.settings.retention_days)

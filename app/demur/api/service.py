@@ -50,8 +50,8 @@ class Service:
         if self._review is None:
             self._review = await asyncio.to_thread(ReviewSystem, self.settings)
         writer = self._review.writer if self._review.stores else None
-        self.pipeline = Pipeline(self.workers, self.metrics, writer)
-        async with self._review.running(), self._shadowing():
+        self.pipeline = Pipeline(self.workers, self.metrics, self._review.guards, writer)
+        async with self._review.running(self._models), self._shadowing():
             await asyncio.to_thread(self._offer_first_key)
             jobs = [asyncio.create_task(self._refresh_gauges())]
             if self.settings.reload_seconds:

@@ -5,6 +5,7 @@ of its bundle in `NUMBER/NAME/` that never changes. Replacing that one file is t
 """
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +16,19 @@ from demur.errors import NotFoundError
 from demur.schemas.versions import Role, Version, VersionChange
 
 RECORD = "versions.json"
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Tells a name's record from an older copy of it, and from one that was begun anew."""
+
+    began_at: float
+    changes: int
+
+    def is_continued_by(self, other: "Lineage | None") -> bool:
+        return (
+            other is not None and other.began_at == self.began_at and other.changes >= self.changes
+        )
 
 
 class Record(BaseModel):
@@ -43,6 +57,10 @@ class Record(BaseModel):
     def in_service(self) -> Version:
         return self.numbered(self.served[-1])
 
+    @property
+    def lineage(self) -> Lineage:
+        return Lineage(self.versions[0].added_at.timestamp(), len(self.history))
+
     def numbered(self, number: int) -> Version:
         return self.versions[number - 1]
 
@@ -64,6 +82,11 @@ class Record(BaseModel):
 
 def has_versions(folder: Path) -> bool:
     return os.path.exists(folder / RECORD)  # noqa: PTH110 (Path's raises on a long name)
+
+
+def lineage_of(folder: Path) -> Lineage | None:
+    """None for a plain bundle."""
+    return Record.read(folder).lineage if has_versions(folder) else None
 
 
 def version_folder(home: Path, number: int) -> Path:

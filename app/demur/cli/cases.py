@@ -34,8 +34,10 @@ def export(
     with opened(database) as store, store.reading() as connection:
         chosen = exporting.choose(connection, model=model, since=start, random_sample=random_sample)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-            task = progress.add_task("Exporting", total=chosen.count)
+            task = progress.add_task("Exporting", total=len(chosen.labelled))
             exporting.write(connection, chosen, out, lambda: progress.advance(task))
-    print(f"Wrote {chosen.count:,} cases to {out / exporting.LABELS}.", *chosen.remarks, sep="\n")
+    print(f"Wrote {len(chosen.labelled):,} cases to {out / exporting.LABELS}.")
+    for remark in chosen.remarks:
+        print(remark)
     if chosen.sampling == "reviewed":
         print("These are mostly hard images: train on them, but calibrate on --random-sample.")

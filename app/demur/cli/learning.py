@@ -70,11 +70,8 @@ def retrain(
     with ExitStack() as stack:
         store = stack.enter_context(opened(database))
         with writing_to(home, settings):
-            # Among the versions, the next change removes the images that a killed run left.
             work = stack.enter_context(draft_folder(home))
-            (images := work / ".images").mkdir()
-        with store.reading() as connection:
-            verdicts = read_verdicts(connection, old, origin.fair_since, images)
+        verdicts = read_verdicts(store, old, origin.fair_since)
         run.retrain(old, origin, verdicts, work / name, settings)
         note = f"Retrained from {old.version} with {len(verdicts.examples):,} verdicts."
         added = versions.add_version(name, work / name, settings, note=note)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,13 +13,14 @@ from demur.cli.database import DatabaseOption, opened
 from demur.cli.options import ModelStoreOption
 from demur.errors import BundleError, NotFoundError, StorageError
 from demur.registry import versions
+from demur.schemas.text import NOTE_LENGTH, repaired
 from demur.schemas.versions import ModelVersions, PairedCounts, Version
 from demur.settings import read_settings
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
-app = Typer(help="List, add, promote and roll back a model's versions.", no_args_is_help=True)
+app = Typer(help="Hold and resume a model, and manage its versions.", no_args_is_help=True)
 
 NameArgument = Annotated[str, Argument(help="The name that callers ask for.")]
 
@@ -30,6 +32,7 @@ def show(
     database: DatabaseOption = None,
 ) -> None:
     """Show each model's versions, and how its challenger compares."""
+    from demur.monitor.holds import read_state
     from demur.shadow.overview import describe_versions
 
     settings = read_settings(model_store=model_store)
@@ -41,6 +44,8 @@ def show(
                 print(f"{each}\n  {error}")
                 continue
             print(*_lines(model), sep="\n")
+            if connection and (placed := read_state(connection, each).hold):
+                print(f"  Held since {placed.at:%Y-%m-%d %H:%M} UTC. {placed.why()}")
             for change in model.history if name else ():
                 print(f"  {change.at:%Y-%m-%d %H:%M} UTC  {change.by}: {change.describe()}")
 
@@ -91,6 +96,58 @@ def dismiss(name: NameArgument, model_store: ModelStoreOption = None) -> None:
     """End the challenger's trial without promoting it."""
     dismissed = versions.dismiss(name, read_settings(model_store=model_store))
     print(f"{_named(name, dismissed)} is no longer the challenger.")
+
+
+@app.command()
+def hold(
+    name: NameArgument,
+    note: Annotated[str | None, Option(help="Why. Pages and the webhook show it.")] = None,
+    since: Annotated[
+        datetime | None,
+        Option(help="When the trouble began, in UTC. Default: as the audits suggest."),
+    ] = None,
+    model_store: ModelStoreOption = None,
+    database: DatabaseOption = None,
+) -> None:
+    """Have the service refer every image, until the model is resumed."""
+    from demur.ledger.streams import stream_ids_of
+    from demur.monitor import holds
+    from demur.review.recall import report
+
+    settings, began = read_settings(model_store=model_store), since and since.replace(tzinfo=UTC)
+    with opened(database, create=settings.storage == "off") as store, store.writing() as connection:
+        if not stream_ids_of(connection, name):
+            versions.folder_of(name, settings)  # It refuses a mistyped name.
+        note = note and repaired(note)[:NOTE_LENGTH]
+        held = report(connection, holds.hold(connection, name, versions.user(), note, began))
+    print(f"{name} is held, in the database {store.name}.")
+    print(
+        f"{held.answered_alone:,} answers went out alone since {held.since:%Y-%m-%d %H:%M} UTC, "
+        "when the trouble probably began. /models lists them."
+    )
+
+
+@app.command()
+def resume(
+    name: NameArgument, model_store: ModelStoreOption = None, database: DatabaseOption = None
+) -> None:
+    """Let a held model answer alone again."""
+    from demur.monitor import holds
+
+    network = versions.in_service(name, read_settings(model_store=model_store)).version
+    with opened(database) as store, store.writing() as connection:
+        holds.resume(connection, name, network, versions.user())
+    print(f"{name} answers alone again.")
+
+
+@app.command()
+def forget(name: NameArgument, database: DatabaseOption = None) -> None:
+    """Let the service start without a model's versions, after you have removed them."""
+    from demur.registry import known_versions
+
+    with opened(database) as store, store.writing() as connection:
+        known_versions.forget(connection, name)
+    print(f"The database no longer expects versions of {name}.")
 
 
 @contextmanager

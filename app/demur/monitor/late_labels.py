@@ -5,63 +5,54 @@ of the error rate. They are trusted only for a run of days in which nearly every
 the images without one then count as unknown, like open audits.
 """
 
-from collections import Counter, defaultdict
-from dataclasses import replace
+from collections.abc import Mapping
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
-from demur.monitor.promises import Counts, Sample, share
-from demur.monitor.tables import tallies
-from demur.monitor.tallies import DAY, Daily, Hourly
-from demur.monitor.trials import Trial
+from demur.ledger.counts import DAY, Counts, read_periods
+from demur.ledger.measures import Measure
+from demur.monitor.shares import share
 from demur.schemas.monitoring import LateLabels
 
 LEAST_COVERAGE = 0.9
 FEWEST_IMAGES = 100
-LABELLED = (Daily.LATE_RIGHT, Daily.LATE_WRONG, Daily.LATE_UNUSABLE)
+LABELLED = (Measure.LATE_RIGHT, Measure.LATE_WRONG, Measure.LATE_UNUSABLE)
 AUDITED = (
-    *(Daily.AUDIT_RIGHT, Daily.AUDIT_WRONG, Daily.AUDIT_UNUSABLE),
-    *(Daily.AUDIT_OPEN, Daily.AUDIT_DISPUTED, Daily.AUDIT_DELETED),
+    *(Measure.AUDIT_RIGHT, Measure.AUDIT_WRONG, Measure.AUDIT_UNUSABLE),
+    *(Measure.AUDIT_OPEN, Measure.AUDIT_DELETED),
 )
-AS_TRIALS = {
-    Daily.LATE_RIGHT: Trial.AUDIT_RIGHT,
-    Daily.LATE_WRONG: Trial.AUDIT_WRONG,
-    Daily.LATE_MISSED: Trial.MISSED,
+AS_AUDITS = {
+    Measure.LATE_RIGHT: Measure.AUDIT_RIGHT,
+    Measure.LATE_WRONG: Measure.AUDIT_WRONG,
+    Measure.LATE_UNUSABLE: Measure.AUDIT_UNUSABLE,
+    Measure.LATE_MISSED: Measure.MISSED,
 }
 
 
 class LateCounts:
     """One stream's counts, by day."""
 
-    def __init__(self, connection: Connection, stream_id: str) -> None:
-        self._days: dict[int, Counts] = defaultdict(lambda: defaultdict(Counter))
-        measures = [str(name) for name in (Hourly.ACCEPTED, Daily.LATE_MISSED, *LABELLED, *AUDITED)]
-        query = select(tallies).where(
-            tallies.c.stream_id == stream_id, tallies.c.measure.in_(measures)
-        )
-        for row in connection.execute(query):
-            self._days[row.period // DAY * DAY][row.measure][row.label] += row.amount
-        self._fair_days = self._find_fair_days()
+    def __init__(self, days: Mapping[int, Counts]) -> None:
+        self._days = days
+        self.fair_days = self._find_fair_days()
 
     def summary(self) -> LateLabels:
         days = list(self._days)
-        wrong, right = self._sum(days, Daily.LATE_WRONG), self._sum(days, Daily.LATE_RIGHT)
+        wrong, right = self._sum(days, Measure.LATE_WRONG), self._sum(days, Measure.LATE_RIGHT)
         return LateLabels(
             error=share(wrong, wrong + right),
             unlabelled=self._unlabelled(days),
-            fair=self._sum(self._fair_days, Daily.LATE_WRONG, Daily.LATE_RIGHT),
+            fair=self._sum(self.fair_days, Measure.LATE_WRONG, Measure.LATE_RIGHT),
         )
 
-    def joined_with(self, audits: Sample, recent_since: int) -> Sample | None:
-        """The audits together with the fair labels, or None if there are none."""
-        if not self._fair_days:
-            return None
-        recent = [day for day in self._fair_days if day >= recent_since]
-        return replace(
-            audits,
-            all_time=self._join(audits.all_time, self._fair_days),
-            recent=self._join(audits.recent, recent),
-        )
+    def as_audits(self, since: int) -> Counts:
+        """The fair days from then on."""
+        days, audits = [day for day in self.fair_days if day >= since], Counts()
+        for day in days:
+            for measure, audit in AS_AUDITS.items():
+                audits[audit].update(self._days[day][measure])
+        audits[Measure.AUDIT_DELETED][""] += self._unlabelled(days)
+        return audits
 
     def _find_fair_days(self) -> list[int]:
         """From the first day that is nearly all labelled to the last, with no day left out."""
@@ -74,24 +65,15 @@ class LateCounts:
         return labelled >= max(fewest, LEAST_COVERAGE * (labelled + self._unlabelled(days)))
 
     def _unlabelled(self, days: list[int]) -> int:
-        return max(0, self._sum(days, Hourly.ACCEPTED) - self._sum(days, *AUDITED, *LABELLED))
+        return max(0, self._sum(days, Measure.ACCEPTED) - self._sum(days, *AUDITED, *LABELLED))
 
     def _sum(self, days: list[int], *measures: str) -> int:
-        return sum(self._days[day][measure].total() for day in days for measure in measures)
-
-    def _join(self, audits: Counts, days: list[int]) -> Counts:
-        joined = defaultdict(Counter, {measure: each.copy() for measure, each in audits.items()})
-        for day in days:
-            for measure, trial in AS_TRIALS.items():
-                joined[trial].update(self._days[day][measure])
-        # An unknown with no class may have had any.
-        joined[Trial.AUDIT_DELETED][""] += self._unlabelled(days)
-        return joined
+        return sum(self._days[day].total(*measures) for day in days)
 
 
-def read_late_counts(connection: Connection) -> dict[str, LateCounts]:
-    """For each stream that has such labels."""
-    query = select(tallies.c.stream_id).where(tallies.c.measure.in_(list(map(str, LABELLED))))
-    return {
-        each: LateCounts(connection, each) for each in connection.scalars(query.distinct()).all()
-    }
+def read_late_counts(connection: Connection, stream_id: str, all_time: Counts) -> LateCounts | None:
+    """None if the stream has no such labels."""
+    if not all_time.total(*LABELLED):
+        return None
+    measures = (Measure.ACCEPTED, Measure.LATE_MISSED, *LABELLED, *AUDITED)
+    return LateCounts(read_periods(connection, [stream_id], measures, DAY))

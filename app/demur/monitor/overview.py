@@ -1,21 +1,20 @@
 """The state of the service over the last days, read from running counts and never from cases."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Container
-from dataclasses import replace
+from collections.abc import Mapping
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
-from demur.monitor import tables
+from demur.bundles.bundle import Bundle
+from demur.ledger import tables
+from demur.ledger.counts import DAY, HOUR, Counts, read_counts, read_periods
+from demur.ledger.measures import FLOW, Measure
+from demur.ledger.streams import Stream
 from demur.monitor.drift import LIMIT, DriftState
-from demur.monitor.late_labels import read_late_counts
-from demur.monitor.promises import RECENT_DAYS, Counts, Samples, promises, read_samples, share
+from demur.monitor.holds import GuardState, read_states
+from demur.monitor.promises import coverage, first_of_days, promises, read_samples
 from demur.monitor.screening import screening
-from demur.monitor.streams import Stream
-from demur.monitor.tables import tallies
-from demur.monitor.tallies import DAY, HOUR, Daily, Hourly
-from demur.monitor.trials import Trial
+from demur.monitor.shares import share
 from demur.schemas.monitoring import (
     Agreement,
     Audits,
@@ -31,72 +30,43 @@ from demur.webhooks.outbox import deliveries
 MOST_HOURS_SHOWN = 72
 FEWEST_HOURS_SHOWN = 12
 
-# The (model name, policy version) pairs that are in use.
-Served = Container[tuple[str, str]]
-
 
 def gather(
     connection: Connection,
     days: int,
     model: str | None,
     audit_rate: float,
-    served: Served,
+    served: Mapping[str, Bundle],
     waiting: Backlog,
 ) -> Stats:
-    now = time.time()
-    since, recent_since = ((int(now // DAY) - span + 1) * DAY for span in (days, RECENT_DAYS))
+    now, since, states = time.time(), first_of_days(days), read_states(connection)
     query = select(tables.streams).order_by(tables.streams.c.model, tables.streams.c.id)
-    if model:
-        query = query.where(tables.streams.c.model == model)
-    streams = connection.execute(query).all()
-    window = [tallies.c.period >= since]
-    if model:
-        window.append(tallies.c.stream_id.in_([row.id for row in streams]))
-
-    counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-    by_class = (tallies.c.stream_id, tallies.c.measure, tallies.c.label)
-    for stream_id, measure, label, amount in connection.execute(
-        select(*by_class, func.sum(tallies.c.amount)).where(*window).group_by(*by_class)
-    ):
-        counts[stream_id][measure][label] = int(amount)
-
-    hours: dict[int, Counter[str]] = defaultdict(Counter)
-    by_hour = (tallies.c.period, tallies.c.measure)
-    for period, measure, amount in connection.execute(
-        select(*by_hour, func.sum(tallies.c.amount))
-        .where(*window, tallies.c.measure.in_([measure.value for measure in Hourly]))
-        .group_by(*by_hour)
-    ):
-        hours[period][measure] = int(amount)
-
-    # A version in use is listed even with no traffic, since its alarm and statuses still hold.
-    listed = []
-    for row in streams:
-        stream = Stream.stored(row.description)
-        in_use = (stream.model.name, stream.policy_version) in served
-        if row.id in counts or (in_use and stream.calibrated):
-            listed.append((stream, DriftState.model_validate(row.drift or {}), in_use))
-    samples = read_samples(connection, [stream.id for stream, *_ in listed], since, recent_since)
-    late_counts, policies = read_late_counts(connection), []
-    for stream, drift, in_use in listed:
-        sample, late = samples[stream.id], late_counts.get(stream.id)
-        if late:
-            joined = late.joined_with(sample.every_unit, recent_since)
-            sample = replace(sample, with_late_labels=joined)
-        policy = _policy(connection, since, stream, drift, counts[stream.id], sample, in_use)
-        policy.late_labels = late.summary() if late else None
-        policies.append(policy)
+    rows = connection.execute(query.filter_by(model=model) if model else query).all()
+    stream_ids = [row.id for row in rows] if model else None
+    counts = read_counts(connection, stream_ids, since=since)
+    policies = []
+    for row in rows:
+        stream, bundle = Stream.stored(row.description), served.get(row.model)
+        is_current = states.get(row.model, GuardState()).is_current(stream)
+        if not (bundle and is_current and stream.policy_version in bundle.policy_versions.values()):
+            bundle = None
+        # A version in use is listed even with no traffic, since its alarm and statuses still hold.
+        if row.id in counts or (bundle and stream.calibrated):
+            drift = DriftState.model_validate(row.drift or {})
+            policies.append(_policy(connection, days, stream, drift, counts[row.id], bundle))
+    hours = read_periods(connection, stream_ids, FLOW, HOUR, since)
     step, timeline = _timeline(hours, waiting.open + waiting.disputed, since, now)
-    total: Counter[str] = sum(hours.values(), Counter())
+    total = sum(counts.values(), Counts())
     return Stats(
         as_of=now,
         since=since,
         audit_rate=audit_rate,
-        images=total[Hourly.ACCEPTED] + total[Hourly.REFERRED],
-        referred=total[Hourly.REFERRED],
+        images=total.total(Measure.ACCEPTED, Measure.REFERRED),
+        referred=total.total(Measure.REFERRED),
         mean_wait_seconds=_mean_wait(total),
         backlog=waiting,
         webhook=deliveries(connection),
+        holds=[each.hold for name, each in states.items() if each.hold and (model or name) == name],
         policies=sorted(policies, key=lambda policy: (not policy.served, -policy.images)),
         step_seconds=step,
         timeline=timeline,
@@ -105,53 +75,57 @@ def gather(
 
 def _policy(
     connection: Connection,
-    since: int,
+    days: int,
     stream: Stream,
     drift: DriftState,
     counts: Counts,
-    samples: Samples,
-    served: bool,
+    served_by: Bundle | None,
 ) -> PolicyStats:
-    referred, sampled = counts[Hourly.REFERRED].total(), samples.every_unit.chosen_period
-    waiting = (sampled[Trial.AUDIT_OPEN] + sampled[Trial.REFERRAL_OPEN]).total()
+    samples = read_samples(connection, stream, days)
+    waiting = counts.total(Measure.AUDIT_OPEN, Measure.REFERRAL_OPEN)
     return PolicyStats(
         model=stream.model,
         policy=stream.policy,
         policy_version=stream.policy_version,
-        served=served,
+        served=served_by is not None,
+        is_default=served_by is not None and stream.policy == served_by.default_policy,
+        resumed_at=stream.since or None,
         calibrated=stream.calibrated,
         wrong_means=stream.open_task().wrong_means,
-        images=referred + counts[Hourly.ACCEPTED].total(),
-        referred=referred,
+        images=counts.total(Measure.ACCEPTED, Measure.REFERRED),
+        referred=counts.total(Measure.REFERRED),
         audits=_audits(counts),
+        late_labels=samples.late_labels.summary() if samples.late_labels else None,
         promises=promises(stream, samples),
+        coverage=coverage(stream, samples),
         drift=_drift(stream, drift),
         agreement=_agreement(stream.labels, counts),
-        screening=screening(connection, stream, since, waiting),
+        screening=screening(connection, stream, first_of_days(days), waiting),
     )
 
 
 def _audits(counts: Counts) -> Audits:
-    wrong = counts[Daily.AUDIT_WRONG].total()
+    wrong = counts.total(Measure.AUDIT_WRONG)
     return Audits(
-        error=share(wrong, wrong + counts[Daily.AUDIT_RIGHT].total()),
-        open=counts[Daily.AUDIT_OPEN].total(),
-        disputed=counts[Daily.AUDIT_DISPUTED].total(),
-        overturned=counts[Daily.AUDIT_OVERTURNED].total(),
-        unusable=counts[Daily.AUDIT_UNUSABLE].total(),
-        deleted=counts[Daily.AUDIT_DELETED].total(),
+        error=share(wrong, wrong + counts.total(Measure.AUDIT_RIGHT)),
+        open=counts.total(Measure.AUDIT_OPEN),
+        disputed=counts.total(Measure.AUDIT_DISPUTED),
+        overturned=counts.total(Measure.AUDIT_CONTESTED),
+        prompted=counts.total(Measure.AUDIT_PROMPTED),
+        unusable=counts.total(Measure.AUDIT_UNUSABLE),
+        deleted=counts.total(Measure.AUDIT_DELETED),
     )
 
 
 def _agreement(classes: tuple[str, ...], counts: Counts) -> list[Agreement]:
-    def confirmed(label: str, right: Daily, wrong: Daily) -> Share:
+    def confirmed(label: str, right: Measure, wrong: Measure) -> Share:
         return share(counts[right][label], counts[right][label] + counts[wrong][label])
 
     rows = (
         Agreement(
             label=label,
-            audits=confirmed(label, Daily.AUDIT_RIGHT, Daily.AUDIT_WRONG),
-            referrals=confirmed(label, Daily.REFERRAL_RIGHT, Daily.REFERRAL_WRONG),
+            audits=confirmed(label, Measure.AUDIT_RIGHT, Measure.AUDIT_WRONG),
+            referrals=confirmed(label, Measure.REFERRAL_RIGHT, Measure.REFERRAL_WRONG),
         )
         for label in classes
     )
@@ -172,31 +146,31 @@ def _drift(stream: Stream, state: DriftState) -> Drift | None:
 
 
 def _timeline(
-    hours: dict[int, Counter[str]], waiting: int, since: int, now: float
+    hours: Mapping[int, Counts], waiting: int, since: int, now: float
 ) -> tuple[int, list[Period]]:
     first = max(since, min([*hours, int(now) - (FEWEST_HOURS_SHOWN - 1) * HOUR]))
     step = HOUR if now - first <= MOST_HOURS_SHOWN * HOUR else DAY
-    steps: dict[int, Counter[str]] = defaultdict(Counter)
+    steps: dict[int, Counts] = {}
     for hour, counts in hours.items():
-        steps[hour // step].update(counts)
+        steps[hour // step] = steps.get(hour // step, Counts()) + counts
     periods = []
     # Only the current backlog is stored, so earlier ones are worked out backwards from it.
     for index in range(max([*steps, int(now // step)]), first // step - 1, -1):
-        counts = steps[index]
+        counts = steps.get(index, Counts())
         periods.append(
             Period(
                 start=index * step,
-                images=counts[Hourly.ACCEPTED] + counts[Hourly.REFERRED],
-                referred=counts[Hourly.REFERRED],
+                images=counts.total(Measure.ACCEPTED, Measure.REFERRED),
+                referred=counts.total(Measure.REFERRED),
                 backlog=waiting,
-                answered=counts[Hourly.ANSWERED],
+                answered=counts.total(Measure.ANSWERED),
                 mean_wait_seconds=_mean_wait(counts),
             )
         )
-        waiting -= counts[Hourly.BACKLOG_CHANGE]
+        waiting -= counts.total(Measure.BACKLOG_CHANGE)
     return step, periods[::-1]
 
 
-def _mean_wait(counts: Counter[str]) -> float | None:
-    answered = counts[Hourly.ANSWERED]
-    return counts[Hourly.WAITED_MS] / answered / 1_000 if answered else None
+def _mean_wait(counts: Counts) -> float | None:
+    answered = counts.total(Measure.ANSWERED)
+    return counts.total(Measure.WAITED_MS) / answered / 1_000 if answered else None

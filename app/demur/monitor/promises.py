@@ -1,106 +1,128 @@
 """Comparing what the audits found with what a policy promised."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from sqlalchemy import Connection, case, func, select
+from sqlalchemy import Connection
 
-from demur.monitor.streams import Stream
-from demur.monitor.tables import trials
-from demur.monitor.trials import ALL_TIME, Trial
+from demur.ledger.counts import DAY, Counts, Unit, read_counts, start_of
+from demur.ledger.measures import Measure
+from demur.ledger.streams import Stream
+from demur.monitor.late_labels import LateCounts, read_late_counts
+from demur.monitor.shares import share
 from demur.schemas.assessment import Target
-from demur.schemas.monitoring import Basis, BudgetTarget, Promise, Share
-from demur.stats import Judgement, Tally, exact_interval, judge
+from demur.schemas.monitoring import Basis, BudgetTarget, CoverageTarget, Promise
+from demur.stats import Judgement, Tally, judge
 
 RECENT_DAYS = 30
 ABOUT_ACCEPTED = ("error", "false_negative", "false_positive")
 
-# For each measure, its count by class.
-Counts = Mapping[str, Counter[str]]
-
-
-def _no_counts() -> Counts:
-    return defaultdict(Counter)
+AnyTarget = Target | BudgetTarget | CoverageTarget
 
 
 @dataclass(frozen=True)
 class Sample:
-    all_time: Counts = field(default_factory=_no_counts)
-    recent: Counts = field(default_factory=_no_counts)
-    chosen_period: Counts = field(default_factory=_no_counts)
+    all_time: Counts
+    recent: Counts
+    chosen_period: Counts
+
+    def __add__(self, other: "Sample") -> "Sample":
+        return Sample(
+            self.all_time + other.all_time,
+            self.recent + other.recent,
+            self.chosen_period + other.chosen_period,
+        )
 
 
 @dataclass(frozen=True)
 class Samples:
-    every_unit: Sample = field(default_factory=Sample)
-    without_spare_groups: Sample = field(default_factory=Sample)
-    # Set if labels that came later cover a fair sample of the accepted images.
-    with_late_labels: Sample | None = None
+    """A stream's counts, by the unit that its promises are about."""
+
+    every_unit: Sample
+    without_surplus_groups: Sample
+    late_labels: LateCounts | None = None
 
 
-def share(count: int, of: int) -> Share:
-    low, high = exact_interval(count, of)
-    return Share(count=count, of=of, rate=count / of if of else None, low=low, high=high)
+def first_of_days(days: int) -> int:
+    """The start of a period of whole days that ends with today."""
+    return start_of(time.time(), DAY) - (days - 1) * DAY
 
 
-def read_samples(
-    connection: Connection, stream_ids: list[str], since: int, recent_since: int
-) -> Mapping[str, Samples]:
-    period = trials.c.period
-    spans = (period == ALL_TIME, period >= recent_since, period >= since)
-    key = (trials.c.stream_id, trials.c.spare, trials.c.measure, trials.c.label)
-    sums = [func.sum(case((span, trials.c.amount), else_=0)) for span in spans]
-    query = select(*key, *sums).where(
-        (period == ALL_TIME) | (period >= min(since, recent_since)),
-        trials.c.stream_id.in_(stream_ids),
-    )
-    found: dict[str, Samples] = defaultdict(Samples)
-    for stream_id, spare, measure, label, *amounts in connection.execute(query.group_by(*key)):
-        all_time, recent, chosen_period = map(int, amounts)
-        samples = found[stream_id]
-        for sample in [samples.every_unit] + ([] if spare else [samples.without_spare_groups]):
-            sample.all_time[measure][label] += all_time
-            sample.recent[measure][label] += recent
-            sample.chosen_period[measure][label] += chosen_period
-    return found
+def read_samples(connection: Connection, stream: Stream, days: int = RECENT_DAYS) -> Samples:
+    def read(unit: Unit) -> Sample:
+        spans = (None, first_of_days(RECENT_DAYS), first_of_days(days))
+        found = {
+            since: read_counts(connection, [stream.id], since=since, unit=unit)[stream.id]
+            for since in set(spans)
+        }
+        return Sample(*(found[since] for since in spans))
+
+    if stream.unit == "group":
+        drawn = read(Unit.GROUP)
+        return Samples(drawn + read(Unit.SURPLUS_GROUP), drawn)
+    images = read(Unit.IMAGE)
+    return Samples(images, images, read_late_counts(connection, stream.id, images.all_time))
 
 
 def promises(stream: Stream, samples: Samples) -> list[Promise]:
     """The status rests on all of a stream's trials; only `observed` is for the chosen period."""
-    targets: list[Target | BudgetTarget] = [*(stream.guarantee.targets if stream.guarantee else ())]
+    targets: list[AnyTarget] = [*stream.targets]
     if stream.budget:
         targets.append(BudgetTarget(kind="referred", label=None, max=stream.budget.max_referred))
+    return [_promise(target, stream, samples, len(targets)) for target in targets]
+
+
+def coverage(stream: Stream, samples: Samples) -> Promise | None:
+    """Of the policy's prediction sets or intervals. It is judged with a risk of its own."""
+    if stream.coverage is None:
+        return None
+    target = CoverageTarget(kind="uncovered", label=None, max=round(1 - stream.coverage, 12))
+    return _promise(target, stream, samples, 1)
+
+
+def broken_limits(connection: Connection, streams: Sequence[Stream]) -> list[tuple[Stream, str]]:
+    """Those streams that break a limit on error, each with a sentence that says how."""
     found = []
-    for target in targets:
-        judgement, recent_only = _judge(target, stream, samples, len(targets))
-        tally, counts = judgement.tally, samples.every_unit.chosen_period
-        observed = count_trials(target, counts)
-        found.append(
-            Promise(
-                target=target,
-                observed=share(observed.failures, observed.trials),
-                open=_open(target, counts),
-                status=judgement.status,
-                unit=stream.unit,
-                basis=Basis(
-                    count=tally.failures,
-                    of=tally.trials,
-                    unknown=max(tally.may_fail, tally.may_pass),
-                    low=judgement.low,
-                    high=judgement.high,
-                    days=RECENT_DAYS if recent_only else None,
-                ),
-            )
-        )
+    for stream in streams:
+        for promise in promises(stream, read_samples(connection, stream)) if stream.targets else ():
+            if promise.status == "broken" and isinstance(promise.target, Target):
+                basis = promise.basis
+                sentence = (
+                    f"{basis.count:,} of {basis.of:,} checks went against the promise that "
+                    f"{promise.target.describe()}."
+                )
+                found.append((stream, sentence))
     return found
 
 
+def _promise(target: AnyTarget, stream: Stream, samples: Samples, judged_together: int) -> Promise:
+    judgement, recent_only = _judge(target, stream, samples, judged_together)
+    tally, counts = judgement.tally, samples.every_unit.chosen_period
+    observed = count_trials(target, counts, as_observed=True)
+    return Promise(
+        target=target,
+        observed=share(observed.failures, observed.trials),
+        open=_open(target, counts),
+        status=judgement.status,
+        unit=stream.unit,
+        basis=Basis(
+            count=tally.failures,
+            of=tally.trials,
+            unknown=max(tally.may_fail, tally.may_pass),
+            low=judgement.low,
+            high=judgement.high,
+            days=RECENT_DAYS if recent_only else None,
+        ),
+    )
+
+
 def _judge(
-    target: Target | BudgetTarget, stream: Stream, samples: Samples, promises: int
+    target: AnyTarget, stream: Stream, samples: Samples, judged_together: int
 ) -> tuple[Judgement, bool]:
     """The judgement, and whether it rests on the recent trials alone."""
-    every, fair = samples.every_unit, samples.without_spare_groups
+    every, fair = samples.every_unit, samples.without_surplus_groups
     if stream.unit == "image" or isinstance(target, BudgetTarget):
         ways = [(count_trials(target, every.all_time), count_trials(target, every.recent))]
     else:
@@ -109,13 +131,15 @@ def _judge(
             (_with_unsampled(target, every.all_time), _with_unsampled(target, every.recent)),
             (count_trials(target, fair.all_time), count_trials(target, fair.recent)),
         ]
-    late = samples.with_late_labels
-    if late and stream.unit == "image" and target.kind in ABOUT_ACCEPTED:
-        ways.append((count_trials(target, late.all_time), count_trials(target, late.recent)))
+    late = samples.late_labels
+    if late and late.fair_days and target.kind in ABOUT_ACCEPTED:
+        all_time = every.all_time + late.as_audits(0)
+        recent = every.recent + late.as_audits(first_of_days(RECENT_DAYS))
+        ways.append((count_trials(target, all_time), count_trials(target, recent)))
     found = []
-    for all_time, recent in ways:
-        judgement = judge(all_time, target.max, promises * len(ways), recent)
-        found.append((judgement, judgement.tally is recent))
+    for all_trials, recent_trials in ways:
+        judgement = judge(all_trials, target.max, judged_together * len(ways), recent_trials)
+        found.append((judgement, judgement.tally is recent_trials))
     return min(found, key=_precedence)
 
 
@@ -125,29 +149,42 @@ def _precedence(found: tuple[Judgement, bool]) -> tuple[bool, bool, bool, float]
     return status != "broken", not recent_only, status != "kept", judgement.high - judgement.low
 
 
-def _with_unsampled(target: Target, counts: Counts) -> Tally:
-    tally, unsampled = count_trials(target, counts), counts[Trial.UNSAMPLED].total()
+def _with_unsampled(target: AnyTarget, counts: Counts) -> Tally:
+    tally, unsampled = count_trials(target, counts), counts.total(Measure.UNSAMPLED)
     return replace(tally, may_fail=tally.may_fail + unsampled, may_pass=tally.may_pass + unsampled)
 
 
-def count_trials(target: Target | BudgetTarget, counts: Counts) -> Tally:
-    """What `failures_and_trials` finds image by image, from counts by class."""
+def count_trials(target: AnyTarget, counts: Counts, *, as_observed: bool = False) -> Tally:
+    """What `failures_and_trials` finds image by image, from counts by class.
+
+    An agreement that confirms nothing is unknown, unless the counts are wanted `as_observed`.
+    """
     if isinstance(target, BudgetTarget):
-        referred = counts[Trial.REFERRED].total()
-        return Tally(referred, referred + counts[Trial.ACCEPTED].total())
-    right, wrong, missed = (counts[m] for m in (Trial.AUDIT_RIGHT, Trial.AUDIT_WRONG, Trial.MISSED))
-    unknown = counts[Trial.AUDIT_OPEN] + counts[Trial.AUDIT_DELETED]
+        referred = counts.total(Measure.POLICY_REFERRED)
+        return Tally(referred, referred + counts.total(Measure.POLICY_ACCEPTED))
+    referrals = counts.total(Measure.REFERRAL_OPEN, Measure.REFERRAL_DELETED)
+    if isinstance(target, CoverageTarget):
+        waiting = referrals + counts.total(Measure.AUDIT_OPEN, Measure.AUDIT_DELETED)
+        judged = counts.total(Measure.COVERED, Measure.UNCOVERED)
+        return Tally(counts.total(Measure.UNCOVERED), judged, waiting, waiting)
+    unconfirmed = Counter[str]()
+    if not as_observed:
+        unconfirmed = counts[Measure.AUDIT_PROMPTED] + counts[Measure.AUDIT_CONTESTED]
+    right = counts[Measure.AUDIT_RIGHT] - unconfirmed
+    wrong, missed = counts[Measure.AUDIT_WRONG], counts[Measure.MISSED]
+    unanswered = counts[Measure.AUDIT_OPEN] + counts[Measure.AUDIT_DELETED]
+    unknown = unanswered + counts[Measure.AUDIT_UNUSABLE] + unconfirmed
     label, all_unknown = target.label, unknown.total()
     if label is None:
         return Tally(wrong.total(), wrong.total() + right.total(), all_unknown, all_unknown)
-    # Audits deleted under schema 0001 have no class, and may have had any.
+    # An unknown one that has no class may have had any.
     as_label, as_other = unknown[label] + unknown[""], all_unknown - unknown[label]
     match target.kind:
         case "error":
             return Tally(wrong[label], wrong[label] + right[label], as_label, as_label)
         case "missed":
-            referrals = (counts[Trial.REFERRAL_OPEN] + counts[Trial.REFERRAL_DELETED]).total()
-            return Tally(missed[label], counts[Trial.TRUE][label], as_other, as_label + referrals)
+            true = counts[Measure.TRUE][label] - unconfirmed[label]
+            return Tally(missed[label], true, as_other, as_label + referrals)
         case "false_negative":
             return Tally(missed[label], missed[label] + right[label], as_other, as_label)
         case "false_positive":
@@ -155,10 +192,11 @@ def count_trials(target: Target | BudgetTarget, counts: Counts) -> Tally:
             return Tally(wrong[label], negatives, as_label, as_other)
 
 
-def _open(target: Target | BudgetTarget, counts: Counts) -> int:
-    audits = counts[Trial.AUDIT_OPEN]
+def _open(target: AnyTarget, counts: Counts) -> int:
+    audits = counts[Measure.AUDIT_OPEN] + counts[Measure.AUDIT_DISPUTED]
     if target.kind == "referred":
         return 0
     if target.kind == "error" and target.label is not None:
         return audits[target.label]
-    return audits.total() + (counts[Trial.REFERRAL_OPEN].total() if target.kind == "missed" else 0)
+    has_referrals = target.kind in ("missed", "uncovered")
+    return audits.total() + (counts.total(Measure.REFERRAL_OPEN) if has_referrals else 0)

@@ -1,15 +1,14 @@
 """A model with two classes as a screening test, from the reviewed cases of the random sample."""
 
 import numpy as np
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, select
 
-from demur.monitor.promises import share
-from demur.monitor.streams import Stream
-from demur.monitor.tables import sample_scores
-from demur.monitor.tallies import DAY
+from demur.ledger.streams import Stream
+from demur.ledger.tables import SAMPLED, ledger
+from demur.monitor.shares import share
 from demur.referral.targets import failures_and_trials
 from demur.schemas.arrays import Flags, Indices
-from demur.schemas.assessment import Assessment, Target, TargetKind
+from demur.schemas.assessment import Target, TargetKind
 from demur.schemas.monitoring import ReferralCurve, Roc, ScreeningFigures, ScreeningStats, Share
 from demur.stats import referral_curve, roc
 
@@ -17,43 +16,26 @@ from demur.stats import referral_curve, roc
 MOST_IMAGES = 5_000
 
 
-def record(
-    connection: Connection,
-    classes: tuple[str, ...],
-    stream_id: str,
-    created_at: float,
-    lottery: float,
-    assessment: Assessment,
-    label: str | None,
-) -> None:
-    """Keep a sampled image's numbers beside its true class, or drop them if it has none now."""
-    key = {"stream_id": stream_id, "period": int(created_at // DAY) * DAY, "lottery": lottery}
-    connection.execute(delete(sample_scores).filter_by(**key))
-    probability = assessment.probabilities[classes[1]]
-    if label is not None and probability is not None:
-        row = {
-            "probability": probability,
-            "score": assessment.referral.value,
-            "accepted": not assessment.referral.refer,
-            "answer": classes.index(assessment.prediction.label),
-            "truth": classes.index(label),
-        }
-        connection.execute(insert(sample_scores), key | row)
-
-
 def screening(
     connection: Connection, stream: Stream, since: int, waiting: int
 ) -> ScreeningStats | None:
     if len(stream.labels) != 2:
         return None
-    column = sample_scores.c
+    column, numbers = ledger.c, {label: number for number, label in enumerate(stream.labels)}
     query = (
-        select(column.probability, column.score, column.accepted, column.answer, column.truth)
-        .where(column.stream_id == stream.id, column.period >= since)
-        .order_by(column.period.desc(), column.lottery.desc())
+        select(column.probability, column.score, ~column.referred, column.predicted, column.truth)
+        .where(SAMPLED, column.stream_id == stream.id, column.at >= since)
+        .where(column.probability.is_not(None), column.truth.in_(stream.labels))
+        .order_by(column.at.desc(), column.lottery.desc())
         .limit(MOST_IMAGES)
     )
-    rows = np.array([tuple(row) for row in connection.execute(query)], dtype=np.float64)
+    rows = np.array(
+        [
+            (probability, score, accepted, numbers[answer], numbers[truth])
+            for probability, score, accepted, answer, truth in connection.execute(query)
+        ],
+        dtype=np.float64,
+    )
     second, scores, *whole_numbers = rows.reshape(-1, 5).T
     was_accepted, answers, truths = np.array(whole_numbers, dtype=np.int64)
 
@@ -92,5 +74,4 @@ def _positive_class(stream: Stream) -> str:
     """The class that the policy screens for, or first names, or else the second one."""
     if stream.screening:
         return stream.screening.label
-    targets = stream.guarantee.targets if stream.guarantee else ()
-    return next((target.label for target in targets if target.label), stream.classes[1])
+    return next((target.label for target in stream.targets if target.label), stream.classes[1])

@@ -5,25 +5,32 @@ import time
 from sqlalchemy import Connection, select
 
 from demur.bundles.bundle import Bundle
+from demur.ledger.streams import read_streams
+from demur.ledger.tables import streams
 from demur.monitor.drift import DriftState
-from demur.monitor.promises import RECENT_DAYS, promises, read_samples
-from demur.monitor.streams import Stream
-from demur.monitor.tables import streams
-from demur.monitor.tallies import DAY
+from demur.monitor.holds import read_state
+from demur.monitor.promises import broken_limits
 
 
 def find_shift(connection: Connection, bundle: Bundle) -> tuple[str | None, float]:
-    """The sign of it, if any; and when the latest alarm that is still raised began, or 0."""
-    recent = (int(time.time() // DAY) - RECENT_DAYS + 1) * DAY
-    sign, since = None, 0.0
-    for row in connection.execute(select(streams).where(streams.c.model == bundle.name)).all():
-        stream = Stream.stored(row.description)
-        if stream.policy_version not in bundle.policy_versions.values():
-            continue
-        samples = read_samples(connection, [row.id], recent, recent)[row.id]
-        if any(promise.status == "broken" for promise in promises(stream, samples)):
-            sign = f"the promise of '{stream.policy}' is broken"
-        for alarm in DriftState.model_validate(row.drift or {}).alarms:
+    """The latest sign of it, if any; and when that was seen, or 0. Earlier images are no guide."""
+    state = read_state(connection, bundle.name)
+    current = [
+        stream
+        for stream in read_streams(connection, model=bundle.name).values()
+        if stream.model.version == bundle.version and state.is_current(stream)
+    ]
+    signs: list[tuple[float, str | None]] = [(0, None)]
+    if state.changed_at:
+        signs.append((state.changed_at, "a promise was broken"))
+    is_held_for_it = state.hold is not None and state.hold.cause == "broken"
+    if not is_held_for_it and broken_limits(connection, current):
+        # No service has run since the verdict that broke it.
+        signs.append((time.time(), "a promise is broken"))
+    served = [each.id for each in current if each.policy_version in bundle.policy_versions.values()]
+    for drift in connection.scalars(select(streams.c.drift).where(streams.c.id.in_(served))):
+        for alarm in DriftState.model_validate(drift or {}).alarms:
             if alarm.cleared_at is None:
-                sign, since = "a drift alarm is raised", max(since, alarm.raised_at.timestamp())
+                signs.append((alarm.raised_at.timestamp(), "a drift alarm is raised"))
+    since, sign = max(signs, key=lambda found: found[0])
     return sign, since

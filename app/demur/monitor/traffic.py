@@ -3,19 +3,20 @@
 import logging
 import threading
 from collections import defaultdict, deque
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
 from sqlalchemy import Connection, select, update
 
 from demur.errors import StorageError
-from demur.monitor import streams, tables
+from demur.ledger import streams, tables
+from demur.ledger.entries import LedgerEntry
+from demur.ledger.group_units import first_images
+from demur.ledger.posting import Posting
+from demur.ledger.streams import Stream
 from demur.monitor.drift import Detector, DriftState, Observation
-from demur.monitor.streams import Stream
-from demur.monitor.tallies import Hourly, TallyChanges
-from demur.monitor.trials import Trial, TrialChanges, first_images
 from demur.schemas.monitoring import DriftEvent
-from demur.storage.database import Database, insert_into
+from demur.storage.database import Database
 from demur.webhooks.outbox import Outbox
 
 # Requests remembered while the database is away; beyond this, the oldest go uncounted.
@@ -28,26 +29,12 @@ MOST_ANSWER_BYTES = 32 * 2**20
 log = logging.getLogger("demur")
 
 
-class Answer(NamedTuple):
-    """What is kept of an image for a label that may come later."""
-
-    case_id: str | None
-    predicted: str | None = None
-    reference: str | None = None
-    group_name: str | None = None
-    # As `Task.is_wrong` takes it, in JSON.
-    answer: str | None = None
-
-
 @dataclass(slots=True)
 class SeenImage:
-    id: str
     stream: Stream
-    observation: Observation
-    # Set only if the policy was calibrated by group.
-    group: str | None
-    sampled: bool
-    answer: Answer | None = None
+    entry: LedgerEntry
+    # Whether the ledger is to keep the entry, and not only count it.
+    keep: bool
     # False if an outage makes it no fair sample of the traffic.
     typical: bool = True
 
@@ -55,7 +42,7 @@ class SeenImage:
 @dataclass(slots=True)
 class RequestTraffic:
     images: list[SeenImage]
-    # The request's own transaction adds it to the hourly counts.
+    # The request's own transaction enters it in the ledger.
     counted: bool
     # That transaction has not ended yet.
     pending: bool
@@ -84,7 +71,7 @@ class Outages:
         if request.counted and request.images:
             self.refusing = request.refused
         for image in request.images:
-            key = image.stream.id, image.observation.score
+            key = image.stream.id, image.entry.score
             image.typical = not self.refusing and key not in self._refused
             if not request.refused:
                 self._refused.discard(key)
@@ -93,8 +80,7 @@ class Outages:
 
 
 class TrafficRecorder:
-    def __init__(self, database: Database, outbox: Outbox, keeps_answers: bool = True) -> None:
-        self._keeps_answers = keeps_answers
+    def __init__(self, database: Database, outbox: Outbox) -> None:
         self._database = database
         self._outbox = outbox
         self._requests: deque[RequestTraffic] = deque(maxlen=MOST_UNSTORED)
@@ -130,23 +116,20 @@ class TrafficRecorder:
     def _store(self, requests: deque[RequestTraffic]) -> None:
         if not requests:
             return
-        tallies, trials, events = TallyChanges(), TrialChanges(), []
+        posting, events = Posting(), []
         by_stream: dict[str, list[SeenImage]] = defaultdict(list)
         for request in requests:
             for image in request.images:
                 by_stream[image.stream.id].append(image)
-                at = image.observation.at.timestamp()
                 if not request.counted:
-                    tallies.hourly(image.stream.id, Hourly.ACCEPTED, at)
-                trials.add(image.stream.id, at, _trial_measures(image))
+                    posting.add(image.stream, image.entry, keep=image.keep)
+                if image.typical:
+                    posting.watch(image.stream, image.entry)
         with self._database.writing() as connection:
             for _, images in sorted(by_stream.items()):
                 streams.register(connection, images[0].stream)
                 events += self._detect_drift(connection, images[0].stream, images)
-                if self._keeps_answers:
-                    _store_answers(connection, images)
-            trials.write(connection)
-            tallies.write(connection)
+            posting.write(connection)
         for event in events:
             change = "cleared" if event.alarm.cleared_at else "raised"
             names = (event.model.name, event.policy, event.alarm.signal)
@@ -158,13 +141,15 @@ class TrafficRecorder:
         """The stream's row is locked, so replicas update one shared state in turn."""
         if stream.evidence is None:
             return []
-        # Images of one group are alike, and calibration counted only one of them.
-        groups = {image.group for image in images if image.group is not None}
-        first = first_images(connection, stream.id, groups) if groups else set()
+        entries = [image.entry for image in images if image.typical]
+        if stream.unit == "group":
+            # Images of one group are alike, and calibration counted only one of them.
+            groups = {entry.group_name for entry in entries if entry.group_name is not None}
+            first = first_images(connection, stream.id, groups)
+            entries = [entry for entry in entries if entry.group_name is None or entry.id in first]
         watched = [
-            image.observation
-            for image in images
-            if image.typical and (image.group is None or image.id in first)
+            Observation(datetime.fromtimestamp(entry.at, UTC), entry.referred, entry.score)
+            for entry in entries
         ]
         this = tables.streams.c.id == stream.id
         query = select(tables.streams.c.drift).where(this).with_for_update(key_share=True)
@@ -189,30 +174,6 @@ class TrafficRecorder:
 def _forget_oldest_answers(requests: deque[RequestTraffic]) -> None:
     size = 0
     for image in (image for request in reversed(requests) for image in request.images):
-        if image.answer and image.answer.answer:
-            size += len(image.answer.answer)
-            if size > MOST_ANSWER_BYTES:
-                image.answer = None
-
-
-def _store_answers(connection: Connection, images: list[SeenImage]) -> None:
-    rows = [
-        {"id": image.id, "stream_id": image.stream.id, "at": image.observation.at.timestamp()}
-        | image.answer._asdict()
-        for image in images
-        if image.answer
-    ]
-    if rows:
-        # A commit that seemed to fail, and so is tried again, may have gone through.
-        statement = insert_into(connection.dialect.name, tables.answers).on_conflict_do_nothing()
-        connection.execute(statement, rows)
-
-
-def _trial_measures(image: SeenImage) -> list[tuple[str, str]]:
-    """What an image counts as before any review. A group is counted where it is stored."""
-    measures: list[tuple[str, str]] = []
-    if image.group is None and image.typical:
-        measures.append((Trial.REFERRED if image.observation.referred else Trial.ACCEPTED, ""))
-    if image.group is None and image.stream.unit == "group" and not image.sampled:
-        measures.append((Trial.UNSAMPLED, ""))
-    return measures
+        size += len(str(image.entry.answer))
+        if size > MOST_ANSWER_BYTES:
+            image.entry, image.keep = replace(image.entry, answer=None), False

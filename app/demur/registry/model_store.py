@@ -16,7 +16,13 @@ from demur.bundles.discovery import (
     plain_folders,
 )
 from demur.bundles.manifest import THRESHOLDS
-from demur.bundles.versions import folder_in_service, has_versions, open_in_service
+from demur.bundles.versions import (
+    Lineage,
+    folder_in_service,
+    has_versions,
+    lineage_of,
+    open_in_service,
+)
 from demur.errors import BundleError, DemurError, NotFoundError
 from demur.predictor import Predictor
 from demur.registry.loading import open_predictor
@@ -64,6 +70,10 @@ class ModelStore:
         self._tried = {name: _stamp(folder) for name, folder in bundles.items()}
         self._last_seen = dict(self._tried)
         self._superseded: dict[str, Stamp] = {}
+        # Of each name that has versions: the most that was seen of them.
+        self.lineages: dict[str, Lineage] = {}
+        self._missing: dict[str, BundleError] = {}
+        self._follow_lineages(bundles)
         for name, folder in bundles.items():
             # Few ask for the other shipped models, so nobody waits at the start for their checks.
             cold = is_shipped(settings) and name != self.default
@@ -93,7 +103,8 @@ class ModelStore:
     @property
     def failures(self) -> dict[str, BundleError]:
         at_loading = {name: _source_of(each).failure for name, each in self.predictors.items()}
-        return {name: failure for name, failure in at_loading.items() if failure} | self._refused
+        failed = {name: failure for name, failure in at_loading.items() if failure}
+        return failed | self._refused | self._missing
 
     def get(self, name: str | None) -> Predictor:
         predictors, failures = self.predictors, self._refused
@@ -117,8 +128,9 @@ class ModelStore:
             self._warn_of_ignored_changes(bundles)
         except (NotFoundError, OSError):
             return  # A volume that has dropped out is no reason to stop serving.
+        self._follow_lineages(bundles)
         seen = {name: _stamp(folder) for name, folder in bundles.items()}
-        for name in sorted(seen | self._tried):
+        for name in sorted((seen | self._tried).keys() - self._missing.keys()):
             stamp = seen.get(name)
             whole = name in bundles and has_versions(bundles[name])
             if stamp == self._tried.get(name) or not (whole or stamp == self._last_seen.get(name)):
@@ -131,6 +143,25 @@ class ModelStore:
                 self._replace(name, bundles[name])
             self._budget.make_room()
         self._last_seen = seen
+
+    def _follow_lineages(self, bundles: dict[str, Path]) -> None:
+        """A model whose versions have gone serves on, and does not go back to an earlier one."""
+        lineages, missing = dict(self.lineages), {}
+        for name in sorted(bundles.keys() | lineages.keys()):
+            try:
+                found = lineage_of(bundles[name]) if name in bundles else None
+            except BundleError:
+                continue  # Opening the model reports a damaged record.
+            if name in lineages and not lineages[name].is_continued_by(found):
+                message = f"The versions of '{name}' are missing, so it stays as it was."
+                missing[name] = BundleError(message, code="versions_missing")
+                if name not in self._missing:
+                    log.error("%s", message)
+            elif found is not None:
+                lineages[name] = found
+        for name in missing.keys() & self.predictors.keys():
+            _source_of(self.predictors[name]).pinned = True
+        self.lineages, self._missing = lineages, missing
 
     def _warn_of_ignored_changes(self, bundles: dict[str, Path]) -> None:
         for name, folder in plain_folders(self._settings).items():

@@ -195,10 +195,10 @@ def _commit(home: Path, record: Record, change: VersionChange, **fields: object)
 
 def _change(action: Action, version: int, by: str | None, note: str = "") -> VersionChange:
     now = datetime.now(UTC)
-    return VersionChange(at=now, by=by or _user(), action=action, version=version, note=note)
+    return VersionChange(at=now, by=by or user(), action=action, version=version, note=note)
 
 
-def _user() -> str:
+def user() -> str:
     try:
         return os.environ.get(STARTED_BY) or f"{getpass.getuser()} (terminal)"
     except (KeyError, OSError):  # A container's user may have no name.

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, delete, select
 
 from demur import tasks
 from demur.errors import OptionError
-from demur.monitor.streams import Stream
+from demur.ledger.streams import Stream
 from demur.review.tables import added_classes
 from demur.storage.database import insert_into
 from demur.tasks.task import Task
@@ -32,6 +32,8 @@ def add(connection: Connection, model: str, known: tuple[str, ...], name: str) -
     name = " ".join(unicodedata.normalize("NFC", name).split())
     if not name or not name.isprintable():
         raise OptionError("A class needs a name of printable characters.", code="invalid_name")
+    if name.casefold().replace("_", " ").strip("()") in ("none of these", "unusable"):
+        raise OptionError(f"'{name}' is a verdict of its own, not a class.", code="invalid_name")
     for other in (*known, *read(connection, model)):
         if other != name and other.casefold() == name.casefold():
             raise OptionError(f"There is a class '{other}' already.", code="invalid_name")

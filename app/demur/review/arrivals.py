@@ -5,25 +5,23 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, insert, select
 
 from demur.errors import OptionError
-from demur.monitor.drift import Observation
-from demur.monitor.streams import Stream
-from demur.monitor.tallies import Hourly
-from demur.monitor.traffic import Answer, SeenImage
-from demur.monitor.trials import GroupImage
-from demur.review import tables
+from demur.ledger.entries import LedgerEntry
+from demur.ledger.fair_sample import MOST_KEPT_APART
+from demur.ledger.posting import Posting
+from demur.ledger.streams import Stream
+from demur.monitor.traffic import SeenImage
+from demur.review import backlog, tables
 from demur.review.attachments import FOR_REVIEW, attach
 from demur.review.case_state import StoredCase
-from demur.review.counts import CountChanges
-from demur.review.ranking import doubt_of, predicted_class, worth_of
-from demur.review.teaching import is_kept_apart
+from demur.review.ranking import doubt_of, predicted_class, second_probability, worth_of
 from demur.schemas.replies import AnyAssessment
 from demur.schemas.scores import Scores
+from demur.settings import Settings
 from demur.storage.database import insert_into
 from demur.storage.schema import new_id
 
@@ -39,26 +37,32 @@ _RECENT = (
 
 
 @dataclass(frozen=True)
+class Original:
+    """What a reviewer would need of an image."""
+
+    file_name: str | None
+    # As JSON: without its extras, and with those that a reviewer needs, if there are any.
+    assessment: str
+    for_review: str
+    image: bytes
+
+
+@dataclass(frozen=True)
 class Arrival:
-    """One assessed image. It has a case and the file's bytes only if a person is to see it."""
+    """One assessed image."""
 
     stream: Stream
     assessment: AnyAssessment
-    group: str | None
-    lottery: float
-    audit_rate: float
-    answer: Answer
+    entry: LedgerEntry
+    # Whether the ledger is to keep the entry, and not only count it.
+    keep: bool
     case: StoredCase | None = None
-    image: bytes = b""
-    # The assessment as JSON, if a reviewer needs extras of it.
-    for_review: str = ""
-    # What a model that runs elsewhere sent.
-    scores: Scores | None = None
+    # Set for a case, and for an accepted image that is kept in case of a hold.
+    original: Original | None = None
 
     @property
-    def counted_group(self) -> str | None:
-        """Its group, if the policy's promises are about groups."""
-        return self.group if self.stream.unit == "group" else None
+    def size(self) -> int:
+        return len(self.original.image) + len(self.original.for_review) if self.original else 0
 
 
 @dataclass(frozen=True)
@@ -81,13 +85,7 @@ class Submission:
     @property
     def observations(self) -> list[SeenImage]:
         """What the monitor needs to know of each image."""
-        now, found = datetime.fromtimestamp(time.time(), UTC), []
-        for arrival in self.arrivals:
-            assessment, sampled = arrival.assessment, arrival.lottery < arrival.audit_rate
-            seen = Observation(now, assessment.referral.refer, assessment.referral.value)
-            group, answer = arrival.counted_group, arrival.answer
-            found.append(SeenImage(assessment.id, arrival.stream, seen, group, sampled, answer))
-        return found
+        return [SeenImage(each.stream, each.entry, each.keep) for each in self.arrivals]
 
     @property
     def assessments(self) -> list[AnyAssessment]:
@@ -98,42 +96,81 @@ def arrive(
     stream: Stream,
     assessment: AnyAssessment,
     read_image: Callable[[], bytes],
+    settings: Settings,
     *,
-    audit_rate: float,
     lottery: float,
     file_name: str | None = None,
     reference: str | None = None,
     group: str | None = None,
+    scores: Scores | None = None,
 ) -> Arrival:
-    referral, predicted = assessment.referral, predicted_class(assessment)
-    if not referral.refer and lottery >= audit_rate:
-        answer = Answer(None, predicted, reference, group, json.dumps(assessment.answer))
-        return Arrival(stream, assessment, group, lottery, audit_rate, answer)
-    case = StoredCase(
-        id=new_id(),
+    """`scores` are what a model that runs elsewhere sent."""
+    referral = assessment.referral
+    held = "held" in referral.reasons
+    audit_rate = 1 if held or "uncertified" in referral.reasons else settings.audit_rate
+    case_id = new_id() if referral.refer or lottery < audit_rate else None
+    entry = LedgerEntry(
+        id=assessment.id,
         stream_id=stream.id,
         model=stream.model.name,
-        created_at=time.time(),
-        audit=not referral.refer,
+        at=time.time(),
+        referred=any(reason != "held" for reason in referral.reasons),
+        held=held,
         lottery=lottery,
         audit_rate=audit_rate,
-        doubt=doubt_of(assessment),
-        predicted=predicted,
+        sample_rate=settings.audit_rate,
+        kept_apart=lottery < min(audit_rate, MOST_KEPT_APART),
+        score=referral.value,
+        probability=second_probability(assessment),
+        predicted=predicted_class(assessment),
         reference=reference,
         group_name=group,
+        case_id=case_id,
+        state="open" if case_id else "unseen",
+        answer=None if case_id else assessment.answer,
+    )
+    if case_id:
+        queued = referral.model_copy(update={"case": case_id})
+        assessment = assessment.model_copy(update={"referral": queued})
+    elif not settings.keep_image_hours:
+        return Arrival(stream, assessment, entry, keep=settings.label_days > 0)
+    original = _original(stream, assessment, file_name, read_image(), scores)
+    case = new_case(case_id, entry, assessment, file_name) if case_id else None
+    return Arrival(stream, assessment, entry, True, case, original)
+
+
+def new_case(
+    case_id: str, entry: LedgerEntry, assessment: AnyAssessment, file_name: str | None
+) -> StoredCase:
+    return StoredCase(
+        id=case_id,
+        stream_id=entry.stream_id,
+        model=entry.model,
+        created_at=entry.at,
+        audit=entry.went_out_alone,
+        lottery=entry.lottery,
+        doubt=doubt_of(assessment),
+        predicted=entry.predicted,
+        reference=entry.reference,
+        group_name=entry.group_name,
         file_name=file_name,
-        worth=None if is_kept_apart(assessment, lottery, audit_rate) else worth_of(assessment),
+        worth=None if entry.kept_apart else worth_of(assessment),
     )
-    queued = assessment.model_copy(
-        update={"referral": referral.model_copy(update={"case": case.id})}
-    )
-    extras = stream.open_task().for_review
-    for_review = queued.only(extras).model_dump_json() if extras else ""
-    # A case has its own reference and group, which must go when it is deleted.
-    answer = Answer(case.id)
-    return Arrival(
-        stream, queued, group, lottery, audit_rate, answer, case, read_image(), for_review
-    )
+
+
+def _original(
+    stream: Stream,
+    assessment: AnyAssessment,
+    file_name: str | None,
+    image: bytes,
+    scores: Scores | None,
+) -> Original:
+    text, extras = assessment.only(()).model_dump_json(), stream.open_task().for_review
+    if scores and scores.draws:
+        # Demur cannot make these draws again, and retraining needs them.
+        text = json.dumps(json.loads(text) | {GIVEN_DRAWS: scores.draws.model_dump()})
+    for_review = assessment.only(extras).model_dump_json() if extras else ""
+    return Original(file_name, text, for_review, image)
 
 
 def store(
@@ -141,51 +178,42 @@ def store(
 ) -> list[list[AnyAssessment] | OptionError | None]:
     """For each submission: None if it was stored now; for a retry, the first reply or an error."""
     earlier = _take_receipts(connection, submissions)
-    arrivals = [
-        arrival
-        for submission, reply in zip(submissions, earlier, strict=True)
-        if reply is None
-        for arrival in submission.arrivals
-    ]
-    changes, now = CountChanges(), time.time()
-    cases = _disguise_audits(connection, [arrival.case for arrival in arrivals if arrival.case])
-    if cases:
-        connection.execute(_INSERT_CASES, [vars(case) for case in cases])
-        connection.execute(_INSERT_ORIGINALS, [_original(a) for a in arrivals if a.case])
-    for case in cases:
-        changes.opened(case)
-    for arrival in arrivals:
-        if arrival.case and arrival.for_review:
-            attach(connection, arrival.case.id, FOR_REVIEW, arrival.for_review)
-        if (group := arrival.counted_group) is not None:
-            changes.trials.image_joined(arrival.stream.id, group, _group_image(arrival, now))
-        if arrival.case is None:
-            changes.tallies.hourly(arrival.stream.id, Hourly.ACCEPTED, now)
-            if arrival.group is not None:
-                label = predicted_class(arrival.assessment)
-                changes.accepted_in_group(arrival.group, arrival.stream.model.name, label)
-    changes.write(connection)
+    posting, cases, originals, kept = Posting(), [], [], []
+    for submission, reply in zip(submissions, earlier, strict=True):
+        for arrival in submission.arrivals if reply is None else ():
+            entry = arrival.entry
+            posting.add(arrival.stream, entry, keep=arrival.keep)
+            if arrival.case and arrival.original:
+                cases.append(arrival.case)
+                originals.append(arrival.original)
+            elif arrival.original and arrival.original.image:
+                place = {"entry_id": entry.id, "model": entry.model, "at": entry.at}
+                kept.append(place | vars(arrival.original))
+    if kept:
+        connection.execute(insert(tables.kept_images), kept)
+    open_cases(connection, _disguise_audits(connection, cases), originals, posting)
     return earlier
 
 
-def _group_image(arrival: Arrival, now: float) -> GroupImage:
-    referral = arrival.assessment.referral
-    return GroupImage(
-        id=arrival.assessment.id,
-        at=now,
-        lottery=arrival.lottery,
-        audit_rate=arrival.audit_rate,
-        referred=referral.refer,
-        case_id=referral.case,
-    )
-
-
-def _original(arrival: Arrival) -> dict[str, object]:
-    text = arrival.assessment.only(()).model_dump_json()
-    if arrival.scores and arrival.scores.draws:
-        # Demur cannot make these draws again, and retraining needs them.
-        text = json.dumps(json.loads(text) | {GIVEN_DRAWS: arrival.scores.draws.model_dump()})
-    return {"case_id": arrival.assessment.referral.case, "assessment": text, "image": arrival.image}
+def open_cases(
+    connection: Connection,
+    cases: Sequence[StoredCase],
+    originals: Sequence[Original],
+    posting: Posting,
+) -> None:
+    """Store cases together with their changes to the ledger."""
+    rows = [
+        {"case_id": case.id, "assessment": original.assessment, "image": original.image}
+        for case, original in zip(cases, originals, strict=True)
+    ]
+    if cases:
+        connection.execute(_INSERT_CASES, [vars(case) for case in cases])
+        connection.execute(_INSERT_ORIGINALS, rows)
+    for case, original in zip(cases, originals, strict=True):
+        if original.for_review:
+            attach(connection, case.id, FOR_REVIEW, original.for_review)
+    posting.write(connection)
+    backlog.recount(connection, [], cases)
 
 
 def _disguise_audits(connection: Connection, cases: list[StoredCase]) -> list[StoredCase]:

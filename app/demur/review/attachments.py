@@ -2,11 +2,11 @@
 
 from sqlalchemy import Connection, select
 
-from demur.review.case_state import Finding
 from demur.review.tables import attachments, originals
 from demur.schemas.cases import Answer
 from demur.schemas.replies import REPLIES, AnyAssessment
 from demur.storage.database import insert_into
+from demur.tasks.task import Task
 
 # The assessment with the extras that a reviewer needs. A verdict's mask is named by its SHA-256.
 FOR_REVIEW = "for review"
@@ -30,8 +30,8 @@ def read_for_review(connection: Connection, case_id: str) -> AnyAssessment:
     return REPLIES.validate_json(whole or connection.execute(plain).scalar_one())
 
 
-def read_truth(connection: Connection, case_id: str, found: Finding) -> Answer:
-    """What a verdict on the case says."""
-    if found.mask_sha256:
-        return read_attachment(connection, case_id, found.mask_sha256)
-    return found.label if found.value is None else found.value
+def read_truth(connection: Connection, case_id: str, task: Task, stored: Answer) -> Answer:
+    """What a verdict on the case says, as `Task.is_wrong` takes it."""
+    if stored is not None and task.truth_field == "mask":
+        return read_attachment(connection, case_id, str(stored))
+    return stored

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, select
 
 from demur.errors import NotFoundError
+from demur.ledger.entries import Result
 from demur.review import tables
-from demur.schemas.cases import Action, Outcome, State
+from demur.schemas.cases import Action, Answer, Outcome, State
 
 ID_PATTERN = "^[0-9a-f]{32}$"
 
@@ -19,9 +20,8 @@ class Finding(NamedTuple):
     """What a verdict says, in a form that is small and can be compared. An undo says nothing."""
 
     outcome: Outcome | None = None
-    label: str | None = None
-    value: float | None = None
-    mask_sha256: str | None = None
+    # A class, a number, or the SHA-256 that names a mask among the case's attachments.
+    truth: Answer = None
 
     @classmethod
     def of(cls, stored: Any) -> "Finding":
@@ -35,10 +35,9 @@ class StoredCase:
     stream_id: str
     model: str
     created_at: float
+    # Whether its answer went out without waiting for a person.
     audit: bool
-    # Every image draws a number from 0 to 1. An accepted one is audited if it is below the rate.
     lottery: float
-    audit_rate: float
     doubt: float
     # The model's class. Empty if its task has none, or it gave no usable numbers.
     predicted: str
@@ -48,24 +47,13 @@ class StoredCase:
     state: State = "open"
     revision: int = 0
     outcome: Outcome | None = None
-    label: str | None = None
     decided_at: float | None = None
     first_reviewer: str = ""
-    # The first reviewer disagreed with the model, and a later one agreed with it.
-    overturned: bool = False
     held_by: str | None = None
     held_until: float = 0
     # How much a verdict would teach, from 0 to 1. None if the case is kept apart for certifying.
     worth: float | None = None
-    value: float | None = None
-    mask_sha256: str | None = None
-    # Whether the verdict that holds confirms the model's answer.
-    agrees: bool = False
-
-    @property
-    def sampled(self) -> bool:
-        """True for an audit, and for a referral that would have been audited if accepted."""
-        return self.lottery < self.audit_rate
+    truth: Answer = None
 
     def held_by_another(self, reviewer: str) -> bool:
         return self.held_by != reviewer and self.held_until > time.time()
@@ -77,14 +65,16 @@ class StoredEntry:
     revision: int
     action: Action
     outcome: Outcome | None
-    label: str | None
     note: str | None
     reviewer: str
     at: float
     opinion_seen: bool
-    value: float | None = None
-    mask_sha256: str | None = None
     agrees: bool = False
+    truth: Answer = None
+    # Whether the truth was in the reply's prediction set or interval, if it had one.
+    covered: bool | None = None
+    # Truth that came later needs no second opinion, and no reviewer overrules it.
+    final: bool = False
 
 
 def standing(history: Sequence[StoredEntry]) -> list[StoredEntry]:
@@ -100,23 +90,41 @@ def standing(history: Sequence[StoredEntry]) -> list[StoredEntry]:
 
 def replay(case: StoredCase, history: Sequence[StoredEntry]) -> StoredCase:
     """The case with its state worked out from its whole history, and with no lease."""
-    case = replace(case, revision=len(history), held_by=None, held_until=0, overturned=False)
+    case = replace(case, revision=len(history), held_by=None, held_until=0)
     verdicts = standing(history)
     if not verdicts:
-        case = replace(case, **Finding()._asdict(), agrees=False)
-        return replace(case, state="open", decided_at=None, first_reviewer="")
-    first_reviewer, last = verdicts[0].reviewer, verdicts[-1]
-    own = [verdict for verdict in verdicts if verdict.reviewer == first_reviewer]
-    first_disagrees = case.audit and not own[-1].agrees
+        return replace(
+            case, state="open", outcome=None, truth=None, decided_at=None, first_reviewer=""
+        )
+    last = verdicts[-1]
+    has_one_reviewer = all(verdict.reviewer == last.reviewer for verdict in verdicts)
+    is_disputed = case.audit and has_one_reviewer and not (last.agrees or last.final)
     return replace(
         case,
-        state="disputed" if first_disagrees and len(own) == len(verdicts) else "closed",
-        **Finding.of(last)._asdict(),
-        agrees=last.agrees,
+        state="disputed" if is_disputed else "closed",
+        outcome=last.outcome,
+        truth=last.truth,
         decided_at=history[-1].at,
-        first_reviewer=first_reviewer,
-        overturned=first_disagrees and last.agrees,
+        first_reviewer=verdicts[0].reviewer,
     )
+
+
+def result_of(case: StoredCase, verdicts: Sequence[StoredEntry]) -> Result | None:
+    """What the standing verdicts say of the model's answer."""
+    if not verdicts:
+        return None
+    last = verdicts[-1]
+    if not last.agrees:
+        return "unusable" if last.outcome == "unusable" else "wrong"
+    if last.final:
+        return "right"
+    # Only a verdict against the model gets a second look. If one reviewer's word were enough to
+    # undo another's, every error that reviewers do not always see would be undercounted.
+    latest = {verdict.reviewer: verdict for verdict in verdicts}.values()
+    against = sum(not each.agrees and each.outcome != "unusable" for each in latest)
+    if case.audit and against >= sum(each.agrees for each in latest):
+        return "contested"
+    return "prompted" if last.opinion_seen else "right"
 
 
 def read_case(connection: Connection, case_id: str, *, lock: bool = False) -> StoredCase:

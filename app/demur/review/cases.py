@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, delete, func, select
+from sqlalchemy import Connection, delete, exists, func, select
 
 from demur.errors import NotFoundError
-from demur.monitor.streams import Stream, read_stream, read_streams
+from demur.ledger.entries import entry_of_case
+from demur.ledger.posting import Posting
+from demur.ledger.streams import Stream, read_stream, read_streams
+from demur.review import backlog
 from demur.review.attachments import read_attachment
 from demur.review.case_state import (
     StoredCase,
@@ -15,11 +18,14 @@ from demur.review.case_state import (
     read_history,
     standing,
 )
-from demur.review.counts import CountChanges
 from demur.review.tables import cases, originals
 from demur.schemas.cases import Case, DeletedCase, Entry
 from demur.schemas.replies import REPLIES, AnyAssessment
 from demur.webhooks.outbox import Outbox
+
+HAS_IMAGE = exists().where(originals.c.case_id == cases.c.id, func.length(originals.c.image) > 0)
+# For each field of a verdict, the one that a case's history shows it in.
+STORED_AS = {"label": "label", "value": "value", "mask": "mask_sha256"}
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,8 @@ def describe(
 
 def _entry(entry: StoredEntry, stream: Stream) -> Entry:
     source = {name: getattr(stream, name) for name in ("model", "policy", "policy_version")}
-    return Entry.model_validate(vars(entry) | source)
+    truth = {"label": None, STORED_AS[stream.open_task().truth_field]: entry.truth}
+    return Entry.model_validate(vars(entry) | source | truth)
 
 
 def _ids_with_image(connection: Connection, ids: Sequence[str]) -> set[str]:
@@ -122,10 +129,14 @@ def read_mask(
 def remove(connection: Connection, outbox: Outbox, case_id: str) -> None:
     """Delete a case with its image, history and unsent webhooks."""
     case = read_case(connection, case_id, lock=True)
-    connection.execute(delete(cases).where(cases.c.id == case_id))
+    remove_locked(connection, [case])
     outbox.add(connection, "case.deleted", DeletedCase(id=case_id, revision=case.revision + 1))
-    changes = CountChanges()
-    changes.removed(case)
-    if case.sampled:
-        changes.left_the_sample(case)
-    changes.write(connection)
+
+
+def remove_locked(connection: Connection, removed: Sequence[StoredCase]) -> None:
+    connection.execute(delete(cases).where(cases.c.id.in_([case.id for case in removed])))
+    streams, posting = read_streams(connection, {case.stream_id for case in removed}), Posting()
+    for case in removed:
+        posting.remove_case(streams[case.stream_id], entry_of_case(connection, case.id))
+    posting.write(connection)
+    backlog.recount(connection, removed, [])

@@ -5,7 +5,8 @@ import time
 from sqlalchemy import ColumnElement, Connection, func, select, true, update
 
 from demur.errors import ConflictError
-from demur.monitor.streams import read_stream
+from demur.ledger.entries import entry_of_case
+from demur.ledger.streams import read_stream
 from demur.review import added_classes, tables, teaching
 from demur.review.attachments import read_for_review
 from demur.review.case_state import StoredCase, StoredEntry, read_case, read_history, standing
@@ -13,7 +14,6 @@ from demur.review.cases import describe
 from demur.review.search import column_conditions
 from demur.review.tables import PENDING, backlog, cases
 from demur.schemas.cases import Claim, ClaimRequest
-from demur.schemas.monitoring import Backlog
 from demur.schemas.opinions import AnyOpinion, opinion_of
 from demur.storage.database import insert_into
 
@@ -36,10 +36,15 @@ def claim(connection: Connection, wanted: ClaimRequest, reviewer: str, seconds: 
         case=describe(connection, [case], blind_for=reviewer)[0],
         classes=added_classes.classes_for(connection, read_stream(connection, case.stream_id)),
         lease_seconds=seconds,
-        blind=case.worth is None or case.sampled,
+        blind=is_in_random_share(connection, case.id),
         left=left,
         locked=_why_locked(connection, case, reviewer) if wanted.look else None,
     )
+
+
+def is_in_random_share(connection: Connection, case_id: str) -> bool:
+    entry = entry_of_case(connection, case_id)
+    return entry.kept_apart or entry.sampled
 
 
 def _choose(connection: Connection, wanted: ClaimRequest, reviewer: str) -> StoredCase | None:
@@ -72,11 +77,15 @@ def refuse_if_held(case: StoredCase, reviewer: str) -> None:
 
 
 def refuse_if_settled(case: StoredCase, history: list[StoredEntry], reviewer: str) -> None:
-    """An audit's first reviewer may not overrule the second opinion on their own verdict."""
-    if reviewer != case.first_reviewer:
-        return
+    """No reviewer overrules a later truth, nor the second opinion on their own verdict."""
     for verdict in standing(history):
-        if verdict.action == "second_opinion":
+        if verdict.final:
+            raise ConflictError(
+                f"{verdict.reviewer} recorded the truth about this image as a label, "
+                "so only another label can correct it.",
+                code="label_is_final",
+            )
+        if verdict.action == "second_opinion" and reviewer == case.first_reviewer:
             raise ConflictError(
                 f"{verdict.reviewer} gave a second opinion on your verdict, "
                 "so only another reviewer can correct this case.",
@@ -138,21 +147,3 @@ def _count_left(connection: Connection, wanted: ClaimRequest, reviewer: str) -> 
             if value:
                 query = query.where(backlog.c[name] == value)
     return int(connection.scalar(query) or 0)
-
-
-def waiting(connection: Connection, model: str | None) -> Backlog:
-    """The cases that await a person."""
-    query = select(backlog.c.first_reviewer, func.sum(backlog.c.amount))
-    oldest = select(cases.c.created_at).where(PENDING)
-    if model:
-        query, oldest = query.where(backlog.c.model == model), oldest.where(cases.c.model == model)
-    rows = connection.execute(query.group_by(backlog.c.first_reviewer))
-    by_reviewer = {reviewer: int(amount) for reviewer, amount in rows}
-    waits = any(by_reviewer.values())
-    unanswered = by_reviewer.pop("", 0)
-    created = connection.scalar(oldest.order_by(cases.c.id).limit(1)) if waits else None
-    return Backlog(
-        open=unanswered,
-        disputed=sum(by_reviewer.values()),
-        oldest_seconds=None if created is None else max(0, time.time() - created),
-    )

@@ -1,68 +1,103 @@
 """Handing a model's verdicts to retraining."""
 
 import json
-from pathlib import Path
+from collections.abc import Iterator
+from functools import partial
 
 from sqlalchemy import Connection, select
 
 from demur.bundles.bundle import Bundle
+from demur.errors import DataError
+from demur.ledger.fair_sample import FairSample, kept_apart_sample, lot_of
+from demur.ledger.streams import read_streams
+from demur.ledger.tables import ledger
 from demur.monitor.shift import find_shift
-from demur.monitor.streams import read_streams
-from demur.review import added_classes, claims
+from demur.review import added_classes, backlog
 from demur.review.arrivals import GIVEN_DRAWS
 from demur.review.attachments import read_attachment
-from demur.review.fair_sample import fair_cases
+from demur.review.cases import HAS_IMAGE
 from demur.review.tables import cases, originals
 from demur.schemas.learning import Example, Verdicts
+from demur.storage.database import Database
 
 
-def read_verdicts(
-    connection: Connection, bundle: Bundle, fair_since: float, folder: Path
-) -> Verdicts:
-    """`bundle` is the version in service. The images are written to `folder`."""
-    shift, changed_by = find_shift(connection, bundle)
-    since = max(fair_since, changed_by)
-    fair = fair_cases(connection, bundle.name, since)
-    manifest = bundle.manifest
+def read_verdicts(database: Database, bundle: Bundle, fair_since: float) -> Verdicts:
+    """`bundle` is the version in service."""
+    with database.reading() as connection:
+        shift, changed_at = find_shift(connection, bundle)
+        sample = kept_apart_sample(connection, bundle.name, max(fair_since, changed_at))
+        return Verdicts(
+            examples=list(_examples(connection, bundle, sample, max(fair_since, changed_at))),
+            read_image=partial(_read_image, database),
+            read_mask=partial(_read_mask, database),
+            added_classes=added_classes.read(connection, bundle.name),
+            waiting=backlog.waiting(connection, bundle.name).open,
+            held_back=sum(drawn.is_known for drawn in sample.outside),
+            lost=sample.lost,
+            shift=shift,
+            fair_since=max(fair_since, changed_at),
+        )
+
+
+def _examples(
+    connection: Connection, bundle: Bundle, sample: FairSample, since: float
+) -> Iterator[Example]:
+    manifest, fair = bundle.manifest, {drawn.case_id: drawn for drawn in sample.inside}
     alike = [
         stream.id
-        for stream in read_streams(connection).values()
+        for stream in read_streams(connection, model=bundle.name).values()
         if stream.shares_truths_with(manifest.task, manifest.classes)
     ]
-    answered = select(cases).where(
-        cases.c.model == bundle.name,
-        cases.c.stream_id.in_(alike),
-        cases.c.outcome.in_(["label", "none_of_these"]),
+    has_verdict = cases.c.outcome.in_(["label", "none_of_these"])
+    query = (
+        select(cases.c.id, cases.c.group_name, cases.c.truth, has_verdict.label("has_verdict"))
+        .add_columns((ledger.c.kept_apart & (ledger.c.at > since)).label("kept_apart"))
+        .join_from(cases, ledger, ledger.c.case_id == cases.c.id)
+        .where(cases.c.stream_id.in_(alike), has_verdict | ledger.c.kept_apart)
+        .order_by(cases.c.id)
     )
-    read = _write_image if manifest.takes_images else _read_scores
-    examples = [
-        Example(
-            case.id,
-            case.label,
-            case.group_name,
-            kept_apart=case.worth is None and case.created_at > since,
-            fair=case.id in fair,
-            given=given,
-            value=case.value,
-            mask=case.mask_sha256 and read_attachment(connection, case.id, case.mask_sha256),
-        )
-        for case in connection.execute(answered.order_by(cases.c.id)).all()
-        if (given := read(connection, case.id, bundle, folder))
-    ]
-    waiting = claims.waiting(connection, bundle.name).open
-    return Verdicts(examples, added_classes.read(connection, bundle.name), waiting, shift, since)
+    if manifest.takes_images:
+        query = query.where(HAS_IMAGE)
+    for case in connection.execute(query.execution_options(yield_per=1_000)):
+        drawn = fair.get(case.id)
+        if not (case.has_verdict or drawn):
+            continue
+        scores = None if manifest.takes_images else _read_scores(connection, case.id, bundle)
+        if manifest.takes_images or scores:
+            yield Example(
+                case.id,
+                case.group_name,
+                case.truth,
+                lot_of(case.id, case.group_name),
+                kept_apart=case.kept_apart,
+                fair=drawn is not None,
+                is_known=drawn is None or drawn.is_known,
+                scores=scores,
+            )
 
 
-def _write_image(connection: Connection, case: str, _: Bundle, folder: Path) -> Path | None:
-    if not (image := connection.scalar(select(originals.c.image).filter_by(case_id=case))):
-        return None
-    (folder / case).write_bytes(image)
-    return folder / case
+def _read_image(database: Database, example: Example) -> bytes:
+    with database.reading() as connection:
+        image = connection.scalar(select(originals.c.image).filter_by(case_id=example.case))
+    if image is None:
+        raise _deleted_meanwhile(example)
+    return bytes(image)
 
 
-def _read_scores(
-    connection: Connection, case: str, bundle: Bundle, _: Path
-) -> list[list[float]] | None:
+def _read_mask(database: Database, example: Example) -> str:
+    with database.reading() as connection:
+        mask = read_attachment(connection, example.case, str(example.truth))
+    if mask is None:
+        raise _deleted_meanwhile(example)
+    return mask
+
+
+def _deleted_meanwhile(example: Example) -> DataError:
+    # Going on without it would let a deletion hide an error.
+    return DataError(f"Case {example.case} was deleted meanwhile; retrain again.")
+
+
+def _read_scores(connection: Connection, case: str, bundle: Bundle) -> list[list[float]] | None:
     """None if they are of another version, or are not as many draws as its policies are for."""
     text = connection.scalar(select(originals.c.assessment).filter_by(case_id=case))
     stored, manifest = json.loads(text or "null"), bundle.manifest

@@ -2,43 +2,47 @@
 
 import base64
 import json
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from sqlalchemy import ColumnElement, Connection, exists, func, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from demur.errors import DataError, OptionError
-from demur.files import replacing
+from demur.files import replacing, write_atomically
 from demur.images.file_types import file_type
-from demur.monitor.streams import Stream, read_streams
-from demur.monitor.tables import streams, tallies
-from demur.monitor.tallies import DAY, HOUR, Daily, Hourly
+from demur.ledger.fair_sample import FairSample, even_sample
+from demur.ledger.group_sizes import images_since
+from demur.ledger.streams import Stream, read_streams
+from demur.ledger.tables import streams
 from demur.review.attachments import read_attachment
 from demur.review.case_state import StoredCase
-from demur.review.cases import read_assessments
+from demur.review.cases import HAS_IMAGE, read_assessments
 from demur.review.tables import cases, originals
 from demur.spreadsheet import Cell, csv_lines
 
 LABELS = "labels.csv"
 CLASSES = "classes.json"
+# The cases of a random sample that have no truth. Calibration counts them against a promise.
+UNKNOWN = "unknown.csv"
 # After `path`, and the column that is named like the verdict's field.
 COLUMNS = (
     *("group", "sampling", "case", "reference", "file", "created_at", "audit"),
     *("predicted", "model", "model_version", "policy", "policy_version"),
 )
-HAS_IMAGE = exists().where(originals.c.case_id == cases.c.id, func.length(originals.c.image) > 0)
+CASES_AT_ONCE = 1_000
 
 
 @dataclass
 class Selection:
-    conditions: list[ColumnElement[bool]]
-    sampling: str
     # Its task and classes are those of the export.
     latest: Stream
-    count: int = 0
+    sampling: str
+    # The ids of cases, in order.
+    labelled: list[str]
+    unknown: list[str] = field(default_factory=list)
+    lost: int = 0
     # What the person exporting should know about what was left out.
     remarks: list[str] = field(default_factory=list)
 
@@ -47,112 +51,68 @@ def choose(
     connection: Connection, *, model: str | None, since: float, random_sample: bool
 ) -> Selection:
     model = _one_model(connection, model)
-    conditions = [cases.c.model == model, cases.c.created_at >= since]
-    known = {
-        key: each for key, each in read_streams(connection).items() if each.model.name == model
-    }
-    newest = select(cases.c.stream_id).where(*conditions, cases.c.outcome == "label")
-    latest = known[connection.scalar(newest.order_by(cases.c.id.desc()).limit(1)) or min(known)]
-    selection = Selection(conditions, "reviewed", latest)
+    known = read_streams(connection, model=model)
+    ours = (cases.c.model == model) & (cases.c.created_at >= since)
+    has_verdict, has_truth = cases.c.outcome.is_not(None), cases.c.outcome == "label"
+    newest = select(cases.c.stream_id).where(ours, has_truth).order_by(cases.c.id.desc())
+    latest = known[connection.scalar(newest.limit(1)) or min(known)]
+    alike = cases.c.stream_id.in_(
+        [key for key in known if known[key].shares_truths_with(latest.task, latest.classes)]
+    )
+    usable = _ids(connection, ours, alike, HAS_IMAGE)
+    selection = Selection(latest, "reviewed", _ids(connection, ours, alike, HAS_IMAGE, has_truth))
     if random_sample:
-        _sample(connection, selection, model, since)
-    elif _all_reviewed(connection, selection, model, since):
+        _narrow(selection, even_sample(connection, model, since), usable, since)
+    elif _count(connection, ours, has_verdict) == images_since(connection, model, since):
         selection.sampling = "random"
+        selection.unknown = sorted(set(usable) - set(selection.labelled))
         selection.remarks.append("Every image was reviewed, so these are a whole sample.")
-    if classless := _count(connection, selection, cases.c.outcome != "label"):
-        selection.remarks.append(f"Left out as 'none of these' or unusable: {classless:,}.")
-    selection.conditions.append(cases.c.outcome == "label")
-    alike = [key for key in known if known[key].shares_truths_with(latest.task, latest.classes)]
-    if unlike := _count(connection, selection, cases.c.stream_id.not_in(alike)):
-        selection.remarks.append(f"Left out for an earlier task or other classes: {unlike:,}.")
-    selection.conditions.append(cases.c.stream_id.in_(alike))
-    if imageless := _count(connection, selection, ~HAS_IMAGE):
-        selection.remarks.append(f"Left out for having no image: {imageless:,}.")
-    selection.conditions.append(HAS_IMAGE)
-    if disputed := _count(connection, selection, cases.c.state == "disputed"):
-        selection.remarks.append(f"Labels that still await a second opinion: {disputed:,}.")
-    selection.count = _count(connection, selection)
-    if not selection.count:
+    left_out = {
+        "Left out as 'none of these' or unusable": cases.c.outcome != "label",
+        "Left out for an earlier task or other classes": has_truth & ~alike,
+        "Left out for having no image": has_truth & alike & ~HAS_IMAGE,
+        "Labels that still await a second opinion": has_truth & (cases.c.state == "disputed"),
+    }
+    for words, condition in left_out.items():
+        if amount := _count(connection, ours, condition):
+            selection.remarks.append(f"{words}: {amount:,}.")
+    if selection.unknown or selection.lost:
+        selection.remarks.append(
+            f"{UNKNOWN} lists {len(selection.unknown):,} cases with no truth that can confirm a "
+            f"promise, and {selection.lost:,} that were deleted. Calibration counts each as an "
+            "error unless it is referred."
+        )
+    if not selection.labelled:
         raise DataError(" ".join(["There is no labelled case to export.", *selection.remarks]))
     return selection
 
 
-def _all_reviewed(connection: Connection, selection: Selection, model: str, since: float) -> bool:
-    """Whether every image since then became a case, is still here and has a verdict."""
-    unanswered = _count(connection, selection, cases.c.outcome.is_(None))
-    return not (
-        unanswered
-        or _images_without_a_case(connection, model, since, audit=True)
-        or _images_without_a_case(connection, model, since, audit=False)
-    )
-
-
-def _images_without_a_case(connection: Connection, model: str, since: float, *, audit: bool) -> int:
-    """Among the accepted images, or the referred ones, from the start of that hour."""
-    start = math.floor(since / HOUR) * HOUR
-    images = _tally(connection, Hourly.ACCEPTED if audit else Hourly.REFERRED, model, start)
-    kept = select(func.count()).where(
-        cases.c.model == model, cases.c.created_at >= start, cases.c.audit == audit
-    )
-    return images - connection.execute(kept).scalar_one()
-
-
-def _tally(connection: Connection, measure: Hourly | Daily, model: str, start: int) -> int:
-    query = select(func.sum(tallies.c.amount)).where(
-        tallies.c.measure == measure.value,
-        tallies.c.period >= start,
-        tallies.c.stream_id.in_(select(streams.c.id).where(streams.c.model == model)),
-    )
-    return int(connection.scalar(query) or 0)
-
-
-def _sample(connection: Connection, selection: Selection, model: str, since: float) -> None:
-    """Narrow the selection to a random sample, clear of missing and unanswered cases."""
-    selection.sampling = "random"
-    ours = streams.c.model == model
-    purged_until = connection.scalar(select(func.max(streams.c.purged_until)).where(ours)) or 0
-    selection.conditions.append(cases.c.created_at > purged_until)
-    if purged_until > since:
-        selection.remarks.append(
-            f"It starts at {_moment(purged_until)}, since retention has removed earlier cases."
-        )
-    start = max(since, purged_until)
-    if _images_without_a_case(connection, model, start, audit=True):
-        _thin(connection, selection)
-        deleted = _tally(connection, Daily.SAMPLE_DELETED, model, math.floor(start / DAY) * DAY)
-    else:
-        selection.remarks.append("Every image became a case, so none is left out by chance.")
-        deleted = _images_without_a_case(connection, model, start, audit=False)
-    if deleted:
-        selection.remarks.append(
-            f"Up to {deleted:,} of its cases were deleted on request; "
-            "it is random only if that had nothing to do with what they showed."
-        )
-
-    # The cases answered first are the doubtful or the easy ones, so stop at the first gap.
-    unanswered = cases.c.outcome.is_(None)
-    gap = connection.scalar(select(func.min(cases.c.id)).where(*selection.conditions, unanswered))
-    if gap is not None:
-        later = _count(connection, selection, cases.c.id >= gap)
-        waiting = _count(connection, selection, unanswered)
-        selection.remarks.append(
-            f"It stops before case {gap}, which has no verdict; "
-            f"answering the oldest cases would add up to {later:,} ({waiting:,} still open)."
-        )
-        selection.conditions.append(cases.c.id < gap)
-
-
-def _thin(connection: Connection, selection: Selection) -> None:
-    """Keep the images whose lottery number is below the lowest audit rate that was in force.
-
-    That number is random, and every image below the rate became a case.
-    """
-    selection.conditions.append(cases.c.audit_rate > 0)
-    rate = connection.scalar(select(func.min(cases.c.audit_rate)).where(*selection.conditions))
-    if rate is None:
+def _narrow(selection: Selection, sample: FairSample, usable: Sequence[str], since: float) -> None:
+    if not sample.chance:
         raise DataError("A random sample needs cases from a time when DEMUR_AUDIT_RATE was not 0.")
-    selection.conditions.append(cases.c.lottery < rate)
-    selection.remarks.append(f"Each image had a {rate * 100:g}% chance of being in the sample.")
+    # Scouts that set a limit were chosen for having verdicts.
+    drawn = [each for each in sample.inside if not (sample.outside and each.is_scout)]
+    confirming = {each.case_id for each in drawn if each.is_known}
+    selection.sampling, selection.lost = "random", sample.lost
+    selection.labelled = [case for case in selection.labelled if case in confirming]
+    unknown = {each.case_id for each in drawn} - set(selection.labelled)
+    selection.unknown = [case for case in usable if case in unknown]
+    if sample.start > since:
+        selection.remarks.append(
+            f"It starts at {_moment(sample.start)}, since retention has removed earlier cases."
+        )
+    unit = "group, through one of its images," if any(each.group for each in drawn) else "image"
+    selection.remarks.append(
+        f"Each {unit} had a {sample.chance * 100:.3g}% chance of being in the sample."
+        if sample.chance < 1
+        else "Every image became a case, so none is left out by chance."
+    )
+    if sample.outside:
+        still_open = sum(each.is_open for each in (*sample.inside, *sample.outside))
+        selection.remarks.append(
+            f"Answering its {still_open:,} open cases would add up to "
+            f"{len(sample.inside) + len(sample.outside) - len(drawn):,}."
+        )
 
 
 def write(
@@ -166,12 +126,13 @@ def write(
     if selection.latest.classes and not selection.latest.labels:
         # The table does not name them.
         (folder / CLASSES).write_text(json.dumps(selection.latest.classes) + "\n")
+    if selection.unknown or selection.lost:
+        _write_unknown(connection, selection, folder)
     # The table appears only once all its images are there.
     with replacing(folder / LABELS) as file:
         file.write(csv_lines([("path", truth_field, *COLUMNS)]).encode())
-        for case, image in _with_images(connection, selection):
-            path, stream = f"images/{case.id}{file_type(image).suffix}", known[case.stream_id]
-            (folder / path).write_bytes(image)
+        for case, path in _write_images(connection, selection.labelled, folder, "images"):
+            stream = known[case.stream_id]
             truth, predicted = truth_cells(connection, case, folder)
             cells = (
                 *(path, truth, case.group_name, selection.sampling, case.id, case.reference),
@@ -183,18 +144,27 @@ def write(
             advance()
 
 
+def _write_unknown(connection: Connection, selection: Selection, folder: Path) -> None:
+    (folder / "unknown").mkdir()
+    rows: list[Sequence[Cell]] = [("path", "group", "case")]
+    for case, path in _write_images(connection, selection.unknown, folder, "unknown"):
+        rows.append((path, case.group_name, case.id))
+    rows += [(None, None, "deleted")] * selection.lost
+    write_atomically(folder / UNKNOWN, csv_lines(rows))
+
+
 def _label_cells(connection: Connection, case: StoredCase, folder: Path) -> tuple[Cell, Cell]:
-    return case.label, case.predicted
+    return case.truth, case.predicted
 
 
 def _value_cells(connection: Connection, case: StoredCase, folder: Path) -> tuple[Cell, Cell]:
-    return case.value, read_assessments(connection, [case.id])[case.id].answer
+    return case.truth, read_assessments(connection, [case.id])[case.id].answer
 
 
 def _mask_cells(connection: Connection, case: StoredCase, folder: Path) -> tuple[Cell, Cell]:
     path, mask = (
         f"masks/{case.id}.png",
-        read_attachment(connection, case.id, case.mask_sha256 or ""),
+        read_attachment(connection, case.id, str(case.truth)),
     )
     (folder / "masks").mkdir(exist_ok=True)
     (folder / path).write_bytes(base64.b64decode(mask or ""))
@@ -205,13 +175,18 @@ def _mask_cells(connection: Connection, case: StoredCase, folder: Path) -> tuple
 TRUTH_CELLS = {"label": _label_cells, "value": _value_cells, "mask": _mask_cells}
 
 
-def _with_images(
-    connection: Connection, selection: Selection
-) -> Iterator[tuple[StoredCase, bytes]]:
-    query = select(cases).where(*selection.conditions).order_by(cases.c.id)
-    for row in connection.execute(query.execution_options(yield_per=1_000)):
-        image = select(originals.c.image).where(originals.c.case_id == row.id)
-        yield StoredCase(*row), connection.execute(image).scalar_one()
+def _write_images(
+    connection: Connection, ids: Sequence[str], folder: Path, inside: str
+) -> Iterator[tuple[StoredCase, str]]:
+    """Yield each case with the path, from `folder`, that its image was written to."""
+    for first in range(0, len(ids), CASES_AT_ONCE):
+        query = select(cases).where(cases.c.id.in_(ids[first : first + CASES_AT_ONCE]))
+        for row in connection.execute(query.order_by(cases.c.id)).all():
+            stored = select(originals.c.image).where(originals.c.case_id == row.id)
+            image = connection.execute(stored).scalar_one()
+            path = f"{inside}/{row.id}{file_type(image).suffix}"
+            (folder / path).write_bytes(image)
+            yield StoredCase(*row), path
 
 
 def _one_model(connection: Connection, model: str | None) -> str:
@@ -225,8 +200,12 @@ def _one_model(connection: Connection, model: str | None) -> str:
     return model
 
 
-def _count(connection: Connection, selection: Selection, *more: ColumnElement[bool]) -> int:
-    query = select(func.count()).select_from(cases).where(*selection.conditions, *more)
+def _ids(connection: Connection, *conditions: ColumnElement[bool]) -> list[str]:
+    return list(connection.scalars(select(cases.c.id).where(*conditions).order_by(cases.c.id)))
+
+
+def _count(connection: Connection, *conditions: ColumnElement[bool]) -> int:
+    query = select(func.count()).select_from(cases).where(*conditions)
     return connection.execute(query).scalar_one()
 
 

@@ -12,7 +12,9 @@ import numpy as np
 
 from demur.errors import OptionError
 from demur.review.case_state import Finding
+from demur.review.ranking import covers
 from demur.schemas.cases import Answer, Verdict
+from demur.schemas.replies import AnyAssessment
 from demur.tasks.task import Task
 from demur.tasks.true_masks import mask_size
 
@@ -23,12 +25,15 @@ class Judged:
     agrees: bool
     # In the form in which it is stored.
     mask: str | None = None
+    covered: bool | None = None
 
 
 @dataclass(frozen=True)
 class ModelAnswer:
     task: Task
     answer: Answer
+    # Given if it has a prediction set or an interval.
+    reply: AnyAssessment | None = None
 
     @property
     def pixels(self) -> int:
@@ -38,7 +43,8 @@ class ModelAnswer:
     def judge(self, verdict: Verdict) -> Judged:
         task = self.task
         if verdict.outcome != "label":
-            return Judged(Finding(verdict.outcome), agrees=False)
+            covered = None if verdict.outcome == "unusable" else self._covers(None)
+            return Judged(Finding(verdict.outcome), agrees=False, covered=covered)
         if getattr(verdict, task.truth_field) is None:
             raise OptionError(
                 f"This is a {task.name} model, so a verdict gives a {task.truth_field}.",
@@ -46,8 +52,12 @@ class ModelAnswer:
             )
         verdict = task.check_verdict(verdict, self.answer)
         digest = verdict.mask and hashlib.sha256(base64.b64decode(verdict.mask)).hexdigest()
-        finding = Finding(verdict.outcome, verdict.label, verdict.value, digest)
-        return Judged(finding, not self.is_wrong(verdict.truth), verdict.mask)
+        truth = verdict.truth
+        finding = Finding(verdict.outcome, digest or truth)
+        return Judged(finding, not self.is_wrong(truth), verdict.mask, self._covers(truth))
+
+    def _covers(self, truth: Answer) -> bool | None:
+        return None if self.reply is None else covers(self.reply, truth)
 
     def is_wrong(self, truth: Answer) -> bool:
         """With no truth, no answer fits the image, so any is wrong."""

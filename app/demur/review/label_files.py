@@ -3,27 +3,20 @@
 import csv
 import io
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import islice
 
 from charset_normalizer import from_bytes
 from pydantic import ValidationError
-from sqlalchemy import Connection
 
-from demur.errors import (
-    ConflictError,
-    DemurError,
-    LimitError,
-    NotFoundError,
-    OptionError,
-)
-from demur.review import label_studio, late_labels
+from demur.errors import DemurError, LimitError, OptionError
+from demur.review import label_studio
 from demur.review.label_studio import OUTCOMES, Cells
-from demur.schemas.learning import Label, RecordedLabel, RecordedLabels, Refusal
+from demur.review.late_labels import Source
+from demur.schemas.learning import Fate, Label, RowFate
+from demur.schemas.text import TAG_LENGTH, repaired
 from demur.spreadsheet import from_number, from_text
-from demur.storage.database import Database
-from demur.webhooks.outbox import Outbox
 
 MOST_ROWS = 10_000
 # The columns that can name an image, the preferred one first. Label Studio has an `id` of its own.
@@ -32,56 +25,57 @@ NAMING = {"case": "id", "id": "id", "reference": "reference"}
 SAYING = ("outcome", "label", "value", "mask")
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
-# One label to record. It gets a transaction of its own.
-Step = Callable[[Connection], RecordedLabel]
+
+@dataclass
+class Row:
+    # It says "recorded" until the label has been tried.
+    fate: RowFate
+    source: Source
+    # None once the row's fate is settled.
+    label: Label | None = None
+
+    def settle(self, fate: Fate, detail: str = "") -> None:
+        self.fate.fate, self.fate.detail, self.label = fate, detail, None
 
 
-def read_labels(
-    content: bytes, outbox: Outbox, author: str
-) -> tuple[list[tuple[str, Step]], RecordedLabels]:
-    """The steps with their places in the file, and the outcome of the rows that need none."""
-    text, result = _decode(content), RecordedLabels()
-    rows = label_studio.read_export(text) if text.lstrip()[:1] in ("[", "{") else _read_table(text)
-    by_image: dict[tuple[object, ...], list[tuple[str, Label, bool]]] = defaultdict(list)
-    for where, cells in _limited(rows):
-        if not any(map(cells.get, SAYING)):
-            result.unlabelled += 1
-            continue
+def read_labels(content: bytes, author: str, model: str | None) -> list[Row]:
+    """Every row, in order. With `model`, no label can reach another model's images."""
+    text = _decode(content)
+    table = label_studio.read_export(text) if text.lstrip()[:1] in ("[", "{") else _read_table(text)
+    rows = [_read_row(where, cells, author, model) for where, cells in _limited(table)]
+    by_image: dict[tuple[object, ...], list[Row]] = defaultdict(list)
+    for row in rows:
+        if label := row.label:
+            image = (label.id,) if label.id else (label.reference, label.model, label.group)
+            by_image[image].append(row)
+    for same in by_image.values():
+        if len({(row.label.outcome, row.label.truth) for row in same if row.label}) > 1:
+            for row in same:
+                row.settle("refused", "The file gives this image different labels.")
+        else:
+            for row in same[1:]:
+                row.settle("repeated", f"It says the same as {same[0].fate.where}.")
+    return rows
+
+
+def _read_row(where: str, cells: Cells, author: str, model: str | None) -> Row:
+    name = next(filter(None, map(cells.get, NAMING)), "")
+    # Only Label Studio's tasks have this field, and its annotations are reviewers' verdicts.
+    shown = cells.get("opinion_shown", "").lower()
+    source = Source(author, is_truth=not shown, opinion_seen=shown == "true")
+    row = Row(RowFate(where=where, image=repaired(name[:TAG_LENGTH]), fate="recorded"), source)
+    if not any(map(cells.get, SAYING)):
+        row.settle("unlabelled")
+    elif model and cells.get("model") not in (None, "", model):
+        row.settle("refused", f"It is for another model than '{model}'.")
+    else:
         try:
-            label = _as_label(cells)
+            row.label = _as_label(cells | {"model": model} if model else cells)
         except ValidationError as error:
             first = error.errors()[0]
             cause = ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
-            result.refused.append(Refusal(where=where, detail=f"It is invalid: {cause}."))
-            continue
-        image = (label.id,) if label.id else (label.reference, label.model, label.group)
-        by_image[image].append((where, label, cells.get("opinion_shown", "").lower() == "true"))
-
-    steps: list[tuple[str, Step]] = []
-    for (where, label, seen), *others in by_image.values():
-        if any(
-            (other.outcome, other.truth) != (label.outcome, label.truth) for _, other, _ in others
-        ):
-            detail = "The file gives this image different labels."
-            result.refused.append(Refusal(where=where, detail=detail))
-        else:
-            step = partial(
-                late_labels.record, outbox=outbox, label=label, author=author, opinion_seen=seen
-            )
-            steps.append((where, step))
-    return steps, result
-
-
-def take_step(database: Database, where: str, step: Step, result: RecordedLabels) -> None:
-    """Record one label, and add what became of it to `result`."""
-    try:
-        with database.writing() as connection:
-            changed = step(connection).changed
-    except (NotFoundError, ConflictError, OptionError) as error:
-        result.refused.append(Refusal(where=where, detail=str(error)))
-    else:
-        result.recorded += changed
-        result.unchanged += not changed
+            row.settle("refused", f"It is invalid: {cause}.")
+    return row
 
 
 def _as_label(cells: Cells) -> Label:

@@ -11,11 +11,10 @@ from sqlalchemy import Connection
 
 from demur.errors import OptionError
 from demur.images import ImageLimits, data_url, read_preview
-from demur.monitor.streams import read_streams
+from demur.ledger.streams import read_streams
 from demur.review import teaching
-from demur.review.cases import Original, read_assessments
-from demur.review.claims import record_opinion_seen
-from demur.review.export import HAS_IMAGE
+from demur.review.cases import HAS_IMAGE, Original, read_assessments
+from demur.review.claims import is_in_random_share, record_opinion_seen
 from demur.review.tables import cases
 from demur.schemas.assessment import Assessment
 
@@ -45,7 +44,9 @@ def next_cases(connection: Connection, model: str, limit: int) -> list[str]:
 
 
 def reveal(connection: Connection, case_id: str, reviewer: str) -> Assessment | None:
-    """The model's opinion, or None if it favoured no class, as one that is not trained yet."""
+    """The model's opinion, unless it favoured no class or the verdict is to test a promise."""
+    if is_in_random_share(connection, case_id):
+        return None
     assessment = read_assessments(connection, [case_id])[case_id]
     assert isinstance(assessment, Assessment)
     if assessment.prediction.probability == assessment.runner_up.probability:

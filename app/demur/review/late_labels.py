@@ -1,123 +1,132 @@
 """Recording truth that comes later. For an image that became a case, it is the case's verdict."""
 
-import json
+from dataclasses import dataclass, replace
 
-from sqlalchemy import Connection, select, update
+from sqlalchemy import ColumnElement, Connection, select, update
 
 from demur.errors import ConflictError, NotFoundError
-from demur.monitor.streams import read_stream
-from demur.monitor.tables import answers, streams
-from demur.monitor.tallies import Daily, TallyChanges
+from demur.ledger.entries import LedgerEntry, Result, entry_of_case
+from demur.ledger.posting import Posting
+from demur.ledger.streams import read_stream
+from demur.ledger.tables import ledger
 from demur.review import verdicts
 from demur.review.added_classes import open_task
 from demur.review.case_state import Finding, read_case
 from demur.review.claims import NO_LEASE, record_opinion_seen
 from demur.review.judging import Judged, ModelAnswer
-from demur.review.search import column_conditions
 from demur.review.tables import cases
 from demur.schemas.learning import Label, RecordedLabel
 from demur.webhooks.outbox import Outbox
 
 
+@dataclass(frozen=True)
+class Source:
+    """Where a label comes from."""
+
+    author: str
+    # False for someone's verdict from another tool, which may need a second opinion as any other.
+    is_truth: bool = True
+    opinion_seen: bool = False
+
+
 def read_answer(connection: Connection, label: Label) -> tuple[Label, ModelAnswer]:
     """The model's answer, and the label with its image's id, so that it cannot come to another."""
-    case_id, answer_id = _find(connection, label)
-    label = label.model_copy(update={"id": case_id or answer_id})
-    if case_id is not None:
-        return label, verdicts.read_answer(connection, case_id)
-    row = connection.execute(select(answers).where(answers.c.id == answer_id)).first()
-    if row is None:
-        raise _unknown("id")
-    task = open_task(connection, read_stream(connection, row.stream_id))
-    return label, ModelAnswer(task, json.loads(row.answer))
+    entry = _find(connection, label)
+    label = label.model_copy(update={"id": entry.id})
+    if entry.case_id is not None:
+        return label, verdicts.read_answer(connection, entry.case_id)
+    task = open_task(connection, read_stream(connection, entry.stream_id))
+    return label, ModelAnswer(task, entry.answer)
 
 
 def record(
-    connection: Connection,
-    outbox: Outbox,
-    label: Label,
-    author: str,
-    opinion_seen: bool = False,
-    judged: Judged | None = None,
+    connection: Connection, outbox: Outbox, label: Label, judged: Judged, source: Source
 ) -> RecordedLabel:
-    """`judged` is given if the label was judged before the transaction began."""
-    if judged is None:
-        label, answer = read_answer(connection, label)
-        judged = answer.judge(label)
-    case_id, answer_id = _find(connection, label)
-    if case_id is None:
-        return RecordedLabel(case=None, changed=_label_answer(connection, answer_id, judged))
-    case = read_case(connection, case_id, lock=True)
-    # Agreeing with a disputed audit is a second opinion, unless it comes from the same person.
-    is_settled = case.state == "closed" or case.first_reviewer == author
-    if is_settled and Finding.of(case) == judged.finding:
-        return RecordedLabel(case=case_id, changed=False)
-    # A reviewer who has the case open is told that it was answered meanwhile.
-    connection.execute(update(cases).where(cases.c.id == case_id).values(NO_LEASE))
-    if opinion_seen:
-        record_opinion_seen(connection, case_id, author)
-    verdicts.give(connection, outbox, case_id, label, author, judged)
-    return RecordedLabel(case=case_id, changed=True)
-
-
-def _find(connection: Connection, label: Label) -> tuple[str | None, str]:
-    """The id of the image's case, or else that of its answer."""
-    if label.id:
-        of_cases, of_answers = [cases.c.id == label.id], [answers.c.id == label.id]
+    entry = _find(connection, label)
+    if entry.case_id is None:
+        # A hold may make a case of it at this moment.
+        entry = _find(connection, label, lock=True)
+    if entry.case_id is None:
+        changed = _label_answer(connection, entry, judged)
     else:
-        of_cases = column_conditions(
-            reference=label.reference, model=label.model, group_name=label.group
-        )
-        of_answers = [answers.c.reference == label.reference]
+        read_case(connection, entry.case_id, lock=True)
+        entry = entry_of_case(connection, str(entry.case_id))
+        changed = _label_case(connection, outbox, entry, label, judged, source)
+    replaced = entry.outcome is not None and Finding.of(entry) != judged.finding
+    return RecordedLabel(
+        case=entry.case_id,
+        changed=changed,
+        replaced=_in_words(entry) if replaced else None,
+    )
+
+
+def _in_words(entry: LedgerEntry) -> str:
+    return str(entry.outcome if entry.truth is None else entry.truth)
+
+
+def _find(connection: Connection, label: Label, *, lock: bool = False) -> LedgerEntry:
+    column = ledger.c
+    conditions: list[ColumnElement[bool]]
+    if label.id:
+        conditions = [(column.id == label.id) | (column.case_id == label.id)]
+    else:
+        conditions = [column.reference == label.reference]
         if label.group:
-            of_answers.append(answers.c.group_name == label.group)
-        if label.model:
-            ours = select(streams.c.id).where(streams.c.model == label.model)
-            of_answers.append(answers.c.stream_id.in_(ours))
-    case_ids = connection.scalars(select(cases.c.id).where(*of_cases).limit(2)).all()
-    rows = connection.execute(select(answers.c.case_id, answers.c.id).where(*of_answers).limit(2))
-    found = [*((case_id, "") for case_id in case_ids), *((row.case_id, row.id) for row in rows)]
-    if not found:
-        raise _unknown("id" if label.id else "reference")
-    if len(found) > 1:
+            conditions.append(column.group_name == label.group)
+    if label.model:
+        conditions.append(column.model == label.model)
+    # The entry of a deleted case has neither.
+    conditions.append(column.case_id.is_not(None) | column.answer.is_not(None))
+    query = select(ledger).where(*conditions).limit(2)
+    rows = connection.execute(query.with_for_update() if lock else query).all()
+    if not rows:
+        whose = f"of '{label.model}' " if label.model else ""
+        raise NotFoundError(
+            f"No image {whose}has this {'id' if label.id else 'reference'}. "
+            "An accepted one is remembered for DEMUR_LABEL_DAYS days.",
+            code="unknown_image",
+        )
+    if len(rows) > 1:
         raise ConflictError(
             "Several images have this reference; give the id, or add the model or the group.",
             code="ambiguous_reference",
         )
-    return found[0]
+    return LedgerEntry(*rows[0])
 
 
-def _unknown(name: str) -> NotFoundError:
-    return NotFoundError(
-        f"No image has this {name}. An accepted one is remembered for DEMUR_LABEL_DAYS days.",
-        code="unknown_image",
-    )
-
-
-def _label_answer(connection: Connection, answer_id: str, judged: Judged) -> bool:
-    this = answers.c.id == answer_id
-    answer = connection.execute(select(answers).where(this).with_for_update()).first()
-    if answer is None:
-        raise _unknown("id")
-    if (before := Finding.of(answer)) == judged.finding:
+def _label_case(
+    connection: Connection,
+    outbox: Outbox,
+    entry: LedgerEntry,
+    label: Label,
+    judged: Judged,
+    source: Source,
+) -> bool:
+    case = read_case(connection, str(entry.case_id))
+    if source.is_truth:
+        is_settled = case.state == "closed" and entry.result not in ("prompted", "contested")
+    else:
+        # Agreeing with a disputed audit is a second opinion, unless it comes from the same person.
+        is_settled = case.state == "closed" or case.first_reviewer == source.author
+    if is_settled and Finding.of(case) == judged.finding:
         return False
-    connection.execute(
-        update(answers).where(this).values(**judged.finding._asdict(), agrees=judged.agrees)
-    )
-    changes = TallyChanges()
-    for sign, finding, agrees in ((-1, before, answer.agrees), (1, judged.finding, judged.agrees)):
-        for measure, counted in _measures(answer.predicted, finding, agrees):
-            changes.daily(answer.stream_id, measure, counted, answer.at, sign)
-    changes.write(connection)
+    # A reviewer who has the case open is told that it was answered meanwhile.
+    connection.execute(update(cases).where(cases.c.id == case.id).values(NO_LEASE))
+    if source.opinion_seen:
+        record_opinion_seen(connection, case.id, source.author)
+    verdicts.give(connection, outbox, case.id, label, source.author, judged, final=source.is_truth)
     return True
 
 
-def _measures(predicted: str, finding: Finding, agrees: bool) -> list[tuple[Daily, str]]:
-    if finding.outcome is None:
-        return []
-    if finding.outcome == "unusable":
-        return [(Daily.LATE_UNUSABLE, predicted)]
-    if agrees:
-        return [(Daily.LATE_RIGHT, predicted)]
-    missed = [] if finding.label is None else [(Daily.LATE_MISSED, finding.label)]
-    return [(Daily.LATE_WRONG, predicted), *missed]
+def _label_answer(connection: Connection, entry: LedgerEntry, judged: Judged) -> bool:
+    outcome, truth = judged.finding
+    if Finding.of(entry) == judged.finding:
+        return False
+    result: Result = "right" if judged.agrees else "wrong"
+    if outcome == "unusable":
+        result = "unusable"
+    posting = Posting()
+    labelled = replace(entry, state="labelled", outcome=outcome, truth=truth, result=result)
+    posting.change(read_stream(connection, entry.stream_id), entry, labelled)
+    posting.write(connection)
+    return True

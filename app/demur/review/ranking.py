@@ -6,6 +6,8 @@ Any reply can be ranked by its deciding score. One that has class probabilities 
 from functools import singledispatch
 
 from demur.schemas.assessment import Assessment, Referral
+from demur.schemas.cases import Answer
+from demur.schemas.regression import RegressionAssessment
 from demur.schemas.replies import AnyAssessment
 
 
@@ -26,6 +28,18 @@ def doubt_of(assessment: AnyAssessment) -> float:
 def worth_of(assessment: AnyAssessment) -> float:
     """How much a verdict would teach, from 0 to 1."""
     return doubt_of(assessment)
+
+
+@singledispatch
+def second_probability(assessment: AnyAssessment) -> float | None:
+    """That of the second class, for a model with two."""
+    return None
+
+
+@singledispatch
+def covers(assessment: AnyAssessment, truth: Answer) -> bool | None:
+    """Whether its prediction set or interval holds the truth. None if it has neither."""
+    return None
 
 
 def _rescaled(referral: Referral, without_threshold: float) -> float:
@@ -55,3 +69,22 @@ def _one_minus_lead(assessment: Assessment) -> float:
     if first is None or second is None or len(set(assessment.probabilities.values())) == 1:
         return 0
     return 1 - abs(first - second)
+
+
+@second_probability.register
+def _of_second_class(assessment: Assessment) -> float | None:
+    probabilities = list(assessment.probabilities.values())
+    return probabilities[1] if len(probabilities) == 2 else None
+
+
+@covers.register
+def _is_in_set(assessment: Assessment, truth: Answer) -> bool | None:
+    return None if assessment.prediction_set is None else truth in assessment.prediction_set
+
+
+@covers.register
+def _is_in_interval(assessment: RegressionAssessment, truth: Answer) -> bool | None:
+    if assessment.prediction.interval is None:
+        return None
+    low, high = assessment.prediction.interval
+    return isinstance(truth, float) and low <= truth <= high

@@ -1,15 +1,18 @@
 """Removing what is no longer needed. An open or disputed case is never removed."""
 
+import math
 import time
 
 from sqlalchemy import Connection, delete, exists, func, select, update
 
 from demur.access.tables import sessions
-from demur.monitor.tables import answers, stream_groups, streams
-from demur.monitor.tallies import DAY
+from demur.ledger.counts import DAY, GROUP_PREFIX, HOUR, is_group_part
+from demur.ledger.tables import EXPIRES, counts, group_units, ledger, streams
 from demur.review import tables
 from demur.review.case_state import StoredCase
-from demur.review.tables import cases, group_tallies
+from demur.review.cases import remove_locked
+from demur.review.tables import cases, kept_images
+from demur.settings import Settings
 from demur.storage.database import Database
 from demur.webhooks.tables import outbox
 
@@ -19,15 +22,28 @@ CASES_AT_ONCE = 100
 RECEIPTS_AT_ONCE = 2_000
 # An answer may be a mask.
 ANSWERS_AT_ONCE = 200
+IMAGES_AT_ONCE = 50
 
 
-def forget_answers(database: Database, days: float) -> bool:
-    """Remove one batch of the answers that labels are matched to. Return whether more are left."""
-    old = select(answers.c.id).where(answers.c.at < time.time() - days * DAY)
-    some = old.limit(ANSWERS_AT_ONCE).with_for_update(skip_locked=True)
+def forget_answers(database: Database, settings: Settings) -> bool:
+    """Remove one batch of accepted answers, and of their images. Return whether more are left."""
+    longest = (settings.retention_days or math.inf) * DAY
+    image_seconds = min(settings.keep_image_hours * HOUR, longest)
+    answer_seconds = max(min(settings.label_days * DAY, longest), image_seconds)
+    old_images = select(kept_images.c.entry_id).where(
+        kept_images.c.at < time.time() - image_seconds
+    )
+    old_answers = select(ledger.c.id).where(EXPIRES, ledger.c.at < time.time() - answer_seconds)
+    some_images = old_images.limit(IMAGES_AT_ONCE).with_for_update(skip_locked=True)
+    some_answers = old_answers.limit(ANSWERS_AT_ONCE).with_for_update(skip_locked=True)
     with database.writing() as connection:
-        removed = connection.execute(delete(answers).where(answers.c.id.in_(some))).rowcount
-    return removed == ANSWERS_AT_ONCE
+        images = connection.execute(
+            delete(kept_images).where(kept_images.c.entry_id.in_(some_images))
+        ).rowcount
+        answers = connection.execute(delete(ledger).where(ledger.c.id.in_(some_answers))).rowcount
+    if 0 < images < IMAGES_AT_ONCE:
+        database.scrub()
+    return images == IMAGES_AT_ONCE or answers == ANSWERS_AT_ONCE
 
 
 def sweep(database: Database, retention_days: float | None) -> bool:
@@ -60,24 +76,26 @@ def _remove_cases(connection: Connection, cutoff: float) -> int:
     )
     rows = connection.execute(query.limit(CASES_AT_ONCE).with_for_update(skip_locked=True))
     expired = [StoredCase(*row) for row in rows]
-    connection.execute(delete(cases).where(cases.c.id.in_([case.id for case in expired])))
     latest: dict[str, float] = {}
     for case in expired:
         latest[case.stream_id] = max(case.created_at, latest.get(case.stream_id, 0))
     for stream_id, created_at in sorted(latest.items()):
         behind = (streams.c.id == stream_id) & (streams.c.purged_until < created_at)
         connection.execute(update(streams).where(behind).values(purged_until=created_at))
+    remove_locked(connection, expired)
     return len(expired)
 
 
 def _remove_groups(connection: Connection, cutoff: float) -> None:
     """A group's name may identify someone, so its counts go some time after its last case."""
-    other = group_tallies.alias()
+    name = func.substr(counts.c.part, len(GROUP_PREFIX) + 1)
     idle = (
-        select(other.c.group_name)
-        .where(~exists().where(cases.c.group_name == other.c.group_name))
-        .group_by(other.c.group_name)
-        .having(func.max(other.c.changed_at) < cutoff)
+        select(counts.c.part)
+        .where(is_group_part(), ~exists().where(cases.c.group_name == name))
+        .group_by(counts.c.part)
+        .having(func.max(counts.c.period) + HOUR <= cutoff)
     )
-    connection.execute(delete(stream_groups).where(stream_groups.c.group_name.in_(idle)))
-    connection.execute(delete(group_tallies).where(group_tallies.c.group_name.in_(idle)))
+    connection.execute(
+        delete(group_units).where((GROUP_PREFIX + group_units.c.group_name).in_(idle))
+    )
+    connection.execute(delete(counts).where(counts.c.part.in_(idle.correlate(None))))

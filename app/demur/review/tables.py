@@ -1,7 +1,5 @@
 """The tables of the review queue."""
 
-from typing import Any
-
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -13,33 +11,24 @@ from sqlalchemy import (
     LargeBinary,
     Table,
     Text,
-    false,
     literal_column,
     text,
 )
 
-from demur.storage.schema import Id, metadata, only_where
+from demur.storage.schema import Id, StoredTruth, metadata, only_where
 
 # Literal SQL, because a query planner cannot match a bound parameter to a partial index.
 PENDING = text("state <> 'closed'")
+WITHOUT_CLASS = text("outcome = 'none_of_these'")
 KEPT_APART, TEACHES = literal_column("worth").is_(None), literal_column("worth").is_not(None)
 
 
 def _case_id() -> Column[str]:
-    return Column("case_id", Id, ForeignKey("cases.id", ondelete="CASCADE"), primary_key=True)
-
-
-def _beyond_the_label() -> list[Column[Any]]:
-    """What else a verdict may say, and whether it confirms the model's answer."""
-    return [
-        Column("value", Double),
-        Column("mask_sha256", Text),
-        Column("agrees", Boolean, nullable=False, server_default=false()),
-    ]
+    return Column("case_id", Id, ForeignKey(cases.c.id, ondelete="CASCADE"), primary_key=True)
 
 
 cases = Table(
-    "cases",
+    "review_cases",
     metadata,
     Column("id", Id, primary_key=True),
     Column("stream_id", Id, ForeignKey("streams.id"), nullable=False),
@@ -47,7 +36,6 @@ cases = Table(
     Column("created_at", Double, nullable=False),
     Column("audit", Boolean, nullable=False),
     Column("lottery", Double, nullable=False),
-    Column("audit_rate", Double, nullable=False),
     Column("doubt", Double, nullable=False),
     Column("predicted", Text, nullable=False),
     Column("reference", Text),
@@ -56,14 +44,12 @@ cases = Table(
     Column("state", Text, nullable=False),
     Column("revision", Integer, nullable=False),
     Column("outcome", Text),
-    Column("label", Text),
     Column("decided_at", Double),
     Column("first_reviewer", Text, nullable=False),
-    Column("overturned", Boolean, nullable=False),
     Column("held_by", Text),
     Column("held_until", Double, nullable=False),
     Column("worth", Double),
-    *_beyond_the_label(),
+    Column("truth", StoredTruth),
     Index("cases_oldest", "id", **only_where(PENDING)),
     Index("cases_doubtful", text("doubt DESC"), "id", **only_where(PENDING)),
     Index("cases_kept_apart", "lottery", **only_where(text("state <> 'closed' AND worth IS NULL"))),
@@ -78,6 +64,7 @@ cases = Table(
     Index("cases_by_group", "group_name", "id", **only_where(text("group_name IS NOT NULL"))),
     Index("cases_by_holder", "held_by", **only_where(text("held_by IS NOT NULL"))),
     Index("cases_by_decision", "decided_at", **only_where(text("decided_at IS NOT NULL"))),
+    Index("cases_without_class", "model", "id", **only_where(WITHOUT_CLASS)),
 )
 
 # A table of its own keeps the rows of `cases`, which are often scanned and rewritten, small.
@@ -96,12 +83,14 @@ history = Table(
     Column("revision", Integer, primary_key=True),
     Column("action", Text, nullable=False),
     Column("outcome", Text),
-    Column("label", Text),
     Column("note", Text),
     Column("reviewer", Text, nullable=False),
     Column("at", Double, nullable=False),
     Column("opinion_seen", Boolean, nullable=False),
-    *_beyond_the_label(),
+    Column("agrees", Boolean, nullable=False),
+    Column("truth", StoredTruth),
+    Column("covered", Boolean),
+    Column("final", Boolean, nullable=False),
 )
 
 attachments = Table(
@@ -133,7 +122,21 @@ receipts = Table(
     Index("receipts_by_age", "created_at"),
 )
 
-# The next two hold running counts, so that no query has to read every case.
+# Accepted images, for as long as DEMUR_KEEP_IMAGE_HOURS says. A hold makes cases of them.
+kept_images = Table(
+    "kept_images",
+    metadata,
+    Column("entry_id", Id, primary_key=True),
+    Column("model", Text, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("file_name", Text),
+    Column("assessment", Text, nullable=False),
+    Column("for_review", Text, nullable=False),
+    Column("image", LargeBinary, nullable=False),
+    Index("kept_images_by_age", "at"),
+)
+
+# A running count of the waiting cases, so that no claim has to read them all.
 backlog = Table(
     "backlog",
     metadata,
@@ -141,17 +144,5 @@ backlog = Table(
     Column("predicted", Id, primary_key=True),
     Column("first_reviewer", Id, primary_key=True),
     Column("amount", BigInteger, nullable=False),
-    sqlite_with_rowid=False,
-)
-
-group_tallies = Table(
-    "group_tallies",
-    metadata,
-    Column("group_name", Id, primary_key=True),
-    Column("model", Id, primary_key=True),
-    Column("measure", Id, primary_key=True),
-    Column("label", Id, primary_key=True),
-    Column("amount", BigInteger, nullable=False),
-    Column("changed_at", Double, nullable=False),
     sqlite_with_rowid=False,
 )

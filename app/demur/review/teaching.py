@@ -11,20 +11,11 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, select
 
 from demur.review.tables import KEPT_APART, PENDING, TEACHES, cases
-from demur.schemas.replies import AnyAssessment
-
-SHARE_KEPT_APART = 0.5
 
 # A condition, and how the cases that meet it are sorted.
 Queue = tuple[ColumnElement[bool], Sequence[ColumnElement[Any]]]
 RANDOM: Queue = KEPT_APART, [cases.c.lottery.asc()]
 INSTRUCTIVE: Queue = TEACHES, [cases.c.worth.desc(), cases.c.lottery.asc()]
-
-
-def is_kept_apart(assessment: AnyAssessment, lottery: float, audit_rate: float) -> bool:
-    """Every image with such a number becomes a case, whatever the model says of it."""
-    always_a_case = 1 if "uncertified" in assessment.referral.reasons else audit_rate
-    return lottery < min(always_a_case, SHARE_KEPT_APART)
 
 
 def queues() -> list[Queue]:

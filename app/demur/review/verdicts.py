@@ -7,8 +7,11 @@ from typing import NamedTuple
 from sqlalchemy import Connection, insert, select, update
 
 from demur.errors import ConflictError, ForbiddenError
-from demur.monitor.streams import read_stream
-from demur.review import added_classes, tables
+from demur.ledger.entries import entry_of_case
+from demur.ledger.measures import Measure
+from demur.ledger.posting import Posting
+from demur.ledger.streams import read_stream
+from demur.review import added_classes, backlog, tables
 from demur.review.attachments import attach, read_for_review
 from demur.review.case_state import (
     Finding,
@@ -17,11 +20,11 @@ from demur.review.case_state import (
     read_case,
     read_history,
     replay,
+    result_of,
     standing,
 )
 from demur.review.cases import describe
 from demur.review.claims import refuse_if_held, refuse_if_settled, release
-from demur.review.counts import CountChanges
 from demur.review.judging import Judged, ModelAnswer
 from demur.schemas.cases import Action, Change, Verdict
 from demur.webhooks.outbox import Outbox
@@ -33,13 +36,12 @@ class _Said(NamedTuple):
     finding: Finding
     note: str | None
     reviewer: str
+    final: bool = False
 
     def matches(self, entry: StoredEntry) -> bool:
-        return self == (Finding.of(entry), entry.note, entry.reviewer)
+        return self == (Finding.of(entry), entry.note, entry.reviewer, entry.final)
 
-    def entry(
-        self, connection: Connection, case: StoredCase, action: Action, agrees: bool = False
-    ) -> StoredEntry:
+    def entry(self, connection: Connection, case: StoredCase, action: Action) -> StoredEntry:
         return StoredEntry(
             case.id,
             case.revision + 1,
@@ -49,15 +51,18 @@ class _Said(NamedTuple):
             reviewer=self.reviewer,
             at=time.time(),
             opinion_seen=_has_seen_opinion(connection, case.id, self.reviewer),
-            agrees=agrees,
+            final=self.final,
         )
 
 
 def read_answer(connection: Connection, case_id: str) -> ModelAnswer:
     case = read_case(connection, case_id)
     stream = read_stream(connection, case.stream_id)
-    answer = case.predicted if stream.labels else read_for_review(connection, case_id).answer
-    return ModelAnswer(added_classes.open_task(connection, stream), answer)
+    task = added_classes.open_task(connection, stream)
+    if stream.labels and stream.coverage is None:
+        return ModelAnswer(task, case.predicted)
+    reply = read_for_review(connection, case_id)
+    return ModelAnswer(task, case.predicted if stream.labels else reply.answer, reply)
 
 
 def give(
@@ -67,12 +72,14 @@ def give(
     verdict: Verdict,
     reviewer: str,
     judged: Judged | None = None,
+    *,
+    final: bool = False,
 ) -> StoredCase:
     """`judged` is given if the verdict was judged before the transaction began."""
     case = read_case(connection, case_id, lock=True)
     history = read_history(connection, [case_id])[case_id]
     judged = judged or read_answer(connection, case_id).judge(verdict)
-    said = _Said(judged.finding, verdict.note or None, reviewer)
+    said = _Said(judged.finding, verdict.note or None, reviewer, final)
     verdicts = standing(history)
     if verdicts and said.matches(verdicts[-1]):
         # This verdict already holds, as when a request is sent again.
@@ -80,14 +87,16 @@ def give(
         return case
     refuse_if_held(case, reviewer)
     _refuse_if_stale(case, history, verdict, said)
-    refuse_if_settled(case, history, reviewer)
+    if not final:
+        refuse_if_settled(case, history, reviewer)
     action: Action = "verdict" if case.state == "open" else "correction"
     if case.state == "disputed" and reviewer != case.first_reviewer:
         action = "second_opinion"
-    entry = said.entry(connection, case, action, judged.agrees)
-    if judged.mask and entry.mask_sha256:
-        attach(connection, case_id, entry.mask_sha256, judged.mask)
-    return _append(connection, outbox, case, replay(case, [*history, entry]), entry)
+    entry = said.entry(connection, case, action)
+    history.append(replace(entry, agrees=judged.agrees, covered=judged.covered))
+    if judged.mask:
+        attach(connection, case_id, str(entry.truth), judged.mask)
+    return _append(connection, outbox, case, replay(case, history), history)
 
 
 def undo(
@@ -115,10 +124,11 @@ def undo(
         raise ForbiddenError("Only its author or an admin can undo a verdict.")
     refuse_if_held(case, reviewer)
     entry = said.entry(connection, case, "undo")
-    undone = replay(case, [*history, entry])
+    history.append(entry)
+    undone = replay(case, history)
     if undone.state != "closed" or verdicts[-2].reviewer == reviewer:
         undone = replace(undone, held_by=reviewer, held_until=entry.at + lease_seconds)
-    return _append(connection, outbox, case, undone, entry)
+    return _append(connection, outbox, case, undone, history)
 
 
 def _append(
@@ -126,18 +136,38 @@ def _append(
     outbox: Outbox,
     before: StoredCase,
     after: StoredCase,
-    entry: StoredEntry,
+    history: list[StoredEntry],
 ) -> StoredCase:
+    """Store the last entry of the history, and all that follows from it."""
     changed = {name: value for name, value in vars(after).items() if value != vars(before)[name]}
-    connection.execute(insert(tables.history), vars(entry))
+    connection.execute(insert(tables.history), vars(history[-1]))
     connection.execute(update(tables.cases).where(tables.cases.c.id == after.id), changed)
     if outbox.enabled:
         kind = "case.reopened" if after.state == "open" else "case.decided"
         outbox.add(connection, kind, describe(connection, [after])[0], after.id)
-    changes = CountChanges()
-    changes.changed(before, after, entry.at, read_stream(connection, after.stream_id).labels)
-    changes.write(connection)
+    _post_to_ledger(connection, after, history)
+    backlog.recount(connection, [before], [after])
     return after
+
+
+def _post_to_ledger(connection: Connection, case: StoredCase, history: list[StoredEntry]) -> None:
+    stream, verdicts = read_stream(connection, case.stream_id), standing(history)
+    before = entry_of_case(connection, case.id)
+    after = replace(
+        before,
+        state=case.state,
+        outcome=case.outcome,
+        truth=case.truth,
+        result=result_of(case, verdicts),
+        covered=verdicts[-1].covered if verdicts else None,
+    )
+    posting = Posting()
+    posting.change(stream, before, after)
+    if len(history) == 1:
+        at = history[0].at
+        posting.flow(stream, Measure.ANSWERED, at)
+        posting.flow(stream, Measure.WAITED_MS, at, max(0, round(1_000 * (at - case.created_at))))
+    posting.write(connection)
 
 
 def _refuse_if_stale(

@@ -13,12 +13,15 @@ from itertools import groupby
 
 from demur.bundles.bundle import Bundle
 from demur.errors import DemurError, OptionError, StorageError
-from demur.monitor import streams
-from demur.monitor.streams import Stream
+from demur.ledger import streams
+from demur.ledger.streams import Stream
+from demur.monitor.guard import Guards
 from demur.monitor.traffic import TrafficRecorder
 from demur.review import arrivals
 from demur.review.arrivals import Arrival, Submission
 from demur.schemas.replies import AnyAssessment
+from demur.schemas.scores import Scores
+from demur.settings import Settings
 from demur.storage.database import Database, close_if_large, logged_reason
 from demur.storage.deadlines import TOO_SLOW, wait_for_thread, within
 
@@ -41,13 +44,13 @@ class Waiting:
 
 class CaseWriter:
     def __init__(
-        self, database: Database, audit_rate: float, traffic: TrafficRecorder, seconds: float
+        self, database: Database, settings: Settings, traffic: TrafficRecorder, guards: Guards
     ) -> None:
         self.traffic = traffic
         self.lottery = random.Random()
         self._database = database
-        self._audit_rate = audit_rate
-        self._seconds = seconds
+        self.settings, self._guards = settings, guards
+        self._seconds = settings.database_seconds
         self._streams: dict[tuple[object, ...], Stream] = {}
         self._registered: set[str] = set()
         self._waiting: queue.SimpleQueue[Waiting | None] = queue.SimpleQueue()
@@ -69,33 +72,37 @@ class CaseWriter:
         file_name: str | None,
         reference: str | None,
         group: str | None,
+        scores: Scores | None = None,
     ) -> Arrival:
         """Decide whether the image becomes a case. It may read the file: call from a worker.
 
         The assessment must have its task's `for_review`.
         """
         referral = assessment.referral
-        key = (bundle.name, referral.policy, referral.policy_version, referral.calibrated)
+        since = self._guards.state_of(bundle.name).resumed.get(bundle.version, 0)
+        key = (bundle.name, referral.policy, referral.policy_version, referral.calibrated, since)
         if key not in self._streams:
-            self._streams[key] = Stream.of(bundle, referral)
+            self._streams[key] = Stream.of(bundle, referral, since)
         return arrivals.arrive(
             self._streams[key],
             assessment,
             read_image,
-            audit_rate=self._audit_rate,
+            self.settings,
             lottery=self.lottery.random(),
             file_name=file_name,
             reference=reference,
             group=group,
+            scores=scores,
         )
 
     async def submit(self, submission: Submission, reply_bytes: int = 0) -> list[AnyAssessment]:
         """Return the replies, once their cases, groups and receipt are committed."""
-        if submission.receipt is None and not any(a.case or a.group for a in submission.arrivals):
-            # There is no case, group or receipt to commit. The images are counted within a second.
+        must_commit = any(each.original or each.entry.group_name for each in submission.arrivals)
+        if submission.receipt is None and not must_commit:
+            # There is no image, group or receipt to commit. The images are counted within a second.
             self.traffic.note(submission.observations, counted=False)
             return submission.assessments
-        size = sum(len(arrival.image) + len(arrival.for_review) for arrival in submission.arrivals)
+        size = sum(arrival.size for arrival in submission.arrivals)
         size += reply_bytes if submission.receipt else 0
         seconds = self._seconds * (2 if size >= COMMIT_BYTES else 1)
         waiting = Waiting(submission, size, time.monotonic() + seconds)

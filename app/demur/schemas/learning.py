@@ -1,8 +1,9 @@
 """Labels that come later, new classes, and verdicts as retraining takes them."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -10,6 +11,8 @@ from demur.schemas.cases import Verdict
 from demur.schemas.text import Storable, Tag
 
 MOST_RELABELLED = 1_000
+# The share of the random cases that set the limits of a fair sample, and so cannot certify.
+SCOUTS = 0.25
 
 
 class Label(Verdict):
@@ -17,7 +20,7 @@ class Label(Verdict):
 
     id: Tag | None = Field(None, description="The `id` of the reply, or that of its case.")
     reference: Tag | None = Field(None, examples=[None])
-    model: Storable | None = Field(None, description="Narrows a `reference`.", examples=[None])
+    model: Storable | None = Field(None, description="Only this model's images.", examples=[None])
     group: Tag | None = Field(None, description="Narrows a `reference`.", examples=[None])
 
     @model_validator(mode="after")
@@ -30,6 +33,11 @@ class Label(Verdict):
 class RecordedLabel(BaseModel):
     case: str | None = Field(description="The case whose verdict it now is, if the image has one.")
     changed: bool = Field(description="False if the image had this label already.")
+    replaced: str | None = Field(
+        None,
+        description="Present if it had another verdict or label.",
+        exclude_if=lambda replaced: replaced is None,
+    )
 
 
 class Refusal(BaseModel):
@@ -37,11 +45,39 @@ class Refusal(BaseModel):
     detail: str
 
 
+Fate = Literal["recorded", "replaced", "unchanged", "repeated", "unlabelled", "refused"]
+
+
+class RowFate(BaseModel):
+    where: str = Field(examples=["line 7"])
+    image: str = Field(description="The id or the reference that the row gave.")
+    fate: Fate
+    detail: str = ""
+
+
 class RecordedLabels(BaseModel):
-    recorded: int = 0
-    unchanged: int = Field(0, description="Images that had this label already.")
-    unlabelled: int = Field(0, description="Rows or tasks with no label.")
-    refused: list[Refusal] = []
+    recorded: int = Field(description="Those that replaced another too.")
+    replaced: int = Field(description="Images that had another verdict or label.")
+    unchanged: int = Field(description="Images that had this label already.")
+    repeated: int = Field(description="Rows that say the same as an earlier one.")
+    unlabelled: int = Field(description="Rows or tasks with no label.")
+    refused: list[Refusal]
+    rows: list[RowFate] = Field(description="What became of each row, in the file's order.")
+
+    @classmethod
+    def of(cls, rows: list[RowFate]) -> Self:
+        fates = Counter(row.fate for row in rows)
+        return cls(
+            recorded=fates["recorded"] + fates["replaced"],
+            replaced=fates["replaced"],
+            unchanged=fates["unchanged"],
+            repeated=fates["repeated"],
+            unlabelled=fates["unlabelled"],
+            refused=[
+                Refusal(where=row.where, detail=row.detail) for row in rows if row.fate == "refused"
+            ],
+            rows=rows,
+        )
 
 
 class NewClass(BaseModel):
@@ -53,27 +89,23 @@ class NewClass(BaseModel):
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Example:
-    """A case with a verdict, on its way to retraining."""
+    """A case on its way to retraining."""
 
     case: str
-    # None for "none of these", and where the truth is a value or a mask.
-    label: str | None
     group: str | None
+    # A class, a number, or a name for `Verdicts.read_mask`. None if it has none that can be used.
+    truth: str | float | None
+    # From 0 to 1, and the same in every retraining. It decides what the case is used for.
+    lot: float
     # Whether it is in the random share, which never trains; and in the part that may certify.
     kept_apart: bool
     fair: bool
-    # Its file, or for a model that runs elsewhere the (T, K) probabilities that were sent.
-    given: Path | list[list[float]]
-    value: float | None = None
-    # As `demur.images.masks.encode_mask` writes it, in the class numbers of the version in service.
-    mask: str | None = None
-
-    @property
-    def truth(self) -> str | float | None:
-        """As `Task.is_wrong` takes it. None for "none of these"."""
-        return self.value if self.value is not None else self.mask or self.label
+    # False if no verdict of it may confirm a promise. Accepting it then counts as an error.
+    is_known: bool = True
+    # For a model that runs elsewhere: the (T, K) probabilities that were sent.
+    scores: list[list[float]] | None = None
 
 
 @dataclass(frozen=True)
@@ -81,9 +113,16 @@ class Verdicts:
     """All that the review queue has for retraining one model."""
 
     examples: list[Example]
+    # These read from the database, so that no copy of a case's image is left anywhere.
+    read_image: Callable[[Example], bytes]
+    read_mask: Callable[[Example], str]
     added_classes: tuple[str, ...]
     # How many cases have no verdict yet.
     waiting: int
+    # Verdicts of the random share that cannot certify until other cases are answered.
+    held_back: int
+    # Cases of the fair sample that were deleted, and so count as errors.
+    lost: int
     # Why the monitor no longer takes the traffic to be like the calibration images, if so.
     shift: str | None
     # The images that came before this moment are unlike today's, and certify nothing.

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from demur.schemas.assessment import ModelIdentity, Target
+from demur.schemas.holds import Hold
 
 Signal = Literal["more_referrals", "fewer_referrals", "higher_scores", "lower_scores"]
 
@@ -27,12 +28,23 @@ class BudgetTarget(BaseModel):
         return f"at most {self.max * 100:g}% of images are referred"
 
 
+class CoverageTarget(BaseModel):
+    kind: Literal["uncovered"] = Field(
+        description="The share of all images whose truth lies outside the set or the interval."
+    )
+    label: None
+    max: float
+
+    def describe(self) -> str:
+        return f"the set or interval misses the truth for at most {self.max * 100:g}% of images"
+
+
 class Basis(BaseModel):
     """What a status rests on. It does not depend on the period that was asked for."""
 
     count: int
     of: int
-    unknown: int = Field(description="Open, disputed or deleted, or a group with no audit.")
+    unknown: int = Field(description="Those whose truth is not known, or a group with no audit.")
     low: float = Field(
         description="With `high`, bounds that hold however often one looks, and whatever the "
         "unknown ones turn out to be."
@@ -42,7 +54,7 @@ class Basis(BaseModel):
 
 
 class Promise(BaseModel):
-    target: Target | BudgetTarget
+    target: Target | BudgetTarget | CoverageTarget
     unit: Literal["image", "group"] = Field(description="What the counts here are of.")
     observed: Share = Field(description="In the period that was asked for.")
     open: int = Field(description="Open and disputed cases that may still move `observed`.")
@@ -54,12 +66,13 @@ class Promise(BaseModel):
 
 
 class Audits(BaseModel):
-    error: Share = Field(description="Among accepted images whose audit is closed.")
+    error: Share = Field(description="Among accepted images whose audit has a verdict.")
     open: int
-    disputed: int = Field(description="Left out of `error` until a second opinion comes.")
-    overturned: int = Field(description="A second reviewer sided with the model.")
+    disputed: int = Field(description="Counted by their first verdict until a second one comes.")
+    overturned: int = Field(description="A second reviewer sided with the model, and no third.")
+    prompted: int = Field(description="Agreed by someone who had seen the model's answer.")
     unusable: int = Field(description="Left out of `error`.")
-    deleted: int = Field(description="Deleted while open or disputed.")
+    deleted: int = Field(description="Deleted without a verdict.")
 
 
 class LateLabels(BaseModel):
@@ -140,7 +153,11 @@ class PolicyStats(BaseModel):
     model: ModelIdentity
     policy: str
     policy_version: str
-    served: bool = Field(description="False once this version has been replaced.")
+    served: bool = Field(description="False once this version has been replaced, or resumed.")
+    is_default: bool = Field(description="Whether requests that name no policy get this one.")
+    resumed_at: datetime | None = Field(
+        description="Set if these figures start at a resumption after a broken promise."
+    )
     calibrated: bool = Field(description="False for requests that overrode `samples`.")
     wrong_means: str = Field(examples=["A mask is wrong if its Dice is under 0.8."])
     images: int
@@ -148,6 +165,7 @@ class PolicyStats(BaseModel):
     audits: Audits
     late_labels: LateLabels | None = Field(None, description="Null if there are none.")
     promises: list[Promise]
+    coverage: Promise | None = Field(description="Null unless the policy has sets or intervals.")
     drift: Drift | None = Field(description="Null when calibration left no figures to compare.")
     agreement: list[Agreement]
     screening: ScreeningStats | None = Field(description="Null unless there are two classes.")
@@ -183,6 +201,7 @@ class Stats(BaseModel):
     mean_wait_seconds: float | None
     backlog: Backlog
     webhook: Deliveries
+    holds: list[Hold]
     policies: list[PolicyStats] = Field(description="One a model version and policy version.")
     step_seconds: int
     timeline: list[Period]

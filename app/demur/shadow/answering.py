@@ -18,6 +18,7 @@ from demur.bundles.discovery import find_folders
 from demur.draws.given import read_scores
 from demur.errors import DemurError, ImageError, LimitError, StorageError
 from demur.images import Pixels
+from demur.ledger.tables import ledger
 from demur.predictor import Predictor
 from demur.registry.loading import open_predictor
 from demur.review.attachments import read_for_review
@@ -30,12 +31,11 @@ from demur.shadow.tables import shadow_answers
 from demur.shadow.trial import MOST_CASES, Trial
 from demur.storage.database import Database, insert_into
 from demur.storage.deadlines import within
-from demur.storage.schema import first_id_at
 
 CASES_AT_ONCE = 32
 QUIET_SECONDS = 1
 PAUSE_SECONDS = 60
-# How long after its id was made a case may still be committed, by any replica's clock.
+# How long after it came a case may still be committed, by any replica's clock.
 LATEST_COMMIT_SECONDS = 300
 
 log = logging.getLogger("demur")
@@ -144,14 +144,16 @@ class _Runner:
         """The oldest cases without an answer, each with the challenger's policy for it."""
         trial, streams = self.trial, self.trial.streams(connection)
         query = trial.sample(list(streams)).where(
-            cases.c.id >= first_id_at(self._done_until), shadow_answers.c.case_id.is_(None)
+            ledger.c.at >= self._done_until,
+            cases.c.id.is_not(None),
+            shadow_answers.c.case_id.is_(None),
         )
         rows = connection.execute(query.limit(CASES_AT_ONCE)).all()
-        self._done_until = (rows[0].created_at if rows else time.time()) - LATEST_COMMIT_SECONDS
+        self._done_until = (rows[0].at if rows else time.time()) - LATEST_COMMIT_SECONDS
         if rows:
             answered = select(func.count()).where(shadow_answers.c.trial == trial.id)
             self._ended = connection.execute(answered).scalar_one() >= MOST_CASES
-        policies = {row.id: trial.policy_for(streams[row.stream_id]) for row in rows}
+        policies = {row.case_id: trial.policy_for(streams[row.stream_id]) for row in rows}
         return {case_id: policy for case_id, policy in policies.items() if policy}
 
     def _store(self, connection: Connection, answers: dict[str, Columns]) -> None:
@@ -176,9 +178,10 @@ def _answer(predictor: Predictor, policy: str, image: bytes, served: AnyAssessme
         else:
             (reply,) = predictor.assess(_mean_scores(predictor, served)[None], policy, 1)
         answer = None if reply.referral.refer else reply.answer
+    was_referred = any(reason != "held" for reason in served.referral.reasons)
     return {
         "accepted": answer is not None,
-        "alike": answer == (None if served.referral.refer else served.answer),
+        "alike": answer == (None if was_referred else served.answer),
         "answer": None if answer is None else json.dumps(answer),
     }
 

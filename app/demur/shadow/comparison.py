@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Connection, Row, select
 
-from demur.monitor.streams import Stream
+from demur.ledger.entries import AGREEING
+from demur.ledger.streams import Stream
 from demur.review.case_state import StoredEntry, read_history, standing
 from demur.review.tables import history
 from demur.schemas.versions import Comparison, PairedCounts
@@ -37,14 +38,17 @@ class Pair:
 def compare(connection: Connection, trial: Trial) -> Comparison:
     streams = trial.streams(connection)
     rows = connection.execute(trial.sample(list(streams)).limit(MOST_CASES)).all()
-    followed = first_opinions(connection, [case.id for case in rows if case.audit])
+    followed = first_opinions(connection, [case.case_id for case in rows if not case.referred])
     errors, referrals = [], []
     for case in _independent(list(rows), streams):
         referred = None if case.accepted is None else not case.accepted
-        referrals.append(Pair(not case.audit, referred))
-        verdict = followed.get(case.id, case)
-        if verdict.outcome != "unusable":
-            errors.append(_errors(case, verdict.agrees))
+        referrals.append(Pair(case.referred, referred))
+        if first := followed.get(case.case_id):
+            is_unusable, agrees = first.outcome == "unusable", first.agrees
+        else:
+            is_unusable, agrees = case.result == "unusable", case.result in AGREEING
+        if not is_unusable:
+            errors.append(_errors(case, agrees))
     return Comparison(error=count_pairs(errors), workload=count_pairs(referrals))
 
 
@@ -85,13 +89,13 @@ def first_opinions(connection: Connection, audits: list[str]) -> dict[str, Store
         case_id: first
         for case_id, entries in histories.items()
         for first, second in pairwise(standing(entries))
-        if second.action == "second_opinion"
+        if second.action == "second_opinion" and not second.final
     }
 
 
 def _errors(case: Row[Any], agrees: bool) -> Pair:
     """Only an accepted image can be an error."""
-    served = (None if case.state == "open" else not agrees) if case.audit else False
+    served = False if case.referred else None if case.result is None else not agrees
     if case.accepted is None:
         return Pair(served, None)
     judged = case.wrong if case.judged_revision == case.revision else None

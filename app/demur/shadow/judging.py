@@ -8,9 +8,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, select, update
 
-from demur.monitor.streams import read_stream
+from demur.ledger.streams import read_stream
 from demur.review.attachments import read_truth
-from demur.review.case_state import Finding
 from demur.review.judging import ModelAnswer
 from demur.review.tables import cases
 from demur.shadow.comparison import first_opinions
@@ -47,7 +46,7 @@ def _was_wrong(connection: Connection, case: Row[Any]) -> bool | None:
         return None
     stream, answer = read_stream(connection, case.stream_id), json.loads(case.answer)
     verdict = first_opinions(connection, [case.id]).get(case.id, case)
-    truth = read_truth(connection, case.id, Finding.of(verdict))
+    truth = read_truth(connection, case.id, stream.open_task(), verdict.truth)
     if truth is None and stream.labels and answer not in stream.labels:
         return None  # The reviewer was not offered this class.
     return ModelAnswer(stream.open_task(), answer).is_wrong(truth)

@@ -3,15 +3,15 @@
 import time
 from pathlib import Path
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import REPORT
 from demur.bundles.versions import Record, has_versions, open_version
 from demur.errors import BundleError
-from demur.monitor.streams import read_streams
-from demur.monitor.tables import tallies
-from demur.monitor.tallies import DAY, Hourly
+from demur.ledger.counts import DAY, read_counts
+from demur.ledger.measures import Measure
+from demur.ledger.streams import read_streams
 from demur.registry.error_targets import error_targets
 from demur.registry.objections import objections
 from demur.registry.versions import folder_of
@@ -28,12 +28,9 @@ def policies_in_use(name: str, connection: Connection | None) -> set[str] | None
     """Those that answered lately. None if no traffic is on record, so that any may be in use."""
     if connection is None:
         return None
-    lately = select(tallies.c.stream_id).where(
-        tallies.c.period >= int(time.time()) - IN_USE_DAYS * DAY,
-        tallies.c.measure.in_([Hourly.ACCEPTED.value, Hourly.REFERRED.value]),
-    )
-    streams = read_streams(connection, connection.scalars(lately.distinct()).all()).values()
-    return {stream.policy for stream in streams if stream.model.name == name} or None
+    streams, flow = read_streams(connection, model=name), (Measure.ACCEPTED, Measure.REFERRED)
+    lately = read_counts(connection, streams, since=time.time() - IN_USE_DAYS * DAY, measures=flow)
+    return {streams[stream_id].policy for stream_id in lately} or None
 
 
 def describe_versions(

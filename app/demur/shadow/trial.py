@@ -10,11 +10,10 @@ from sqlalchemy import Connection, Select, select
 from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import Manifest, short_hash
 from demur.bundles.versions import Record, has_versions, open_version
-from demur.monitor.streams import Stream, read_streams
-from demur.monitor.tables import streams
+from demur.ledger.streams import Stream, read_streams
+from demur.ledger.tables import SAMPLED, ledger, streams
 from demur.review.tables import cases
 from demur.shadow.tables import shadow_answers
-from demur.storage.schema import first_id_at
 from demur.tasks import open_task
 from demur.tasks.task import Task
 
@@ -90,16 +89,20 @@ class Trial:
         return {key: stream for key, stream in found if self.policy_for(stream)}
 
     def sample(self, stream_ids: list[str]) -> Select[Any]:
-        """The trial's cases in order of arrival, with what the challenger did with them so far."""
+        """The trial's entries in order of arrival, with what the challenger did with them so far.
+
+        One whose case was deleted stays among them, so that deleting cannot favour either version.
+        """
         answer = (shadow_answers.c.case_id == cases.c.id) & (shadow_answers.c.trial == self.id)
+        with_case = ledger.join(streams, streams.c.id == ledger.c.stream_id).outerjoin(
+            cases, cases.c.id == ledger.c.case_id
+        )
         return (
-            select(cases, *shadow_answers.c["accepted", "alike", "judged_revision", "wrong"])
-            .select_from(cases.join(streams).outerjoin(shadow_answers, answer))
-            .where(
-                cases.c.id >= first_id_at(self.since),
-                cases.c.stream_id.in_(stream_ids),
-                cases.c.lottery < cases.c.audit_rate,
-                cases.c.created_at > streams.c.purged_until,
-            )
-            .order_by(cases.c.id)
+            select(*ledger.c["case_id", "stream_id", "at", "group_name", "referred", "result"])
+            .add_columns(cases.c.revision)
+            .add_columns(*shadow_answers.c["accepted", "alike", "judged_revision", "wrong"])
+            .select_from(with_case.outerjoin(shadow_answers, answer))
+            .where(SAMPLED, ledger.c.stream_id.in_(stream_ids), ledger.c.at >= self.since)
+            .where(ledger.c.at > streams.c.purged_until)
+            .order_by(ledger.c.at, ledger.c.case_id)
         )

@@ -3,33 +3,45 @@
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from sqlalchemy import Connection, NullPool, create_engine, exc, func, insert, select, text
 
 from demur.errors import OptionError, StorageError
 from demur.files import draft_folder
+from demur.storage.backup_files import file_names, read_file, write_files
 from demur.storage.checksums import damaged_parts, write_checksums
-from demur.storage.database import Database
-from demur.storage.migrations import VERSION_TABLE, upgrade
+from demur.storage.database import VERSION_TABLE, Database
+from demur.storage.migrations import upgrade
 from demur.storage.schema import all_tables
 
 ROWS_AT_ONCE = 1_000
 # An image or a receipt may take 50 MB or more, and a mask a few.
 FEWER_AT_ONCE = {
-    **dict.fromkeys(("originals", "receipts", "attachments"), 4),
-    **dict.fromkeys(("answers", "shadow_answers"), 100),
+    **dict.fromkeys(("originals", "receipts", "attachments", "kept_images"), 4),
+    **dict.fromkeys(("ledger", "shadow_answers"), 100),
 }
 PARTS_NAMED = 20
 
 # Told the rows copied so far, and of how many.
 Progress = Callable[[int, int], None]
+# Given the names of a backup's files, and a function that reads one.
+PlaceFiles = Callable[[Sequence[str], Callable[[str], Iterator[bytes]]], object]
 
 
-def back_up(database: Database, file: Path, progress: Progress) -> int:
-    """Copy one moment of a database that may be in use, and return the number of cases."""
+def back_up(
+    database: Database,
+    file: Path,
+    progress: Progress,
+    files: Iterable[tuple[str, bytes | Path]] = (),
+) -> int:
+    """Copy one moment of a database that may be in use, and then `files` by their names.
+
+    Returns the number of cases.
+    """
     if file.exists():
         raise OptionError(f"{file} exists already.")
     with draft_folder(file.parent) as folder:
@@ -38,13 +50,19 @@ def back_up(database: Database, file: Path, progress: Progress) -> int:
         with database.reading() as source, _opened(draft, "rw", f"Cannot write {file}") as target:
             upgrade(target)
             cases = _copy(source, target, progress)
+            write_files(target, files)
             write_checksums(target)
         draft.replace(file)
     return cases
 
 
 def restore(
-    file: Path, database: Database, progress: Progress, *, allow_damage: bool = False
+    file: Path,
+    database: Database,
+    progress: Progress,
+    place_files: PlaceFiles | None = None,
+    *,
+    allow_damage: bool = False,
 ) -> tuple[int, list[str]]:
     """Fill an empty database, wholly or not at all. The backup is only read.
 
@@ -66,6 +84,8 @@ def restore(
                 f"{file} is damaged in {', '.join(damaged[:PARTS_NAMED])}{more}. "
                 "Use another backup, or restore this one as it is with --allow-damage."
             )
+        if place_files:
+            place_files(file_names(source), partial(read_file, source))
         if is_current:
             return _copy(source, target, progress), damaged
         with _migrated_copy(file, failure) as migrated:
@@ -124,4 +144,4 @@ def _copy(source: Connection, target: Connection, progress: Progress) -> int:
                 target.execute(insert(table), [dict(row) for row in rows])
                 done += len(rows)
                 progress(done, sum(counts.values()))
-    return counts["cases"]
+    return counts["review_cases"]

@@ -19,6 +19,8 @@ FILE_NAME = "demur.sqlite3"
 # How long work that has no deadline waits for SQLite's lock.
 PATIENCE_SECONDS = 15
 SCRUB_SECONDS = 2
+VERSION_TABLE = "demur_schema"
+SCHEMA_CHANGED = "schema_changed"
 LARGE_TRANSFER = 8 * 2**20
 POSTGRES_SCHEMES = ("postgres", "postgresql", "postgresql+psycopg")
 # A server that has vanished becomes an error in seconds, not after TCP's quarter of an hour.
@@ -29,6 +31,7 @@ POSTGRES_DEFAULTS = {
     "application_name": "demur",
     "client_encoding": "utf8",
 }
+_REVISION = text(f"SELECT version_num FROM {VERSION_TABLE}")
 _SET_TIMEOUTS = text(
     "SELECT set_config('statement_timeout', :milliseconds, true), "
     "set_config('idle_in_transaction_session_timeout', :milliseconds, true)"
@@ -82,6 +85,8 @@ class Database:
         self._write_lock = threading.Lock()
         # Set by any write that fails, and cleared by `check_writable`.
         self.write_failed = False
+        # That of the schema, once `prepare` has made it this release's.
+        self._revision: str | None = None
 
     @property
     def exists(self) -> bool:
@@ -91,6 +96,7 @@ class Database:
         """Create the database or bring it up to date. Several processes may do so at once."""
         from demur.storage.migrations import upgrade  # Alembic is slow to import
 
+        self._revision = None
         try:
             if self.file:
                 self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -98,6 +104,8 @@ class Database:
                     self.file.touch(mode=0o600)
             with self.writing() as connection:
                 upgrade(connection)
+                revision = connection.scalar(_REVISION)
+            self._revision = revision
         except (OSError, StorageError) as error:
             reason = logged_reason(error)
             raise StorageError(f"Cannot use the database {self.name}: {reason}.") from error
@@ -123,16 +131,25 @@ class Database:
                     with self._only_writer(), self.engine.begin() as connection:
                         _wait_for_locks(connection, _patience())
                         connection.exec_driver_sql("BEGIN IMMEDIATE")
+                        self.require_own_schema(connection)
                         yield connection
                         require_time_left()
                 else:
                     with self.engine.begin() as connection:
                         _pass_deadline_on(connection)
                         yield connection
+                        # Only now can no migration change the tables that were written.
+                        self.require_own_schema(connection)
                         _pass_deadline_on(connection)
         except StorageError:
             self.write_failed = True
             raise
+
+    def require_own_schema(self, connection: Connection) -> None:
+        """A replica that is older than the schema would count and decide by outdated rules."""
+        if self._revision is not None and connection.scalar(_REVISION) != self._revision:
+            message = "A newer Demur has migrated the database; upgrade this one."
+            raise StorageError(message, code=SCHEMA_CHANGED)
 
     def scrub(self) -> None:
         """After a deletion, drop the copies that SQLite's write-ahead log still holds.

@@ -1,17 +1,31 @@
 """What every `tables.py` shares. Migrations build the tables. Times are seconds since 1970, UTC."""
 
+import json
 import secrets
 import time
 from importlib import import_module
 from typing import Any
 
-from sqlalchemy import MetaData, Table, Text
+from sqlalchemy import Dialect, MetaData, Table, Text, TypeDecorator
 
 # The packages that declare tables. Backups need them all, whatever has been imported so far.
-TABLE_OWNERS = ("access", "monitor", "review", "shadow", "webhooks")
+TABLE_OWNERS = ("access", "ledger", "monitor", "registry", "review", "shadow", "webhooks")
 metadata = MetaData()
 # Compared byte by byte on both databases, whatever the server's locale.
 Id = Text().with_variant(Text(collation="C"), "postgresql")
+
+
+class StoredTruth(TypeDecorator[Any]):
+    """A truth or an answer of any task, as JSON in plain text, which both databases can compare."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
+        return None if value is None else json.dumps(value, ensure_ascii=False)
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+        return None if value is None else json.loads(value)
 
 
 def all_tables() -> list[Table]:
@@ -24,11 +38,6 @@ def all_tables() -> list[Table]:
 def only_where(condition: Any) -> dict[str, Any]:
     """The options that make an index partial, on both databases."""
     return {"sqlite_where": condition, "postgresql_where": condition}
-
-
-def first_id_at(seconds: float) -> str:
-    """Sorts before every id that is made from that time on."""
-    return f"{int(seconds * 1e9):016x}"
 
 
 def new_id() -> str:

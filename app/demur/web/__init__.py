@@ -78,8 +78,10 @@ TEMPLATES.filters |= {
 def render(request: Request, template: str, status: int = 200, **values: Any) -> HTMLResponse:
     root = request.scope.get("root_path", "")
     caller = request.scope.get("demur.caller")
+    # Someone who has not signed in is told of no model.
+    holds = request.app.state.service.review.guards.holds.values() if caller else ()
     return HTMLResponse(
-        TEMPLATES.get_template(template).render(root=root, caller=caller, **values),
+        TEMPLATES.get_template(template).render(root=root, caller=caller, holds=holds, **values),
         status,
         {"Content-Security-Policy": CONTENT_SECURITY_POLICY},
     )

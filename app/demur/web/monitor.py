@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from demur.monitor.tallies import DAY, HOUR
+from demur.ledger.counts import DAY, HOUR
 from demur.schemas.monitoring import PolicyStats, ScreeningStats, Signal, Stats
-from demur.web import count, percent
+from demur.web import count, counted, percent
 from demur.web.plots import CurvePlot, Plot, curve_plot, plot
 
 SIGNALS: dict[Signal, str] = {
@@ -25,20 +25,19 @@ class Summary:
 
 
 def summary(stats: Stats) -> Summary:
-    """The page's headline. Only the versions that are in use count."""
-    policies = [policy for policy in stats.policies if policy.served]
+    """The page's headline. A policy that no caller uses any more has no say in it."""
+    if stats.holds:
+        names = ", ".join(hold.model for hold in stats.holds)
+        advice = "Mend the cause or retrain, and then resume it on the Models page."
+        return Summary("bad", f"On hold: {names}", advice)
+    policies = [each for each in stats.policies if each.is_default or (each.served and each.images)]
     if not policies:
         return Summary(
-            "plain", "The models in use have had no images", "Figures appear as images come in."
+            "plain", "The versions in use have had no images yet", "Figures appear as they come."
         )
-    broken = [p for p in policies if any(promise.status == "broken" for promise in p.promises)]
-    if broken:
-        return Summary(
-            "bad",
-            f"A promise is broken: {_names(broken)}",
-            "Have accepted images checked if errors are the cause, and calibrate again on a "
-            "random sample of recent ones.",
-        )
+    if broken := [policy for policy in policies if _has_broken_promise(policy)]:
+        advice = "Calibrate again on a random sample of recent images, or retrain."
+        return Summary("bad", f"A promise is broken: {_names(broken)}", advice)
     if alarmed := [policy for policy in policies if policy.drift and policy.drift.alarm]:
         return Summary(
             "bad",
@@ -50,13 +49,18 @@ def summary(stats: Stats) -> Summary:
         return Summary("good", "Every promise is confirmed", "No drift alarm is raised.")
     if not statuses:
         return Summary("plain", "No alarm", "The policies in use promise nothing.")
-    if stats.backlog.disputed:
-        advice = "A verdict against the model counts once a second reviewer has looked."
+    waiting = sum(policy.audits.open for policy in policies)
+    if waiting:
+        advice = f"Answering the {counted(waiting, 'open audit')} narrows the bounds."
     elif stats.audit_rate:
-        advice = "Answering more audits narrows the bounds."
+        advice = "No audit is waiting. The bounds narrow as more images come."
     else:
         advice = "Audits are off: DEMUR_AUDIT_RATE is 0."
     return Summary("plain", "No alarm, but a promise is not settled yet", advice)
+
+
+def _has_broken_promise(policy: PolicyStats) -> bool:
+    return any(each and each.status == "broken" for each in (*policy.promises, policy.coverage))
 
 
 def _names(policies: list[PolicyStats]) -> str:
@@ -65,7 +69,7 @@ def _names(policies: list[PolicyStats]) -> str:
 
 def in_trouble(policy: PolicyStats) -> bool:
     alarm = policy.drift is not None and policy.drift.alarm
-    return policy.served and (alarm or any(p.status == "broken" for p in policy.promises))
+    return policy.served and (alarm or _has_broken_promise(policy))
 
 
 def plots(stats: Stats) -> list[Plot]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from demur.monitor.tallies import DAY
+from demur.ledger.counts import DAY
 
 TIME_LABELS = 4
 

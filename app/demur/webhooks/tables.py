@@ -8,7 +8,7 @@ outbox = Table(
     "outbox",
     metadata,
     Column("id", Id, primary_key=True),
-    Column("case_id", Id, ForeignKey("cases.id", ondelete="CASCADE")),
+    Column("case_id", Id, ForeignKey("review_cases.id", ondelete="CASCADE")),
     Column("body", Text, nullable=False),
     Column("attempts", Integer, nullable=False),
     Column("due_at", Double, nullable=False),

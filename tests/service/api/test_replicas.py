@@ -3,6 +3,7 @@
 import base64
 import hmac
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
@@ -28,7 +29,7 @@ from tests.support.review import (
     send_many,
 )
 from tests.support.server import metric, serving
-from tests.support.toy import UNSURE, toy_bundle
+from tests.support.toy import SURE, UNSURE, toy_bundle
 
 PREFIX = "/lab/demur"
 
@@ -36,7 +37,7 @@ PREFIX = "/lab/demur"
 @pytest.fixture(scope="module")
 def site(postgres_cluster, tmp_path_factory):
     store, url = tmp_path_factory.mktemp("store"), postgres_cluster.new_database()
-    for name in ("colours", "drifting"):
+    for name in ("colours", "drifting", "held"):
         toy_bundle(store / name)
     with ExitStack() as stack:
         receiver = stack.enter_context(receiving())
@@ -159,3 +160,29 @@ def test_a_reviewer_signs_in_and_out_behind_a_proxy(site, browser, strips):
     assert claim(site.admins[1], case=case) == case
     stale = {"Cookie": f"{cookie['name']}={cookie['value']}"}
     assert httpx.get(f"{site.servers[1].url}/v1/cases", headers=stale).status_code == 401
+
+
+def test_a_hold_on_one_reaches_the_other_within_two_seconds_and_is_announced_once(site):
+    def reasons(client):
+        reply = client.post("/v1/predict", content=SURE, params={"model": "held"})
+        return ok(reply)["referral"]["reasons"]
+
+    def announced():
+        return [each["type"] for each in site.receiver.messages if each["type"][:8] == "promise."]
+
+    first, second = site.admins
+    ok(first.post("/v1/models/held/hold"))
+    assert reasons(first) == ["held"]
+    time.sleep(2)
+    assert reasons(second) == ["held"]
+    assert all("Model held is held" in server.log.read_text() for server in site.servers)
+    ok(second.delete("/v1/models/held/hold"))
+    eventually(lambda: reasons(first) == [])
+    eventually(lambda: len(announced()) == 2)
+    assert sorted(announced()) == ["promise.held", "promise.resumed"]
+
+
+def test_an_answer_of_one_can_be_labelled_on_the_other_at_once(site):
+    for sender, labeller in (site.admins, site.admins[::-1]):
+        reply = ok(sender.post("/v1/predict", content=SURE))
+        assert ok(labeller.post("/v1/labels", json={"id": reply["id"], "label": "red"}))["changed"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from demur.monitor.tallies import DAY
+from demur.ledger.counts import DAY
 from demur.schemas.assessment import Guarantee, Target
 from tests.support.review import ok, stats
 from tests.support.toy import SURE, toy_bundle, toy_policy

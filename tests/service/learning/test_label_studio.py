@@ -79,7 +79,7 @@ def test_its_exports_come_back_as_verdicts(project, form, tmp_path):
     (export,) = (tmp_path / "out").iterdir()
 
     result = ok(client.post("/v1/labels/file?reviewer=studio", content=export.read_bytes()))
-    assert (result["recorded"], len(result["refused"])) == (3, 1)
+    assert (result["recorded"], len(result["refused"])) == (3, 2)
     found = [ok(client.get(f"/v1/cases/{task['data']['case']}"))["verdict"] for task in tasks]
     assert [each and (each["label"] or each["outcome"]) for each in found] == [
         *(*CLASSES[1:], "none_of_these"),

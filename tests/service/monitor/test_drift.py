@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from demur.errors import StorageError
+from demur.ledger.counts import DAY
+from demur.ledger.streams import read_streams
 from demur.monitor.drift import LIMIT, MOST_CHARTS, Detector, DriftState
-from demur.monitor.streams import read_streams
-from demur.monitor.tallies import DAY
 from demur.monitor.traffic import SeenImage, TrafficRecorder
-from tests.support.audits import arrive
+from tests.support.audits import arrive, entry
 from tests.support.review import (
     WEBHOOK_SECRET,
     eventually,
@@ -125,7 +125,7 @@ def test_an_outage_is_not_drift_and_nor_are_the_retries_after_it(client, monkeyp
 
     def serve(observations, *, refusing=False):
         for seen in observations:
-            image = SeenImage("", stream, seen, None, sampled=False)
+            image = SeenImage(stream, entry(referred=seen.referred, score=seen.score), keep=False)
             request = recorder.note([image], counted=seen.referred, pending=seen.referred)
             if seen.referred:
                 request.settle(stored=not refusing)

@@ -4,16 +4,17 @@ from collections import Counter, defaultdict
 import pytest
 from sqlalchemy import select, update
 
-from demur.monitor.promises import Samples, promises
-from demur.monitor.streams import Stream
-from demur.monitor.tables import stream_groups, streams
-from demur.monitor.tallies import DAY
-from demur.monitor.trials import GroupImage, StoredGroup, Trial
+from demur.ledger.counts import DAY, Counts, Unit
+from demur.ledger.group_units import GroupUnit
+from demur.ledger.measures import Measure
+from demur.ledger.streams import Stream
+from demur.ledger.tables import group_units, streams
+from demur.monitor.promises import Sample, Samples, promises
 from demur.review import retention
 from demur.schemas.assessment import Guarantee, ModelIdentity, Target
 from demur.schemas.policy import Budget
-from tests.support.audits import arrive, settle
-from tests.support.review import answer, ok, review_of, stats
+from tests.support.audits import arrive, entry, settle
+from tests.support.review import ok, review_of, stats
 from tests.support.toy import CLASSES, SURE, UNSURE, toy_bundle, toy_policy
 
 # Loose, so that 19 audits with no error confirm it, or 24 groups.
@@ -48,7 +49,6 @@ def test_an_audit_that_is_deleted_unsettled_cannot_help(serve):
     audit(client, ["red"] * 20)
     assert promise(client)["status"] == "kept"
     waiting = arrive(client, [(SURE, None)] * 3)
-    ok(answer(client, waiting[0], "blue"))
     before = promise(client)
     for case in waiting:
         ok(client.delete(f"/v1/cases/{case}"))
@@ -91,7 +91,7 @@ def test_a_policy_calibrated_by_group_counts_each_group_once(serve, skip_ahead):
     skip_ahead(3 * DAY)
     retention.sweep(review_of(client).database, 1)
     with review_of(client).database.reading() as connection:
-        assert connection.execute(select(stream_groups)).all() == []
+        assert connection.execute(select(group_units)).all() == []
     assert promise(client) == found
 
 
@@ -142,15 +142,19 @@ def group_traffic(chance, groups, audit_rate):
     """
     for _ in range(groups):
         size, error = chance.choice([(2, 0.8), (40, 0.003)])
-        group, verdicts = StoredGroup("", "", 0, ""), []
+        group, verdicts = GroupUnit("", "", 0, ""), []
         for index in range(size):
             lottery, wrong = chance.random(), index > 0 and chance.random() < error
-            group.add(GroupImage("", 0, lottery, audit_rate, False, str(index)))
+            group.add(entry(lottery, audit_rate, id=str(index)))
             if lottery < audit_rate:
-                verdicts.append((Trial.AUDIT_WRONG if wrong else Trial.AUDIT_RIGHT, "red"))
-                if group.case_id == str(index):
+                verdicts.append((Measure.AUDIT_WRONG if wrong else Measure.AUDIT_RIGHT, "red"))
+                if group.entry_id == str(index):
                     group.measures = verdicts[-1:]
         yield group, verdicts
+
+
+def no_samples():
+    return Samples(*(Sample(Counts(), Counts(), Counts()) for _ in range(2)))
 
 
 def test_groups_of_any_size_and_order_rarely_confirm_a_false_promise():
@@ -168,11 +172,12 @@ def test_groups_of_any_size_and_order_rarely_confirm_a_false_promise():
     by_image = by_group.model_copy(update={"evidence": None})
     chance, ever_kept = random.Random(0), defaultdict(set)
     for run in range(20):
-        groups, images, audited_groups = Samples(), Samples(), Samples()
+        groups, images, audited_groups = no_samples(), no_samples(), no_samples()
         for index, (group, verdicts) in enumerate(group_traffic(chance, 400, 0.15), 1):
             counted = [(groups.every_unit, group.counts_as()), (images.every_unit, verdicts)]
             counted += [(audited_groups.every_unit, group.measures)]
-            counted += [] if group.spare else [(groups.without_spare_groups, group.counts_as())]
+            if group.unit == Unit.GROUP:
+                counted += [(groups.without_surplus_groups, group.counts_as())]
             for sample, measures in counted:
                 for (measure, label), amount in Counter(measures).items():
                     sample.all_time[measure][label] += amount

@@ -1,5 +1,3 @@
-from collections import Counter, defaultdict
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,8 +5,9 @@ from hypothesis import strategies as st
 from sklearn import metrics
 from sqlalchemy import select
 
+from demur.ledger.counts import Counts
+from demur.ledger.measures import Measure
 from demur.monitor.promises import count_trials
-from demur.monitor.trials import Trial
 from demur.referral.targets import failures_and_trials
 from demur.review.tables import cases
 from demur.schemas.assessment import Guarantee, Screening, Target
@@ -79,18 +78,18 @@ def test_three_classes_have_no_screening_figures(client):
 @given(st.lists(st.tuples(st.booleans(), st.integers(0, 2), st.integers(0, 3), st.booleans())))
 def test_counts_by_class_agree_with_calibration_s_definition(kind, images):
     """Truth 3 is "none of these". Whatever the waiting images are, the unknown ones cover them."""
-    target, counts = Target(kind=kind, label="green", max=0.1), defaultdict(Counter)
+    target, counts = Target(kind=kind, label="green", max=0.1), Counts()
     for accepted, answer, truth, waiting in images:
         if waiting:
-            counts[Trial.AUDIT_OPEN if accepted else Trial.REFERRAL_OPEN][CLASSES[answer]] += 1
+            counts[Measure.AUDIT_OPEN if accepted else Measure.REFERRAL_OPEN][CLASSES[answer]] += 1
             continue
         if accepted:
-            counts[Trial.AUDIT_RIGHT if answer == truth else Trial.AUDIT_WRONG][
+            counts[Measure.AUDIT_RIGHT if answer == truth else Measure.AUDIT_WRONG][
                 CLASSES[answer]
             ] += 1
         if truth < 3:
-            counts[Trial.TRUE][CLASSES[truth]] += 1
-            counts[Trial.MISSED][CLASSES[truth]] += accepted and answer != truth
+            counts[Measure.TRUE][CLASSES[truth]] += 1
+            counts[Measure.MISSED][CLASSES[truth]] += accepted and answer != truth
     accepted, answers, truths, waiting = np.array(images, dtype=int).reshape(-1, 4).T
     task, known = Classification(CLASSES), waiting == 0
     failed, tried = failures_and_trials(target, task, accepted == 1, answers, truths)

@@ -7,13 +7,13 @@ import pytest
 from scipy.stats import binomtest
 from sqlalchemy import select, update
 
-from demur.monitor.tables import streams
-from demur.monitor.tallies import DAY, HOUR
+from demur.ledger.counts import DAY, HOUR
+from demur.ledger.tables import streams
 from demur.review.tables import originals, receipts
 from demur.schemas.assessment import Guarantee, Target
 from demur.schemas.policy import Budget
 from tests.support.audits import arrive
-from tests.support.review import answer, ok, post, review_of, send, send_many, stats
+from tests.support.review import answer, eventually, ok, post, review_of, send, send_many, stats
 from tests.support.toy import CLASSES, SURE, UNSURE, picture, toy_bundle, toy_policy
 
 
@@ -43,9 +43,7 @@ def test_running_counts_equal_a_recount_after_any_sequence_of_changes(make_clien
     found = Counter()
     for case in cases:
         predicted, verdict = case["assessment"]["prediction"]["label"], case["verdict"]
-        if case["state"] != "closed":
-            verdict = None
-        if label := verdict["label"] if verdict else case["audit"] and predicted:
+        if label := verdict["label"] if case["state"] == "closed" else case["audit"] and predicted:
             final[label] += 1
         if verdict and verdict["outcome"] != "unusable":
             found[case["audit"], predicted, verdict["label"] == predicted] += 1
@@ -72,14 +70,14 @@ def test_running_counts_equal_a_recount_after_any_sequence_of_changes(make_clien
     assert (error["low"], error["high"]) == pytest.approx(interval)
 
 
-def test_a_disputed_audit_counts_only_once_it_is_settled(make_client):
+def test_a_disputed_audit_counts_until_it_is_overturned(make_client):
     client = make_client(audit_rate=1)
     slip, mistake, dropped, unanswered = send_many(client, [SURE] * 4, group="g")
     for case in (slip, mistake, dropped):
         ok(answer(client, case, "green", "a"))
     ok(client.delete(f"/v1/cases/{unanswered}"))
     (policy,) = stats(client)["policies"]
-    assert (policy["audits"]["error"]["of"], policy["promises"][0]["status"]) == (0, "undecided")
+    assert (policy["audits"]["error"]["of"], policy["promises"][0]["status"]) == (3, "broken")
     assert ok(client.get("/v1/groups/g"))["open_audits"] == policy["promises"][0]["open"] == 3
     assert "the queue is clear" not in client.get("/monitor").text
     ok(answer(client, slip, "red", "b"))
@@ -88,8 +86,8 @@ def test_a_disputed_audit_counts_only_once_it_is_settled(make_client):
         ok(client.delete(f"/v1/cases/{case}"))
     report = stats(client)
     audits = report["policies"][0]["audits"]
-    assert (audits["error"]["count"], audits["error"]["of"], audits["overturned"]) == (1, 2, 1)
-    assert (audits["open"], audits["disputed"], audits["deleted"]) == (0, 0, 2)
+    assert (audits["error"]["count"], audits["error"]["of"], audits["overturned"]) == (2, 3, 1)
+    assert (audits["open"], audits["disputed"], audits["deleted"]) == (0, 0, 1)
     assert report["backlog"] == {"open": 0, "disputed": 0, "oldest_seconds": None}
 
 
@@ -148,9 +146,10 @@ def test_the_headline_follows_the_versions_in_use(make_client, tmp_path):
     send_many(client, [UNSURE] * 40)
     assert "changed since calibration" in headline(client)
     for case in audits:
-        ok(answer(client, case, "blue", "a"))
-        ok(answer(client, case, "blue", "b"))
-    assert "broken: colours under risk-2" in headline(client)
+        ok(answer(client, case, "blue"))
+    eventually(lambda: headline(client) == "On hold: colours")
+    ok(client.delete("/v1/models/colours/hold"))
+    assert "no images" in headline(client)
 
     lenient = Guarantee(confidence=0.95, targets=(Target(kind="error", max=0.75),))
     policies = {"risk-2": toy_policy(guarantee=lenient)}

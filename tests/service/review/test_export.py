@@ -13,14 +13,14 @@ from scipy.stats import binomtest
 from sqlalchemy import update
 
 from demur.cli import main
-from demur.images import IGNORED, Preprocessing, encode_mask
-from demur.monitor.tallies import DAY
+from demur.images import IGNORED, encode_mask
+from demur.ledger import fair_sample
+from demur.ledger.counts import DAY
 from demur.review import retention
 from demur.review.examples import read_verdicts
 from demur.review.tables import originals
 from demur.spreadsheet import from_text
 from demur_training.datasets import load_dataset, open_source
-from tests.support.data import demur, write_colours
 from tests.support.review import answer, ok, post, review_of, send, send_many, stats
 from tests.support.tasks import (
     MASK_CLASSES,
@@ -31,7 +31,7 @@ from tests.support.tasks import (
     square,
     square_mask,
 )
-from tests.support.toy import SURE, UNSURE, picture, toy_bundle
+from tests.support.toy import SURE, UNSURE, picture
 
 
 @pytest.fixture
@@ -103,7 +103,10 @@ def test_a_random_sample_has_the_traffic_s_mix_and_not_the_queue_s(make_client, 
     assert sum(row["label"] == "green" for row in export(to="all")[0]) == 80
 
 
-def test_a_random_sample_keeps_clear_of_every_gap(make_client, export, skip_ahead):
+def test_a_random_sample_lists_what_it_does_not_know(
+    make_client, export, skip_ahead, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(fair_sample, "SCOUTS", 0)
     unaudited, client = make_client(audit_rate=0), make_client(audit_rate=0.5)
     draw(unaudited, 0.1, 0.1)
     draw(client, 0.1, 0.1, 0.1, 0.9, 0.1, 0.1, 0.1, 0.1)
@@ -111,61 +114,29 @@ def test_a_random_sample_keeps_clear_of_every_gap(make_client, export, skip_ahea
     ok(answer(client, purged, "red"))
     skip_ahead(2 * DAY)
     retention.sweep(review_of(client).database, 1)
-    first, unlucky, deleted, second, gap, late = send_many(client, [UNSURE] * 6)
-    for case in (slow, first, deleted, second, late, send(unaudited)):
+    first, unlucky, deleted, unusable, waiting, last = send_many(client, [UNSURE] * 6)
+    for case in (slow, first, unlucky, last, send(unaudited)):
         ok(answer(client, case, "red"))
+    ok(answer(client, unusable, "unusable"))
     ok(client.delete(f"/v1/cases/{deleted}"))
     send(unaudited, SURE)
     stats(unaudited)
     rows, printed = export("--random-sample")
-    assert [row["case"] for row in rows] == [first, second]
-    assert all(words in printed for words in (gap, "retention", "1 of its cases were deleted"))
-    assert unlucky not in printed
-    ok(answer(client, gap, "red"))
+    assert [row["case"] for row in rows] == [first, last]
+    assert all(words in printed for words in ("retention", "lists 2 cases", "1 that were deleted"))
+    with (tmp_path / "out" / "unknown.csv").open() as file:
+        unknown = list(csv.DictReader(file))
+    assert [row["case"] for row in unknown] == [unusable, waiting, "deleted"]
+    assert (tmp_path / "out" / unknown[0]["path"]).read_bytes() == UNSURE
+    ok(answer(client, waiting, "red"))
     rows, _ = export("--random-sample", to="again")
-    assert [row["case"] for row in rows] == [first, second, gap, late]
-
-
-def test_what_cannot_be_exported_is_explained(store, make_client, export):
-    toy_bundle(store / "other")
-    client = make_client()
-    assert "no case" in export()
-    ok(answer(client, send(client, model="other"), "red"))
-    send(client, model="colours")
-    send(client, SURE, model="other")
-    stats(client)
-    assert "colours, other" in export()
-    assert "no labelled case" in export("--model", "colours")
-    assert "no labelled case" in export("--model", "other", "--since", "2999-01-01")
-    assert "DEMUR_AUDIT_RATE" in export("--model", "other", "--random-sample")
-    assert len(export("--model", "other")[0]) == 1
-
-
-@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
-def test_training_reads_an_export_and_only_a_random_one_calibrates(
-    store, make_client, export, tmp_path
-):
-    client, files = (
-        make_client(audit_rate=1),
-        sorted(write_colours(tmp_path / "in", 150).glob("*/*")),
-    )
-    for index, file in enumerate(files):
-        group = {"group": f"=lot {index // 2}"} if index % 3 else {}
-        ok(answer(client, send(client, file.read_bytes(), **group), file.parent.name))
-    export(to="random")
-    send(client, UNSURE)
-    export(to="reviewed")
-    calibrate = ("calibrate", store / "colours", "--rule", "risk", "--max-error", "0.4")
-    assert "random" in demur(*calibrate, tmp_path / "reviewed", "--out", tmp_path / "refused")
-    assert demur(*calibrate, tmp_path / "random", "--out", tmp_path / "fitted") is None
-    read = load_dataset(open_source(tmp_path / "reviewed"), Preprocessing(width=8, height=8))
-    assert [read.source.classes[label] for label in read.labels] == [f.parent.name for f in files]
-    assert (read.pixels == [np.asarray(Image.open(file)) for file in files]).all()
+    assert [row["case"] for row in rows] == [first, waiting, last]
 
 
 def test_a_period_in_which_every_image_was_reviewed_is_a_whole_sample(
-    make_client, export, skip_ahead
+    make_client, export, skip_ahead, monkeypatch
 ):
+    monkeypatch.setattr(fair_sample, "SCOUTS", 0)
     client = make_client(audit_rate=0.2)
     draw(client, 0.9, *[0.5] * 5, 0.1, 0.5)
     assert send(client, SURE) is None
@@ -185,9 +156,10 @@ def test_a_period_in_which_every_image_was_reviewed_is_a_whole_sample(
     ok(answer(client, last, "red"))
     assert exported(*since) == exported(*since, "--random-sample") == {"random": 7}
     assert (exported(), exported("--random-sample")) == ({"reviewed": 7}, {"random": 1})
+    ok(answer(client, last, "none_of_these"))
     ok(client.delete(f"/v1/cases/{last}"))
     assert exported(*since) == {"reviewed": 6}
-    assert "1 of its cases were deleted" in export(*since, "--random-sample")[1]
+    assert "1 that were deleted" in export(*since, "--random-sample")[1]
 
 
 def test_a_case_without_an_image_is_left_out(client, export):
@@ -219,9 +191,8 @@ def test_corrected_masks_are_read_back_as_training_data(store, make_client, expo
     dataset = load_dataset(open_source(tmp_path / "out"), bundle.manifest.preprocessing)
     assert (dataset.source.classes, dataset.reviewed.tolist()) == (MASK_CLASSES, [True, True])
     assert [dataset.mask(row).tolist() for row in (0, 1)] == [mask.tolist() for mask in corrected]
-    with review_of(client).database.reading() as connection:
-        examples = read_verdicts(connection, bundle, 0, tmp_path).examples
-    assert [example.truth for example in examples] == list(map(encode_mask, corrected))
+    verdicts = read_verdicts(review_of(client).database, bundle, 0)
+    assert list(map(verdicts.read_mask, verdicts.examples)) == list(map(encode_mask, corrected))
 
 
 def test_typed_values_are_read_back_as_training_data(store, make_client, export, tmp_path):
@@ -237,6 +208,5 @@ def test_typed_values_are_read_back_as_training_data(store, make_client, export,
     dataset = load_dataset(open_source(tmp_path / "out"), bundle.manifest.preprocessing)
     assert dataset.truths(np.arange(3)).tolist() == values
     assert dataset.reviewed.all()
-    with review_of(client).database.reading() as connection:
-        examples = read_verdicts(connection, bundle, 0, tmp_path).examples
+    examples = read_verdicts(review_of(client).database, bundle, 0).examples
     assert [example.truth for example in examples] == [*values, None]

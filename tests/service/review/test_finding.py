@@ -6,7 +6,8 @@ from urllib.parse import quote
 from sqlalchemy import update
 
 from demur.review.tables import originals
-from tests.support.review import answer, ok, problem, review_of, send
+from tests.support.data import demur
+from tests.support.review import answer, eventually, ok, problem, review_of, send
 from tests.support.toy import SURE, UNSURE
 
 
@@ -48,3 +49,18 @@ def test_a_case_without_an_image_says_so_and_takes_a_verdict(client):
     for route in ("image", "preview"):
         assert problem(client.get(f"/v1/cases/{bare}/{route}")) == (404, "no_image")
     assert ok(answer(client, bare, "red"))["state"] == "closed"
+
+
+def test_a_group_s_counts_do_not_give_an_open_audit_s_class_away(make_client, database_url, capsys):
+    client = make_client(audit_rate=1)
+    send(client, SURE, group="small")
+    assert ok(client.get("/v1/groups/small"))["counts"] == {"red": 1}
+    assert client.get("/review/counts.csv?group=small").text.splitlines()[1:] == [
+        "small,colours,open,,1,,"
+    ]
+    assert ">red<" not in client.get("/review/cases?group=small").text
+    assert demur("keys", "create", "ana", "--role", "review", "--database", database_url) is None
+    client.headers["Authorization"] = f"Bearer {capsys.readouterr().out.strip()}"
+    eventually(lambda: review_of(client).keyring.required)
+    group = ok(client.get("/v1/groups/small"))
+    assert (group["counts"], group["open"], group["open_audits"], group["images"]) == ({}, 1, 0, 1)

@@ -1,10 +1,16 @@
+import base64
+import csv
+import io
+import re
+
 from sqlalchemy import func, select
 
-from demur.monitor.tables import answers
-from demur.monitor.tallies import DAY
+from demur.ledger.counts import DAY
+from demur.ledger.tables import ledger
 from demur.review import retention
+from demur.settings import Settings
 from tests.support.review import answer, claim, ok, problem, review_of, send, stats
-from tests.support.toy import SURE, UNSURE
+from tests.support.toy import SURE, UNSURE, toy_bundle
 
 
 def predict(client, image=SURE, **query):
@@ -74,9 +80,14 @@ def test_a_table_is_recorded_row_by_row_and_can_be_sent_again(client):
     rows = "Reference;Label\n'=é;red\nb;pink\nc;red\nc;blue\nd;\ne;(unusable)\nf;red\n;red\n"
     first = ok(upload(client, rows.encode("cp1252")))
     assert (first["recorded"], first["unchanged"], first["unlabelled"]) == (2, 0, 1)
-    assert {each["where"] for each in first["refused"]} == {f"line {n}" for n in (3, 4, 8, 9)}
+    assert {each["where"] for each in first["refused"]} == {f"line {n}" for n in (3, 4, 5, 8, 9)}
+    assert [(row["image"], row["fate"]) for row in first["rows"]] == [
+        *(("=é", "recorded"), ("b", "refused"), ("c", "refused"), ("c", "refused")),
+        *(("d", "unlabelled"), ("e", "recorded"), ("f", "refused"), ("", "refused")),
+    ]
     assert ok(client.get(f"/v1/cases/{case}"))["verdict"]["outcome"] == "unusable"
-    assert ok(upload(client, rows.encode("utf-16"))) == first | {"recorded": 0, "unchanged": 2}
+    again = ok(upload(client, rows.encode("utf-16")))
+    assert (again["recorded"], again["unchanged"], again["refused"]) == (0, 2, first["refused"])
     for content in (b"", SURE, b"name,class\na,red", b'id,label\n"a', b"[1]", b"{"):
         assert problem(upload(client, content)) == (422, "invalid_labels")
     assert problem(upload(client, b"id,label\n" + b"a,red\n" * 10_001))[0] == 413
@@ -87,13 +98,27 @@ def test_answers_are_forgotten_in_time_and_their_counts_stay(make_client, skip_a
     reply = predict(client)
     ok(label(client, id=reply["id"], label="blue"))
     skip_ahead(3 * DAY)
-    retention.forget_answers(review_of(client).database, 4)
+    retention.forget_answers(review_of(client).database, Settings(label_days=4))
     assert ok(label(client, id=reply["id"], label="blue"))["changed"] is False
-    retention.forget_answers(review_of(client).database, 2)
+    retention.forget_answers(review_of(client).database, Settings(label_days=2))
     assert problem(label(client, id=reply["id"], label="red")) == (404, "unknown_image")
     assert late(client)["error"]["count"] == 1
 
     forgetful = make_client(label_days=0)
     assert label(forgetful, id=predict(forgetful)["id"], label="red").status_code == 404
     with review_of(forgetful).database.reading() as connection:
-        assert connection.scalar(select(func.count()).select_from(answers)) == 0
+        assert connection.scalar(select(func.count()).select_from(ledger)) == 0
+
+
+def test_a_page_s_labels_reach_only_its_model_and_every_row_is_accounted_for(store, make_client):
+    toy_bundle(store / "other")
+    client = make_client(default_model="colours")
+    ours, theirs = (send(client, model=model, reference=model) for model in ("colours", "other"))
+    ok(answer(client, ours, "green"))
+    rows = f"id,reference,label\n,colours,blue\n,colours,blue\n,other,blue\n{theirs},,blue\n"
+    page = client.post("/learning/labels?model=colours", files={"file": ("a.csv", rows)}).text
+    assert "Line 2, colours: replaced. It was &#39;green&#39;." in page
+    table = base64.b64decode(re.search('data:text/csv;base64,([^"]+)', page)[1]).decode()
+    fates = [row["fate"] for row in csv.DictReader(io.StringIO(table))]
+    assert fates == ["replaced", "repeated", "refused", "refused"]
+    assert ok(client.get(f"/v1/cases/{theirs}"))["state"] == "open"

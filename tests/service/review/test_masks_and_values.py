@@ -128,7 +128,7 @@ def test_one_audit_and_one_monitor_serve_both_tasks(make_client):
 
         (policy,) = stats(client, model=model)["policies"]
         (promise,) = policy["promises"]
-        assert [promise["basis"][name] for name in ("count", "of", "unknown")] == [1, 3, 1]
+        assert [promise["basis"][name] for name in ("count", "of", "unknown")] == [1, 2, 2]
         assert (policy["audits"]["overturned"], policy["drift"]["images"]) == (1, 4)
         assert (policy["agreement"], policy["screening"]) == ([], None)
         group = ok(client.get("/v1/groups/g", params={"model": model}))

@@ -3,9 +3,12 @@
 import pytest
 
 from tests.support.review_machine import review_at_random
+from tests.support.toy import toy_bundle, toy_policy
 
 
 @pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
-def test_no_verdict_changes_unasked_and_every_count_equals_a_recount(make_client):
-    happened = review_at_random(make_client(audit_rate=1), runs=12, steps=10)
+def test_no_verdict_changes_unasked_and_every_count_equals_a_recount(store, make_client):
+    # With a promise, all these wrong answers would soon put the model on hold.
+    toy_bundle(store / "m", policies={"p": toy_policy(rule="mean", guarantee=None)})
+    happened = review_at_random(make_client(audit_rate=1, default_model="m"), runs=12, steps=10)
     assert min(happened["changes"], happened["refusals"]) > 10

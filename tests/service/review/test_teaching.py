@@ -1,7 +1,7 @@
 import random
 
+from demur.ledger.fair_sample import kept_apart_sample
 from demur.review.case_state import read_case
-from demur.review.fair_sample import fair_cases
 from tests.support.data import demur
 from tests.support.review import answer, claim, ok, post, problem, review_of, send, send_many
 from tests.support.toy import CLASSES, SURE, UNSURE, picture
@@ -28,7 +28,10 @@ def test_an_untrained_model_refers_all_and_its_random_share_is_answered_in_order
     while case := claim(client, order="teaching"):
         ok(answer(client, case, "green"))
         taken.append(case)
-        assert read(client, fair_cases, "new") == {each for each in taken if number_of[each] < 0.5}
+    kept_apart = [case for case in taken if number_of[case] < 0.5]
+    assert kept_apart == sorted(kept_apart, key=number_of.get)
+    sample = read(client, kept_apart_sample, "new", 0)
+    assert [drawn.case_id for drawn in sample.inside] == kept_apart
     assert len(taken) == 20
     assert ok(client.get("/v1/models/new/label-studio/tasks.json")) == []
 

@@ -68,7 +68,7 @@ def test_a_challenger_is_compared_promoted_and_rolled_back(make_client, database
     ok(answer(client, referrals[0], "none_of_these"))
     ok(answer(client, referrals[1], "unusable"))
     ok(client.delete(f"/v1/cases/{referrals[2]}"))
-    assert_errors(client, counts("worse", 13, 0, 13, waiting=9))
+    assert_errors(client, counts("worse", 13, 0, 13, waiting=10))
 
     promoted = ok(client.post(f"{MODEL}/promote"))
     assert (promoted["comparison"], promoted["rollback_to"]) == (None, 1)

@@ -54,8 +54,12 @@ def test_a_backup_is_of_one_moment(make_client, database_url, tmp_path):
     with closing(Database(Settings(database=database_url))) as database:
         assert backup.back_up(database, file, lambda *_: send(client)) == 1
     kept = contents(f"sqlite:///{file}")
-    assert (len(kept["cases"]), len(kept["originals"]), kept["backlog"][0].amount) == (1, 1, 1)
-    assert len(contents(database_url)["cases"]) > 2
+    assert (len(kept["review_cases"]), len(kept["originals"]), kept["backlog"][0].amount) == (
+        1,
+        1,
+        1,
+    )
+    assert len(contents(database_url)["review_cases"]) > 2
 
 
 def test_a_bad_backup_restores_nothing(make_client, database_url, tmp_path):
@@ -116,5 +120,5 @@ def test_a_backup_of_release_1_is_migrated_and_left_as_it_was(database_url, tmp_
     with closing(Database(Settings(database=migrated))) as database:
         database.prepare()
     restored, expected = contents(database_url), contents(migrated)
-    for table in ("cases", "originals", "history", "backlog", "receipts"):
+    for table in ("review_cases", "originals", "history", "backlog", "receipts"):
         assert restored[table] == expected[table] != []

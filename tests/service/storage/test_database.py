@@ -12,8 +12,7 @@ from sqlalchemy import event, inspect, text
 from demur.errors import OptionError, StorageError
 from demur.review import tables
 from demur.settings import Settings
-from demur.storage.database import LARGE_TRANSFER, Database
-from demur.storage.migrations import VERSION_TABLE
+from demur.storage.database import LARGE_TRANSFER, VERSION_TABLE, Database
 from demur.storage.schema import all_tables
 from tests.support import postgres
 from tests.support.review import answer, eventually, ok, problem, review_of, send, stats
@@ -48,7 +47,7 @@ def test_replicas_that_start_together_build_exactly_the_declared_schema(database
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*expression-based index")
             differences = compare_metadata(context, all_tables()[0].metadata)
-        indexes = {index["name"] for index in inspect(db).get_indexes("cases")}
+        indexes = {index["name"] for index in inspect(db).get_indexes("review_cases")}
     # SQLite does not report an index's direction, so those are compared by name alone.
     descending = ("cases_doubtful", "cases_that_teach")
     assert [each for each in differences if not any(n in str(each) for n in descending)] == []

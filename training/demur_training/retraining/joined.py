@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from demur.bundles import Bundle
 from demur.errors import DataError
 from demur.images import ImageInput
-from demur.schemas import TaskName
+from demur.schemas import TaskName, Verdicts
 from demur_training.datasets import DataRequest, Dataset, Source, Split
 from demur_training.datasets.for_bundles import load_dataset_for, open_source_for
 from demur_training.datasets.history import History
@@ -51,7 +50,8 @@ def join(
     original: Original | None,
     dealt: Sequence[Dealt],
     classes: tuple[str, ...],
-    task: TaskName = "classification",
+    task: TaskName,
+    verdicts: Verdicts,
 ) -> Source:
     """The original rows come first. `classes` starts with the old version's, in their order."""
     names, groups, labels, splits = [], [], [], []
@@ -63,20 +63,18 @@ def join(
         groups = [dataset.source.groups[row] for row in rows]
         labels, splits = dataset.labels[used].tolist(), original.splits[used].tolist()
     examples = [each.example for each in dealt]
-    numbers: dict[str | None, int] = {name: number for number, name in enumerate(classes)}
+    numbers: dict[object, int] = {name: number for number, name in enumerate(classes)}
 
     def fetch(row: int) -> ImageInput:
         if original and row < len(rows):
             return original.dataset.source.fetch(rows[row])
-        given = examples[row - len(rows)].given
-        assert isinstance(given, Path)
-        return given
+        return verdicts.read_image(examples[row - len(rows)])
 
     source = original.dataset.source if original else None
     images = Source(
         classes,
         [*names, *(f"case {each.case}" for each in examples)],
-        np.array([*labels, *(numbers.get(each.label, 0) for each in examples)], dtype=np.int64),
+        np.array([*labels, *(numbers.get(each.truth, 0) for each in examples)], dtype=np.int64),
         np.array([*splits, *(each.split for each in dealt)], dtype=np.int8),
         [*groups, *(each.group or "" for each in examples)],
         # That mark only keeps a row in training, where these splits have put it already.
@@ -87,4 +85,4 @@ def join(
         classes_fixed=True,
         classless=[row for row, each in enumerate(examples, len(rows)) if each.truth is None],
     )
-    return WITH_TRUTHS[task](images, source, rows, examples)
+    return WITH_TRUTHS[task](images, source, rows, examples, verdicts)

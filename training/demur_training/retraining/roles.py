@@ -9,13 +9,13 @@ from datetime import UTC, datetime
 
 from demur.bundles import Bundle
 from demur.errors import DataError
-from demur.schemas import Example, Verdicts
+from demur.schemas import SCOUTS, Example, Verdicts
 from demur.stats import fewest_trials
 from demur_training.datasets import Split
 from demur_training.progress import warn
 
 # How the random share is divided. Live audits will test the model, so most of it certifies.
-SHARES = {Split.VALIDATION: 0.15, Split.TEST: 0.1, Split.CALIBRATION: 0.75}
+SHARES = {Split.VALIDATION: 0.15, Split.TEST: SCOUTS - 0.15, Split.CALIBRATION: 1 - SCOUTS}
 GROUPS_HELD_OUT = 0.5
 FEWEST_A_CLASS = 5
 FEWEST_HELD_OUT = 40
@@ -23,7 +23,7 @@ FEWEST_HELD_OUT = 40
 
 @dataclass(frozen=True)
 class Dealt:
-    """A verdict with its job. Its label is None if the new version will not have its class."""
+    """A case with its job. Its truth is None if the new version will not have its class."""
 
     example: Example
     split: Split
@@ -33,7 +33,7 @@ def learnable_classes(bundle: Bundle, verdicts: Verdicts) -> tuple[str, ...]:
     """The bundle's classes, and the added ones that have enough verdicts to learn from."""
     known = bundle.manifest.classes
     dealt = deal(verdicts.examples, (*known, *verdicts.added_classes), learns=True)
-    counts = Counter(each.example.label for each in dealt if each.split == Split.TRAINING)
+    counts = Counter(each.example.truth for each in dealt if each.split == Split.TRAINING)
     added = [name for name in verdicts.added_classes if name not in known]
     for name in added:
         if (lacking := FEWEST_A_CLASS - counts[name]) > 0:
@@ -41,14 +41,19 @@ def learnable_classes(bundle: Bundle, verdicts: Verdicts) -> tuple[str, ...]:
     return (*known, *(name for name in added if counts[name] >= FEWEST_A_CLASS))
 
 
-def deal(examples: Sequence[Example], classes: Sequence[str], *, learns: bool) -> list[Dealt]:
-    """A job depends only on a case's id or group, so it is the same in every retraining."""
+def deal(
+    examples: Sequence[Example], classes: Sequence[str] | None, *, learns: bool
+) -> list[Dealt]:
+    """`classes` is None if a truth is no class.
+
+    A job depends only on a case's id or group, so it is the same in every retraining.
+    """
     dealt = []
     for example in examples:
-        if example.label not in classes:
-            example = replace(example, label=None)
+        if classes is not None and example.truth not in classes:
+            example = replace(example, truth=None)
         split = _split_of(example, learns)
-        # Nothing can be learned from "none of these", but accepting such an image is an error.
+        # Nothing can be learned without a truth, but accepting such an image counts as an error.
         if split is not None and (example.truth is not None or split == Split.CALIBRATION):
             dealt.append(Dealt(example, split))
     held_out = {each.example.group for each in dealt if each.split != Split.TRAINING} - {None}
@@ -56,17 +61,17 @@ def deal(examples: Sequence[Example], classes: Sequence[str], *, learns: bool) -
 
 
 def _split_of(example: Example, learns: bool) -> Split | None:
-    unit = f"group {example.group}" if example.group else f"case {example.case}"
     # Any large group has a case in the random share, so some groups must be given to training.
-    trains_anyway = learns and example.group and _chance(f"held out {unit}") >= GROUPS_HELD_OUT
-    if not example.kept_apart or trains_anyway:
+    is_for_training = (
+        example.group and _chance(f"held out group {example.group}") >= GROUPS_HELD_OUT
+    )
+    if not example.kept_apart or (learns and is_for_training):
         return Split.TRAINING if learns else None
-    chance = _chance(unit)
-    if chance < SHARES[Split.VALIDATION]:
+    if example.lot < SHARES[Split.VALIDATION]:
         return Split.VALIDATION
     if not example.fair:
         return None
-    return Split.TEST if chance < 1 - SHARES[Split.CALIBRATION] else Split.CALIBRATION
+    return Split.TEST if example.lot < SCOUTS else Split.CALIBRATION
 
 
 def _chance(key: str) -> float:
@@ -102,11 +107,11 @@ def check_enough(
         if verdicts.waiting
         else "No case is waiting; send more images, or raise DEMUR_AUDIT_RATE."
     )
-    if gaps := sum(each.kept_apart and not each.fair for each in verdicts.examples):
-        advice += f" {gaps:,} verdicts do not count yet, since other sampled cases have none."
+    if verdicts.held_back:
+        advice += f" {verdicts.held_back:,} verdicts wait for other sampled cases to get one."
     if verdicts.fair_since:
         moment = datetime.fromtimestamp(verdicts.fair_since, UTC)
-        advice += f" Only images since the drift alarm of {moment:%Y-%m-%d %H:%M} UTC can certify."
+        advice += f" Only images since the change of {moment:%Y-%m-%d %H:%M} UTC can certify."
     raise DataError(
         f"Retraining '{bundle.name}' needs {' and '.join(needs)}. {advice}", code="too_few_verdicts"
     )

@@ -26,17 +26,18 @@ def retrain(old: Bundle, origin: Origin, verdicts: Verdicts, out: Path, settings
     by_class = TASK_FORMS[old.manifest.task].answers_a_class
     opened = open_last_layer(old) if by_class and not trains else None
     learns = trains or opened is not None
-    classes = roles.learnable_classes(old, verdicts) if learns else old.manifest.classes
-    # "None of these" is an error only for an answer that is a class.
+    classes = (
+        roles.learnable_classes(old, verdicts) if learns and by_class else old.manifest.classes
+    )
     examples = [each for each in verdicts.examples if by_class or each.truth is not None]
-    dealt = roles.deal(examples, classes, learns=learns)
+    dealt = roles.deal(examples, classes if by_class else None, learns=learns)
     original, is_fair = _read_original(old, origin, verdicts, classes, learns)
     used = Counter(each.split for each in dealt)
     sizes = used + Counter(map(Split, original.splits.tolist() if original else ()))
-    taught = Counter(each.example.label or "" for each in dealt if each.split == Split.TRAINING)
+    taught = Counter(str(each.example.truth) for each in dealt if each.split == Split.TRAINING)
     alone = taught if trains and by_class and not original else None
     roles.check_enough(old, sizes, alone, verdicts, has_verdicts=bool(dealt))
-    source = join(original, dealt, classes, old.manifest.task)
+    source = join(original, dealt, classes, old.manifest.task, verdicts)
     say(
         f"Of {len(verdicts.examples):,} verdicts, {used[Split.TRAINING]:,} teach, "
         f"{used[Split.CALIBRATION]:,} certify, {used[Split.VALIDATION]:,} validate "

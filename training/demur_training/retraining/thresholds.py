@@ -55,7 +55,7 @@ def load_joined(
     if old.manifest.takes_images:
         return load_dataset(source, old.manifest.preprocessing, skip_unreadable=True)
     shape = (len(dealt), old.manifest.samples, len(source.classes))
-    scores = pack(np.array([each.example.given for each in dealt]).reshape(shape))
+    scores = pack(np.array([each.example.scores for each in dealt]).reshape(shape))
     # Equal scores need not be one image, so a case is known by its id.
     digests = (hashlib.blake2b(each.example.case.encode(), digest_size=8) for each in dealt)
     fingerprints = np.frombuffer(b"".join(each.digest() for each in digests), dtype="<u8")

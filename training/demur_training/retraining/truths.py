@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from demur.images import IGNORED, decode_mask
-from demur.schemas import Example, TaskName
+from demur.schemas import Example, TaskName, Verdicts
 from demur_training.datasets import Source
 from demur_training.datasets.regression.source import RegressionSource
 from demur_training.datasets.segmentation.legend import Census, Legend
@@ -12,37 +12,51 @@ from demur_training.datasets.segmentation.mask_files import Contents, Drawn, val
 from demur_training.datasets.segmentation.source import Annotation, SegmentationSource
 
 # From all the images, the original data with its rows that come first in them, and the verdicts.
-WithTruths = Callable[[Source, Source | None, Sequence[int], Sequence[Example]], Source]
+WithTruths = Callable[[Source, Source | None, Sequence[int], Sequence[Example], Verdicts], Source]
 
 
 def _with_classes(
-    images: Source, original: Source | None, rows: Sequence[int], examples: Sequence[Example]
+    images: Source,
+    original: Source | None,
+    rows: Sequence[int],
+    examples: Sequence[Example],
+    verdicts: Verdicts,
 ) -> Source:
     return images
 
 
 def _with_values(
-    images: Source, original: Source | None, rows: Sequence[int], examples: Sequence[Example]
+    images: Source,
+    original: Source | None,
+    rows: Sequence[int],
+    examples: Sequence[Example],
+    verdicts: Verdicts,
 ) -> Source:
     known = original.values[list(rows)].tolist() if isinstance(original, RegressionSource) else []
-    return RegressionSource.of(images, [*known, *(example.value for example in examples)])
+    return RegressionSource.of(images, [*known, *(example.truth for example in examples)])
 
 
 def _with_masks(
-    images: Source, original: Source | None, rows: Sequence[int], examples: Sequence[Example]
+    images: Source,
+    original: Source | None,
+    rows: Sequence[int],
+    examples: Sequence[Example],
+    verdicts: Verdicts,
 ) -> Source:
     known = original.annotations if isinstance(original, SegmentationSource) else []
-    contents = [Contents(values_in(_drawn(each).values)[0], None, 0) for each in examples]
+    contents = [Contents(values_in(_drawn(verdicts, each).values)[0], None, 0) for each in examples]
     legend = Legend.declared(Census.of(contents, {IGNORED}), dict(enumerate(images.classes)))
     reviewed = [
-        Annotation("from review", partial(_drawn, example), held.values, legend, "upright")
+        Annotation(
+            "from review", partial(_drawn, verdicts, example), held.values, legend, "upright"
+        )
         for example, held in zip(examples, contents, strict=True)
     ]
     return SegmentationSource.of(images, [*(known[row] for row in rows), *reviewed], images.classes)
 
 
-def _drawn(example: Example) -> Drawn:
-    return Drawn(decode_mask(example.mask or ""))
+def _drawn(verdicts: Verdicts, example: Example) -> Drawn:
+    return Drawn(decode_mask(verdicts.read_mask(example)))
 
 
 WITH_TRUTHS: dict[TaskName, WithTruths] = {

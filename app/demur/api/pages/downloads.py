@@ -1,10 +1,14 @@
-"""The CSV files of the page that finds cases: verdicts, and a group's counts."""
+"""The CSV files that pages offer."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+import base64
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
 
 from fastapi.responses import Response, StreamingResponse
 
+from demur.ledger.entries import LedgerEntry
 from demur.schemas.cases import Case, CaseList, Group
+from demur.schemas.learning import RowFate
 from demur.spreadsheet import Cell, csv_lines
 
 # It tells Excel that the file is UTF-8.
@@ -14,6 +18,7 @@ CASE_COLUMNS = (
     *("state", "outcome", "label", "note", "reviewer", "decided_at", "opinion_seen", "value"),
 )
 COUNT_COLUMNS = ("group", "model", "outcome", "label", "images", "accepted", "reviewed")
+ANSWER_COLUMNS = ("id", "reference", "group", "answered_at", "answer", "case", "truth")
 
 
 async def verdicts_file(read_page: Callable[[str | None], Awaitable[CaseList]]) -> Response:
@@ -34,6 +39,37 @@ def counts_file(counts: Mapping[str, Group]) -> Response:
     rows = [row for model, group in counts.items() for row in _count_rows(model, group)]
     text = BYTE_ORDER_MARK + csv_lines([COUNT_COLUMNS, *rows])
     return Response(text, 200, _saved_as("counts"), "text/csv")
+
+
+async def answers_file(
+    read_page: Callable[[LedgerEntry | None], Awaitable[list[LedgerEntry]]],
+) -> Response:
+    """`read_page` takes the last entry of the page before."""
+
+    async def lines(page: list[LedgerEntry]) -> AsyncIterator[str]:
+        yield BYTE_ORDER_MARK + csv_lines([ANSWER_COLUMNS])
+        while page:
+            yield csv_lines(map(_answer_row, page))
+            page = await read_page(page[-1])
+
+    return StreamingResponse(lines(await read_page(None)), 200, _saved_as("answers"), "text/csv")
+
+
+def fates_address(rows: Iterable[RowFate]) -> str:
+    """A link that holds the file itself, since nothing of an upload is stored."""
+    table = [("where", "image", "fate", "detail"), *(dict(row).values() for row in rows)]
+    content = base64.b64encode((BYTE_ORDER_MARK + csv_lines(table)).encode())
+    return f"data:text/csv;base64,{content.decode()}"
+
+
+def _answer_row(entry: LedgerEntry) -> list[Cell]:
+    answered_at = datetime.fromtimestamp(entry.at, UTC).isoformat(timespec="seconds")
+    # A mask would not fit in a cell.
+    answer = entry.answer if isinstance(entry.answer, float) else entry.predicted
+    return [
+        *(entry.id, entry.reference, entry.group_name, answered_at, answer, entry.case_id),
+        entry.outcome if entry.truth is None else entry.truth,
+    ]
 
 
 def _saved_as(name: str) -> dict[str, str]:

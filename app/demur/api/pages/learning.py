@@ -5,15 +5,18 @@ from urllib.parse import urlencode
 
 from fastapi import APIRouter, Form, Query, Request
 from fastapi.responses import RedirectResponse, Response
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
 from demur.api.callers import Reviewer, needs
+from demur.api.pages.downloads import fates_address
 from demur.api.routes import learning
-from demur.api.service import ReviewDependency, ServiceDependency
+from demur.api.service import ReviewDependency, Service, ServiceDependency
 from demur.api.serving.small_bodies import SmallBodyRoute
 from demur.errors import LimitError, OptionError
-from demur.review import added_classes
-from demur.review.export import HAS_IMAGE
+from demur.ledger.fair_sample import kept_apart_sample
+from demur.monitor.shift import find_shift
+from demur.predictor import Predictor
+from demur.review.cases import HAS_IMAGE
 from demur.review.new_classes import without_class
 from demur.review.progress import read_progress
 from demur.review.tables import cases
@@ -22,7 +25,7 @@ from demur.schemas.text import Storable, Tag
 from demur.web import render
 
 CASES_SHOWN = 120
-REFUSALS_SHOWN = 50
+ROWS_SHOWN = 50
 
 router = APIRouter(include_in_schema=False, dependencies=[needs("review")])
 small = APIRouter(route_class=SmallBodyRoute)
@@ -40,6 +43,14 @@ async def show_learning(
     return await _page(request, review, service, model, ticked=case or [], before=before)
 
 
+@router.get("/learning/labels")
+@router.get("/learning/classes")
+async def return_to_learning(request: Request, model: Storable = "") -> Response:
+    """A browser asks for these when the page that a form led to is opened again."""
+    root = request.scope.get("root_path", "")
+    return RedirectResponse(f"{root}/learning?{urlencode({'model': model})}", 303)
+
+
 @router.post("/learning/labels")
 async def upload_labels(
     request: Request,
@@ -49,7 +60,7 @@ async def upload_labels(
     model: Storable | None = None,
 ) -> Response:
     try:
-        result = await learning.record_file(request, review, author)
+        result = await learning.record_file(request, review, author, _model(service, model).name)
     except (OptionError, LimitError) as error:
         return await _page(request, review, service, model, error=str(error))
     return await _page(request, review, service, model, result=result)
@@ -76,8 +87,11 @@ async def change_classes(
             return await _page(request, review, service, model, ticked=case or [], error=str(error))
         if result.refused:
             return await _page(request, review, service, model, result=result)
-    root = request.scope.get("root_path", "")
-    return RedirectResponse(f"{root}/learning?{urlencode({'model': model})}", 303)
+    return await return_to_learning(request, model)
+
+
+def _model(service: Service, name: str | None) -> Predictor:
+    return service.models.get(name or service.models.default or min(service.models.predictors))
 
 
 async def _page(
@@ -89,13 +103,14 @@ async def _page(
     before: str = "",
     **outcome: Any,
 ) -> Response:
-    models = sorted(service.models.predictors)
-    predictor = service.models.get(model or service.models.default or models[0])
+    predictor = _model(service, model)
     name, truth_field = predictor.name, predictor.task.truth_field
     known = predictor.classes if predictor.task.form.answers_a_class else ()
 
     def read(connection: Connection) -> dict[str, Any]:
-        classless = without_class(connection, name, known)
+        progress = read_progress(connection, name, known)
+        classless = without_class(name, progress.removed)
+        sample = kept_apart_sample(connection, name, find_shift(connection, predictor.bundle)[1])
         shown = select(cases.c.id, cases.c.reference, cases.c.file_name, HAS_IMAGE.label("image"))
         shown = shown.where(classless).order_by(cases.c.id.desc())
         if ticked:
@@ -104,10 +119,10 @@ async def _page(
             shown = shown.where(cases.c.id < (before or "g")).limit(CASES_SHOWN)
         rows = connection.execute(shown).all()
         return {
-            "progress": read_progress(connection, name),
-            "added": [each for each in added_classes.read(connection, name) if each not in known],
+            "progress": progress,
+            "certifying": sum(each.is_known and not each.is_scout for each in sample.inside),
+            "held_back": sum(each.is_known for each in sample.outside),
             "classless": rows,
-            "classless_count": connection.scalar(select(func.count()).where(classless)),
             "older": rows[-1].id if not ticked and len(rows) == CASES_SHOWN else None,
         }
 
@@ -115,12 +130,13 @@ async def _page(
         request,
         "learning.html",
         422 if "error" in outcome else 200,
-        models=models,
+        models=sorted(service.models.predictors),
         model=name,
         known=known,
         truth_field=truth_field,
         ticked=bool(ticked),
-        refusals_shown=REFUSALS_SHOWN,
+        rows_shown=ROWS_SHOWN,
+        fates_address=fates_address,
         **await review.read(read),
         **outcome,
     )

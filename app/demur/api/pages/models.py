@@ -1,6 +1,7 @@
 """`/models`: an admin's page. Its forms do what the routes in `routes/versions.py` do."""
 
 import asyncio
+from contextlib import suppress
 from typing import Annotated, Literal
 from urllib.parse import urlencode
 
@@ -10,26 +11,28 @@ from pydantic import BaseModel
 
 from demur.api.callers import needs
 from demur.api.problems import Problem
-from demur.api.routes import versions
+from demur.api.routes import holds, versions
 from demur.api.routes.models import report_of
 from demur.api.service import Service, ServiceDependency
 from demur.api.serving.small_bodies import SmallBodyRoute
 from demur.bundles.discovery import list_bundles
-from demur.errors import DemurError
+from demur.errors import DemurError, NotFoundError, StorageError
 from demur.registry.jobs import latest_job
 from demur.registry.versions import numbered
-from demur.schemas.text import Storable
+from demur.schemas.holds import HoldReport, HoldRequest
+from demur.schemas.text import Note, Storable
 from demur.web import render
 
 router = APIRouter(include_in_schema=False, dependencies=[needs()], route_class=SmallBodyRoute)
 
 
 class PressedButton(BaseModel):
-    action: Literal["promote", "rollback", "dismiss", "target", "retrain", "stop"]
+    action: Literal["promote", "rollback", "dismiss", "target", "retrain", "stop", "hold", "resume"]
     revision: int | None = None
     version: int | None = None
     force: bool = False
     max_error: float = 0
+    note: Note = ""
     minutes: versions.Minutes | Literal[""] = ""
 
 
@@ -89,6 +92,17 @@ async def _do(pressed: PressedButton, name: str, request: Request, service: Serv
             await versions.retrain(name, request, service, time_allowed)
         case "stop":
             await versions.stop_job(service)
+        case "hold":
+            await holds.hold(name, request, service, HoldRequest(note=pressed.note.strip() or None))
+        case "resume":
+            await holds.resume(name, request, service)
+
+
+async def _hold_of(name: str, service: Service) -> HoldReport | None:
+    """The page must open while the database is down too, for a rollback."""
+    with suppress(NotFoundError, StorageError):
+        return await holds.get_hold(name, service)
+    return None
 
 
 async def _page(
@@ -105,7 +119,9 @@ async def _page(
         names=names,
         wrong_means=predictor and predictor.task.wrong_means,
         model=await versions.list_versions(name, service),
+        hold=await _hold_of(name, service),
         not_loaded=service.models.failures.get(name),
         job=await asyncio.to_thread(latest_job, service.settings),
+        keeps_images=service.settings.keep_image_hours > 0,
         audit_rate=service.settings.audit_rate,
     )

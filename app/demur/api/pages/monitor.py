@@ -7,7 +7,7 @@ from demur.api.callers import needs
 from demur.api.routes.stats import MOST_DAYS, USUAL_DAYS, get_stats
 from demur.api.service import ReviewDependency, ServiceDependency
 from demur.errors import NotFoundError
-from demur.monitor.streams import read_streams
+from demur.ledger.streams import read_streams
 from demur.schemas.text import Storable
 from demur.stats import STATUS_WORDS
 from demur.web import monitor, render

@@ -12,7 +12,7 @@ from demur.api.callers import caller_of, needs
 from demur.api.pages import downloads
 from demur.api.service import ReviewDependency
 from demur.errors import NotFoundError
-from demur.monitor.streams import read_streams
+from demur.ledger.streams import read_streams
 from demur.review import groups, search
 from demur.schemas.cases import MOST_SKIPPED, CaseList, Group, Search
 from demur.schemas.text import FILE_NAME_LENGTH, NOTE_LENGTH, Storable, Tag, repaired
@@ -105,9 +105,12 @@ async def download_counts(review: ReviewDependency, group: Annotated[Tag, Query(
 
 
 def _counts(connection: Connection, group: str) -> dict[str, Group]:
-    """Each model is counted apart, since several may have seen the same images."""
+    """Each model is counted apart, since several may have seen the same images.
+
+    Blind even for an admin, who may be about to review these.
+    """
     models = groups.models_of(connection, group)
-    return {model: groups.read_group(connection, group, model) for model in models}
+    return {model: groups.read_group(connection, group, model, blind=True) for model in models}
 
 
 def _reviewer_name(request: Request) -> str:

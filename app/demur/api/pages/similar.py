@@ -14,7 +14,7 @@ from demur.api.routes.stats import MOST_DAYS, USUAL_DAYS
 from demur.api.service import ReviewDependency, Service, ServiceDependency
 from demur.api.serving.backlog import Reservation, reservation_of
 from demur.api.serving.case_directions import direction_of
-from demur.monitor.tallies import DAY
+from demur.ledger.counts import DAY
 from demur.review import claims, unknown
 from demur.review.case_state import StoredCase, read_case
 from demur.schemas.text import Storable

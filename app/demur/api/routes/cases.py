@@ -168,5 +168,11 @@ register_url_convertor("path", _AnyText())
 
 
 @router.get("/groups/{name:path}", summary="Count a group's final classes", dependencies=READERS)
-async def get_group(name: Tag, review: ReviewDependency, model: Storable | None = None) -> Group:
-    return await review.read(lambda connection: groups.read_group(connection, name, model))
+async def get_group(
+    name: Tag, request: Request, review: ReviewDependency, model: Storable | None = None
+) -> Group:
+    """For a reviewer, open audits are among the `open` cases, and in no class."""
+    blind = blind_for(request) is not None
+    return await review.read(
+        lambda connection: groups.read_group(connection, name, model, blind=blind)
+    )

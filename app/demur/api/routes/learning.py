@@ -1,7 +1,7 @@
 """What a model learns from besides the review page: late labels, Label Studio and new classes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Annotated
@@ -12,20 +12,20 @@ from sqlalchemy import Connection
 
 from demur.api.callers import Reviewer, needs
 from demur.api.problems import problem_responses
-from demur.api.review_system import ReviewSystem
 from demur.api.service import ReviewDependency, Service, ServiceDependency
 from demur.api.serving.backlog import reservation_of
-from demur.api.serving.judging import judge_verdict
+from demur.api.serving.judging import LabelRecorder
 from demur.api.serving.small_bodies import SmallBodyRoute, VerdictRoute
 from demur.api.serving.uploads import one_image
-from demur.errors import ImageError, NotFoundError, OptionError
+from demur.errors import ConflictError, ImageError, NotFoundError, OptionError
 from demur.images import ImageLimits
 from demur.predictor import Predictor
 from demur.review import added_classes, label_files, label_studio, late_labels, new_classes
 from demur.review.cases import Original, read_original
+from demur.review.progress import read_progress
 from demur.schemas.assessment import Assessment
-from demur.schemas.learning import Label, NewClass, RecordedLabel, RecordedLabels
-from demur.schemas.text import Tag
+from demur.schemas.learning import Label, NewClass, RecordedLabel, RecordedLabels, RowFate
+from demur.schemas.text import Storable, Tag
 
 router = APIRouter(
     prefix="/v1",
@@ -44,13 +44,7 @@ async def record_label(
     label: Label, request: Request, review: ReviewDependency, author: Reviewer
 ) -> RecordedLabel:
     await review.flush_traffic()
-    named, answer = await review.read(lambda connection: late_labels.read_answer(connection, label))
-    judged = await judge_verdict(request, answer, named)
-    return await review.write(
-        lambda connection: late_labels.record(
-            connection, review.outbox, named, author, judged=judged
-        )
-    )
+    return await LabelRecorder(request, review).record(label, late_labels.Source(author))
 
 
 @router.post(
@@ -60,7 +54,10 @@ async def record_label(
     openapi_extra={"requestBody": {"content": {"text/csv": FILE, "application/json": FILE}}},
 )
 async def record_file(
-    request: Request, review: ReviewDependency, author: Reviewer
+    request: Request,
+    review: ReviewDependency,
+    author: Reviewer,
+    model: Annotated[Storable | None, Query(description="Only this model's images.")] = None,
 ) -> RecordedLabels:
     """Each row is recorded or refused by itself. It is safe to send a file again."""
     async with one_image(request) as form:
@@ -68,21 +65,31 @@ async def record_file(
             raise OptionError(
                 "Send the labels as a file in the field 'file'.", code="file_required"
             )
-        steps, result = await asyncio.to_thread(
-            lambda: label_files.read_labels(form.uploads[0].read(), review.outbox, author)
+        rows = await asyncio.to_thread(
+            lambda: label_files.read_labels(form.uploads[0].read(), author, model)
         )
     await review.flush_traffic()
-    return await _take_steps(review, steps, result)
+    recorder = LabelRecorder(request, review)
+    return await _record_rows(rows, recorder.record)
 
 
-async def _take_steps(
-    review: ReviewSystem, steps: Sequence[tuple[str, label_files.Step]], result: RecordedLabels
+async def _record_rows(
+    rows: Sequence[label_files.Row],
+    record: Callable[[Label, late_labels.Source], Awaitable[RecordedLabel]],
 ) -> RecordedLabels:
-    for where, step in steps:
-        await review.writers.run(
-            partial(label_files.take_step, review.database, where, step, result)
-        )
-    return result
+    for row in rows:
+        if row.label is None:
+            continue
+        try:
+            recorded = await record(row.label, row.source)
+        except (NotFoundError, ConflictError, OptionError) as error:
+            row.settle("refused", str(error))
+            continue
+        if recorded.replaced is not None:
+            row.settle("replaced", f"It was '{recorded.replaced}'.")
+        else:
+            row.settle("recorded" if recorded.changed else "unchanged")
+    return RecordedLabels.of([row.fate for row in rows])
 
 
 @small.post("/models/{name}/classes", summary="Add a class", dependencies=[needs()])
@@ -94,8 +101,26 @@ async def add_class(
     label = await review.write(
         lambda connection: added_classes.add(connection, name, known, new.name)
     )
-    steps = new_classes.relabelling(review.outbox, name, known, label, new.cases, author)
-    return await _take_steps(review, steps, RecordedLabels())
+    progress = await review.read(lambda connection: read_progress(connection, name, known))
+    classless = new_classes.without_class(name, progress.removed)
+
+    def relabel(label: Label, source: late_labels.Source) -> Awaitable[RecordedLabel]:
+        return review.write(
+            lambda connection: new_classes.relabel(
+                connection, review.outbox, label, source, classless
+            )
+        )
+
+    rows = [
+        label_files.Row(
+            RowFate(where=f"case {case}", image=case, fate="recorded"),
+            late_labels.Source(author, is_truth=False),
+            Label(id=case, label=label, model=name),
+        )
+        for case in dict.fromkeys(new.cases)
+        if case
+    ]
+    return await _record_rows(rows, relabel)
 
 
 @router.delete(
@@ -137,7 +162,7 @@ async def get_tasks(
     service: ServiceDependency,
     reviewer: Reviewer,
     limit: Annotated[int, Query(ge=1, le=MOST_TASKS)] = 200,
-    predictions: Annotated[bool, Query(description="Counts as seeing the model's opinion.")] = True,
+    predictions: Annotated[bool, Query(description="Never for the random share.")] = True,
 ) -> StreamingResponse:
     model, reservation = _classifier(service, name).name, reservation_of(request)
     ids = await review.read(lambda connection: label_studio.next_cases(connection, model, limit))

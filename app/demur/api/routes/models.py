@@ -67,6 +67,7 @@ class ModelDescription(BaseModel):
     provider: str = Field(description="What runs the model.", examples=["CPUExecutionProvider"])
     default_policy: str = Field(examples=["risk-2"])
     policies: dict[str, PolicyDescription]
+    held: bool = Field(description="While it is, no policy's guarantee is given.")
     report: str | None = Field(description="Its path.", examples=["/v1/models/cifar10/report"])
 
 
@@ -106,6 +107,7 @@ def describe(predictor: Predictor, request: Request) -> ModelDescription:
             )
             for name, policy in bundle.policies.items()
         },
+        held=request.app.state.service.review.guards.is_held(bundle),
         report=report if (bundle.folder / REPORT).is_file() else None,
     )
 

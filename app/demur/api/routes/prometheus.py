@@ -15,6 +15,7 @@ from demur.api.problems import problem_responses
 from demur.api.routes.stats import get_stats
 from demur.api.service import Service, ServiceDependency
 from demur.errors import StorageError
+from demur.monitor.guard import Guards
 from demur.registry.model_store import ModelStore
 from demur.schemas.monitoring import Stats
 
@@ -37,7 +38,7 @@ class _Collected:
 @router.get("/metrics", summary="Figures for Prometheus", response_class=PlainTextResponse)
 async def scrape(service: ServiceDependency) -> Response:
     service.update_gauges()
-    families = list(_models(service.models))
+    families = list(_models(service.models, service.review.guards))
     if service.review.stores:
         stats = await _stats(service)
         families.append(
@@ -67,13 +68,19 @@ def _exposition(service: Service, shared: list[Metric]) -> bytes:
     return generate_latest(_Collected(own + shared))
 
 
-def _models(store: ModelStore) -> Iterator[Metric]:
+def _models(store: ModelStore, guards: Guards) -> Iterator[Metric]:
     served, failures = store.predictors, store.failures
     yield _gauge(
         "model_info",
         "The models in use.",
         ("model", "version", "provider"),
         (((name, c.bundle.version, c.source.provider), 1) for name, c in served.items()),
+    )
+    yield _gauge(
+        "model_held",
+        "1 while the model is held, and refers every image.",
+        ("model",),
+        (((name,), guards.is_held(each.bundle)) for name, each in served.items()),
     )
     yield _gauge(
         "bundle_refused",

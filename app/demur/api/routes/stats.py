@@ -9,7 +9,7 @@ from demur.api.callers import needs
 from demur.api.problems import problem_responses
 from demur.api.service import ReviewDependency, ServiceDependency
 from demur.monitor import overview
-from demur.review import claims
+from demur.review import backlog
 from demur.schemas.monitoring import Stats
 from demur.schemas.text import Storable
 
@@ -30,14 +30,10 @@ async def get_stats(
     model: Storable | None = None,
 ) -> Stats:
     rate = review.settings.audit_rate
-    served = {
-        (name, version)
-        for name, predictor in service.models.predictors.items()
-        for version in predictor.bundle.policy_versions.values()
-    }
+    served = {name: each.bundle for name, each in service.models.predictors.items()}
 
     def gather(connection: Connection) -> Stats:
-        waiting = claims.waiting(connection, model)
+        waiting = backlog.waiting(connection, model)
         return overview.gather(connection, days, model, rate, served, waiting)
 
     return await review.read(gather)

@@ -16,6 +16,7 @@ from demur.api.serving.workers import Workers
 from demur.draws.given import read_scores
 from demur.errors import DemurError
 from demur.images import Pixels
+from demur.monitor.guard import Guards
 from demur.predictor import Predictor
 from demur.review.writer import CaseWriter
 from demur.schemas.replies import AnyAssessment
@@ -28,7 +29,10 @@ class AssessedImage:
 
 
 class Pipeline:
-    def __init__(self, workers: Workers, metrics: Metrics, writer: CaseWriter | None) -> None:
+    def __init__(
+        self, workers: Workers, metrics: Metrics, guards: Guards, writer: CaseWriter | None
+    ) -> None:
+        self._guards = guards
         self._workers, self._metrics, self._writer = workers, metrics, writer
         self._batchers = defaultdict[str, Batcher](lambda: Batcher(metrics))
 
@@ -63,6 +67,9 @@ class Pipeline:
         reservation.take(size=picture_memory(options, needed.include, images))
         replies = await self._batchers[predictor.name].assess(needed, images, reservation.has_left)
         started = self._metrics.stage("model", started)
+        # Asked last, so that a hold also reaches the images that were waiting for the model.
+        audit_rate = self._writer.settings.audit_rate if queue_options and self._writer else 0
+        replies = self._guards.apply(predictor.bundle, replies, audit_rate)
 
         if queue_options and self._writer:
             by_index = dict(zip(readable, replies, strict=True))

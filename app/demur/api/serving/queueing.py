@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import json
 from collections.abc import Collection, Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from demur.api.serving.batching import PredictionOptions
 from demur.api.serving.reply_size import assessment_bytes, picture_bytes
@@ -43,13 +43,16 @@ async def store_assessments(
     def prepare() -> Submission:
         arrivals = [
             writer.arrive(
-                bundle, reply, uploads[i].read, uploads[i].name, references[i], queue.group
+                bundle,
+                reply,
+                uploads[index].read,
+                uploads[index].name,
+                references[index],
+                queue.group,
+                uploads[index].scores,
             )
-            for i, reply in assessments.items()
+            for index, reply in assessments.items()
         ]
-        if not bundle.manifest.takes_images:
-            sent = [uploads[i].scores for i in assessments]
-            arrivals = [replace(a, scores=s) for a, s in zip(arrivals, sent, strict=True)]
         asked = (bundle.name, options.policy, options.samples, options.include)
         receipt = make_receipt(asked, queue, uploads, assessments)
         return Submission(arrivals, receipt, options.include)

@@ -9,8 +9,8 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, func, select
 
 from demur.errors import StorageError
+from demur.storage.database import VERSION_TABLE
 
-VERSION_TABLE = "demur_schema"
 MIGRATION_LOCK = int.from_bytes(b"demur")
 
 

@@ -2,7 +2,7 @@
 
 from alembic import context
 
-from demur.storage.migrations import VERSION_TABLE
+from demur.storage.database import VERSION_TABLE
 
 context.configure(connection=context.config.attributes["connection"], version_table=VERSION_TABLE)
 context.run_migrations()

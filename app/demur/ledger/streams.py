@@ -9,8 +9,9 @@ from pydantic import BaseModel, ConfigDict
 from sqlalchemy import Connection, select
 
 from demur.bundles.bundle import Bundle
-from demur.monitor import tables
-from demur.schemas.assessment import Guarantee, ModelIdentity, Referral, Screening
+from demur.ledger import tables
+from demur.schemas.assessment import Guarantee, ModelIdentity, Referral, Screening, Target
+from demur.schemas.cases import Answer
 from demur.schemas.policy import Budget, Evidence
 from demur.schemas.tasks import TaskName
 from demur.storage.database import insert_into
@@ -35,10 +36,16 @@ class Stream(BaseModel):
     budget: Budget | None = None
     screening: Screening | None = None
     evidence: Evidence | None
+    # How often its prediction sets or intervals are to hold the truth.
+    coverage: float | None = None
+    # When its network was resumed after a broken promise, or else 0.
+    since: float = 0
 
     @classmethod
-    def of(cls, bundle: Bundle, referral: Referral) -> "Stream":
+    def of(cls, bundle: Bundle, referral: Referral, since: float = 0) -> "Stream":
         policy = bundle.policies[referral.policy] if referral.calibrated else None
+        certified = policy if policy and policy.certified else None
+        covering = policy and (policy.sets or policy.intervals)
         return cls(
             task=bundle.manifest.task,
             model=ModelIdentity(name=bundle.name, version=bundle.version),
@@ -48,16 +55,23 @@ class Stream(BaseModel):
             classes=bundle.manifest.classes,
             error_limit=bundle.manifest.error_limit,
             intensity_range=bundle.manifest.intensity_range,
-            guarantee=referral.guarantee,
+            guarantee=certified.guarantee if certified else None,
             screening=referral.screening,
-            budget=policy.budget if policy and policy.certified else None,
+            budget=certified.budget if certified else None,
             evidence=policy.evidence if policy else None,
+            coverage=covering.coverage if covering else None,
+            since=since,
         )
 
     @classmethod
     def stored(cls, description: dict[str, Any]) -> "Stream":
         """A newer Demur may have written fields that this one does not know."""
         return cls.model_validate(description, extra="ignore")
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        """Its limits on error."""
+        return self.guarantee.targets if self.guarantee else ()
 
     @property
     def unit(self) -> Literal["image", "group"]:
@@ -72,27 +86,28 @@ class Stream(BaseModel):
         """The classes that a whole image can have. Other tasks have none."""
         return self.classes if self.open_task().form.answers_a_class else ()
 
+    def class_of(self, truth: Answer) -> str | None:
+        """The class that a truth names, if it is of that kind."""
+        return truth if self.labels and isinstance(truth, str) else None
+
     def shares_truths_with(self, task: str, classes: tuple[str, ...]) -> bool:
         """Whether its verdicts mean the same to such a model. A mask holds numbers, not names."""
         return task == self.task and (bool(self.labels) or classes == self.classes)
 
     @cached_property
     def id(self) -> str:
-        parts = (self.model.name, self.model.version, self.policy, self.policy_version)
-        return hashlib.sha256("/".join([*parts, str(self.calibrated)]).encode()).hexdigest()[:16]
+        parts = [self.model.name, self.model.version, self.policy, self.policy_version]
+        parts += [str(self.calibrated), repr(self.since)] if self.since else [str(self.calibrated)]
+        return hashlib.sha256("/".join(parts).encode()).hexdigest()[:16]
 
 
 def register(connection: Connection, stream: Stream) -> None:
-    statement = insert_into(connection.dialect.name, tables.streams)
+    """Store its description, which replaces any that said less."""
+    insert = insert_into(connection.dialect.name, tables.streams)
     connection.execute(
-        # A description from schema 0001 lacks the budget.
-        statement.on_conflict_do_update(
-            index_elements=["id"],
-            set_={"description": statement.excluded.description},
-            where=tables.streams.c.description["budget"].as_string().is_(None),
-        )
-        if stream.budget
-        else statement.on_conflict_do_nothing(),
+        insert.on_conflict_do_update(
+            index_elements=["id"], set_={"description": insert.excluded.description}
+        ),
         {
             "id": stream.id,
             "model": stream.model.name,
@@ -102,11 +117,19 @@ def register(connection: Connection, stream: Stream) -> None:
     )
 
 
-def read_streams(connection: Connection, ids: Collection[str] | None = None) -> dict[str, Stream]:
+def read_streams(
+    connection: Connection, ids: Collection[str] | None = None, *, model: str | None = None
+) -> dict[str, Stream]:
     query = select(tables.streams.c.id, tables.streams.c.description)
     if ids is not None:
         query = query.where(tables.streams.c.id.in_(ids))
+    if model is not None:
+        query = query.where(tables.streams.c.model == model)
     return {row.id: Stream.stored(row.description) for row in connection.execute(query)}
+
+
+def stream_ids_of(connection: Connection, model: str) -> list[str]:
+    return list(connection.scalars(select(tables.streams.c.id).filter_by(model=model)))
 
 
 def read_stream(connection: Connection, stream_id: str) -> Stream:

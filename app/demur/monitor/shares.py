@@ -1,0 +1,9 @@
+"""A count as a share, with its interval."""
+
+from demur.schemas.monitoring import Share
+from demur.stats import exact_interval
+
+
+def share(count: int, of: int) -> Share:
+    low, high = exact_interval(count, of)
+    return Share(count=count, of=of, rate=count / of if of else None, low=low, high=high)
