@@ -12,6 +12,11 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations: { summary: Images that need a person are being refused. }
+      - alert: DemurModelHeld
+        expr: max by (model) (demur_model_held) == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.model }} is held, so every image goes to a person; /models says why."
       - alert: DemurPromiseBroken
         expr: max by (model, policy) (demur_promises_broken) > 0
         labels: { severity: critical }
