@@ -21,7 +21,7 @@ def familiar_bundle(folder, data_folder, keep_examples=True):
         source.with_classes(bundle.manifest.classes), bundle.manifest.preprocessing
     )
     rows = np.random.default_rng(0).permutation(len(dataset))
-    History.empty().adding(Split.TRAINING, dataset.fingerprints).write(folder)
+    History.empty().adding(Split.TRAINING, dataset, rows).write(folder)
     bundle = add_familiarity(bundle, dataset, rows[:200], rows[200:], settings)
     if keep_examples:
         bundle = add_examples(bundle, dataset, rows[:200], settings)

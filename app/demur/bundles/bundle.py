@@ -50,7 +50,9 @@ class Bundle:
             raise BundleError(
                 f"{_shown(folder / THRESHOLDS)} {problem}; delete it and calibrate again."
             )
-        return cls(folder, manifest, thresholds.policies, thresholds.default)
+        # Releases 1 and 2 stored the unit only in the evidence.
+        policies = {name: policy.stating_unit() for name, policy in thresholds.policies.items()}
+        return cls(folder, manifest, policies, thresholds.default)
 
     @cached_property
     def name(self) -> str:
@@ -107,10 +109,14 @@ class Bundle:
     @cached_property
     def policy_versions(self) -> dict[str, str]:
         basis = [self.version, self.manifest.samples, self.manifest.files.get(FAMILIARITY)]
-        return {
-            name: short_hash([basis, policy.model_dump(mode="json", exclude_defaults=True)])
+        # The evidence has the unit too, and stored policies were hashed without this copy of it.
+        dumps = {
+            name: policy.model_dump(
+                mode="json", exclude_defaults=True, exclude={"guarantee": {"unit"}}
+            )
             for name, policy in self.policies.items()
         }
+        return {name: short_hash([basis, dump]) for name, dump in dumps.items()}
 
     @cached_property
     def identity(self) -> str:

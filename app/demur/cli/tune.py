@@ -107,7 +107,7 @@ def tune(
     dataset = load_dataset(source, preprocessing, skip_unreadable=skip_unreadable)
     history = History.of(opened)
     rows = tuning.choose_validation_rows(dataset, history, images)
-    used = history.adding(Split.VALIDATION, dataset.fingerprints[rows])
+    used = history.adding(Split.VALIDATION, dataset, rows)
     heading, metrics = f"On {len(rows):,} images, by {score}. A lower AURC is better.", None
 
     def write_copy(change: Callable[[Path], Bundle], *flags: str) -> "Metrics | None":

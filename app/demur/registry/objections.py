@@ -54,7 +54,7 @@ def _keeps_promise(old: Policy, new: Policy) -> bool:
         return False
     if not old.certified or not (old.guarantee or old.budget):
         return True
-    if not new.certified or new.prevalence != old.prevalence:
+    if not new.certified or (new.prevalence, new.unit) != (old.prevalence, old.unit):
         return False
     if old.guarantee and not (new.guarantee and _implies(new.guarantee, old.guarantee)):
         return False

@@ -1,7 +1,7 @@
 """The shapes of data that is stored or sent. Nothing here runs a model or opens a database."""
 
 from demur.schemas.arrays import Answers, Flags, Floats, Indices
-from demur.schemas.assessment import Guarantee, Screening, Target
+from demur.schemas.assessment import Guarantee, Screening, Target, Unit, describe_population
 from demur.schemas.learning import SCOUTS, Example, Verdicts
 from demur.schemas.policy import (
     ALL_SCORES,

@@ -37,6 +37,7 @@ class Uncertainty(Result):
     mutual_information: float | None = Field(examples=[0.09])
 
 
+Unit = Literal["image", "group"]
 TargetKind = Literal["error", "missed", "false_negative", "false_positive"]
 Prevalence = Annotated[
     dict[str, Annotated[float, Field(gt=0, lt=1)]] | None,
@@ -48,10 +49,11 @@ Prevalence = Annotated[
 ]
 
 
-def describe_population(prevalence: Mapping[str, float] | None) -> str:
-    """A clause to end a promise with, or nothing if the class mix is the data's own."""
+def describe_population(prevalence: Mapping[str, float] | None, unit: Unit) -> str:
+    """A clause to end a promise with, or nothing if it is about the images as they come."""
     shares = [f"{share * 100:g}% '{label}'" for label, share in (prevalence or {}).items()]
-    return f", in a population that is {' and '.join(shares)}" if shares else ""
+    mix = f", in a population that is {' and '.join(shares)}" if shares else ""
+    return mix + (", counting one random image from each group" if unit == "group" else "")
 
 
 class Target(Result):
@@ -86,11 +88,17 @@ class Guarantee(Result):
     confidence: float = Field(gt=0, lt=1, description="For all targets together.", examples=[0.95])
     targets: tuple[Target, ...]
     prevalence: Prevalence = None
+    unit: Unit = Field(
+        "image",
+        description="`group`: the rates count one random image from each group, so large groups "
+        "weigh no more than small ones, and the rate over all images can be higher.",
+    )
 
     def describe(self) -> str:
         promises = ", and ".join(target.describe() for target in self.targets)
-        population = describe_population(self.prevalence)
-        return f"With {self.confidence * 100:g}% confidence, {promises}{population}."
+        population = describe_population(self.prevalence, self.unit)
+        limit = " Over all images, the rate can be worse." if self.unit == "group" else ""
+        return f"With {self.confidence * 100:g}% confidence, {promises}{population}.{limit}"
 
 
 class Screening(Result):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
-from demur.schemas.assessment import Guarantee, Prevalence, Screening, describe_population
+from demur.schemas.assessment import Guarantee, Prevalence, Screening, Unit, describe_population
 
 Rule = Literal["mean", "median", "budget", "risk", "none"]
 ScoreName = Literal[
@@ -38,11 +38,11 @@ class Budget(_Stored):
     confidence: float = Field(gt=0, lt=1)
     prevalence: Prevalence = None
 
-    def describe(self) -> str:
+    def describe(self, unit: Unit) -> str:
         return (
             f"With {self.confidence * 100:g}% confidence, "
             f"at most {self.max_referred * 100:g}% of images are referred"
-            f"{describe_population(self.prevalence)}."
+            f"{describe_population(self.prevalence, unit)}."
         )
 
 
@@ -74,11 +74,11 @@ class PredictionSets(_Stored):
     def per_class(self) -> bool:
         return len(self.floors) > 1
 
-    def describe(self) -> str:
+    def describe(self, unit: Unit) -> str:
         images = "each class's images" if self.per_class else "all images"
         return (
             "On average, its prediction set holds the true class for at least "
-            f"{self.coverage * 100:g}% of {images}."
+            f"{self.coverage * 100:g}% of {images}{describe_population(None, unit)}."
         )
 
 
@@ -88,10 +88,10 @@ class Intervals(_Stored):
         ge=0, description="How far an interval reaches each way, in total standard deviations."
     )
 
-    def describe(self) -> str:
+    def describe(self, unit: Unit) -> str:
         return (
             "On average, its interval holds the true value for at least "
-            f"{self.coverage * 100:g}% of all images."
+            f"{self.coverage * 100:g}% of all images{describe_population(None, unit)}."
         )
 
 
@@ -101,7 +101,7 @@ class Evidence(_Stored):
     images: int = Field(ge=0)
     referred: int = Field(ge=0)
     wrongly_accepted: int = Field(ge=0)
-    unit: Literal["image", "group"] = Field(description="`group`: one image a group was counted.")
+    unit: Unit = Field(description="`group`: one image a group was counted.")
     score_edges: tuple[FiniteFloat, ...] = Field(description="Deciles of the deciding score.")
     score_counts: tuple[int, ...] = Field(
         description="Images up to and including each edge, past the one before; then the rest."
@@ -177,17 +177,28 @@ class Policy(_Stored):
         promise = self.guarantee or self.budget
         return promise.prevalence if promise else None
 
+    @property
+    def unit(self) -> Unit:
+        return self.evidence.unit if self.evidence else "image"
+
+    def stating_unit(self) -> Self:
+        """The policy with a guarantee that names the unit of its evidence."""
+        guarantee = self.guarantee and self.guarantee.model_copy(update={"unit": self.unit})
+        return self.model_copy(update={"guarantee": guarantee})
+
     def describe(self) -> str:
         covering = self.sets or self.intervals
-        return self._describe_rule() + (f" {covering.describe()}" if covering else "")
+        return self._describe_rule() + (f" {covering.describe(self.unit)}" if covering else "")
 
     def _describe_rule(self) -> str:
         if not self.certified:
             return f"Refers every image. {self.shortfall or ''}".strip()
-        if promise := self.guarantee or self.budget:
-            early = " It stops drawing once acceptance is clear." if self.stopping else ""
+        early = " It stops drawing once acceptance is clear." if self.stopping else ""
+        if self.guarantee:
             screening = f" {self.screening.describe()}" if self.screening else ""
-            return promise.describe() + screening + early
+            return self.guarantee.describe() + screening + early
+        if self.budget:
+            return self.budget.describe(self.unit) + early
         return f"Refers above the {self.rule} score of misclassified images; promises nothing."
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -56,8 +57,11 @@ def test_a_model_that_is_replaced_meanwhile_gets_nothing(tmp_path, colours, monk
 def test_concurrent_calibrations_keep_every_policy_and_every_record(tmp_path):
     bundle = toy_bundle(tmp_path / "toy")
 
+    hashes = np.arange(6, dtype=np.uint64)
+    dataset = SimpleNamespace(fingerprints=hashes, group_hashes=hashes)
+
     def store(number):
-        store_policy(bundle, f"p{number}", toy_policy(), False, np.uint64([number]))
+        store_policy(bundle, f"p{number}", toy_policy(), False, dataset, [number])
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(store, range(6)))

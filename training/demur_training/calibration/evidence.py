@@ -1,19 +1,15 @@
 """What a policy did on the images that it was fitted on, and saying so to the user."""
 
-from typing import Literal
-
 import numpy as np
 
-from demur.schemas import Evidence, Flags, Floats, Policy
+from demur.schemas import Evidence, Flags, Floats, Policy, Unit
 from demur.stats import upper_bound
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 from demur_training.calibration.prediction_sets import set_evidence
 
 
-def gather_evidence(
-    policy: Policy, seen: Observations, unit: Literal["image", "group"]
-) -> Evidence:
+def gather_evidence(policy: Policy, seen: Observations, unit: Unit) -> Evidence:
     """With a prevalence, the counts are those of a subsample that has it."""
     population = Population.draw(seen, policy.prevalence)
     sample = seen.take(population.rows)

@@ -16,6 +16,7 @@ from demur.schemas import (
     ScoreName,
     Stopping,
     Target,
+    Unit,
 )
 from demur.stats import Ranking
 from demur_training.calibration.budget import budget_shortfall, budget_threshold
@@ -168,7 +169,7 @@ def fit_policy(
     guide: Observations,
     calibration: Observations,
     unfamiliar_above: float | None = None,
-    unit: Literal["image", "group"] = "image",
+    unit: Unit = "image",
 ) -> Policy:
     """Thresholds come from `calibration`, and every other choice from `guide`."""
     checks_unfamiliar = request.unfamiliar
@@ -198,7 +199,8 @@ def fit_policy(
     if request.set_coverage and (cover := CALIBRATING[task.name].cover):
         fields = cover(policy, calibration, request.set_coverage, request.set_per_class)
         policy = policy.model_copy(update=fields)
-    return policy.model_copy(update={"evidence": gather_evidence(policy, calibration, unit)})
+    evidence = gather_evidence(policy, calibration, unit)
+    return policy.model_copy(update={"evidence": evidence}).stating_unit()
 
 
 def _check_classes(prevalence: dict[str, float], seen: Observations) -> None:

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 
 from demur.bundles import Bundle
 from demur.errors import DataError
 from demur.offline import Predictor
-from demur.schemas import Flags, Policy
+from demur.schemas import Flags, Policy, Unit
 from demur_training.calibration.alternatives import with_alternatives
 from demur_training.calibration.by_task import CALIBRATING
 from demur_training.calibration.observations import observe
@@ -17,7 +16,7 @@ from demur_training.calibration.rules import Request, fit_policy
 from demur_training.calibration.storing import store_policy
 from demur_training.calibration.unfamiliar_limit import choose_limit
 from demur_training.datasets import Dataset, Source, Split
-from demur_training.datasets.dataset import Rows
+from demur_training.datasets.dataset import NO_GROUP, Rows
 from demur_training.datasets.history import History
 from demur_training.datasets.splits import guide_flags, one_per_cluster
 from demur_training.progress import say, warn
@@ -94,11 +93,12 @@ def fit_policies(
 ) -> dict[str, Policy]:
     counted = one_per_cluster(rows, dataset.clusters, dataset.fingerprints)
     guide = one_per_cluster(guide, dataset.clusters, dataset.fingerprints)
-    unit: Literal["image", "group"] = "group" if len(counted) < len(rows) else "image"
-    if unit == "group":
+    unit = _unit(dataset, rows)
+    if len(counted) < len(rows):
+        about = " Promises are about a random image of a random group." if unit == "group" else ""
         say(
             f"Counting one image from each group or set of duplicates: {len(counted):,} of "
-            f"{len(rows):,}. Promises are about a random image of a random group."
+            f"{len(rows):,}.{about}"
         )
     stoppings = {request.stopping for request in requests.values()}
     fitting = guiding = observe(predictor, dataset, counted, "Calibrating", stoppings=stoppings)
@@ -114,6 +114,13 @@ def fit_policies(
     return policies
 
 
+def _unit(dataset: Dataset, rows: Rows) -> Unit:
+    """Duplicates are counted once too, but only a named group changes what a promise is about."""
+    named = rows[dataset.group_hashes[rows] != NO_GROUP]
+    pictures, clusters = np.unique(dataset.pictures[named]), np.unique(dataset.clusters[named])
+    return "group" if len(pictures) > len(clusters) else "image"
+
+
 def calibrate(
     predictor: Predictor, dataset: Dataset, name: str, request: Request, make_default: bool
 ) -> tuple[Bundle, str]:
@@ -121,5 +128,5 @@ def calibrate(
     bundle = predictor.bundle
     guide, rows = choose_rows(dataset, History.of(bundle), request.needs_guide)
     policies = fit_policies(predictor, dataset, guide, rows, {name: request})
-    used = dataset.fingerprints[np.concatenate([guide, rows])]
-    return store_policy(bundle, name, policies[name], make_default, used)
+    used = np.concatenate([guide, rows])
+    return store_policy(bundle, name, policies[name], make_default, dataset, used)

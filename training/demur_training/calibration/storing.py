@@ -7,8 +7,9 @@ from pathlib import Path
 from demur.bundles import MODEL_CARD, REPORT, Bundle
 from demur.offline import locked, write_atomically
 from demur.schemas import Policy
-from demur_training.datasets import Split
-from demur_training.datasets.history import Fingerprints, History
+from demur_training.datasets import Dataset, Split
+from demur_training.datasets.dataset import Rows
+from demur_training.datasets.history import History
 from demur_training.writing import add_policies, reopen
 
 LOCK = ".calibrate.lock"
@@ -23,7 +24,7 @@ NOTICE = (
 
 
 def store_policy(
-    fitted_on: Bundle, name: str, policy: Policy, make_default: bool, used: Fingerprints
+    fitted_on: Bundle, name: str, policy: Policy, make_default: bool, dataset: Dataset, used: Rows
 ) -> tuple[Bundle, str]:
     """Store a policy and the images it used. Return the bundle, and the name that the policy got.
 
@@ -36,7 +37,7 @@ def store_policy(
             make_default &= bundle.default_policy not in working
             if name in working:
                 name = name[: LONGEST_NAME - len(UNCERTIFIED)] + UNCERTIFIED
-        History.of(bundle).adding(Split.CALIBRATION, used).write(bundle.folder)
+        History.of(bundle).adding(Split.CALIBRATION, dataset, used).write(bundle.folder)
         bundle = add_policies(bundle, {name: policy}, name if make_default else None)
         mark_out_of_date(bundle)
     return bundle, name

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,8 +16,9 @@ from demur.errors import DataError, DemurError
 from demur.images import Pixels, Preprocessing, decode, read_pixels
 from demur_training.datasets.cache import ArrayCache
 from demur_training.datasets.copies import SKETCH_BYTES, find_copies, sketches_of, thumbnail
+from demur_training.datasets.names import loose_spelling
 from demur_training.datasets.source import NO_CLASS as NO_CLASS
-from demur_training.datasets.source import Frame, Mask, Source
+from demur_training.datasets.source import COPIES, Frame, Mask, Source
 from demur_training.datasets.source import Rows as Rows
 from demur_training.datasets.splits import find_clusters, make_splits
 from demur_training.datasets.threads import FILES_AT_ONCE, for_each
@@ -27,6 +28,7 @@ Result = TypeVar("Result")
 
 # Images that keep their size may be large, so fewer of them wait in memory.
 WHOLE_IMAGES_AT_ONCE = 16
+NO_GROUP = 0
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,13 @@ class Dataset:
     def reviewed(self) -> NDArray[np.bool_]:
         """Which rows are reviewed cases. They may train a model, but never certify or test it."""
         return self.source.reviewed[self.source_rows]
+
+    @cached_property
+    def group_hashes(self) -> NDArray[np.uint64]:
+        """A hash of the name of each row's group, or `NO_GROUP`."""
+        names = [self.source.groups[row] for row in self.source_rows.tolist()]
+        hashes = {name: _group_hash(name) for name in set(names)}
+        return np.array([hashes[name] for name in names], dtype=np.uint64)
 
     def truths(self, rows: Rows) -> NDArray[Any]:
         """Class numbers, values, or masks as text: what a task compares its answers with."""
@@ -157,6 +166,13 @@ def read_again(
 
 def _fingerprint(pixels: Pixels) -> bytes:
     return hashlib.blake2b(pixels.tobytes(), digest_size=8).digest()
+
+
+def _group_hash(name: str) -> int:
+    if not name or name.startswith(COPIES):
+        return NO_GROUP
+    spelling = loose_spelling(name).encode(errors="replace")
+    return int.from_bytes(hashlib.blake2b(spelling, digest_size=8).digest())
 
 
 class _Reading(NamedTuple):

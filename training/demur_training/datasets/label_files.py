@@ -17,7 +17,7 @@ from demur_training.datasets.names import (
     yes_or_no,
 )
 from demur_training.datasets.request import NO_COLUMN, DataRequest, Findings, by_folder, some
-from demur_training.datasets.source import Entry, check_labels
+from demur_training.datasets.source import COPIES, Entry, check_labels
 from demur_training.datasets.splits import Split
 
 # Roboflow names each augmented copy after its original, and then adds this.
@@ -99,7 +99,7 @@ def group_copies(entries: Sequence[Entry], request: DataRequest) -> None:
     for entry in entries:
         if not entry.group and ".rf." in entry.name and request.group_column != NO_COLUMN:
             original = COPY_SUFFIX.sub("", entry.name.rpartition("/")[2])
-            entry.group = f"{entry.label}/{original}"
+            entry.group = f"{COPIES}{entry.label}/{original}"
 
 
 def merge_repeats(tables: Sequence[tuple[str, list[Entry]]]) -> list[Entry]:

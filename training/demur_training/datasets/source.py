@@ -20,6 +20,8 @@ Rows = NDArray[np.int64]
 Mask = NDArray[np.uint8]
 
 NO_CLASS = -1
+# Starts the name of a group that only ties copies of one picture together. No user named it.
+COPIES = "\0copies/"
 CONFLICTS_LISTED = 20
 
 

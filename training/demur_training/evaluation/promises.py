@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.schemas import Flags, Policy
+from demur.schemas import Flags, Policy, describe_population
 from demur.stats import Status, Tally, judge, lower_bound, upper_bound
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
@@ -70,13 +70,14 @@ def _promises(policy: Policy, seen: Observations) -> list[Promise]:
     if not policy.certified:
         return []
     served, population = seen.decide(policy), Population.draw(seen, policy.prevalence)
-    claims = []
+    claims, counting = [], describe_population(None, policy.unit)
     for target in policy.guarantee.targets if policy.guarantee else ():
         failed, among = seen.failures_and_trials(target, ~served.referred, served.predicted)
-        claims.append((target.describe(), target.max, failed, among & population.rows_for(target)))
+        text = target.describe() + counting
+        claims.append((text, target.max, failed, among & population.rows_for(target)))
     if policy.budget:
         most = policy.budget.max_referred
-        text = f"at most {most * 100:g}% of images are referred"
+        text = f"at most {most * 100:g}% of images are referred{counting}"
         claims.append((text, most, served.referred, population.rows))
     return [judge_promise(*claim, promises=len(claims)) for claim in claims]
 

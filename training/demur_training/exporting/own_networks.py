@@ -90,7 +90,7 @@ def export(
         if dataset is not None:
             # Where the data has splits, the network is taken not to have seen the later two.
             seen = np.flatnonzero(dataset.given_splits <= Split.VALIDATION)
-            History.empty().adding(Split.TRAINING, dataset.fingerprints[seen]).write(folder)
+            History.empty().adding(Split.TRAINING, dataset, seen).write(folder)
             held = guide_flags(seen, dataset.clusters, dataset.fingerprints)
             bundle = add_familiarity(bundle, dataset, seen[~held], seen[held], read_settings())
         card = exported_card(bundle, type(module).__name__, difference)

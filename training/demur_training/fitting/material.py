@@ -51,8 +51,9 @@ class Material:
         cache.mkdir(parents=True, exist_ok=True)
         skip = options.skip_unreadable
         dataset = load_dataset(source, form, skip_unreadable=skip, cache_folder=cache)
-        before = History.of(earlier.bundle).splits_of(dataset) if earlier else None
-        return cls(form, dataset, dataset.split(options.seed, before), usual_side(source), cache)
+        return cls(
+            form, dataset, _splits(dataset, options.seed, earlier), usual_side(source), cache
+        )
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -107,6 +108,22 @@ def with_side(preprocessing: Preprocessing, side: int) -> Preprocessing:
     if preprocessing.tiled:
         return preprocessing
     return preprocessing.model_copy(update={"width": side, "height": side})
+
+
+def _splits(dataset: Dataset, seed: int, earlier: EarlierRun | None) -> NDArray[np.int8]:
+    """The images of a run that is continued keep their splits, and so do its groups."""
+    if earlier is None:
+        return dataset.split(seed)
+    history = History.of(earlier.bundle)
+    before = history.splits_of(dataset)
+    new = before == Split.UNASSIGNED
+    for split in (Split.VALIDATION, Split.TRAINING):
+        before[new & history.touches(dataset, split)] = split
+    splits = dataset.split(seed, before)
+    # What the data holds out must not train just because its group did.
+    held_out = dataset.given_splits > Split.TRAINING
+    splits[new & held_out & (before == Split.TRAINING)] = Split.LEFT_OUT
+    return splits
 
 
 def _with_class_names(source: Source, options: TrainOptions, earlier: EarlierRun | None) -> Source:

@@ -168,8 +168,7 @@ def make_plan(options: TrainOptions) -> Plan:
         pixels, fingerprints = read_again(dataset, np.arange(len(dataset)), form, material.cache)
         dataset = replace(dataset, pixels=pixels, fingerprints=fingerprints)
     history = History.of(earlier.bundle) if earlier else History.empty()
-    for split in SPLITS:
-        history = history.adding(split, dataset.fingerprints[material.splits == split])
+    history = history.adding_splits(dataset, material.splits)
 
     images = len(material.rows(Split.TRAINING, setup.options.training_images))
     schedule = setup.schedule(images, material.task)

@@ -4,8 +4,6 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from demur.bundles import MODEL_CARD, Bundle
 from demur.errors import OptionError
 from demur.offline import Settings, write_atomically
@@ -14,7 +12,6 @@ from demur_training.calibration.examples import add_examples
 from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.datasets import Source, Split, load_dataset
 from demur_training.datasets.history import History
-from demur_training.datasets.splits import SPLITS
 from demur_training.evaluation.finishing import calibrate_and_report
 from demur_training.evaluation.measure import Metrics
 from demur_training.evaluation.model_card import imported_card
@@ -84,8 +81,9 @@ def import_model(
             bundle = with_views(bundle, views, folder)
         if options.keep_examples:
             bundle = add_examples(bundle, dataset, rows[Split.TRAINING], settings)
-        used = {split: np.unique(dataset.fingerprints[rows[split]]) for split in SPLITS}
-        History(used).write(folder)
+        # A last layer that is fitted again still holds what it learned before.
+        history = History.of(options.succeeds) if options.succeeds else History.empty()
+        history.adding_splits(dataset, data.roles).write(folder)
         metrics = calibrate_and_report(
             bundle,
             dataset,

@@ -60,7 +60,7 @@ def import_table(
             seed=seed,
             feature_groups=(),
         )
-        History({split: dataset.fingerprints[roles == split] for split in SPLITS}).write(folder)
+        History.empty().adding_splits(dataset, roles).write(folder)
         metrics = calibrate_and_report(
             bundle, dataset, roles, settings, sweep_images=0, show_images=False
         )

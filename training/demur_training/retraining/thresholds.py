@@ -11,7 +11,7 @@ from demur.offline import Settings, pack
 from demur_training.calibration.storing import mark_out_of_date
 from demur_training.datasets import Dataset, Source, Split, load_dataset
 from demur_training.datasets.history import History
-from demur_training.datasets.splits import SPLITS, find_clusters
+from demur_training.datasets.splits import find_clusters
 from demur_training.evaluation.finishing import calibrate_and_report
 from demur_training.retraining.joined import Original
 from demur_training.retraining.roles import Dealt
@@ -30,12 +30,10 @@ def refit_thresholds(
     splits[seen] = np.where(
         dataset.given_splits[seen] == Split.VALIDATION, Split.VALIDATION, Split.LEFT_OUT
     )
-    for split in SPLITS:
-        history = history.adding(split, dataset.fingerprints[splits == split])
     with staging(out) as folder:
         copy_files(old, folder)
         (folder / THRESHOLDS).unlink(missing_ok=True)
-        history.write(folder)
+        history.adding_splits(dataset, splits).write(folder)
         calibrate_and_report(
             Bundle.open(folder),
             dataset,
