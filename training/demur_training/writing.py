@@ -67,16 +67,26 @@ def reopen(bundle: Bundle) -> Bundle:
 def add_policies(
     bundle: Bundle, policies: Mapping[str, Policy], default: str | None = None
 ) -> Bundle:
-    """Add or replace policies. The first that a bundle gets is its default unless one is named."""
+    """Add or replace policies. The first that a bundle gets is its default unless one is named.
+
+    Name one that has no limit on error only if the owner asked for that.
+    """
     # Read again, since fitting takes minutes and another run may have added its own meanwhile.
     bundle = reopen(bundle)
-    kept = bundle.policies if (bundle.folder / THRESHOLDS).exists() else {}
+    stored = {name: each for name, each in bundle.policies.items() if each.rule != "none"}
+    stored |= policies
+    was_asked_for = bundle.default_was_asked_for
+    if default:
+        was_asked_for = stored[default].rule not in ("risk", "none")
+    else:
+        default = bundle.default_policy if bundle.default_policy in stored else next(iter(policies))
     thresholds = Thresholds(
         model_version=bundle.version,
         samples=bundle.manifest.samples,
         familiarity=bundle.manifest.files.get(FAMILIARITY),
-        default=default or (bundle.default_policy if kept else next(iter(policies))),
-        policies={**kept, **policies},
+        default=default,
+        default_was_asked_for=was_asked_for,
+        policies=stored,
     )
     write_atomically(bundle.folder / THRESHOLDS, thresholds.model_dump_json(indent=2) + "\n")
     return Bundle.open(bundle.folder)

@@ -8,6 +8,7 @@ from demur.bundles.manifest import (
     FORMAT_VERSION,
     HEAD,
     MANIFEST,
+    METRICS,
     MODEL_CARD,
     REFERENCE,
     REPORT,

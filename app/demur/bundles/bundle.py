@@ -36,6 +36,7 @@ class Bundle:
     manifest: Manifest
     policies: dict[str, Policy]
     default_policy: str
+    default_was_asked_for: bool = False
     # The names that a later member's graphs have in the folder.
     stored_as: dict[str, str] = field(default_factory=dict)
 
@@ -52,7 +53,7 @@ class Bundle:
             )
         # Releases 1 and 2 stored the unit only in the evidence.
         policies = {name: policy.stating_unit() for name, policy in thresholds.policies.items()}
-        return cls(folder, manifest, policies, thresholds.default)
+        return cls(folder, manifest, policies, thresholds.default, thresholds.default_was_asked_for)
 
     @cached_property
     def name(self) -> str:

@@ -25,6 +25,7 @@ REFERENCE = "reference.npy"
 FINGERPRINTS = "fingerprints.npz"
 MODEL_CARD = "MODEL_CARD.md"
 REPORT = "report.html"
+METRICS = "metrics.json"
 
 DrawSourceName = Literal["masks", "stored", "given"]
 # The files that tell one model from another, for each kind of source.
@@ -194,6 +195,11 @@ class Thresholds(_Stored):
     samples: int
     familiarity: str | None = Field(description="SHA-256 of the check for unfamiliar images.")
     default: PlainName
+    default_was_asked_for: bool = Field(
+        False,
+        description="The owner chose a default that has no limit on error.",
+        exclude_if=lambda asked: not asked,
+    )
     policies: dict[PlainName, Policy]
 
     @model_validator(mode="after")

@@ -117,6 +117,12 @@ def calibrate(
         *_targets("false_negative", "--min-sensitivity", min_sensitivity),
         *_targets("false_positive", "--min-specificity", min_specificity),
     )
+    if targets and max_referred:
+        raise OptionError(
+            "One policy cannot limit both the errors and the referrals. Leave out --max-referred, "
+            "and --rule risk prints how many images your limits refer; or leave out the limits on "
+            "error, and --rule budget prints the error to expect."
+        )
     if (rule == "risk") != bool(targets):
         raise OptionError(
             "--rule risk goes with --max-error, --max-missed, --min-sensitivity or "
@@ -154,6 +160,15 @@ def calibrate(
     if not re.fullmatch(PLAIN_NAME, name):
         raise OptionError("--name takes up to 64 ASCII letters, digits, '.', '_' and '-'.")
 
+    if (
+        name == opened.default_policy
+        and opened.policy(name)[1].guarantee
+        and not (targets or default)
+    ):
+        raise OptionError(
+            f"'{name}' is the default policy, and this rule has no limit on error. Choose another "
+            "--name, or add --default if you mean that."
+        )
     if out is None and opened.folder.parent == shipped_store():
         raise OptionError(f"'{opened.name}' ships with Demur; calibrate a copy, with --out DIR.")
     if out is None and is_superseded(found.folder, settings):
@@ -174,10 +189,12 @@ def calibrate(
         dataset = load_dataset_for(opened, source, skip_unreadable=skip_unreadable)
         calibrated, stored_as = run.calibrate(predictor, dataset, name, request, default)
     policy = calibrated.policies[stored_as]
-    print(outcome(stored_as, policy))
     stored = "Replaced" if stored_as in opened.policies else "Stored"
     place = f"a new version of {found.name}" if is_version(found) else found.folder
     print(f"{stored} in {out or place}; the default policy is {calibrated.default_policy}.")
+    if stored_as != calibrated.default_policy and not calibrated.policy(None)[1].certified:
+        print("That one refers every image; --default makes a new policy the default.")
+    print(outcome(stored_as, policy))
     if stored_as != name:
         raise DataError(f"The new policy is not certified, so the working '{name}' was kept.")
     if default and not policy.certified:

@@ -80,7 +80,7 @@ def _report(
     from demur_training.datasets.for_bundles import open_source_for
     from demur_training.evaluation import run
     from demur_training.evaluation.differences import differences
-    from demur_training.evaluation.summary import summary_lines
+    from demur_training.evaluation.summary import summary_lines, warning_lines
 
     evaluations = run.evaluate(
         bundles,
@@ -96,3 +96,6 @@ def _report(
     for difference in differences(evaluations):
         print(difference.describe())
     print(f"Report: {out / REPORT}")
+    for evaluation in evaluations:
+        for line in warning_lines(evaluation.metrics):
+            print(f"{evaluation.metrics.model}: {line}")

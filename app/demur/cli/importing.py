@@ -106,7 +106,7 @@ def import_model(
     """
     from demur_training.datasets import open_source
     from demur_training.datasets.scores.table import is_table
-    from demur_training.evaluation.summary import summary_lines
+    from demur_training.evaluation.summary import summary_lines, warning_lines
     from demur_training.importing import run
     from demur_training.importing.class_names import read_class_names
     from demur_training.importing.options import ImportOptions
@@ -192,6 +192,8 @@ def import_model(
     else:
         print(f"Wrote {out}. It refers everything until `demur calibrate` gives it a policy.")
     print(f"Serve it with: demur serve --model-store {shlex.quote(str(out))}")
+    for line in warning_lines(metrics) if metrics else ():
+        print(line)
 
 
 def _numbers(flag: str, text: str | None, above: float) -> tuple[float, ...] | None:

@@ -120,7 +120,7 @@ def train(
 
     require_extra("train")
     from demur_training.datasets.source import clean_text
-    from demur_training.evaluation.summary import summary_lines
+    from demur_training.evaluation.summary import summary_lines, warning_lines
     from demur_training.fitting.options import TrainOptions
     from demur_training.fitting.train import train as run
     from demur_training.retraining.origin import remember_training
@@ -168,3 +168,5 @@ def train(
     print(f"Report: {out / REPORT}")
     if noise != "none" or members > 1:
         print(f"Serve it with: demur serve --model-store {shlex.quote(str(out))}")
+    for line in warning_lines(metrics):
+        print(line)

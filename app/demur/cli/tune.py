@@ -81,7 +81,7 @@ def tune(
     from demur_training.datasets import Split, load_dataset, open_source
     from demur_training.datasets.history import History
     from demur_training.evaluation import tuning, view_tuning
-    from demur_training.evaluation.summary import summary_lines
+    from demur_training.evaluation.summary import summary_lines, warning_lines
     from demur_training.passes.joining import with_views
     from demur_training.quantising.bundle import to_int8
     from demur_training.retraining.origin import remember_copy
@@ -147,7 +147,13 @@ def tune(
         if out:
             tuning.write_tuned(opened, advice, used, out)
     if out and metrics:
-        print("", *summary_lines(metrics), f"Report: {out / REPORT}", sep="\n")
+        print(
+            "",
+            *summary_lines(metrics),
+            f"Report: {out / REPORT}",
+            *warning_lines(metrics),
+            sep="\n",
+        )
     elif out:
         print(f"Wrote {out}. It refers everything until `demur calibrate` gives it a policy.")
 

@@ -5,7 +5,6 @@ from demur.bundles.manifest import FAMILIARITY, THRESHOLDS, Thresholds
 from demur.errors import OptionError
 from demur.files import write_atomically
 from demur.registry.versions import check_revision, in_service, recalibrating
-from demur.schemas.assessment import Target
 from demur.schemas.policy import Policy
 from demur.schemas.versions import ErrorTarget
 from demur.settings import Settings
@@ -32,20 +31,7 @@ def alternative_policies(bundle: Bundle) -> dict[float, Policy]:
     base = bundle.policies[_base_name(bundle)]
     if base.guarantee is None or base.evidence is None:
         return {}
-    # The other figures of the sets are about the referred images, which change.
-    sets = base.evidence.sets and {"size": base.evidence.sets["size"]}
-    policies = {}
-    for step in base.alternatives:
-        counts = {"referred": step.referred, "wrongly_accepted": step.wrongly_accepted}
-        targets = (Target(kind="error", max=step.max_error),)
-        changes = {
-            "thresholds": {base.score: step.threshold},
-            "guarantee": base.guarantee.model_copy(update={"targets": targets}),
-            "evidence": base.evidence.model_copy(update={**counts, "sets": sets}),
-            "shortfall": None,
-        }
-        policies[step.max_error] = base.model_copy(update=changes)
-    return policies
+    return {step.max_error: base.moved_to(step) for step in base.alternatives}
 
 
 def set_error_target(

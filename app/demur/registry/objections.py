@@ -2,11 +2,29 @@
 
 from collections.abc import Collection
 
-from demur.bundles.bundle import Bundle
+from pydantic import BaseModel
+
+from demur.bundles.bundle import Bundle, read_document
+from demur.bundles.manifest import METRICS
 from demur.schemas.assessment import Guarantee
 from demur.schemas.policy import Policy, PredictionSets
 
 CLASSES_NAMED = 5
+
+
+class _Promise(BaseModel):
+    status: str = ""
+
+
+class _Outcome(BaseModel):
+    threshold: float | None = None
+    promises: list[_Promise] = []
+
+
+class _Report(BaseModel):
+    """The little that is read here of `metrics.json`."""
+
+    policies: dict[str, _Outcome] = {}
 
 
 def objections(old: Bundle, new: Bundle, in_use: Collection[str] | None = None) -> list[str]:
@@ -26,7 +44,29 @@ def objections(old: Bundle, new: Bundle, in_use: Collection[str] | None = None) 
             f"The default policy would be '{new.default_policy}', which lacks the guarantee of "
             f"'{old.default_policy}'."
         )
-    return found
+    elif _has_no_limit(new_default) and not (
+        new.default_was_asked_for or _has_no_limit(old_default)
+    ):
+        found.append(f"The default policy would be '{new.default_policy}', with no limit on error.")
+    return found + _broken_promises(new)
+
+
+def _has_no_limit(policy: Policy) -> bool:
+    return policy.certified and policy.guarantee is None
+
+
+def _broken_promises(bundle: Bundle) -> list[str]:
+    """Release 2 stored a promise as certified even where the bundle's own report broke it."""
+    if not (bundle.folder / METRICS).is_file():
+        return []
+    outcomes = read_document(bundle.folder / METRICS, _Report).policies
+    return [
+        f"Its own test images broke the promise of '{name}'."
+        for name, policy in bundle.policies.items()
+        if policy.guarantee and policy.certified and name in outcomes
+        if outcomes[name].threshold == policy.threshold
+        and any(promise.status == "broken" for promise in outcomes[name].promises)
+    ]
 
 
 def _input_and_classes(old: Bundle, new: Bundle) -> list[str]:

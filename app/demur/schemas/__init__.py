@@ -8,6 +8,7 @@ from demur.schemas.policy import (
     CLASS_SCORES,
     SIX_SCORES,
     STOPPABLE,
+    UNCALIBRATED_NAME,
     Alternative,
     Budget,
     Evidence,
@@ -16,6 +17,7 @@ from demur.schemas.policy import (
     PredictionSets,
     ScoreName,
     Stopping,
+    uncalibrated,
 )
 from demur.schemas.segmentation import DOUBT
 from demur.schemas.tasks import TASK_FORMS, TaskName

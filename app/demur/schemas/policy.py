@@ -4,7 +4,14 @@ from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
-from demur.schemas.assessment import Guarantee, Prevalence, Screening, Unit, describe_population
+from demur.schemas.assessment import (
+    Guarantee,
+    Prevalence,
+    Screening,
+    Target,
+    Unit,
+    describe_population,
+)
 
 Rule = Literal["mean", "median", "budget", "risk", "none"]
 ScoreName = Literal[
@@ -111,6 +118,11 @@ class Evidence(_Stored):
         description="Sensitivity, specificity, PPV and NPV among accepted images, where defined.",
         exclude_if=lambda rates: rates is None,
     )
+    missed: dict[str, FiniteFloat] | None = Field(
+        None,
+        description="For each class with such a limit, the share accepted as something else.",
+        exclude_if=lambda rates: rates is None,
+    )
     sets: dict[str, FiniteFloat] | None = Field(
         None,
         description="The sets' mean `size`; and `referred_size` and `referred_coverage`, if any.",
@@ -186,6 +198,22 @@ class Policy(_Stored):
         guarantee = self.guarantee and self.guarantee.model_copy(update={"unit": self.unit})
         return self.model_copy(update={"guarantee": guarantee})
 
+    def moved_to(self, step: Alternative) -> Self:
+        """The policy for the error target of one of its alternatives."""
+        assert self.guarantee
+        assert self.evidence
+        # The other figures of the sets are about the referred images, which change.
+        sets = self.evidence.sets and {"size": self.evidence.sets["size"]}
+        counts = {"referred": step.referred, "wrongly_accepted": step.wrongly_accepted}
+        targets = (Target(kind="error", max=step.max_error),)
+        changes = {
+            "thresholds": {self.score: step.threshold},
+            "guarantee": self.guarantee.model_copy(update={"targets": targets}),
+            "evidence": self.evidence.model_copy(update={**counts, "sets": sets}),
+            "shortfall": None,
+        }
+        return self.model_copy(update=changes)
+
     def describe(self) -> str:
         covering = self.sets or self.intervals
         return self._describe_rule() + (f" {covering.describe(self.unit)}" if covering else "")
@@ -205,6 +233,8 @@ class Policy(_Stored):
 UNCALIBRATED_NAME = "uncalibrated"
 
 
-def uncalibrated(score: ScoreName) -> Policy:
-    shortfall = "The model has no policy yet; add one with `demur calibrate`."
+def uncalibrated(
+    score: ScoreName,
+    shortfall: str = "The model has no policy yet; add one with `demur calibrate`.",
+) -> Policy:
     return Policy(rule="none", score=score, thresholds={score: None}, shortfall=shortfall)

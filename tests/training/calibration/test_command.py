@@ -60,6 +60,15 @@ def test_one_image_a_group_is_counted(store, colours, tmp_path, capsys):
     assert (policy.evidence.images, policy.evidence.unit, policy.certified) == (40, "group", False)
 
 
+def test_copies_that_are_known_by_their_names_are_no_groups(store, tmp_path):
+    data = write_colours(tmp_path / "data", 60)
+    for number, file in enumerate(sorted(data.glob("*/*"))):
+        file.rename(file.with_name(f"{number // 2}_png.rf.{number:032x}.png"))
+    assert demur("calibrate", store / "colours", data, "--rule", "mean") is None
+    evidence = Bundle.open(store / "colours").policies["mean"].evidence
+    assert (evidence.images, evidence.unit) == (30, "image")
+
+
 def test_reviewed_cases_give_no_guarantee_but_a_random_sample_does(store, colours, tmp_path):
     reviewed = write_labels(tmp_path / "a.csv", colours, sampling=lambda _: "reviewed")
     assert "--random-sample" in demur("calibrate", store / "colours", reviewed, *RISK)
@@ -93,6 +102,7 @@ def test_a_split_named_as_training_never_certifies(store, colours, tmp_path):
     [
         (("--rule", "risk"), "goes with --max-error"),
         (("--rule", "mean", "--max-referred", "0.1"), "goes with --max-referred"),
+        ((*RISK, "--max-referred", "10%"), "cannot limit both the errors and the referrals"),
         (("--rule", "risk", "--max-error", "2"), "such as 0.02 or 2%"),
         (("--rule", "risk", "--max-missed", "0.1"), "CLASS=RATE"),
         (("--rule", "risk", "--max-missed", "pink=0.1"), "no class 'pink'"),

@@ -10,12 +10,13 @@ import demur as package
 from demur.bundles import Bundle
 from demur.offline import Familiarity, compress
 from demur_training.calibration.inheriting import inherited_requests
+from demur_training.calibration.rules import Request
 from demur_training.calibration.unfamiliar import (
     LabelledFeatures,
     evenly_by_class,
     fit_familiarity,
 )
-from demur_training.calibration.unfamiliar_limit import limit_for
+from demur_training.calibration.unfamiliar_limit import choose_limit, limit_for
 from tests.support.data import demur, write_colours
 from tests.support.familiar import BLUR, familiar_bundle
 
@@ -106,6 +107,44 @@ def test_few_validation_images_do_not_make_ordinary_ones_unfamiliar():
         highest = check.unfamiliarity(validation.features).max()
         costs_without_folds.append(np.mean(check.unfamiliarity(known) > highest))
     assert np.mean(costs) < 0.1 < 0.2 < np.mean(costs_without_folds)
+
+
+@pytest.mark.parametrize(("images", "odd"), [(24, 1), (40, 3), (300, 6)])
+def test_odd_validation_images_do_not_let_noise_pass(images, odd):
+    training, known = labelled(200, 1), labelled(200, 3).features
+    noise = np.square(np.random.default_rng(0).normal(20, 8, (100, WIDTH))).astype(np.float32)
+    for seed in range(10, 15):
+        validation = labelled(images, seed)
+        validation.features[:odd] = 0
+        check = fit_familiarity(training, validation, [20, 20], share=0.01)
+        assert (referred(check, noise) > 0.95, referred(check, known) < 0.2) == (True, True)
+        # A budget reads its own limit from these.
+        assert np.mean(check.unfamiliarity(noise) > limit_for(check.ordinary, 0.001)) > 0.95
+
+
+def test_the_chance_of_few_validation_images_does_not_let_noise_pass():
+    training, generator = labelled(200, 1), np.random.default_rng(0)
+    probes, noise = np.split(
+        np.square(generator.normal(20, 3, (104, WIDTH)), dtype=np.float32), [4]
+    )
+
+    def least_referred(*given):
+        checks = (
+            fit_familiarity(training, labelled(6, s), [20, 20], None, *given) for s in range(10, 30)
+        )
+        return min(referred(check, noise) for check in checks)
+
+    assert least_referred() < 0.5 < 0.8 < least_referred(probes)
+
+
+def test_an_odd_guide_image_sets_no_limit_but_a_second_kind_of_image_does():
+    check, request = (
+        Familiarity((), 1, ordinary=np.array([0, 2])),
+        Request("mean", max_unfamiliar=0.01),
+    )
+    for odd, limit in ((1, 2), (8, 50)):
+        guide = SimpleNamespace(unfamiliarity=np.append(np.linspace(0, 1, 30), [50] * odd))
+        assert choose_limit(request, check, guide, 100) == limit
 
 
 @pytest.fixture(scope="module")

@@ -14,9 +14,9 @@ from demur.stats.ranking import Ranking
 from demur.tasks.classification import Classification, softmax
 from demur.tasks.task import summarise
 from demur_training.calibration.observations import Observations
+from demur_training.calibration.promises import judge_promise
 from demur_training.evaluation.gain import gains
 from demur_training.evaluation.mobiny import mobiny_curves
-from demur_training.evaluation.promises import judge_promise
 from demur_training.evaluation.reliability import reliability
 from demur_training.evaluation.screening import screening_figures
 from demur_training.evaluation.selection import compare_scores

@@ -13,7 +13,9 @@ from demur.bundles.bundle import Bundle
 from demur_training.datasets import Split
 from demur_training.datasets.history import History
 from demur_training.fitting.fit import CHECKPOINT, read_checkpoint
-from tests.support.data import demur, write_digits
+from demur_training.fitting.options import TrainOptions
+from demur_training.fitting.plan import make_plan
+from tests.support.data import demur, write_colours, write_digits
 from tests.support.server import DEMUR, serving
 
 QUICK = ("--augment", "shift", "--sweep-images", 0, "--device", "cpu")
@@ -87,7 +89,7 @@ def test_a_killed_run_resumes_to_the_same_model(tmp_path, capsys):
     assert demur(*command, tmp_path / "killed") is None
     printed = capsys.readouterr().err
     assert "Resuming after epoch" in printed
-    assert "the default policy is budget-10" in printed
+    assert not Bundle.open(tmp_path / "killed").policy(None)[1].certified
     assert demur(*command, tmp_path / "unbroken") is None
     assert Bundle.open(tmp_path / "killed").version == Bundle.open(tmp_path / "unbroken").version
 
@@ -106,6 +108,24 @@ def test_from_continues_with_a_new_class_and_keeps_the_splits(trained, digits, t
     assert torch.cosine_similarity(first.flatten(), second.flatten(), 0) > 0.98
     assert metrics(out)["classes"][-1] == "zero"
     assert metrics(out)["accuracy"] > 0.85
+
+
+def test_from_never_holds_out_new_images_of_a_patient_that_was_trained_on(tmp_path):
+    def table(seed):
+        files = sorted(write_colours(tmp_path / str(seed), 120, seed=seed).glob("*/*"))
+        rows = [f"{file},{file.parent.name},P{n % 60}" for n, file in enumerate(files)]
+        (tmp_path / f"{seed}.csv").write_text("\n".join(["path,label,patient", *rows]))
+        return tmp_path / f"{seed}.csv"
+
+    first, options = tmp_path / "first", ("--epochs", 1, "--samples", 4, *QUICK)
+    assert (
+        demur("train", table(0), "--out", first, "--net", "small", "--size", 16, *options) is None
+    )
+    plan = make_plan(TrainOptions(str(table(1)), tmp_path / "next", earlier_run=first, seed=1))
+    groups = plan.history.groups
+    assert len(groups[Split.TRAINING]) > 30
+    for split in (Split.CALIBRATION, Split.TEST):
+        assert not np.isin(groups[split], groups[Split.TRAINING]).any()
 
 
 def test_the_thesis_network_takes_its_own_optimiser_and_is_stored_at_half_size(tmp_path):

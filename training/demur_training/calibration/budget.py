@@ -36,4 +36,4 @@ def _lowest_bounds(calibration: Sweep) -> Floats:
     """The threshold that each counted image needs. A missing one is taken to be referred."""
     population = calibration.population
     bounds = calibration.bounds[population.rows].min(axis=1)
-    return np.append(bounds, np.full(population.missing, np.inf))
+    return np.append(bounds, np.full(population.uncounted(calibration.seen), np.inf))

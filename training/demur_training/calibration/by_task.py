@@ -31,9 +31,9 @@ def _intervals(_: Policy, seen: Observations, coverage: float, __: bool) -> dict
 
 
 # Masks and numbers cost more to label than classes, so there are seldom enough for strict targets.
-_LOOSE = (0.05, 0.1, 0.2), ("risk-10", "risk-20")
+_LOOSE = (0.05, 0.1, 0.2), ("risk-10", "risk-5", "risk-20")
 CALIBRATING: dict[TaskName, Calibrating] = {
-    "classification": Calibrating((0.01, 0.02, 0.05), ("risk-2", "risk-5"), _sets),
+    "classification": Calibrating((0.01, 0.02, 0.05), ("risk-2", "risk-1", "risk-5"), _sets),
     "segmentation": Calibrating(*_LOOSE),
     "regression": Calibrating(*_LOOSE, _intervals, USUAL_COVERAGE),
 }

@@ -27,6 +27,7 @@ def gather_evidence(policy: Policy, seen: Observations, unit: Unit) -> Evidence:
         score_edges=tuple(edges.tolist()),
         score_counts=tuple(counts.tolist()),
         screening=_screening_rates(policy, seen, population.weights),
+        missed=_missed_rates(policy, seen),
         sets=set_evidence(policy, sample),
     )
 
@@ -52,6 +53,15 @@ def _screening_rates(
     }
 
 
+def _missed_rates(policy: Policy, seen: Observations) -> dict[str, float] | None:
+    served, rates = seen.decide(policy), {}
+    for target in policy.guarantee.targets if policy.guarantee else ():
+        failures, trials = seen.failures_and_trials(target, ~served.referred, served.predicted)
+        if target.kind == "missed" and target.label and trials.any():
+            rates[target.label] = float(failures.sum() / trials.sum())
+    return rates or None
+
+
 def outcome(name: str, policy: Policy) -> str:
     """A policy and what to expect of it, in a line."""
     seen = policy.evidence
@@ -67,6 +77,8 @@ def outcome(name: str, policy: Policy) -> str:
         errors = f"{seen.wrongly_accepted / accepted:.1%} of the rest wrong (95% bound {bound:.1%})"
     line += f" Expect {seen.referred / seen.images:.1%} referred, and {errors}"
     line += f", going by {seen.images:,} images with that class mix." if policy.prevalence else "."
+    for label, rate in (seen.missed or {}).items():
+        line += f" Expect {rate:.1%} of true '{label}' images to be accepted as something else."
     if seen.screening:
         rates = ", ".join(f"{measure} {rate:.1%}" for measure, rate in seen.screening.items())
         line += f" Among accepted images, expect {rates}."

@@ -19,6 +19,10 @@ LONGEST_SIDE = 96
 
 def add_examples(bundle: Bundle, dataset: Dataset, training: Rows, settings: Settings) -> Bundle:
     """The bundle must have its check for unfamiliar images, which says what is similar."""
+    training = training[~dataset.cases[training]]
+    if len(training) == 0:
+        say("Keeping no training image, since all of them are cases.")
+        return bundle
     predictor = open_predictor(bundle, settings, require_noise=False)
     assert predictor.familiarity is not None
     rows = evenly_by_class(dataset, training, MOST_EXAMPLES)

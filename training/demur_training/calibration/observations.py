@@ -1,7 +1,7 @@
 """What a model says of labelled images, through the same predictor that serves it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -34,6 +34,10 @@ class Observations:
     unfamiliarity: Floats | None = None
     # The looks before the last, for each way of stopping early.
     early: dict[tuple[Stopping, ScoreName], Looks] = field(default_factory=dict)
+    # Images whose truth is not known, so that every answer to them counts as wrong.
+    unknown: Flags | None = None
+    # How many more belong to the sample, but have no image. `take` leaves them behind.
+    lost: int = 0
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -42,10 +46,14 @@ class Observations:
     def classes(self) -> tuple[str, ...]:
         return self.task.classes
 
+    @property
+    def is_unknown(self) -> Flags:
+        return np.zeros(len(self), dtype=bool) if self.unknown is None else self.unknown
+
     @cached_property
     def wrong(self) -> Flags:
         """It is kept and handed on, since judging a mask means decoding two pictures."""
-        return self.task.is_wrong(self.summary.predicted, self.labels)
+        return self.task.is_wrong(self.summary.predicted, self.labels) | self.is_unknown
 
     def judge(self, answers: Answers) -> Flags:
         """Whether (N,) or (N, S) answers are wrong. A policy may give others than the model's."""
@@ -59,9 +67,11 @@ class Observations:
         self, target: Target, accepted: Flags, answers: Answers
     ) -> tuple[Flags, Flags]:
         truths = np.broadcast_to(self.labels, answers.T.shape).T
-        return failures_and_trials(
+        failures, trials = failures_and_trials(
             target, self.task, accepted, answers, truths, self.judge(answers)
         )
+        unknown = accepted & np.broadcast_to(self.is_unknown, answers.T.shape).T
+        return failures | unknown, trials | unknown
 
     def looks(self, stopping: Stopping | None, score: ScoreName) -> Looks:
         final = Looks.final(self.summary, score)
@@ -82,6 +92,7 @@ class Observations:
             Summary(self.summary.predicted[index], self.summary.mean[index], scores),
             None if self.unfamiliarity is None else self.unfamiliarity[index],
             {key: looks.take(index) for key, looks in self.early.items()},
+            self.is_unknown[index],
         )
         vars(taken)["wrong"] = self.wrong[index]
         return taken
@@ -148,4 +159,4 @@ def observe(
     collector = Collector(predictor.task, stoppings)
     for sampled in sample_rows(predictor, dataset.pixels, rows, description, samples, change):
         collector.add(sampled)
-    return collector.observations(dataset.truths(rows))
+    return replace(collector.observations(dataset.truths(rows)), unknown=dataset.unknown[rows])

@@ -34,11 +34,11 @@ class Population:
         """The classes that `prevalence` does not name share the rest as they do in `seen`."""
         if not prevalence:
             everything = np.ones(len(seen), dtype=bool)
-            return cls(everything, 0, everything / len(seen), frozenset(seen.classes))
+            return cls(everything, 0, ~seen.is_unknown / len(seen), frozenset(seen.classes))
         parts = [seen.labels == seen.classes.index(label) for label in prevalence]
         shares = list(prevalence.values())
         if len(prevalence) < len(seen.classes):
-            parts.append(~np.any(parts, axis=0))
+            parts.append(~np.any(parts, axis=0) & ~seen.is_unknown)
             shares.append(1 - sum(shares))
         available = np.sum(parts, axis=1)
         # Seeded by the images, so that the same data gives the same policy.
@@ -53,6 +53,10 @@ class Population:
             seen.classes if len(seen.classes) == 2 else prevalence if len(parts) == 2 else ()
         )
         return cls(rows, int(wanted.sum() - rows.sum()), weights, frozenset(unchanged))
+
+    def uncounted(self, seen: Observations) -> int:
+        """How many images may belong to the subsample, and yet are not among its rows."""
+        return self.missing + seen.lost + int((seen.is_unknown & ~self.rows).sum())
 
     def changes(self, target: Target) -> bool:
         """Whether the class mix can change the target's rate."""

@@ -16,6 +16,8 @@ def fit_sets(
     policy: Policy, seen: Observations, coverage: float, per_class: bool
 ) -> PredictionSets:
     """The sets of Sadinle, Lei and Wasserman (2019), which MAPIE calls LAC."""
+    # An image that is unknown, is lost or that the subsample lacks is taken to be the hardest.
+    unjudged = np.zeros(seen.lost + int(seen.is_unknown.sum()))
     # No set can hold an image that is of none of the classes, so the promise is about the rest.
     seen = seen.take(seen.labels >= 0)
     # An image without usable numbers gets every class, so any floor covers it.
@@ -24,10 +26,9 @@ def fit_sets(
     if per_class:
         parts = [of_truth[seen.labels == number] for number in range(len(seen.classes))]
     else:
-        # An image that the subsample lacks is taken to be the hardest.
         parts = [np.append(of_truth[population.rows], np.zeros(population.missing))]
     _warn_if_few([len(part) for part in parts], seen.classes, coverage)
-    floors = tuple(conformal_floor(part, coverage) for part in parts)
+    floors = tuple(conformal_floor(np.append(part, unjudged), coverage) for part in parts)
     return PredictionSets(coverage=coverage, floors=floors)
 
 

@@ -89,7 +89,10 @@ class Search:
 
 def risk_shortfall(guarantee: Guarantee, searches: Sequence[Search]) -> str:
     """Say why searches that shared the risk certified nothing, and about how many images would."""
-    images = len(searches[0].calibration.seen)
+    seen = searches[0].calibration.seen
+    images = len(seen)
+    unjudged = seen.lost + int(seen.is_unknown.sum())
+    gaps = f" {unjudged:,} without a verdict count as wrong, unless referred." if unjudged else ""
     risk = (1 - guarantee.confidence) * MAIN_SHARE / len(searches)
     enough = np.array(True)
     for target in guarantee.targets:
@@ -103,10 +106,10 @@ def risk_shortfall(guarantee: Guarantee, searches: Sequence[Search]) -> str:
                 if trials.any()
                 else f"there is no image that counts towards it, and it takes {least:,} or more"
             )
-            return f"{images:,} images cannot certify that {target.describe()}: {cause}."
+            return f"{images:,} images cannot certify that {target.describe()}: {cause}.{gaps}"
     needed = max(SIZES_TRIED[enough.any(axis=1)][0], 1.5 * images)
     return (
         f"{images:,} images cannot certify that "
         f"{', and '.join(target.describe() for target in guarantee.targets)}; "
-        f"about {float(f'{needed:.2g}'):,.0f} like them would."
+        f"about {float(f'{needed:.2g}'):,.0f} like them would.{gaps}"
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -80,6 +80,17 @@ class Request:
     @property
     def needs_guide(self) -> bool:
         return self.rule == "risk" or self.score == "auto" or self.max_unfamiliar is not None
+
+    def spending(self, share: float) -> "Request":
+        """The same request, with only that share of its risk of a false promise."""
+        promise = self.guarantee or self.budget
+        if promise is None:
+            return self
+        confidence = 1 - (1 - promise.confidence) * share
+        stricter: Any = promise.model_copy(update={"confidence": confidence})
+        return (
+            replace(self, guarantee=stricter) if self.guarantee else replace(self, budget=stricter)
+        )
 
     def check(self, predictor: Predictor) -> None:
         self._check_task(predictor.task)
@@ -199,8 +210,7 @@ def fit_policy(
     if request.set_coverage and (cover := CALIBRATING[task.name].cover):
         fields = cover(policy, calibration, request.set_coverage, request.set_per_class)
         policy = policy.model_copy(update=fields)
-    evidence = gather_evidence(policy, calibration, unit)
-    return policy.model_copy(update={"evidence": evidence}).stating_unit()
+    return policy.model_copy(update={"evidence": gather_evidence(policy, calibration, unit)})
 
 
 def _check_classes(prevalence: dict[str, float], seen: Observations) -> None:
@@ -247,7 +257,7 @@ def _threshold(
         return search_for(policy, guide, seen, score).loosest(policy.guarantee.targets, risk)
     if policy.budget:
         return budget_threshold(policy.budget, Sweep.of(seen, policy, score))
-    of_errors = seen.summary.scores[score][seen.wrong]
+    of_errors = seen.summary.scores[score][seen.wrong & ~seen.is_unknown]
     of_errors = of_errors[np.isfinite(of_errors)]
     if len(of_errors) == 0:
         return None

@@ -11,7 +11,9 @@ from demur.offline import Predictor
 from demur.schemas import Flags, Policy, Unit
 from demur_training.calibration.alternatives import with_alternatives
 from demur_training.calibration.by_task import CALIBRATING
+from demur_training.calibration.inheriting import Succession
 from demur_training.calibration.observations import observe
+from demur_training.calibration.promises import withdraw_broken
 from demur_training.calibration.rules import Request, fit_policy
 from demur_training.calibration.storing import store_policy
 from demur_training.calibration.unfamiliar_limit import choose_limit
@@ -33,8 +35,8 @@ def check_sampling(source: Source, request: Request) -> None:
     warn("These are reviewed cases, which are harder than images at large.")
 
 
-def choose_rows(dataset: Dataset, history: History, needs_guide: bool) -> tuple[Rows, Rows]:
-    """The (guide, calibration) rows: those that are no training, validation or test images."""
+def choose_rows(dataset: Dataset, history: History, needs_guide: bool) -> tuple[Rows, Rows, Rows]:
+    """The (guide, calibration, test) rows. None is an image that the model was trained on."""
     if len(history.used[Split.TRAINING]) == 0:
         warn("The bundle has no record of its training images. Make sure that none is among these.")
     trained = history.touches(dataset, Split.TRAINING)
@@ -55,8 +57,9 @@ def choose_rows(dataset: Dataset, history: History, needs_guide: bool) -> tuple[
     usable &= ~named_training
     testing = history.touches(dataset, Split.TEST) | (dataset.given_splits == Split.TEST)
     testing = np.isin(dataset.clusters, dataset.clusters[testing])
-    if kept := int((testing & usable).sum()):
-        say(f"Keeping {kept:,} test images for reporting.")
+    test = np.flatnonzero(testing & usable)
+    if len(test):
+        say(f"Keeping {len(test):,} test images apart, to check the promise on.")
     rows = np.flatnonzero(usable & ~testing)
     if len(np.unique(dataset.clusters[rows])) < 2:
         raise DataError(
@@ -65,13 +68,13 @@ def choose_rows(dataset: Dataset, history: History, needs_guide: bool) -> tuple[
             "model has not seen, in a folder of their own or as a validation or calibration split."
         )
     if not needs_guide:
-        return rows[:0], rows
+        return rows[:0], rows, test
     # The validation images are a good guide only to images from the same data.
     if validated.any() and history.touches(dataset, Split.CALIBRATION)[rows].mean() > 0.5:
-        return np.flatnonzero(validated), rows
+        return np.flatnonzero(validated), rows, test
     guiding = guide_flags(rows, dataset.clusters, dataset.fingerprints)
     say(f"Setting {int(guiding.sum()):,} images aside to choose which thresholds to test.")
-    return rows[guiding], rows[~guiding]
+    return rows[guiding], rows[~guiding], test
 
 
 def _named_training(dataset: Dataset, history: History) -> Flags:
@@ -90,6 +93,7 @@ def fit_policies(
     guide: Rows,
     rows: Rows,
     requests: Mapping[str, Request],
+    succeeds: Succession | None = None,
 ) -> dict[str, Policy]:
     counted = one_per_cluster(rows, dataset.clusters, dataset.fingerprints)
     guide = one_per_cluster(guide, dataset.clusters, dataset.fingerprints)
@@ -104,13 +108,20 @@ def fit_policies(
     fitting = guiding = observe(predictor, dataset, counted, "Calibrating", stoppings=stoppings)
     if len(guide):
         guiding = observe(predictor, dataset, guide, "Choosing the grid", stoppings=stoppings)
+    succeeds = succeeds or Succession(predictor.bundle)
+    # An image that was skipped as unreadable may have been one of the wrong ones.
+    unreadable = len(dataset.source.unknown) - int(dataset.unknown.sum())
+    fitting = replace(fitting, lost=succeeds.lost + unreadable)
     policies = {}
     coverage = None if dataset.source.biased else CALIBRATING[predictor.task.name].usual_coverage
     for name, asked in requests.items():
         request = replace(asked, set_coverage=asked.set_coverage or coverage)
+        request = request.spending(succeeds.risk_shares.get(name, 1))
         limit = choose_limit(request, predictor.familiarity, guiding, len(fitting))
         policy = fit_policy(request, guiding, fitting, limit, unit)
-        policies[name] = with_alternatives(policy, guiding, fitting)
+        promised = {"guarantee": asked.guarantee, "budget": asked.budget}
+        policy = with_alternatives(policy, guiding, fitting).model_copy(update=promised)
+        policies[name] = policy.stating_unit()
     return policies
 
 
@@ -126,7 +137,11 @@ def calibrate(
 ) -> tuple[Bundle, str]:
     """Fit a policy and store it. Return the bundle, and the name that the policy got there."""
     bundle = predictor.bundle
-    guide, rows = choose_rows(dataset, History.of(bundle), request.needs_guide)
+    guide, rows, test = choose_rows(dataset, History.of(bundle), request.needs_guide)
     policies = fit_policies(predictor, dataset, guide, rows, {name: request})
+    if len(test) and policies[name].certified and (request.guarantee or request.budget):
+        test = one_per_cluster(test, dataset.clusters, dataset.fingerprints)
+        seen = observe(predictor, dataset, test, "Testing", stoppings=[request.stopping])
+        policies = withdraw_broken(policies, seen)
     used = np.concatenate([guide, rows])
     return store_policy(bundle, name, policies[name], make_default, dataset, used)

@@ -2,11 +2,13 @@
 
 import html
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from demur.bundles import MODEL_CARD, REPORT, Bundle
 from demur.offline import locked, write_atomically
 from demur.schemas import Policy
+from demur_training.calibration.usual import referring_all
 from demur_training.datasets import Dataset, Split
 from demur_training.datasets.dataset import Rows
 from demur_training.datasets.history import History
@@ -29,6 +31,7 @@ def store_policy(
     """Store a policy and the images it used. Return the bundle, and the name that the policy got.
 
     A policy that refers everything takes neither the name nor the default from one that works.
+    A bundle's first policy with a limit on error becomes its default.
     """
     with locked(fitted_on.folder / LOCK):
         bundle = reopen(fitted_on)
@@ -38,9 +41,23 @@ def store_policy(
             if name in working:
                 name = name[: LONGEST_NAME - len(UNCERTIFIED)] + UNCERTIFIED
         History.of(bundle).adding(Split.CALIBRATION, dataset, used).write(bundle.folder)
-        bundle = add_policies(bundle, {name: policy}, name if make_default else None)
+        added, default = {name: policy}, name if make_default else None
+        if bundle.policy(None)[1].rule == "none" and not make_default:
+            added = added if policy.guarantee else referring_all(bundle) | added
+            default = next(iter(added))
+        bundle = add_policies(bundle, added, default)
         mark_out_of_date(bundle)
     return bundle, name
+
+
+def replace_policies(bundle: Bundle, policies: Mapping[str, Policy]) -> Bundle:
+    """Put these in place of the bundle's own, but for any that were calibrated meanwhile."""
+    with locked(bundle.folder / LOCK):
+        current = reopen(bundle).policies
+        unchanged = (name for name in policies if current.get(name) == bundle.policies[name])
+        changed = add_policies(bundle, current | {name: policies[name] for name in unchanged})
+        mark_out_of_date(changed, report=False)
+    return changed
 
 
 def mark_out_of_date(bundle: Bundle, *, report: bool = True) -> None:

@@ -40,9 +40,9 @@ class Sweep:
         everywhere = np.ones(self.bounds.shape, dtype=bool)
         failures, trials = self.seen.failures_and_trials(target, everywhere, self.predicted)
         _, even_if_referred = self.seen.failures_and_trials(target, ~everywhere, self.predicted)
-        rows = self.population.rows_for(target)[:, None]
-        # An image that the subsample called for in vain is taken to be a failure.
-        missing = self.population.missing if self.population.changes(target) else 0
+        rows = (self.population.rows_for(target) | self.seen.is_unknown)[:, None]
+        # An image that is lost, or that the subsample called for in vain, is taken to be a failure.
+        missing = self.seen.lost + self.population.changes(target) * self.population.missing
         always = missing + (even_if_referred & rows)[:, 0].sum()
         return (
             missing + self.accepted(failures & rows, grid),

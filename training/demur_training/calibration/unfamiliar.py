@@ -17,7 +17,7 @@ from demur.offline import (
     open_predictor,
 )
 from demur.schemas import Flags, Floats, Indices
-from demur_training.calibration.unfamiliar_limit import limit_for, warn_if_too_few
+from demur_training.calibration.unfamiliar_limit import far_out, limit_for, warn_if_too_few
 from demur_training.datasets.dataset import Dataset, Rows
 from demur_training.datasets.splits import shuffle_keys
 from demur_training.progress import progress, say
@@ -35,6 +35,9 @@ CLASS_LAYERS = 2
 # A layer whose nearest class is right less often, from 0 for guessing to 1, cannot tell a new one.
 LEAST_SKILL = 0.5
 FOLDS = 50
+# No limit lies above this part of the lowest score of so many images of pure noise.
+UNDER_NOISE = 0.9
+NOISE_IMAGES = 4
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,10 @@ def add_familiarity(
     fitting = evenly_by_class(dataset, training, MOST_TRAINING_IMAGES)
     spaced = validation[:: -(-len(validation) // MOST_VALIDATION_IMAGES)]
     first, second = (_labelled(predictor, dataset, rows) for rows in (fitting, spaced))
-    familiarity = fit_familiarity(first, second, bundle.manifest.feature_groups, share)
+    shape = (NOISE_IMAGES, *bundle.manifest.preprocessing.shape)
+    noise = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    of_noise = features_of(predictor, noise, np.arange(NOISE_IMAGES))
+    familiarity = fit_familiarity(first, second, bundle.manifest.feature_groups, share, of_noise)
     return add_file(bundle, FAMILIARITY, familiarity.to_bytes())
 
 
@@ -108,6 +114,7 @@ def fit_familiarity(
     validation: LabelledFeatures,
     widths: Sequence[int],
     share: float | None = None,
+    noise: Features | None = None,
 ) -> Familiarity:
     fitting, judging = _by_layer(training, widths), _by_layer(validation, widths)
     groups = []
@@ -125,23 +132,34 @@ def fit_familiarity(
             "unfamiliar images will notice odd pixels but no new class."
         )
 
+    # An image is as unfamiliar as its strangest tile.
+    images = np.arange(len(distances)) if validation.images is None else validation.images
+    odd = far_out(np.maximum.reduceat(distances, np.unique(images, return_index=True)[1]))
+
     def scaled_by(rows: Flags) -> Familiarity:
-        return _scaled(unscaled, distances[rows], None if angle is None else angle[rows])
+        usual = rows & ~odd[images] if (rows & ~odd[images]).any() else rows
+        return _scaled(unscaled, distances[usual], None if angle is None else angle[usual])
 
     # An image looks tamer than a new one under scales that it helped to set, so each is scored
     # under those of the other folds.
-    images = np.arange(len(distances)) if validation.images is None else validation.images
     fold, ordinary = images % FOLDS, np.full(images[-1] + 1, -np.inf)
     for number in np.unique(fold):
         check, held_out = scaled_by((fold != number) | (len(ordinary) == 1)), fold == number
-        # An image is as unfamiliar as its strangest tile.
         np.maximum.at(
             ordinary, images[held_out], check.unfamiliarity(validation.features[held_out])
         )
+    # Odd images count towards the share that is referred, but must not lift a limit to their level.
+    ordinary = np.minimum(ordinary, ordinary[~odd].max())
+    check = scaled_by(fold >= 0)
+    if noise is not None:
+        # Scales from few images can put a held-out image beyond noise, which it does not resemble.
+        ceiling = UNDER_NOISE * check.unfamiliarity(noise).min()
+        if ceiling > check.distance_and_angle(validation.features[~odd[images]])[0].max():
+            ordinary = np.minimum(ordinary, ceiling)
     share = share or (DISTANCE_SHARE if angle is None else USUAL_SHARE)
     if unscaled.share:
         warn_if_too_few(len(ordinary), share)
-    return replace(scaled_by(fold >= 0), threshold=limit_for(ordinary, share), ordinary=ordinary)
+    return replace(check, threshold=limit_for(ordinary, share), ordinary=ordinary)
 
 
 def _scaled(check: Familiarity, distances: Floats, angle: Floats | None) -> Familiarity:

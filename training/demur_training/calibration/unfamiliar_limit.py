@@ -6,7 +6,7 @@ import numpy as np
 
 from demur.errors import DataError
 from demur.offline import Familiarity
-from demur.schemas import Budget, Floats
+from demur.schemas import Budget, Flags, Floats
 from demur.stats import p_value
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.rules import Request
@@ -14,6 +14,19 @@ from demur_training.progress import warn
 
 # Unless more is asked for, the check takes at most this part of a budget's referrals.
 PART_OF_BUDGET = 0.5
+# Tukey's fence for values that are "far out", in interquartile ranges above the upper quartile.
+FENCE = 3
+# Where more than this share of the images lie beyond it, they are a kind of image and no oddity.
+MOST_ODD = 0.1
+
+
+def far_out(values: Floats) -> Flags:
+    """Which of (N, measures) rows are odd, such as a blank image among the validation images."""
+    low, high = np.quantile(values, [0.25, 0.75], axis=0)
+    beyond = values > high + FENCE * (high - low)
+    are_few = beyond.sum(axis=0) <= math.ceil(MOST_ODD * len(values))
+    odd = np.asarray((beyond & are_few).any(axis=1))
+    return odd & ~odd.all()
 
 
 def limit_for(ordinary: Floats, share: float) -> float:
@@ -44,7 +57,9 @@ def choose_limit(
         if len(scores) == 0:
             raise DataError("The model gives NaN or infinity for these images.")
         warn_if_too_few(len(scores), share)
-        return limit_for(scores, share)
+        # Odd images must not lift the limit above all that the bundle knows as ordinary.
+        usual = np.append(scores[~far_out(scores[:, None])], check.ordinary)
+        return min(limit_for(scores, share), float(usual.max()))
     if request.budget and len(check.ordinary):
         share = PART_OF_BUDGET * _certifiable_share(request.budget, calibration_images)
         return max(check.threshold, limit_for(check.ordinary, share))

@@ -1,16 +1,14 @@
 """The policies that a new bundle gets without asking."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from demur.bundles import Bundle
 from demur.offline import Predictor
-from demur.schemas import Budget, Policy
+from demur.schemas import TASK_FORMS, UNCALIBRATED_NAME, Budget, Policy, uncalibrated
 from demur_training.calibration.by_task import CALIBRATING
-from demur_training.calibration.evidence import outcome
 from demur_training.calibration.rules import Request, risk_request
 from demur_training.calibration.stopping import may_stop_early, stops_of, usual_stopping
-from demur_training.progress import say, warn
 from demur_training.writing import add_policies
 
 
@@ -30,20 +28,27 @@ def usual_requests(predictor: Predictor, *, may_promise: bool) -> dict[str, Requ
 
 
 def store_usual_policies(
-    bundle: Bundle, policies: Mapping[str, Policy], defaults: Sequence[str], kept: str | None = None
+    bundle: Bundle, policies: Mapping[str, Policy], earlier: Bundle | None
 ) -> Bundle:
-    """Store the fitted policies. The default is the first of `defaults` that was certified.
+    """Store the fitted policies. Unless its owner asked otherwise, the default limits the error.
 
-    A default that is `kept` from an earlier version stays even if it must refer every image, since
-    callers rely on its promise.
+    The default of an `earlier` version stays even if it must refer every image, since callers rely
+    on its promise.
     """
-    for name, policy in policies.items():
-        say(outcome(name, policy))
-    if kept:
-        return add_policies(bundle, policies, kept)
-    certified = (name for name in defaults if name in policies and policies[name].certified)
-    default = next(certified, "budget-10" if "budget-10" in policies else "mean")
-    if default != defaults[0]:
-        bound = "" if policies[default].guarantee else " (no error bound)"
-        warn(f"{defaults[0]} is out of reach, so the default policy is {default}{bound}.")
+    kept = policies.get(earlier.default_policy) if earlier else None
+    if earlier and kept and (kept.guarantee or earlier.default_was_asked_for):
+        return add_policies(bundle, policies, earlier.default_policy)
+    usual = [name for name in CALIBRATING[bundle.manifest.task].defaults if name in policies]
+    if not usual:
+        return add_policies(bundle, {**policies, **referring_all(bundle)}, UNCALIBRATED_NAME)
+    default = next((name for name in usual if policies[name].certified), usual[0])
     return add_policies(bundle, policies, default)
+
+
+def referring_all(bundle: Bundle) -> dict[str, Policy]:
+    """The default of a bundle whose policies have no limit on error."""
+    reason = (
+        "No policy limits its error. Add one with `demur calibrate --rule risk`, or make another "
+        "the default with --default."
+    )
+    return {UNCALIBRATED_NAME: uncalibrated(TASK_FORMS[bundle.manifest.task].usual_score, reason)}

@@ -17,10 +17,10 @@ from demur.images import Pixels, Preprocessing, decode, read_pixels
 from demur_training.datasets.cache import ArrayCache
 from demur_training.datasets.copies import SKETCH_BYTES, find_copies, sketches_of, thumbnail
 from demur_training.datasets.names import loose_spelling
-from demur_training.datasets.source import NO_CLASS as NO_CLASS
 from demur_training.datasets.source import COPIES, Frame, Mask, Source
+from demur_training.datasets.source import NO_CLASS as NO_CLASS
 from demur_training.datasets.source import Rows as Rows
-from demur_training.datasets.splits import find_clusters, make_splits
+from demur_training.datasets.splits import Split, find_clusters, make_splits
 from demur_training.datasets.threads import FILES_AT_ONCE, for_each
 from demur_training.progress import warn
 
@@ -57,6 +57,14 @@ class Dataset:
         """Which rows are reviewed cases. They may train a model, but never certify or test it."""
         return self.source.reviewed[self.source_rows]
 
+    @property
+    def cases(self) -> NDArray[np.bool_]:
+        return self.reviewed | np.isin(self.source_rows, self.source.cases)
+
+    @property
+    def unknown(self) -> NDArray[np.bool_]:
+        return np.isin(self.source_rows, self.source.unknown)
+
     @cached_property
     def group_hashes(self) -> NDArray[np.uint64]:
         """A hash of the name of each row's group, or `NO_GROUP`."""
@@ -77,7 +85,14 @@ class Dataset:
         """Assign every row a `Split`, as `make_splits` describes."""
         ties = (self.fingerprints, self.clusters)
         given, fewest = self.given_splits, self.source.fewest_calibrating
-        return make_splits(self.labels, *ties, given, seed, earlier, self.reviewed, fewest)
+        splits = make_splits(self.labels, *ties, given, seed, earlier, self.reviewed, fewest)
+        return self.settle(splits)
+
+    def settle(self, splits: NDArray[np.int8]) -> NDArray[np.int8]:
+        """`splits`, less any unknown row that its group or duplicate drew out of calibration."""
+        return np.where(
+            self.unknown & (splits != Split.CALIBRATION), Split.LEFT_OUT, splits
+        ).astype(np.int8)
 
     def name(self, row: int) -> str:
         return self.source.names[int(self.source_rows[row])].encode(errors="replace").decode()

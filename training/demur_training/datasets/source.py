@@ -91,6 +91,10 @@ class Source:
     problems: Sequence[str] = ()
     # Calibration rows that are of none of the classes, whatever their label. Any answer is wrong.
     classless: Sequence[int] = ()
+    # Calibration rows whose truth is not known, whatever stands in for it. They only count against.
+    unknown: Sequence[int] = ()
+    # Rows that are cases of the service. They may be deleted there, so no bundle may show them.
+    cases: Sequence[int] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -157,12 +161,18 @@ class Source:
         """What every task's source has, for making one of another task."""
         return {each.name: getattr(self, each.name) for each in fields(Source)}
 
+    def without_names(self) -> Self:
+        """With each image called by its place in the data."""
+        return replace(self, names=[f"image {row + 1}" for row in range(len(self))])
+
     def truths(self, rows: Rows, masks: Iterable[Mask]) -> NDArray[Any]:
         """The labels of those rows, with `NO_CLASS` for an image that is of none of the classes.
 
         `masks` are those rows' masks, if the task has any.
         """
-        return np.where(np.isin(rows, self.classless), NO_CLASS, self.labels[rows])
+        return np.where(
+            np.isin(rows, [*self.classless, *self.unknown]), NO_CLASS, self.labels[rows]
+        )
 
     def mask(self, row: int, frame: Frame) -> Mask | None:
         """The class numbers of that row's pixels, if the task has any."""
@@ -178,6 +188,7 @@ class Source:
     def warnings(self, rows: Rows, originals: Rows) -> list[str]:
         """What is doubtful once those rows are read. Each shows the picture of its original."""
         differ = self.truths(rows, ()) != self.truths(originals, ())
+        differ &= ~np.isin(rows, self.unknown) & ~np.isin(originals, self.unknown)
         if not differ.any():
             return []
         sides = [

@@ -26,7 +26,7 @@ from demur_training.evaluation.screening import ScreeningFigures, screening_figu
 from demur_training.evaluation.selection import SOFTMAX
 from demur_training.evaluation.shifts import SweepPoint, noise_sweep, sweep_point
 from demur_training.evaluation.sources import SourceGain, observe_sources, source_gains
-from demur_training.evaluation.summary import gain_verdict, set_verdict
+from demur_training.evaluation.summary import gain_verdict, missed, set_verdict, worst_class
 from demur_training.evaluation.thesis import (
     RuleOutcome,
     ScoreProfile,
@@ -64,7 +64,12 @@ class ClassMetrics(Metrics):
 
     @property
     def remarks(self) -> list[str]:
-        lines = [
+        lines = []
+        if self.default.accepted and self.screening:
+            lines.append(missed(self.default, self.screening.positive))
+        elif self.default.accepted:
+            lines.append(worst_class(self.default))
+        lines += [
             f"{name}: {set_verdict(outcome.sets)}"
             for name, outcome in self.policies.items()
             if outcome.sets and outcome.sets.by_decision

@@ -1,19 +1,26 @@
 """How training and importing end: with the usual policies and a report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from demur.bundles import Bundle
 from demur.offline import Predictor, Settings, open_predictor
-from demur_training.calibration.by_task import CALIBRATING
-from demur_training.calibration.inheriting import inherited_requests
+from demur.schemas import Policy
+from demur_training.calibration.evidence import outcome
+from demur_training.calibration.inheriting import Succession, inherited_requests
+from demur_training.calibration.promises import withdraw_broken
 from demur_training.calibration.run import fit_policies
 from demur_training.calibration.usual import store_usual_policies, usual_requests
 from demur_training.datasets import Dataset, Split
-from demur_training.evaluation.measure import Metrics, measure
+from demur_training.datasets.dataset import Rows
+from demur_training.evaluation.measure import Evaluation, Metrics, measure
+from demur_training.evaluation.metrics import independent_rows
 from demur_training.evaluation.report import write_report
+from demur_training.progress import say
 
 
 def calibrate_and_report(
@@ -24,32 +31,55 @@ def calibrate_and_report(
     *,
     sweep_images: int,
     show_images: bool,
-    defaults: Sequence[str] = (),
-    succeeds: Bundle | None = None,
+    succeeds: Succession | None = None,
 ) -> Metrics:
-    """`defaults` are the policies that may become the default, the preferred one first. Unless
-    the task usually has them as defaults too, its own are taken.
-
-    A bundle that `succeeds` another also gets that one's policies, fitted anew, and its default.
-    """
+    """A bundle that `succeeds` another also gets that one's policies, fitted anew."""
     predictor = open_predictor(bundle, settings, require_noise=False)
-    guide, rows = (
-        np.flatnonzero(splits == Split.VALIDATION),
-        np.flatnonzero(splits == Split.CALIBRATION),
+    guide, rows, test = (
+        np.flatnonzero(dataset.settle(splits) == split)
+        for split in (Split.VALIDATION, Split.CALIBRATION, Split.TEST)
     )
     requests = usual_requests(predictor, may_promise=not dataset.source.biased)
-    inherited = inherited_requests(succeeds, predictor) if succeeds else {}
-    policies = fit_policies(predictor, dataset, guide, rows, requests | inherited)
-    kept = succeeds.default_policy if succeeds and succeeds.default_policy in inherited else None
-    usual = CALIBRATING[bundle.manifest.task].defaults
-    defaults = [name for name in defaults if name in usual] or usual
-    bundle = store_usual_policies(bundle, policies, defaults, kept)
-    evaluation = measure(
-        Predictor(bundle, predictor.settings, predictor.source),
-        dataset,
-        np.flatnonzero(splits == Split.TEST),
+    earlier = succeeds.bundle if succeeds else None
+    if earlier:
+        requests |= inherited_requests(earlier, predictor)
+    policies = fit_policies(predictor, dataset, guide, rows, requests, succeeds)
+    for name, policy in policies.items():
+        say(outcome(name, policy))
+    store = partial(store_usual_policies, bundle, earlier=earlier)
+    predictor = Predictor(store(policies), predictor.settings, predictor.source)
+    return write_own_report(predictor, dataset, test, store, sweep_images, show_images).metrics
+
+
+def write_own_report(
+    predictor: Predictor,
+    dataset: Dataset,
+    rows: Rows,
+    store: Callable[[Mapping[str, Policy]], Bundle],
+    sweep_images: int,
+    show_images: bool,
+) -> Evaluation:
+    """Write the report that stays in a bundle, and `store` its policies less what that breaks.
+
+    Bundles are passed on and outlive their cases, so this report names no file and shows no case.
+    """
+    measured = partial(
+        measure,
+        dataset=replace(dataset, source=dataset.source.without_names()),
+        rows=rows,
         sweep_images=sweep_images,
-        show_images=show_images,
+        show_images=show_images and not dataset.cases[rows].any(),
     )
-    write_report([evaluation], bundle.folder)
-    return evaluation.metrics
+    evaluation, policies = measured(predictor), predictor.bundle.policies
+    standing = withdraw_broken(policies, evaluation.seen.take(independent_rows(dataset, rows)))
+    if standing != policies and not dataset.reviewed[rows].all():
+        before = evaluation.metrics.policies
+        evaluation = measured(Predictor(store(standing), predictor.settings, predictor.source))
+        # A withdrawn promise stays in the report, with the figures that broke it.
+        outcomes = {
+            name: replace(found, promises=before[name].promises)
+            for name, found in evaluation.metrics.policies.items()
+        }
+        evaluation = replace(evaluation, metrics=replace(evaluation.metrics, policies=outcomes))
+    write_report([evaluation], predictor.bundle.folder)
+    return evaluation

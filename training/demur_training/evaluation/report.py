@@ -11,14 +11,13 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from demur.bundles import REPORT
+from demur.bundles import METRICS, REPORT
 from demur.offline import as_text, replacing, write_atomically
 from demur.stats import STATUS_WORDS, Estimate
 from demur_training.evaluation import plots, summary, task_plots
 from demur_training.evaluation.differences import differences
 from demur_training.evaluation.metrics import Columns, Evaluation
 
-METRICS = "metrics.json"
 PREDICTIONS = "predictions.csv"
 
 

@@ -10,9 +10,11 @@ import numpy as np
 from demur.bundles import Bundle
 from demur.errors import DataError
 from demur.offline import Settings, open_predictor
+from demur_training.calibration.storing import replace_policies
 from demur_training.datasets import Source
 from demur_training.datasets.for_bundles import load_dataset_for
 from demur_training.datasets.history import History
+from demur_training.evaluation.finishing import write_own_report
 from demur_training.evaluation.measure import Evaluation, choose_test_rows, measure
 from demur_training.evaluation.report import write_report
 
@@ -37,6 +39,12 @@ def evaluate(
     shared = functools.reduce(np.intersect1d, eligible)
     if len(shared) == 0:
         raise DataError("These bundles have no test image in common; train them with one --seed.")
+
+    if len(bundles) == 1 and out.samefile(bundles[0].folder):
+        predictor = open_predictor(bundles[0], settings, require_noise=False)
+        rows = np.searchsorted(datasets[0].source_rows, shared)
+        store = functools.partial(replace_policies, bundles[0])
+        return [write_own_report(predictor, datasets[0], rows, store, sweep_images, show_images)]
 
     evaluations = []
     names = [bundle.name for bundle in bundles]

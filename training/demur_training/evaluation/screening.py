@@ -31,12 +31,12 @@ class ScreeningFigures:
 def screening_figures(policy: Policy, seen: Observations) -> ScreeningFigures:
     """Figures that depend on the class mix are for the population that the policy names, if any."""
     named = [target.label for target in (policy.guarantee.targets if policy.guarantee else ())]
-    label = (
-        policy.screening.label if policy.screening else next(filter(None, named), seen.classes[1])
-    )
+    population, served = Population.draw(seen, policy.prevalence), seen.decide(policy)
+    first, second = (population.weights[seen.labels == number].sum() for number in range(2))
+    rarer = seen.classes[0 if first < second else 1]
+    label = policy.screening.label if policy.screening else next(filter(None, named), rarer)
     number = seen.classes.index(label)
     probability, positive = seen.summary.mean[:, number], seen.labels == number
-    population, served = Population.draw(seen, policy.prevalence), seen.decide(policy)
     # Each is one minus the rate that such a target limits.
     targets = {
         "sensitivity": Target(kind="false_negative", label=label, max=0.5),

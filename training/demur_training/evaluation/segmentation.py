@@ -9,12 +9,12 @@ from demur.offline import Predictor, Sampled, confusion, counted_classes, dice
 from demur.schemas import SIX_SCORES, Flags, Floats, Indices, ScoreName
 from demur.stats import Estimate, RiskCurve, resample
 from demur_training.calibration.observations import Collector
+from demur_training.calibration.promises import share
 from demur_training.datasets import Dataset
 from demur_training.datasets.dataset import Rows
 from demur_training.evaluation.mask_gallery import worst_masks
 from demur_training.evaluation.metrics import Evaluation, Metrics, common_figures
 from demur_training.evaluation.mobiny import MobinyCurves, mobiny_curves
-from demur_training.evaluation.promises import share
 from demur_training.progress import progress
 
 GREYS = 256

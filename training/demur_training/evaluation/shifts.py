@@ -11,8 +11,8 @@ from demur.offline import Predictor
 from demur.schemas import Policy
 from demur.stats import Ranking
 from demur_training.calibration.observations import Collector, Observations, observe, sample_rows
+from demur_training.calibration.promises import share
 from demur_training.datasets.dataset import Dataset, Rows
-from demur_training.evaluation.promises import share
 from demur_training.evaluation.reliability import reliability
 
 # Murray's levels, for pixels in [0, 1].

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 
 from demur.stats import STATUS_WORDS, Status
+from demur_training.calibration.promises import Promise
 from demur_training.evaluation.gain import Gain
 from demur_training.evaluation.metrics import Metrics
 from demur_training.evaluation.prediction_sets import SetOutcome
-from demur_training.evaluation.promises import PolicyOutcome, Promise
+from demur_training.evaluation.promises import PolicyOutcome
 
 
 def headline(metrics: Metrics) -> str:
@@ -33,6 +34,32 @@ def verdict(promise: Promise) -> str:
     return found
 
 
+def withdrawal(metrics: Metrics) -> str | None:
+    """What the test images cost a bundle, if they broke a promise of its own report."""
+    names = [name for name, outcome in metrics.policies.items() if outcome.is_withdrawn]
+    if not names:
+        return None
+    return (
+        f"The test images broke a promise, so these are stored as not certified and refer every "
+        f"image: {', '.join(names)}. Calibrate on a random sample of the images that the model "
+        "will see."
+    )
+
+
+def warning_lines(metrics: Metrics) -> list[str]:
+    """How a command ends if a promise is broken, or if the default refers every image."""
+    if withdrawn := withdrawal(metrics):
+        return [withdrawn]
+    if broken := [name for name, outcome in metrics.policies.items() if outcome.broken]:
+        return [
+            f"These images broke the promise of {', '.join(broken)}. Before the model answers "
+            "such images, calibrate it on a random sample of them."
+        ]
+    if metrics.default.threshold is None:
+        return [f"The default policy is {metrics.default_policy}. {metrics.default.description}"]
+    return []
+
+
 def status(outcome: PolicyOutcome) -> Status | None:
     """The worst of a policy's promises, if it makes any."""
     found = {promise.status for promise in outcome.promises}
@@ -42,17 +69,25 @@ def status(outcome: PolicyOutcome) -> Status | None:
 
 def status_words(outcome: PolicyOutcome) -> str:
     worst = status(outcome)
+    if outcome.is_withdrawn and worst != "broken":
+        return "Withdrawn"
     return STATUS_WORDS[worst] if worst else "None made"
+
+
+def missed(outcome: PolicyOutcome, label: str) -> str:
+    found = outcome.by_class[label]
+    count = round((found.wrongly_accepted or 0) * found.images)
+    rate = f" ({found.wrongly_accepted:.1%})" if found.images else ""
+    return (
+        f"{count:,} of the {found.images:,} '{label}' images{rate} are accepted as something else."
+    )
 
 
 def worst_class(outcome: PolicyOutcome) -> str:
     label, found = max(outcome.by_class.items(), key=lambda item: item[1].wrongly_accepted or 0)
     if not found.wrongly_accepted:
         return "No image was wrongly accepted."
-    return (
-        f"The worst class is '{label}': {found.wrongly_accepted:.1%} of its {found.images:,} "
-        "images are accepted as something else."
-    )
+    return f"The worst class is '{label}': {missed(outcome, label)}"
 
 
 def set_verdict(sets: SetOutcome) -> str:

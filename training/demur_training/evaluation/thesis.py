@@ -7,7 +7,7 @@ import numpy as np
 
 from demur.schemas import Floats, Policy, ScoreName
 from demur_training.calibration.observations import Observations
-from demur_training.evaluation.promises import share
+from demur_training.calibration.promises import share
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from demur.bundles import Bundle
 from demur.images import Resize
 from demur.offline import Device
 from demur.schemas import TaskName
+from demur_training.calibration.inheriting import Succession
 from demur_training.datasets import DataRequest
 
 
@@ -48,4 +48,4 @@ class TrainOptions:
     min_dice: float | None = None
     tolerance: float | None = None
     # For `demur retrain`: the version whose policies the new one gets.
-    succeeds: Bundle | None = None
+    succeeds: Succession | None = None

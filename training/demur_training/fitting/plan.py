@@ -191,9 +191,9 @@ def _refuse_other_tasks_options(options: TrainOptions) -> None:
 def _error_limit(
     options: TrainOptions, material: Material, earlier: EarlierRun | None
 ) -> float | None:
-    task, before = material.task, options.succeeds or (earlier.bundle if earlier else None)
+    task, before = material.task, options.succeeds or earlier
     given: float | None = getattr(options, task.limit_option) if task.limit_option else None
-    inherited = before.manifest.error_limit if before else None
+    inherited = before.bundle.manifest.error_limit if before else None
     return given or inherited or task.usual_limit(material.dataset, material.rows(Split.TRAINING))
 
 

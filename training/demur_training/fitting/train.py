@@ -11,7 +11,6 @@ from torch import nn
 
 from demur.bundles import MODEL_CARD, Bundle
 from demur.offline import read_settings, write_atomically
-from demur_training.calibration.by_task import CALIBRATING
 from demur_training.calibration.examples import add_examples
 from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.datasets import Split
@@ -68,7 +67,6 @@ def train(options: TrainOptions) -> Metrics:
             serving,
             sweep_images=plan.options.sweep_images,
             show_images=options.show_images,
-            defaults=CALIBRATING[options.task].defaults[:1],
             succeeds=options.succeeds,
         )
         card = trained_card(

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from demur.bundles import Bundle
 from demur.images import Resize
 from demur.schemas import TaskName
+from demur_training.calibration.inheriting import Succession
 from demur_training.importing.network import Network
 
 Method = Literal["laplace", "sgld", "dropout", "none"]
@@ -42,4 +42,4 @@ class ImportOptions:
     sweep_images: int = 100
     # For `demur retrain`: the network in place of `model`, and the version whose policies it gets.
     network: Network | None = None
-    succeeds: Bundle | None = None
+    succeeds: Succession | None = None

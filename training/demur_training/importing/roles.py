@@ -13,6 +13,9 @@ from demur_training.datasets.splits import one_per_cluster, shuffle_keys
 # prior and choose the thresholds to test. Neither kind ever certifies.
 SHARES = {Split.TRAINING: 0.25, Split.VALIDATION: 0.15, Split.CALIBRATION: 0.4, Split.TEST: 0.2}
 
+# In retraining every image has its job, and the validation images are no fair sample.
+AS_GIVEN = dict.fromkeys(SHARES, 0.0) | {Split.VALIDATION: 1.0}
+
 
 def deal_roles(
     dataset: Dataset, seed: int, shares: Mapping[Split, float] = SHARES
@@ -46,4 +49,4 @@ def deal_roles(
             f"Only {len(free):,} independent images here are outside a training split, which is "
             "too few to calibrate and test. Give images that the model did not learn from."
         )
-    return roles[clusters]
+    return dataset.settle(roles[clusters])

@@ -21,7 +21,7 @@ from demur_training.importing.network import Network
 from demur_training.importing.opening import open_members
 from demur_training.importing.options import ImportOptions
 from demur_training.importing.regression.member import Regressor
-from demur_training.importing.roles import deal_roles
+from demur_training.importing.roles import AS_GIVEN, SHARES, deal_roles
 from demur_training.importing.segmentation.member import Segmenter
 from demur_training.passes.joining import join_members, with_views
 from demur_training.passes.views import choose_views
@@ -82,7 +82,7 @@ def import_model(
         if options.keep_examples:
             bundle = add_examples(bundle, dataset, rows[Split.TRAINING], settings)
         # A last layer that is fitted again still holds what it learned before.
-        history = History.of(options.succeeds) if options.succeeds else History.empty()
+        history = History.of(options.succeeds.bundle) if options.succeeds else History.empty()
         history.adding_splits(dataset, data.roles).write(folder)
         metrics = calibrate_and_report(
             bundle,
@@ -129,7 +129,9 @@ def _write(
 def _load(source: Source, network: Network, options: ImportOptions) -> Labelled:
     labelled = source.with_classes(network.classes)
     dataset = load_dataset(labelled, network.preprocessing, skip_unreadable=options.skip_unreadable)
-    data = Labelled(dataset, deal_roles(dataset, options.seed))
+    data = Labelled(
+        dataset, deal_roles(dataset, options.seed, AS_GIVEN if options.succeeds else SHARES)
+    )
     say(f"Splits: {', '.join(f'{name} {count:,}' for name, count in data.sizes.items())}.")
     if (dataset.given_splits == Split.UNASSIGNED).any():
         say("The promises hold only if the model did not learn from these images.")

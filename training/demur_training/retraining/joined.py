@@ -84,5 +84,6 @@ def join(
         credit=f"{source.credit}; verdicts" if source is not None and source.credit else None,
         classes_fixed=True,
         classless=[row for row, each in enumerate(examples, len(rows)) if each.truth is None],
+        cases=range(len(rows), len(rows) + len(examples)),
     )
     return WITH_TRUTHS[task](images, source, rows, examples, verdicts)

@@ -14,6 +14,7 @@ from scipy.special import log_softmax
 from demur.bundles import EXAMPLES, HEAD, TRUNK, Bundle
 from demur.offline import Settings
 from demur.schemas import Floats, Indices
+from demur_training.calibration.inheriting import Succession
 from demur_training.calibration.unfamiliar import chosen_share
 from demur_training.datasets import Source, load_dataset
 from demur_training.datasets.splits import SPLITS
@@ -58,14 +59,14 @@ def open_last_layer(bundle: Bundle) -> tuple[Network, LastLayer] | None:
 
 
 def refit_last_layer(
-    old: Bundle,
+    succeeds: Succession,
     opened: tuple[Network, LastLayer],
     source: Source,
     out: Path,
     settings: Settings,
     show_images: bool,
 ) -> None:
-    network, layer = opened
+    old, (network, layer) = succeeds.bundle, opened
     dataset = load_dataset(source, network.preprocessing, skip_unreadable=True)
     rows = {split: np.flatnonzero(dataset.given_splits == split) for split in SPLITS}
     measured = measure_plain(Assembler(network, layer), dataset, rows, settings)
@@ -86,7 +87,7 @@ def refit_last_layer(
         max_unfamiliar=chosen_share(old),
         keep_examples=EXAMPLES in old.manifest.files,
         network=_ending_in(network, fitted, f"after_{old.version}"),
-        succeeds=old,
+        succeeds=succeeds,
     )
     import_model(options, source, settings)
 

@@ -1,5 +1,6 @@
 """`retraining.json`: where a bundle's data is, and how it was trained."""
 
+import json
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from demur.bundles import Bundle
-from demur.errors import OptionError
+from demur.errors import DataError, OptionError
 from demur.offline import write_atomically
 from demur_training.datasets import DataRequest, Split
 from demur_training.datasets.history import History
 from demur_training.datasets.request import PATH_FLAGS
 from demur_training.fitting.options import TrainOptions
+from demur_training.retraining.local_paths import HIDDEN, hide, look_up
 
 ORIGIN = "retraining.json"
 # These say nothing about the network, or would not fit the data once verdicts are added to it.
@@ -50,14 +52,20 @@ class Origin(BaseModel):
         if not (bundle.folder / ORIGIN).exists():
             return cls()
         try:
-            return cls.model_validate_json((bundle.folder / ORIGIN).read_bytes())
+            stored = cls.model_validate_json((bundle.folder / ORIGIN).read_bytes())
         except ValidationError as error:
             raise bundle.damaged(ORIGIN, error.errors()[0]["msg"]) from error
+        return cls(**look_up(stored.model_dump()))
 
     @property
     def request(self) -> DataRequest | None:
         if self.data is None:
             return None
+        if HIDDEN.search(json.dumps(self.data)):
+            raise DataError(
+                "This model was made on another machine, or by another user, and a bundle does not "
+                "say where its data is. Name it with `demur retrain NAME --data DATA`."
+            )
         flags = {name: value for name, value in self.data.items() if name != "paths"}
         return DataRequest(tuple(self.data["paths"]), **flags)
 
@@ -106,7 +114,9 @@ class Origin(BaseModel):
     def write(self, folder: Path) -> None:
         count = _calibration_images(Bundle.open(folder))
         current = self.model_copy(update={"calibration_images": count})
-        write_atomically(folder / ORIGIN, current.model_dump_json(indent=2) + "\n")
+        write_atomically(
+            folder / ORIGIN, json.dumps(hide(current.model_dump(mode="json")), indent=2) + "\n"
+        )
 
 
 def remember_training(options: TrainOptions) -> None:

@@ -9,6 +9,7 @@ from demur.bundles import Bundle
 from demur.offline import Settings
 from demur.schemas import TASK_FORMS, Verdicts
 from demur_training.calibration.evidence import outcome
+from demur_training.calibration.inheriting import Succession
 from demur_training.datasets import DataRequest, Source, Split
 from demur_training.extras import require_extra
 from demur_training.progress import say, warn
@@ -44,14 +45,15 @@ def retrain(old: Bundle, origin: Origin, verdicts: Verdicts, out: Path, settings
         f"and {used[Split.TEST]:,} test."
     )
 
+    succeeds = Succession(old)
     if trains:
-        _train(old, origin, source, out, settings)
+        _train(succeeds, origin, source, out, settings)
     elif opened and sizes[Split.TRAINING]:
-        refit_last_layer(old, opened, source, out, settings, origin.show_images)
+        refit_last_layer(succeeds, opened, source, out, settings, origin.show_images)
     else:
         say(f"Fitting only the thresholds, since {_why_nothing_learns(old, learns)}.")
         dataset = load_joined(old, source, original, dealt)
-        refit_thresholds(old, dataset, out, settings, origin.show_images)
+        refit_thresholds(succeeds, dataset, out, settings, origin.show_images)
     changes = {"data_is_fair": is_fair, "fair_since": verdicts.fair_since}
     origin.model_copy(update=changes).write(out)
 
@@ -103,7 +105,9 @@ def _read_original(
     return original, objection is None
 
 
-def _train(old: Bundle, origin: Origin, source: Source, out: Path, settings: Settings) -> None:
+def _train(
+    succeeds: Succession, origin: Origin, source: Source, out: Path, settings: Settings
+) -> None:
     from demur_training.fitting.train import train
 
     names = origin.request.paths if origin.request else ()
@@ -112,7 +116,7 @@ def _train(old: Bundle, origin: Origin, source: Source, out: Path, settings: Set
         out=out,
         skip_unreadable=True,
         device=settings.device,
-        succeeds=old,
+        succeeds=succeeds,
     )
     train(options)
 

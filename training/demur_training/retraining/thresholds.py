@@ -8,6 +8,7 @@ import numpy as np
 
 from demur.bundles import THRESHOLDS, Bundle
 from demur.offline import Settings, pack
+from demur_training.calibration.inheriting import Succession
 from demur_training.calibration.storing import mark_out_of_date
 from demur_training.datasets import Dataset, Source, Split, load_dataset
 from demur_training.datasets.history import History
@@ -19,8 +20,9 @@ from demur_training.writing import copy_files, staging
 
 
 def refit_thresholds(
-    old: Bundle, dataset: Dataset, out: Path, settings: Settings, show_images: bool
+    succeeds: Succession, dataset: Dataset, out: Path, settings: Settings, show_images: bool
 ) -> None:
+    old = succeeds.bundle
     history = History.of(old)
     # A group that is spread over several splits stays in the most protected one.
     of_cluster = np.full(dataset.clusters.max() + 1, Split.UNASSIGNED, dtype=np.int8)
@@ -41,7 +43,7 @@ def refit_thresholds(
             settings,
             sweep_images=0,
             show_images=show_images and old.manifest.takes_images,
-            succeeds=old,
+            succeeds=succeeds,
         )
         mark_out_of_date(Bundle.open(folder), report=False)
 

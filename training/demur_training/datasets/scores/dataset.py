@@ -1,6 +1,7 @@
 """A table of scores as a `Dataset`, so that calibration and evaluation treat it as any other."""
 
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -42,6 +43,9 @@ class ScoreSource(Source):
             notes=table.notes,
             table=table,
         )
+
+    def without_names(self) -> Self:
+        return replace(self, names=[f"line {line}" for line in self.table.lines])
 
     def load(self, history: History, classes: tuple[str, ...]) -> Dataset:
         """The dataset for a bundle with that history, which has the classes in that order."""

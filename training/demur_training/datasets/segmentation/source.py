@@ -83,6 +83,8 @@ class SegmentationSource(Source):
         return self.of(self, annotations, classes)
 
     def mask(self, row: int, frame: Frame) -> Mask:
+        if row in self.unknown:
+            return np.zeros((frame.height, frame.width), dtype=np.uint8)
         annotation = self.annotations[row]
         names = annotation.legend.names
         if unknown := [value for value in annotation.values if value not in names]:
