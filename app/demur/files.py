@@ -13,8 +13,6 @@ from filelock import FileLock
 # A draft is a folder named `.demur-` and eight characters. Its maker holds a lock on a file of the
 # same name plus `.lock`, and the system frees that lock however the process ends.
 DRAFT = ".demur-????????"
-# Release 1 wrote single drafts under such names, with no lock.
-OLD_DRAFT = f".*.{'[0-9a-f]' * 8}.part"
 
 
 @contextmanager
@@ -25,7 +23,7 @@ def draft_folder(parent: Path) -> Iterator[Path]:
     """
     # The lock would create a missing parent, and so hide a mistyped path.
     parent.stat()
-    _remove_abandoned_drafts(parent)
+    remove_abandoned_drafts(parent)
     folder = parent / f".demur-{secrets.token_hex(4)}"
     with _owning(folder):
         folder.mkdir(mode=0o700)
@@ -71,12 +69,9 @@ def _owning(folder: Path, wait: bool = True) -> Iterator[None]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _remove_abandoned_drafts(parent: Path) -> None:
+def remove_abandoned_drafts(parent: Path) -> None:
     with_lock = {file.with_suffix("") for file in parent.glob(f"{DRAFT}.lock")}
     for folder in with_lock.union(parent.glob(DRAFT)):
         # The lock of a live draft times out, and that of another user may be out of reach.
         with suppress(OSError), _owning(folder, wait=False):
             pass
-    for file in parent.glob(OLD_DRAFT):
-        with suppress(OSError):
-            file.unlink()

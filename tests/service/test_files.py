@@ -29,9 +29,8 @@ def test_the_next_run_removes_the_drafts_of_killed_runs_only(tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == {"first", "second"}
 
 
-def test_drafts_of_release_1_go_too_and_the_users_own_files_stay(tmp_path):
+def test_a_draft_with_no_lock_goes_too_and_the_users_own_files_stay(tmp_path):
     (tmp_path / ".demur-k2_x9abc" / "model").mkdir(parents=True)
-    (tmp_path / ".nightly.backup.0a1b2c3d.part").touch()
     own = {".demur-notes", "film.part", ".film.part"}
     for name in own:
         (tmp_path / name).touch()
@@ -43,3 +42,11 @@ def test_a_missing_folder_is_not_created(tmp_path):
     with pytest.raises(FileNotFoundError):
         write_atomically(tmp_path / "mistyped" / "file", "")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_start_removes_what_a_killed_retraining_left(store, make_client):
+    draft = store / ".versions" / "colours" / ".demur-0123abcd"
+    draft.mkdir(parents=True)
+    (draft / "case.png").touch()
+    make_client()
+    assert not draft.exists()

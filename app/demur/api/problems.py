@@ -1,5 +1,6 @@
 """Errors as RFC 9457 problem details."""
 
+from fnmatch import fnmatchcase
 from http import HTTPStatus
 from typing import Any
 
@@ -98,8 +99,9 @@ def route_path(request: Request) -> str:
 
 
 def wants_page(request: Request) -> bool:
-    accepted = request.headers.get("accept", "")
-    return "text/html" in accepted and not route_path(request).startswith("/v1/")
+    path = route_path(request)
+    is_page = not path.startswith("/v1/") or fnmatchcase(path, "/v1/models/*/report")
+    return is_page and "text/html" in request.headers.get("accept", "")
 
 
 def problem_responses(*statuses: int) -> dict[int | str, dict[str, Any]]:

@@ -55,6 +55,7 @@ def retrain(
     from demur.bundles.discovery import home_of
     from demur.files import draft_folder
     from demur.registry import versions
+    from demur.registry.attempts import read_attempts
     from demur.registry.loading import open_predictor
     from demur.registry.version_files import writing_to
     from demur.review.examples import read_verdicts
@@ -71,7 +72,9 @@ def retrain(
         store = stack.enter_context(opened(database))
         with writing_to(home, settings):
             work = stack.enter_context(draft_folder(home))
-        verdicts = read_verdicts(store, old, origin.fair_since)
+        verdicts = read_verdicts(
+            store, old, origin.fair_since, read_attempts(store, name, settings)
+        )
         run.retrain(old, origin, verdicts, work / name, settings)
         note = f"Retrained from {old.version} with {len(verdicts.examples):,} verdicts."
         added = versions.add_version(name, work / name, settings, note=note)

@@ -115,7 +115,7 @@ class DeepPixels:
 
 
 def extremes_but_strays(values: NDArray[Any]) -> IntensityRange:
-    """The lowest and highest of (N,), (H, W) or (H, W, C) values, but for a few hot or dead pixels."""
+    """The lowest and highest of (N,), (H, W) or (H, W, C) values, less a few stray pixels."""
     pixels = math.prod(values.shape[:2])
     strays = math.ceil(pixels / PIXELS_A_STRAY) if pixels >= FEWEST_PIXELS_FOR_A_STRAY else 0
     left_out = strays * (values.size // pixels)

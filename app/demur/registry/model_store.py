@@ -11,6 +11,7 @@ from demur.bundles.discovery import (
     VERSIONS,
     choose_name,
     default_name,
+    home_of,
     is_shipped,
     list_bundles,
     plain_folders,
@@ -24,6 +25,7 @@ from demur.bundles.versions import (
     open_in_service,
 )
 from demur.errors import BundleError, DemurError, NotFoundError
+from demur.files import remove_abandoned_drafts
 from demur.predictor import Predictor
 from demur.registry.loading import open_predictor
 from demur.registry.on_demand import MemoryBudget, OnDemandSource
@@ -75,6 +77,8 @@ class ModelStore:
         self._missing: dict[str, BundleError] = {}
         self._follow_lineages(bundles)
         for name, folder in bundles.items():
+            # A retraining that was killed may have left copies of cases there.
+            remove_abandoned_drafts(home_of(name, settings))
             # Few ask for the other shipped models, so nobody waits at the start for their checks.
             cold = is_shipped(settings) and name != self.default
             try:

@@ -17,11 +17,13 @@ from demur.review.arrivals import GIVEN_DRAWS
 from demur.review.attachments import read_attachment
 from demur.review.cases import HAS_IMAGE
 from demur.review.tables import cases, originals
-from demur.schemas.learning import Example, Verdicts
+from demur.schemas.learning import Attempts, Example, Verdicts
 from demur.storage.database import Database
 
 
-def read_verdicts(database: Database, bundle: Bundle, fair_since: float) -> Verdicts:
+def read_verdicts(
+    database: Database, bundle: Bundle, fair_since: float, attempts: Attempts
+) -> Verdicts:
     """`bundle` is the version in service."""
     with database.reading() as connection:
         shift, changed_at = find_shift(connection, bundle)
@@ -36,6 +38,7 @@ def read_verdicts(database: Database, bundle: Bundle, fair_since: float) -> Verd
             lost=sample.lost,
             shift=shift,
             fair_since=max(fair_since, changed_at),
+            attempts=attempts,
         )
 
 

@@ -2,7 +2,7 @@
 
 from demur.schemas.arrays import Answers, Flags, Floats, Indices
 from demur.schemas.assessment import Guarantee, Screening, Target, Unit, describe_population
-from demur.schemas.learning import SCOUTS, Example, Verdicts
+from demur.schemas.learning import SCOUTS, Attempts, Example, Verdicts
 from demur.schemas.policy import (
     ALL_SCORES,
     CLASS_SCORES,

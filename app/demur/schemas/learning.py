@@ -1,7 +1,7 @@
 """Labels that come later, new classes, and verdicts as retraining takes them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -109,6 +109,21 @@ class Example:
 
 
 @dataclass(frozen=True)
+class Attempts:
+    """A model's earlier retrainings, with which the next shares the risk of a false certificate."""
+
+    moments: Sequence[float]
+    # For each policy, when a version that certified it was last promoted for the first time.
+    certified_at: Mapping[str, float]
+    record_another: Callable[[], None]
+
+    def risk_share(self, policy: str) -> float:
+        """The next attempt's share. Those of all attempts, however many, add up to at most 1."""
+        number = 1 + sum(moment > self.certified_at.get(policy, 0) for moment in self.moments)
+        return 1 / (number * (number + 1))
+
+
+@dataclass(frozen=True)
 class Verdicts:
     """All that the review queue has for retraining one model."""
 
@@ -127,3 +142,4 @@ class Verdicts:
     shift: str | None
     # The images that came before this moment are unlike today's, and certify nothing.
     fair_since: float
+    attempts: Attempts

@@ -25,7 +25,7 @@ from demur.tasks.true_masks import read_true_mask
 PIXEL_SCORES = {name: CLASS_SCORES[name] for name in SIX_SCORES}
 # Means over pixels mostly count how much outline a mask has, so they say little of its quality.
 EXPECTED_LOSS: Score[MaskSums] = Score(
-    "One minus the Dice that the model itself expects of its mask.",
+    "How much of its mask the model itself expects to be wrong (one minus Dice).",
     lambda sums: np.array([1 - sums.expected_dice()]),
     needs_draws=False,
 )

@@ -237,3 +237,22 @@ def test_a_reviewer_is_their_key_and_sees_no_opinion(issued, make_client):
     assert problem(reviewer.get("/v1/cases?audit=true")) == (403, "forbidden")
     assert problem(post(reviewer, f"{others}/undo")) == (403, "forbidden")
     assert ok(post(admin, f"{own}/undo"))["state"] == "open"
+
+
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+def test_a_report_shows_data_only_to_who_may_see_images_and_cases_to_none(
+    issued, make_client, store
+):
+    figures = {"plot": "svg+xml", "test.png": "png", f"case {'0a' * 16}": "jpeg"}
+    (store / "colours" / "report.html").write_text(
+        "".join(
+            f'<figure>\n<img src="data:image/{kind};base64,AA" alt="{name}"></figure>'
+            for name, kind in figures.items()
+        )
+    )
+    client, shown = make_client(), {}
+    for role, key in issued.items():
+        report = client.get("/v1/models/colours/report", headers=bearer(key)).text
+        shown[role] = [name for name in figures if name in report]
+    assert shown["predict"] == ["plot"]
+    assert shown["review"] == shown["admin"] == ["plot", "test.png"]

@@ -128,6 +128,9 @@ def test_a_random_sample_lists_what_it_does_not_know(
         unknown = list(csv.DictReader(file))
     assert [row["case"] for row in unknown] == [unusable, waiting, "deleted"]
     assert (tmp_path / "out" / unknown[0]["path"]).read_bytes() == UNSURE
+    for data in (tmp_path / "out", tmp_path / "out" / "labels.csv"):
+        source = open_source(data)
+        assert (len(source), source.unknown, source.lost, source.problems) == (4, [2, 3], 1, ())
     ok(answer(client, waiting, "red"))
     rows, _ = export("--random-sample", to="again")
     assert [row["case"] for row in rows] == [first, waiting, last]
@@ -191,7 +194,7 @@ def test_corrected_masks_are_read_back_as_training_data(store, make_client, expo
     dataset = load_dataset(open_source(tmp_path / "out"), bundle.manifest.preprocessing)
     assert (dataset.source.classes, dataset.reviewed.tolist()) == (MASK_CLASSES, [True, True])
     assert [dataset.mask(row).tolist() for row in (0, 1)] == [mask.tolist() for mask in corrected]
-    verdicts = read_verdicts(review_of(client).database, bundle, 0)
+    verdicts = read_verdicts(review_of(client).database, bundle, 0, attempts=None)
     assert list(map(verdicts.read_mask, verdicts.examples)) == list(map(encode_mask, corrected))
 
 
@@ -208,5 +211,5 @@ def test_typed_values_are_read_back_as_training_data(store, make_client, export,
     dataset = load_dataset(open_source(tmp_path / "out"), bundle.manifest.preprocessing)
     assert dataset.truths(np.arange(3)).tolist() == values
     assert dataset.reviewed.all()
-    examples = read_verdicts(review_of(client).database, bundle, 0).examples
+    examples = read_verdicts(review_of(client).database, bundle, 0, attempts=None).examples
     assert [example.truth for example in examples] == [*values, None]

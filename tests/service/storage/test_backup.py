@@ -80,7 +80,6 @@ def test_a_bad_backup_restores_nothing(make_client, database_url, tmp_path):
 def test_a_backup_removes_what_a_killed_one_left(client, database_url, tmp_path):
     folder = tmp_path / "backups"
     (folder / ".demur-0123abcd").mkdir(parents=True)
-    (folder / ".monday.0123abcd.part").write_bytes(b"from release 1")
     assert demur("backup", folder / "tuesday", "--database", database_url) is None
     assert [file.name for file in folder.iterdir()] == ["tuesday"]
 

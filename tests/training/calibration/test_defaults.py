@@ -54,7 +54,7 @@ def test_without_a_promise_everything_is_referred(tmp_path, sampling, make_clien
         options = ("--net", "small", "--size", 16, "--epochs", 1, "--sweep-images", 0)
         assert demur("train", data, "--out", folder, *options, "--keep-examples") is None
         assert not Bundle.open(folder).policy(None)[1].certified
-        assert "data-image" not in (folder / REPORT).read_text()
+        assert "data:image/png" not in (folder / REPORT).read_text()
     else:
         referral = assess(make_client, import_scores(folder, np.full(1_000, 0.43)))
         assert (referral["reasons"], referral["guarantee"]) == (["uncertified"], None)

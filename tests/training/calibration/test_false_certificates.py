@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from demur.bundles import Bundle
-from tests.support.data import demur
+from tests.support.data import demur, write_colours
 from tests.support.score_tables import import_scores, write_scores
 
 RUNS = 20
@@ -68,3 +68,17 @@ def test_new_images_of_training_patients(certified):
     patients = [*map(str.lower, PATIENTS), *(f"new {number}" for number in range(400))]
     assert len(certified(np.repeat([0, 0.022], [1_000, 400]), patient=patients)) <= 0.05 * RUNS
     assert len(certified(np.zeros(1_400), runs=1, patient=patients)) == 1
+
+
+@pytest.mark.parametrize(("gap", "certifies"), [(None, True), ("open", False), ("deleted", False)])
+def test_the_gaps_of_an_exported_sample(store, tmp_path, gap, certifies):
+    folder = write_colours(tmp_path / "export" / "images", 130, blur=10).parent
+    files = sorted(folder.glob("images/*/*"), key=lambda file: file.name)
+    rows = [f"{file.relative_to(folder)},{file.parent.name}" for file in files[:100]]
+    (folder / "labels.csv").write_text("\n".join(["path,label", *rows]))
+    gaps = {None: [], "deleted": [",,deleted"] * 30}
+    gaps["open"] = [f"{file.relative_to(folder)},,case" for file in files[100:]]
+    (folder / "unknown.csv").write_text("\n".join(["path,group,case", *gaps[gap]]))
+    limit = ("--rule", "risk", "--max-error", "10%")
+    assert demur("calibrate", store / "colours", folder / "labels.csv", *limit) is None
+    assert Bundle.open(store / "colours").policies["risk-10"].certified == certifies

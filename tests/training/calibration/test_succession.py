@@ -120,7 +120,10 @@ def test_each_way_of_retraining_takes_all_three(tmp_path, way, monkeypatch):
     files = {copy: source.fetch(4), unreadable: b"no image"}
     fetch = source.fetch
     source = replace(
-        source, unknown=[copy, unreadable, *others], fetch=lambda r: files.get(r) or fetch(r)
+        source,
+        lost=7,
+        unknown=[copy, unreadable, *others],
+        fetch=lambda r: files.get(r) or fetch(r),
     )
     if way == "last layer":
         options = ("--out", tmp_path / "imported", "--classes", "red,green,blue", "--samples", 4)
@@ -128,7 +131,7 @@ def test_each_way_of_retraining_takes_all_three(tmp_path, way, monkeypatch):
             demur("import", write_onnx(tmp_path / "m.onnx"), *options, "--draws", "dropout") is None
         )
         old = Bundle.open(tmp_path / "imported")
-    succeeds = Succession(old, lost=7, risk_shares={"risk-5": 0.1})
+    succeeds = Succession(old, lambda name: 0.1 if name == "risk-5" else 1)
     monkeypatch.setattr("demur_training.calibration.run.fit_policy", watched)
     if way == "train":
         data, quick = DataRequest(("d",), source=source), {"epochs": 1, "sweep_images": 0}
@@ -159,7 +162,7 @@ def test_a_share_of_the_risk_makes_the_certificate_and_its_alternatives_harder(t
     )
     predictor, rows = open_predictor(bundle, read_settings()), np.arange(120)
     requests = dict.fromkeys(["whole", "part"], risk_request(0.05))
-    succeeds = Succession(bundle, risk_shares={"part": 1e-4})
+    succeeds = Succession(bundle, {"whole": 1, "part": 1e-4}.get)
     whole, part = fit_policies(predictor, dataset, rows, rows, requests, succeeds).values()
     # With no error among 120, the chance under 5% is 0.002, and under 10% it is 0.000003.
     assert (whole.certified, part.certified) == (True, False)

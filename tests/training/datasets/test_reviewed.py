@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from demur.errors import DataError
 from demur.images import Preprocessing
 from demur_training.datasets import Split, load_dataset, open_source
+from demur_training.datasets.cache import SPARE_BYTES
 from tests.support.data import write_colours
 
 
@@ -43,3 +47,10 @@ def test_reviewed_cases_alone_are_biased_and_still_split(tmp_path):
     dataset = mixed(tmp_path, 200)
     assert dataset.source.biased
     assert set(dataset.split(seed=0)) == {0, 1, 2, 3}
+
+
+def test_images_that_would_fill_the_disk_are_refused_before_any_is_stored(tmp_path, monkeypatch):
+    room = SimpleNamespace(free=SPARE_BYTES + 199 * 8 * 8 * 3)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: room)
+    with pytest.raises(DataError, match="Make room"):
+        mixed(tmp_path, 0)

@@ -14,11 +14,11 @@ import demur as package
 from demur.bundles import REPORT, Bundle
 from demur.errors import DataError
 from demur.offline import read_settings
-from demur.schemas import Example, Verdicts
 from demur_training.retraining.origin import ORIGIN, Origin
 from demur_training.retraining.run import retrain
 from tests.support.data import demur, write_colours
 from tests.support.exported import write_onnx
+from tests.support.verdicts import example, verdicts_of
 
 QUICK = ("--sweep-images", 0, "--samples", 4, "--keep-examples")
 
@@ -62,13 +62,10 @@ def test_only_this_machine_knows_where_the_data_is(made, tmp_path, monkeypatch):
     assert (files_that_tell(copy), Origin.of(copy).request.paths) == ([], (str(data),))
 
 
-def test_a_report_elsewhere_names_the_files_and_each_picture_of_data_is_marked(made, tmp_path):
+def test_a_report_elsewhere_names_the_files(made, tmp_path):
     bundle, data = made
     assert demur("evaluate", bundle.folder, data, "--out", tmp_path, "--sweep-images", 0) is None
     assert "patient-" in (tmp_path / "predictions.csv").read_text()
-    pictures = re.findall(r"<img [^>]*>", (bundle.folder / REPORT).read_text())
-    kinds = {(tag.startswith('<img class="data-image" '), "svg+xml" in tag) for tag in pictures}
-    assert kinds == {(True, False), (False, True)}
 
 
 def test_no_case_enters_a_retrained_bundle(made, tmp_path):
@@ -80,13 +77,12 @@ def test_no_case_enters_a_retrained_bundle(made, tmp_path):
         pixels[:4, :4] = 0
         Image.fromarray(pixels).save(file)
     examples = [
-        Example(f"secret{n}", file.parent.name, None, n % 3 > 0, True, file)
-        for n, file in enumerate(files)
+        example(str(file), file.parent.name, kept_apart=n % 3 > 0) for n, file in enumerate(files)
     ]
     out = tmp_path / "new" / "m"
-    retrain(old, Origin.of(old), Verdicts(examples, (), 0, None, 0), out, read_settings())
+    retrain(old, Origin.of(old), verdicts_of(examples), out, read_settings())
     new = package.load(out)
     shown = re.findall(r"data:image/(?:png|jpeg);base64,([^\"]*)", (out / REPORT).read_text())
     pictures = [*new.examples.pictures, *map(base64.b64decode, shown)]
     assert min(max(Image.open(io.BytesIO(each)).getpixel((0, 0))) for each in pictures) > 50
-    assert files_that_tell(new.bundle, b"secret", str(tmp_path).encode()) == []
+    assert files_that_tell(new.bundle, b"case ", str(tmp_path).encode()) == []

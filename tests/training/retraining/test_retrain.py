@@ -9,13 +9,16 @@ import pytest
 
 import demur as package
 from demur.bundles.versions import open_version
-from demur.schemas import Guarantee, Target
+from demur.ledger.fair_sample import lot_of
+from demur.registry.attempts import read_attempts
+from demur.schemas import SCOUTS, Guarantee, Target
+from demur.settings import read_settings
 from demur_training.datasets import Split, load_dataset, open_source
 from demur_training.datasets.history import History
 from demur_training.retraining.last_layer import open_last_layer
 from tests.support.data import demur, write_colours
 from tests.support.exported import BIAS, WEIGHTS, write_onnx
-from tests.support.review import claim, ok, review_of, stats
+from tests.support.review import claim, eventually, ok, review_of, stats
 from tests.support.toy import picture, toy_bundle, toy_policy
 
 QUICK = ("--sweep-images", 0, "--no-images", "--classes", "red,green,blue", "--samples", 10)
@@ -198,12 +201,61 @@ def test_a_model_that_runs_elsewhere_gets_new_thresholds(store, serve, tmp_path)
     assert after.evidence.images > before.evidence.images == 240
 
     # Left out, these would leave a flawless sample, and a promise that the traffic breaks.
-    strange = send_scores(client, generator.uniform(0.6, 1, 40))
-    give(client, dict.fromkeys(strange, "(none of these)"))
+    later = send_scores(client, generator.uniform(0.7, 1, 20))
+    strange = [case for case in later if lot_of(case, None) >= SCOUTS][:2]
+    give(client, {case: "(none of these)" if case in strange else "a" for case in later})
     assert demur("retrain", "m") is None
     assert not version(store, 3).policy(None)[1].certified
 
     # After a drift alarm, neither the table nor the earlier verdicts are like the traffic.
     send_scores(client, [0.52] * 25)
     assert stats(client)["policies"][0]["drift"]["alarms"]
-    assert "about 199 more verdicts on the random share" in demur("retrain", "m")
+    # The third attempt may spend a twelfth of the risk, which takes 272 flawless cases.
+    assert "about 363 more verdicts on the random share" in demur("retrain", "m")
+
+
+@pytest.mark.parametrize("fate", ["left open", "deleted", "(unusable)"])
+def test_cases_that_get_no_truth_count_against_the_certificate(store, serve, tmp_path, fate):
+    generator = np.random.default_rng(0)
+    import_scores(store, tmp_path, generator.uniform(0.6, 1, 400))
+    client = serve(audit_rate=1)
+    cases = send_scores(client, generator.uniform(0.6, 1, 80))
+    # They may be the wrong ones. A scout that is left open would only end the sample sooner.
+    hidden = [case for case in cases if lot_of(case, None) >= SCOUTS][:30]
+    give(client, {case: "a" for case in cases if case not in hidden})
+    if fate == "deleted":
+        for case in hidden:
+            ok(client.delete(f"/v1/cases/{case}"))
+    elif fate == "(unusable)":
+        give(client, dict.fromkeys(hidden, fate))
+    assert demur("retrain", "m") is None
+    assert [version(store, n).policies["risk-2"].certified for n in (1, 2)] == [True, False]
+
+
+def test_after_a_broken_promise_only_later_images_certify(store, serve, tmp_path):
+    generator = np.random.default_rng(0)
+    import_scores(store, tmp_path, generator.uniform(0.6, 1, 400))
+    client = serve(audit_rate=1)
+    give(client, dict.fromkeys(send_scores(client, generator.uniform(0.6, 1, 60)), "a"))
+    give(client, dict.fromkeys(send_scores(client, generator.uniform(0.6, 1, 12)), "b"))
+    eventually(lambda: ok(client.get("/v1/models/m"))["held"])
+    refusal = demur("retrain", "m")
+    assert "about 244 more verdicts on the random share" in refusal
+    assert "Only images since the change of" in refusal
+
+
+def test_only_a_first_promotion_gives_a_policy_its_whole_risk_again(store, client, tmp_path):
+    database, settings = review_of(client).database, read_settings()
+
+    def share():
+        return read_attempts(database, "colours", settings).risk_share("usual")
+
+    shares = [share()]
+    toy_bundle(tmp_path / "next", policies={"usual": toy_policy()})
+    assert demur("models", "add", "colours", tmp_path / "next") is None
+    promote = ("promote", "colours", 2, "--force")
+    for command in (promote, ("rollback", "colours"), promote):
+        read_attempts(database, "colours", settings).record_another()
+        shares.append(share())
+        assert demur("models", *command) is None
+    assert [*shares, share()] == [1 / 2, 1 / 6, 1 / 6, 1 / 12, 1 / 12]

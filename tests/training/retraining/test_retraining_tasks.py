@@ -1,5 +1,7 @@
 """Retraining models that give a mask or a number."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -8,7 +10,6 @@ import demur as package
 from demur.bundles import Bundle
 from demur.images import IGNORED, encode_mask
 from demur.offline import read_settings
-from demur.schemas import Example, Verdicts
 from demur_training.datasets import DataRequest, Split, load_dataset
 from demur_training.datasets.history import History
 from demur_training.retraining import roles
@@ -18,6 +19,7 @@ from demur_training.retraining.run import retrain
 from tests.support.data import demur
 from tests.support.exported_tasks import cell, write_cells, write_regressor, write_values
 from tests.support.tasks import mask_bundle
+from tests.support.verdicts import example, verdicts_of
 
 QUICK = ("--sweep-images", 0, "--no-images", "--samples", 4)
 
@@ -32,12 +34,12 @@ def _no_report(monkeypatch):
 def valued(folder, count, kept_apart):
     table = (write_values(folder, count, seed=1) / "labels.csv").read_text().splitlines()[1:]
     rows = [line.replace(",", ".").split(";") for line in table]
-    return [Example(n, None, None, kept_apart, True, folder / n, float(value)) for n, value in rows]
+    return [example(folder / n, float(value), kept_apart=kept_apart) for n, value in rows]
 
 
 def retrained(folder, examples):
     old, out = Bundle.open(folder / "m"), folder / "new" / "m"
-    retrain(old, Origin.of(old), Verdicts(examples, (), 0, None, 0), out, read_settings())
+    retrain(old, Origin.of(old), verdicts_of(examples), out, read_settings())
     new = Bundle.open(out)
     before, after = (History.of(bundle).used for bundle in (old, new))
     assert all(np.isin(before[split], after[split]).all() for split in before)
@@ -51,11 +53,15 @@ def test_corrected_masks_join_the_original_ones(tmp_path):
     pixels, mask = cell(generator, (36, 44))
     mask[:2] = IGNORED
     Image.fromarray(pixels).save(tmp_path / "case", "PNG")
-    example = Example("1", None, None, False, True, tmp_path / "case", mask=encode_mask(mask))
-    classes = bundle.manifest.classes
-    source = join(original, roles.deal([example], classes, learns=True), classes, "segmentation")
+    examples = [
+        example(tmp_path / "case", encode_mask(mask), kept_apart=False),
+        replace(example(tmp_path / "case", None, kept_apart=True), lot=0.9),
+    ]
+    dealt = roles.deal(examples[::-1], None, learns=True)
+    source = join(original, dealt, bundle.manifest.classes, "segmentation", verdicts_of(examples))
     dataset = load_dataset(source, bundle.manifest.preprocessing)
-    assert dataset.given_splits.tolist() == [*original.splits, Split.TRAINING]
+    assert dataset.given_splits.tolist() == [*original.splits, Split.TRAINING, Split.CALIBRATION]
+    assert np.flatnonzero(dataset.unknown).tolist() == [21]
     assert np.array_equal(dataset.mask(20), mask)
     assert np.array_equal(dataset.masks[:20], original.dataset.masks[:])
 

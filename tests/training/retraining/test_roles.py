@@ -4,23 +4,26 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from demur.schemas import Example
+from demur.schemas import Attempts
+from demur.stats import p_value
 from demur_training.datasets import Split
 from demur_training.importing.last_layer import LastLayer
 from demur_training.retraining import last_layer
 from demur_training.retraining.roles import deal
+from tests.support.verdicts import example
 
 
 def examples(count, group=lambda _: None):
     labels = ("a", "b", "removed", None)
     return [
-        Example(str(n), labels[n % 4], group(n), n % 3 > 0, n % 3 == 1, []) for n in range(count)
+        example(str(n), labels[n % 4], kept_apart=n % 3 > 0, fair=n % 3 == 1, group=group(n))
+        for n in range(count)
     ]
 
 
 def test_only_the_fair_sample_certifies_and_no_case_ever_changes_its_job():
     dealt = deal(examples(3_000), ("a", "b"), learns=True)
-    kinds = {(d.split, d.example.kept_apart, d.example.fair, bool(d.example.label)) for d in dealt}
+    kinds = {(d.split, d.example.kept_apart, d.example.fair, bool(d.example.truth)) for d in dealt}
     assert kinds == {
         (Split.TRAINING, False, False, True),
         *((Split.VALIDATION, True, fair, True) for fair in (True, False)),
@@ -28,7 +31,7 @@ def test_only_the_fair_sample_certifies_and_no_case_ever_changes_its_job():
         (Split.TEST, True, True, True),
     }
     # Images of no class keep their share of the calibration images.
-    certifying = Counter(d.example.label for d in dealt if d.split == Split.CALIBRATION)
+    certifying = Counter(d.example.truth for d in dealt if d.split == Split.CALIBRATION)
     assert certifying[None] / certifying.total() == pytest.approx(0.5, abs=0.03)
     earlier = deal(examples(1_000), ("a", "b"), learns=True)
     assert earlier == dealt[: len(earlier)]
@@ -40,6 +43,16 @@ def test_large_groups_are_shared_out_whole():
         splits[each.example.group].add(each.split)
     assert all(len(found) == 1 for found in splits.values())
     assert 35 < sum(found == {Split.TRAINING} for found in splits.values()) < 65
+
+
+def test_retraining_until_it_certifies_rarely_certifies_a_false_promise():
+    """Ten attempts, each with 300 more verdicts, on a model that is 2.1% wrong."""
+    sizes = np.arange(1, 11) * 300
+    errors = np.random.default_rng(0).binomial(300, 0.021, (2_000, 10)).cumsum(axis=1)
+    chances = p_value(errors, sizes, 0.02)
+    shares = [Attempts([1.0] * earlier, {}, list).risk_share("risk-2") for earlier in range(10)]
+    shared, whole = ((chances <= 0.05 * np.array(part)).any(axis=1).mean() for part in (shares, 1))
+    assert shared <= 0.05 < whole
 
 
 def test_from_a_blank_layer_the_fit_is_scikit_learns_logistic_regression(monkeypatch):

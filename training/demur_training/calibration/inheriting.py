@@ -1,7 +1,7 @@
 """Asking of a new version what each policy of the old one was asked for."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from demur.bundles import FAMILIARITY, Bundle
 from demur.errors import OptionError
@@ -16,10 +16,8 @@ class Succession:
     """The version that a new one follows, and what the new one's certificates must allow for."""
 
     bundle: Bundle
-    # Units of the calibration sample that have no image. Each counts as accepted and wrong.
-    lost: int = 0
-    # By policy, the part of its risk that this attempt may spend: above 0, and 1 if not named.
-    risk_shares: Mapping[str, float] = field(default_factory=dict)
+    # From a policy's name to the part of its risk that this attempt may spend.
+    risk_share: Callable[[str], float]
 
 
 def inherited_requests(old: Bundle, new: Predictor) -> dict[str, Request]:

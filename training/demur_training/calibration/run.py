@@ -108,15 +108,15 @@ def fit_policies(
     fitting = guiding = observe(predictor, dataset, counted, "Calibrating", stoppings=stoppings)
     if len(guide):
         guiding = observe(predictor, dataset, guide, "Choosing the grid", stoppings=stoppings)
-    succeeds = succeeds or Succession(predictor.bundle)
     # An image that was skipped as unreadable may have been one of the wrong ones.
     unreadable = len(dataset.source.unknown) - int(dataset.unknown.sum())
-    fitting = replace(fitting, lost=succeeds.lost + unreadable)
+    fitting = replace(fitting, lost=dataset.source.lost + unreadable)
     policies = {}
     coverage = None if dataset.source.biased else CALIBRATING[predictor.task.name].usual_coverage
     for name, asked in requests.items():
         request = replace(asked, set_coverage=asked.set_coverage or coverage)
-        request = request.spending(succeeds.risk_shares.get(name, 1))
+        if succeeds:
+            request = request.spending(succeeds.risk_share(name))
         limit = choose_limit(request, predictor.familiarity, guiding, len(fitting))
         policy = fit_policy(request, guiding, fitting, limit, unit)
         promised = {"guarantee": asked.guarantee, "budget": asked.budget}

@@ -120,7 +120,7 @@ def load_dataset(
     kept = array("q")
     digests, thumbnails, sketches = bytearray(), bytearray(), bytearray()
     read = partial(_read, source, preprocessing)
-    images, masks = ArrayCache(cache_folder), ArrayCache(cache_folder)
+    images, masks = ArrayCache(len(source), cache_folder), ArrayCache(len(source), cache_folder)
     readings = for_each_image(source, np.arange(len(source)), read, "Reading images")
     for row, reading in enumerate(readings):
         if isinstance(reading, DemurError):
@@ -165,7 +165,7 @@ def read_again(
     dataset: Dataset, rows: Rows, preprocessing: Preprocessing, cache_folder: Path | None = None
 ) -> tuple[Pixels, NDArray[np.uint64]]:
     """The pixels and fingerprints of some rows under another preprocessing."""
-    source, digests, images = dataset.source, bytearray(), ArrayCache(cache_folder)
+    source, digests, images = dataset.source, bytearray(), ArrayCache(len(rows), cache_folder)
 
     def read(row: int) -> Pixels:
         return read_pixels(source.fetch(row), preprocessing)

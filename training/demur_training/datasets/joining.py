@@ -55,6 +55,12 @@ def join(sources: Mapping[str, Source], findings: Findings) -> Source:
         fetch,
         in_arrays=all(part.in_arrays for part in parts),
         numbered=all(part.numbered for part in parts),
+        unknown=[
+            start + row
+            for start, part in zip(starts[:-1].tolist(), parts, strict=True)
+            for row in part.unknown
+        ],
+        lost=sum(part.lost for part in parts),
         classes_fixed=any(part.classes_fixed for part in parts),
         can_flip=all(part.can_flip for part in parts),
         credit="; ".join(part.credit or Path(path).name for path, part in sources.items())

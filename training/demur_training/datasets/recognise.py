@@ -10,6 +10,7 @@ from demur.errors import DataError
 from demur_training.datasets import arrays, cifar
 from demur_training.datasets.discovery import Inventory
 from demur_training.datasets.download import download_cifar10
+from demur_training.datasets.exports import UNKNOWN, with_unknown_cases
 from demur_training.datasets.files import TABLE_ENDINGS, TAR_ENDINGS, Files, Folder, open_files
 from demur_training.datasets.joining import join
 from demur_training.datasets.matching import Matcher
@@ -62,19 +63,29 @@ def _open(data: str, findings: Findings) -> Source:
         is_cifar = standard or (path.is_file() and cifar.holds_cifar(files.names))
         if is_cifar:
             return cifar.read_cifar(files)
-        return read_files(Inventory(Matcher(files), None, findings), findings)
+        return _read(files, None, findings)
     if not path.is_file():
         raise DataError(f"There is no file or folder {path}.")
     if path.name.lower().endswith(".npz"):
         return arrays.read_medmnist(path)
     if path.name.lower().endswith(TABLE_ENDINGS):
-        return read_files(Inventory(Matcher(Folder(path.parent)), path.name, findings), findings)
+        return _read(Folder(path.parent), path.name, findings)
     if arrays.IDX_IMAGES.fullmatch(path.name):
         return arrays.read_idx_folder(path.parent)
     raise DataError(
         f"{path} is not a folder, a zip or tar archive, an .npz, or a table "
         f"({', '.join(TABLE_ENDINGS)})."
     )
+
+
+def _read(files: Files, table: str | None, findings: Findings) -> Source:
+    def read(labelled: Files) -> Source:
+        return read_files(Inventory(Matcher(labelled), table, findings), findings)
+
+    # Beside a table that was named, the files are not listed unless that is needed.
+    if table and files.locate(UNKNOWN) is None:
+        return read(files)
+    return with_unknown_cases(files, read)
 
 
 def _sole_packed_set(files: Files) -> str | None:

@@ -93,6 +93,8 @@ class Source:
     classless: Sequence[int] = ()
     # Calibration rows whose truth is not known, whatever stands in for it. They only count against.
     unknown: Sequence[int] = ()
+    # How many more belong to the sample, but were deleted. Each counts as accepted and wrong.
+    lost: int = 0
     # Rows that are cases of the service. They may be deleted there, so no bundle may show them.
     cases: Sequence[int] = ()
 
@@ -160,6 +162,32 @@ class Source:
     def common_fields(self) -> dict[str, Any]:
         """What every task's source has, for making one of another task."""
         return {each.name: getattr(self, each.name) for each in fields(Source)}
+
+    def with_unknown(
+        self,
+        names: Sequence[str],
+        groups: Sequence[str],
+        fetch: Callable[[int], ImageInput],
+        split: Split,
+    ) -> Self:
+        """With more cases at its end, whose truths are not known. `fetch` counts them from 0."""
+        known, added = len(self), range(len(self), len(self) + len(names))
+        return replace(
+            self,
+            names=[*self.names, *names],
+            labels=np.append(self.labels, np.zeros(len(added), dtype=np.int64)),
+            given_splits=np.append(self.given_splits, np.full(len(added), split, dtype=np.int8)),
+            groups=[*self.groups, *groups],
+            reviewed=np.append(self.reviewed, np.zeros(len(added), dtype=bool)),
+            fetch=lambda row: self.fetch(row) if row < known else fetch(row - known),
+            unknown=[*self.unknown, *added],
+            cases=[*self.cases, *added],
+            **self._stand_in_truths(len(added)),
+        )
+
+    def _stand_in_truths(self, count: int) -> dict[str, Any]:
+        """The fields that hold a subclass's truths, made longer by rows that are never judged."""
+        return {}
 
     def without_names(self) -> Self:
         """With each image called by its place in the data."""

@@ -35,6 +35,7 @@ def choose_test_rows(dataset: Dataset, history: History) -> Rows:
         # A stray duplicate of a test image does not make this the data that was split.
         if not history.touches(dataset, Split.TRAINING).any() or not chosen.any():
             chosen, which = np.ones(len(dataset), dtype=bool), "all of the data"
+    chosen &= ~dataset.unknown
     if 0 < (reviewed := int((chosen & dataset.reviewed).sum())) < chosen.sum():
         warn(f"Leaving out {reviewed:,} reviewed cases, which lean to hard images.")
         chosen &= ~dataset.reviewed

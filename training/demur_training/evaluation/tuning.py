@@ -57,7 +57,7 @@ class Advice:
 def choose_validation_rows(dataset: Dataset, history: History, most: int) -> Rows:
     """The recorded validation images if there are any here, and else images not yet used."""
     allowed = ~history.touches(dataset, Split.TRAINING, Split.TEST)
-    allowed &= dataset.given_splits < Split.CALIBRATION
+    allowed &= (dataset.given_splits < Split.CALIBRATION) & ~dataset.unknown
     # Validation images that guided a calibration are recorded under both, but certified nothing.
     recorded = allowed & history.touches(dataset, Split.VALIDATION)
     unused = allowed & ~history.touches(dataset, Split.CALIBRATION)

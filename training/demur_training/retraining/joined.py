@@ -62,6 +62,8 @@ def join(
         names = [dataset.source.names[row] for row in rows]
         groups = [dataset.source.groups[row] for row in rows]
         labels, splits = dataset.labels[used].tolist(), original.splits[used].tolist()
+    unknown = [each.example for each in dealt if not each.example.is_known]
+    dealt = [each for each in dealt if each.example.is_known]
     examples = [each.example for each in dealt]
     numbers: dict[object, int] = {name: number for number, name in enumerate(classes)}
 
@@ -84,6 +86,12 @@ def join(
         credit=f"{source.credit}; verdicts" if source is not None and source.credit else None,
         classes_fixed=True,
         classless=[row for row, each in enumerate(examples, len(rows)) if each.truth is None],
+        lost=verdicts.lost,
         cases=range(len(rows), len(rows) + len(examples)),
     )
-    return WITH_TRUTHS[task](images, source, rows, examples, verdicts)
+    return WITH_TRUTHS[task](images, source, rows, examples, verdicts).with_unknown(
+        [f"case {each.case}" for each in unknown],
+        [each.group or "" for each in unknown],
+        lambda row: verdicts.read_image(unknown[row]),
+        Split.CALIBRATION,
+    )

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from demur.bundles import Bundle
 from demur.errors import DataError
-from demur.schemas import SCOUTS, Example, Verdicts
+from demur.schemas import SCOUTS, Attempts, Example, Verdicts
 from demur.stats import fewest_trials
 from demur_training.datasets import Split
 from demur_training.progress import warn
@@ -46,18 +46,25 @@ def deal(
 ) -> list[Dealt]:
     """`classes` is None if a truth is no class.
 
-    A job depends only on a case's id or group, so it is the same in every retraining.
+    A job depends only on a case's id or group, so it is the same in every retraining. Those whose
+    truth is not known come last.
     """
     dealt = []
     for example in examples:
         if classes is not None and example.truth not in classes:
             example = replace(example, truth=None)
+        if classes is None and example.truth is None:
+            example = replace(example, is_known=False)
         split = _split_of(example, learns)
+        if split != Split.CALIBRATION:
+            # A verdict that may not confirm a promise is still the best truth to learn from.
+            example = replace(example, is_known=True)
         # Nothing can be learned without a truth, but accepting such an image counts as an error.
         if split is not None and (example.truth is not None or split == Split.CALIBRATION):
             dealt.append(Dealt(example, split))
     held_out = {each.example.group for each in dealt if each.split != Split.TRAINING} - {None}
-    return [d for d in dealt if d.split != Split.TRAINING or d.example.group not in held_out]
+    apart = [d for d in dealt if d.split != Split.TRAINING or d.example.group not in held_out]
+    return sorted(apart, key=lambda each: not each.example.is_known)
 
 
 def _split_of(example: Example, learns: bool) -> Split | None:
@@ -96,7 +103,7 @@ def check_enough(
             needs.append(f"{lacking:,} more verdicts to learn from")
         elif len(taught) < 2:
             needs.append(f"verdicts of another class than '{next(iter(taught))}'")
-    if lacking := _lacking_held_out(bundle, sizes):
+    if lacking := _lacking_held_out(bundle, sizes, verdicts.attempts):
         needs.append(f"about {lacking:,} more verdicts on the random share, which certifies")
     if not needs and not has_verdicts:
         needs.append("a verdict that it can use")
@@ -117,12 +124,13 @@ def check_enough(
     )
 
 
-def _lacking_held_out(bundle: Bundle, sizes: Counter[Split]) -> int:
+def _lacking_held_out(bundle: Bundle, sizes: Counter[Split], attempts: Attempts) -> int:
     least = dict.fromkeys(SHARES, 1)
-    policy = bundle.policy(None)[1]
+    name, policy = bundle.policy(None)
     if policy.certified and policy.guarantee:
         # With fewer, even a model that made no error would lose the promise in service.
         strictest = min(target.max for target in policy.guarantee.targets)
-        least[Split.CALIBRATION] = fewest_trials(strictest, policy.guarantee.confidence)
+        risk = (1 - policy.guarantee.confidence) * attempts.risk_share(name)
+        least[Split.CALIBRATION] = fewest_trials(strictest, 1 - risk)
     by_split = [math.ceil((least[split] - sizes[split]) / SHARES[split]) for split in SHARES]
     return max(0, FEWEST_HELD_OUT - sum(sizes[split] for split in SHARES), *by_split)

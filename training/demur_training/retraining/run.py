@@ -30,8 +30,7 @@ def retrain(old: Bundle, origin: Origin, verdicts: Verdicts, out: Path, settings
     classes = (
         roles.learnable_classes(old, verdicts) if learns and by_class else old.manifest.classes
     )
-    examples = [each for each in verdicts.examples if by_class or each.truth is not None]
-    dealt = roles.deal(examples, classes if by_class else None, learns=learns)
+    dealt = roles.deal(verdicts.examples, classes if by_class else None, learns=learns)
     original, is_fair = _read_original(old, origin, verdicts, classes, learns)
     used = Counter(each.split for each in dealt)
     sizes = used + Counter(map(Split, original.splits.tolist() if original else ()))
@@ -45,7 +44,12 @@ def retrain(old: Bundle, origin: Origin, verdicts: Verdicts, out: Path, settings
         f"and {used[Split.TEST]:,} test."
     )
 
-    succeeds = Succession(old)
+    if gaps := len(source.unknown) + source.lost:
+        warn(
+            f"{gaps:,} certifying cases are deleted or lack a usable verdict, and count as errors."
+        )
+    verdicts.attempts.record_another()
+    succeeds = Succession(old, verdicts.attempts.risk_share)
     if trains:
         _train(succeeds, origin, source, out, settings)
     elif opened and sizes[Split.TRAINING]:
@@ -73,7 +77,7 @@ def outlook(old: Bundle, new: Bundle) -> list[str]:
         share = roles.SHARES[Split.CALIBRATION]
         lines.append(
             f"Answer more cases and retrain. {share:.0%} of the verdicts on the random share "
-            "certify, and those outside it teach."
+            "certify, and those outside it teach. Each attempt needs more of them than the last."
         )
     else:
         lines.append(f"Put it in service at /models, or with: demur models promote {new.name}")

@@ -154,7 +154,7 @@ def _refusal(request: Request, error: DemurError) -> Response:
     path, query = route_path(request), request.scope["query_string"].decode("latin-1")
     wanted = {"next": path + (f"?{query}" if query else "")}
     if path == SIGN_OUT:
-        wanted = {"next": "/"}
+        wanted = {"left": "true"}
     elif request.method != "GET":
         wanted["lost"] = "true"
     root = request.scope.get("root_path", "")

@@ -86,7 +86,9 @@ async def submit(
                 # It is no part of the user's traffic: it is neither queued nor counted.
                 outcomes = await service.pipeline.assess(options, uploads, form.reservation, None)
             else:
-                outcomes = await _queue_once(service, caller_of(request).name, options, form, ids)
+                # An answer from before a hold must not be shown again as accepted.
+                sent = [*ids, service.review.guards.is_held(predictor.bundle)]
+                outcomes = await _queue_once(service, caller_of(request).name, options, form, sent)
             cards = await service.workers.run(
                 lambda: _cards(predictor, ids, uploads, previews, outcomes)
             )
@@ -114,7 +116,7 @@ def _result_id(predictor: Predictor, policy: str, upload: Upload) -> str:
 
 
 async def _queue_once(
-    service: Service, caller: str, options: PredictionOptions, form: Form, ids: Sequence[str]
+    service: Service, caller: str, options: PredictionOptions, form: Form, sent: object
 ) -> list[AssessedImage | DemurError]:
     """The same files from the same visit to the page are a retry, as after a reload.
 
@@ -126,7 +128,7 @@ async def _queue_once(
         queue = QueueOptions(retry_key=(caller, digest([visit, key])) if visit else None)
         return await service.pipeline.assess(options, uploads, form.reservation, queue)
 
-    outcomes = await assess(form.uploads, ids)
+    outcomes = await assess(form.uploads, sent)
     for index, upload in enumerate(form.uploads):
         while deleted := await _deleted_case(service, outcomes[index]):
             (outcomes[index],) = await assess([upload], deleted)

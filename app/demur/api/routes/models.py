@@ -7,9 +7,10 @@ from typing import Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request
-from fastapi.responses import FileResponse, HTMLResponse, Response
+from fastapi.responses import HTMLResponse, Response
 from pydantic import BaseModel, Field
 
+from demur.api.callers import caller_of
 from demur.api.problems import Problem, problem_responses
 from demur.api.service import ServiceDependency
 from demur.bundles.bundle import Bundle
@@ -29,6 +30,10 @@ REPORT_POLICY = (
     "sandbox allow-scripts; default-src 'none'; img-src data:; "
     "style-src 'unsafe-inline'; script-src 'unsafe-inline'"
 )
+FIGURE = re.compile(rb"<figure\b.*?</figure>", re.DOTALL)
+# A report's plots are all SVG.
+PICTURE_OF_DATA = re.compile(rb'src="data:image/(?!svg)')
+CASE_NAME = re.compile(rb"case [0-9a-f]{32}")
 
 
 class PolicyDescription(BaseModel):
@@ -127,7 +132,7 @@ async def get_model(name: str, request: Request, service: ServiceDependency) -> 
     return describe(service.models.get(name), request)
 
 
-@router.get("/{name}/report", summary="Read a model's evaluation", response_class=FileResponse)
+@router.get("/{name}/report", summary="Read a model's evaluation", response_class=HTMLResponse)
 async def get_report(name: str, request: Request, service: ServiceDependency) -> Response:
     return await report_of(service.models.get(name).bundle, request, f"/?model={quote(name)}")
 
@@ -137,11 +142,21 @@ async def report_of(bundle: Bundle, request: Request, way_back: str) -> Response
     if not path.is_file():
         raise NotFoundError(f"Model '{bundle.name}' has no report.", code="no_report")
     headers = {"Content-Security-Policy": REPORT_POLICY}
-    if "text/html" not in request.headers.get("accept", ""):
-        return FileResponse(path, headers=headers)
-    # The file also stands alone, so only a browser that came from the service gets a way back.
-    home = html.escape(request.scope.get("root_path", "") + way_back)
-    link = f'<p><a href="{home}">&larr; Back to Demur</a></p>'.encode()
     page = await asyncio.to_thread(path.read_bytes)
-    linked = re.sub(rb"<main[^>]*>", lambda main: main[0] + link, page, count=1)
-    return HTMLResponse(linked, headers=headers)
+    page = _without_pictures(page, may_see_images=caller_of(request).may("review"))
+    # The file also stands alone, so only a browser that came from the service gets a way back.
+    if "text/html" in request.headers.get("accept", ""):
+        home = html.escape(request.scope.get("root_path", "") + way_back)
+        link = f'<p><a href="{home}">&larr; Back to Demur</a></p>'.encode()
+        page = re.sub(rb"<main[^>]*>", lambda main: main[0] + link, page, count=1)
+    return HTMLResponse(page, headers=headers)
+
+
+def _without_pictures(report: bytes, *, may_see_images: bool) -> bytes:
+    """Nobody sees a case in a report, since it may have been deleted. Release 2 put them there."""
+
+    def shown(figure: re.Match[bytes]) -> bytes:
+        is_hidden = not may_see_images or CASE_NAME.search(figure[0])
+        return b"" if is_hidden and PICTURE_OF_DATA.search(figure[0]) else figure[0]
+
+    return FIGURE.sub(shown, report)

@@ -37,6 +37,9 @@ class RegressionSource(Source):
             raise OptionError("--classes does not go with regression, which has no classes.")
         return self
 
+    def _stand_in_truths(self, count: int) -> dict[str, Any]:
+        return {"values": np.append(self.values, self.values[:1].repeat(count))}
+
     def truths(self, rows: Rows, masks: Iterable[Mask]) -> NDArray[Any]:
         return self.values[rows]
 

@@ -82,6 +82,9 @@ class SegmentationSource(Source):
         annotations = [replace(each, legend=legends[each.legend]) for each in self.annotations]
         return self.of(self, annotations, classes)
 
+    def _stand_in_truths(self, count: int) -> dict[str, Any]:
+        return {"annotations": [*self.annotations, *list(self.annotations[:1]) * count]}
+
     def mask(self, row: int, frame: Frame) -> Mask:
         if row in self.unknown:
             return np.zeros((frame.height, frame.width), dtype=np.uint8)
