@@ -18,7 +18,7 @@ from demur_training.calibration.observations import Collector
 from demur_training.datasets import Split, load_dataset, open_source
 from demur_training.datasets.history import History
 
-PAGE = Path("docs/adversarial.md")
+PAGE = Path("benchmarks/adversarial/README.md")
 BATCH, FOLDS = 25, 5
 # In grey levels; each step of BIM is one.
 REACH, STEPS = 13, 20

@@ -2,13 +2,13 @@
 
 Usage: python -m benchmarks.results.camvid CAMVID WORK
 CAMVID has SegNet's folders, from train/ to testannot/. One network is trained without noise, and
-then continued with each kind. It writes a table in docs/segmentation.md.
+then continued with each kind. It writes a table in README.md here.
 """
 
 import sys
 from pathlib import Path
 
-from benchmarks.results.common import DOCS, publish, trained
+from benchmarks.results.common import publish, trained
 
 CLASSES = "sky,building,pole,road,pavement,tree,sign,fence,car,pedestrian,cyclist"
 COMMON = (
@@ -44,7 +44,7 @@ def main(camvid, work):
             areas = [f"{pixels[key]:.3f}" for key in ("r_cc", "r_iu", "ua", "auroc")]
             rows.append([f"`{family}`", *overall, f"`{score}`", *areas])
     head = ["Noise", "Mean IoU", "Pixels", "Class mean", "Score", "R_cc", "R_iu", "UA", "AUROC"]
-    publish("camvid", head, rows, DOCS.with_name("segmentation.md"))
+    publish("camvid", head, rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the scripts behind docs/results.md share."""
+"""What the scripts in this folder share."""
 
 import csv
 import json
@@ -11,7 +11,8 @@ from scipy import stats
 from demur.bundles.bundle import Bundle
 from demur.bundles.discovery import shipped_store
 
-DOCS = Path("docs/results.md")
+PAGE = Path("benchmarks/results/README.md")
+MANUAL_PAGE = Path("docs/results.md")
 
 
 def demur(*arguments):
@@ -41,8 +42,8 @@ def with_interval(share, images, digits=1):
     return f"{share:.{digits}%} ({100 * low:.{digits}f} to {100 * high:.{digits}f})"
 
 
-def publish(name, head, rows, page=DOCS):
-    """Put a table between the marks of that name in the docs."""
+def publish(name, head, rows, page=PAGE):
+    """Put a table between the marks of that name in the page."""
     lines = [f"| {' | '.join(map(str, row))} |" for row in (head, *rows)]
     lines.insert(1, "|---" * len(head) + "|")
     table, start, end = "\n".join(lines), f"<!-- {name} -->", f"<!-- /{name} -->"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.results.common import evaluated, publish, with_interval
+from benchmarks.results.common import MANUAL_PAGE, evaluated, publish, with_interval
 from demur_training.evaluation.reliability import BINS
 
 REFERRED, VARIANCE, RESAMPLES = 0.15, 0.01, 1_000
@@ -92,8 +92,8 @@ def main(data, votes, work):
             "Murray 63.2%",
         ),
     ]
-    publish("flagship", ("Measure", "`cifar10`", "For comparison"), rows)
-    publish("sources", ("Draws", "Time", *metrics["gains"]), source_rows(metrics))
+    publish("flagship", ("Measure", "`cifar10`", "For comparison"), rows, MANUAL_PAGE)
+    publish("sources", ("Draws", "Time", *metrics["gains"]), source_rows(metrics), MANUAL_PAGE)
 
 
 if __name__ == "__main__":

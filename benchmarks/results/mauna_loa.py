@@ -1,8 +1,8 @@
 """Does a dropout network know that it cannot extrapolate? Gal's figure of the CO2 at Mauna Loa.
 
 Usage: python -m benchmarks.results.mauna_loa CSV
-The table has the columns `date` (YYYYMMDD) and `co2`. It writes docs/mauna-loa.png and a table in
-docs/regression.md.
+The table has the columns `date` (YYYYMMDD) and `co2`. It writes mauna-loa.png and a table in
+README.md, both here.
 """
 
 import csv
@@ -15,7 +15,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import nn
 
-from benchmarks.results.common import DOCS, publish
+from benchmarks.results.common import PAGE, publish
 from demur.tasks import open_task
 from demur.tasks.task import summarise
 from demur_training.fitting.devices import half_precision
@@ -97,9 +97,9 @@ def main(path):
         rows.append([name, *(f"{value:.2f}" for value in spread), *covered])
     panels[0].set_ylabel("CO2, parts per million")
     panels[1].legend(loc="upper left", bbox_to_anchor=(0.25, 1), frameon=False, fontsize="small")
-    figure.savefig(DOCS.with_name("mauna-loa.png"), dpi=90)
+    figure.savefig(PAGE.with_name("mauna-loa.png"), dpi=90)
     head = ["Units", *map(str, YEARS_TABLED), "Training months in the band", "Later months in it"]
-    publish("mauna-loa", head, rows, DOCS.with_name("regression.md"))
+    publish("mauna-loa", head, rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Where is each kind of Bayesian network unsure, on two Gaussian clouds in the plane?
 
 Usage: python -m benchmarks.results.two_clouds
-Every network has five hidden units. It writes docs/two-clouds.png and a table in docs/results.md.
+Every network has five hidden units. It writes two-clouds.png and a table in README.md, both here.
 """
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import nn
 
-from benchmarks.results.common import DOCS, publish
+from benchmarks.results.common import PAGE, publish
 from demur.tasks.classification import Classification, softmax
 from demur.tasks.task import summarise
 from demur_training.importing.laplace import Curvature
@@ -109,7 +109,7 @@ def main():
         axes.scatter(*POINTS_SEEN.T, 12, LABELS, cmap="RdBu_r", edgecolors="white", linewidths=0.5)
         axes.set(title=name, aspect="equal")
     figure.colorbar(filled, ax=panels, label="Mean probability of the red class", shrink=0.6)
-    figure.savefig(DOCS.with_name("two-clouds.png"), dpi=90)
+    figure.savefig(PAGE.with_name("two-clouds.png"), dpi=90)
     publish("two-clouds", ["Method", "Accuracy", "NLL", "Near the data", "Far from it"], rows)
 
 

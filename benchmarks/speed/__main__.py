@@ -1,4 +1,4 @@
-"""Times Demur beside its peers, and writes the table in docs/performance.md. See scripts/bench."""
+"""Times Demur beside its peers, and writes the table in README.md here. See scripts/bench."""
 
 import argparse
 import json
@@ -16,7 +16,7 @@ from benchmarks.speed.places import TEST_IMAGES, WORK
 from benchmarks.speed.timing import Row, table
 from demur.runtime.threads import usable_cores
 
-DOCS = Path("docs/performance.md")
+PAGE = Path("benchmarks/speed/README.md")
 PARTS = {
     "resnet": large_models.resnet,
     "peers": large_models.resnet_peers,
@@ -49,9 +49,9 @@ def write_table(device, measured):
     kept.write_text(json.dumps(parts))
     rows = [Row(**row) for name in PARTS for row in parts.get(name, ())]
     start, end = f"<!-- {device} -->", f"<!-- /{device} -->"
-    before, _, rest = DOCS.read_text().partition(start)
+    before, _, rest = PAGE.read_text().partition(start)
     after = rest.partition(end)[2]
-    DOCS.write_text(f"{before}{start}\nOn {machine(device)}:\n\n{table(rows)}\n{end}{after}")
+    PAGE.write_text(f"{before}{start}\nOn {machine(device)}:\n\n{table(rows)}\n{end}{after}")
 
 
 parser = argparse.ArgumentParser(description=__doc__)

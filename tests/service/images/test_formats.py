@@ -20,7 +20,7 @@ from tests.support.data import shared
 FORM = Preprocessing(width=32, height=32)
 CAT = Image.open(io.BytesIO(SAMPLES["cat"].read())).resize((150, 100))
 GREY = CAT.convert("L")
-# The mean difference, in levels of 255, that docs/images.md allows a lossy format.
+# The mean difference, in levels of 255, that docs/data.md allows a lossy format.
 LOSSY = 2
 
 
