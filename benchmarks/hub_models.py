@@ -16,7 +16,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 import demur
-from demur.web import STATIC
+from demur.http.rendering import STATIC
 
 
 def run_import(name, out, draws):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from demur.stats import exact_interval
+from demur.core.stats import exact_interval
 from tests.support.server import DEMUR, serving
 
 QUEUED, JUDGED, BATCH = 5_000, 3_000, 32

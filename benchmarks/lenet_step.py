@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from demur_training.nets.lenet import FILTERS, HIDDEN, lenet
-from demur_training.nets.noise import Noise
-from demur_training.nets.parts import Normalise
+from demur_training.make.nets.lenet import FILTERS, HIDDEN, lenet
+from demur_training.make.nets.noise import Noise
+from demur_training.make.nets.parts import Normalise
 
 BATCH, ROUNDS, RATE = 128, 7, 0.5
 

@@ -13,13 +13,13 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
+from demur.http.rendering import STATIC
 from demur.images import Preprocessing
-from demur.web import STATIC
-from demur_training.datasets.cifar import CLASSES
-from demur_training.exporting import export_network
-from demur_training.nets.lenet import lenet
-from demur_training.nets.noise import Noise
-from demur_training.nets.parts import Normalise
+from demur_training.data.cifar import CLASSES
+from demur_training.make.exporting import export_network
+from demur_training.make.nets.lenet import lenet
+from demur_training.make.nets.noise import Noise
+from demur_training.make.nets.parts import Normalise
 
 
 def measure(title, *arguments):

@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from demur_training.datasets import DataRequest
-from demur_training.datasets.copies import SKETCH_BYTES, find_copies, sketches_of, thumbnail
-from demur_training.datasets.recognise import find_source
-from demur_training.datasets.splits import find_clusters, make_splits
+from demur_training.data import DataRequest
+from demur_training.data.copies import SKETCH_BYTES, find_copies, sketches_of, thumbnail
+from demur_training.data.recognise import find_source
+from demur_training.data.splits import find_clusters, make_splits
 
 
 def write(folder, rows):

@@ -17,9 +17,9 @@ from pathlib import Path
 import httpx
 import pytest
 
-from demur.registry.loading import open_predictor
-from demur.registry.versions import add_version, in_service
-from demur.settings import Settings
+from demur.core.settings import Settings
+from demur.models.loading import open_predictor
+from demur.models.versions import add_version, in_service
 from tests.support import postgres
 from tests.support.crashes import Acknowledged, image_for
 from tests.support.review import eventually, ok

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from fastapi.testclient import TestClient
 
-from demur.api.app import create_app
-from demur.settings import Settings
+from demur.core.settings import Settings
+from demur.http.app import create_app
 from tests.support import postgres
 from tests.support.review_machine import review_at_random
 from tests.support.toy import toy_bundle, toy_policy

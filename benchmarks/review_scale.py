@@ -20,16 +20,16 @@ import httpx
 import numpy as np
 
 import demur
-from demur.ledger import streams
-from demur.ledger.counts import DAY
-from demur.ledger.entries import LedgerEntry
-from demur.ledger.measures import Measure
-from demur.ledger.posting import Posting
-from demur.ledger.tables import ledger
+from demur.core.settings import Settings
+from demur.monitor.ledger import streams
+from demur.monitor.ledger.counts import DAY
+from demur.monitor.ledger.entries import LedgerEntry
+from demur.monitor.ledger.measures import Measure
+from demur.monitor.ledger.posting import Posting
+from demur.monitor.ledger.tables import ledger
 from demur.review import backlog, tables
 from demur.review.arrivals import new_case
 from demur.review.case_state import StoredEntry, replay, result_of
-from demur.settings import Settings
 from demur.storage.database import Database
 from demur.storage.schema import metadata
 from tests.support import postgres

@@ -9,8 +9,8 @@ import pytest
 from fastapi.testclient import TestClient
 from hypothesis import settings
 
-from demur.api.app import create_app
-from demur.settings import Settings
+from demur.core.settings import Settings
+from demur.http.app import create_app
 from tests.support import postgres
 from tests.support.toy import toy_bundle
 

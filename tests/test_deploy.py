@@ -12,7 +12,7 @@ import psycopg
 import pytest
 import yaml
 
-from demur.settings import Settings
+from demur.core.settings import Settings
 from demur.storage.migrations import MIGRATION_LOCK
 from tests.support.postgres import free_port
 from tests.support.review import eventually, ok, problem, review_of, send

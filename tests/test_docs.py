@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 
 from markdown_it import MarkdownIt
 
-from demur.settings import Settings
+from demur.core.settings import Settings
 from scripts import reference
 
 ROOT = Path(__file__).parents[1]

@@ -6,7 +6,7 @@ The names below are the public interface; every module is private.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from demur.errors import (
+from demur.core.errors import (
     BundleError,
     DataError,
     DemurError,
@@ -18,13 +18,13 @@ from demur.errors import (
     OptionError,
     ServiceError,
 )
-from demur.schemas.assessment import Assessment
-from demur.schemas.regression import RegressionAssessment
-from demur.schemas.segmentation import SegmentationAssessment
+from demur.core.schemas.assessment import Assessment
+from demur.core.schemas.regression import RegressionAssessment
+from demur.core.schemas.segmentation import SegmentationAssessment
 
 if TYPE_CHECKING:
     from demur.client import AsyncClient, Case, Client
-    from demur.registry.loading import load
+    from demur.models.loading import load
 
 __all__ = [
     "Assessment",
@@ -50,7 +50,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     """Import on first use, so that a client loads no model code and a model no HTTP code."""
     if name == "load":
-        return import_module("demur.registry.loading").load
+        return import_module("demur.models.loading").load
     if name in ("AsyncClient", "Case", "Client"):
         return getattr(import_module("demur.client"), name)
     raise AttributeError(f"module 'demur' has no attribute '{name}'")

@@ -13,10 +13,10 @@ import demur
 from benchmarks.adversarial.attacks import ATTACKS, attack, equally_noisy
 from benchmarks.adversarial.gradients import checked_network
 from benchmarks.results.common import publish
-from demur.stats import Estimate, Ranking, resample
+from demur.core.stats import Estimate, Ranking, resample
 from demur_training.calibration.observations import Collector
-from demur_training.datasets import Split, load_dataset, open_source
-from demur_training.datasets.history import History
+from demur_training.data import Split, load_dataset, open_source
+from demur_training.data.history import History
 
 PAGE = Path("benchmarks/adversarial/README.md")
 BATCH, FOLDS = 25, 5

@@ -14,10 +14,10 @@ from benchmarks.gpu.models import MODELS
 from benchmarks.gpu.serving import check_serving
 from benchmarks.gpu.timings import TIMINGS
 from benchmarks.speed.timing import table
-from demur.errors import DeviceError
+from demur.core.errors import DeviceError
+from demur.core.settings import Settings
 from demur.runtime.session import usable_gpu
-from demur.settings import Settings
-from demur_training.fitting.devices import choose_device
+from demur_training.make.fitting.devices import choose_device
 
 PARTS = (*MODELS, "serving", *TIMINGS)
 

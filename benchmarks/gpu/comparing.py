@@ -3,9 +3,9 @@
 import numpy as np
 
 from benchmarks.gpu.material import disc
-from demur.offline import open_predictor
+from demur.core.settings import Settings
+from demur.models.loading import open_predictor
 from demur.runtime.session import CUDA
-from demur.settings import Settings
 
 TOLERANCE = 1e-4
 # Whitening magnifies differences, and the scale of novelty has its limit at about 1.

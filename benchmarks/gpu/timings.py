@@ -6,8 +6,8 @@ from benchmarks.gpu.material import disc
 from benchmarks.gpu.models import SHIPPED, TINY, existing, imported
 from benchmarks.speed import plain
 from benchmarks.speed.timing import best_of, compared, take_turns
-from demur.offline import open_predictor
-from demur_training.passes.joining import with_views
+from demur.models.loading import open_predictor
+from demur_training.make.passes.joining import with_views
 
 T = 100
 

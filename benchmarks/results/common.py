@@ -8,8 +8,8 @@ from pathlib import Path
 
 from scipy import stats
 
-from demur.bundles.bundle import Bundle
-from demur.bundles.discovery import shipped_store
+from demur.core.bundles.bundle import Bundle
+from demur.models.discovery import shipped_store
 
 PAGE = Path("benchmarks/results/README.md")
 MANUAL_PAGE = Path("docs/results.md")

@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.results.common import demur, publish, trained, with_interval
-from demur.bundles.bundle import Bundle
-from demur.draws.masks import MaskSource
-from demur.predictor import Predictor
-from demur.settings import Settings
+from demur.core.bundles.bundle import Bundle
+from demur.core.settings import Settings
+from demur.models.predictor import Predictor
+from demur.runtime.draws.masks import MaskSource
 from demur_training.calibration.observations import observe
-from demur_training.datasets import load_dataset, open_source
-from demur_training.datasets.history import History
-from demur_training.evaluation.measure import choose_test_rows
+from demur_training.data import load_dataset, open_source
+from demur_training.data.history import History
+from demur_training.reports.measure import choose_test_rows
 
 RECIPES = {"mnist": "--epochs 5 --augment shift", "cifar10": "--epochs 12"}
 UNCERTAIN = {"mnist": 0.02, "cifar10": 0.25}

@@ -12,7 +12,8 @@ from pathlib import Path
 import numpy as np
 from sklearn.covariance import ledoit_wolf
 
-from demur.offline import compress, softmax
+from demur.runtime.familiarity import compress
+from demur.tasks.classification import softmax
 from demur_training.calibration.unfamiliar import USUAL_SHARE, LabelledFeatures, fit_familiarity
 
 NEIGHBOUR = 5

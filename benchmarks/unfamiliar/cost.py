@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.bundles import FAMILIARITY, Bundle
-from demur.offline import open_predictor, read_settings
+from demur.core.bundles import FAMILIARITY, Bundle
+from demur.core.settings import read_settings
+from demur.models.loading import open_predictor
 
 
 def seconds(work):

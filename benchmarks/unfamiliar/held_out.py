@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 import demur
-from demur.offline import softmax
-from demur_training.datasets import Split, load_dataset, open_source
-from demur_training.datasets.history import History
+from demur.tasks.classification import softmax
+from demur_training.data import Split, load_dataset, open_source
+from demur_training.data.history import History
 
 PAIRS = {
     "blood-cells": [

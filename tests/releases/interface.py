@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from typer.main import get_command
 
 from demur.cli import app
-from demur.settings import Settings
+from demur.core.settings import Settings
 from tests.releases.schemas import inlined
 
 

@@ -3,11 +3,11 @@ import sys
 
 import pytest
 
-from demur.files import draft_folder, write_atomically
+from demur.core.files import draft_folder, write_atomically
 
 WRITER = """
 import pathlib, sys
-from demur.files import replacing
+from demur.core.files import replacing
 with replacing(pathlib.Path(sys.argv[1])) as file:
     print("writing", flush=True)
     sys.stdin.read()

@@ -17,14 +17,14 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.bundles.bundle import Bundle
-from demur.bundles.discovery import shipped_store
-from demur.registry import loading
+from demur.core.bundles.bundle import Bundle
+from demur.core.settings import Settings
+from demur.models import loading
+from demur.models.discovery import shipped_store
 from demur.runtime import replays, session
 from demur.runtime.class_sums import summing_graph
 from demur.runtime.rewrites import rewrite_head
 from demur.runtime.rewrites.byte_input import take_bytes
-from demur.settings import Settings
 from tests.support.toy import many_classes_bundle, toy_bundle
 
 PROVIDER = Path(find_spec("onnxruntime").origin).parent / "capi/libonnxruntime_providers_cuda.so"

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from demur.offline import read_settings
+from demur.core.settings import read_settings
 from demur_training.calibration.examples import add_examples
 from demur_training.calibration.unfamiliar import add_familiarity
-from demur_training.datasets import Split, load_dataset, open_source
-from demur_training.datasets.history import History
+from demur_training.data import Split, load_dataset, open_source
+from demur_training.data.history import History
 from demur_training.writing import add_policies
 from tests.support.data import write_colours
 from tests.support.toy import toy_bundle, toy_policy

@@ -20,13 +20,13 @@ import tifffile
 from fastapi.testclient import TestClient
 from PIL import Image
 
-from demur.api.app import create_app
-from demur.bundles.bundle import Bundle
-from demur.errors import DemurError
+from demur.core.bundles.bundle import Bundle
+from demur.core.errors import DemurError
+from demur.core.settings import Settings
+from demur.http.app import create_app
 from demur.images import Preprocessing, read_pixels, read_preview
-from demur.registry.loading import open_predictor
-from demur.settings import Settings
-from demur_training.datasets import open_source
+from demur.models.loading import open_predictor
+from demur_training.data import open_source
 from tests.support.toy import SURE, UNSURE, toy_bundle
 
 HANG_SECONDS = 60
@@ -130,8 +130,8 @@ def images(folder):
 
 @contextmanager
 def bundles(folder):
-    from demur.draws.reference import probe, reference_file
-    from demur.referral.familiarity import Familiarity, FeatureGroup
+    from demur.runtime.draws.reference import probe, reference_file
+    from demur.runtime.familiarity import Familiarity, FeatureGroup
 
     bundle, settings = toy_bundle(folder / "colours"), Settings(device="cpu", threads=1)
     batch = open_predictor(bundle, settings).source.begin(probe(bundle))

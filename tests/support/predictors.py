@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from demur.draws.masks import MaskSource
-from demur.predictor import Predictor
-from demur.settings import Settings
+from demur.core.settings import Settings
+from demur.models.predictor import Predictor
+from demur.runtime.draws.masks import MaskSource
 
 
 def unchecked(bundle, **source_options):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit, ndtr
 
-from demur.schemas.assessment import Guarantee, Target
-from demur.schemas.policy import CLASS_SCORES
+from demur.core.schemas.assessment import Guarantee, Target
+from demur.core.schemas.policy import CLASS_SCORES
 from demur.tasks.classification import Classification
 from demur.tasks.task import Summary
 from demur_training.calibration.observations import Observations

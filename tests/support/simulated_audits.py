@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from demur.stats import Tally, exact_interval, judge
+from demur.core.stats import Tally, exact_interval, judge
 
 
 def sequence_rule(failures, trials, limit):

@@ -6,8 +6,8 @@ from itertools import product
 import numpy as np
 from scipy.stats import binom
 
-from demur.shadow.comparison import Pair
-from demur.stats.paired import compare_pairs
+from demur.core.stats.paired import compare_pairs
+from demur.review.challenger.comparison import Pair
 
 OUTCOMES = (False, True, None)
 UNKNOWN = OUTCOMES.index(None)

@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 import numpy as np
 
+from demur.core.schemas.policy import Evidence
 from demur.monitor.drift import Observation
-from demur.schemas.policy import Evidence
 
 THRESHOLD = 0.8416
 NOW = datetime.now(UTC)

@@ -10,9 +10,9 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
-from demur.bundles.manifest import HEAD, TRUNK, NoiseSite
+from demur.core.bundles.manifest import HEAD, TRUNK, NoiseSite
+from demur.core.schemas import TASK_FORMS, Guarantee, Intervals, Target
 from demur.images import Preprocessing
-from demur.schemas import TASK_FORMS, Guarantee, Intervals, Target
 from demur_training.writing import add_policies, write_bundle
 from tests.support.toy import picture, toy_policy
 

@@ -9,10 +9,10 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
-from demur.bundles.manifest import HEAD, TRUNK, NoiseSite
+from demur.core.bundles.manifest import HEAD, TRUNK, NoiseSite
+from demur.core.schemas.assessment import Guarantee, Target
+from demur.core.schemas.policy import CLASS_SCORES, Evidence, Policy
 from demur.images import Preprocessing
-from demur.schemas.assessment import Guarantee, Target
-from demur.schemas.policy import CLASS_SCORES, Evidence, Policy
 from demur_training.writing import add_policies, write_bundle
 
 CLASSES = ("red", "green", "blue")

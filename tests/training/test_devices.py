@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from demur.errors import BundleError, DeviceError
-from demur.registry import loading
+from demur.core.errors import BundleError, DeviceError
+from demur.models import loading
 from demur.runtime import session
-from demur_training.fitting.devices import choose_device
+from demur_training.make.fitting.devices import choose_device
 from tests.support.data import demur, write_colours
 
 COMMANDS = {

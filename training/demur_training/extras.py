@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from demur.errors import DemurError
+from demur.core.errors import DemurError
 
 TORCH = ("torch", "onnxscript")
 MODULES = {

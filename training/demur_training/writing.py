@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from demur.bundles import FAMILIARITY, MANIFEST, THRESHOLDS, Bundle, Manifest, Thresholds
-from demur.errors import BundleError, OptionError
-from demur.offline import draft_folder, write_atomically
-from demur.schemas import Policy
+from demur.core.bundles import FAMILIARITY, MANIFEST, THRESHOLDS, Bundle, Manifest, Thresholds
+from demur.core.errors import BundleError, OptionError
+from demur.core.files import draft_folder, write_atomically
+from demur.core.schemas import Policy
 
 
 def refuse_to_overwrite(out: Path) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from demur.access import keys
 from demur.access.keys import Key
-from demur.errors import OptionError
-from demur.settings import Settings
+from demur.core.errors import OptionError
+from demur.core.settings import Settings
 from demur.storage.database import Database
 
 FIRST_KEY_NAME = "admin"

@@ -9,7 +9,7 @@ from typing import Literal
 from sqlalchemy import Connection, delete, insert, select, update
 
 from demur.access.tables import NOT_REVOKED, keys, sessions
-from demur.errors import NotFoundError, OptionError
+from demur.core.errors import NotFoundError, OptionError
 from demur.storage.database import insert_into
 
 Role = Literal["predict", "review", "admin"]

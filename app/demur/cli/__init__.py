@@ -23,7 +23,7 @@ from demur.cli import (
     train,
     tune,
 )
-from demur.errors import DemurError
+from demur.core.errors import DemurError
 
 app = typer.Typer(
     no_args_is_help=True,

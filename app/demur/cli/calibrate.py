@@ -7,9 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from demur.bundles.bundle import Bundle
-from demur.bundles.discovery import find_bundle, is_superseded, shipped_store
-from demur.bundles.manifest import PLAIN_NAME
 from demur.cli.data_options import reads_data
 from demur.cli.options import (
     BundleArgument,
@@ -18,15 +15,18 @@ from demur.cli.options import (
     SkipUnreadableOption,
     read_rate,
 )
-from demur.errors import DataError, OptionError
-from demur.registry.loading import open_predictor
-from demur.registry.versions import is_version, recalibrating
-from demur.schemas.assessment import Guarantee, Target, TargetKind
-from demur.schemas.policy import ALL_SCORES, Budget, ScoreName
-from demur.settings import read_settings
+from demur.core.bundles.bundle import Bundle
+from demur.core.bundles.manifest import PLAIN_NAME
+from demur.core.errors import DataError, OptionError
+from demur.core.schemas.assessment import Guarantee, Target, TargetKind
+from demur.core.schemas.policy import ALL_SCORES, Budget, ScoreName
+from demur.core.settings import read_settings
+from demur.models.discovery import find_bundle, is_superseded, shipped_store
+from demur.models.loading import open_predictor
+from demur.models.versions import is_version, recalibrating
 
 if TYPE_CHECKING:
-    from demur_training.datasets import DataRequest
+    from demur_training.data import DataRequest
 
 
 @reads_data()
@@ -108,7 +108,7 @@ def calibrate(
     from demur_training.calibration.evidence import outcome
     from demur_training.calibration.rules import Request
     from demur_training.calibration.stopping import usual_stopping
-    from demur_training.datasets.for_bundles import load_dataset_for, open_source_for
+    from demur_training.data.for_bundles import load_dataset_for, open_source_for
     from demur_training.writing import copy_files, staging
 
     targets = (

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from demur.schemas import TaskName
+from demur.core.schemas import TaskName
 
 Command = Callable[..., None]
 
@@ -54,7 +54,7 @@ def reads_data(form: Any = SEVERAL) -> Callable[[Command], Command]:
 
         @functools.wraps(command)
         def run(data: str | list[str] | None, **arguments: Any) -> None:
-            from demur_training.datasets import DataRequest
+            from demur_training.data import DataRequest
 
             given = {name: arguments.pop(name) for name in flags}
             paths = (data,) if isinstance(data, str) else tuple(data or ())

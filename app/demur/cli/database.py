@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from demur.errors import NotFoundError
-from demur.settings import read_settings
+from demur.core.errors import NotFoundError
+from demur.core.settings import read_settings
 
 if TYPE_CHECKING:
     from demur.storage.database import Database

@@ -3,15 +3,15 @@
 import platform
 from importlib.metadata import distributions
 
-from demur.bundles.discovery import list_bundles
-from demur.bundles.manifest import REFERENCE
-from demur.bundles.versions import open_in_service
 from demur.cli.options import ModelStoreOption
-from demur.errors import BundleError, DemurError, DeviceError
-from demur.registry.loading import open_predictor
+from demur.core.bundles.manifest import REFERENCE
+from demur.core.errors import BundleError, DemurError, DeviceError
+from demur.core.settings import read_settings
+from demur.models.discovery import list_bundles
+from demur.models.loading import open_predictor
+from demur.models.version_record import open_in_service
 from demur.runtime.session import usable_gpu
 from demur.runtime.threads import usable_cores
-from demur.settings import read_settings
 
 RUNTIMES = ("onnxruntime", "onnxruntime-gpu")
 

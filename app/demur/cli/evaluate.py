@@ -6,9 +6,6 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from demur.bundles.bundle import Bundle
-from demur.bundles.discovery import find_bundle
-from demur.bundles.manifest import REPORT
 from demur.cli.data_options import ONE, reads_data
 from demur.cli.options import (
     BundleArgument,
@@ -18,10 +15,13 @@ from demur.cli.options import (
     SkipUnreadableOption,
     SweepImagesOption,
 )
-from demur.settings import Settings, read_settings
+from demur.core.bundles.bundle import Bundle
+from demur.core.bundles.manifest import REPORT
+from demur.core.settings import Settings, read_settings
+from demur.models.discovery import find_bundle
 
 if TYPE_CHECKING:
-    from demur_training.datasets import DataRequest
+    from demur_training.data import DataRequest
 
 OutOption = Annotated[
     Path, Option(metavar="DIR", help="For report.html, metrics.json and predictions.csv.")
@@ -77,10 +77,10 @@ def _report(
     skip_unreadable: bool,
     settings: Settings,
 ) -> None:
-    from demur_training.datasets.for_bundles import open_source_for
-    from demur_training.evaluation import run
-    from demur_training.evaluation.differences import differences
-    from demur_training.evaluation.summary import summary_lines, warning_lines
+    from demur_training.data.for_bundles import open_source_for
+    from demur_training.reports import run
+    from demur_training.reports.differences import differences
+    from demur_training.reports.summary import summary_lines, warning_lines
 
     evaluations = run.evaluate(
         bundles,

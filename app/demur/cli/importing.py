@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from demur.bundles.manifest import REPORT
-from demur.bundles.passes import MOST_MEMBERS
 from demur.cli.data_options import OPTION, TaskOption, reads_data
 from demur.cli.options import (
     DeviceOption,
@@ -24,13 +22,15 @@ from demur.cli.options import (
     check_limits,
     read_rate,
 )
-from demur.errors import OptionError
+from demur.core.bundles.manifest import REPORT
+from demur.core.bundles.passes import MOST_MEMBERS
+from demur.core.errors import OptionError
+from demur.core.schemas import TASK_FORMS, TaskName
+from demur.core.settings import read_settings
 from demur.images.preprocessing import Resize
-from demur.schemas import TASK_FORMS, TaskName
-from demur.settings import read_settings
 
 if TYPE_CHECKING:
-    from demur_training.datasets import DataRequest
+    from demur_training.data import DataRequest
 
 
 @reads_data(OPTION)
@@ -104,14 +104,14 @@ def import_model(
 
     The data must be images that the model did not learn from. A table is its own data.
     """
-    from demur_training.datasets import open_source
-    from demur_training.datasets.scores.table import is_table
-    from demur_training.evaluation.summary import summary_lines, warning_lines
-    from demur_training.importing import run
-    from demur_training.importing.class_names import read_class_names
-    from demur_training.importing.options import ImportOptions
-    from demur_training.importing.score_tables import import_table
-    from demur_training.retraining.origin import remember_import
+    from demur_training.data import open_source
+    from demur_training.data.scores.table import is_table
+    from demur_training.make.importing import run
+    from demur_training.make.importing.class_names import read_class_names
+    from demur_training.make.importing.options import ImportOptions
+    from demur_training.make.importing.score_tables import import_table
+    from demur_training.make.retraining.origin import remember_import
+    from demur_training.reports.summary import summary_lines, warning_lines
 
     if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
         raise OptionError("--intensity-range must rise from black to white.")

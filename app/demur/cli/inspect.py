@@ -11,7 +11,7 @@ from demur.cli.data_options import TaskOption, reads_data
 from demur.cli.options import SkipUnreadableOption
 
 if TYPE_CHECKING:
-    from demur_training.datasets import DataRequest
+    from demur_training.data import DataRequest
 
 CLASSES_LISTED = 50
 
@@ -34,8 +34,8 @@ def inspect(
     skip_unreadable: SkipUnreadableOption = False,
 ) -> None:
     """Show how DATA would be read and split, and what error it could certify."""
-    from demur_training.datasets.inspection import inspect_source
-    from demur_training.datasets.recognise import find_source
+    from demur_training.data.inspection import inspect_source
+    from demur_training.data.recognise import find_source
     from demur_training.progress import say
 
     source = find_source(data)

@@ -1,6 +1,6 @@
 """The process of a long job: `python -m demur.cli.job FOLDER JOB COMMAND...`.
 
-`registry/jobs.py` starts it, and reads what it writes.
+`models/jobs.py` starts it, and reads what it writes.
 """
 
 import os
@@ -14,9 +14,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from demur.cli import main
-from demur.files import write_atomically
-from demur.registry.jobs import BUSY, LOCK, LOG, STARTED, STATE, STOP
-from demur.schemas.versions import Job
+from demur.core.files import write_atomically
+from demur.core.schemas.versions import Job
+from demur.models.jobs import BUSY, LOCK, LOG, STARTED, STATE, STOP
 
 # Whoever asks whether a job is running holds the lock for a moment.
 LOCK_SECONDS = 0.5

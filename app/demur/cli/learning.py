@@ -12,7 +12,7 @@ from demur.cli.database import DatabaseOption, opened
 from demur.cli.options import DeviceOption, ModelStoreOption
 
 if TYPE_CHECKING:
-    from demur_training.datasets import DataRequest
+    from demur_training.data import DataRequest
 
 AS_FOR_TRAINING = "As for `demur train`. Default: as last time."
 
@@ -24,8 +24,8 @@ def init(
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
 ) -> None:
     """Start with no labels: a model that sends every image to review."""
-    from demur_training.importing.class_names import read_class_names
-    from demur_training.retraining.untrained import write_untrained
+    from demur_training.make.importing.class_names import read_class_names
+    from demur_training.make.retraining.untrained import write_untrained
 
     bundle = write_untrained(out, read_class_names(classes))
     print(f"Wrote {out}, which sends every image to review.")
@@ -51,18 +51,18 @@ def retrain(
 
     Give --data only if the original data has moved, or the bundle does not say where it is.
     """
-    from demur.bundles.bundle import Bundle
-    from demur.bundles.discovery import home_of
-    from demur.files import draft_folder
-    from demur.registry import versions
-    from demur.registry.attempts import read_attempts
-    from demur.registry.loading import open_predictor
-    from demur.registry.version_files import writing_to
+    from demur.core.bundles.bundle import Bundle
+    from demur.core.files import draft_folder
+    from demur.core.settings import read_settings
+    from demur.models import versions
+    from demur.models.discovery import home_of
+    from demur.models.loading import open_predictor
+    from demur.models.version_files import writing_to
+    from demur.monitor.attempts import read_attempts
     from demur.review.examples import read_verdicts
     from demur.review.reordering import reorder
-    from demur.settings import read_settings
-    from demur_training.retraining import run
-    from demur_training.retraining.origin import Origin
+    from demur_training.make.retraining import run
+    from demur_training.make.retraining.origin import Origin
 
     settings = read_settings(model_store=model_store, device=device)
     old = versions.in_service(name, settings)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from demur.bundles.discovery import list_bundles
 from demur.cli.database import DatabaseOption, opened
 from demur.cli.options import ModelStoreOption
-from demur.errors import BundleError, NotFoundError, StorageError
-from demur.registry import versions
-from demur.schemas.text import NOTE_LENGTH, repaired
-from demur.schemas.versions import ModelVersions, PairedCounts, Version
-from demur.settings import read_settings
+from demur.core.errors import BundleError, NotFoundError, StorageError
+from demur.core.schemas.text import NOTE_LENGTH, repaired
+from demur.core.schemas.versions import ModelVersions, PairedCounts, Version
+from demur.core.settings import read_settings
+from demur.models import versions
+from demur.models.discovery import list_bundles
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
@@ -33,7 +33,7 @@ def show(
 ) -> None:
     """Show each model's versions, and how its challenger compares."""
     from demur.monitor.holds import read_state
-    from demur.shadow.overview import describe_versions
+    from demur.review.challenger.overview import describe_versions
 
     settings = read_settings(model_store=model_store)
     with _reading(database) as connection:
@@ -75,7 +75,7 @@ def promote(
     database: DatabaseOption = None,
 ) -> None:
     """Put a version in service."""
-    from demur.shadow.overview import policies_in_use
+    from demur.review.challenger.overview import policies_in_use
 
     settings = read_settings(model_store=model_store)
     with _reading(database) as connection:
@@ -110,8 +110,8 @@ def hold(
     database: DatabaseOption = None,
 ) -> None:
     """Have the service refer every image, until the model is resumed."""
-    from demur.ledger.streams import stream_ids_of
     from demur.monitor import holds
+    from demur.monitor.ledger.streams import stream_ids_of
     from demur.review.recall import report
 
     settings, began = read_settings(model_store=model_store), since and since.replace(tzinfo=UTC)
@@ -143,7 +143,7 @@ def resume(
 @app.command()
 def forget(name: NameArgument, database: DatabaseOption = None) -> None:
     """Let the service start without a model's versions, after you have removed them."""
-    from demur.registry import known_versions
+    from demur.models import known_versions
 
     with opened(database) as store, store.writing() as connection:
         known_versions.forget(connection, name)

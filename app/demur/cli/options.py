@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from demur.bundles.passes import MOST_VIEWS
-from demur.errors import OptionError
-from demur.settings import Device
+from demur.core.bundles.passes import MOST_VIEWS
+from demur.core.errors import OptionError
+from demur.core.settings import Device
 
 ModelStoreOption = Annotated[
     Path | None,

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
-from demur.errors import OptionError
-from demur.outputs.layout import Output
-from demur.schemas.replies import AnyAssessment
+from demur.core.errors import OptionError
+from demur.core.schemas.replies import AnyAssessment
+from demur.tasks.outputs.layout import Output
 
 
 class PictureFolder:

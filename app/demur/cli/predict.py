@@ -11,17 +11,17 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, Option
 
-from demur.bulk import Outcomes
 from demur.cli import scorers
 from demur.cli.options import DeviceOption, ModelStoreOption
 from demur.cli.picture_folder import PictureFolder
-from demur.errors import DemurError, ImageError, OptionError
+from demur.core.errors import DemurError, ImageError, OptionError
+from demur.core.schemas.replies import AnyAssessment
+from demur.core.settings import read_settings
 from demur.images.folders import walk_images
-from demur.outputs import LAYOUTS
-from demur.outputs.layout import Layout
-from demur.schemas.replies import AnyAssessment
-from demur.settings import read_settings
-from demur.spreadsheet import as_cell
+from demur.models.bulk import Outcomes
+from demur.tables import as_cell
+from demur.tasks.outputs import LAYOUTS
+from demur.tasks.outputs.layout import Layout
 
 # An image's name, its outcome, and the files that its pictures were written to.
 Row = tuple[str, AnyAssessment | DemurError, dict[str, str]]

@@ -8,12 +8,12 @@ from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
-from demur.bulk import FILES_A_BATCH, Outcomes, assess_files
-from demur.bundles.bundle import Bundle
-from demur.bundles.discovery import find_bundle
-from demur.errors import OptionError
-from demur.registry.loading import open_predictor
-from demur.settings import Settings
+from demur.core.bundles.bundle import Bundle
+from demur.core.errors import OptionError
+from demur.core.settings import Settings
+from demur.models.bulk import FILES_A_BATCH, Outcomes, assess_files
+from demur.models.discovery import find_bundle
+from demur.models.loading import open_predictor
 
 # Their replies are all in memory at once.
 FILES_A_BATCH_WITH_PICTURES = 4

@@ -8,10 +8,10 @@ from typer import Option
 
 from demur.cli.database import DatabaseOption
 from demur.cli.options import DeviceOption, ModelStoreOption
-from demur.errors import OptionError
-from demur.logs import configure_logs
-from demur.registry.model_store import ModelStore
-from demur.settings import read_settings
+from demur.core.errors import OptionError
+from demur.core.logs import configure_logs
+from demur.core.settings import read_settings
+from demur.models.model_store import ModelStore
 
 log = logging.getLogger("demur")
 
@@ -27,8 +27,8 @@ def serve(
     ] = None,
 ) -> None:
     """Serve every bundle in the store, over HTTP and in the browser."""
-    from demur.api.review_system import ReviewSystem
-    from demur.api.server import answering_meanwhile, run_alone, run_workers
+    from demur.http.server import answering_meanwhile, run_alone, run_workers
+    from demur.serving.review_system import ReviewSystem
 
     settings = read_settings(
         model_store=model_store,

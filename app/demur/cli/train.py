@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from demur.bundles.manifest import REPORT
-from demur.bundles.passes import MOST_MEMBERS
 from demur.cli.data_options import TaskOption, reads_data
 from demur.cli.options import (
     DeviceOption,
@@ -22,11 +20,13 @@ from demur.cli.options import (
     check_limits,
     read_rate,
 )
-from demur.errors import OptionError
+from demur.core.bundles.manifest import REPORT
+from demur.core.bundles.passes import MOST_MEMBERS
+from demur.core.errors import OptionError
 from demur.images.preprocessing import Resize
 
 if TYPE_CHECKING:
-    from demur_training.datasets import DataRequest
+    from demur_training.data import DataRequest
 
 
 @reads_data()
@@ -119,11 +119,11 @@ def train(
     from demur_training.extras import require_extra
 
     require_extra("train")
-    from demur_training.datasets.source import clean_text
-    from demur_training.evaluation.summary import summary_lines, warning_lines
-    from demur_training.fitting.options import TrainOptions
-    from demur_training.fitting.train import train as run
-    from demur_training.retraining.origin import remember_training
+    from demur_training.data.source import clean_text
+    from demur_training.make.fitting.options import TrainOptions
+    from demur_training.make.fitting.train import train as run
+    from demur_training.make.retraining.origin import remember_training
+    from demur_training.reports.summary import summary_lines, warning_lines
 
     if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
         raise OptionError("--intensity-range must rise from black to white.")

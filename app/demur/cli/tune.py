@@ -9,10 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
-from demur.bundles.bundle import Bundle
-from demur.bundles.discovery import find_bundle
-from demur.bundles.manifest import REPORT
-from demur.bundles.passes import MOST_VIEWS
 from demur.cli.data_options import reads_data
 from demur.cli.options import (
     BundleArgument,
@@ -25,15 +21,19 @@ from demur.cli.options import (
     SweepImagesOption,
     read_rate,
 )
-from demur.errors import OptionError
-from demur.schemas.policy import ScoreName
-from demur.schemas.tasks import TASK_FORMS
-from demur.settings import read_settings
+from demur.core.bundles.bundle import Bundle
+from demur.core.bundles.manifest import REPORT
+from demur.core.bundles.passes import MOST_VIEWS
+from demur.core.errors import OptionError
+from demur.core.schemas.policy import ScoreName
+from demur.core.schemas.tasks import TASK_FORMS
+from demur.core.settings import read_settings
+from demur.models.discovery import find_bundle
 
 if TYPE_CHECKING:
-    from demur_training.datasets import DataRequest
-    from demur_training.evaluation.measure import Metrics
-    from demur_training.evaluation.tuning import Trial
+    from demur_training.data import DataRequest
+    from demur_training.make.tuning import Trial
+    from demur_training.reports.measure import Metrics
 
 USUAL_IMAGES = 2_500
 
@@ -78,13 +78,13 @@ def tune(
     device: DeviceOption = None,
 ) -> None:
     """Try noise rates and numbers of draws (T), or views, on validation images; or make int8."""
-    from demur_training.datasets import Split, load_dataset, open_source
-    from demur_training.datasets.history import History
-    from demur_training.evaluation import tuning, view_tuning
-    from demur_training.evaluation.summary import summary_lines, warning_lines
-    from demur_training.passes.joining import with_views
-    from demur_training.quantising.bundle import to_int8
-    from demur_training.retraining.origin import remember_copy
+    from demur_training.data import Split, load_dataset, open_source
+    from demur_training.data.history import History
+    from demur_training.make import tuning, view_tuning
+    from demur_training.make.passes.joining import with_views
+    from demur_training.make.quantising.bundle import to_int8
+    from demur_training.make.retraining.origin import remember_copy
+    from demur_training.reports.summary import summary_lines, warning_lines
     from demur_training.writing import refuse_to_overwrite
 
     share = read_rate(max_unfamiliar) if max_unfamiliar else None

@@ -2,4 +2,4 @@
 
 from demur.client.asynchronous import AsyncClient
 from demur.client.blocking import Client
-from demur.schemas.cases import Case
+from demur.core.schemas.cases import Case

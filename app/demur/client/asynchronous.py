@@ -8,12 +8,12 @@ import httpx
 
 from demur.client.exchange import Call, Done, Outcome, Plan, Result, advance, connection_options
 from demur.client.plans import LabelOptions, Options, Plans, ScoresInput
-from demur.errors import DemurError
+from demur.core.errors import DemurError
+from demur.core.schemas.assessment import Assessment
+from demur.core.schemas.cases import Case
+from demur.core.schemas.learning import RecordedLabel
+from demur.core.schemas.replies import AnyAssessment
 from demur.images import ImageInput
-from demur.schemas.assessment import Assessment
-from demur.schemas.cases import Case
-from demur.schemas.learning import RecordedLabel
-from demur.schemas.replies import AnyAssessment
 
 
 class AsyncClient:

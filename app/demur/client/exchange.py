@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from demur.errors import (
+from demur.core.errors import (
     DemurError,
     ImageError,
     LimitError,
@@ -21,7 +21,7 @@ from demur.errors import (
     OptionError,
     ServiceError,
 )
-from demur.retry_after import seconds_asked_for
+from demur.core.retry_after import seconds_asked_for
 
 # The statuses of a busy service, and of a proxy whose replica is down.
 WORTH_RETRYING = frozenset((408, 429, 500, 502, 503, 504))

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags
 
-from demur.errors import ImageError
+from demur.core.errors import ImageError
 from demur.images import ImageInput, decode
 from demur.images.decoded import DeepPixels
 

@@ -14,12 +14,12 @@ from pydantic import BaseModel, RootModel
 
 from demur.client.exchange import Call, Plan, Problem, exchange, fetch
 from demur.client.files import File, as_file
-from demur.errors import DemurError, LimitError, OptionError, ServiceError
+from demur.core.errors import DemurError, LimitError, OptionError, ServiceError
+from demur.core.schemas.assessment import Assessment
+from demur.core.schemas.cases import Case, Outcome
+from demur.core.schemas.learning import RecordedLabel
+from demur.core.schemas.replies import AnyAssessment
 from demur.images import ImageInput
-from demur.schemas.assessment import Assessment
-from demur.schemas.cases import Case, Outcome
-from demur.schemas.learning import RecordedLabel
-from demur.schemas.replies import AnyAssessment
 
 IMAGES_PER_REQUEST = 32
 BYTES_PER_REQUEST = 32_000_000

@@ -16,13 +16,13 @@ import numpy as np
 import ray
 from ray.exceptions import RayError
 
-from demur.bulk import Outcomes, assess_files
-from demur.bundles.bundle import Bundle
-from demur.errors import BundleError, DemurError, OptionError, ServiceError
-from demur.predictor import Predictor
-from demur.registry.loading import open_predictor
-from demur.schemas.replies import REPLIES, AnyAssessment
-from demur.settings import Settings
+from demur.core.bundles.bundle import Bundle
+from demur.core.errors import BundleError, DemurError, OptionError, ServiceError
+from demur.core.schemas.replies import REPLIES, AnyAssessment
+from demur.core.settings import Settings
+from demur.models.bulk import Outcomes, assess_files
+from demur.models.loading import open_predictor
+from demur.models.predictor import Predictor
 
 FILES_PER_BLOCK = 256
 # A block's replies are all in memory at once.
@@ -122,5 +122,5 @@ def _from_json(text: str) -> AnyAssessment | DemurError:
 def _cause(error: BaseException) -> str:
     """Pick Demur's own error, or else the last line, from the traceback in Ray's message."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
-    own = [line.partition(": ")[2] for line in lines if line.startswith("demur.errors.")]
+    own = [line.partition(": ")[2] for line in lines if line.startswith("demur.core.errors.")]
     return (own or lines)[-1]

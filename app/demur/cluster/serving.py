@@ -4,10 +4,10 @@ import ray
 from fastapi import FastAPI
 from ray import serve
 
-from demur.api.app import create_app
-from demur.errors import OptionError
-from demur.logs import configure_logs
-from demur.settings import Settings, read_settings
+from demur.core.errors import OptionError
+from demur.core.logs import configure_logs
+from demur.core.settings import Settings, read_settings
+from demur.http.app import create_app
 from demur.storage.database import database_url
 
 # Ray's default of 5 would leave the model too few images to batch.

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageChops, ImageCms
 
-from demur.errors import ImageError
+from demur.core.errors import ImageError
 
 IntensityRange = tuple[float, float]
 Box = tuple[float, float, float, float]

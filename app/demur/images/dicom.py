@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 from pydicom import Dataset, dcmread, filereader, pixels, uid
 
-from demur.errors import ImageError, LimitError
+from demur.core.errors import ImageError, LimitError
 from demur.images import dicom_codecs
 from demur.images.decoded import Decoded
 from demur.images.dicom_display import displayed

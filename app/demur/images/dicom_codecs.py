@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydicom import Dataset, encaps, pixels, uid
 from pydicom.pixels.decoders.base import DecodeRunner
 
-from demur.errors import ImageError
+from demur.core.errors import ImageError
 from demur.images import jpeg_stream
 from demur.images.limits import check_one_frame
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from demur.errors import ImageError, LimitError
-from demur.settings import Settings
+from demur.core.errors import ImageError, LimitError
+from demur.core.settings import Settings
 
 # At the peak of decoding: the image, and the copies that turning and converting it make.
 # tests/service/images/worst_cases.py measures these and each format's own figures.

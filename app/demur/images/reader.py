@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import AvifImagePlugin, BmpImagePlugin, GifImagePlugin, Image, WebPImagePlugin
 
-from demur.errors import DemurError, ImageError, LimitError
+from demur.core.errors import DemurError, ImageError, LimitError
 from demur.images import common_formats
 from demur.images.decoded import Decoded, DeepPixels, IntensityRange, Picture
 from demur.images.jpeg import decode_jpeg

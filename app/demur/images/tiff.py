@@ -11,7 +11,7 @@ from PIL import _imaging
 from PIL.TiffImagePlugin import TiffImageFile
 from tifffile import EXTRASAMPLE, PHOTOMETRIC
 
-from demur.errors import ImageError
+from demur.core.errors import ImageError
 from demur.images.common_formats import from_pillow
 from demur.images.decoded import Decoded, DeepPixels
 from demur.images.limits import DEEP_SAMPLE_BYTES, PLAIN_PIXEL_BYTES, ImageLimits, check_one_frame

@@ -7,20 +7,20 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
-from demur.bundles.bundle import Bundle
-from demur.errors import StorageError
-from demur.ledger import events
-from demur.ledger.counts import DAY, read_counts
-from demur.ledger.measures import Measure
-from demur.ledger.streams import read_streams
+from demur.core.bundles.bundle import Bundle
+from demur.core.errors import StorageError
+from demur.core.schemas.assessment import Guard
+from demur.core.schemas.holds import EVENTS, Hold
+from demur.core.schemas.replies import AnyAssessment
 from demur.monitor import holds
 from demur.monitor.holds import GuardState
+from demur.monitor.ledger import events
+from demur.monitor.ledger.counts import DAY, read_counts
+from demur.monitor.ledger.measures import Measure
+from demur.monitor.ledger.streams import read_streams
 from demur.monitor.promises import broken_limits
-from demur.schemas.assessment import Guard
-from demur.schemas.holds import EVENTS, Hold
-from demur.schemas.replies import AnyAssessment
+from demur.monitor.webhooks.outbox import Outbox
 from demur.storage.database import SCHEMA_CHANGED, Database
-from demur.webhooks.outbox import Outbox
 
 EXPLANATION = "The model is on hold, so every image goes to a person."
 # A limit on error can only become broken when one of these changes, or a day passes.

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
-from demur.ledger.counts import DAY, Counts, read_periods
-from demur.ledger.measures import Measure
+from demur.core.schemas.monitoring import LateLabels
+from demur.monitor.ledger.counts import DAY, Counts, read_periods
+from demur.monitor.ledger.measures import Measure
 from demur.monitor.shares import share
-from demur.schemas.monitoring import LateLabels
 
 LEAST_COVERAGE = 0.9
 FEWEST_IMAGES = 100

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 
 from sqlalchemy import Connection, func, select
 
-from demur.ledger.streams import Stream
-from demur.ledger.tables import SAMPLED, ledger, streams
 from demur.monitor.drift import DriftState
+from demur.monitor.ledger.streams import Stream
+from demur.monitor.ledger.tables import SAMPLED, ledger, streams
 
 MOST_AUDITS = 5_000
 # Audits are weighed as a sign that errors come at this many times the promised odds.

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from sqlalchemy import Connection
 
-from demur.ledger.counts import DAY, Counts, Unit, read_counts, start_of
-from demur.ledger.measures import Measure
-from demur.ledger.streams import Stream
+from demur.core.schemas.assessment import Target
+from demur.core.schemas.monitoring import Basis, BudgetTarget, CoverageTarget, Promise
+from demur.core.stats import Judgement, Tally, judge
 from demur.monitor.late_labels import LateCounts, read_late_counts
+from demur.monitor.ledger.counts import DAY, Counts, Unit, read_counts, start_of
+from demur.monitor.ledger.measures import Measure
+from demur.monitor.ledger.streams import Stream
 from demur.monitor.shares import share
-from demur.schemas.assessment import Target
-from demur.schemas.monitoring import Basis, BudgetTarget, CoverageTarget, Promise
-from demur.stats import Judgement, Tally, judge
 
 RECENT_DAYS = 30
 ABOUT_ACCEPTED = ("error", "false_negative", "false_positive")

@@ -3,14 +3,20 @@
 import numpy as np
 from sqlalchemy import Connection, select
 
-from demur.ledger.streams import Stream
-from demur.ledger.tables import SAMPLED, ledger
+from demur.core.schemas.arrays import Flags, Indices
+from demur.core.schemas.assessment import Target, TargetKind
+from demur.core.schemas.monitoring import (
+    ReferralCurve,
+    Roc,
+    ScreeningFigures,
+    ScreeningStats,
+    Share,
+)
+from demur.core.stats import referral_curve, roc
+from demur.core.targets import failures_and_trials
+from demur.monitor.ledger.streams import Stream
+from demur.monitor.ledger.tables import SAMPLED, ledger
 from demur.monitor.shares import share
-from demur.referral.targets import failures_and_trials
-from demur.schemas.arrays import Flags, Indices
-from demur.schemas.assessment import Target, TargetKind
-from demur.schemas.monitoring import ReferralCurve, Roc, ScreeningFigures, ScreeningStats, Share
-from demur.stats import referral_curve, roc
 
 # The curves need each image's own numbers. This keeps a request quick however many there are.
 MOST_IMAGES = 5_000

@@ -1,7 +1,7 @@
 """A count as a share, with its interval."""
 
-from demur.schemas.monitoring import Share
-from demur.stats import exact_interval
+from demur.core.schemas.monitoring import Share
+from demur.core.stats import exact_interval
 
 
 def share(count: int, of: int) -> Share:

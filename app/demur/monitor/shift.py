@@ -4,11 +4,11 @@ import time
 
 from sqlalchemy import Connection, select
 
-from demur.bundles.bundle import Bundle
-from demur.ledger.streams import read_streams
-from demur.ledger.tables import streams
+from demur.core.bundles.bundle import Bundle
 from demur.monitor.drift import DriftState
 from demur.monitor.holds import read_state
+from demur.monitor.ledger.streams import read_streams
+from demur.monitor.ledger.tables import streams
 from demur.monitor.promises import broken_limits
 
 

@@ -8,16 +8,16 @@ from datetime import UTC, datetime
 
 from sqlalchemy import Connection, select, update
 
-from demur.errors import StorageError
-from demur.ledger import streams, tables
-from demur.ledger.entries import LedgerEntry
-from demur.ledger.group_units import first_images
-from demur.ledger.posting import Posting
-from demur.ledger.streams import Stream
+from demur.core.errors import StorageError
+from demur.core.schemas.monitoring import DriftEvent
 from demur.monitor.drift import Detector, DriftState, Observation
-from demur.schemas.monitoring import DriftEvent
+from demur.monitor.ledger import streams, tables
+from demur.monitor.ledger.entries import LedgerEntry
+from demur.monitor.ledger.group_units import first_images
+from demur.monitor.ledger.posting import Posting
+from demur.monitor.ledger.streams import Stream
+from demur.monitor.webhooks.outbox import Outbox
 from demur.storage.database import Database
-from demur.webhooks.outbox import Outbox
 
 # Requests remembered while the database is away; beyond this, the oldest go uncounted.
 MOST_UNSTORED = 100_000

@@ -5,8 +5,8 @@ import unicodedata
 from sqlalchemy import Connection, delete, select
 
 from demur import tasks
-from demur.errors import OptionError
-from demur.ledger.streams import Stream
+from demur.core.errors import OptionError
+from demur.monitor.ledger.streams import Stream
 from demur.review.tables import added_classes
 from demur.storage.database import insert_into
 from demur.tasks.task import Task

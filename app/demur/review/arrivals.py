@@ -9,19 +9,19 @@ from dataclasses import dataclass, replace
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, insert, select
 
-from demur.errors import OptionError
-from demur.ledger.entries import LedgerEntry
-from demur.ledger.fair_sample import MOST_KEPT_APART
-from demur.ledger.posting import Posting
-from demur.ledger.streams import Stream
+from demur.core.errors import OptionError
+from demur.core.schemas.replies import AnyAssessment
+from demur.core.schemas.scores import Scores
+from demur.core.settings import Settings
+from demur.monitor.ledger.entries import LedgerEntry
+from demur.monitor.ledger.fair_sample import MOST_KEPT_APART
+from demur.monitor.ledger.posting import Posting
+from demur.monitor.ledger.streams import Stream
 from demur.monitor.traffic import SeenImage
 from demur.review import backlog, tables
 from demur.review.attachments import FOR_REVIEW, attach
 from demur.review.case_state import StoredCase
 from demur.review.ranking import doubt_of, predicted_class, second_probability, worth_of
-from demur.schemas.replies import AnyAssessment
-from demur.schemas.scores import Scores
-from demur.settings import Settings
 from demur.storage.database import insert_into
 from demur.storage.schema import new_id
 

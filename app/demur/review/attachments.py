@@ -2,9 +2,9 @@
 
 from sqlalchemy import Connection, select
 
+from demur.core.schemas.cases import Answer
+from demur.core.schemas.replies import REPLIES, AnyAssessment
 from demur.review.tables import attachments, originals
-from demur.schemas.cases import Answer
-from demur.schemas.replies import REPLIES, AnyAssessment
 from demur.storage.database import insert_into
 from demur.tasks.task import Task
 

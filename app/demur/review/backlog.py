@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from sqlalchemy import Connection, func, select
 
+from demur.core.schemas.monitoring import Backlog
 from demur.review.case_state import StoredCase
 from demur.review.tables import PENDING, backlog, cases
-from demur.schemas.monitoring import Backlog
 from demur.storage.counters import add_amounts
 
 

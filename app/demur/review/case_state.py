@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, select
 
-from demur.errors import NotFoundError
-from demur.ledger.entries import Result
+from demur.core.errors import NotFoundError
+from demur.core.schemas.cases import Action, Answer, Outcome, State
+from demur.monitor.ledger.entries import Result
 from demur.review import tables
-from demur.schemas.cases import Action, Answer, Outcome, State
 
 ID_PATTERN = "^[0-9a-f]{32}$"
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, delete, exists, func, select
 
-from demur.errors import NotFoundError
-from demur.ledger.entries import entry_of_case
-from demur.ledger.posting import Posting
-from demur.ledger.streams import Stream, read_stream, read_streams
+from demur.core.errors import NotFoundError
+from demur.core.schemas.cases import Case, DeletedCase, Entry
+from demur.core.schemas.replies import REPLIES, AnyAssessment
+from demur.monitor.ledger.entries import entry_of_case
+from demur.monitor.ledger.posting import Posting
+from demur.monitor.ledger.streams import Stream, read_stream, read_streams
+from demur.monitor.webhooks.outbox import Outbox
 from demur.review import backlog
 from demur.review.attachments import read_attachment
 from demur.review.case_state import (
@@ -19,9 +22,6 @@ from demur.review.case_state import (
     standing,
 )
 from demur.review.tables import cases, originals
-from demur.schemas.cases import Case, DeletedCase, Entry
-from demur.schemas.replies import REPLIES, AnyAssessment
-from demur.webhooks.outbox import Outbox
 
 HAS_IMAGE = exists().where(originals.c.case_id == cases.c.id, func.length(originals.c.image) > 0)
 # For each field of a verdict, the one that a case's history shows it in.

@@ -6,18 +6,18 @@ from functools import partial
 
 from sqlalchemy import Connection, select
 
-from demur.bundles.bundle import Bundle
-from demur.errors import DataError
-from demur.ledger.fair_sample import FairSample, kept_apart_sample, lot_of
-from demur.ledger.streams import read_streams
-from demur.ledger.tables import ledger
+from demur.core.bundles.bundle import Bundle
+from demur.core.errors import DataError
+from demur.core.schemas.learning import Attempts, Example, Verdicts
+from demur.monitor.ledger.fair_sample import FairSample, kept_apart_sample, lot_of
+from demur.monitor.ledger.streams import read_streams
+from demur.monitor.ledger.tables import ledger
 from demur.monitor.shift import find_shift
 from demur.review import added_classes, backlog
 from demur.review.arrivals import GIVEN_DRAWS
 from demur.review.attachments import read_attachment
 from demur.review.cases import HAS_IMAGE
 from demur.review.tables import cases, originals
-from demur.schemas.learning import Attempts, Example, Verdicts
 from demur.storage.database import Database
 
 

@@ -9,18 +9,18 @@ from pathlib import Path
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from demur.errors import DataError, OptionError
-from demur.files import replacing, write_atomically
+from demur.core.errors import DataError, OptionError
+from demur.core.files import replacing, write_atomically
 from demur.images.file_types import file_type
-from demur.ledger.fair_sample import FairSample, even_sample
-from demur.ledger.group_sizes import images_since
-from demur.ledger.streams import Stream, read_streams
-from demur.ledger.tables import streams
+from demur.monitor.ledger.fair_sample import FairSample, even_sample
+from demur.monitor.ledger.group_sizes import images_since
+from demur.monitor.ledger.streams import Stream, read_streams
+from demur.monitor.ledger.tables import streams
 from demur.review.attachments import read_attachment
 from demur.review.case_state import StoredCase
 from demur.review.cases import HAS_IMAGE, read_assessments
 from demur.review.tables import cases, originals
-from demur.spreadsheet import Cell, csv_lines
+from demur.tables import Cell, csv_lines
 
 LABELS = "labels.csv"
 CLASSES = "classes.json"

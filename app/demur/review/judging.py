@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.errors import OptionError
+from demur.core.errors import OptionError
+from demur.core.schemas.cases import Answer, Verdict
+from demur.core.schemas.replies import AnyAssessment
 from demur.review.case_state import Finding
 from demur.review.ranking import covers
-from demur.schemas.cases import Answer, Verdict
-from demur.schemas.replies import AnyAssessment
 from demur.tasks.task import Task
 from demur.tasks.true_masks import mask_size
 

@@ -10,13 +10,13 @@ from itertools import islice
 from charset_normalizer import from_bytes
 from pydantic import ValidationError
 
-from demur.errors import DemurError, LimitError, OptionError
+from demur.core.errors import DemurError, LimitError, OptionError
+from demur.core.schemas.learning import Fate, Label, RowFate
+from demur.core.schemas.text import TAG_LENGTH, repaired
 from demur.review import label_studio
 from demur.review.label_studio import OUTCOMES, Cells
 from demur.review.late_labels import Source
-from demur.schemas.learning import Fate, Label, RowFate
-from demur.schemas.text import TAG_LENGTH, repaired
-from demur.spreadsheet import from_number, from_text
+from demur.tables import from_number, from_text
 
 MOST_ROWS = 10_000
 # The columns that can name an image, the preferred one first. Label Studio has an `id` of its own.

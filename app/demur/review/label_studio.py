@@ -9,14 +9,14 @@ import numpy as np
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from sqlalchemy import Connection
 
-from demur.errors import OptionError
+from demur.core.errors import OptionError
+from demur.core.schemas.assessment import Assessment
 from demur.images import ImageLimits, data_url, read_preview
-from demur.ledger.streams import read_streams
+from demur.monitor.ledger.streams import read_streams
 from demur.review import teaching
 from demur.review.cases import HAS_IMAGE, Original, read_assessments
 from demur.review.claims import is_in_random_share, record_opinion_seen
 from demur.review.tables import cases
-from demur.schemas.assessment import Assessment
 
 PICTURE_SIDE = 1_024
 LARGEST_PNG_SIDE = 256

@@ -4,19 +4,19 @@ from dataclasses import dataclass, replace
 
 from sqlalchemy import ColumnElement, Connection, select, update
 
-from demur.errors import ConflictError, NotFoundError
-from demur.ledger.entries import LedgerEntry, Result, entry_of_case
-from demur.ledger.posting import Posting
-from demur.ledger.streams import read_stream
-from demur.ledger.tables import ledger
+from demur.core.errors import ConflictError, NotFoundError
+from demur.core.schemas.learning import Label, RecordedLabel
+from demur.monitor.ledger.entries import LedgerEntry, Result, entry_of_case
+from demur.monitor.ledger.posting import Posting
+from demur.monitor.ledger.streams import read_stream
+from demur.monitor.ledger.tables import ledger
+from demur.monitor.webhooks.outbox import Outbox
 from demur.review import verdicts
 from demur.review.added_classes import open_task
 from demur.review.case_state import Finding, read_case
 from demur.review.claims import NO_LEASE, record_opinion_seen
 from demur.review.judging import Judged, ModelAnswer
 from demur.review.tables import cases
-from demur.schemas.learning import Label, RecordedLabel
-from demur.webhooks.outbox import Outbox
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from sqlalchemy import ColumnElement, Connection, and_, or_, select
 
-from demur.errors import ConflictError
+from demur.core.errors import ConflictError
+from demur.core.schemas.learning import Label, RecordedLabel
+from demur.monitor.webhooks.outbox import Outbox
 from demur.review import late_labels
 from demur.review.case_state import read_case
 from demur.review.tables import WITHOUT_CLASS, cases
-from demur.schemas.learning import Label, RecordedLabel
-from demur.webhooks.outbox import Outbox
 
 
 def without_class(model: str, removed_classes: Sequence[str]) -> ColumnElement[bool]:

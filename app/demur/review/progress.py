@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
-from demur.ledger.counts import Counts, read_counts
-from demur.ledger.measures import Measure
-from demur.ledger.streams import read_streams
+from demur.monitor.ledger.counts import Counts, read_counts
+from demur.monitor.ledger.measures import Measure
+from demur.monitor.ledger.streams import read_streams
 from demur.review import added_classes, backlog
 
 ABOUT_VERDICTS = (

@@ -5,10 +5,10 @@ Any reply can be ranked by its deciding score. One that has class probabilities 
 
 from functools import singledispatch
 
-from demur.schemas.assessment import Assessment, Referral
-from demur.schemas.cases import Answer
-from demur.schemas.regression import RegressionAssessment
-from demur.schemas.replies import AnyAssessment
+from demur.core.schemas.assessment import Assessment, Referral
+from demur.core.schemas.cases import Answer
+from demur.core.schemas.regression import RegressionAssessment
+from demur.core.schemas.replies import AnyAssessment
 
 
 @singledispatch

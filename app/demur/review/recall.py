@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from sqlalchemy import ColumnElement, Connection, delete, false, func, or_, select, tuple_
 
-from demur.ledger.entries import LedgerEntry
-from demur.ledger.posting import Posting
-from demur.ledger.streams import read_streams
-from demur.ledger.tables import ledger
+from demur.core.schemas.holds import Hold, HoldReport
+from demur.core.schemas.replies import REPLIES
+from demur.monitor.ledger.entries import LedgerEntry
+from demur.monitor.ledger.posting import Posting
+from demur.monitor.ledger.streams import read_streams
+from demur.monitor.ledger.tables import ledger
 from demur.review.arrivals import Original, new_case, open_cases
 from demur.review.tables import kept_images
-from demur.schemas.holds import Hold, HoldReport
-from demur.schemas.replies import REPLIES
 from demur.storage.database import Database
 from demur.storage.schema import new_id
 

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from sqlalchemy import select, update
 
-from demur.errors import DemurError
-from demur.predictor import Predictor
+from demur.core.errors import DemurError
+from demur.models.predictor import Predictor
 from demur.review.ranking import worth_of
 from demur.review.tables import PENDING, TEACHES, cases, originals
 from demur.storage.database import Database

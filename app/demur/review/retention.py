@@ -6,15 +6,15 @@ import time
 from sqlalchemy import Connection, delete, exists, func, select, update
 
 from demur.access.tables import sessions
-from demur.ledger.counts import DAY, GROUP_PREFIX, HOUR, is_group_part
-from demur.ledger.tables import EXPIRES, counts, group_units, ledger, streams
+from demur.core.settings import Settings
+from demur.monitor.ledger.counts import DAY, GROUP_PREFIX, HOUR, is_group_part
+from demur.monitor.ledger.tables import EXPIRES, counts, group_units, ledger, streams
+from demur.monitor.webhooks.tables import outbox
 from demur.review import tables
 from demur.review.case_state import StoredCase
 from demur.review.cases import remove_locked
 from demur.review.tables import cases, kept_images
-from demur.settings import Settings
 from demur.storage.database import Database
-from demur.webhooks.tables import outbox
 
 RECEIPT_DAYS = 7
 # Short transactions, so that predictions can commit in between.

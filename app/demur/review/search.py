@@ -5,11 +5,11 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Select, or_, select, tuple_
 
-from demur.errors import OptionError
+from demur.core.errors import OptionError
+from demur.core.schemas.cases import CaseList, Search, State
 from demur.review.case_state import ID_PATTERN, StoredCase
 from demur.review.cases import describe
 from demur.review.tables import cases
-from demur.schemas.cases import CaseList, Search, State
 
 AFTER_EVERY_ID = "g"
 

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, insert, select, update
 
-from demur.errors import ConflictError, ForbiddenError
-from demur.ledger.entries import entry_of_case
-from demur.ledger.measures import Measure
-from demur.ledger.posting import Posting
-from demur.ledger.streams import read_stream
+from demur.core.errors import ConflictError, ForbiddenError
+from demur.core.schemas.cases import Action, Change, Verdict
+from demur.monitor.ledger.entries import entry_of_case
+from demur.monitor.ledger.measures import Measure
+from demur.monitor.ledger.posting import Posting
+from demur.monitor.ledger.streams import read_stream
+from demur.monitor.webhooks.outbox import Outbox
 from demur.review import added_classes, backlog, tables
 from demur.review.attachments import attach, read_for_review
 from demur.review.case_state import (
@@ -26,8 +28,6 @@ from demur.review.case_state import (
 from demur.review.cases import describe
 from demur.review.claims import refuse_if_held, refuse_if_settled, release
 from demur.review.judging import Judged, ModelAnswer
-from demur.schemas.cases import Action, Change, Verdict
-from demur.webhooks.outbox import Outbox
 
 
 class _Said(NamedTuple):

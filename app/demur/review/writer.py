@@ -11,17 +11,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from demur.bundles.bundle import Bundle
-from demur.errors import DemurError, OptionError, StorageError
-from demur.ledger import streams
-from demur.ledger.streams import Stream
+from demur.core.bundles.bundle import Bundle
+from demur.core.errors import DemurError, OptionError, StorageError
+from demur.core.schemas.replies import AnyAssessment
+from demur.core.schemas.scores import Scores
+from demur.core.settings import Settings
 from demur.monitor.guard import Guards
+from demur.monitor.ledger import streams
+from demur.monitor.ledger.streams import Stream
 from demur.monitor.traffic import TrafficRecorder
 from demur.review import arrivals
 from demur.review.arrivals import Arrival, Submission
-from demur.schemas.replies import AnyAssessment
-from demur.schemas.scores import Scores
-from demur.settings import Settings
 from demur.storage.database import Database, close_if_large, logged_reason
 from demur.storage.deadlines import TOO_SLOW, wait_for_thread, within
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from demur.schemas.arrays import Floats
+from demur.core.schemas.arrays import Floats
 
 SUMS = "sums"
 # Inside, the axes are (image, draw, class, position).

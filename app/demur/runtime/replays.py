@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.errors import DeviceError
+from demur.core.errors import DeviceError
+from demur.core.settings import Settings
 from demur.runtime.gpu_thread import on_gpu_thread
 from demur.runtime.rewrites import DRAWS
 from demur.runtime.session import Graph, Inputs, Value
 from demur.runtime.tuning import Tuning
-from demur.settings import Settings
 
 MOST_RECORDINGS = 64
 TOLERANCE = 1e-5

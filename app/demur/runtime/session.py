@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.errors import DeviceError
+from demur.core.errors import DeviceError
+from demur.core.settings import Device
 from demur.runtime.cuda import Gpu, NoCudaError, check_libraries, find_gpu
 from demur.runtime.gpu_thread import on_gpu_thread
 from demur.runtime.threads import usable_cores
-from demur.settings import Device
 
 # ONNX Runtime ships no type information.
 Session = Any

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.bundles.bundle import Bundle
-from demur.bundles.manifest import TRUNK
+from demur.core.bundles.bundle import Bundle
+from demur.core.bundles.manifest import TRUNK
+from demur.core.settings import Settings
 from demur.images import Pixels
 from demur.runtime.device_cache import Values
 from demur.runtime.replays import open_graph
 from demur.runtime.rewrites.byte_input import BYTES, take_bytes
 from demur.runtime.session import chosen_device
 from demur.runtime.tuning import Tuning, tuning_for
-from demur.settings import Settings
 
 PIXELS = "pixels"
 FEATURES = "features"

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from demur.core.settings import Settings
 from demur.images import Preprocessing
-from demur.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from sqlalchemy import Connection, NullPool, create_engine, exc, func, insert, select, text
 
-from demur.errors import OptionError, StorageError
-from demur.files import draft_folder
+from demur.core.errors import OptionError, StorageError
+from demur.core.files import draft_folder
 from demur.storage.backup_files import file_names, read_file, write_files
 from demur.storage.checksums import damaged_parts, write_checksums
 from demur.storage.database import VERSION_TABLE, Database

@@ -11,8 +11,8 @@ from pathlib import Path
 from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 
-from demur.errors import OptionError, StorageError
-from demur.settings import Settings
+from demur.core.errors import OptionError, StorageError
+from demur.core.settings import Settings
 from demur.storage.deadlines import TOO_SLOW, require_time_left, within
 
 FILE_NAME = "demur.sqlite3"

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import TypeVar
 
-from demur.errors import StorageError
+from demur.core.errors import StorageError
 
 # A commit that began in time may end late. This share of the time is added for that.
 GRACE = 0.2

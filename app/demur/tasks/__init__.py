@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from demur.schemas.replies import AnyAssessment
+from demur.core.schemas.replies import AnyAssessment
 from demur.tasks.classification import Classification
 from demur.tasks.regression import Regression
 from demur.tasks.segmentation import Segmentation

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from demur.errors import OptionError
-from demur.schemas.arrays import Flags, Floats
-from demur.schemas.assessment import (
+from demur.core.errors import OptionError
+from demur.core.schemas.arrays import Flags, Floats
+from demur.core.schemas.assessment import (
     Assessment,
     ClassProbability,
     Draws,
     Uncertainty,
     finite_or_none,
 )
-from demur.schemas.cases import Answer, Verdict
-from demur.schemas.policy import SIX_SCORES, Policy, ScoreName
+from demur.core.schemas.cases import Answer, Verdict
+from demur.core.schemas.policy import SIX_SCORES, Policy, ScoreName
 from demur.tasks.classification_scores import SCORES, ClassTotals
 from demur.tasks.prediction_sets import named_set
 from demur.tasks.task import Sampled, Score, Task

@@ -4,9 +4,9 @@ from typing import Literal
 
 import numpy as np
 
+from demur.core.schemas.arrays import Floats, Indices
+from demur.core.schemas.policy import ScoreName
 from demur.runtime.class_sums import ClassSums
-from demur.schemas.arrays import Floats, Indices
-from demur.schemas.policy import ScoreName
 from demur.tasks.moments import Moments
 from demur.tasks.task import Score, Summary
 

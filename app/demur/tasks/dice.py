@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from demur.core.schemas.arrays import Flags, Floats, Indices
 from demur.images import IGNORED, Pixels
-from demur.schemas.arrays import Flags, Floats, Indices
 
 # It fills most of an image, so counting it would flatter every mask.
 BACKGROUND = "background"

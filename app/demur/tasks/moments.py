@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from demur.schemas.arrays import Floats, Indices
-from demur.schemas.policy import ScoreName
+from demur.core.schemas.arrays import Floats, Indices
+from demur.core.schemas.policy import ScoreName
 from demur.tasks.task import Score
 
 

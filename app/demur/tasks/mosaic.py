@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from demur.core.schemas.arrays import Flags, Floats
+from demur.core.schemas.policy import SIX_SCORES, ScoreName
 from demur.images import Pixels
 from demur.images.decoded import Box
 from demur.images.tiles import Tile
-from demur.schemas.arrays import Flags, Floats
-from demur.schemas.policy import SIX_SCORES, ScoreName
 from demur.tasks.dice import MaskSums
 
 # The most probabilities that are enlarged at once.

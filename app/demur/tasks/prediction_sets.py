@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from demur.schemas.arrays import Flags, Floats, Indices
-from demur.schemas.policy import PredictionSets
+from demur.core.schemas.arrays import Flags, Floats, Indices
+from demur.core.schemas.policy import PredictionSets
 
 
 def set_members(sets: PredictionSets, mean: Floats, predicted: Indices) -> Flags:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from demur.schemas.arrays import Flags, Floats
-from demur.schemas.assessment import finite_or_none
-from demur.schemas.policy import Policy, ScoreName
-from demur.schemas.regression import Deviations, Estimate, RegressionAssessment
+from demur.core.schemas.arrays import Flags, Floats
+from demur.core.schemas.assessment import finite_or_none
+from demur.core.schemas.policy import Policy, ScoreName
+from demur.core.schemas.regression import Deviations, Estimate, RegressionAssessment
 from demur.tasks.moments import Moments
 from demur.tasks.task import Sampled, Score, Summary, Task
 

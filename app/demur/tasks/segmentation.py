@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from demur.core.schemas.arrays import Flags, Floats, Indices
+from demur.core.schemas.assessment import Uncertainty, finite_or_none
+from demur.core.schemas.cases import Answer, Verdict
+from demur.core.schemas.policy import SIX_SCORES, Policy, ScoreName
+from demur.core.schemas.segmentation import SegmentationAssessment, maps_named
 from demur.images import Images, Pixels, Preprocessing, decode_mask, encode_mask
 from demur.images.tiles import cut_tiles
 from demur.runtime.class_sums import ClassSums
-from demur.schemas.arrays import Flags, Floats, Indices
-from demur.schemas.assessment import Uncertainty, finite_or_none
-from demur.schemas.cases import Answer, Verdict
-from demur.schemas.policy import SIX_SCORES, Policy, ScoreName
-from demur.schemas.segmentation import SegmentationAssessment, maps_named
 from demur.tasks.classification_scores import SCORES as CLASS_SCORES
 from demur.tasks.classification_scores import ClassTotals
 from demur.tasks.dice import MaskSums, confusion, counted_classes, dice

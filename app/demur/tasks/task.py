@@ -9,14 +9,14 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from demur.errors import OptionError
+from demur.core.errors import OptionError
+from demur.core.schemas.arrays import Answers, Flags, Floats, Indices
+from demur.core.schemas.cases import Answer, TruthField, Verdict
+from demur.core.schemas.policy import Policy, ScoreName
+from demur.core.schemas.replies import AnyAssessment
+from demur.core.schemas.tasks import TASK_FORMS, TaskForm, TaskName
 from demur.images import Images, Pixels, Preprocessing
 from demur.runtime.class_sums import ClassSums
-from demur.schemas.arrays import Answers, Flags, Floats, Indices
-from demur.schemas.cases import Answer, TruthField, Verdict
-from demur.schemas.policy import Policy, ScoreName
-from demur.schemas.replies import AnyAssessment
-from demur.schemas.tasks import TASK_FORMS, TaskForm, TaskName
 
 TaskTotals = TypeVar("TaskTotals")
 

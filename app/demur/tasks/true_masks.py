@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, PngImagePlugin
 
-from demur.errors import OptionError
+from demur.core.errors import OptionError
 from demur.images import Pixels
 from demur.images.masks import IGNORED, IGNORED_COLOUR
 

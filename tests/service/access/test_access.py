@@ -5,7 +5,7 @@ from fastapi.testclient import TestClient
 
 from demur.access import keys
 from demur.cli import main
-from demur.errors import OptionError
+from demur.core.errors import OptionError
 from tests.support.review import answer, eventually, ok, post, problem, review_of, send
 from tests.support.toy import SURE
 

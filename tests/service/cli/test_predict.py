@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from demur.spreadsheet import as_text, from_text
+from demur.tables import as_text, from_text
 from tests.support.data import demur
 from tests.support.toy import SURE, UNSURE
 

@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 from demur import AsyncClient, Client, OptionError, load
+from demur.core.schemas import SIX_SCORES
 from demur.images import decode_mask
-from demur.schemas import SIX_SCORES
 from tests.support.data import demur
 from tests.support.server import serving
 from tests.support.tasks import (

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import demur
+from demur.http.rendering import STATIC
 from demur.images import decode_mask
-from demur.web import STATIC
 from tests.service.images.files import dicom, dicom_bytes, seen, tiff
 
 SCENE = np.random.default_rng(0).random((48, 48)) ** 2

@@ -9,7 +9,7 @@ from PIL import Image
 from pydicom import uid
 from pydicom.data import get_testdata_file
 
-from demur.errors import ImageError, LimitError
+from demur.core.errors import ImageError, LimitError
 from demur.images import ImageLimits, Preprocessing, read_pixels
 from tests.service.images.files import compressed, dicom, dicom_bytes, saved, seen
 

@@ -11,9 +11,9 @@ import pytest
 import tifffile
 from PIL import Image, ImageCms, ImageOps
 
-from demur.errors import ImageError, LimitError
+from demur.core.errors import ImageError, LimitError
+from demur.http.pages.samples import SAMPLES
 from demur.images import ImageLimits, Preprocessing, read_pixels
-from demur.web.samples import SAMPLES
 from tests.service.images.files import netpbm, saved, tiff
 from tests.support.data import shared
 

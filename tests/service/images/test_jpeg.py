@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from pydicom import uid
 
-from demur.errors import ImageError
+from demur.core.errors import ImageError
 from demur.images import Preprocessing, read_pixels
 from tests.service.images.files import compressed, dicom, dicom_bytes, saved, seen
 

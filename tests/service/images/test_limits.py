@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from demur.errors import LimitError
+from demur.core.errors import LimitError
 from demur.images import ImageLimits, Preprocessing, read_pixels, read_preview
 from tests.service.images import worst_cases
 from tests.service.images.files import saved, tiff

@@ -1,6 +1,6 @@
 import pytest
 
-from demur.errors import ImageError
+from demur.core.errors import ImageError
 from demur.images.folders import walk_images
 from tests.service.images.files import seen
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from demur.errors import ImageError
+from demur.core.errors import ImageError
 from tests.service.images.files import saved, seen, tiff
 
 RGBA = np.random.default_rng(0).integers(0, 256, (16, 16, 4), np.uint8)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from demur.ledger.fair_sample import Drawn, even_sample, kept_apart_sample, split_at_limits
-from demur.ledger.posting import Posting
-from demur.ledger.streams import Stream, register
-from demur.stats import p_value
+from demur.core.stats import p_value
+from demur.monitor.ledger.fair_sample import Drawn, even_sample, kept_apart_sample, split_at_limits
+from demur.monitor.ledger.posting import Posting
+from demur.monitor.ledger.streams import Stream, register
 from tests.support.audits import entry
 from tests.support.review import review_of
 from tests.support.toy import SURE

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from demur.errors import StorageError
-from demur.ledger.counts import DAY
-from demur.ledger.streams import read_streams
+from demur.core.errors import StorageError
 from demur.monitor.drift import LIMIT, MOST_CHARTS, Detector, DriftState
+from demur.monitor.ledger.counts import DAY
+from demur.monitor.ledger.streams import read_streams
 from demur.monitor.traffic import SeenImage, TrafficRecorder
 from tests.support.audits import arrive, entry
 from tests.support.review import (

@@ -4,13 +4,13 @@ import random
 
 import pytest
 
-from demur.ledger.counts import Counts
-from demur.ledger.measures import sample_measures
+from demur.core.schemas.assessment import Guarantee, Target
+from demur.core.schemas.policy import PredictionSets
+from demur.core.stats import judge
+from demur.monitor.ledger.counts import Counts
+from demur.monitor.ledger.measures import sample_measures
 from demur.monitor.promises import count_trials
 from demur.review.case_state import StoredCase, StoredEntry, result_of
-from demur.schemas.assessment import Guarantee, Target
-from demur.schemas.policy import PredictionSets
-from demur.stats import judge
 from tests.support.audits import entry
 from tests.support.review import answer, ok, post, send_many, stats
 from tests.support.tasks import SURE_NUMBER, number_bundle

@@ -8,8 +8,8 @@ from datetime import datetime
 
 import pytest
 
+from demur.core.schemas.policy import Alternative, Budget
 from demur.monitor.onset import last_good_moment
-from demur.schemas.policy import Alternative, Budget
 from tests.support.audits import arrive
 from tests.support.data import demur
 from tests.support.elsewhere import SURE_SCORES, scores_bundle

@@ -4,15 +4,15 @@ from collections import Counter, defaultdict
 import pytest
 from sqlalchemy import select, update
 
-from demur.ledger.counts import DAY, Counts, Unit
-from demur.ledger.group_units import GroupUnit
-from demur.ledger.measures import Measure
-from demur.ledger.streams import Stream
-from demur.ledger.tables import group_units, streams
+from demur.core.schemas.assessment import Guarantee, ModelIdentity, Target
+from demur.core.schemas.policy import Budget
+from demur.monitor.ledger.counts import DAY, Counts, Unit
+from demur.monitor.ledger.group_units import GroupUnit
+from demur.monitor.ledger.measures import Measure
+from demur.monitor.ledger.streams import Stream
+from demur.monitor.ledger.tables import group_units, streams
 from demur.monitor.promises import Sample, Samples, promises
 from demur.review import retention
-from demur.schemas.assessment import Guarantee, ModelIdentity, Target
-from demur.schemas.policy import Budget
 from tests.support.audits import arrive, entry, settle
 from tests.support.review import ok, review_of, stats
 from tests.support.toy import CLASSES, SURE, UNSURE, toy_bundle, toy_policy

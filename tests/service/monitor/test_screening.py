@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 from sklearn import metrics
 from sqlalchemy import select
 
-from demur.ledger.counts import Counts
-from demur.ledger.measures import Measure
+from demur.core.schemas.assessment import Guarantee, Screening, Target
+from demur.core.targets import failures_and_trials
+from demur.monitor.ledger.counts import Counts
+from demur.monitor.ledger.measures import Measure
 from demur.monitor.promises import count_trials
-from demur.referral.targets import failures_and_trials
 from demur.review.tables import cases
-from demur.schemas.assessment import Guarantee, Screening, Target
 from demur.tasks.classification import Classification
 from tests.support.audits import review_two_classes
 from tests.support.review import ok, post, review_of, send, stats

@@ -7,11 +7,11 @@ import pytest
 from scipy.stats import binomtest
 from sqlalchemy import select, update
 
-from demur.ledger.counts import DAY, HOUR
-from demur.ledger.tables import streams
+from demur.core.schemas.assessment import Guarantee, Target
+from demur.core.schemas.policy import Budget
+from demur.monitor.ledger.counts import DAY, HOUR
+from demur.monitor.ledger.tables import streams
 from demur.review.tables import originals, receipts
-from demur.schemas.assessment import Guarantee, Target
-from demur.schemas.policy import Budget
 from tests.support.audits import arrive
 from tests.support.review import answer, eventually, ok, post, review_of, send, send_many, stats
 from tests.support.toy import CLASSES, SURE, UNSURE, picture, toy_bundle, toy_policy

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import precision_score, recall_score
 
-from demur.referral.targets import failures_and_trials
-from demur.schemas.assessment import Target
+from demur.core.schemas.assessment import Target
+from demur.core.targets import failures_and_trials
 from demur.tasks.classification import Classification
 
 

@@ -14,13 +14,13 @@ from sqlalchemy import update
 
 from demur.cli import main
 from demur.images import IGNORED, encode_mask
-from demur.ledger import fair_sample
-from demur.ledger.counts import DAY
+from demur.monitor.ledger import fair_sample
+from demur.monitor.ledger.counts import DAY
 from demur.review import retention
 from demur.review.examples import read_verdicts
 from demur.review.tables import originals
-from demur.spreadsheet import from_text
-from demur_training.datasets import load_dataset, open_source
+from demur.tables import from_text
+from demur_training.data import load_dataset, open_source
 from tests.support.review import answer, ok, post, review_of, send, send_many, stats
 from tests.support.tasks import (
     MASK_CLASSES,

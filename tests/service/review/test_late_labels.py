@@ -5,10 +5,10 @@ import re
 
 from sqlalchemy import func, select
 
-from demur.ledger.counts import DAY
-from demur.ledger.tables import ledger
+from demur.core.settings import Settings
+from demur.monitor.ledger.counts import DAY
+from demur.monitor.ledger.tables import ledger
 from demur.review import retention
-from demur.settings import Settings
 from tests.support.review import answer, claim, ok, problem, review_of, send, stats
 from tests.support.toy import SURE, UNSURE, toy_bundle
 

@@ -11,12 +11,12 @@ import pytest
 from sqlalchemy import event, func, select
 
 from demur.access import keys
-from demur.errors import StorageError
+from demur.core.errors import StorageError
+from demur.core.settings import Settings
 from demur.images import decode_mask, encode_mask
 from demur.monitor import traffic
 from demur.review import retention
 from demur.review.tables import attachments
-from demur.settings import Settings
 from demur.storage.backup import back_up, restore
 from demur.storage.database import Database
 from tests.support.review import (

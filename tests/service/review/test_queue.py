@@ -8,7 +8,7 @@ import tifffile
 from PIL import Image
 from sqlalchemy import func, select
 
-from demur.ledger.counts import DAY
+from demur.monitor.ledger.counts import DAY
 from demur.review import retention, tables
 from tests.support.review import answer, ok, problem, review_of, send, send_many, stats
 from tests.support.toy import SURE, UNSURE, picture

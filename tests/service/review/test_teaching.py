@@ -1,6 +1,6 @@
 import random
 
-from demur.ledger.fair_sample import kept_apart_sample
+from demur.monitor.ledger.fair_sample import kept_apart_sample
 from demur.review.case_state import read_case
 from tests.support.data import demur
 from tests.support.review import answer, claim, ok, post, problem, review_of, send, send_many

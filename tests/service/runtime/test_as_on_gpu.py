@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from demur.bundles import View
-from demur.errors import DeviceError
-from demur.registry import loading
-from demur.registry.loading import open_predictor
+from demur.core.bundles import View
+from demur.core.errors import DeviceError
+from demur.core.settings import Settings
+from demur.models import loading
+from demur.models.loading import open_predictor
 from demur.runtime import class_sums, replays, session
-from demur.settings import Settings
-from demur_training.passes.joining import with_views
+from demur_training.make.passes.joining import with_views
 from tests.support.tasks import mask_bundle, number_bundle
 from tests.support.toy import many_classes_bundle, toy_bundle
 

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import demur
-from demur.bundles.bundle import Bundle
-from demur.bundles.discovery import shipped_store
-from demur.draws.reference import probe, reference_file
-from demur.registry.loading import warm_up
+from demur.core.bundles.bundle import Bundle
+from demur.models.discovery import shipped_store
+from demur.models.loading import warm_up
 from demur.runtime import session
+from demur.runtime.draws.reference import probe, reference_file
 from demur.runtime.threads import usable_cores
 from demur.runtime.tuning import ON_CPU, ON_CUDA
 from demur_training.writing import add_file, copy_files

@@ -10,16 +10,16 @@ import torch
 from scipy import signal
 from torch import nn
 
-from demur.bundles.discovery import find_bundle
-from demur.draws.reference import relative_difference
+from demur.core.settings import Settings
 from demur.images import Preprocessing
+from demur.models.discovery import find_bundle
+from demur.runtime.draws.reference import relative_difference
 from demur.runtime.rewrites import rewrite_head
 from demur.runtime.rewrites.transforms import cheaper_form, fourier, winograd
 from demur.runtime.session import open_session
 from demur.runtime.tuning import ON_CPU, ON_CUDA
-from demur.settings import Settings
-from demur_training.exporting import export_network
-from demur_training.nets.noise import UnitNoise
+from demur_training.make.exporting import export_network
+from demur_training.make.nets.noise import UnitNoise
 from tests.support.predictors import unchecked
 
 RANDOM = np.random.default_rng(0)

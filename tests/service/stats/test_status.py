@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, stats
 
-from demur.stats import Tally, judge
+from demur.core.stats import Tally, judge
 from tests.support.simulated_audits import boundary, chance_shown, one_look_rule, sequence_rule
 
 AUDITS = 3_000

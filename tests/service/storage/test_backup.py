@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import select
 
-from demur.settings import Settings
+from demur.core.settings import Settings
 from demur.storage import backup
 from demur.storage.database import Database
 from demur.storage.schema import all_tables

@@ -9,9 +9,9 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import event, inspect, text
 
-from demur.errors import OptionError, StorageError
+from demur.core.errors import OptionError, StorageError
+from demur.core.settings import Settings
 from demur.review import tables
-from demur.settings import Settings
 from demur.storage.database import LARGE_TRANSFER, VERSION_TABLE, Database
 from demur.storage.schema import all_tables
 from tests.support import postgres

@@ -13,9 +13,9 @@ from sqlalchemy import func, select
 
 from demur.access import keys
 from demur.access.tables import keys as keys_table
-from demur.errors import StorageError
+from demur.core.errors import StorageError
+from demur.core.settings import Settings
 from demur.review import writer
-from demur.settings import Settings
 from demur.storage.database import Database
 from demur.storage.deadlines import within
 from tests.support.data import demur

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import special, stats
 
-from demur.schemas import STOPPABLE
-from demur.schemas.policy import CLASS_SCORES
+from demur.core.schemas import STOPPABLE
+from demur.core.schemas.policy import CLASS_SCORES
 from demur.tasks.classification import Classification, softmax
 from demur.tasks.classification_scores import SCORES
 from demur.tasks.task import summarise

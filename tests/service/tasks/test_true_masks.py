@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from demur.errors import OptionError
+from demur.core.errors import OptionError
 from demur.images import encode_mask
 from demur.images.masks import PALETTE, colour_mask
 from demur.tasks.true_masks import read_true_mask

@@ -3,9 +3,9 @@ import base64
 import pytest
 from standardwebhooks import Webhook
 
-from demur.errors import OptionError
+from demur.core.errors import OptionError
+from demur.monitor.webhooks import outbox
 from demur.review import retention
-from demur.webhooks import outbox
 from tests.support.postgres import free_port
 from tests.support.review import (
     WEBHOOK_SECRET,

@@ -1,9 +1,9 @@
 import numpy as np
 
-from demur.bundles import Bundle
-from demur.registry.versions import add_version, in_service, rollback
-from demur.schemas import Target
-from demur.settings import Settings
+from demur.core.bundles import Bundle
+from demur.core.schemas import Target
+from demur.core.settings import Settings
+from demur.models.versions import add_version, in_service, rollback
 from demur_training.calibration.alternatives import MAX_ERRORS, with_alternatives
 from demur_training.calibration.rules import search_for
 from tests.support.data import demur, write_colours

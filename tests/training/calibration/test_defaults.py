@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 import demur as package
-from demur.bundles import METRICS, MODEL_CARD, REPORT, THRESHOLDS, Bundle
-from demur.offline import read_settings
-from demur.registry.error_targets import error_targets
-from demur.registry.objections import objections
-from demur.web.samples import SAMPLES
+from demur.core.bundles import METRICS, MODEL_CARD, REPORT, THRESHOLDS, Bundle
+from demur.core.settings import read_settings
+from demur.http.pages.samples import SAMPLES
+from demur.models.error_targets import error_targets
+from demur.models.objections import objections
 from demur_training.calibration.inheriting import Succession
-from demur_training.datasets import DataRequest
-from demur_training.datasets.for_bundles import load_dataset_for, open_source_for
-from demur_training.retraining.thresholds import refit_thresholds
+from demur_training.data import DataRequest
+from demur_training.data.for_bundles import load_dataset_for, open_source_for
+from demur_training.make.retraining.thresholds import refit_thresholds
 from demur_training.writing import add_policies
 from tests.support.data import demur, write_colours
 from tests.support.score_tables import import_scores, write_scores
@@ -26,7 +26,7 @@ SPLITS = ["val"] * 1_500 + ["test"] * 500
 
 @pytest.fixture(autouse=True)
 def _quick_intervals(monkeypatch):
-    monkeypatch.setattr("demur.stats.bootstrap.RESAMPLES", 2)
+    monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
 
 
 def last_line(capsys):

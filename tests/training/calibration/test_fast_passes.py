@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from demur.bundles import Bundle, View
-from demur.bundles.discovery import shipped_store
-from demur.offline import Sampled, softmax, summarise
-from demur.tasks.classification import Classification
+from demur.core.bundles import Bundle, View
+from demur.models.discovery import shipped_store
+from demur.tasks.classification import Classification, softmax
+from demur.tasks.task import Sampled, summarise
 from demur_training.calibration.observations import Collector
 from demur_training.calibration.rules import fit_policy, risk_request
 from demur_training.calibration.stopping import usual_stopping

@@ -11,9 +11,9 @@ import pytest
 from mapie.risk_control import BinaryClassificationController, BinaryRisk
 from scipy import stats
 
-from demur.schemas.assessment import Guarantee, Target
-from demur.schemas.policy import Budget
-from demur.stats import binomial
+from demur.core.schemas.assessment import Guarantee, Target
+from demur.core.schemas.policy import Budget
+from demur.core.stats import binomial
 from demur_training.calibration.budget import budget_threshold
 from demur_training.calibration.risk import Search, last_passing, make_grid
 from demur_training.calibration.rules import risk_request

@@ -9,10 +9,10 @@ import pytest
 from mapie.classification import SplitConformalClassifier
 from sklearn.base import BaseEstimator, ClassifierMixin
 
-from demur.bundles import THRESHOLDS, Bundle
-from demur.errors import BundleError
-from demur.schemas import Budget, PredictionSets
-from demur.stats import conformal_floor, fewest_for_floor
+from demur.core.bundles import THRESHOLDS, Bundle
+from demur.core.errors import BundleError
+from demur.core.schemas import Budget, PredictionSets
+from demur.core.stats import conformal_floor, fewest_for_floor
 from demur.tasks.prediction_sets import named_set, set_members
 from demur_training.calibration.prediction_sets import fit_sets
 from tests.support.data import demur, write_colours

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from demur.bundles import Bundle
-from demur.errors import DataError
-from demur.offline import failures_and_trials, softmax, summarise
-from demur.schemas import Budget, Screening, Target
-from demur.tasks.classification import Classification
+from demur.core.bundles import Bundle
+from demur.core.errors import DataError
+from demur.core.schemas import Budget, Screening, Target
+from demur.core.targets import failures_and_trials
+from demur.tasks.classification import Classification, softmax
+from demur.tasks.task import summarise
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 from demur_training.calibration.rules import Request, fit_policy

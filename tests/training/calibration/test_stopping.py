@@ -5,13 +5,14 @@ import pytest
 from scipy import stats
 
 import demur
-from demur.offline import early_look, summarise
-from demur.schemas.assessment import Target
-from demur.schemas.policy import STOPPABLE, Stopping
+from demur.core.schemas.assessment import Target
+from demur.core.schemas.policy import STOPPABLE, Stopping
+from demur.core.stopping import early_look
 from demur.tasks.classification import Classification, softmax
+from demur.tasks.task import summarise
 from demur_training.calibration.observations import observe
 from demur_training.calibration.sweep import Sweep
-from demur_training.datasets import load_dataset, open_source
+from demur_training.data import load_dataset, open_source
 from tests.support import data
 from tests.support.toy import toy_bundle, toy_policy
 

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from demur.bundles import Bundle
+from demur.core.bundles import Bundle
 from demur_training.calibration import run
 from demur_training.calibration.storing import store_policy
-from demur_training.datasets import Split
-from demur_training.datasets.history import History
+from demur_training.data import Split
+from demur_training.data.history import History
 from tests.support.data import demur, write_colours
 from tests.support.toy import toy_bundle, toy_policy
 

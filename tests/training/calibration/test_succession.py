@@ -5,19 +5,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from demur.bundles import Bundle
-from demur.offline import open_predictor, read_settings
-from demur.schemas import Budget, Target
+from demur.core.bundles import Bundle
+from demur.core.schemas import Budget, Target
+from demur.core.settings import read_settings
+from demur.models.loading import open_predictor
 from demur_training.calibration.inheriting import Succession
 from demur_training.calibration.rules import Request, fit_policy, risk_request
 from demur_training.calibration.run import fit_policies
 from demur_training.calibration.sweep import Sweep
-from demur_training.datasets import DataRequest, Split, load_dataset, open_source
-from demur_training.datasets.history import History
-from demur_training.fitting.options import TrainOptions
-from demur_training.fitting.train import train
-from demur_training.retraining.last_layer import open_last_layer, refit_last_layer
-from demur_training.retraining.thresholds import refit_thresholds
+from demur_training.data import DataRequest, Split, load_dataset, open_source
+from demur_training.data.history import History
+from demur_training.make.fitting.options import TrainOptions
+from demur_training.make.fitting.train import train
+from demur_training.make.retraining.last_layer import open_last_layer, refit_last_layer
+from demur_training.make.retraining.thresholds import refit_thresholds
 from tests.support.data import demur, write_colours
 from tests.support.exported import write_onnx
 from tests.support.exported_tasks import write_cells, write_values
@@ -103,8 +104,8 @@ def test_an_unknown_mask_or_value_is_wrong_whatever_stands_in_for_it(tmp_path, m
 
 @pytest.mark.parametrize("way", ["train", "last layer", "thresholds"])
 def test_each_way_of_retraining_takes_all_three(tmp_path, way, monkeypatch):
-    monkeypatch.setattr("demur.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setattr("demur_training.evaluation.finishing.write_report", lambda *_: None)
+    monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
+    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
     fitted = []
 
     def watched(request, guide, seen, *others):

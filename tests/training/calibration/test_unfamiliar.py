@@ -7,8 +7,8 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import demur as package
-from demur.bundles import Bundle
-from demur.offline import Familiarity, compress
+from demur.core.bundles import Bundle
+from demur.runtime.familiarity import Familiarity, compress
 from demur_training.calibration.inheriting import inherited_requests
 from demur_training.calibration.rules import Request
 from demur_training.calibration.unfamiliar import (

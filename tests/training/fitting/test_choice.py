@@ -7,13 +7,13 @@ import pytest
 import torch
 from PIL import Image
 
-from demur_training.datasets import Split
-from demur_training.fitting import choice
-from demur_training.fitting.fit import CHECKPOINT
-from demur_training.fitting.options import TrainOptions
-from demur_training.fitting.plan import describe, make_plan
-from demur_training.fitting.tasks.task import Validation
-from demur_training.fitting.trials import Trial
+from demur_training.data import Split
+from demur_training.make.fitting import choice
+from demur_training.make.fitting.fit import CHECKPOINT
+from demur_training.make.fitting.options import TrainOptions
+from demur_training.make.fitting.plan import describe, make_plan
+from demur_training.make.fitting.tasks.task import Validation
+from demur_training.make.fitting.trials import Trial
 from tests.support.data import demur
 
 SIDE = 72
@@ -53,10 +53,10 @@ def test_the_recorded_flags_repeat_the_plan(skies, tmp_path, monkeypatch):
     plans = []
     monkeypatch.chdir(skies.parent)
     monkeypatch.setattr(
-        "demur_training.fitting.train.train", lambda given: plans.append(make_plan(given))
+        "demur_training.make.fitting.train.train", lambda given: plans.append(make_plan(given))
     )
-    monkeypatch.setattr("demur_training.evaluation.summary.summary_lines", lambda _: [])
-    monkeypatch.setattr("demur_training.retraining.origin.remember_training", lambda _: None)
+    monkeypatch.setattr("demur_training.reports.summary.summary_lines", lambda _: [])
+    monkeypatch.setattr("demur_training.make.retraining.origin.remember_training", lambda _: None)
     assert demur(*shlex.split(first.command)[1:], "--out", tmp_path / "b") is None
     (again,) = plans
     assert (again.settings, again.data_hash) == (first.settings, first.data_hash)

@@ -6,14 +6,14 @@ import torch
 from PIL import Image
 from torch import nn
 
-from demur.bundles import Bundle
-from demur.registry.loading import open_predictor
-from demur.settings import Settings
-from demur_training.datasets import DataRequest
-from demur_training.fitting.options import TrainOptions
-from demur_training.fitting.plan import make_plan
-from demur_training.fitting.tasks.regression import Regression
-from demur_training.nets.label_units import InLabelUnits
+from demur.core.bundles import Bundle
+from demur.core.settings import Settings
+from demur.models.loading import open_predictor
+from demur_training.data import DataRequest
+from demur_training.make.fitting.options import TrainOptions
+from demur_training.make.fitting.plan import make_plan
+from demur_training.make.fitting.tasks.regression import Regression
+from demur_training.make.nets.label_units import InLabelUnits
 from tests.support.data import demur
 
 

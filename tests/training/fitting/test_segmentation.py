@@ -7,19 +7,19 @@ from PIL import Image
 from sklearn.metrics import f1_score, jaccard_score
 from torch.nn import functional
 
-from demur.bundles import Bundle
+from demur.core.bundles import Bundle
+from demur.core.settings import Settings
 from demur.images import IGNORED, Preprocessing, decode_mask
-from demur.registry.loading import open_predictor
-from demur.settings import Settings
-from demur_training.exporting import export_network
-from demur_training.fitting.crops import Crops
-from demur_training.fitting.earlier_run import EarlierRun
-from demur_training.fitting.options import TrainOptions
-from demur_training.fitting.plan import make_plan
-from demur_training.fitting.tasks.segmentation import Segmentation
-from demur_training.nets import pyramid
-from demur_training.nets.noise import FAMILIES, Noise
-from demur_training.nets.parts import Normalise
+from demur.models.loading import open_predictor
+from demur_training.make.exporting import export_network
+from demur_training.make.fitting.crops import Crops
+from demur_training.make.fitting.earlier_run import EarlierRun
+from demur_training.make.fitting.options import TrainOptions
+from demur_training.make.fitting.plan import make_plan
+from demur_training.make.fitting.tasks.segmentation import Segmentation
+from demur_training.make.nets import pyramid
+from demur_training.make.nets.noise import FAMILIES, Noise
+from demur_training.make.nets.parts import Normalise
 from tests.support.data import demur
 from tests.support.predictors import unchecked
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from demur_training.fitting.temperature import FACTORS, best_factor, scale_logits
-from demur_training.nets.noise import Noise
+from demur_training.make.fitting.temperature import FACTORS, best_factor, scale_logits
+from demur_training.make.nets.noise import Noise
 
 
 @pytest.mark.parametrize("true_factor", [0.5, 1, 1.5])

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import demur as package
-from demur.bundles.bundle import Bundle
-from demur_training.datasets import Split
-from demur_training.datasets.history import History
-from demur_training.fitting.fit import CHECKPOINT, read_checkpoint
-from demur_training.fitting.options import TrainOptions
-from demur_training.fitting.plan import make_plan
+from demur.core.bundles.bundle import Bundle
+from demur_training.data import Split
+from demur_training.data.history import History
+from demur_training.make.fitting.fit import CHECKPOINT, read_checkpoint
+from demur_training.make.fitting.options import TrainOptions
+from demur_training.make.fitting.plan import make_plan
 from tests.support.data import demur, write_colours, write_digits
 from tests.support.server import DEMUR, serving
 

@@ -20,7 +20,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import demur
-from demur.offline import with_noise_rate
+from demur.models.loading import with_noise_rate
 from tests.support import data
 from tests.support.hub_models import probabilities, refusal, write_photographs
 
@@ -142,7 +142,7 @@ def test_a_graph_that_differs_from_torch_is_refused(folder, monkeypatch):
             means = GlobalAveragePool(pixels)
             logits = Flatten(means)
         }""")
-    monkeypatch.setattr("demur_training.importing.hub_graph.trace", lambda *_: graph)
+    monkeypatch.setattr("demur_training.make.importing.hub_graph.trace", lambda *_: graph)
     assert "differs from torch" in refusal(folder, folder.parent)
 
 
@@ -243,7 +243,7 @@ def test_a_missing_extra_is_named(tmp_path, name, extra, monkeypatch):
 
 def test_telling_what_was_named_imports_no_torch():
     program = (
-        "import sys; from demur_training.importing.hub import is_hub_model as named;"
+        "import sys; from demur_training.make.importing.hub import is_hub_model as named;"
         "assert named('timm:x') and named('.') and not named('x.onnx');"
         "assert not {'torch', 'transformers', 'huggingface_hub'} & sys.modules.keys()"
     )

@@ -13,7 +13,7 @@ from PIL import Image
 
 import demur
 from demur.images import read_pixels
-from demur_training.importing.hub_files import ModelFiles
+from demur_training.make.importing.hub_files import ModelFiles
 from tests.support import data
 from tests.support.hub_models import probabilities, refusal, write_photographs
 
@@ -45,7 +45,7 @@ def save(folder, classes=3, channels=3, labels=None, **settings):
 
 
 def load(folder):
-    from demur_training.importing.hub_timm import load_timm
+    from demur_training.make.importing.hub_timm import load_timm
 
     return load_timm(ModelFiles.in_folder(folder), None)
 
@@ -119,7 +119,7 @@ def test_a_pickle_is_never_opened(tmp_path, monkeypatch):
 
 @needs_timm
 def test_names_are_those_that_timm_lists():
-    from demur_training.importing.hub_timm import repository_of
+    from demur_training.make.importing.hub_timm import repository_of
 
     assert repository_of("resnet18") == "timm/resnet18.a1_in1k"
 
@@ -133,7 +133,7 @@ def test_an_unknown_name_is_refused(tmp_path, name):
 def test_a_timm_that_does_not_import_is_named(tmp_path, monkeypatch):
     (tmp_path / "timm.py").write_text("raise RuntimeError('operator nms does not exist')")
     monkeypatch.syspath_prepend(tmp_path)
-    ours = ("demur_training.importing.hub_timm", "demur_training.nets.timm_models")
+    ours = ("demur_training.make.importing.hub_timm", "demur_training.make.nets.timm_models")
     for module in ("timm", "timm.data", *ours):
         monkeypatch.delitem(sys.modules, module, raising=False)
     assert "torchvision that was built for your torch" in refusal("timm:resnet18", tmp_path)

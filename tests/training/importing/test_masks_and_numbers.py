@@ -6,11 +6,11 @@ from scipy import special
 
 import demur
 from demur.images import decode_mask
-from demur.offline import open_session
-from demur_training.importing.member import Measured
-from demur_training.importing.regression.member import fit_posterior
-from demur_training.importing.regression.noise import OwnNoise
-from demur_training.importing.segmentation import member
+from demur.runtime.session import open_session
+from demur_training.make.importing.member import Measured
+from demur_training.make.importing.regression.member import fit_posterior
+from demur_training.make.importing.regression.noise import OwnNoise
+from demur_training.make.importing.segmentation import member
 from tests.support import data
 from tests.support.exported import write_onnx
 from tests.support.exported_tasks import (
@@ -28,8 +28,8 @@ PIXELS, MASK = cell(np.random.default_rng(1), (64, 64))
 @pytest.fixture(autouse=True)
 def _no_report(monkeypatch):
     """The plots and error bars take seconds."""
-    monkeypatch.setattr("demur.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setattr("demur_training.evaluation.finishing.write_report", lambda *_: None)
+    monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
+    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
 
 
 @pytest.fixture(scope="module")

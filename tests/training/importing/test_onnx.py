@@ -10,7 +10,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import demur
-from demur.offline import with_noise_rate
+from demur.models.loading import with_noise_rate
 from tests.support import data, exported
 from tests.support.exported import write_onnx
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import demur
-from demur.offline import with_noise_rate
-from demur_training.datasets import Split, load_dataset, open_source
-from demur_training.datasets.history import History
-from demur_training.importing import classifier
-from demur_training.importing.laplace import Curvature
+from demur.models.loading import with_noise_rate
+from demur_training.data import Split, load_dataset, open_source
+from demur_training.data.history import History
+from demur_training.make.importing import classifier
+from demur_training.make.importing.laplace import Curvature
 from tests.support import data, exported
 from tests.support.exported import write_onnx
 
@@ -27,7 +27,7 @@ def colours(tmp_path_factory):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the plots takes seconds."""
-    monkeypatch.setattr("demur_training.evaluation.finishing.write_report", lambda *_: None)
+    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
 
 
 def import_with(tmp_path, folder, *flags):

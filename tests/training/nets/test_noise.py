@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from demur_training.exporting.masks import find_sites
-from demur_training.fitting.augment import AUGMENTATIONS, augment
-from demur_training.nets import RECIPES
-from demur_training.nets.noise import FAMILIES, Noise, random_mask
-from demur_training.nets.parts import Normalise
+from demur_training.make.exporting.masks import find_sites
+from demur_training.make.fitting.augment import AUGMENTATIONS, augment
+from demur_training.make.nets import RECIPES
+from demur_training.make.nets.noise import FAMILIES, Noise, random_mask
+from demur_training.make.nets.parts import Normalise
 from tests.support.networks import check_learns_and_exports
 
 NOISY = [family for family in FAMILIES if family != "none"]

@@ -8,13 +8,13 @@ import torch
 from torch.nn import functional
 from transformers import ResNetConfig, ResNetModel
 
-from demur.errors import OptionError
-from demur_training.exporting.rounding import round_to_half
-from demur_training.fitting.fit import CHECKPOINT, read_checkpoint
-from demur_training.nets import resnet
-from demur_training.nets.noise import FAMILIES, NO_NOISE, Noise
-from demur_training.nets.parts import Normalise
-from demur_training.nets.winograd import WinogradConv
+from demur.core.errors import OptionError
+from demur_training.make.exporting.rounding import round_to_half
+from demur_training.make.fitting.fit import CHECKPOINT, read_checkpoint
+from demur_training.make.nets import resnet
+from demur_training.make.nets.noise import FAMILIES, NO_NOISE, Noise
+from demur_training.make.nets.parts import Normalise
+from demur_training.make.nets.winograd import WinogradConv
 from tests.support.data import demur, write_digits
 from tests.support.networks import check_learns_and_exports
 

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from demur_training.nets import shortcuts
-from demur_training.nets.lenet import lenet
-from demur_training.nets.noise import NO_NOISE, UnitNoise
-from demur_training.nets.parts import Normalise
+from demur_training.make.nets import shortcuts
+from demur_training.make.nets.lenet import lenet
+from demur_training.make.nets.noise import NO_NOISE, UnitNoise
+from demur_training.make.nets.parts import Normalise
 
 
 def assert_same_gradients(first, second, parameters):

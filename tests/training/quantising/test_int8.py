@@ -7,15 +7,16 @@ import onnx
 import pytest
 
 import demur
-from demur.bundles import Bundle
-from demur.bundles.discovery import shipped_store
-from demur.errors import DemurError
-from demur.offline import open_session, relative_difference
+from demur.core.bundles import Bundle
+from demur.core.errors import DemurError
+from demur.models.discovery import shipped_store
 from demur.runtime import session
-from demur_training.graphs.builder import Builder, cut_model, float_tensor
-from demur_training.importing.assembly import EMPTY_MODEL
-from demur_training.quantising.graph import quantise
-from demur_training.quantising.weights import input_means, with_rounded_weights
+from demur.runtime.draws.reference import relative_difference
+from demur.runtime.session import open_session
+from demur_training.make.graphs.builder import Builder, cut_model, float_tensor
+from demur_training.make.importing.assembly import EMPTY_MODEL
+from demur_training.make.quantising.graph import quantise
+from demur_training.make.quantising.weights import input_means, with_rounded_weights
 from tests.support import data
 from tests.support.exported import write_onnx
 
@@ -29,7 +30,7 @@ def colours(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _no_report(monkeypatch):
-    monkeypatch.setattr("demur_training.evaluation.finishing.write_report", lambda *_: None)
+    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
 
 
 def import_to(out, colours, *flags, **form):

@@ -11,11 +11,11 @@ import pytest
 from PIL import Image
 
 import demur as package
-from demur.bundles import REPORT, Bundle
-from demur.errors import DataError
-from demur.offline import read_settings
-from demur_training.retraining.origin import ORIGIN, Origin
-from demur_training.retraining.run import retrain
+from demur.core.bundles import REPORT, Bundle
+from demur.core.errors import DataError
+from demur.core.settings import read_settings
+from demur_training.make.retraining.origin import ORIGIN, Origin
+from demur_training.make.retraining.run import retrain
 from tests.support.data import demur, write_colours
 from tests.support.exported import write_onnx
 from tests.support.verdicts import example, verdicts_of
@@ -34,7 +34,7 @@ def made(request, tmp_path_factory):
     else:
         words = (write_onnx(folder / "m.onnx"), "--data", data, "--classes", "red,green,blue")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("demur.stats.bootstrap.RESAMPLES", 2)
+        patch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
         assert demur(request.param, *words, "--out", out, *QUICK) is None
         yield Bundle.open(out), data
 

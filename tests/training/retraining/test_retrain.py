@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import demur as package
-from demur.bundles.versions import open_version
-from demur.ledger.fair_sample import lot_of
-from demur.registry.attempts import read_attempts
-from demur.schemas import SCOUTS, Guarantee, Target
-from demur.settings import read_settings
-from demur_training.datasets import Split, load_dataset, open_source
-from demur_training.datasets.history import History
-from demur_training.retraining.last_layer import open_last_layer
+from demur.core.schemas import SCOUTS, Guarantee, Target
+from demur.core.settings import read_settings
+from demur.models.version_record import open_version
+from demur.monitor.attempts import read_attempts
+from demur.monitor.ledger.fair_sample import lot_of
+from demur_training.data import Split, load_dataset, open_source
+from demur_training.data.history import History
+from demur_training.make.retraining.last_layer import open_last_layer
 from tests.support.data import demur, write_colours
 from tests.support.exported import BIAS, WEIGHTS, write_onnx
 from tests.support.review import claim, eventually, ok, review_of, stats
@@ -29,8 +29,8 @@ def _same_every_time(monkeypatch, store, tmp_path):
     ids = (f"{number:032x}" for number in itertools.count(1))
     monkeypatch.setattr("demur.review.arrivals.new_id", ids.__next__)
     # The plots and error bars of the report take seconds.
-    monkeypatch.setattr("demur.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setattr("demur_training.evaluation.finishing.write_report", lambda *_: None)
+    monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
+    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
     monkeypatch.setenv("DEMUR_MODEL_STORE", str(store))
     monkeypatch.setenv("DEMUR_DATA_DIR", str(tmp_path / "data"))
 

@@ -7,15 +7,15 @@ import pytest
 from PIL import Image
 
 import demur as package
-from demur.bundles import Bundle
+from demur.core.bundles import Bundle
+from demur.core.settings import read_settings
 from demur.images import IGNORED, encode_mask
-from demur.offline import read_settings
-from demur_training.datasets import DataRequest, Split, load_dataset
-from demur_training.datasets.history import History
-from demur_training.retraining import roles
-from demur_training.retraining.joined import Original, join
-from demur_training.retraining.origin import Origin
-from demur_training.retraining.run import retrain
+from demur_training.data import DataRequest, Split, load_dataset
+from demur_training.data.history import History
+from demur_training.make.retraining import roles
+from demur_training.make.retraining.joined import Original, join
+from demur_training.make.retraining.origin import Origin
+from demur_training.make.retraining.run import retrain
 from tests.support.data import demur
 from tests.support.exported_tasks import cell, write_cells, write_regressor, write_values
 from tests.support.tasks import mask_bundle
@@ -27,8 +27,8 @@ QUICK = ("--sweep-images", 0, "--no-images", "--samples", 4)
 @pytest.fixture(autouse=True)
 def _no_report(monkeypatch):
     """The plots and error bars take seconds."""
-    monkeypatch.setattr("demur.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setattr("demur_training.evaluation.finishing.write_report", lambda *_: None)
+    monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
+    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
 
 
 def valued(folder, count, kept_apart):

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from demur.schemas import Attempts
-from demur.stats import p_value
-from demur_training.datasets import Split
-from demur_training.importing.last_layer import LastLayer
-from demur_training.retraining import last_layer
-from demur_training.retraining.roles import deal
+from demur.core.schemas import Attempts
+from demur.core.stats import p_value
+from demur_training.data import Split
+from demur_training.make.importing.last_layer import LastLayer
+from demur_training.make.retraining import last_layer
+from demur_training.make.retraining.roles import deal
 from tests.support.verdicts import example
 
 

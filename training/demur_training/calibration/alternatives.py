@@ -4,7 +4,7 @@ Whoever picks a target after seeing its workload favours one whose test was luck
 share the risk equally: all of them hold at once, and so does whichever is picked.
 """
 
-from demur.schemas import Alternative, Policy, Target
+from demur.core.schemas import Alternative, Policy, Target
 from demur_training.calibration.evidence import gather_evidence
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.rules import search_for

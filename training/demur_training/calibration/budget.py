@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from demur.schemas import Budget, Floats
-from demur.stats import fewest_trials, p_value
+from demur.core.schemas import Budget, Floats
+from demur.core.stats import fewest_trials, p_value
 from demur_training.calibration.sweep import Sweep
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from demur.schemas import Policy, TaskName
+from demur.core.schemas import Policy, TaskName
 from demur_training.calibration.intervals import USUAL_COVERAGE, fit_intervals
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.prediction_sets import fit_sets

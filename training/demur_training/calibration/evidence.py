@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from demur.schemas import Evidence, Flags, Floats, Policy, Unit
-from demur.stats import upper_bound
+from demur.core.schemas import Evidence, Flags, Floats, Policy, Unit
+from demur.core.stats import upper_bound
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 from demur_training.calibration.prediction_sets import set_evidence

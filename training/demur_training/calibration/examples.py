@@ -5,11 +5,13 @@ import io
 import numpy as np
 from PIL import Image
 
-from demur.bundles import EXAMPLES, Bundle
+from demur.core.bundles import EXAMPLES, Bundle
+from demur.core.settings import Settings
 from demur.images import Pixels
-from demur.offline import Examples, Settings, open_predictor
+from demur.models.loading import open_predictor
+from demur.runtime.similar_images import Examples
 from demur_training.calibration.unfamiliar import evenly_by_class, features_of
-from demur_training.datasets.dataset import Dataset, Rows
+from demur_training.data.dataset import Dataset, Rows
 from demur_training.progress import say
 from demur_training.writing import add_file
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from demur.bundles import FAMILIARITY, Bundle
-from demur.errors import OptionError
-from demur.offline import Predictor
+from demur.core.bundles import FAMILIARITY, Bundle
+from demur.core.errors import OptionError
+from demur.models.predictor import Predictor
 from demur_training.calibration.rules import Request
 from demur_training.calibration.stopping import usual_stopping
 from demur_training.progress import warn

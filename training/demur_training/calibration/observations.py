@@ -7,21 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from demur.images import Pixels
-from demur.offline import (
-    Decision,
-    Looks,
-    Predictor,
-    Sampled,
-    Summary,
-    Task,
-    decide,
-    early_look,
-    failures_and_trials,
-    summarise,
+from demur.core.decision import Decision, Looks, decide
+from demur.core.schemas import (
+    STOPPABLE,
+    Answers,
+    Flags,
+    Floats,
+    Policy,
+    ScoreName,
+    Stopping,
+    Target,
 )
-from demur.schemas import STOPPABLE, Answers, Flags, Floats, Policy, ScoreName, Stopping, Target
-from demur_training.datasets.dataset import Dataset, Rows
+from demur.core.stopping import early_look
+from demur.core.targets import failures_and_trials
+from demur.images import Pixels
+from demur.models.predictor import Predictor
+from demur.tasks.task import Sampled, Summary, Task, summarise
+from demur_training.data.dataset import Dataset, Rows
 from demur_training.progress import progress
 
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.schemas import Flags, Floats, Indices, Target
-from demur.stats import p_value
+from demur.core.schemas import Flags, Floats, Indices, Target
+from demur.core.stats import p_value
 from demur_training.calibration.observations import Observations
 
 # The subsample is the largest for which each class has enough images with this chance.

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from demur.schemas import Flags, Policy, describe_population
-from demur.stats import Status, Tally, judge, lower_bound, upper_bound
+from demur.core.schemas import Flags, Policy, describe_population
+from demur.core.stats import Status, Tally, judge, lower_bound, upper_bound
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 

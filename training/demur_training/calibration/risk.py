@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.schemas import Floats, Guarantee, Target
-from demur.stats import fewest_trials, p_value, upper_bound
+from demur.core.schemas import Floats, Guarantee, Target
+from demur.core.stats import fewest_trials, p_value, upper_bound
 from demur_training.calibration.sweep import Sweep
 
 GRID_POINTS = 400

@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from demur.errors import DataError, OptionError
-from demur.offline import Predictor, Task
-from demur.schemas import (
+from demur.core.errors import DataError, OptionError
+from demur.core.schemas import (
     STOPPABLE,
     Budget,
     Guarantee,
@@ -18,7 +17,9 @@ from demur.schemas import (
     Target,
     Unit,
 )
-from demur.stats import Ranking
+from demur.core.stats import Ranking
+from demur.models.predictor import Predictor
+from demur.tasks.task import Task
 from demur_training.calibration.budget import budget_shortfall, budget_threshold
 from demur_training.calibration.by_task import CALIBRATING
 from demur_training.calibration.evidence import gather_evidence

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from demur.bundles import Bundle
-from demur.errors import DataError
-from demur.offline import Predictor
-from demur.schemas import Flags, Policy, Unit
+from demur.core.bundles import Bundle
+from demur.core.errors import DataError
+from demur.core.schemas import Flags, Policy, Unit
+from demur.models.predictor import Predictor
 from demur_training.calibration.alternatives import with_alternatives
 from demur_training.calibration.by_task import CALIBRATING
 from demur_training.calibration.inheriting import Succession
@@ -17,10 +17,10 @@ from demur_training.calibration.promises import withdraw_broken
 from demur_training.calibration.rules import Request, fit_policy
 from demur_training.calibration.storing import store_policy
 from demur_training.calibration.unfamiliar_limit import choose_limit
-from demur_training.datasets import Dataset, Source, Split
-from demur_training.datasets.dataset import NO_GROUP, Rows
-from demur_training.datasets.history import History
-from demur_training.datasets.splits import guide_flags, one_per_cluster
+from demur_training.data import Dataset, Source, Split
+from demur_training.data.dataset import NO_GROUP, Rows
+from demur_training.data.history import History
+from demur_training.data.splits import guide_flags, one_per_cluster
 from demur_training.progress import say, warn
 
 

@@ -5,13 +5,13 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from demur.bundles import MODEL_CARD, REPORT, Bundle
-from demur.offline import locked, write_atomically
-from demur.schemas import Policy
+from demur.core.bundles import MODEL_CARD, REPORT, Bundle
+from demur.core.files import locked, write_atomically
+from demur.core.schemas import Policy
 from demur_training.calibration.usual import referring_all
-from demur_training.datasets import Dataset, Split
-from demur_training.datasets.dataset import Rows
-from demur_training.datasets.history import History
+from demur_training.data import Dataset, Split
+from demur_training.data.dataset import Rows
+from demur_training.data.history import History
 from demur_training.writing import add_policies, reopen
 
 LOCK = ".calibrate.lock"

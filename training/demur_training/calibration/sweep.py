@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from demur.schemas import Answers, Flags, Floats, Policy, ScoreName, Target
+from demur.core.schemas import Answers, Flags, Floats, Policy, ScoreName, Target
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 

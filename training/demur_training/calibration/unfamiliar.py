@@ -6,20 +6,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.bundles import FAMILIARITY, Bundle
+from demur.core.bundles import FAMILIARITY, Bundle
+from demur.core.schemas import Flags, Floats, Indices
+from demur.core.settings import Settings
 from demur.images import Pixels, cut_tiles
-from demur.offline import (
-    Familiarity,
-    FeatureGroup,
-    Predictor,
-    Settings,
-    compress,
-    open_predictor,
-)
-from demur.schemas import Flags, Floats, Indices
+from demur.models.loading import open_predictor
+from demur.models.predictor import Predictor
+from demur.runtime.familiarity import Familiarity, FeatureGroup, compress
 from demur_training.calibration.unfamiliar_limit import far_out, limit_for, warn_if_too_few
-from demur_training.datasets.dataset import Dataset, Rows
-from demur_training.datasets.splits import shuffle_keys
+from demur_training.data.dataset import Dataset, Rows
+from demur_training.data.splits import shuffle_keys
 from demur_training.progress import progress, say
 from demur_training.writing import add_file
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from demur.errors import DataError
-from demur.offline import Familiarity
-from demur.schemas import Budget, Flags, Floats
-from demur.stats import p_value
+from demur.core.errors import DataError
+from demur.core.schemas import Budget, Flags, Floats
+from demur.core.stats import p_value
+from demur.runtime.familiarity import Familiarity
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.rules import Request
 from demur_training.progress import warn
@@ -26,7 +26,7 @@ def far_out(values: Floats) -> Flags:
     beyond = values > high + FENCE * (high - low)
     are_few = beyond.sum(axis=0) <= math.ceil(MOST_ODD * len(values))
     odd = np.asarray((beyond & are_few).any(axis=1))
-    return odd & ~odd.all()
+    return np.zeros_like(odd) if odd.all() else odd
 
 
 def limit_for(ordinary: Floats, share: float) -> float:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from demur.bundles import Bundle
-from demur.offline import Predictor
-from demur.schemas import TASK_FORMS, UNCALIBRATED_NAME, Budget, Policy, uncalibrated
+from demur.core.bundles import Bundle
+from demur.core.schemas import TASK_FORMS, UNCALIBRATED_NAME, Budget, Policy, uncalibrated
+from demur.models.predictor import Predictor
 from demur_training.calibration.by_task import CALIBRATING
 from demur_training.calibration.rules import Request, risk_request
 from demur_training.calibration.stopping import may_stop_early, stops_of, usual_stopping

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from demur.bundles.manifest import NoiseSite
+from demur.core.bundles.manifest import NoiseSite
 from demur.runtime.rewrites.channel_masks import mask_the_weights
 from demur.runtime.rewrites.convolution import rewrite_convolution
 from demur.runtime.rewrites.editor import Editor

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from onnx import TensorProto
 
-from demur.bundles.manifest import NoiseSite
+from demur.core.bundles.manifest import NoiseSite
 from demur.runtime.rewrites.editor import Editor
 from demur.runtime.rewrites.grid import IMAGES, Preparation
 from demur.runtime.rewrites.patterns import plain_kernel, site_of

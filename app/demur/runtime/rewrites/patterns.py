@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto
 
-from demur.bundles.manifest import NoiseSite
+from demur.core.bundles.manifest import NoiseSite
 from demur.runtime.rewrites.editor import Editor, attributes
 
 # The attributes of a plain convolution or pooling.

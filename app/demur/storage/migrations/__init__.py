@@ -8,7 +8,7 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, func, select
 
-from demur.errors import StorageError
+from demur.core.errors import StorageError
 from demur.storage.database import VERSION_TABLE
 
 MIGRATION_LOCK = int.from_bytes(b"demur")

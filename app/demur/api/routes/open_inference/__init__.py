@@ -1,4 +1,0 @@
-"""`/v2`: the Open Inference Protocol of KServe and Triton, with its binary tensor extension."""
-
-from demur.api.routes.open_inference.routes import router
-from demur.api.routes.open_inference.wire import HEADER_LENGTH

@@ -1,0 +1,1 @@
+"""What everything else stands on: bundles, policies, the decision, statistics and errors."""

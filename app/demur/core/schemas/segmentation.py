@@ -1,0 +1,79 @@
+"""The answer of a model that gives each pixel a class."""
+
+from collections.abc import Collection
+from typing import Literal, Self
+
+from pydantic import Field
+
+from demur.core.schemas.assessment import ModelIdentity, Novelty, Referral, Result, Uncertainty
+from demur.core.schemas.policy import SIX_SCORES, ScoreName
+
+# The map that pages lay over an image.
+DOUBT: ScoreName = "predictive_entropy"
+
+
+def maps_named(include: Collection[str]) -> tuple[ScoreName, ...]:
+    return SIX_SCORES if "maps" in include else (DOUBT,) if "doubt" in include else ()
+
+
+def _absent(value: object) -> bool:
+    return value is None
+
+
+class SegmentationAssessment(Result):
+    id: str = Field(examples=["9b1c0e6f2a7d4c58b3e1f0a2d4c6e8b0"])
+    task: Literal["segmentation"] = "segmentation"
+    model: ModelIdentity
+    samples: int = Field(description="T, the number of draws.", examples=[20])
+    width: int = Field(description="Of the upright image, its mask and its maps.", examples=[512])
+    height: int = Field(examples=[384])
+    areas: dict[str, float | None] = Field(
+        description="Each class's share of the pixels, in the order of the classes' numbers.",
+        examples=[{"background": 0.86, "nucleus": 0.14}],
+    )
+    min_dice: float = Field(description="A mask with a lower Dice is wrong.", examples=[0.8])
+    uncertainty: Uncertainty = Field(description="Means over the pixels.")
+    novelty: Novelty | None = Field(
+        None, description="Null under a policy that does not check for unfamiliar images."
+    )
+    referral: Referral
+    mask: str | None = Field(
+        None,
+        description="On request: a base64 grey PNG of class numbers, counted from 0.",
+        exclude_if=_absent,
+    )
+    maps: dict[str, str] | None = Field(
+        None, description="On request: a base64 grey PNG for each score.", exclude_if=_absent
+    )
+    map_ranges: dict[str, float] | None = Field(
+        None, description="The score that white stands for. Black is 0.", exclude_if=_absent
+    )
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(self.areas)
+
+    @property
+    def error_limit(self) -> float:
+        return self.min_dice
+
+    @property
+    def answer(self) -> str:
+        if self.mask is None:
+            raise ValueError("This reply was made without its mask.")
+        return self.mask
+
+    @property
+    def label(self) -> None:
+        return None
+
+    def only(self, include: Collection[str]) -> Self:
+        """Without the extras that are not named."""
+        maps, ranges = self.maps or {}, self.map_ranges or {}
+        names = [name for name in maps_named(include) if name in maps]
+        kept = {
+            "mask": self.mask if "mask" in include else None,
+            "maps": {name: maps[name] for name in names} or None,
+            "map_ranges": {name: ranges[name] for name in names} or None,
+        }
+        return self.model_copy(update=kept)

@@ -1,0 +1,14 @@
+"""Intervals and statistical tests, shared by calibration, reports and the monitor."""
+
+from demur.core.stats.binomial import (
+    exact_interval,
+    fewest_trials,
+    lower_bound,
+    p_value,
+    upper_bound,
+)
+from demur.core.stats.bootstrap import FEWEST_IMAGES, Estimate, resample
+from demur.core.stats.conformal import conformal_floor, fewest_for_floor
+from demur.core.stats.ranking import Ranking, RiskCurve
+from demur.core.stats.screening import ReferralCurve, Roc, referral_curve, roc
+from demur.core.stats.status import STATUS_WORDS, Judgement, Status, Tally, judge

@@ -1,0 +1,98 @@
+"""The CSV files that pages offer."""
+
+import base64
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
+
+from fastapi.responses import Response, StreamingResponse
+
+from demur.core.schemas.cases import Case, CaseList, Group
+from demur.core.schemas.learning import RowFate
+from demur.monitor.ledger.entries import LedgerEntry
+from demur.tables import Cell, csv_lines
+
+# It tells Excel that the file is UTF-8.
+BYTE_ORDER_MARK = "\ufeff"
+CASE_COLUMNS = (
+    *("case", "reference", "file", "group", "created_at", "model", "model_version", "policy"),
+    *("state", "outcome", "label", "note", "reviewer", "decided_at", "opinion_seen", "value"),
+)
+COUNT_COLUMNS = ("group", "model", "outcome", "label", "images", "accepted", "reviewed")
+ANSWER_COLUMNS = ("id", "reference", "group", "answered_at", "answer", "case", "truth")
+
+
+async def verdicts_file(read_page: Callable[[str | None], Awaitable[CaseList]]) -> Response:
+    """`read_page` takes a cursor. Only one page is in memory at a time."""
+
+    async def lines(page: CaseList) -> AsyncIterator[str]:
+        yield BYTE_ORDER_MARK + csv_lines([CASE_COLUMNS, *map(_case_row, page.items)])
+        while page.next:
+            page = await read_page(page.next)
+            yield csv_lines(map(_case_row, page.items))
+
+    # The first page is read now, so that a failure can still be answered as one.
+    return StreamingResponse(lines(await read_page(None)), 200, _saved_as("verdicts"), "text/csv")
+
+
+def counts_file(counts: Mapping[str, Group]) -> Response:
+    """`counts` holds one group as each model saw it."""
+    rows = [row for model, group in counts.items() for row in _count_rows(model, group)]
+    text = BYTE_ORDER_MARK + csv_lines([COUNT_COLUMNS, *rows])
+    return Response(text, 200, _saved_as("counts"), "text/csv")
+
+
+async def answers_file(
+    read_page: Callable[[LedgerEntry | None], Awaitable[list[LedgerEntry]]],
+) -> Response:
+    """`read_page` takes the last entry of the page before."""
+
+    async def lines(page: list[LedgerEntry]) -> AsyncIterator[str]:
+        yield BYTE_ORDER_MARK + csv_lines([ANSWER_COLUMNS])
+        while page:
+            yield csv_lines(map(_answer_row, page))
+            page = await read_page(page[-1])
+
+    return StreamingResponse(lines(await read_page(None)), 200, _saved_as("answers"), "text/csv")
+
+
+def fates_address(rows: Iterable[RowFate]) -> str:
+    """A link that holds the file itself, since nothing of an upload is stored."""
+    table = [("where", "image", "fate", "detail"), *(dict(row).values() for row in rows)]
+    content = base64.b64encode((BYTE_ORDER_MARK + csv_lines(table)).encode())
+    return f"data:text/csv;base64,{content.decode()}"
+
+
+def _answer_row(entry: LedgerEntry) -> list[Cell]:
+    answered_at = datetime.fromtimestamp(entry.at, UTC).isoformat(timespec="seconds")
+    # A mask would not fit in a cell.
+    answer = entry.answer if isinstance(entry.answer, float) else entry.predicted
+    return [
+        *(entry.id, entry.reference, entry.group_name, answered_at, answer, entry.case_id),
+        entry.outcome if entry.truth is None else entry.truth,
+    ]
+
+
+def _saved_as(name: str) -> dict[str, str]:
+    return {"Content-Disposition": f'attachment; filename="{name}.csv"'}
+
+
+def _case_row(case: Case) -> list[Cell]:
+    row: list[Cell] = [case.id, case.reference, case.file, case.group]
+    row += [case.created_at.isoformat(timespec="seconds"), case.model.name, case.model.version]
+    row += [case.policy, case.state]
+    if verdict := case.verdict:
+        row += [verdict.outcome, verdict.label, verdict.note, verdict.reviewer]
+        row += [verdict.at.isoformat(timespec="seconds"), verdict.opinion_seen, verdict.value]
+    return row + [None] * (len(CASE_COLUMNS) - len(row))
+
+
+def _count_rows(model: str, group: Group) -> Iterator[list[Cell]]:
+    for label, images in group.counts.items():
+        by_whom = group.accepted.get(label, 0), group.reviewed.get(label, 0)
+        yield [group.name, model, "label", label, images, *by_whom]
+    if decided := group.without_class:
+        by_whom = decided.get("accepted", 0), decided.get("reviewed", 0)
+        yield [group.name, model, "label", None, sum(by_whom), *by_whom]
+    for outcome in ("none_of_these", "unusable", "open", "deleted"):
+        if images := getattr(group, outcome):
+            yield [group.name, model, outcome, None, images, None, None]

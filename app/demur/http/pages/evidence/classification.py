@@ -1,0 +1,46 @@
+"""The likeliest classes, with their draws."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from demur.core.schemas.assessment import Assessment
+from demur.http.pages.evidence.seen import Seen
+from demur.images import Pixels
+from demur.models.predictor import Predictor
+
+CLASSES_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A class's probability, and the range that holds the middle 90% of its draws."""
+
+    label: str
+    mean: float
+    low: float
+    high: float
+    draws: list[float]
+
+
+@dataclass(frozen=True)
+class Classes:
+    seen: Seen
+    bars: list[Bar]
+
+    @property
+    def has_answer(self) -> bool:
+        return bool(self.bars)
+
+
+def gather(pixels: Pixels, reply: Assessment, predictor: Predictor) -> Classes:
+    if reply.draws is None or reply.prediction.probability is None:
+        return Classes(Seen.of(pixels), [])
+    draws = np.array(reply.draws.values, dtype=np.float64)
+    mean = draws.mean(axis=0)
+    low, high = np.quantile(draws, [0.05, 0.95], axis=0)
+    bars = [
+        Bar(predictor.classes[k], mean[k], low[k], high[k], draws[:, k].tolist())
+        for k in np.argsort(-mean, kind="stable")[:CLASSES_SHOWN]
+    ]
+    return Classes(Seen.of(pixels), bars)

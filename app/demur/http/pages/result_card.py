@@ -1,0 +1,114 @@
+"""What the upload page shows for one image: a card, a row of the table, and a line of CSV."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from demur.core.schemas.replies import AnyAssessment
+from demur.http.pages.evidence import EVIDENCE, Drawing
+from demur.http.pages.gauges import Gauge, checks, other_scores
+from demur.images import ImageLimits, Pixels, data_url, read_preview
+from demur.models.predictor import Predictor
+from demur.tables import Cell, csv_lines
+from demur.tasks.outputs import LAYOUTS
+from demur.tasks.outputs.layout import Layout
+
+THUMBNAIL_SIDE = 48
+# One table holds the results of all tasks. The page's script writes the first two itself, for a
+# file that it could not send.
+CSV_COLUMNS = (
+    *("file", "error", "label", "probability", "refer", "reasons", "prediction_set"),
+    *("score", "value", "threshold", "novelty", "model", "model_version", "policy", "case"),
+    *("areas", "prediction", "interval_low", "interval_high"),
+)
+
+
+@dataclass(frozen=True)
+class Preview:
+    """The uploaded picture in two sizes, as data URLs."""
+
+    picture: str = ""
+    thumbnail: str = ""
+
+
+@dataclass(frozen=True)
+class ResultCard:
+    id: str
+    name: str | None
+    assessment: AnyAssessment
+    preview: Preview
+    evidence: Drawing
+    layout: Layout[Any]
+    checks: list[Gauge]
+    other_scores: list[Gauge]
+
+    @property
+    def held(self) -> bool:
+        return "held" in self.assessment.referral.reasons
+
+    @property
+    def has_answer(self) -> bool:
+        return self.evidence.has_answer
+
+    @property
+    def case(self) -> str | None:
+        """An audit's case is not named, so that its reviewer cannot tell."""
+        return self.assessment.referral.case if self.assessment.referral.refer else None
+
+    @property
+    def csv(self) -> str:
+        result = self.assessment
+        cells = self.layout.cells(result) | {"file": self.name, "case": self.case}
+        cells |= {"model": result.model.name, "model_version": result.model.version}
+        return _csv_line(cells if self.has_answer else cells | {"label": None})
+
+
+@dataclass(frozen=True)
+class FailureCard:
+    name: str | None
+    error: str
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+
+    @property
+    def csv(self) -> str:
+        return _csv_line({"file": self.name, "error": self.error})
+
+
+def _csv_line(cells: Mapping[str, Cell]) -> str:
+    return csv_lines([[cells.get(column) for column in CSV_COLUMNS]])
+
+
+def make_preview(data: bytes, predictor: Predictor, limits: ImageLimits) -> Preview:
+    manifest = predictor.bundle.manifest
+    side = EVIDENCE[manifest.task].preview_side
+    image = read_preview(data, side, manifest.preprocessing.intensity_range, limits)
+    picture = data_url(np.asarray(image), "JPEG")
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    return Preview(picture, data_url(np.asarray(image), "JPEG"))
+
+
+def result_card(
+    id: str,
+    name: str | None,
+    preview: Preview,
+    pixels: Pixels,
+    assessment: AnyAssessment,
+    predictor: Predictor,
+) -> ResultCard:
+    deciding, others = checks(assessment, predictor.task), other_scores(assessment, predictor.task)
+    if "held" in assessment.referral.reasons:
+        # The image is referred whatever its scores, so none is shown against a threshold.
+        deciding, others = [], [replace(gauge, threshold=None) for gauge in deciding] + others
+    return ResultCard(
+        id,
+        name,
+        assessment,
+        preview,
+        EVIDENCE[assessment.task].gather(pixels, assessment, predictor),
+        LAYOUTS[assessment.task](predictor.classes),
+        deciding,
+        others,
+    )

@@ -1,0 +1,119 @@
+"""`/review`, where cases get their verdicts, and `/review/cases`, where they are found."""
+
+from collections.abc import Awaitable
+from typing import Annotated, Any, Literal
+from urllib.parse import unquote
+
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import HTMLResponse, Response
+from sqlalchemy import Connection
+
+from demur.core.errors import NotFoundError
+from demur.core.schemas.cases import MOST_SKIPPED, CaseList, Group, Search
+from demur.core.schemas.text import FILE_NAME_LENGTH, NOTE_LENGTH, Storable, Tag, repaired
+from demur.http.callers import caller_of, needs
+from demur.http.pages import downloads
+from demur.http.rendering import render
+from demur.monitor.ledger.streams import read_streams
+from demur.review import groups, search
+from demur.serving.service import ReviewDependency
+
+MOST_GROUPS_OFFERED = 30
+CASES_READ_AT_ONCE = 500
+
+NamePart = Annotated[Storable, Query(max_length=FILE_NAME_LENGTH)]
+StateFilter = Literal["", "open", "closed"]
+
+router = APIRouter(include_in_schema=False, dependencies=[needs("review")])
+
+
+@router.get("/review")
+async def show_review(
+    request: Request,
+    review: ReviewDependency,
+    reference: Annotated[Tag, Query()] = "",
+    group: Annotated[Tag, Query()] = "",
+) -> HTMLResponse:
+    def work(connection: Connection) -> dict[str, Any]:
+        streams = read_streams(connection).values()
+        unknown = None
+        if group and not groups.models_of(connection, group):
+            unknown = ("group", group)
+        elif reference and not search.find_cases(connection, Search(reference=reference)).items:
+            unknown = ("reference", reference)
+        return {
+            "models": sorted({stream.model.name for stream in streams}),
+            "classes": sorted({label for stream in streams for label in stream.labels}),
+            "has_masks": any(stream.open_task().truth_field == "mask" for stream in streams),
+            "unknown_filter": unknown,
+        }
+
+    limits = {"note_length": NOTE_LENGTH, "most_skipped": MOST_SKIPPED}
+    return render(request, "review.html", 200, group=group, **limits, **await review.read(work))
+
+
+@router.get("/review/cases")
+async def find_cases(
+    request: Request,
+    review: ReviewDependency,
+    reference: NamePart = "",
+    group: Annotated[Tag, Query()] = "",
+    state: StateFilter = "",
+    cursor: str | None = None,
+) -> HTMLResponse:
+    group = group if group.strip() else ""
+
+    def work(connection: Connection) -> dict[str, Any]:
+        names = groups.find_names(connection, group, MOST_GROUPS_OFFERED) if group else []
+        if group and len(names) != 1:
+            return {"found": CaseList(items=[], next=None), "counts": {}, "group_names": names}
+        name = names[0] if names else ""
+        wanted = Search(group=name, state=state or None, cursor=cursor)
+        # Blind even for an admin, who may be about to review these.
+        found = search.find_cases(connection, wanted, _reviewer_name(request), reference.strip())
+        return {"found": found, "counts": _counts(connection, name), "group_names": names}
+
+    filters = {"reference": reference, "group": group, "state": state}
+    return render(request, "cases.html", filters=filters, **await review.read(work))
+
+
+@router.get("/review/verdicts.csv")
+async def download_verdicts(
+    request: Request,
+    review: ReviewDependency,
+    reference: NamePart = "",
+    group: Annotated[Tag, Query()] = "",
+    state: StateFilter = "",
+) -> Response:
+    """Every case that the list would show, and as blind. `group` is the exact name."""
+    reviewer, name_part = _reviewer_name(request), reference.strip()
+
+    def read_page(cursor: str | None) -> Awaitable[CaseList]:
+        wanted = Search(group=group, state=state or None, cursor=cursor, limit=CASES_READ_AT_ONCE)
+        return review.read(
+            lambda connection: search.find_cases(connection, wanted, reviewer, name_part)
+        )
+
+    return await downloads.verdicts_file(read_page)
+
+
+@router.get("/review/counts.csv")
+async def download_counts(review: ReviewDependency, group: Annotated[Tag, Query()]) -> Response:
+    if not (counts := await review.read(lambda connection: _counts(connection, group))):
+        raise NotFoundError("No image has been sent with that group.", code="unknown_group")
+    return downloads.counts_file(counts)
+
+
+def _counts(connection: Connection, group: str) -> dict[str, Group]:
+    """Each model is counted apart, since several may have seen the same images.
+
+    Blind even for an admin, who may be about to review these.
+    """
+    models = groups.models_of(connection, group)
+    return {model: groups.read_group(connection, group, model, blind=True) for model in models}
+
+
+def _reviewer_name(request: Request) -> str:
+    """The key's name or, on a service without keys, the name chosen in this browser."""
+    caller, chosen = caller_of(request), request.cookies.get("demur_reviewer")
+    return repaired(unquote(chosen)) if chosen and caller.by == "open" else caller.name

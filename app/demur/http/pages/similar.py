@@ -1,0 +1,94 @@
+"""Images that are alike: training images for a reviewer, and groups of cases for the monitor."""
+
+import base64
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from fastapi import APIRouter, Request
+from fastapi.responses import HTMLResponse
+from sqlalchemy import Connection
+
+from demur.core.schemas.text import Storable
+from demur.http.callers import Reviewer, needs
+from demur.http.rendering import render
+from demur.http.routes.stats import MOST_DAYS, USUAL_DAYS
+from demur.monitor.ledger.counts import DAY
+from demur.review import claims, unknown
+from demur.review.case_state import StoredCase, read_case
+from demur.serving.backlog import Reservation, reservation_of
+from demur.serving.case_directions import direction_of
+from demur.serving.service import ReviewDependency, Service, ServiceDependency
+
+EXAMPLES_SHOWN = 6
+
+router = APIRouter(include_in_schema=False, dependencies=[needs("review")])
+
+
+@dataclass(frozen=True)
+class UnknownCases:
+    """One model's cases that were answered "none of these"."""
+
+    model: str
+    groups: list[list[StoredCase]]
+    others: list[StoredCase]
+    # False if the model is not served, or has no features to compare.
+    compared: bool
+
+
+@router.post("/review/cases/{id}/similar")
+async def show_similar(
+    id: str,
+    request: Request,
+    review: ReviewDependency,
+    service: ServiceDependency,
+    reviewer: Reviewer,
+) -> HTMLResponse:
+    def work(connection: Connection) -> str:
+        # The classes of these images give the model's opinion away.
+        claims.reveal_opinion(connection, id, reviewer)
+        return read_case(connection, id).model
+
+    predictor, shown = service.models.predictors.get(await review.write(work)), []
+    if predictor and (examples := predictor.examples):
+        direction = await direction_of(id, predictor, service, reservation_of(request))
+        for row in [] if direction is None else examples.nearest(direction, EXAMPLES_SHOWN):
+            picture = base64.b64encode(examples.pictures[row]).decode()
+            shown.append((predictor.classes[examples.labels[row]], picture))
+    return render(request, "similar.html", examples=shown)
+
+
+@router.get("/monitor/unknown")
+async def show_unknown(
+    request: Request,
+    review: ReviewDependency,
+    service: ServiceDependency,
+    days: int = USUAL_DAYS,
+    model: Storable | None = None,
+) -> HTMLResponse:
+    since = (time.time() // DAY - min(max(days, 1), MOST_DAYS) + 1) * DAY
+    by_model = await review.read(lambda connection: unknown.read_unknown(connection, since, model))
+    found = [
+        await group_cases(name, cases, service, reservation_of(request))
+        for name, cases in by_model.items()
+    ]
+    is_cut = sum(map(len, by_model.values())) == unknown.MOST_CASES
+    limit = unknown.MOST_CASES if is_cut else None
+    return render(request, "unknown.html", found=found, limit=limit)
+
+
+async def group_cases(
+    model: str, cases: list[StoredCase], service: Service, reservation: Reservation
+) -> UnknownCases:
+    predictor = service.models.predictors.get(model)
+    if predictor is None or predictor.familiarity is None:
+        return UnknownCases(model, [], cases, compared=False)
+    readable, directions = [], []
+    for case in cases:
+        if (direction := await direction_of(case.id, predictor, service, reservation)) is not None:
+            readable.append(case)
+            directions.append(direction)
+    found = await service.workers.run(lambda: unknown.group_similar(np.array(directions)))
+    groups = [[readable[row] for row in rows] for rows in found]
+    grouped = {case.id for group in groups for case in group}
+    return UnknownCases(model, groups, [c for c in cases if c.id not in grouped], compared=True)

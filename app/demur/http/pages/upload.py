@@ -1,0 +1,224 @@
+"""`/`: the upload page. Its script posts one image at a time; without it, the form posts all."""
+
+import hashlib
+import math
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+
+from fastapi import APIRouter, Request
+from fastapi.responses import HTMLResponse, RedirectResponse, Response
+
+from demur.core.errors import DemurError, ImageError, LimitError, NotFoundError, OptionError
+from demur.http.callers import caller_of, needs
+from demur.http.pages.evidence import EVIDENCE
+from demur.http.pages.result_card import (
+    CSV_COLUMNS,
+    FailureCard,
+    Preview,
+    ResultCard,
+    make_preview,
+    result_card,
+)
+from demur.http.pages.samples import SAMPLES, samples_for
+from demur.http.problems import Problem
+from demur.http.rendering import render
+from demur.http.routes.models import describe
+from demur.http.uploads import Form, Upload, many_images
+from demur.models.predictor import Predictor
+from demur.review import cases
+from demur.serving.backlog import Reservation
+from demur.serving.batching import PredictionOptions
+from demur.serving.pipeline import AssessedImage
+from demur.serving.queueing import QueueOptions, digest
+from demur.serving.reply_size import reply_memory
+from demur.serving.service import Service, ServiceDependency
+
+# The memory for a card's share of the page, beside that for the picture that the model saw.
+CARD_BYTES = 1_500_000
+BYTES_A_SEEN_VALUE = 6
+
+router = APIRouter(include_in_schema=False)
+
+
+@router.get("/")
+async def show(
+    request: Request,
+    service: ServiceDependency,
+    model: str | None = None,
+    policy: str | None = None,
+) -> Response:
+    if not caller_of(request).may("predict"):
+        return RedirectResponse(f"{request.scope.get('root_path', '')}/review", 303)
+    try:
+        return _page(request, service, _predictor(service, model), policy=policy)
+    except DemurError as error:
+        return _failure(request, service, error, model, policy, cards_only=False)
+
+
+@router.post("/", dependencies=[needs("predict")])
+async def submit(
+    request: Request, service: ServiceDependency, model: str | None = None, cards_only: bool = False
+) -> HTMLResponse:
+    policy = None
+    try:
+        shown = _predictor(service, model)
+        async with many_images(request) as form:
+            policy = str(form.fields.get("policy", "")) or None
+            sample = SAMPLES.get(str(form.fields.get("sample")))
+            # A sample may be meant for another model, which then decides by its own default.
+            predictor = service.models.get(sample.model) if sample and sample.model else shown
+            include = EVIDENCE[predictor.task.name].include
+            rule, _ = predictor.bundle.policy(policy if predictor is shown else None)
+            options = PredictionOptions(predictor, rule, include=include)
+            uploads = [Upload(sample.file, sample.read)] if sample else form.uploads
+            if not uploads:
+                raise OptionError("Choose an image first.", code="file_required")
+            reply_memory(options, len(uploads))  # Refuse before any preview is made.
+            # These may be refused, so they come before any case is stored.
+            previews = await service.workers.run(
+                lambda: _previews(predictor, uploads, form.reservation)
+            )
+            ids = await service.workers.run(
+                lambda: [_result_id(predictor, rule, upload) for upload in uploads]
+            )
+            if sample:
+                # It is no part of the user's traffic: it is neither queued nor counted.
+                outcomes = await service.pipeline.assess(options, uploads, form.reservation, None)
+            else:
+                # An answer from before a hold must not be shown again as accepted.
+                sent = [*ids, service.review.guards.is_held(predictor.bundle)]
+                outcomes = await _queue_once(service, caller_of(request).name, options, form, sent)
+            cards = await service.workers.run(
+                lambda: _cards(predictor, ids, uploads, previews, outcomes)
+            )
+    except DemurError as error:
+        return _failure(request, service, error, model, policy, cards_only)
+    if cards_only:
+        return render(request, "results.html", cards=cards, is_sample=bool(sample))
+    return _page(request, service, shown, cards, policy, is_sample=bool(sample))
+
+
+def _predictor(service: Service, name: str | None) -> Predictor:
+    """The named model, the default, or else the first: the page shows which one it uses."""
+    store = service.models
+    usual = store.default if store.default in store.predictors else next(iter(store.predictors))
+    return store.get(name or usual)
+
+
+def _result_id(predictor: Predictor, policy: str, upload: Upload) -> str:
+    """The same for the same file, model and policy, so that the page gives them one row."""
+    content = b""
+    with suppress(LimitError):
+        content = upload.read()
+    rule = [predictor.name, policy, predictor.bundle.policy_versions[policy]]
+    return digest([rule, upload.name, hashlib.sha256(content).hexdigest()])
+
+
+async def _queue_once(
+    service: Service, caller: str, options: PredictionOptions, form: Form, sent: object
+) -> list[AssessedImage | DemurError]:
+    """The same files from the same visit to the page are a retry, as after a reload.
+
+    A retry gets its first case back. If that has been deleted, the file is queued again.
+    """
+    visit = str(form.fields.get("visit", ""))
+
+    async def assess(uploads: Sequence[Upload], key: object) -> list[AssessedImage | DemurError]:
+        queue = QueueOptions(retry_key=(caller, digest([visit, key])) if visit else None)
+        return await service.pipeline.assess(options, uploads, form.reservation, queue)
+
+    outcomes = await assess(form.uploads, sent)
+    for index, upload in enumerate(form.uploads):
+        while deleted := await _deleted_case(service, outcomes[index]):
+            (outcomes[index],) = await assess([upload], deleted)
+    return outcomes
+
+
+async def _deleted_case(service: Service, outcome: AssessedImage | DemurError) -> str | None:
+    """The id of a referred image's case, if that is gone."""
+    if isinstance(outcome, DemurError):
+        return None
+    referral = outcome.assessment.referral
+    case = referral.case
+    try:
+        if case and referral.refer:
+            await service.review.read(lambda connection: cases.get(connection, case))
+    except NotFoundError:
+        return case
+    return None
+
+
+def _previews(
+    predictor: Predictor, uploads: Sequence[Upload], reservation: Reservation
+) -> list[Preview]:
+    """Empty for a file that cannot be read. The pipeline names the cause."""
+    seen_values = math.prod(predictor.bundle.manifest.preprocessing.shape)
+    reservation.take(size=len(uploads) * (CARD_BYTES + BYTES_A_SEEN_VALUE * seen_values))
+
+    def preview(upload: Upload) -> Preview:
+        try:
+            with reservation.decoding(predictor.limits) as limits:
+                return make_preview(upload.read(), predictor, limits)
+        except (ImageError, LimitError):
+            return Preview()
+
+    return [preview(upload) for upload in uploads]
+
+
+def _cards(
+    predictor: Predictor,
+    ids: Sequence[str],
+    uploads: Sequence[Upload],
+    previews: Sequence[Preview],
+    outcomes: Sequence[AssessedImage | DemurError],
+) -> list[ResultCard | FailureCard]:
+    return [
+        FailureCard(upload.name, str(outcome), id)
+        if isinstance(outcome, DemurError)
+        else result_card(id, upload.name, preview, outcome.pixels, outcome.assessment, predictor)
+        for id, upload, preview, outcome in zip(ids, uploads, previews, outcomes, strict=True)
+    ]
+
+
+def _failure(
+    request: Request,
+    service: Service,
+    error: DemurError,
+    model: str | None,
+    policy: str | None,
+    cards_only: bool,
+) -> HTMLResponse:
+    cards, status = [FailureCard(None, str(error))], Problem.from_error(error).status
+    if cards_only:
+        return render(request, "results.html", status, cards=cards, is_sample=False)
+    known = model if model in service.models.predictors else None
+    return _page(request, service, _predictor(service, known), cards, policy, status)
+
+
+def _page(
+    request: Request,
+    service: Service,
+    predictor: Predictor,
+    cards: Sequence[ResultCard | FailureCard] = (),
+    policy: str | None = None,
+    status: int = 200,
+    is_sample: bool = False,
+) -> HTMLResponse:
+    known = policy in predictor.bundle.policies
+    return render(
+        request,
+        "upload.html",
+        status,
+        model=describe(predictor, request),
+        takes_images=predictor.bundle.manifest.takes_images,
+        model_names=list(service.models.predictors),
+        chosen_policy=policy if known else None,
+        missing_policy=None if known else policy,
+        visit=secrets.token_hex(16),
+        max_image_mb=service.settings.max_image_mb,
+        samples=samples_for(predictor.name, service.models.predictors),
+        cards=cards,
+        is_sample=is_sample,
+        csv_columns=CSV_COLUMNS,
+    )

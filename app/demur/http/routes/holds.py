@@ -1,0 +1,76 @@
+"""Holding a model, resuming it, and finding the answers that went out before."""
+
+from fastapi import APIRouter, Request, Response
+from sqlalchemy import Connection
+
+from demur.core.errors import NotFoundError
+from demur.core.schemas.holds import Hold, HoldReport, HoldRequest
+from demur.http.callers import caller_of, needs
+from demur.http.pages.downloads import answers_file
+from demur.http.problems import problem_responses
+from demur.http.small_bodies import SmallBodyRoute
+from demur.monitor import holds
+from demur.review import recall
+from demur.serving.service import Service, ServiceDependency
+
+router = APIRouter(
+    prefix="/v1/models/{name}/hold",
+    tags=["Holds"],
+    dependencies=[needs()],
+    responses=problem_responses(400, 401, 403, 404, 408, 409, 413, 422, 503),
+    route_class=SmallBodyRoute,
+)
+
+
+@router.post("", summary="Refer every image until the model is resumed")
+async def hold(
+    name: str, request: Request, service: ServiceDependency, asked: HoldRequest | None = None
+) -> HoldReport:
+    """This replica obeys before it replies, and the others within two seconds."""
+    model, by, wanted = (
+        service.models.get(name).name,
+        caller_of(request).name,
+        asked or HoldRequest(),
+    )
+
+    def work(connection: Connection) -> None:
+        holds.hold(connection, model, by, wanted.note, wanted.since)
+
+    await service.review.change_holds(work)
+    return await get_hold(name, service)
+
+
+@router.delete("", summary="Let the model answer alone again", status_code=204)
+async def resume(name: str, request: Request, service: ServiceDependency) -> None:
+    bundle, by = service.models.get(name).bundle, caller_of(request).name
+    await service.review.change_holds(
+        lambda connection: holds.resume(connection, bundle.name, bundle.version, by)
+    )
+
+
+@router.get("", summary="See why a model is held, and since when it was in trouble")
+async def get_hold(name: str, service: ServiceDependency) -> HoldReport:
+    placed = _hold_of(name, service)
+    return await service.review.read(lambda connection: recall.report(connection, placed))
+
+
+@router.get(
+    "/answers.csv",
+    summary="List the answers that went out alone since the trouble began",
+    response_class=Response,
+    responses={200: {"content": {"text/csv": {"schema": {"type": "string"}}}}},
+)
+async def get_answers(name: str, service: ServiceDependency) -> Response:
+    placed = _hold_of(name, service)
+    return await answers_file(
+        lambda last: service.review.read(
+            lambda connection: recall.read_answers(connection, placed, last)
+        )
+    )
+
+
+def _hold_of(name: str, service: Service) -> Hold:
+    placed = service.review.guards.holds.get(service.models.get(name).name)
+    if placed is None:
+        raise NotFoundError(f"'{name}' is not held.", code="not_held")
+    return placed

@@ -1,0 +1,134 @@
+"""`/metrics`: this server's counts, and the review and monitor figures that replicas share."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import Metric
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from demur.core.errors import StorageError
+from demur.core.schemas.monitoring import Stats
+from demur.http.problems import problem_responses
+from demur.http.routes.stats import get_stats
+from demur.models.model_store import ModelStore
+from demur.monitor.guard import Guards
+from demur.serving.service import Service, ServiceDependency
+
+# Within Prometheus's usual 10 seconds, so that a hung database cannot hide the other figures.
+DATABASE_SECONDS = 5
+
+router = APIRouter(tags=["Monitoring"], responses=problem_responses(401))
+
+Series = Iterable[tuple[Sequence[str], float]]
+
+
+@dataclass(frozen=True)
+class _Collected:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+@router.get("/metrics", summary="Figures for Prometheus", response_class=PlainTextResponse)
+async def scrape(service: ServiceDependency) -> Response:
+    service.update_gauges()
+    families = list(_models(service.models, service.review.guards))
+    if service.review.stores:
+        stats = await _stats(service)
+        families.append(
+            _one("database_up", "1 if the database can be read and written.", stats is not None)
+        )
+        families += _review(stats) if stats else ()
+    text = await asyncio.to_thread(_exposition, service, families)
+    return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+async def _stats(service: Service) -> Stats | None:
+    if service.review.reachable:
+        with suppress(StorageError, TimeoutError):
+            async with asyncio.timeout(DATABASE_SECONDS):
+                return await get_stats(service.review, service)
+    return None
+
+
+def _exposition(service: Service, shared: list[Metric]) -> bytes:
+    own = list(service.metrics.collect())
+    if replica := service.metrics.replica:
+        for family in own:
+            family.samples = [
+                sample._replace(labels=sample.labels | {"replica": replica})
+                for sample in family.samples
+            ]
+    return generate_latest(_Collected(own + shared))
+
+
+def _models(store: ModelStore, guards: Guards) -> Iterator[Metric]:
+    served, failures = store.predictors, store.failures
+    yield _gauge(
+        "model_info",
+        "The models in use.",
+        ("model", "version", "provider"),
+        (((name, c.bundle.version, c.source.provider), 1) for name, c in served.items()),
+    )
+    yield _gauge(
+        "model_held",
+        "1 while the model is held, and refers every image.",
+        ("model",),
+        (((name,), guards.is_held(each.bundle)) for name, each in served.items()),
+    )
+    yield _gauge(
+        "bundle_refused",
+        "1 if the bundle now in the store could not be loaded.",
+        ("model",),
+        (((name,), name in failures) for name in served | failures),
+    )
+
+
+def _review(stats: Stats) -> Iterator[Metric]:
+    waiting = stats.backlog
+    yield _gauge(
+        "review_cases",
+        "Cases that await a person.",
+        ("state",),
+        [(("open",), waiting.open), (("disputed",), waiting.disputed)],
+    )
+    yield _one("review_oldest_seconds", "Age of the oldest open case.", waiting.oldest_seconds or 0)
+    yield _one("webhook_waiting", "Messages not yet delivered.", stats.webhook.waiting)
+    labels = ("model", "policy")
+    live = {(p.model.name, p.policy): p for p in stats.policies if p.served and p.calibrated}
+    drifts = [(names, policy.drift) for names, policy in live.items() if policy.drift]
+    yield _gauge(
+        "drift_level",
+        "Evidence of drift: the alarm is raised at 1.",
+        labels,
+        ((names, drift.level) for names, drift in drifts),
+    )
+    yield _gauge(
+        "drift_alarm",
+        "1 while the alarm is raised.",
+        labels,
+        ((names, drift.alarm) for names, drift in drifts),
+    )
+    yield _gauge(
+        "promises_broken",
+        "Promises whose status is `broken`.",
+        labels,
+        ((names, sum(p.status == "broken" for p in live[names].promises)) for names in live),
+    )
+
+
+def _gauge(name: str, meaning: str, labels: Sequence[str], series: Series) -> Metric:
+    family = GaugeMetricFamily(f"demur_{name}", meaning, labels=labels)
+    for values, figure in series:
+        family.add_metric(values, float(figure))
+    return family
+
+
+def _one(name: str, meaning: str, figure: float) -> Metric:
+    return _gauge(name, meaning, (), [((), figure)])

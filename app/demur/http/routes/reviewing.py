@@ -1,0 +1,85 @@
+"""What a reviewer does to a case: claim it, answer it, hand it back."""
+
+from fastapi import APIRouter, Request
+from sqlalchemy import Connection
+
+from demur.core.schemas.cases import Case, Change, Claim, ClaimRequest, Verdict
+from demur.core.schemas.opinions import AnyOpinion
+from demur.http.callers import Reviewer, blind_for, caller_of, needs
+from demur.http.problems import problem_responses
+from demur.http.small_bodies import SmallBodyRoute, VerdictRoute
+from demur.review import cases, claims, verdicts
+from demur.serving.judging import judge_verdict
+from demur.serving.service import ReviewDependency
+
+router = APIRouter(
+    prefix="/v1/cases",
+    tags=["Reviewing"],
+    dependencies=[needs("review")],
+    responses=problem_responses(400, 401, 403, 404, 408, 409, 413, 422, 503),
+    route_class=SmallBodyRoute,
+)
+
+
+@router.post("/claim", summary="Take the next case, for a while")
+async def claim(
+    review: ReviewDependency, reviewer: Reviewer, wanted: ClaimRequest | None = None
+) -> Claim:
+    asked, seconds = wanted or ClaimRequest(), review.settings.lease_seconds
+    return await review.write(lambda connection: claims.claim(connection, asked, reviewer, seconds))
+
+
+@router.post("/{id}/release", summary="Hand a case back unanswered", status_code=204)
+async def release(id: str, review: ReviewDependency, reviewer: Reviewer) -> None:
+    await review.write(lambda connection: claims.release(connection, id, reviewer))
+
+
+@router.post("/{id}/opinion", summary="See what the model thought")
+async def reveal_opinion(id: str, review: ReviewDependency, reviewer: Reviewer) -> AnyOpinion:
+    """Your later verdicts on this case record that you saw it."""
+    return await review.write(lambda connection: claims.reveal_opinion(connection, id, reviewer))
+
+
+async def give_verdict(
+    id: str, verdict: Verdict, request: Request, review: ReviewDependency, reviewer: Reviewer
+) -> Case:
+    answer = await review.read(lambda connection: verdicts.read_answer(connection, id))
+    judged = await judge_verdict(request, answer, verdict)
+
+    def work(connection: Connection) -> Case:
+        case = verdicts.give(connection, review.outbox, id, verdict, reviewer, judged)
+        return cases.describe(connection, [case], blind_for(request))[0]
+
+    return await review.write(work)
+
+
+router.add_api_route(
+    "/{id}/verdict",
+    give_verdict,
+    methods=["POST"],
+    summary="Give or correct a verdict",
+    route_class_override=VerdictRoute,
+)
+
+
+@router.post("/{id}/undo", summary="Take back the verdict that holds")
+async def undo(
+    id: str,
+    request: Request,
+    review: ReviewDependency,
+    reviewer: Reviewer,
+    change: Change | None = None,
+) -> Case:
+    def work(connection: Connection) -> Case:
+        case = verdicts.undo(
+            connection,
+            review.outbox,
+            id,
+            change or Change(),
+            reviewer,
+            lease_seconds=review.settings.lease_seconds,
+            is_admin=caller_of(request).may(),
+        )
+        return cases.describe(connection, [case], blind_for(request))[0]
+
+    return await review.write(work)

@@ -1,0 +1,39 @@
+"""`/v1/stats`: audit results, drift and the reviewers' workload."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from sqlalchemy import Connection
+
+from demur.core.schemas.monitoring import Stats
+from demur.core.schemas.text import Storable
+from demur.http.callers import needs
+from demur.http.problems import problem_responses
+from demur.monitor import overview
+from demur.review import backlog
+from demur.serving.service import ReviewDependency, ServiceDependency
+
+router = APIRouter(
+    prefix="/v1", tags=["Monitoring"], responses=problem_responses(401, 403, 404, 422, 503)
+)
+
+MOST_DAYS = 3_660
+Days = Annotated[int, Query(ge=1, le=MOST_DAYS, description="Whole days in UTC, today included.")]
+USUAL_DAYS = 30
+
+
+@router.get("/stats", summary="Audits, drift and workload", dependencies=[needs("review")])
+async def get_stats(
+    review: ReviewDependency,
+    service: ServiceDependency,
+    days: Days = USUAL_DAYS,
+    model: Storable | None = None,
+) -> Stats:
+    rate = review.settings.audit_rate
+    served = {name: each.bundle for name, each in service.models.predictors.items()}
+
+    def gather(connection: Connection) -> Stats:
+        waiting = backlog.waiting(connection, model)
+        return overview.gather(connection, days, model, rate, served, waiting)
+
+    return await review.read(gather)

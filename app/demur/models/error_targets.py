@@ -1,0 +1,60 @@
+"""Moving a model to another error target, among those that calibration certified together."""
+
+from demur.core.bundles.bundle import Bundle
+from demur.core.bundles.manifest import FAMILIARITY, THRESHOLDS, Thresholds
+from demur.core.errors import OptionError
+from demur.core.files import write_atomically
+from demur.core.schemas.policy import Policy
+from demur.core.schemas.versions import ErrorTarget
+from demur.core.settings import Settings
+from demur.models.versions import check_revision, in_service, recalibrating
+
+
+def error_targets(bundle: Bundle) -> list[ErrorTarget]:
+    return [
+        ErrorTarget(
+            max_error=max_error, based_on=_base_name(bundle), referred=seen.referred / seen.images
+        )
+        for max_error, policy in alternative_policies(bundle).items()
+        if (seen := policy.evidence)
+    ]
+
+
+def _base_name(bundle: Bundle) -> str:
+    """The policy to vary: the default, or else the first that has alternatives."""
+    names = (bundle.default_policy, *bundle.policies)
+    return next((name for name in names if bundle.policies[name].alternatives), names[0])
+
+
+def alternative_policies(bundle: Bundle) -> dict[float, Policy]:
+    """By error target."""
+    base = bundle.policies[_base_name(bundle)]
+    if base.guarantee is None or base.evidence is None:
+        return {}
+    return {step.max_error: base.moved_to(step) for step in base.alternatives}
+
+
+def set_error_target(
+    name: str, max_error: float, settings: Settings, *, by: str, revision: int | None = None
+) -> None:
+    """Put a version in service whose default policy has that target. The other policies stay."""
+    bundle = in_service(name, settings)
+    check_revision(name, settings, revision)
+    policies = alternative_policies(bundle)
+    if max_error not in policies:
+        offered = ", ".join(f"{target:g}" for target in policies)
+        advice = f"choose from {offered}" if policies else "use `demur calibrate`"
+        raise OptionError(
+            f"'{name}' is not certified for an error of {max_error:g}; {advice}.",
+            code="not_certified",
+        )
+    default = f"target-{max_error * 100:g}"
+    thresholds = Thresholds(
+        model_version=bundle.version,
+        samples=bundle.manifest.samples,
+        familiarity=bundle.manifest.files.get(FAMILIARITY),
+        default=default,
+        policies=bundle.policies | {default: policies[max_error]},
+    )
+    with recalibrating(bundle, settings, by=by, note=f"The default is {default}.") as draft:
+        write_atomically(draft.folder / THRESHOLDS, thresholds.model_dump_json(indent=2) + "\n")

@@ -1,0 +1,230 @@
+"""The way of an image: pixels, draws, the task's summary, the policy's decision, the reply."""
+
+import math
+import uuid
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import cast
+
+import numpy as np
+
+from demur.core.bundles.bundle import Bundle
+from demur.core.bundles.manifest import EXAMPLES, FAMILIARITY
+from demur.core.decision import ACCEPTED, EXPLANATIONS, Decision, Looks, decide
+from demur.core.errors import OptionError
+from demur.core.schemas.arrays import Floats
+from demur.core.schemas.assessment import ModelIdentity, Novelty, Referral, finite_or_none
+from demur.core.schemas.policy import Policy, ScoreName
+from demur.core.schemas.replies import AnyAssessment
+from demur.core.settings import Settings
+from demur.core.stopping import early_look
+from demur.images import ImageInput, ImageLimits, Images, Pixels, read_pixels
+from demur.runtime.draws.source import DrawSource
+from demur.runtime.familiarity import Familiarity
+from demur.runtime.session import OutOfMemoryError
+from demur.runtime.similar_images import Examples
+from demur.tasks import open_task
+from demur.tasks.task import Sampled, TotalsOfClasses
+
+# The most numbers that are drawn at once. With many classes or draws, it makes the steps smaller.
+STEP_VALUES = 2**20
+
+
+def _novelty(policy: Policy, unfamiliarity: Floats | None, row: int) -> Novelty | None:
+    if policy.unfamiliar_above is None or unfamiliarity is None:
+        return None
+    return Novelty(value=finite_or_none(unfamiliarity[row]), threshold=policy.unfamiliar_above)
+
+
+class Predictor:
+    """A loaded bundle; `open_predictor` makes one. Safe to call from several threads."""
+
+    def __init__(self, bundle: Bundle, settings: Settings, source: DrawSource) -> None:
+        self.bundle, self.settings, self.source = bundle, settings, source
+        self.name, self.classes = bundle.name, bundle.manifest.classes
+        self.task = open_task(bundle.manifest.task, self.classes, bundle.manifest.error_limit)
+        has_check = FAMILIARITY in bundle.manifest.files
+        self.familiarity = bundle.parse(FAMILIARITY, Familiarity.from_bytes) if has_check else None
+        has_examples = EXAMPLES in bundle.manifest.files
+        self.examples = bundle.parse(EXAMPLES, Examples.from_bytes) if has_examples else None
+        self.limits = ImageLimits.from_settings(settings)
+
+    @property
+    def has_draws(self) -> bool:
+        """False for a model that gives one answer an image."""
+        return self.bundle.manifest.samples > 1
+
+    @property
+    def scores(self) -> tuple[ScoreName, ...]:
+        """The scores that exist for this model. The others are NaN, and null in a reply."""
+        scores = self.task.scores
+        return tuple(name for name in scores if self.has_draws or not scores[name].needs_draws)
+
+    def predict(
+        self,
+        image: ImageInput,
+        *,
+        policy: str | None = None,
+        samples: int | None = None,
+        include_draws: bool = False,
+        include: Collection[str] = (),
+    ) -> AnyAssessment:
+        """Assess a path, a file's bytes, a Pillow image or an (H, W) or (H, W, C) array."""
+        self.check_options(policy, samples, include)
+        pixels = self.read(image)[None]
+        return self.assess(pixels, policy, samples, include_draws, include=include)[0]
+
+    def read(self, image: ImageInput) -> Pixels:
+        return read_pixels(image, self.bundle.manifest.preprocessing, self.limits)
+
+    def check_options(
+        self, policy: str | None, samples: int | None, include: Collection[str] = ()
+    ) -> None:
+        self.bundle.policy(policy)
+        self.task.check_extras(include)
+        most = min(self.settings.max_samples, self.source.count or self.settings.max_samples)
+        least = 2 if self.has_draws and self.bundle.manifest.takes_images else 1
+        if samples is not None and not least <= samples <= most:
+            allowed = f"from {least} to {most:,}" if least < most else f"{most} for this model"
+            raise OptionError(
+                f"samples must be {allowed}, not {samples}.", code="samples_out_of_range"
+            )
+
+    def assess(
+        self,
+        pixels: Images,
+        policy: str | None = None,
+        samples: int | None = None,
+        include_draws: bool = False,
+        *,
+        include: Collection[str] = (),
+    ) -> list[AnyAssessment]:
+        """One reply for each image, with the task's extras that `include` names."""
+        include = {*include, "draws"} if include_draws else include
+        return list(filter(None, self.assess_with_pauses(pixels, policy, samples, include)))
+
+    def assess_with_pauses(
+        self, pixels: Images, policy: str | None, samples: int | None, include: Collection[str]
+    ) -> Iterator[AnyAssessment | None]:
+        """Yield the replies, and None between two tiles, where other work may have a turn."""
+        self.check_options(policy, samples, include)
+        name, rule = self.bundle.policy(policy)
+        as_fitted = samples in (None, self.bundle.manifest.samples)
+        calibrated = as_fitted and rule.rule != "none"
+        fitted = rule if as_fitted else None
+        for step in self._steps(pixels, samples, fitted, "draws" in include, False, include):
+            if step is None:
+                yield None
+                continue
+            looks = Looks.final(step.summary, rule.score)
+            decision = decide(rule, looks, step.unfamiliarity, self.classes)
+            decided = replace(step, summary=replace(step.summary, predicted=decision.predicted))
+            for row, count in enumerate(step.counts.tolist()):
+                yield self.task.reply(
+                    decided,
+                    row,
+                    fitted,
+                    include,
+                    id=uuid.uuid4().hex,
+                    model=ModelIdentity(name=self.name, version=self.bundle.version),
+                    samples=count,
+                    novelty=_novelty(rule, step.unfamiliarity, row),
+                    referral=self._referral(name, decision, row, calibrated),
+                )
+
+    def step_size(self, samples: int) -> int:
+        """How many images to draw for at once."""
+        if self.task.form.tiled:
+            return 1
+        by_memory = STEP_VALUES // (samples * math.prod(self.task.draw_shape))
+        return max(1, min(self.source.batch_size, by_memory))
+
+    def sample(
+        self,
+        pixels: Images,
+        samples: int | None = None,
+        policy: Policy | None = None,
+        keep_draws: bool = False,
+        with_plain: bool = False,
+        include: Collection[str] = (),
+    ) -> Iterator[Sampled]:
+        """Draw for a few images at a time, in order. Given a policy, stop as early as it allows."""
+        return filter(None, self._steps(pixels, samples, policy, keep_draws, with_plain, include))
+
+    def _steps(
+        self,
+        pixels: Images,
+        samples: int | None,
+        policy: Policy | None,
+        keep_draws: bool,
+        with_plain: bool,
+        include: Collection[str],
+    ) -> Iterator[Sampled | None]:
+        samples = samples or self.bundle.manifest.samples
+        keeps = bool(self.task.draw_shape)
+        fold = partial(self._fold, samples, policy, keep_draws and keeps, with_plain and keeps)
+        start = 0
+        while start < len(pixels):
+            some = pixels[start : start + self.step_size(samples)]
+            try:
+                yield from self.task.sample(some, self.bundle.manifest.image_input, fold, include)
+            except OutOfMemoryError:
+                if self.source.take_less():
+                    continue
+                raise
+            start += len(some)
+
+    def _fold(
+        self,
+        samples: int,
+        policy: Policy | None,
+        keep_draws: bool,
+        with_plain: bool,
+        pixels: Pixels,
+    ) -> Sampled:
+        batch, task = self.source.begin(pixels), self.task
+        unfamiliarity = self.familiarity.unfamiliarity(batch.features) if self.familiarity else None
+        stopping = policy.stopping if policy else None
+        stops = stopping.after if stopping else ()
+        kept = samples if keep_draws else max(stops, default=0)
+        draws = np.full((len(pixels), kept, *task.draw_shape), np.nan)
+        totals, undecided = task.totals(len(pixels)), np.arange(len(pixels))
+        chunk_size = max(1, STEP_VALUES // task.draw_size(pixels.shape))
+        edges = sorted({*range(0, samples, chunk_size), *stops, samples})
+        if batch.sums and not kept:
+            edges = []
+            for images, sums in batch.sums(samples):
+                cast(TotalsOfClasses, totals).merge(images, sums)
+        for start, stop in pairwise(edges):
+            chunk = task.to_draws(batch.draw(undecided, start, stop))
+            totals.add(undecided, chunk)
+            if stop <= kept:
+                draws[undecided, start:stop] = chunk
+            if policy and stopping and stop in stops:
+                look = early_look(task, stopping, policy.score, totals.summary(), draws[:, :stop])
+                referred = decide(policy, look, unfamiliarity, self.classes).referred
+                undecided = undecided[referred[undecided]]
+                if len(undecided) == 0:
+                    break
+        plain = task.to_draws(batch.plain()) if with_plain else None
+        return Sampled(totals.summary(), totals.counts, draws, unfamiliarity, plain)
+
+    def _referral(self, name: str, decision: Decision, row: int, calibrated: bool) -> Referral:
+        policy = self.bundle.policies[name]
+        reasons = tuple(reason for reason, flags in decision.reasons.items() if flags[row])
+        return Referral(
+            refer=bool(decision.referred[row]),
+            reasons=reasons,
+            explanation=EXPLANATIONS[reasons[0]] if reasons else ACCEPTED,
+            policy=name,
+            policy_version=self.bundle.policy_versions[name],
+            score=policy.score,
+            value=finite_or_none(decision.values[row]),
+            threshold=policy.threshold,
+            thresholds={score: policy.thresholds.get(score) for score in self.task.shown_scores},
+            calibrated=calibrated,
+            guarantee=policy.guarantee if calibrated and policy.certified else None,
+            screening=policy.screening,
+        )

@@ -1,0 +1,161 @@
+"""What an entry counts as. Every running count is a sum of these."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+
+from demur.monitor.ledger.entries import AGREEING, LedgerEntry
+
+
+class Measure(StrEnum):
+    # The flow of work, counted in the hour when it happens.
+    ACCEPTED = "accepted"
+    REFERRED = "referred"
+    BACKLOG_CHANGE = "backlog_change"
+    ANSWERED = "answered"
+    WAITED_MS = "waited_ms"
+
+    # The rest are counted on the day when the image came, and by the model's class if at all.
+    # The policy's own decisions, without those that an outage made untypical.
+    POLICY_ACCEPTED = "policy_accepted"
+    POLICY_REFERRED = "policy_referred"
+    # Outside the random sample. Counted only for groups.
+    UNSAMPLED = "unsampled"
+
+    # Each audit of the random sample is one of these five.
+    AUDIT_OPEN = "audit_open"
+    AUDIT_DELETED = "audit_deleted"
+    AUDIT_RIGHT = "audit_right"
+    AUDIT_WRONG = "audit_wrong"
+    AUDIT_UNUSABLE = "audit_unusable"
+    # Some of those are also one of these three.
+    AUDIT_DISPUTED = "audit_disputed"
+    AUDIT_CONTESTED = "audit_contested"
+    AUDIT_PROMPTED = "audit_prompted"
+    # Referrals of the random sample that have no verdict.
+    REFERRAL_OPEN = "referral_open"
+    REFERRAL_DELETED = "referral_deleted"
+    # The random sample by its true class: all of it, and what was accepted as something else.
+    TRUE = "true"
+    MISSED = "missed"
+    # The random sample by whether its prediction sets or intervals held the truth.
+    COVERED = "covered"
+    UNCOVERED = "uncovered"
+
+    # All referrals that have a verdict.
+    REFERRAL_RIGHT = "referral_right"
+    REFERRAL_WRONG = "referral_wrong"
+    # Truth about accepted images outside the random sample. The last goes by the true class.
+    LATE_RIGHT = "late_right"
+    LATE_WRONG = "late_wrong"
+    LATE_UNUSABLE = "late_unusable"
+    LATE_MISSED = "late_missed"
+    # The verdicts on cases that are still stored, by their true class.
+    TEACHING = "teaching"
+    KEPT_APART = "kept_apart"
+    KEPT_APART_WITHOUT_TRUTH = "kept_apart_without_truth"
+    WITHOUT_CLASS = "without_class"
+
+
+class GroupMeasure(StrEnum):
+    """How each image of a named group stands now."""
+
+    ACCEPTED = "accepted"
+    REVIEWED = "reviewed"
+    NONE_OF_THESE = "none_of_these"
+    UNUSABLE = "unusable"
+    OPEN = "open"
+    DELETED = "deleted"
+    # These are among the accepted ones.
+    OPEN_AUDITS = "open_audits"
+
+
+FLOW = (
+    *(Measure.ACCEPTED, Measure.REFERRED),
+    *(Measure.BACKLOG_CHANGE, Measure.ANSWERED, Measure.WAITED_MS),
+)
+# Each measure with its class, which is empty if it has none.
+Measures = Sequence[tuple[str, str]]
+
+
+def sample_measures(entry: LedgerEntry, true_class: str | None) -> Measures:
+    """What it adds to the evidence about promises. A hold leaves no promise to test."""
+    if not entry.sampled or entry.held:
+        return []
+    kinds = _audit_kinds(entry) if entry.went_out_alone else _unanswered_referral(entry)
+    measures = [(kind, entry.predicted) for kind in kinds]
+    if true_class is not None:
+        measures.append((Measure.TRUE, true_class))
+        if entry.went_out_alone and entry.result == "wrong":
+            measures.append((Measure.MISSED, true_class))
+    if entry.covered is not None:
+        measures.append((Measure.COVERED if entry.covered else Measure.UNCOVERED, ""))
+    return measures
+
+
+def _audit_kinds(entry: LedgerEntry) -> list[Measure]:
+    kinds = {
+        Measure.AUDIT_OPEN: entry.state == "open",
+        Measure.AUDIT_DELETED: entry.state == "deleted",
+        Measure.AUDIT_RIGHT: entry.result in AGREEING,
+        Measure.AUDIT_WRONG: entry.result == "wrong",
+        Measure.AUDIT_UNUSABLE: entry.result == "unusable",
+        Measure.AUDIT_DISPUTED: entry.state == "disputed",
+        Measure.AUDIT_CONTESTED: entry.result == "contested",
+        Measure.AUDIT_PROMPTED: entry.result == "prompted",
+    }
+    return [kind for kind, holds in kinds.items() if holds]
+
+
+def _unanswered_referral(entry: LedgerEntry) -> list[Measure]:
+    if entry.state == "open":
+        return [Measure.REFERRAL_OPEN]
+    return [Measure.REFERRAL_DELETED] if entry.state == "deleted" else []
+
+
+def verdict_measures(entry: LedgerEntry, true_class: str | None) -> Measures:
+    """What its truth adds to the counts that are not about the random sample."""
+    if entry.outcome is None:
+        return []
+    measures = _stored_verdict(entry, true_class) if entry.case_id else []
+    if not entry.went_out_alone:
+        if entry.result in AGREEING:
+            measures.append((Measure.REFERRAL_RIGHT, entry.predicted))
+        elif entry.result == "wrong":
+            measures.append((Measure.REFERRAL_WRONG, entry.predicted))
+    elif not entry.sampled:
+        measures += _late_label(entry, true_class)
+    return measures
+
+
+def _stored_verdict(entry: LedgerEntry, true_class: str | None) -> list[tuple[str, str]]:
+    if entry.outcome == "label":
+        return [(Measure.KEPT_APART if entry.kept_apart else Measure.TEACHING, true_class or "")]
+    measures: list[tuple[str, str]] = []
+    if entry.kept_apart:
+        measures.append((Measure.KEPT_APART_WITHOUT_TRUTH, ""))
+    if entry.outcome == "none_of_these":
+        measures.append((Measure.WITHOUT_CLASS, ""))
+    return measures
+
+
+def _late_label(entry: LedgerEntry, true_class: str | None) -> Measures:
+    if entry.result == "right":
+        return [(Measure.LATE_RIGHT, entry.predicted)]
+    if entry.result == "unusable":
+        return [(Measure.LATE_UNUSABLE, entry.predicted)]
+    if entry.result == "wrong":
+        missed = [] if true_class is None else [(Measure.LATE_MISSED, true_class)]
+        return [(Measure.LATE_WRONG, entry.predicted), *missed]
+    return []
+
+
+def group_measures(entry: LedgerEntry, true_class: str | None) -> Measures:
+    """A disputed audit still waits here, so that no second reviewer sees the first verdict."""
+    if entry.state == "closed":
+        if entry.outcome == "label":
+            return [(GroupMeasure.REVIEWED, true_class or "")]
+        return [(GroupMeasure(str(entry.outcome)), "")]
+    if not entry.went_out_alone:
+        return [(GroupMeasure.OPEN if entry.is_waiting else GroupMeasure.DELETED, "")]
+    waiting = [(GroupMeasure.OPEN_AUDITS, entry.predicted)] if entry.is_waiting else []
+    return [(GroupMeasure.ACCEPTED, entry.predicted), *waiting]

@@ -1,0 +1,136 @@
+"""A stream is the traffic of one model version under one policy version."""
+
+import hashlib
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+from sqlalchemy import Connection, select
+
+from demur.core.bundles.bundle import Bundle
+from demur.core.schemas.assessment import Guarantee, ModelIdentity, Referral, Screening, Target
+from demur.core.schemas.cases import Answer
+from demur.core.schemas.policy import Budget, Evidence
+from demur.core.schemas.tasks import TaskName
+from demur.monitor.ledger import tables
+from demur.storage.database import insert_into
+from demur.tasks import open_task
+from demur.tasks.task import Task
+
+
+class Stream(BaseModel):
+    """What reviewing and monitoring need from a bundle, so that they work after it is removed."""
+
+    model_config = ConfigDict(frozen=True)
+
+    task: TaskName
+    model: ModelIdentity
+    policy: str
+    policy_version: str
+    calibrated: bool
+    classes: tuple[str, ...]
+    error_limit: float | None = None
+    intensity_range: tuple[float, float] | None
+    guarantee: Guarantee | None
+    budget: Budget | None = None
+    screening: Screening | None = None
+    evidence: Evidence | None
+    # How often its prediction sets or intervals are to hold the truth.
+    coverage: float | None = None
+    # When its network was resumed after a broken promise, or else 0.
+    since: float = 0
+
+    @classmethod
+    def of(cls, bundle: Bundle, referral: Referral, since: float = 0) -> "Stream":
+        policy = bundle.policies[referral.policy] if referral.calibrated else None
+        certified = policy if policy and policy.certified else None
+        covering = policy and (policy.sets or policy.intervals)
+        return cls(
+            task=bundle.manifest.task,
+            model=ModelIdentity(name=bundle.name, version=bundle.version),
+            policy=referral.policy,
+            policy_version=referral.policy_version,
+            calibrated=referral.calibrated,
+            classes=bundle.manifest.classes,
+            error_limit=bundle.manifest.error_limit,
+            intensity_range=bundle.manifest.intensity_range,
+            guarantee=certified.guarantee if certified else None,
+            screening=referral.screening,
+            budget=certified.budget if certified else None,
+            evidence=policy.evidence if policy else None,
+            coverage=covering.coverage if covering else None,
+            since=since,
+        )
+
+    @classmethod
+    def stored(cls, description: dict[str, Any]) -> "Stream":
+        """A newer Demur may have written fields that this one does not know."""
+        return cls.model_validate(description, extra="ignore")
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        """Its limits on error."""
+        return self.guarantee.targets if self.guarantee else ()
+
+    @property
+    def unit(self) -> Literal["image", "group"]:
+        """What the policy's promises are about."""
+        return self.evidence.unit if self.evidence else "image"
+
+    def open_task(self) -> Task:
+        return open_task(self.task, self.classes, self.error_limit)
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """The classes that a whole image can have. Other tasks have none."""
+        return self.classes if self.open_task().form.answers_a_class else ()
+
+    def class_of(self, truth: Answer) -> str | None:
+        """The class that a truth names, if it is of that kind."""
+        return truth if self.labels and isinstance(truth, str) else None
+
+    def shares_truths_with(self, task: str, classes: tuple[str, ...]) -> bool:
+        """Whether its verdicts mean the same to such a model. A mask holds numbers, not names."""
+        return task == self.task and (bool(self.labels) or classes == self.classes)
+
+    @cached_property
+    def id(self) -> str:
+        parts = [self.model.name, self.model.version, self.policy, self.policy_version]
+        parts += [str(self.calibrated), repr(self.since)] if self.since else [str(self.calibrated)]
+        return hashlib.sha256("/".join(parts).encode()).hexdigest()[:16]
+
+
+def register(connection: Connection, stream: Stream) -> None:
+    """Store its description, which replaces any that said less."""
+    insert = insert_into(connection.dialect.name, tables.streams)
+    connection.execute(
+        insert.on_conflict_do_update(
+            index_elements=["id"], set_={"description": insert.excluded.description}
+        ),
+        {
+            "id": stream.id,
+            "model": stream.model.name,
+            "description": stream.model_dump(mode="json"),
+            "purged_until": 0,
+        },
+    )
+
+
+def read_streams(
+    connection: Connection, ids: Collection[str] | None = None, *, model: str | None = None
+) -> dict[str, Stream]:
+    query = select(tables.streams.c.id, tables.streams.c.description)
+    if ids is not None:
+        query = query.where(tables.streams.c.id.in_(ids))
+    if model is not None:
+        query = query.where(tables.streams.c.model == model)
+    return {row.id: Stream.stored(row.description) for row in connection.execute(query)}
+
+
+def stream_ids_of(connection: Connection, model: str) -> list[str]:
+    return list(connection.scalars(select(tables.streams.c.id).filter_by(model=model)))
+
+
+def read_stream(connection: Connection, stream_id: str) -> Stream:
+    return read_streams(connection, [stream_id])[stream_id]

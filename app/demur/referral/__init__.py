@@ -1,1 +1,0 @@
-"""Deciding which images go to a person."""

@@ -1,0 +1,191 @@
+"""Running challengers on sampled cases, which are stored anyway, well after their replies.
+
+The work waits while the service is busy and then goes on in order of arrival. So load decides only
+when a case is compared, and never which.
+"""
+
+import json
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from sqlalchemy import Connection, func, select
+
+from demur.core.errors import DemurError, ImageError, LimitError, StorageError
+from demur.core.schemas.replies import AnyAssessment
+from demur.core.schemas.scores import Scores
+from demur.core.settings import Settings
+from demur.images import Pixels
+from demur.models.discovery import find_folders
+from demur.models.loading import open_predictor
+from demur.models.predictor import Predictor
+from demur.monitor.ledger.tables import ledger
+from demur.review.attachments import read_for_review
+from demur.review.challenger import judging
+from demur.review.challenger.tables import shadow_answers
+from demur.review.challenger.trial import MOST_CASES, Trial
+from demur.review.tables import cases, originals
+from demur.runtime.draws.given import read_scores
+from demur.storage.database import Database, insert_into
+from demur.storage.deadlines import within
+
+CASES_AT_ONCE = 32
+QUIET_SECONDS = 1
+PAUSE_SECONDS = 60
+# How long after it came a case may still be committed, by any replica's clock.
+LATEST_COMMIT_SECONDS = 300
+
+log = logging.getLogger("demur")
+# Of a row of `shadow_answers`.
+Columns = dict[str, object]
+
+
+class Shadow:
+    """Every challenger of a store. `is_busy` says whether callers are waiting."""
+
+    def __init__(self, settings: Settings, database: Database, is_busy: Callable[[], bool]) -> None:
+        self._settings, self._database, self._is_busy = settings, database, is_busy
+        self._runners: dict[str, _Runner] = {}
+        self._paused_until: dict[str, float] = {}
+        self.stopping = threading.Event()
+
+    def run(self) -> None:
+        progressed = False
+        while not self.stopping.wait(0 if progressed else self._settings.reload_seconds or 2):
+            try:
+                folders = find_folders(self._settings)
+            except (DemurError, OSError):
+                folders = {}  # The store's volume has dropped out.
+            self._runners = {name: each for name, each in self._runners.items() if name in folders}
+            progressed = sum(self._step(name, folder) for name, folder in folders.items()) > 0
+
+    def _step(self, name: str, folder: Path) -> bool:
+        """Answer a few cases for the name's challenger, and return whether there were any."""
+        runner = self._runners.pop(name, None)
+        if time.monotonic() < self._paused_until.get(name, 0):
+            return False
+        try:
+            if (trial := Trial.of(folder)) is None or trial.obstacle:
+                return False
+            if runner is None or runner.trial.id != trial.id:
+                runner = _Runner(trial, self._settings, self._database)
+            self._runners[name] = runner
+            return runner.step(self._wait_for_quiet)
+        except StorageError:
+            return False  # The service reports an outage of its own accord.
+        except Exception as error:
+            unexpected = not isinstance(error, DemurError)
+            log.error("The challenger of '%s' cannot run: %s", name, error, exc_info=unexpected)
+            self._paused_until[name] = time.monotonic() + PAUSE_SECONDS
+            return False
+
+    def _wait_for_quiet(self) -> bool:
+        """Whether a moment without requests came soon."""
+        deadline = time.monotonic() + QUIET_SECONDS
+        while self._is_busy():
+            if self.stopping.wait(0.01) or time.monotonic() > deadline:
+                return False
+        return not self.stopping.is_set()
+
+
+class _Runner:
+    def __init__(self, trial: Trial, settings: Settings, database: Database) -> None:
+        self.trial, self._database = trial, database
+        self._settings = settings.model_copy(update={"threads": 1})
+        self._predictor: Predictor | None = None
+        self._done_until = trial.since
+        self._ended = False
+
+    def step(self, wait_for_quiet: Callable[[], bool]) -> bool:
+        answered, judged = self._answer_some(wait_for_quiet), self._judge_some(wait_for_quiet)
+        return answered or judged
+
+    def _judge_some(self, wait_for_quiet: Callable[[], bool]) -> bool:
+        seconds, judgements = self._settings.database_seconds, {}
+        with within(seconds), self._database.reading() as connection:
+            due = judging.due(connection, self.trial.id, CASES_AT_ONCE)
+        for case_id in due:
+            if not wait_for_quiet():
+                break
+            with within(seconds), self._database.reading() as connection:
+                if judgement := judging.judge(connection, self.trial.id, case_id):
+                    judgements[case_id] = judgement
+        if judgements:
+            with within(seconds), self._database.writing() as connection:
+                judging.store(connection, self.trial.id, judgements)
+        return bool(judgements)
+
+    def _answer_some(self, wait_for_quiet: Callable[[], bool]) -> bool:
+        if self._ended or not wait_for_quiet():
+            return False
+        seconds, answers = self._settings.database_seconds, {}
+        with within(seconds), self._database.reading() as connection:
+            waiting = self._waiting(connection)
+        for case_id, policy in waiting.items():
+            if not wait_for_quiet():
+                break
+            if self._predictor is None:
+                self._predictor = open_predictor(self.trial.challenger, self._settings)
+            with within(seconds), self._database.reading() as connection:
+                image = connection.scalar(select(originals.c.image).filter_by(case_id=case_id))
+                if image is None:
+                    continue
+                served = read_for_review(connection, case_id)
+            answers[case_id] = _answer(self._predictor, policy, image, served)
+        if answers:
+            with within(seconds), self._database.writing() as connection:
+                self._store(connection, answers)
+        return bool(answers)
+
+    def _waiting(self, connection: Connection) -> dict[str, str]:
+        """The oldest cases without an answer, each with the challenger's policy for it."""
+        trial, streams = self.trial, self.trial.streams(connection)
+        query = trial.sample(list(streams)).where(
+            ledger.c.at >= self._done_until,
+            cases.c.id.is_not(None),
+            shadow_answers.c.case_id.is_(None),
+        )
+        rows = connection.execute(query.limit(CASES_AT_ONCE)).all()
+        self._done_until = (rows[0].at if rows else time.time()) - LATEST_COMMIT_SECONDS
+        if rows:
+            answered = select(func.count()).where(shadow_answers.c.trial == trial.id)
+            self._ended = connection.execute(answered).scalar_one() >= MOST_CASES
+        policies = {row.case_id: trial.policy_for(streams[row.stream_id]) for row in rows}
+        return {case_id: policy for case_id, policy in policies.items() if policy}
+
+    def _store(self, connection: Connection, answers: dict[str, Columns]) -> None:
+        """Another replica may have answered a case meanwhile, or an admin deleted it."""
+        present = select(cases.c.id).where(cases.c.id.in_(answers)).order_by(cases.c.id)
+        rows = [
+            {"case_id": case_id, "trial": self.trial.id, "judged_revision": 0} | answers[case_id]
+            for case_id in connection.scalars(present.with_for_update(read=True, key_share=True))
+        ]
+        if rows:
+            statement = insert_into(connection.dialect.name, shadow_answers)
+            connection.execute(statement.on_conflict_do_nothing(), rows)
+
+
+def _answer(predictor: Predictor, policy: str, image: bytes, served: AnyAssessment) -> Columns:
+    """An image that it cannot read would need a person too."""
+    answer = None
+    with suppress(ImageError, LimitError):
+        if predictor.bundle.manifest.takes_images:
+            extras = predictor.task.for_review
+            (reply,) = predictor.assess([predictor.read(image)], policy, include=extras)
+        else:
+            (reply,) = predictor.assess(_mean_scores(predictor, served)[None], policy, 1)
+        answer = None if reply.referral.refer else reply.answer
+    was_referred = any(reason != "held" for reason in served.referral.reasons)
+    return {
+        "accepted": answer is not None,
+        "alike": answer == (None if was_referred else served.answer),
+        "answer": None if answer is None else json.dumps(answer),
+    }
+
+
+def _mean_scores(predictor: Predictor, served: AnyAssessment) -> Pixels:
+    scores = Scores.model_validate(served.model_dump(include={"probabilities"}))
+    return read_scores(scores, predictor.bundle)

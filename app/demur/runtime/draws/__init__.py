@@ -1,0 +1,27 @@
+"""The sources of draws. A draw is one of several answers that a model gives for an image."""
+
+from collections.abc import Callable
+
+from demur.core.bundles.bundle import Bundle
+from demur.core.settings import Settings
+from demur.runtime.draws.given import GivenSource
+from demur.runtime.draws.masks import MaskSource
+from demur.runtime.draws.passes import PassSource
+from demur.runtime.draws.source import DrawSource
+from demur.runtime.draws.stored import StoredSource
+
+# By the name in a bundle's manifest. The last argument overrides the drop rate; 0 means no noise.
+SOURCES: dict[str, Callable[[Bundle, Settings, float | None], DrawSource]] = {
+    "masks": MaskSource,
+    "stored": StoredSource,
+    "given": GivenSource,
+}
+
+
+def open_draws(bundle: Bundle, settings: Settings, rate: float | None = None) -> DrawSource:
+    manifest = bundle.manifest
+    members = [
+        SOURCES[member.draws](bundle.member(number), settings, rate)
+        for number, member in enumerate(manifest.members)
+    ]
+    return PassSource(members, manifest.passes) if len(manifest.passes) > 1 else members[0]

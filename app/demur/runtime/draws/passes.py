@@ -1,0 +1,63 @@
+"""Draws from several views of an image, several networks, or both, on top of another source."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.core.bundles.passes import Pass
+from demur.core.schemas.arrays import Indices
+from demur.images import Pixels
+from demur.runtime.draws.source import Batch, DrawSource
+
+
+class PassSource:
+    """Runs a pass only once one of its draws is asked for, and only on the images that need it."""
+
+    # The first draws all come from the first pass.
+    independent = False
+
+    def __init__(self, members: Sequence[DrawSource], passes: Sequence[Pass]) -> None:
+        self.members, self._passes = members, passes
+        self._samples = passes[-1].draws.stop
+        endless = all(member.count is None for member in members)
+        self.count: int | None = None if endless else self._samples
+        self.provider = members[0].provider
+        self.batch_size = min(member.batch_size for member in members)
+        sizes = {size for member in members for size in member.warmed_sizes}
+        self.warmed_sizes = sorted({min(size, self.batch_size) for size in sizes})
+
+    def begin(self, pixels: Pixels) -> Batch:
+        first = self.members[0].begin(pixels)
+        # Draws are asked for in order, so only the latest of the other passes is worth its memory.
+        latest: tuple[Pass, Indices, Batch] | None = None
+
+        def draw_from(each: Pass, images: Indices, start: int, stop: int) -> NDArray[np.float32]:
+            nonlocal latest
+            if each is self._passes[0]:
+                return first.draw(images, start, stop)
+            if latest is None or latest[0] is not each or not np.isin(images, latest[1]).all():
+                rows = np.unique(images)
+                latest = each, rows, self.members[each.member].begin(each.view.apply(pixels[rows]))
+            _, rows, batch = latest
+            return batch.draw(np.searchsorted(rows, images), start, stop)
+
+        def draw(images: Indices, start: int, stop: int) -> NDArray[np.float32]:
+            runs = self._runs(start, stop)
+            return np.concatenate([draw_from(each, images, *span) for each, span in runs], axis=1)
+
+        return Batch(first.features, draw, first.plain)
+
+    def take_less(self) -> bool:
+        shrunk = [member.take_less() for member in self.members]
+        self.batch_size = min(member.batch_size for member in self.members)
+        return any(shrunk)
+
+    def _runs(self, start: int, stop: int) -> Iterator[tuple[Pass, tuple[int, int]]]:
+        """Split a range of draws by pass. After T draws, the passes come round again."""
+        while start < stop:
+            place = start % self._samples
+            each = next(each for each in self._passes if place in each.draws)
+            end = min(stop, start + each.draws.stop - place)
+            yield each, (start, end)
+            start = end

@@ -1,0 +1,138 @@
+"""How unlike the training images an image is, going by its features at several depths.
+
+Two things make it unfamiliar: lying far from all of them, as a blank or noisy image does, and
+pointing towards none of their classes, as an image of a new class does.
+"""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.core.schemas.arrays import Floats
+
+Features = NDArray[np.float32]
+
+
+def compress(features: Features) -> Features:
+    """A signed square root, which brings skewed activations nearer to a Gaussian."""
+    return np.asarray(np.copysign(np.sqrt(np.abs(features)), features))
+
+
+def _lengths(rows: Features) -> Floats:
+    return np.asarray(np.sqrt(np.square(rows, dtype=np.float64).sum(axis=1)) + 1e-12)
+
+
+@dataclass(frozen=True)
+class FeatureGroup:
+    """One layer's features as a Gaussian, or as one for each class with a shared covariance."""
+
+    mean: Features
+    whitening: Features
+    # The usual log distance, and how far above it a rare one lies.
+    centre: float = 0.0
+    spread: float = 1.0
+    # (K, E): each class's mean, whitened.
+    classes: Features | None = None
+
+    def whiten(self, compressed: Features) -> Features:
+        # einsum keeps BLAS and its spinning threads from competing with ONNX Runtime's.
+        return np.asarray(np.einsum("nd,de->ne", compressed - self.mean, self.whitening))
+
+    def measure(self, compressed: Features) -> tuple[Floats, Floats | None]:
+        """The scaled log distance to the nearest mean, and (N, K) cosines with the classes."""
+        whitened = self.whiten(compressed)
+        squared, cosines = np.square(whitened, dtype=np.float64).sum(axis=1), None
+        if self.classes is not None:
+            products = np.einsum("ne,ke->nk", whitened, self.classes)
+            cosines = products / self._class_lengths / np.sqrt(squared + 1e-12)[:, None]
+            squared = np.maximum(squared + (self._class_lengths**2 - 2 * products).min(axis=1), 0)
+        return (np.log(squared + 1e-12) - self.centre) / self.spread, cosines
+
+    @cached_property
+    def _class_lengths(self) -> Floats:
+        assert self.classes is not None
+        return _lengths(self.classes)
+
+
+@dataclass(frozen=True)
+class Familiarity:
+    groups: tuple[FeatureGroup, ...]
+    # The limit that a policy gets unless it asks for another.
+    threshold: float
+    # (centre, spread), which put the angle to the classes on the distances' scale.
+    angle_scale: tuple[float, float] = (0.0, 1.0)
+    # The scores of some validation images, from which other limits are read. Release 1 kept none.
+    ordinary: Floats = field(default_factory=lambda: np.empty(0))
+    # The share of ordinary images that the owner chose for `threshold`, if any.
+    share: float | None = None
+
+    def unfamiliarity(self, features: Features) -> Floats:
+        """Score (N, D) features, the groups side by side."""
+        distance, angle = self.distance_and_angle(features)
+        return distance if angle is None else np.maximum(distance, angle)
+
+    def distance_and_angle(self, features: Features) -> tuple[Floats, Floats | None]:
+        """The most unusual layer's distance; and the angle to the nearest class, over layers."""
+        # Features that are not finite give a score that is not, which refers the image.
+        with np.errstate(invalid="ignore"):
+            measured = [group.measure(part) for group, part in self._parts(features)]
+        distance = np.max([distance for distance, _ in measured], axis=0)
+        nearest = [cosines.max(axis=1) for _, cosines in measured if cosines is not None]
+        if not nearest:
+            return distance, None
+        centre, spread = self.angle_scale
+        return distance, (1 - np.mean(nearest, axis=0) - centre) / spread
+
+    def directions(self, features: Features) -> Features:
+        """(N, E) unit vectors, whose products say how alike two images look to the model."""
+        parts = self._parts(features)
+        telling = [(group, part) for group, part in parts if group.classes is not None]
+        layers = [group.whiten(part) for group, part in telling or parts[-1:]]
+        units = np.hstack([layer / _lengths(layer)[:, None] for layer in layers])
+        return np.asarray(units / np.sqrt(len(layers)), np.float32)
+
+    def _parts(self, features: Features) -> Sequence[tuple[FeatureGroup, Features]]:
+        rest, parts = compress(features), []
+        for group in self.groups:
+            parts.append((group, rest[:, : len(group.mean)]))
+            rest = rest[:, len(group.mean) :]
+        return parts
+
+    def to_bytes(self) -> bytes:
+        arrays: dict[str, NDArray[np.floating]] = {
+            "threshold": np.array(self.threshold),
+            "scales": np.array([(group.centre, group.spread) for group in self.groups]),
+            "angle_scale": np.array(self.angle_scale),
+            "ordinary": self.ordinary,
+        }
+        if self.share is not None:
+            arrays["share"] = np.array(self.share)
+        for index, group in enumerate(self.groups):
+            arrays |= {f"mean_{index}": group.mean, f"whitening_{index}": group.whitening}
+            if group.classes is not None:
+                arrays[f"classes_{index}"] = group.classes
+        buffer = io.BytesIO()
+        np.savez(buffer, allow_pickle=False, **arrays)
+        return buffer.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Familiarity":
+        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+            groups = tuple(
+                FeatureGroup(
+                    arrays[f"mean_{index}"],
+                    arrays[f"whitening_{index}"],
+                    centre,
+                    spread,
+                    arrays.get(f"classes_{index}"),
+                )
+                for index, (centre, spread) in enumerate(arrays["scales"].tolist())
+            )
+            centre, spread = arrays.get("angle_scale", np.array([0.0, 1.0])).tolist()
+            ordinary = arrays.get("ordinary", np.empty(0))
+            share = float(arrays["share"]) if "share" in arrays else None
+            return cls(groups, float(arrays["threshold"]), (centre, spread), ordinary, share)

@@ -1,0 +1,134 @@
+"""Letting concurrent requests share the engine's batches.
+
+No request waits for a batch to fill: a batch is whatever arrived while the one before it ran.
+An image of several tiles goes to the back of the queue after each.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from demur.core.schemas.replies import AnyAssessment
+from demur.images import Pixels
+from demur.models.predictor import Predictor
+from demur.serving.backlog import CallerLeftError, HasLeft
+from demur.serving.metrics import Metrics
+
+# A large network runs only one or two images at once, and leaves the processor's caches cold.
+# Requests cost less when several are answered and read between its runs.
+LEAST_ROOM = 8
+
+
+@dataclass(frozen=True)
+class PredictionOptions:
+    """The model, policy, draws and extras that a request asks for."""
+
+    predictor: Predictor
+    policy: str | None = None
+    samples: int | None = None
+    include: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        self.predictor.check_options(self.policy, self.samples, self.include)
+
+
+@dataclass(eq=False)
+class _Job:
+    options: PredictionOptions
+    pixels: Sequence[Pixels]
+    has_left: HasLeft
+    answered: asyncio.Future[list[AnyAssessment]] = field(default_factory=asyncio.Future)
+    # The work that has begun on the batch that this job leads.
+    turns: Iterator[list[AnyAssessment] | None] | None = None
+
+    def fail(self, error: Exception) -> None:
+        if not self.answered.done():
+            self.answered.set_exception(error)
+
+
+def _room(predictor: Predictor) -> int:
+    return 1 if predictor.task.form.tiled else max(predictor.source.batch_size, LEAST_ROOM)
+
+
+class Batcher:
+    """One model's queue. Its batches run one at a time, since each uses every core."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._waiting: deque[_Job] = deque()
+        # A thread of its own, so that threads stuck on a database cannot stop predictions.
+        self._thread = ThreadPoolExecutor(1, "demur-engine")
+        self._draining: asyncio.Task[None] | None = None
+
+    async def assess(
+        self, options: PredictionOptions, pixels: Sequence[Pixels], has_left: HasLeft
+    ) -> list[AnyAssessment]:
+        assessments, room = [], _room(options.predictor)
+        # A large request joins the queue a batch at a time, so that small ones get their turns.
+        for start in range(0, len(pixels), room):
+            job = _Job(options, pixels[start : start + room], has_left)
+            self._waiting.append(job)
+            if self._draining is None or self._draining.done():
+                self._draining = asyncio.create_task(self._drain())
+            assessments += await job.answered
+        return assessments
+
+    async def _drain(self) -> None:
+        while self._waiting:
+            jobs = self._next_batch()
+            try:
+                await self._run(jobs)
+            except Exception as error:
+                for job in jobs:
+                    job.fail(error)
+
+    def _next_batch(self) -> list[_Job]:
+        """The oldest job, and those after it that have the same options and fit."""
+        options = self._waiting[0].options
+        room, jobs = _room(options.predictor), list[_Job]()
+        for job in self._waiting:
+            if job.options == options and (len(job.pixels) <= room or not jobs):
+                jobs.append(job)
+                room -= len(job.pixels)
+                if room <= 0:
+                    break
+        for job in jobs:
+            self._waiting.remove(job)
+        return jobs
+
+    async def _run(self, jobs: list[_Job]) -> None:
+        for job in jobs:
+            if await job.has_left():
+                job.fail(CallerLeftError())
+        if not (wanted := [job for job in jobs if not job.answered.done()]):
+            return
+        first, pixels = wanted[0], [image for job in wanted for image in job.pixels]
+        turns = first.turns = first.turns or self._turns(first.options, pixels)
+        replies = await asyncio.wrap_future(self._thread.submit(lambda: next(turns)))
+        if replies is None:
+            self._waiting.extend(wanted)
+            return
+        answers = iter(replies)
+        for job in wanted:
+            own = [next(answers) for _ in job.pixels]
+            if not job.answered.done():
+                job.answered.set_result(own)
+
+    def _turns(
+        self, options: PredictionOptions, pixels: Sequence[Pixels]
+    ) -> Iterator[list[AnyAssessment] | None]:
+        """Yield None at the end of each turn but the last, which gives all the replies."""
+        predictor, replies, started = options.predictor, [], time.perf_counter()
+        asked = (options.policy, options.samples, options.include)
+        for reply in predictor.assess_with_pauses(pixels, *asked):
+            if reply is not None:
+                replies.append(reply)
+                continue
+            paused = time.perf_counter()
+            yield None
+            started += time.perf_counter() - paused
+        self._metrics.ran_batch(predictor.name, len(pixels), started)
+        yield replies

@@ -1,0 +1,60 @@
+"""Judging a verdict or a label before its transaction begins, since a large mask takes long."""
+
+import asyncio
+import time
+
+from fastapi import Request
+
+from demur.core.errors import NotFoundError
+from demur.core.schemas.cases import Verdict
+from demur.core.schemas.learning import Label, RecordedLabel
+from demur.review import late_labels
+from demur.review.judging import Judged, ModelAnswer
+from demur.review.writer import FLUSH_SECONDS
+from demur.serving.backlog import reservation_of
+from demur.serving.review_system import ReviewSystem
+
+# A browser's mask is decoded as four channels and copied, and then compared with the model's.
+BYTES_A_PIXEL = 12
+# Within this time, every replica has stored the answers that it gave before a request came.
+STORED_WITHIN_SECONDS = 3 * FLUSH_SECONDS
+RETRY_SECONDS = 0.1
+
+
+async def judge_verdict(request: Request, answer: ModelAnswer, verdict: Verdict) -> Judged:
+    if verdict.mask is None:
+        return answer.judge(verdict)
+    reservation, size = reservation_of(request), BYTES_A_PIXEL * answer.pixels
+    reservation.take(size=size)
+    try:
+        return await asyncio.to_thread(answer.judge, verdict)
+    finally:
+        reservation.take(size=-size)
+
+
+class LabelRecorder:
+    """Records the labels of one request."""
+
+    def __init__(self, request: Request, review: ReviewSystem) -> None:
+        self._request, self._review = request, review
+        self._all_stored_at = time.monotonic() + STORED_WITHIN_SECONDS
+
+    async def record(self, label: Label, source: late_labels.Source) -> RecordedLabel:
+        review = self._review
+        named, answer = await self._read_answer(label)
+        judged = await judge_verdict(self._request, answer, named)
+        return await review.write(
+            lambda connection: late_labels.record(connection, review.outbox, named, judged, source)
+        )
+
+    async def _read_answer(self, label: Label) -> tuple[Label, ModelAnswer]:
+        while True:
+            is_last_try = time.monotonic() > self._all_stored_at
+            try:
+                return await self._review.read(
+                    lambda connection: late_labels.read_answer(connection, label)
+                )
+            except NotFoundError:
+                if is_last_try:
+                    raise
+            await asyncio.sleep(RETRY_SECONDS)

@@ -1,0 +1,231 @@
+"""A source's images as the model sees them, in a cache on disk."""
+
+import hashlib
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from demur.core.errors import DataError, DemurError
+from demur.images import Pixels, Preprocessing, decode, read_pixels
+from demur_training.data.cache import ArrayCache
+from demur_training.data.copies import SKETCH_BYTES, find_copies, sketches_of, thumbnail
+from demur_training.data.names import loose_spelling
+from demur_training.data.source import COPIES, Frame, Mask, Source
+from demur_training.data.source import NO_CLASS as NO_CLASS
+from demur_training.data.source import Rows as Rows
+from demur_training.data.splits import Split, find_clusters, make_splits
+from demur_training.data.threads import FILES_AT_ONCE, for_each
+from demur_training.progress import warn
+
+Result = TypeVar("Result")
+
+# Images that keep their size may be large, so fewer of them wait in memory.
+WHOLE_IMAGES_AT_ONCE = 16
+NO_GROUP = 0
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The readable images of a source. Row i is the source's row `source_rows[i]`."""
+
+    source: Source
+    source_rows: Rows
+    # An (N, H, W, C) array, or an `ArrayCache` where the images keep their own sizes.
+    pixels: Any
+    # Class numbers. For the other tasks they only say what to spread evenly over the splits.
+    labels: NDArray[np.int64]
+    given_splits: NDArray[np.int8]
+    fingerprints: NDArray[np.uint64]
+    # Images with one number are not independent: they share a group, or are copies.
+    clusters: NDArray[np.int64]
+    # Images with one number are copies of one picture.
+    pictures: NDArray[np.int64]
+    masks: ArrayCache | None = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def reviewed(self) -> NDArray[np.bool_]:
+        """Which rows are reviewed cases. They may train a model, but never certify or test it."""
+        return self.source.reviewed[self.source_rows]
+
+    @property
+    def cases(self) -> NDArray[np.bool_]:
+        return self.reviewed | np.isin(self.source_rows, self.source.cases)
+
+    @property
+    def unknown(self) -> NDArray[np.bool_]:
+        return np.isin(self.source_rows, self.source.unknown)
+
+    @cached_property
+    def group_hashes(self) -> NDArray[np.uint64]:
+        """A hash of the name of each row's group, or `NO_GROUP`."""
+        names = [self.source.groups[row] for row in self.source_rows.tolist()]
+        hashes = {name: _group_hash(name) for name in set(names)}
+        return np.array([hashes[name] for name in names], dtype=np.uint64)
+
+    def truths(self, rows: Rows) -> NDArray[Any]:
+        """Class numbers, values, or masks as text: what a task compares its answers with."""
+        return self.source.truths(self.source_rows[rows], map(self.mask, rows))
+
+    def mask(self, row: int) -> Mask:
+        """The (H, W) class numbers of an image's pixels, with `IGNORED` where they do not count."""
+        assert self.masks is not None
+        return self.masks[row]
+
+    def split(self, seed: int, earlier: NDArray[np.int8] | None = None) -> NDArray[np.int8]:
+        """Assign every row a `Split`, as `make_splits` describes."""
+        ties = (self.fingerprints, self.clusters)
+        given, fewest = self.given_splits, self.source.fewest_calibrating
+        splits = make_splits(self.labels, *ties, given, seed, earlier, self.reviewed, fewest)
+        return self.settle(splits)
+
+    def settle(self, splits: NDArray[np.int8]) -> NDArray[np.int8]:
+        """`splits`, less any unknown row that its group or duplicate drew out of calibration."""
+        return np.where(
+            self.unknown & (splits != Split.CALIBRATION), Split.LEFT_OUT, splits
+        ).astype(np.int8)
+
+    def name(self, row: int) -> str:
+        return self.source.names[int(self.source_rows[row])].encode(errors="replace").decode()
+
+
+def for_each_image(
+    source: Source, rows: Rows, work: Callable[[int], Result], description: str
+) -> Iterator[Result | DemurError]:
+    """Run `work` on several threads, yielding each result or failure in order."""
+    at_once = WHOLE_IMAGES_AT_ONCE if source.tiled else FILES_AT_ONCE
+    # For arrays there is no decoding to overlap, and threads would only contend.
+    threaded = not source.in_arrays
+    return for_each(work, rows.tolist(), description, threaded=threaded, at_once=at_once)
+
+
+def load_dataset(
+    source: Source,
+    preprocessing: Preprocessing,
+    *,
+    skip_unreadable: bool = False,
+    cache_folder: Path | None = None,
+) -> Dataset:
+    """Decode every image once. What cannot be used is listed, and stops this unless skipped."""
+    problems = list(source.problems)
+    kept = array("q")
+    digests, thumbnails, sketches = bytearray(), bytearray(), bytearray()
+    read = partial(_read, source, preprocessing)
+    images, masks = ArrayCache(len(source), cache_folder), ArrayCache(len(source), cache_folder)
+    readings = for_each_image(source, np.arange(len(source)), read, "Reading images")
+    for row, reading in enumerate(readings):
+        if isinstance(reading, DemurError):
+            problems.append(f"{source.names[row]}: {reading}")
+        else:
+            images.add(reading.pixels)
+            if reading.mask is not None:
+                masks.add(reading.mask)
+            digests += _fingerprint(reading.pixels)
+            thumbnails += reading.thumbnail
+            kept.append(row)
+        if thumbnails and (row % FILES_AT_ONCE == 0 or row == len(source) - 1):
+            sketches += sketches_of(bytes(thumbnails)).tobytes()
+            thumbnails.clear()
+    report_problems(problems, skip_unreadable and bool(kept))
+
+    rows = np.array(kept, dtype=np.int64)
+    source = _without_empty_classes(source, rows)
+    fingerprints = np.frombuffer(bytes(digests), dtype="<u8")
+    copies = None
+    if not source.published:
+        distinct = np.unique(fingerprints, return_index=True)[1]
+        copies = find_copies(np.frombuffer(sketches, np.uint8).reshape(-1, SKETCH_BYTES), distinct)
+    dataset = Dataset(
+        source,
+        rows,
+        images if preprocessing.tiled else images.stacked(),
+        source.labels[rows],
+        source.given_splits[rows],
+        fingerprints,
+        clusters=find_clusters(fingerprints, [source.groups[row] for row in kept], copies),
+        pictures=find_clusters(fingerprints, [""] * len(kept), copies),
+        masks=masks or None,
+    )
+    first = np.unique(dataset.pictures, return_index=True)[1][dataset.pictures]
+    for warning in source.warnings(rows, rows[first]):
+        warn(warning)
+    return dataset
+
+
+def read_again(
+    dataset: Dataset, rows: Rows, preprocessing: Preprocessing, cache_folder: Path | None = None
+) -> tuple[Pixels, NDArray[np.uint64]]:
+    """The pixels and fingerprints of some rows under another preprocessing."""
+    source, digests, images = dataset.source, bytearray(), ArrayCache(len(rows), cache_folder)
+
+    def read(row: int) -> Pixels:
+        return read_pixels(source.fetch(row), preprocessing)
+
+    readings = for_each_image(source, dataset.source_rows[rows], read, "Resizing images")
+    for row, reading in zip(rows.tolist(), readings, strict=True):
+        if isinstance(reading, DemurError):
+            raise DataError(f"{dataset.name(row)} could be read only once: {reading}")
+        images.add(reading)
+        digests += _fingerprint(reading)
+    return images.stacked(), np.frombuffer(bytes(digests), dtype="<u8")
+
+
+def _fingerprint(pixels: Pixels) -> bytes:
+    return hashlib.blake2b(pixels.tobytes(), digest_size=8).digest()
+
+
+def _group_hash(name: str) -> int:
+    if not name or name.startswith(COPIES):
+        return NO_GROUP
+    spelling = loose_spelling(name).encode(errors="replace")
+    return int.from_bytes(hashlib.blake2b(spelling, digest_size=8).digest())
+
+
+class _Reading(NamedTuple):
+    pixels: Pixels
+    thumbnail: bytes
+    mask: Mask | None = None
+
+
+def _read(source: Source, preprocessing: Preprocessing, row: int) -> _Reading:
+    """The pixels that `read_pixels` gives, and from the same decoding a thumbnail."""
+    image = source.fetch(row)
+    as_needed = (preprocessing.shape, np.dtype(np.uint8)) if preprocessing.wanted_side else None
+    if isinstance(image, np.ndarray) and (image.shape, image.dtype) == as_needed:
+        plain = image[..., 0] if image.shape[2] == 1 else image
+        return _Reading(image, b"" if source.published else thumbnail(Image.fromarray(plain)))
+    decoded = decode(image, wanted_side=preprocessing.wanted_side)
+    picture = preprocessing.picture(decoded)
+    small = b"" if source.published else thumbnail(picture.image, picture.box)
+    mask = source.mask(row, Frame(*picture.image.size, decoded.orientation))
+    return _Reading(preprocessing.apply(picture), small, mask)
+
+
+def _without_empty_classes(source: Source, rows: Rows) -> Source:
+    """A folder of skipped files is no class."""
+    present = np.unique(source.labels[rows])
+    if source.classes_fixed or not 2 <= len(present) < len(source.classes):
+        return source
+    labels = np.searchsorted(present, source.labels).clip(max=len(present) - 1)
+    return replace(source, classes=tuple(source.classes[k] for k in present), labels=labels)
+
+
+def report_problems(problems: Sequence[str], skip: bool) -> None:
+    if not problems:
+        return
+    listing = "\n".join(f"  {problem}" for problem in problems)
+    if not skip:
+        raise DataError(
+            f"These files cannot be used:\n{listing}\n"
+            f"Mend these {len(problems):,}, or go on without them with --skip-unreadable."
+        )
+    warn(f"Going on without these {len(problems):,} files:\n{listing}")

@@ -1,0 +1,1 @@
+"""Making a bundle: by training, importing or retraining, and then the one finish."""

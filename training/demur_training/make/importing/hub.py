@@ -1,0 +1,88 @@
+"""Opening `hf:NAME`, `timm:NAME`, or a folder saved by transformers or timm.
+
+torch and the two libraries are imported only once a model needs them.
+"""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from demur.core.errors import DemurError, ExportError, OptionError
+from demur_training.extras import require_extra
+from demur_training.make.importing.class_names import choose_classes
+from demur_training.make.importing.hub_files import ModelFiles
+from demur_training.make.importing.network import Network
+from demur_training.make.importing.options import ImportOptions
+
+PREFIXES = ("hf:", "timm:")
+ONNX_ONLY = ("size", "mean", "std", "bgr", "resize", "output")
+
+
+def is_hub_model(model: str) -> bool:
+    return model.startswith(PREFIXES) or Path(model).is_dir()
+
+
+def open_hub(options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
+    for flag in ONNX_ONLY:
+        if getattr(options, flag):
+            raise OptionError(
+                f"--{flag} is for ONNX files; a model of transformers or timm says itself what it "
+                "takes and gives."
+            )
+    with _one_line(f"{options.model} cannot be loaded"):
+        files, registered_name = _find(options.model)
+        if "architecture" in files.config:
+            require_extra("timm")
+            from demur_training.make.importing.hub_timm import load_timm
+
+            model = load_timm(files, registered_name)
+        else:
+            require_extra("hf")
+            from demur_training.make.importing.hub_transformers import load_transformers
+
+            model = load_transformers(files)
+    from demur_training.make.importing.hub_graph import export_graph
+
+    notes = [model.input.describe()]
+    if model.classes_note and not options.classes:
+        notes.append(model.classes_note)
+    if model.outputs == 1:
+        notes.append("Assuming that the one output is the logit of the second of two classes.")
+    classes = choose_classes(max(model.outputs, 2), model.classes, options, data_classes, notes)
+    preprocessing = model.input.preprocessing.model_copy(
+        update={"intensity_range": options.intensity_range}
+    )
+    with _one_line(f"{options.model} cannot be exported to ONNX"):
+        graph = export_graph(model)
+    return Network(graph, classes, preprocessing, files.origin, tuple(notes))
+
+
+def _find(model: str) -> tuple[ModelFiles, str | None]:
+    """The model's files, and its name if it was asked for as one of timm's own."""
+    library, _, name = model.partition(":") if model.startswith(PREFIXES) else ("", "", model)
+    if name and (folder := Path(name).expanduser()).is_dir():
+        return ModelFiles.in_folder(folder), None
+    require_extra(library)
+    if library == "hf" or "/" in name:
+        return ModelFiles.from_hub(model, name), None
+    from demur_training.make.importing.hub_timm import repository_of
+
+    return ModelFiles.from_hub(model, repository_of(name)), name
+
+
+@contextmanager
+def _one_line(failure: str) -> Iterator[None]:
+    """Silence the libraries, and turn what they raise into one line that starts with `failure`."""
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except DemurError:
+        raise
+    except Exception as error:  # Damaged files make them raise nearly anything.
+        cause = " ".join(str(error).split()).rstrip(".")[:300] or type(error).__name__
+        raise ExportError(f"{failure}: {cause}.") from error
+    finally:
+        logging.disable(logging.NOTSET)

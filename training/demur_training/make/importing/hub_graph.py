@@ -1,0 +1,69 @@
+"""From a library's torch model to an ONNX graph that is checked against it."""
+
+from dataclasses import dataclass
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from demur.core.errors import ExportError
+from demur.runtime.draws.reference import relative_difference
+from demur.runtime.session import open_session
+from demur.runtime.trunk import PIXELS
+from demur_training.make.exporting.masks import MaskedNetwork
+from demur_training.make.exporting.tracing import trace
+from demur_training.make.importing.network import probe_planes
+from demur_training.make.nets.parts import Normalise
+from demur_training.make.nets.processors import ModelInput
+
+# Of the largest logit.
+TOLERANCE = 1e-4
+# A graph is one protobuf message, which ends at 2 GiB. This leaves room for a posterior.
+MOST_WEIGHTS = 450_000_000
+
+
+@dataclass(frozen=True)
+class HubModel:
+    # From normalised pixels to logits, or to an object that has them as `logits`.
+    module: nn.Module
+    input: ModelInput
+    outputs: int
+    # Empty if the model does not name them.
+    classes: tuple[str, ...]
+    # Said to the user if the names had to be assumed.
+    classes_note: str | None = None
+
+
+class _FromPixels(MaskedNetwork):
+    """From RGB or grey pixels in [0, 1] to logits. Dropout stays off, so there are no masks."""
+
+    def __init__(self, model: HubModel) -> None:
+        super().__init__(model.module)
+        colours = model.input.colours
+        self.normalise, self._bgr = Normalise(colours.mean, colours.std), colours.bgr
+        self._one_output = model.outputs == 1
+
+    def forward(self, pixels: Tensor, masks: list[Tensor]) -> Tensor:
+        output = self.network(self.normalise(pixels.flip(1) if self._bgr else pixels))
+        logits: Tensor = getattr(output, "logits", output)
+        # The softmax of 0 and z is the sigmoid of z.
+        return nn.functional.pad(logits, (1, 0)) if self._one_output else logits
+
+
+@torch.no_grad()
+def export_graph(model: HubModel) -> onnx.ModelProto:
+    if (weights := sum(part.numel() for part in model.module.parameters())) > MOST_WEIGHTS:
+        raise ExportError(f"The model has {weights:,} weights; a bundle holds {MOST_WEIGHTS:,}.")
+    network = _FromPixels(model).eval()
+    planes = probe_planes(model.input.preprocessing, 3)
+    expected = network(torch.from_numpy(planes), [])
+    if not expected.isfinite().all():
+        raise ExportError("The model gives NaN or infinity, so its weights are damaged.")
+    # Traced with two images and checked with three, in case the batch's size got fixed.
+    graph = trace(network, torch.from_numpy(planes[:2]), [])
+    found = open_session(graph.SerializeToString(), "cpu", None).run(None, {PIXELS: planes})[0]
+    if not (difference := relative_difference(found, expected.numpy())) <= TOLERANCE:
+        raise ExportError(
+            f"The exported model differs from torch by {difference:.2g}, more than {TOLERANCE:g}."
+        )
+    return graph

@@ -1,0 +1,172 @@
+"""Opening an ONNX network as people export it, and giving it Demur's input and output."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import version_converter
+
+from demur.core.errors import DemurError, ExportError, OptionError
+from demur.core.schemas import TASK_FORMS
+from demur.images import TILE_STEP, Preprocessing
+from demur.runtime.session import Session, open_session
+from demur.runtime.trunk import PIXELS
+from demur_training.make.graphs.builder import Builder, cut_model, float_tensor
+from demur_training.make.importing.class_names import names_in
+from demur_training.make.importing.network import LOGITS, Network, probe_planes
+from demur_training.make.importing.onnx_input import read_input
+from demur_training.make.importing.onnx_output import Answer, Probed, read_scores
+from demur_training.make.importing.options import ImportOptions
+from demur_training.make.importing.regression.output import read_numbers
+from demur_training.make.importing.segmentation.output import gives_maps, read_maps
+
+# The oldest that ONNX Runtime runs.
+OLDEST_OPSET = 7
+# A graph is one protobuf message, which ends at 2 GiB. This leaves room for a posterior.
+MOST_BYTES = 1_800_000_000
+CLASS_KEYS = ("names", "classes", "class_names", "labels")
+# Put before the name of each of the file's tensors, so that none clashes with Demur's.
+THEIRS = "model/"
+OUTPUT_READERS = {
+    "classification": read_scores,
+    "segmentation": read_maps,
+    "regression": read_numbers,
+}
+
+
+def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
+    model = _load(path)
+    task = options.task or ("segmentation" if gives_maps(model) else "classification")
+    with _blaming(f"ONNX Runtime cannot run {path.name}"):
+        onnx.compose.add_prefix(model, THEIRS, rename_functions=False, inplace=True)
+        builder, notes = Builder("imported"), list[str]()
+        form, batch = read_input(model, options, TASK_FORMS[task].tiled, builder, notes)
+        named = [onnx.ValueInfoProto(name=output.name) for output in model.graph.output]
+        nodes = [*builder.nodes, *model.graph.node]
+        whole = cut_model(model, nodes, [_pixels(form, batch)], named, builder.weights)
+        session = open_session(whole.SerializeToString(), "cpu", None)
+        del whole
+        planes = probe_planes(form, batch or 2)
+        probed = _probe(model, session, planes[: batch or 1], options)
+        ending = Builder("to_logits")
+        answer = OUTPUT_READERS[task](probed, ending, options, data_classes, notes)
+        first = probed.floats[answer.outputs[0]]
+        if not all(np.isfinite(probed.floats[name]).all() for name in answer.outputs):
+            raise ExportError("The model gives NaN or infinity for a plain pattern of stripes.")
+        if batch is None:
+            # Many graphs say that they take any batch, and then reshape it to one image.
+            batch = 1
+            with suppress(Exception):
+                together = session.run(answer.outputs, {PIXELS: planes})[0].reshape(2, first.size)
+                batch = None if np.allclose(together[0], first.ravel(), 1e-2, 1e-3) else 1
+        if (
+            form.tiled
+            and not form.fixed_tiles
+            and not _follows_size(session, planes[: batch or 1], answer, first)
+        ):
+            notes.append("It fails on other sizes of tile, so every tile is padded to this one.")
+            form = form.model_copy(update={"fixed_tiles": True})
+        del session
+
+    if batch:
+        notes.append(f"The graph takes batches of exactly {batch}.")
+    if probed.classes and len(probed.classes) == len(answer.classes) and not options.classes:
+        notes.append("The class names are those in the file's metadata.")
+    graph = cut_model(
+        model,
+        [*builder.nodes, *model.graph.node, *ending.nodes],
+        [_pixels(form, batch)],
+        [float_tensor(LOGITS, batch or "batch", *answer.shape)],
+        builder.weights + ending.weights,
+    )
+    return Network(graph, answer.classes, form, f"the ONNX file {path.name}", tuple(notes), task)
+
+
+def _pixels(form: Preprocessing, batch: int | None) -> onnx.ValueInfoProto:
+    height, width, channels = form.shape
+    size = ("height", "width") if form.tiled and not form.fixed_tiles else (height, width)
+    return float_tensor(PIXELS, batch or "batch", channels, *size)
+
+
+def _probe(
+    model: onnx.ModelProto, session: Session, planes: NDArray[np.float32], options: ImportOptions
+) -> Probed:
+    outputs = zip(model.graph.output, session.run(None, {PIXELS: planes}), strict=True)
+    arrays = {info.name: values for info, values in outputs if isinstance(values, np.ndarray)}
+    listed = ", ".join(f"{name.removeprefix(THEIRS)} {list(a.shape)}" for name, a in arrays.items())
+    floats = {name: values for name, values in arrays.items() if values.dtype.kind == "f"}
+    if options.output:
+        if THEIRS + options.output not in floats:
+            raise OptionError(f"--output must name numbers among the graph's outputs: {listed}.")
+        floats = {THEIRS + options.output: floats[THEIRS + options.output]}
+    images, _, height, width = planes.shape
+    size, classes = (height, width), _stored_classes(model)
+    return Probed(model.graph, images, size, floats, listed or "no array", classes)
+
+
+def _follows_size(
+    session: Session, planes: NDArray[np.float32], answer: Answer, whole: NDArray[Any]
+) -> bool:
+    """Whether a graph that declares no size answers in proportion for the smallest tiles."""
+    for size in ((TILE_STEP, TILE_STEP), (2 * TILE_STEP, 3 * TILE_STEP)):
+        small = np.resize(planes, (*planes.shape[:2], *size))
+        try:
+            values = session.run(answer.outputs, {PIXELS: small})[0]
+        except Exception:  # ONNX Runtime's errors share no base class.
+            return False
+        if values.size * planes.size != whole.size * small.size:
+            return False
+    return True
+
+
+@contextmanager
+def _blaming(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except DemurError:
+        raise
+    except Exception as error:  # protobuf, onnx and ONNX Runtime share no base class.
+        cause = " ".join(str(error).replace(THEIRS, "").split()).rstrip(".")[:300]
+        raise ExportError(f"{failure}: {cause}.") from error
+
+
+def _load(path: Path) -> onnx.ModelProto:
+    if not path.is_file():
+        raise OptionError(f"There is no file {path}.")
+    with path.open("rb") as file:
+        if file.read(2) in (b"PK", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
+            raise ExportError(
+                f"{path.name} is a pickle or an archive, which Demur never opens, since that can "
+                "run code; export the model to ONNX."
+            )
+    with _blaming(f"{path.name} is damaged, or is no ONNX file"):
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        opsets = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
+        if not model.graph.node or not opsets:
+            raise ValueError("it holds no graph")
+    sizes = (
+        int(np.prod(tensor.dims)) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        for tensor in model.graph.initializer
+    )
+    if sum(sizes) > MOST_BYTES:
+        raise ExportError(f"{path.name} has over {MOST_BYTES / 1e9:g} GB of weights, the limit.")
+    with _blaming(f"The file of weights that belongs beside {path.name} cannot be read"):
+        onnx.load_external_data_for_model(model, str(path.absolute().parent))
+    if opsets[0] < OLDEST_OPSET:
+        with _blaming(f"{path.name} has opset {opsets[0]}, and cannot be brought up to date"):
+            model = version_converter.convert_version(model, OLDEST_OPSET)
+    return model
+
+
+def _stored_classes(model: onnx.ModelProto) -> list[str]:
+    """Exporters write a list of names, or a mapping from numbers to names, as Python or JSON."""
+    for entry in model.metadata_props:
+        if entry.key in CLASS_KEYS:
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                return names_in(ast.literal_eval(entry.value))
+    return []

@@ -1,0 +1,136 @@
+"""What each verdict is used for, and whether there are enough of them."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from demur.core.bundles import Bundle
+from demur.core.errors import DataError
+from demur.core.schemas import SCOUTS, Attempts, Example, Verdicts
+from demur.core.stats import fewest_trials
+from demur_training.data import Split
+from demur_training.progress import warn
+
+# How the random share is divided. Live audits will test the model, so most of it certifies.
+SHARES = {Split.VALIDATION: 0.15, Split.TEST: SCOUTS - 0.15, Split.CALIBRATION: 1 - SCOUTS}
+GROUPS_HELD_OUT = 0.5
+FEWEST_A_CLASS = 5
+FEWEST_HELD_OUT = 40
+
+
+@dataclass(frozen=True)
+class Dealt:
+    """A case with its job. Its truth is None if the new version will not have its class."""
+
+    example: Example
+    split: Split
+
+
+def learnable_classes(bundle: Bundle, verdicts: Verdicts) -> tuple[str, ...]:
+    """The bundle's classes, and the added ones that have enough verdicts to learn from."""
+    known = bundle.manifest.classes
+    dealt = deal(verdicts.examples, (*known, *verdicts.added_classes), learns=True)
+    counts = Counter(each.example.truth for each in dealt if each.split == Split.TRAINING)
+    added = [name for name in verdicts.added_classes if name not in known]
+    for name in added:
+        if (lacking := FEWEST_A_CLASS - counts[name]) > 0:
+            warn(f"The new class '{name}' is left out until {lacking} more verdicts can teach it.")
+    return (*known, *(name for name in added if counts[name] >= FEWEST_A_CLASS))
+
+
+def deal(
+    examples: Sequence[Example], classes: Sequence[str] | None, *, learns: bool
+) -> list[Dealt]:
+    """`classes` is None if a truth is no class.
+
+    A job depends only on a case's id or group, so it is the same in every retraining. Those whose
+    truth is not known come last.
+    """
+    dealt = []
+    for example in examples:
+        if classes is not None and example.truth not in classes:
+            example = replace(example, truth=None)
+        if classes is None and example.truth is None:
+            example = replace(example, is_known=False)
+        split = _split_of(example, learns)
+        if split != Split.CALIBRATION:
+            # A verdict that may not confirm a promise is still the best truth to learn from.
+            example = replace(example, is_known=True)
+        # Nothing can be learned without a truth, but accepting such an image counts as an error.
+        if split is not None and (example.truth is not None or split == Split.CALIBRATION):
+            dealt.append(Dealt(example, split))
+    held_out = {each.example.group for each in dealt if each.split != Split.TRAINING} - {None}
+    apart = [d for d in dealt if d.split != Split.TRAINING or d.example.group not in held_out]
+    return sorted(apart, key=lambda each: not each.example.is_known)
+
+
+def _split_of(example: Example, learns: bool) -> Split | None:
+    # Any large group has a case in the random share, so some groups must be given to training.
+    is_for_training = (
+        example.group and _chance(f"held out group {example.group}") >= GROUPS_HELD_OUT
+    )
+    if not example.kept_apart or (learns and is_for_training):
+        return Split.TRAINING if learns else None
+    if example.lot < SHARES[Split.VALIDATION]:
+        return Split.VALIDATION
+    if not example.fair:
+        return None
+    return Split.TEST if example.lot < SCOUTS else Split.CALIBRATION
+
+
+def _chance(key: str) -> float:
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) / 2**64
+
+
+def check_enough(
+    bundle: Bundle,
+    sizes: Counter[Split],
+    taught: Counter[str] | None,
+    verdicts: Verdicts,
+    *,
+    has_verdicts: bool,
+) -> None:
+    """Raise a `DataError` that says what is lacking.
+
+    `taught` counts the training images by class, for a network that has no other data.
+    """
+    needs = []
+    if taught is not None:
+        if (lacking := FEWEST_A_CLASS * len(bundle.manifest.classes) - taught.total()) > 0:
+            needs.append(f"{lacking:,} more verdicts to learn from")
+        elif len(taught) < 2:
+            needs.append(f"verdicts of another class than '{next(iter(taught))}'")
+    if lacking := _lacking_held_out(bundle, sizes, verdicts.attempts):
+        needs.append(f"about {lacking:,} more verdicts on the random share, which certifies")
+    if not needs and not has_verdicts:
+        needs.append("a verdict that it can use")
+    if not needs:
+        return
+    advice = (
+        f"{verdicts.waiting:,} cases are waiting; answer them in the order 'What teaches most'."
+        if verdicts.waiting
+        else "No case is waiting; send more images, or raise DEMUR_AUDIT_RATE."
+    )
+    if verdicts.held_back:
+        advice += f" {verdicts.held_back:,} verdicts wait for other sampled cases to get one."
+    if verdicts.fair_since:
+        moment = datetime.fromtimestamp(verdicts.fair_since, UTC)
+        advice += f" Only images since the change of {moment:%Y-%m-%d %H:%M} UTC can certify."
+    raise DataError(
+        f"Retraining '{bundle.name}' needs {' and '.join(needs)}. {advice}", code="too_few_verdicts"
+    )
+
+
+def _lacking_held_out(bundle: Bundle, sizes: Counter[Split], attempts: Attempts) -> int:
+    least = dict.fromkeys(SHARES, 1)
+    name, policy = bundle.policy(None)
+    if policy.certified and policy.guarantee:
+        # With fewer, even a model that made no error would lose the promise in service.
+        strictest = min(target.max for target in policy.guarantee.targets)
+        risk = (1 - policy.guarantee.confidence) * attempts.risk_share(name)
+        least[Split.CALIBRATION] = fewest_trials(strictest, 1 - risk)
+    by_split = [math.ceil((least[split] - sizes[split]) / SHARES[split]) for split in SHARES]
+    return max(0, FEWEST_HELD_OUT - sum(sizes[split] for split in SHARES), *by_split)

@@ -1,0 +1,155 @@
+"""The figures that a report has whatever its task: what each policy did, and each score's merit."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from demur.core.bundles import Bundle
+from demur.core.schemas import Flags, TaskName
+from demur.core.stats import FEWEST_IMAGES, Ranking
+from demur.models.predictor import Predictor
+from demur_training.calibration.observations import Observations
+from demur_training.data import Dataset
+from demur_training.data.dataset import Rows
+from demur_training.data.splits import one_per_cluster
+from demur_training.reports.promises import PolicyOutcome, policy_outcome
+from demur_training.reports.selection import Selection, compare_scores
+
+# Columns of `predictions.csv` by name, each with one text or number an image.
+Columns = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Metrics(ABC):
+    """The content of `metrics.json`. Each task adds its own figures."""
+
+    model: str
+    version: str
+    task: TaskName
+    samples: int
+    classes: tuple[str, ...]
+    images: int
+    wrong_means: str
+    # The share of answers that are not wrong.
+    accuracy: float
+    notes: list[str]
+    default_policy: str
+    policies: dict[str, PolicyOutcome]
+    selection: dict[str, Selection]
+
+    @property
+    def default(self) -> PolicyOutcome:
+        return self.policies[self.default_policy]
+
+    @property
+    @abstractmethod
+    def overall(self) -> dict[str, str]:
+        """The main figures with nothing referred, by name, the first being the headline."""
+
+    @property
+    def remarks(self) -> list[str]:
+        """Findings for the terminal, besides the promises."""
+        return []
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    bundle: Bundle
+    metrics: Metrics
+    files: list[str]
+    seen: Observations
+    # Images with the same number are of one group, or duplicates.
+    clusters: Rows
+    # The task's own columns of `predictions.csv`: before `correct`, after it, and at the end.
+    columns: tuple[Columns, Columns, Columns]
+    # By title. What an exhibit holds is up to the task's template.
+    galleries: Mapping[str, list[Any]]
+
+    @classmethod
+    def of(
+        cls,
+        predictor: Predictor,
+        dataset: Dataset,
+        rows: Rows,
+        seen: Observations,
+        metrics: Metrics,
+        columns: tuple[Columns, Columns, Columns],
+        galleries: Mapping[str, list[Any]],
+    ) -> "Evaluation":
+        files = [dataset.name(row) for row in rows.tolist()]
+        clusters = dataset.clusters[rows]
+        return cls(predictor.bundle, metrics, files, seen, clusters, columns, galleries)
+
+
+def rank_scores(predictor: Predictor, seen: Observations) -> dict[str, Ranking]:
+    return {name: Ranking(seen.summary.scores[name], seen.wrong) for name in predictor.scores}
+
+
+def independent_rows(dataset: Dataset, rows: Rows) -> Flags:
+    """Flags that keep one of `rows` from each group or set of duplicates."""
+    return np.isin(rows, one_per_cluster(rows, dataset.clusters, dataset.fingerprints))
+
+
+def common_figures(
+    predictor: Predictor,
+    dataset: Dataset,
+    rows: Rows,
+    seen: Observations,
+    baseline: tuple[str, Ranking] | None = None,
+    notes: Mapping[str, object] | None = None,
+) -> dict[str, Any]:
+    """The fields of `Metrics`. Scores are compared with `baseline`, or else the deciding one.
+
+    `notes` are the task's own, each with whether it holds.
+    """
+    bundle, independent = predictor.bundle, independent_rows(dataset, rows)
+    rankings = rank_scores(predictor, seen) | dict([baseline] if baseline else [])
+    against = baseline[0] if baseline else bundle.policy(None)[1].score
+    conditions = {**_notes(bundle, dataset, seen, int(independent.sum())), **(notes or {})}
+    return {
+        "model": bundle.name,
+        "version": bundle.version,
+        "task": bundle.manifest.task,
+        "samples": bundle.manifest.samples,
+        "classes": predictor.classes,
+        "images": len(rows),
+        "wrong_means": predictor.task.wrong_means,
+        "accuracy": float((~seen.wrong).mean()),
+        "notes": [note for note, holds in conditions.items() if holds],
+        "default_policy": bundle.default_policy,
+        "policies": {
+            name: policy_outcome(policy, seen, independent, bundle.manifest.samples)
+            for name, policy in bundle.policies.items()
+        },
+        "selection": compare_scores(rankings, dataset.clusters[rows], against),
+    }
+
+
+def _notes(
+    bundle: Bundle, dataset: Dataset, seen: Observations, independent: int
+) -> dict[str, object]:
+    return {
+        "These are reviewed cases, picked for being hard, so the figures understate the model "
+        "and do not test its promises.": dataset.source.biased,
+        f"There are only {independent} independent images: too few for intervals, or to trust "
+        "any figure here.": independent < FEWEST_IMAGES,
+        "No prediction was wrong, so nothing shows how well the scores find errors.": (
+            not seen.wrong.any()
+        ),
+        "Every prediction was wrong. Check that the labels mean what the model's answers do.": (
+            seen.wrong.all()
+        ),
+        f"Promises are judged on one image from each group or set of duplicates: {independent:,} "
+        f"of {len(seen):,}.": independent < len(seen),
+        "The model gives one answer an image, so the scores that compare draws do not exist.": (
+            bundle.manifest.samples == 1
+        ),
+        "The model has no noise, so its draws are equal and it cannot be served.": (
+            bundle.manifest.draws == "masks"
+            and not bundle.manifest.noise
+            and len(bundle.manifest.passes) == 1
+        ),
+    }

@@ -1,0 +1,108 @@
+"""Writing `report.html`, `metrics.json` and `predictions.csv`."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from demur.core.bundles import METRICS, REPORT
+from demur.core.files import replacing, write_atomically
+from demur.core.stats import STATUS_WORDS, Estimate
+from demur.tables import as_text
+from demur_training.reports import plots, summary, task_plots
+from demur_training.reports.differences import differences
+from demur_training.reports.metrics import Columns, Evaluation
+
+PREDICTIONS = "predictions.csv"
+
+
+def write_report(evaluations: Sequence[Evaluation], out: Path) -> None:
+    """Of one bundle, or of several side by side."""
+    out.mkdir(parents=True, exist_ok=True)
+    measured = [asdict(evaluation.metrics) for evaluation in evaluations]
+    paired = differences(evaluations)
+    several = {"models": measured, "differences": [asdict(each) for each in paired]}
+    document = measured[0] if len(measured) == 1 else several
+    write_atomically(out / METRICS, json.dumps(document, indent=1, allow_nan=False) + "\n")
+    _write_predictions(evaluations, out / PREDICTIONS)
+    page = _templates().get_template("report.html").render(evaluations=evaluations, paired=paired)
+    write_atomically(out / REPORT, page)
+
+
+def _percent(value: float | None, digits: int = 1) -> str:
+    return "n/a" if value is None else f"{value:.{digits}%}"
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return "n/a"
+    return np.format_float_positional(round(value, 6), 3, fractional=False, trim="-")
+
+
+def _interval(estimate: Estimate) -> str:
+    return "" if estimate.low is None else f"{_number(estimate.low)} to {_number(estimate.high)}"
+
+
+def _templates() -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent / "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"percent": _percent, "number": _number, "interval": _interval}
+    environment.globals.update(
+        plots=plots, summary=summary, task_plots=task_plots, WORDS=STATUS_WORDS
+    )
+    return environment
+
+
+def _write_predictions(evaluations: Sequence[Evaluation], path: Path) -> None:
+    tables = [_prediction_columns(evaluation) for evaluation in evaluations]
+    # Part by part, so that a policy or class that only one model has stays with its like.
+    names = dict.fromkeys(n for parts in zip(*tables, strict=True) for part in parts for n in part)
+    with replacing(path) as file:
+        text = io.TextIOWrapper(file, encoding="utf-8", newline="")
+        writer = csv.DictWriter(text, names, lineterminator="\n")
+        writer.writeheader()
+        for evaluation, parts in zip(evaluations, tables, strict=True):
+            writer.writerows(
+                {name: _cell(values[row]) for part in parts for name, values in part.items()}
+                for row in range(len(evaluation.seen))
+            )
+        text.detach()
+
+
+def _prediction_columns(evaluation: Evaluation) -> list[Columns]:
+    seen, bundle, images = evaluation.seen, evaluation.bundle, len(evaluation.seen)
+    served, (answers, details, by_class) = seen.decide(bundle.policy(None)[1]), evaluation.columns
+    reasons = [
+        " ".join(reason for reason, holds in served.reasons.items() if holds[row])
+        for row in range(images)
+    ]
+    return [
+        {"model": [as_text(evaluation.metrics.model)] * images},
+        {"file": [as_text(file) for file in evaluation.files]},
+        answers | {"correct": ~seen.judge(served.predicted)} | details,
+        {str(name): values for name, values in seen.summary.scores.items()},
+        {"unfamiliarity": [""] * images if seen.unfamiliarity is None else seen.unfamiliarity},
+        {"refer": served.referred, "reasons": reasons},
+        {f"refer_{name}": seen.decide(each).referred for name, each in bundle.policies.items()},
+        by_class,
+    ]
+
+
+def _cell(value: str | np.bool_ | float) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, np.bool_):
+        # R and pandas both read these as booleans.
+        return "TRUE" if value else "FALSE"
+    return f"{value:.9g}" if math.isfinite(value) else ""

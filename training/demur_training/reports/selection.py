@@ -1,0 +1,55 @@
+"""Each score's risk against coverage, with bootstrap intervals, beside the plain softmax."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from demur.core.schemas import Floats, Indices
+from demur.core.stats import Estimate, Ranking, resample
+
+SOFTMAX = "softmax"
+COVERAGES = np.arange(1, 101) / 100
+
+
+@dataclass(frozen=True)
+class Selection:
+    aurc: Estimate
+    augrc: Estimate
+    auroc: Estimate
+    # This score's AURC less the baseline's, on the same resamples; below zero is better.
+    aurc_over_baseline: Estimate
+    # The error among accepted images at each of COVERAGES.
+    risk: list[float]
+
+    @property
+    def beats_baseline(self) -> bool:
+        return self.aurc_over_baseline.below_zero
+
+
+def compare_scores(
+    rankings: Mapping[str, Ranking], clusters: Indices, baseline: str = SOFTMAX
+) -> dict[str, Selection]:
+    """`baseline` is one of `rankings`. Whole clusters are resampled, being independent."""
+    areas = {name: _resampled_areas(ranking, clusters) for name, ranking in rankings.items()}
+    accepted = np.maximum(COVERAGES * len(clusters), 1)
+    selections = {}
+    for name, ranking in rankings.items():
+        aurc, augrc, auroc = areas[name].T
+        selections[name] = Selection(
+            aurc=Estimate.of(aurc),
+            augrc=Estimate.of(augrc),
+            auroc=Estimate.of(auroc),
+            aurc_over_baseline=Estimate.of(aurc - areas[baseline][:, 0]),
+            risk=(ranking.curve().errors_at(accepted) / accepted).tolist(),
+        )
+    return selections
+
+
+def _resampled_areas(ranking: Ranking, clusters: Indices) -> Floats:
+    def areas(copies: Indices) -> list[float]:
+        curve = ranking.curve(copies)
+        auroc = curve.auroc()
+        return [curve.aurc(), curve.augrc(), np.nan if auroc is None else auroc]
+
+    return resample(clusters, areas)
