@@ -1,0 +1,7 @@
+"""One class for each image."""
+
+from demur_training.tasks.task import OfflineTask
+
+
+class Classification(OfflineTask):
+    name = "classification"

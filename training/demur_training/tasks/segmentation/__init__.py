@@ -1,0 +1,7 @@
+"""One class for each pixel."""
+
+from demur_training.tasks.task import OfflineTask
+
+
+class Segmentation(OfflineTask):
+    name = "segmentation"

@@ -1,0 +1,9 @@
+"""What the offline package needs from a task. Each task's folder has one subclass."""
+
+from typing import ClassVar
+
+from demur.core.schemas import TaskName
+
+
+class OfflineTask:
+    name: ClassVar[TaskName]
