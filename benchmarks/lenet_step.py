@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from demur_training.make.nets.lenet import FILTERS, HIDDEN, lenet
-from demur_training.make.nets.noise import Noise
-from demur_training.make.nets.parts import Normalise
+from demur_training.networks.layers import Noise, Normalise
+from demur_training.networks.lenet import FILTERS, HIDDEN, lenet
 
 BATCH, ROUNDS, RATE = 128, 7, 0.5
 

@@ -16,10 +16,9 @@ from torch import nn
 from demur.http.rendering import STATIC
 from demur.images import Preprocessing
 from demur_training.data.cifar import CLASSES
-from demur_training.make.exporting import export_network
-from demur_training.make.nets.lenet import lenet
-from demur_training.make.nets.noise import Noise
-from demur_training.make.nets.parts import Normalise
+from demur_training.networks.exporting import export_network
+from demur_training.networks.layers import Noise, Normalise
+from demur_training.networks.lenet import lenet
 
 
 def measure(title, *arguments):

@@ -20,7 +20,7 @@ from torch import nn
 
 from benchmarks.results.common import demur
 from demur.runtime.session import open_session
-from demur_training.make.nets.resnet import Block, download_weights
+from demur_training.networks.resnet import Block, download_weights
 
 IMPORTED, SIDE, BATCH = 2_000, 224, 2
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])

@@ -17,7 +17,7 @@ from benchmarks.speed.timing import table
 from demur.core.errors import DeviceError
 from demur.core.settings import Settings
 from demur.runtime.session import usable_gpu
-from demur_training.make.fitting.devices import choose_device
+from demur_training.networks.devices import choose_device
 
 PARTS = (*MODELS, "serving", *TIMINGS)
 

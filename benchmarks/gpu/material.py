@@ -5,7 +5,7 @@ import onnx
 from onnx import helper
 from PIL import Image
 
-from demur_training.make.graphs.builder import Builder, float_tensor
+from demur_training.graphs.builder import Builder, float_tensor
 
 COLOURS = ("class 0", "class 1", "class 2")
 

@@ -7,7 +7,7 @@ from benchmarks.gpu.models import SHIPPED, TINY, existing, imported
 from benchmarks.speed import plain
 from benchmarks.speed.timing import best_of, compared, take_turns
 from demur.models.loading import open_predictor
-from demur_training.make.passes.joining import with_views
+from demur_training.make.views import with_views
 
 T = 100
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.results.common import MANUAL_PAGE, evaluated, publish, with_interval
-from demur_training.reports.reliability import BINS
+from demur_training.tasks.classification.figures import BINS
 
 REFERRED, VARIANCE, RESAMPLES = 0.15, 0.01, 1_000
 

@@ -18,8 +18,8 @@ from torch import nn
 from benchmarks.results.common import PAGE, publish
 from demur.tasks import open_task
 from demur.tasks.task import summarise
-from demur_training.make.fitting.devices import half_precision
-from demur_training.make.nets.noise import Noise
+from demur_training.networks.devices import half_precision
+from demur_training.networks.layers import Noise
 
 LAYERS, WIDTH, RATE, STEPS, BATCH, DRAWS = 4, 1_024, 0.1, 1_500, 64, 100
 FIRST_UNSEEN, LAST_DRAWN = 1975, 2030

@@ -21,14 +21,14 @@ from demur.core.settings import read_settings
 from demur.models.discovery import shipped_store
 from demur.models.loading import open_predictor
 from demur.runtime.session import open_session
-from demur_training.calibration.run import fit_policies
+from demur_training.calibration.policies import fit_policies
 from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.calibration.usual import usual_requests
 from demur_training.data import Split, load_dataset, open_source
 from demur_training.data.history import History
-from demur_training.make.graphs.builder import cut_model, float_tensor
-from demur_training.make.passes.joining import with_views
-from demur_training.make.quantising.bundle import to_int8
+from demur_training.graphs.builder import cut_model, float_tensor
+from demur_training.make.int8 import to_int8
+from demur_training.make.views import with_views
 from demur_training.writing import add_policies, staging
 
 SHIPPED = Bundle.open(shipped_store() / "cifar10")
@@ -65,8 +65,8 @@ def write_plain_resnets():
     """ResNet-50 as its owner would have it: with ImageNet's classes, and with CIFAR-10's."""
     from sklearn.linear_model import LogisticRegression
 
+    from demur_training.graphs.options import ImportOptions
     from demur_training.make.importing.hub import open_hub
-    from demur_training.make.importing.options import ImportOptions
 
     whole = open_hub(ImportOptions("hf:microsoft/resnet-50", WORK), None).graph
     nodes = whole.graph.node

@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper
 from scipy import special
 
-from demur_training.make.graphs.builder import Builder
+from demur_training.graphs.builder import Builder
 
 SIDE, WIDTH = 8, 12
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])

@@ -5,7 +5,7 @@ import onnx
 from onnx import TensorProto, helper
 from PIL import Image
 
-from demur_training.make.graphs.builder import Builder
+from demur_training.graphs.builder import Builder
 
 UNITS = 8
 

@@ -5,7 +5,7 @@ import onnx
 import torch
 
 from demur.images import Preprocessing
-from demur_training.make.exporting import export_network
+from demur_training.networks.exporting import export_network
 from tests.support.predictors import draws, unchecked
 
 

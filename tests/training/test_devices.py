@@ -6,7 +6,7 @@ import torch
 from demur.core.errors import BundleError, DeviceError
 from demur.models import loading
 from demur.runtime import session
-from demur_training.make.fitting.devices import choose_device
+from demur_training.networks.devices import choose_device
 from tests.support.data import demur, write_colours
 
 COMMANDS = {

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from demur_training.make.exporting.own_networks import add_dropout, export
+    from demur_training.make.exporting import add_dropout, export
 
 __all__ = ["add_dropout", "export"]
 
@@ -15,6 +15,6 @@ def __getattr__(name: str) -> Any:
     from demur_training.extras import require_extra
 
     require_extra("train")
-    from demur_training.make.exporting import own_networks
+    from demur_training.make import exporting as own_networks
 
     return getattr(own_networks, name)

@@ -7,10 +7,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from demur.core.bundles import FAMILIARITY, MANIFEST, THRESHOLDS, Bundle, Manifest, Thresholds
+import numpy as np
+
+from demur.core.bundles import (
+    FAMILIARITY,
+    MANIFEST,
+    REFERENCE,
+    THRESHOLDS,
+    Bundle,
+    Manifest,
+    Thresholds,
+)
 from demur.core.errors import BundleError, OptionError
 from demur.core.files import draft_folder, write_atomically
 from demur.core.schemas import Policy
+from demur.core.settings import read_settings
+from demur.runtime.draws import open_draws
+from demur.runtime.draws.reference import probe, reference_draws, reference_file
 
 
 def refuse_to_overwrite(out: Path) -> None:
@@ -97,3 +110,10 @@ def copy_files(bundle: Bundle, folder: Path) -> Bundle:
         if file.is_file() and not file.name.startswith("."):
             shutil.copyfile(file, folder / file.name)
     return Bundle.open(folder)
+
+
+def add_reference(bundle: Bundle) -> Bundle:
+    source, kept = open_draws(bundle, read_settings(device="cpu")), reference_draws(bundle.manifest)
+    outputs = source.begin(probe(bundle)).draw(np.arange(1), 0, kept[-1] + 1)[0, kept]
+    del source  # It holds the weights, which `add_file` is about to read again.
+    return add_file(bundle, REFERENCE, reference_file(outputs))

@@ -104,7 +104,7 @@ def calibrate(
     device: DeviceOption = None,
 ) -> None:
     """Add a named policy to a bundle. A RATE is a share such as 0.02, or 2%."""
-    from demur_training.calibration import run
+    from demur_training.calibration import policies
     from demur_training.calibration.evidence import outcome
     from demur_training.calibration.rules import Request
     from demur_training.calibration.stopping import usual_stopping
@@ -185,9 +185,9 @@ def calibrate(
         predictor = open_predictor(opened, settings, require_noise=False)
         request.check(predictor)
         source = open_source_for([opened], data)
-        run.check_sampling(source, request)
+        policies.check_sampling(source, request)
         dataset = load_dataset_for(opened, source, skip_unreadable=skip_unreadable)
-        calibrated, stored_as = run.calibrate(predictor, dataset, name, request, default)
+        calibrated, stored_as = policies.calibrate(predictor, dataset, name, request, default)
     policy = calibrated.policies[stored_as]
     stored = "Replaced" if stored_as in opened.policies else "Stored"
     place = f"a new version of {found.name}" if is_version(found) else found.folder

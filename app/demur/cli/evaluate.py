@@ -78,11 +78,11 @@ def _report(
     settings: Settings,
 ) -> None:
     from demur_training.data.for_bundles import open_source_for
-    from demur_training.reports import run
+    from demur_training.make import evaluating
     from demur_training.reports.differences import differences
     from demur_training.reports.summary import summary_lines, warning_lines
 
-    evaluations = run.evaluate(
+    evaluations = evaluating.evaluate(
         bundles,
         open_source_for(bundles, data),
         out,

@@ -106,9 +106,9 @@ def import_model(
     """
     from demur_training.data import open_source
     from demur_training.data.scores.table import is_table
-    from demur_training.make.importing import run
-    from demur_training.make.importing.class_names import read_class_names
-    from demur_training.make.importing.options import ImportOptions
+    from demur_training.graphs.class_names import read_class_names
+    from demur_training.graphs.options import ImportOptions
+    from demur_training.make.importing import models as run
     from demur_training.make.importing.score_tables import import_table
     from demur_training.make.retraining.origin import remember_import
     from demur_training.reports.summary import summary_lines, warning_lines

@@ -24,7 +24,7 @@ def init(
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
 ) -> None:
     """Start with no labels: a model that sends every image to review."""
-    from demur_training.make.importing.class_names import read_class_names
+    from demur_training.graphs.class_names import read_class_names
     from demur_training.make.retraining.untrained import write_untrained
 
     bundle = write_untrained(out, read_class_names(classes))
@@ -61,7 +61,7 @@ def retrain(
     from demur.monitor.attempts import read_attempts
     from demur.review.examples import read_verdicts
     from demur.review.reordering import reorder
-    from demur_training.make.retraining import run
+    from demur_training.make.retraining import next_version
     from demur_training.make.retraining.origin import Origin
 
     settings = read_settings(model_store=model_store, device=device)
@@ -75,7 +75,7 @@ def retrain(
         verdicts = read_verdicts(
             store, old, origin.fair_since, read_attempts(store, name, settings)
         )
-        run.retrain(old, origin, verdicts, work / name, settings)
+        next_version.retrain(old, origin, verdicts, work / name, settings)
         note = f"Retrained from {old.version} with {len(verdicts.examples):,} verdicts."
         added = versions.add_version(name, work / name, settings, note=note)
         new = Bundle.open(work / name)
@@ -83,4 +83,4 @@ def retrain(
         if new.version != old.version and verdicts.waiting:
             judged = reorder(store, name, open_predictor(new, settings, require_noise=False))
             print(f"It has put {judged:,} waiting cases in the order of what would teach it most.")
-        print(*run.outlook(old, new), sep="\n")
+        print(*next_version.outlook(old, new), sep="\n")

@@ -120,9 +120,9 @@ def train(
 
     require_extra("train")
     from demur_training.data.source import clean_text
-    from demur_training.make.fitting.options import TrainOptions
-    from demur_training.make.fitting.train import train as run
     from demur_training.make.retraining.origin import remember_training
+    from demur_training.make.training.options import TrainOptions
+    from demur_training.make.training.train import train as run
     from demur_training.reports.summary import summary_lines, warning_lines
 
     if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:

@@ -32,8 +32,8 @@ from demur.models.discovery import find_bundle
 
 if TYPE_CHECKING:
     from demur_training.data import DataRequest
-    from demur_training.make.tuning import Trial
-    from demur_training.reports.measure import Metrics
+    from demur_training.make.tuning import Outcome
+    from demur_training.reports.metrics import Metrics
 
 USUAL_IMAGES = 2_500
 
@@ -80,10 +80,11 @@ def tune(
     """Try noise rates and numbers of draws (T), or views, on validation images; or make int8."""
     from demur_training.data import Split, load_dataset, open_source
     from demur_training.data.history import History
-    from demur_training.make import tuning, view_tuning
-    from demur_training.make.passes.joining import with_views
-    from demur_training.make.quantising.bundle import to_int8
+    from demur_training.make import tuning
+    from demur_training.make import tuning as view_tuning
+    from demur_training.make.int8 import to_int8
     from demur_training.make.retraining.origin import remember_copy
+    from demur_training.make.views import with_views
     from demur_training.reports.summary import summary_lines, warning_lines
     from demur_training.writing import refuse_to_overwrite
 
@@ -158,7 +159,7 @@ def tune(
         print(f"Wrote {out}. It refers everything until `demur calibrate` gives it a policy.")
 
 
-def _print_trials(title: str, trials: Mapping[Any, "Trial"]) -> None:
+def _print_trials(title: str, trials: Mapping[Any, "Outcome"]) -> None:
     print(f"\n{title:>8}  accuracy    AURC  its change (95% interval)")
     for level, trial in trials.items():
         low, high = trial.change.low, trial.change.high

@@ -90,7 +90,7 @@ def test_python_takes_paths_bytes_images_and_arrays(store, tmp_path):
 def test_the_shipped_model_knows_a_cat_without_torch():
     program = (
         "import sys, demur, demur.cli, demur.http.app, demur.http.pages.samples as web;"
-        "import demur_training.calibration.run, demur_training.reports.run;"
+        "import demur_training.calibration.policies, demur_training.make.evaluating;"
         "print(demur.load('cifar10').predict(web.SAMPLES['cat'].read()).prediction.label);"
         "print('torch' in sys.modules)"
     )

@@ -12,7 +12,7 @@ from demur.core.settings import Settings
 from demur.models import loading
 from demur.models.loading import open_predictor
 from demur.runtime import class_sums, replays, session
-from demur_training.make.passes.joining import with_views
+from demur_training.make.views import with_views
 from tests.support.tasks import mask_bundle, number_bundle
 from tests.support.toy import many_classes_bundle, toy_bundle
 

@@ -18,8 +18,8 @@ from demur.runtime.rewrites import rewrite_head
 from demur.runtime.rewrites.transforms import cheaper_form, fourier, winograd
 from demur.runtime.session import open_session
 from demur.runtime.tuning import ON_CPU, ON_CUDA
-from demur_training.make.exporting import export_network
-from demur_training.make.nets.noise import UnitNoise
+from demur_training.networks.exporting import export_network
+from demur_training.networks.layers import UnitNoise
 from tests.support.predictors import unchecked
 
 RANDOM = np.random.default_rng(0)

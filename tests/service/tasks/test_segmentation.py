@@ -16,8 +16,7 @@ from demur.images.tiles import cut_tiles
 from demur.tasks import open_task
 from demur.tasks.dice import MaskSums
 from demur.tasks.task import Sampled, summarise
-from demur_training.make.references import add_reference
-from demur_training.writing import add_file
+from demur_training.writing import add_file, add_reference
 from tests.support.tasks import SURE_MASK, UNSURE_MASK, mask_bundle, square, square_mask
 
 EVERYTHING = ("mask", "maps")

@@ -4,7 +4,7 @@ from demur.core.bundles import Bundle
 from demur.core.schemas import Target
 from demur.core.settings import Settings
 from demur.models.versions import add_version, in_service, rollback
-from demur_training.calibration.alternatives import MAX_ERRORS, with_alternatives
+from demur_training.calibration.policies import MAX_ERRORS, with_alternatives
 from demur_training.calibration.rules import search_for
 from tests.support.data import demur, write_colours
 from tests.support.simulated import simulate

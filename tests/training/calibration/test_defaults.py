@@ -14,7 +14,7 @@ from demur.models.objections import objections
 from demur_training.calibration.inheriting import Succession
 from demur_training.data import DataRequest
 from demur_training.data.for_bundles import load_dataset_for, open_source_for
-from demur_training.make.retraining.thresholds import refit_thresholds
+from demur_training.make.retraining.next_version import refit_thresholds
 from demur_training.writing import add_policies
 from tests.support.data import demur, write_colours
 from tests.support.score_tables import import_scores, write_scores

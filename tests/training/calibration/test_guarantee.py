@@ -14,9 +14,8 @@ from scipy import stats
 from demur.core.schemas.assessment import Guarantee, Target
 from demur.core.schemas.policy import Budget
 from demur.core.stats import binomial
-from demur_training.calibration.budget import budget_threshold
 from demur_training.calibration.risk import Search, last_passing, make_grid
-from demur_training.calibration.rules import risk_request
+from demur_training.calibration.rules import budget_threshold, risk_request
 from demur_training.calibration.sweep import Sweep
 from tests.support.simulated import simulate
 from tests.support.toy import toy_policy

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from demur.core.bundles import Bundle
-from demur_training.calibration import run
+from demur_training.calibration import policies as run
 from demur_training.calibration.storing import store_policy
 from demur_training.data import Split
 from demur_training.data.history import History

@@ -10,15 +10,15 @@ from demur.core.schemas import Budget, Target
 from demur.core.settings import read_settings
 from demur.models.loading import open_predictor
 from demur_training.calibration.inheriting import Succession
+from demur_training.calibration.policies import fit_policies
 from demur_training.calibration.rules import Request, fit_policy, risk_request
-from demur_training.calibration.run import fit_policies
 from demur_training.calibration.sweep import Sweep
 from demur_training.data import DataRequest, Split, load_dataset, open_source
 from demur_training.data.history import History
-from demur_training.make.fitting.options import TrainOptions
-from demur_training.make.fitting.train import train
 from demur_training.make.retraining.last_layer import open_last_layer, refit_last_layer
-from demur_training.make.retraining.thresholds import refit_thresholds
+from demur_training.make.retraining.next_version import refit_thresholds
+from demur_training.make.training.options import TrainOptions
+from demur_training.make.training.train import train
 from tests.support.data import demur, write_colours
 from tests.support.exported import write_onnx
 from tests.support.exported_tasks import write_cells, write_values
@@ -133,7 +133,7 @@ def test_each_way_of_retraining_takes_all_three(tmp_path, way, monkeypatch):
         )
         old = Bundle.open(tmp_path / "imported")
     succeeds = Succession(old, lambda name: 0.1 if name == "risk-5" else 1)
-    monkeypatch.setattr("demur_training.calibration.run.fit_policy", watched)
+    monkeypatch.setattr("demur_training.calibration.policies.fit_policy", watched)
     if way == "train":
         data, quick = DataRequest(("d",), source=source), {"epochs": 1, "sweep_images": 0}
         train(

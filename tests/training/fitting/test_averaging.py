@@ -2,11 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from demur_training.make.fitting.averaging import average_if_better
-from demur_training.make.fitting.earlier_run import EarlierRun
-from demur_training.make.fitting.fit import CHECKPOINT, read_checkpoint
-from demur_training.make.fitting.tasks import Classification
-from demur_training.make.fitting.tasks.task import Validation
+from demur_training.make.training.earlier_run import EarlierRun
+from demur_training.make.training.fit import CHECKPOINT, average_if_better, read_checkpoint
+from demur_training.tasks.classification.fitting import Classification
+from demur_training.tasks.fitting import Validation
 from tests.support.data import demur
 
 

@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from demur_training.data import Split
-from demur_training.make.fitting.budget import FEWEST_EPOCHS, FEWEST_IMAGES, fit_into
-from demur_training.make.fitting.costs import Costs
-from demur_training.make.fitting.options import TrainOptions
-from demur_training.make.fitting.setup import Setup
+from demur_training.make.training.budget import FEWEST_EPOCHS, FEWEST_IMAGES, Costs, fit_into
+from demur_training.make.training.options import TrainOptions
+from demur_training.make.training.setup import Setup
 
 
 def fitted(seconds, images=2_000, side=300, net="resnet18", **options):

@@ -8,12 +8,12 @@ import torch
 from PIL import Image
 
 from demur_training.data import Split
-from demur_training.make.fitting import choice
-from demur_training.make.fitting.fit import CHECKPOINT
-from demur_training.make.fitting.options import TrainOptions
-from demur_training.make.fitting.plan import describe, make_plan
-from demur_training.make.fitting.tasks.task import Validation
-from demur_training.make.fitting.trials import Trial
+from demur_training.make.training import choice
+from demur_training.make.training.choice import Trial
+from demur_training.make.training.fit import CHECKPOINT
+from demur_training.make.training.options import TrainOptions
+from demur_training.make.training.plan import describe, make_plan
+from demur_training.tasks.fitting import Validation
 from tests.support.data import demur
 
 SIDE = 72
@@ -53,7 +53,7 @@ def test_the_recorded_flags_repeat_the_plan(skies, tmp_path, monkeypatch):
     plans = []
     monkeypatch.chdir(skies.parent)
     monkeypatch.setattr(
-        "demur_training.make.fitting.train.train", lambda given: plans.append(make_plan(given))
+        "demur_training.make.training.train.train", lambda given: plans.append(make_plan(given))
     )
     monkeypatch.setattr("demur_training.reports.summary.summary_lines", lambda _: [])
     monkeypatch.setattr("demur_training.make.retraining.origin.remember_training", lambda _: None)

@@ -3,10 +3,10 @@ import pytest
 import torch
 from torch import nn
 
-from demur_training.make.fitting.epochs import Schedule, start_training, train_epoch
-from demur_training.make.fitting.examples import Examples
-from demur_training.make.fitting.optimisers import plain_sgd
-from demur_training.make.fitting.tasks import Classification
+from demur_training.make.training.epochs import Schedule, start_training, train_epoch
+from demur_training.make.training.optimisers import plain_sgd
+from demur_training.networks.batches import Examples
+from demur_training.tasks.classification.fitting import Classification
 
 
 def test_stale_statistics_of_batch_norm_do_not_outlast_a_short_run():

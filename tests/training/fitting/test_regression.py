@@ -10,10 +10,9 @@ from demur.core.bundles import Bundle
 from demur.core.settings import Settings
 from demur.models.loading import open_predictor
 from demur_training.data import DataRequest
-from demur_training.make.fitting.options import TrainOptions
-from demur_training.make.fitting.plan import make_plan
-from demur_training.make.fitting.tasks.regression import Regression
-from demur_training.make.nets.label_units import InLabelUnits
+from demur_training.make.training.options import TrainOptions
+from demur_training.make.training.plan import make_plan
+from demur_training.tasks.regression.fitting import InLabelUnits, Regression
 from tests.support.data import demur
 
 

@@ -11,15 +11,14 @@ from demur.core.bundles import Bundle
 from demur.core.settings import Settings
 from demur.images import IGNORED, Preprocessing, decode_mask
 from demur.models.loading import open_predictor
-from demur_training.make.exporting import export_network
-from demur_training.make.fitting.crops import Crops
-from demur_training.make.fitting.earlier_run import EarlierRun
-from demur_training.make.fitting.options import TrainOptions
-from demur_training.make.fitting.plan import make_plan
-from demur_training.make.fitting.tasks.segmentation import Segmentation
-from demur_training.make.nets import pyramid
-from demur_training.make.nets.noise import FAMILIES, Noise
-from demur_training.make.nets.parts import Normalise
+from demur_training.make.training.earlier_run import EarlierRun
+from demur_training.make.training.options import TrainOptions
+from demur_training.make.training.plan import make_plan
+from demur_training.networks.exporting import export_network
+from demur_training.networks.layers import FAMILIES, Noise, Normalise
+from demur_training.tasks.segmentation import pyramid
+from demur_training.tasks.segmentation.crops import Crops
+from demur_training.tasks.segmentation.fitting import Segmentation
 from tests.support.data import demur
 from tests.support.predictors import unchecked
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from demur_training.make.fitting.temperature import FACTORS, best_factor, scale_logits
-from demur_training.make.nets.noise import Noise
+from demur_training.networks.layers import Noise
+from demur_training.tasks.classification.fitting import FACTORS, best_factor, scale_logits
 
 
 @pytest.mark.parametrize("true_factor", [0.5, 1, 1.5])

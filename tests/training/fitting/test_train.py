@@ -12,9 +12,9 @@ import demur as package
 from demur.core.bundles.bundle import Bundle
 from demur_training.data import Split
 from demur_training.data.history import History
-from demur_training.make.fitting.fit import CHECKPOINT, read_checkpoint
-from demur_training.make.fitting.options import TrainOptions
-from demur_training.make.fitting.plan import make_plan
+from demur_training.make.training.fit import CHECKPOINT, read_checkpoint
+from demur_training.make.training.options import TrainOptions
+from demur_training.make.training.plan import make_plan
 from tests.support.data import demur, write_colours, write_digits
 from tests.support.server import DEMUR, serving
 

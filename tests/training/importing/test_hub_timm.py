@@ -133,7 +133,7 @@ def test_an_unknown_name_is_refused(tmp_path, name):
 def test_a_timm_that_does_not_import_is_named(tmp_path, monkeypatch):
     (tmp_path / "timm.py").write_text("raise RuntimeError('operator nms does not exist')")
     monkeypatch.syspath_prepend(tmp_path)
-    ours = ("demur_training.make.importing.hub_timm", "demur_training.make.nets.timm_models")
+    ours = ("demur_training.make.importing.hub_timm", "demur_training.networks.timm_models")
     for module in ("timm", "timm.data", *ours):
         monkeypatch.delitem(sys.modules, module, raising=False)
     assert "torchvision that was built for your torch" in refusal("timm:resnet18", tmp_path)

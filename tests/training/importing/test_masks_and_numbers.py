@@ -7,10 +7,10 @@ from scipy import special
 import demur
 from demur.images import decode_mask
 from demur.runtime.session import open_session
-from demur_training.make.importing.member import Measured
-from demur_training.make.importing.regression.member import fit_posterior
-from demur_training.make.importing.regression.noise import OwnNoise
-from demur_training.make.importing.segmentation import member
+from demur_training.graphs.importer import Measured
+from demur_training.tasks.regression.importing import fit_posterior
+from demur_training.tasks.regression.outputs import OwnNoise
+from demur_training.tasks.segmentation import importing as member
 from tests.support import data
 from tests.support.exported import write_onnx
 from tests.support.exported_tasks import (

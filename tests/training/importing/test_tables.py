@@ -10,13 +10,13 @@ from scipy.special import softmax
 from demur.cli import main
 from demur.core.bundles import MODEL_CARD, REPORT, Bundle
 from demur_training.data import DataRequest, Split
+from demur_training.data.dealing import deal_roles
 from demur_training.data.for_bundles import load_dataset_for, open_source_for
 from demur_training.data.history import History
 from demur_training.data.scores.dataset import ScoreSource
 from demur_training.data.scores.table import read_scores
-from demur_training.make.importing.roles import deal_roles
 from demur_training.make.importing.score_tables import SHARES
-from demur_training.reports.measure import choose_test_rows
+from demur_training.make.measuring import choose_test_rows
 from tests.support.toy import CLASSES, SURE, toy_bundle
 
 

@@ -9,8 +9,8 @@ import demur
 from demur.models.loading import with_noise_rate
 from demur_training.data import Split, load_dataset, open_source
 from demur_training.data.history import History
-from demur_training.make.importing import classifier
-from demur_training.make.importing.laplace import Curvature
+from demur_training.graphs.laplace import Curvature
+from demur_training.tasks.classification import importing as classifier
 from tests.support import data, exported
 from tests.support.exported import write_onnx
 

@@ -1,11 +1,10 @@
 import pytest
 import torch
 
-from demur_training.make.exporting.masks import find_sites
-from demur_training.make.fitting.augment import AUGMENTATIONS, augment
-from demur_training.make.nets import RECIPES
-from demur_training.make.nets.noise import FAMILIES, Noise, random_mask
-from demur_training.make.nets.parts import Normalise
+from demur_training.networks.batches import AUGMENTATIONS, augment
+from demur_training.networks.layers import FAMILIES, Noise, Normalise, random_mask
+from demur_training.networks.recipes import RECIPES
+from demur_training.networks.tracing import find_sites
 from tests.support.networks import check_learns_and_exports
 
 NOISY = [family for family in FAMILIES if family != "none"]

@@ -9,10 +9,10 @@ import transformers
 from PIL import Image, ImageCms
 
 from demur.images import read_pixels
-from demur_training.make.fitting.options import TrainOptions
-from demur_training.make.fitting.plan import make_plan
-from demur_training.make.nets.pretrained import Backbone, own_preprocessing
-from demur_training.make.nets.processors import read_processor
+from demur_training.make.training.options import TrainOptions
+from demur_training.make.training.plan import make_plan
+from demur_training.networks.pretrained import Backbone, own_preprocessing
+from demur_training.networks.processors import read_processor
 
 SQUARE = {"height": 32, "width": 32}
 PROCESSORS = {

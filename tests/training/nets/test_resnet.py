@@ -9,12 +9,11 @@ from torch.nn import functional
 from transformers import ResNetConfig, ResNetModel
 
 from demur.core.errors import OptionError
-from demur_training.make.exporting.rounding import round_to_half
-from demur_training.make.fitting.fit import CHECKPOINT, read_checkpoint
-from demur_training.make.nets import resnet
-from demur_training.make.nets.noise import FAMILIES, NO_NOISE, Noise
-from demur_training.make.nets.parts import Normalise
-from demur_training.make.nets.winograd import WinogradConv
+from demur_training.make.training.fit import CHECKPOINT, read_checkpoint
+from demur_training.networks import resnet
+from demur_training.networks.exporting import round_to_half
+from demur_training.networks.layers import FAMILIES, NO_NOISE, Noise, Normalise
+from demur_training.networks.resnet import WinogradConv
 from tests.support.data import demur, write_digits
 from tests.support.networks import check_learns_and_exports
 

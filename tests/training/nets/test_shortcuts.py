@@ -5,10 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from demur_training.make.nets import shortcuts
-from demur_training.make.nets.lenet import lenet
-from demur_training.make.nets.noise import NO_NOISE, UnitNoise
-from demur_training.make.nets.parts import Normalise
+from demur_training.networks import lenet as shortcuts
+from demur_training.networks.layers import NO_NOISE, Normalise, UnitNoise
+from demur_training.networks.lenet import lenet
 
 
 def assert_same_gradients(first, second, parameters):

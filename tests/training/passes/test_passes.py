@@ -19,10 +19,9 @@ from demur_training.calibration.observations import observe
 from demur_training.calibration.unfamiliar import chosen_share
 from demur_training.data import Split, load_dataset, open_source
 from demur_training.data.history import History
-from demur_training.make.graphs.builder import Builder, float_tensor
-from demur_training.make.passes.joining import with_views
-from demur_training.make.passes.views import choose_views, list_views
+from demur_training.graphs.builder import Builder, float_tensor
 from demur_training.make.retraining.origin import Origin
+from demur_training.make.views import choose_views, list_views, with_views
 from tests.support import data
 from tests.support.predictors import draws
 
@@ -185,7 +184,7 @@ def test_a_fast_policy_runs_further_passes_only_in_doubt(ensemble, colours, tmp_
 
 
 def test_the_report_gives_each_source_without_running_it_again(ensemble, colours, trunk_rows):
-    from demur_training.reports.measure import measure
+    from demur_training.make.measuring import measure
 
     dataset, rows = dataset_for(ensemble.bundle, colours), np.arange(0, 900, 2)
     metrics = measure(ensemble, dataset, rows, sweep_images=5, show_images=False).metrics
@@ -237,7 +236,7 @@ def test_changes_that_harm_the_model_or_that_training_left_out_are_not_used(
     halves[:, :, 4:] = halves[np.random.default_rng(0).permutation(900), :, 4:]
     object.__setattr__(dataset, "pixels", halves)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("demur_training.make.passes.views.could_occur", lambda *_: True)
+        patch.setattr("demur_training.make.views.could_occur", lambda *_: True)
         views = choose_views(Bundle.open(tmp_path / "left"), dataset, rows, 4, Settings(), ["flip"])
     assert views == [View()]
     assert "No mirrors: they raise the error" in capsys.readouterr().err
@@ -280,7 +279,7 @@ def test_what_cannot_be_an_ensemble_is_named(files, tmp_path):
 
 @pytest.mark.usefixtures("no_report")
 def test_training_gives_members_of_their_own_seeds_and_views_that_suit(tmp_path):
-    from demur_training.make.fitting.earlier_run import EarlierRun
+    from demur_training.make.training.earlier_run import EarlierRun
 
     colours, out = data.write_colours(tmp_path / "colours", 240), tmp_path / "pair"
     flags = ("--net", "compact", "--epochs", 1, "--augment", "shift", "--samples", 3, *QUICK)

@@ -13,10 +13,9 @@ from demur.models.discovery import shipped_store
 from demur.runtime import session
 from demur.runtime.draws.reference import relative_difference
 from demur.runtime.session import open_session
-from demur_training.make.graphs.builder import Builder, cut_model, float_tensor
-from demur_training.make.importing.assembly import EMPTY_MODEL
-from demur_training.make.quantising.graph import quantise
-from demur_training.make.quantising.weights import input_means, with_rounded_weights
+from demur_training.graphs.assembly import EMPTY_MODEL
+from demur_training.graphs.builder import Builder, cut_model, float_tensor
+from demur_training.graphs.quantising import input_means, quantise, with_rounded_weights
 from tests.support import data
 from tests.support.exported import write_onnx
 

@@ -1,6 +1,6 @@
 import pytest
 
-from demur_training.reports import run
+from demur_training.make import evaluating as run
 from demur_training.reports.differences import differences
 from tests.support.data import demur, write_colours
 from tests.support.toy import toy_bundle, toy_policy

@@ -15,14 +15,15 @@ from demur.tasks.classification import Classification, softmax
 from demur.tasks.task import summarise
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.promises import judge_promise
-from demur_training.reports.gain import gains
-from demur_training.reports.mobiny import mobiny_curves
-from demur_training.reports.reliability import reliability
-from demur_training.reports.screening import screening_figures
-from demur_training.reports.selection import compare_scores
-from demur_training.reports.shifts import add_noise
+from demur_training.reports.selection import compare_scores, mobiny_curves
 from demur_training.reports.summary import gain_verdict
-from demur_training.reports.thesis import score_profiles
+from demur_training.tasks.classification.figures import (
+    reliability,
+    score_profiles,
+    screening_figures,
+)
+from demur_training.tasks.classification.gains import gains
+from demur_training.tasks.classification.sweeps import add_noise
 from tests.support.toy import toy_policy
 
 tied = st.lists(st.tuples(st.integers(0, 3), st.booleans()), min_size=2, max_size=6)

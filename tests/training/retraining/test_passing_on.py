@@ -14,8 +14,8 @@ import demur as package
 from demur.core.bundles import REPORT, Bundle
 from demur.core.errors import DataError
 from demur.core.settings import read_settings
+from demur_training.make.retraining.next_version import retrain
 from demur_training.make.retraining.origin import ORIGIN, Origin
-from demur_training.make.retraining.run import retrain
 from tests.support.data import demur, write_colours
 from tests.support.exported import write_onnx
 from tests.support.verdicts import example, verdicts_of

@@ -12,10 +12,10 @@ from demur.core.settings import read_settings
 from demur.images import IGNORED, encode_mask
 from demur_training.data import DataRequest, Split, load_dataset
 from demur_training.data.history import History
-from demur_training.make.retraining import roles
-from demur_training.make.retraining.joined import Original, join
+from demur_training.make.retraining import verdicts
+from demur_training.make.retraining.combined_data import Original, join
+from demur_training.make.retraining.next_version import retrain
 from demur_training.make.retraining.origin import Origin
-from demur_training.make.retraining.run import retrain
 from tests.support.data import demur
 from tests.support.exported_tasks import cell, write_cells, write_regressor, write_values
 from tests.support.tasks import mask_bundle
@@ -57,7 +57,7 @@ def test_corrected_masks_join_the_original_ones(tmp_path):
         example(tmp_path / "case", encode_mask(mask), kept_apart=False),
         replace(example(tmp_path / "case", None, kept_apart=True), lot=0.9),
     ]
-    dealt = roles.deal(examples[::-1], None, learns=True)
+    dealt = verdicts.deal(examples[::-1], None, learns=True)
     source = join(original, dealt, bundle.manifest.classes, "segmentation", verdicts_of(examples))
     dataset = load_dataset(source, bundle.manifest.preprocessing)
     assert dataset.given_splits.tolist() == [*original.splits, Split.TRAINING, Split.CALIBRATION]

@@ -7,9 +7,9 @@ from sklearn.linear_model import LogisticRegression
 from demur.core.schemas import Attempts
 from demur.core.stats import p_value
 from demur_training.data import Split
-from demur_training.make.importing.last_layer import LastLayer
+from demur_training.graphs.last_layer import LastLayer
 from demur_training.make.retraining import last_layer
-from demur_training.make.retraining.roles import deal
+from demur_training.make.retraining.verdicts import deal
 from tests.support.verdicts import example
 
 

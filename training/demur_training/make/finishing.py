@@ -14,15 +14,15 @@ from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor
 from demur_training.calibration.evidence import outcome
 from demur_training.calibration.inheriting import Succession, inherited_requests
+from demur_training.calibration.policies import fit_policies
 from demur_training.calibration.promises import withdraw_broken
-from demur_training.calibration.run import fit_policies
 from demur_training.calibration.usual import store_usual_policies, usual_requests
 from demur_training.data import Dataset, Split
 from demur_training.data.dataset import Rows
+from demur_training.make.measuring import measure
 from demur_training.progress import say
-from demur_training.reports.measure import Evaluation, Metrics, measure
-from demur_training.reports.metrics import independent_rows
-from demur_training.reports.report import write_report
+from demur_training.reports.files import write_report
+from demur_training.reports.metrics import Evaluation, Metrics, independent_rows
 
 
 def calibrate_and_report(

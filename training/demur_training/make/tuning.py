@@ -1,26 +1,34 @@
 """`demur tune`: the rate in prediction, and the smallest T, that refer best."""
 
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from demur.core.bundles import REFERENCE, Bundle, Member
+from demur.core.bundles import EXAMPLES, MODEL_CARD, REFERENCE, Bundle, Member, View
 from demur.core.errors import DataError, OptionError
+from demur.core.files import write_atomically
 from demur.core.schemas import ScoreName
 from demur.core.settings import Settings
 from demur.core.stats import Estimate, Ranking
 from demur.models.loading import open_predictor, with_noise_rate
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.rules import FEWEST_ERRORS
+from demur_training.calibration.similar_images import add_examples
+from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.data import Dataset, Split
 from demur_training.data.dataset import Rows
 from demur_training.data.history import History
-from demur_training.data.splits import one_per_cluster, shuffle_keys
-from demur_training.make.references import add_reference
+from demur_training.data.splits import SPLITS, one_per_cluster, shuffle_keys
+from demur_training.make.finishing import calibrate_and_report
+from demur_training.make.views import choose_views, with_views
+from demur_training.reports.metrics import Metrics
+from demur_training.reports.model_card import tuned_card
 from demur_training.reports.selection import compare_scores
-from demur_training.reports.shifts import with_fewer_samples
-from demur_training.writing import staging, write_bundle
+from demur_training.tasks.classification.sweeps import with_fewer_samples
+from demur_training.writing import add_reference, staging, write_bundle
 
 RATES = tuple(tenths / 10 for tenths in range(10))
 # A smaller T is good enough while its AURC is at most this many times that of the full T.
@@ -28,14 +36,14 @@ TOLERANCE = 1.02
 
 
 @dataclass(frozen=True)
-class Trial:
+class Outcome:
     accuracy: float
     aurc: float
     # Less the AURC of the baseline, on the same bootstrap samples.
     change: Estimate
 
     @classmethod
-    def of(cls, seen: Observations, baseline: Observations, score: ScoreName) -> "Trial":
+    def of(cls, seen: Observations, baseline: Observations, score: ScoreName) -> "Outcome":
         pair = {"tried": seen, "baseline": baseline}
         rankings = {name: Ranking(o.summary.scores[score], o.wrong) for name, o in pair.items()}
         found = compare_scores(rankings, np.arange(len(seen)), baseline="baseline")["tried"]
@@ -45,8 +53,8 @@ class Trial:
 @dataclass(frozen=True)
 class Advice:
     # None stands for the rates that the bundle has.
-    by_rate: dict[float | None, Trial]
-    by_samples: dict[int, Trial]
+    by_rate: dict[float | None, Outcome]
+    by_samples: dict[int, Outcome]
     rate: float | None
     samples: int
 
@@ -88,11 +96,11 @@ def advise(
         )
     runs |= {rate: run(rate) for rate in RATES}
 
-    by_rate = {rate: Trial.of(seen[full], as_it_is, score) for rate, seen in runs.items()}
+    by_rate = {rate: Outcome.of(seen[full], as_it_is, score) for rate, seen in runs.items()}
     # A rate of 0 is shown for comparison, but a model without noise cannot be served.
     better = [rate for rate, tried in by_rate.items() if rate and tried.change.below_zero]
     rate = min(better, key=lambda rate: by_rate[rate].aurc, default=None)
-    by_samples = {n: Trial.of(seen, as_it_is, score) for n, seen in runs[rate].items()}
+    by_samples = {n: Outcome.of(seen, as_it_is, score) for n, seen in runs[rate].items()}
     too_few = [n for n, tried in by_samples.items() if tried.aurc > TOLERANCE * by_rate[rate].aurc]
     return Advice(
         by_rate, by_samples, rate, min(n for n in by_samples if n > max(too_few, default=0))
@@ -116,3 +124,58 @@ def write_tuned(bundle: Bundle, advice: Advice, history: History, out: Path) -> 
         files = {name: bundle.read(name) for name in manifest.files if name != REFERENCE}
         add_reference(write_bundle(folder, files, **fields))
         history.write(folder)
+
+
+def try_views(
+    bundle: Bundle, dataset: Dataset, rows: Rows, count: int, score: ScoreName, settings: Settings
+) -> tuple[list[View], dict[int, Outcome]]:
+    """The views that suit, and how the first one, two and so on of them do."""
+    views = choose_views(bundle, dataset, rows, count, settings)
+    with tempfile.TemporaryDirectory() as scratch:
+        viewing = with_views(bundle, views, Path(scratch))
+        predictor = open_predictor(viewing, settings, require_noise=False)
+    ends = {each.view: each.draws.stop for each in viewing.manifest.passes}
+    if ends[views[0]] == 1 and predictor.task.scores[score].needs_draws:
+        raise OptionError(f"One view gives this model one draw, which has no {score}.")
+    seen = list(with_fewer_samples(predictor, dataset, rows, list(ends.values())).values())
+    return views, {n: Outcome.of(each, seen[0], score) for n, each in enumerate(seen, start=1)}
+
+
+def write_changed(
+    bundle: Bundle,
+    change: Callable[[Path], Bundle],
+    dataset: Dataset,
+    history: History,
+    out: Path,
+    settings: Settings,
+    *,
+    command: str,
+    max_unfamiliar: float | None,
+    sweep_images: int,
+    show_images: bool,
+) -> Metrics | None:
+    """`change` writes the copy. If the bundle was made from `dataset`, end as training does."""
+    splits = history.splits_of(dataset)
+    with staging(out) as folder:
+        copy = change(folder)
+        history.write(folder)
+        if not np.isin(SPLITS, splits).all():
+            return None
+        training, validation = (
+            np.flatnonzero(splits == split) for split in (Split.TRAINING, Split.VALIDATION)
+        )
+        copy = add_familiarity(copy, dataset, training, validation, settings, max_unfamiliar)
+        if EXAMPLES in copy.manifest.files:  # Their directions were those of the old check.
+            copy = add_examples(copy, dataset, training, settings)
+        metrics = calibrate_and_report(
+            copy,
+            dataset,
+            splits,
+            settings,
+            sweep_images=sweep_images,
+            show_images=show_images,
+        )
+        card = bundle.folder / MODEL_CARD
+        earlier_card = card.read_text(encoding="utf-8", errors="replace") if card.exists() else ""
+        write_atomically(folder / MODEL_CARD, tuned_card(copy, earlier_card, command, metrics))
+    return metrics

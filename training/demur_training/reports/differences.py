@@ -7,7 +7,7 @@ import numpy as np
 
 from demur.core.schemas import Finding, Floats, Indices
 from demur.core.stats import Estimate, resample
-from demur_training.reports.measure import Evaluation
+from demur_training.reports.metrics import Evaluation
 
 # Lower is better for each.
 FIGURES = {

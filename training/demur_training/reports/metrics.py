@@ -15,7 +15,7 @@ from demur_training.calibration.observations import Observations
 from demur_training.data import Dataset
 from demur_training.data.dataset import Rows
 from demur_training.data.splits import one_per_cluster
-from demur_training.reports.promises import PolicyOutcome, policy_outcome
+from demur_training.reports.outcomes import PolicyOutcome, policy_outcome
 from demur_training.reports.selection import Selection, compare_scores
 
 # Columns of `predictions.csv` by name, each with one text or number an image.

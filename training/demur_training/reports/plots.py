@@ -18,11 +18,9 @@ from matplotlib.ticker import PercentFormatter
 
 from demur.core.schemas import ScoreName
 from demur_training.calibration.observations import Observations
-from demur_training.reports.mobiny import MobinyCurves
-from demur_training.reports.reliability import Reliability
-from demur_training.reports.screening import ScreeningFigures
-from demur_training.reports.selection import COVERAGES, SOFTMAX, Selection
-from demur_training.reports.shifts import SweepPoint
+from demur_training.reports.selection import COVERAGES, SOFTMAX, MobinyCurves, Selection
+from demur_training.tasks.classification.figures import Reliability, ScreeningFigures
+from demur_training.tasks.classification.sweeps import SweepPoint
 
 Arguments = ParamSpec("Arguments")
 

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 from demur.core.stats import STATUS_WORDS, Status
 from demur_training.calibration.promises import Promise
-from demur_training.reports.gain import Gain
 from demur_training.reports.metrics import Metrics
-from demur_training.reports.prediction_sets import SetOutcome
-from demur_training.reports.promises import PolicyOutcome
+from demur_training.reports.outcomes import PolicyOutcome, SetOutcome
+from demur_training.tasks.classification.gains import Gain
 
 
 def headline(metrics: Metrics) -> str:

@@ -11,8 +11,8 @@ from matplotlib.ticker import PercentFormatter
 from demur.core.schemas import Floats
 from demur_training.reports.metrics import Evaluation
 from demur_training.reports.plots import COLOURS, SCATTERED_IMAGES, as_image, legend, new_panels
-from demur_training.reports.regression import IntervalOutcome
 from demur_training.reports.selection import COVERAGES
+from demur_training.tasks.regression.report import IntervalOutcome
 
 
 def _scatter_by_decision(evaluation: Evaluation, x: Floats, y: Floats) -> tuple[Figure, Axes]:

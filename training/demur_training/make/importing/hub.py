@@ -11,10 +11,10 @@ from pathlib import Path
 
 from demur.core.errors import DemurError, ExportError, OptionError
 from demur_training.extras import require_extra
-from demur_training.make.importing.class_names import choose_classes
+from demur_training.graphs.class_names import choose_classes
+from demur_training.graphs.network import Network
+from demur_training.graphs.options import ImportOptions
 from demur_training.make.importing.hub_files import ModelFiles
-from demur_training.make.importing.network import Network
-from demur_training.make.importing.options import ImportOptions
 
 PREFIXES = ("hf:", "timm:")
 ONNX_ONLY = ("size", "mean", "std", "bgr", "resize", "output")

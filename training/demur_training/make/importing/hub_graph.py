@@ -10,11 +10,10 @@ from demur.core.errors import ExportError
 from demur.runtime.draws.reference import relative_difference
 from demur.runtime.session import open_session
 from demur.runtime.trunk import PIXELS
-from demur_training.make.exporting.masks import MaskedNetwork
-from demur_training.make.exporting.tracing import trace
-from demur_training.make.importing.network import probe_planes
-from demur_training.make.nets.parts import Normalise
-from demur_training.make.nets.processors import ModelInput
+from demur_training.graphs.network import probe_planes
+from demur_training.networks.layers import Normalise
+from demur_training.networks.processors import ModelInput
+from demur_training.networks.tracing import MaskedNetwork, trace
 
 # Of the largest logit.
 TOLERANCE = 1e-4

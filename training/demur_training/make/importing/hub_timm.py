@@ -6,7 +6,7 @@ from typing import Any
 from demur.core.errors import NotFoundError, OptionError
 from demur_training.make.importing.hub_files import WEIGHTS, ModelFiles
 from demur_training.make.importing.hub_graph import HubModel
-from demur_training.make.nets.timm_models import model_input, timm
+from demur_training.networks.timm_models import model_input, timm
 
 
 def repository_of(name: str) -> str:

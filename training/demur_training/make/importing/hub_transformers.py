@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATIO
 from demur.core.errors import OptionError
 from demur_training.make.importing.hub_files import PROCESSOR_FILES, ModelFiles
 from demur_training.make.importing.hub_graph import HubModel
-from demur_training.make.nets.processors import ModelInput, load_processor, read_processor
+from demur_training.networks.processors import ModelInput, load_processor, read_processor
 
 OTHER_HEADS = {
     "multi_label_classification": "gives an image several labels at once",

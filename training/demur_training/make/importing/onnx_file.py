@@ -16,14 +16,14 @@ from demur.core.schemas import TASK_FORMS
 from demur.images import TILE_STEP, Preprocessing
 from demur.runtime.session import Session, open_session
 from demur.runtime.trunk import PIXELS
-from demur_training.make.graphs.builder import Builder, cut_model, float_tensor
-from demur_training.make.importing.class_names import names_in
-from demur_training.make.importing.network import LOGITS, Network, probe_planes
-from demur_training.make.importing.onnx_input import read_input
-from demur_training.make.importing.onnx_output import Answer, Probed, read_scores
-from demur_training.make.importing.options import ImportOptions
-from demur_training.make.importing.regression.output import read_numbers
-from demur_training.make.importing.segmentation.output import gives_maps, read_maps
+from demur_training.graphs.builder import Builder, cut_model, float_tensor
+from demur_training.graphs.class_names import names_in
+from demur_training.graphs.network import LOGITS, Network, probe_planes
+from demur_training.graphs.onnx_input import read_input
+from demur_training.graphs.onnx_output import Answer, Probed, read_scores
+from demur_training.graphs.options import ImportOptions
+from demur_training.tasks.regression.outputs import read_numbers
+from demur_training.tasks.segmentation.outputs import gives_maps, read_maps
 
 # The oldest that ONNX Runtime runs.
 OLDEST_OPSET = 7

@@ -6,6 +6,7 @@ from demur.core.bundles import MODEL_CARD, TABLE
 from demur.core.files import write_atomically
 from demur.core.settings import Settings
 from demur_training.data import DataRequest, Split
+from demur_training.data.dealing import deal_roles
 from demur_training.data.history import History
 from demur_training.data.scores.dataset import ImportedTable, ScoreSource
 from demur_training.data.scores.identity import table_digest
@@ -13,9 +14,8 @@ from demur_training.data.scores.table import ScoreTable, read_scores
 from demur_training.data.scores.values import Kind, usual_decimals
 from demur_training.data.splits import SPLITS
 from demur_training.make.finishing import calibrate_and_report
-from demur_training.make.importing.roles import deal_roles
 from demur_training.progress import say, warn
-from demur_training.reports.measure import Metrics
+from demur_training.reports.metrics import Metrics
 from demur_training.reports.model_card import imported_card
 from demur_training.writing import refuse_to_overwrite, staging, write_bundle
 

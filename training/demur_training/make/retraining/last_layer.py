@@ -18,13 +18,13 @@ from demur_training.calibration.inheriting import Succession
 from demur_training.calibration.unfamiliar import chosen_share
 from demur_training.data import Source, load_dataset
 from demur_training.data.splits import SPLITS
-from demur_training.make.graphs.builder import Builder, cut_model, float_tensor
-from demur_training.make.importing.assembly import LAYER_INPUT, Assembler
-from demur_training.make.importing.last_layer import LastLayer, find_last_layer
-from demur_training.make.importing.member import measure_plain
-from demur_training.make.importing.network import LOGITS, Network
-from demur_training.make.importing.options import ImportOptions, Method
-from demur_training.make.importing.run import import_model
+from demur_training.graphs.assembly import LAYER_INPUT, Assembler
+from demur_training.graphs.builder import Builder, cut_model, float_tensor
+from demur_training.graphs.importer import measure_plain
+from demur_training.graphs.last_layer import LastLayer, find_last_layer
+from demur_training.graphs.network import LOGITS, Network
+from demur_training.graphs.options import ImportOptions, Method
+from demur_training.make.importing.models import import_model
 from demur_training.progress import say
 
 # How strongly the weights are held to the old ones, from strong to weak.

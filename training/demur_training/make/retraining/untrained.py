@@ -14,7 +14,7 @@ from demur.runtime.draws.stored import ALL_DRAWS, PLAIN_DRAW
 from demur.runtime.trunk import FEATURES, PIXELS
 from demur_training.calibration.rules import USUAL_SCORE, risk_request
 from demur_training.data.names import check_distinct, clean_text
-from demur_training.make.graphs.builder import Builder, cut_model, float_tensor
+from demur_training.graphs.builder import Builder, cut_model, float_tensor
 from demur_training.make.retraining.origin import Origin
 from demur_training.writing import add_policies, staging, write_bundle
 

@@ -1,0 +1,222 @@
+"""Writing an imported network as a bundle, with each way of getting draws from it.
+
+Laplace and dropout become a head that takes a mask, so they are served like a trained network's
+noise. SGLD's samples, and the one answer of a network without draws, are outputs of the trunk.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from demur.core.bundles import HEAD, TRUNK, Bundle, NoiseSite
+from demur.core.schemas import Floats
+from demur.runtime.draws.stored import ALL_DRAWS, PLAIN_DRAW
+from demur.runtime.trunk import FEATURES
+from demur_training.graphs.builder import Builder, cut_model, float_tensor
+from demur_training.graphs.features import Shapes, add_features, float_shapes
+from demur_training.graphs.laplace import Curvature, Matrix
+from demur_training.graphs.last_layer import LastLayer
+from demur_training.graphs.network import LOGITS, Network
+from demur_training.writing import add_reference, write_bundle
+
+DROPOUT_RATE = 0.1
+# A Gaussian mask of this rate has mean 1 and variance 1.
+UNIT_VARIANCE_RATE = 0.5
+MASK = "mask"
+# Of a variance, which is as much as float32 can tell.
+NEGLIGIBLE_NARROWING = 1e-7
+# The last layer's input, as (N, D) float32.
+LAYER_INPUT = "last_layer_input"
+Outputs = Mapping[str, tuple[int | str, ...]]
+EMPTY_MODEL = onnx.ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 18)])
+
+
+@dataclass
+class Ending:
+    """What is added to the network: nodes in the trunk, their outputs, and perhaps a head."""
+
+    method: str
+    samples: int
+    trunk: Builder = field(default_factory=lambda: Builder("draws"))
+    # Each output's shape for one image.
+    outputs: Outputs = field(default_factory=dict)
+    head: Builder | None = None
+    mask: NoiseSite | None = None
+
+
+def dropout_mask(*shape: int) -> NoiseSite:
+    return NoiseSite(
+        input=MASK, target="units", distribution="bernoulli", rate=DROPOUT_RATE, shape=shape
+    )
+
+
+def unit_noise(*shape: int) -> NoiseSite:
+    return NoiseSite(
+        input=MASK, target="units", distribution="gaussian", rate=UNIT_VARIANCE_RATE, shape=shape
+    )
+
+
+def no_draws(shape: tuple[int | str, ...], answer: str = LOGITS) -> Ending:
+    """`shape` is that of the tensor `answer`, for one image."""
+    ending = Ending("none", samples=1, outputs=dict.fromkeys((ALL_DRAWS, PLAIN_DRAW), (1, *shape)))
+    trunk = ending.trunk
+    axes = trunk.constant(range(1, len(shape) + 1), np.int64)
+    lengths = trunk.add("Gather", trunk.add("Shape", answer), axes)
+    one_draw = trunk.add("Concat", trunk.constant([-1, 1], np.int64), lengths, axis=0)
+    for name in ending.outputs:
+        trunk.add("Reshape", answer, one_draw, output=name)
+    return ending
+
+
+def sgld_draws(changes: Matrix) -> Ending:
+    """From (T, D + 1, K) changes to the last layer."""
+    samples, _, classes = changes.shape
+    ending = Ending(
+        "sgld", samples, outputs={ALL_DRAWS: (samples, classes), PLAIN_DRAW: (1, classes)}
+    )
+    trunk, side_by_side = ending.trunk, changes.transpose(1, 0, 2).reshape(-1, samples * classes)
+    shift = trunk.add(
+        "Gemm", LAYER_INPUT, trunk.constant(side_by_side[:-1]), trunk.constant(side_by_side[-1])
+    )
+    plain = trunk.reshape(LOGITS, -1, 1, classes, output=PLAIN_DRAW)
+    trunk.add("Add", trunk.reshape(shift, -1, samples, classes), plain, output=ALL_DRAWS)
+    return ending
+
+
+def dropout_draws(layer: LastLayer, samples: int) -> Ending:
+    width, head = len(layer.weights), Builder("head")
+    kept = head.add("Mul", LAYER_INPUT, MASK)
+    head.add("Gemm", kept, head.constant(layer.weights), head.constant(layer.bias), output=LOGITS)
+    mask = dropout_mask(width)
+    return Ending("dropout", samples, outputs={LAYER_INPUT: (width,)}, head=head, mask=mask)
+
+
+def laplace_draws(curvature: Curvature, prior: float, samples: int, answer: str = LOGITS) -> Ending:
+    """The trunk gives the logits' mean and deviations, and the head adds Gaussian noise."""
+    of_weights, of_biases = curvature.variances(prior)
+    trunk, head, shape = Builder("draws"), Builder("head"), (len(of_biases),)
+    squares, of_squares = _squares_along_axes(trunk, curvature.input_axes, of_weights, prior)
+    variances = trunk.add("Gemm", squares, trunk.constant(of_squares), trunk.constant(of_biases))
+    deviations = trunk.add("Sqrt", variances, output="deviations")
+    mean = trunk.add("Identity", answer, output="mean_logits")
+
+    noise = head.add("Mul", head.add("Sub", MASK, head.constant(1)), deviations)
+    head.add("Gemm", noise, head.constant(curvature.output_axes.T), mean, output=LOGITS)
+    outputs = {mean: (len(curvature.output_axes),), deviations: shape}
+    return Ending("laplace", samples, trunk, outputs, head, unit_noise(*shape))
+
+
+def _squares_along_axes(
+    trunk: Builder, axes: Floats, variances: Floats, prior: float
+) -> tuple[str, Floats]:
+    """The squares of the layer's input along its axes, and the variances that weigh them.
+
+    N images narrow at most N axes. The rest have the prior's variance, so one sum stands for them.
+    """
+    narrowed = variances.min(axis=1) * prior < 1 - NEGLIGIBLE_NARROWING
+    if not 0 < 2 * narrowed.sum() < len(narrowed):
+        along = trunk.add("MatMul", LAYER_INPUT, trunk.constant(axes))
+        return trunk.add("Mul", along, along), variances
+    along = trunk.add("MatMul", LAYER_INPUT, trunk.constant(axes[:, narrowed]))
+    within = trunk.add("MatMul", along, trunk.constant(axes[:, narrowed].T))
+    rest = trunk.add("Sub", LAYER_INPUT, within)
+    summed = trunk.add(
+        "MatMul", trunk.add("Mul", rest, rest), trunk.constant(np.ones((len(axes), 1)))
+    )
+    squares = trunk.add("Concat", trunk.add("Mul", along, along), summed, axis=1)
+    return squares, np.vstack([variances[narrowed], np.full(variances.shape[1], 1 / prior)])
+
+
+class Assembler:
+    """A network with the features that tell unfamiliar images, ready to be given an ending."""
+
+    def __init__(self, network: Network, layer: LastLayer | None) -> None:
+        self._network, self._builder = network, Builder(FEATURES)
+        self._layer_width = len(layer.weights) if layer else 0
+        shapes, deepest = _tensor_shapes(network), LOGITS
+        if layer:
+            floats = self._builder.add("Cast", layer.tensor, to=TensorProto.FLOAT)
+            deepest = self._builder.add("Flatten", floats, output=LAYER_INPUT)
+        deepest_shape = (self._layer_width,) if layer else network.answer_shape
+        # Only the number of a map's channels matters, and that it is larger than one pixel.
+        shapes[deepest] = [axis if isinstance(axis, int) else 2 for axis in deepest_shape]
+        self.feature_groups = add_features(
+            self._builder, network.graph.graph.node, [deepest], shapes
+        )
+
+    def write_for_measuring(self, folder: Path) -> Bundle:
+        """A bundle without draws whose features are followed by the last layer's whole input."""
+        ending, nodes = no_draws(self._network.answer_shape), list(self._builder.nodes)
+        if self._layer_width:
+            nodes[-1] = helper.make_node(
+                "Concat", [*nodes[-1].input, LAYER_INPUT], [FEATURES], axis=1
+            )
+        return self._write(
+            folder, ending, nodes, sum(self.feature_groups) + self._layer_width, {}, 0
+        )
+
+    def write(self, folder: Path, ending: Ending, files: Mapping[str, bytes], seed: int) -> Bundle:
+        return self._write(
+            folder, ending, self._builder.nodes, sum(self.feature_groups), files, seed
+        )
+
+    def _write(
+        self,
+        folder: Path,
+        ending: Ending,
+        feature_nodes: Sequence[onnx.NodeProto],
+        width: int,
+        files: Mapping[str, bytes],
+        seed: int,
+    ) -> Bundle:
+        network, graph = self._network, self._network.graph.graph
+        outputs = [float_tensor(name, "batch", *shape) for name, shape in ending.outputs.items()]
+        graphs = {
+            TRUNK: cut_model(
+                network.graph,
+                [*graph.node, *feature_nodes, *ending.trunk.nodes],
+                graph.input,
+                [*outputs, float_tensor(FEATURES, "batch", width)],
+                self._builder.weights + ending.trunk.weights,
+            ).SerializeToString()
+        }
+        fields: dict[str, Any] = {"draws": "stored", "noise": ()}
+        if ending.head and ending.mask:
+            inputs = [*outputs, float_tensor(MASK, "batch", *ending.mask.shape)]
+            logits = float_tensor(LOGITS, "batch", *network.answer_shape)
+            head = cut_model(EMPTY_MODEL, ending.head.nodes, inputs, [logits], ending.head.weights)
+            graphs[HEAD], fields = head.SerializeToString(), {"noise": (ending.mask,)}
+        bundle = write_bundle(
+            folder,
+            graphs | dict(files),
+            task=network.task,
+            error_limit=network.error_limit,
+            classes=network.classes,
+            preprocessing=network.preprocessing,
+            method=ending.method,
+            samples=ending.samples,
+            seed=seed,
+            feature_groups=self.feature_groups,
+            **fields,
+        )
+        del graphs
+        return add_reference(bundle)
+
+
+def _tensor_shapes(network: Network) -> Shapes:
+    """For an input of the largest size."""
+    height, width, channels = network.preprocessing.shape
+    pixels, declared = network.graph.graph.input[0], onnx.ValueInfoProto()
+    declared.CopyFrom(pixels)
+    # Changed in place and back, since a copy of the graph would double the memory.
+    pixels.CopyFrom(
+        float_tensor(pixels.name, network.fixed_batch or "batch", channels, height, width)
+    )
+    shapes = float_shapes(onnx.shape_inference.infer_shapes(network.graph))
+    pixels.CopyFrom(declared)
+    return shapes

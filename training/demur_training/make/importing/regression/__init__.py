@@ -1,1 +1,0 @@
-"""Importing a network that gives a number."""

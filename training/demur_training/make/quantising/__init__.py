@@ -1,1 +1,0 @@
-"""`--int8`: making a network's trunk compute in 8-bit integers."""

@@ -1,0 +1,128 @@
+"""How often a policy's prediction sets held the true class, and how large they were."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from demur.core.schemas import Flags, Policy
+from demur.core.stats import Estimate, exact_interval
+from demur_training.calibration.observations import Observations
+from demur_training.calibration.population import Population
+from demur_training.calibration.prediction_sets import covered_and_sizes
+from demur_training.calibration.promises import Promise, judge_promises, share
+
+
+@dataclass(frozen=True)
+class SetFigures:
+    images: int
+    # With its exact interval.
+    coverage: Estimate
+    mean_size: float
+
+
+@dataclass(frozen=True)
+class SetOutcome:
+    promised: float
+    per_class: bool
+    # All, accepted and referred images; and each true class. A part without images is left out.
+    by_decision: dict[str, SetFigures]
+    by_class: dict[str, SetFigures]
+
+
+def set_outcome(policy: Policy, seen: Observations) -> SetOutcome | None:
+    if policy.sets is None:
+        return None
+    served, counted = seen.decide(policy), Population.draw(seen, policy.prevalence).rows
+    covered, sizes = covered_and_sizes(policy.sets, seen, served.predicted)
+
+    def figures(among: Flags) -> SetFigures:
+        hits, images = int(covered[among].sum()), int(among.sum())
+        coverage = Estimate(hits / images, *exact_interval(hits, images))
+        return SetFigures(images, coverage, float(sizes[among].mean()))
+
+    parts = {
+        "all": counted,
+        "accepted": counted & ~served.referred,
+        "referred": counted & served.referred,
+    }
+    return SetOutcome(
+        promised=policy.sets.coverage,
+        per_class=policy.sets.per_class,
+        by_decision={name: figures(among) for name, among in parts.items() if among.any()},
+        by_class={
+            seen.classes[number]: figures(seen.labels == number)
+            for number in np.unique(seen.labels)
+        },
+    )
+
+
+@dataclass(frozen=True)
+class ClassOutcome:
+    images: int
+    accuracy: float | None
+    referred: float | None
+    wrongly_accepted: float | None
+
+
+@dataclass(frozen=True)
+class PolicyOutcome:
+    description: str
+    score: str
+    threshold: float | None
+    accepted: float
+    error_among_accepted: float | None
+    errors_caught: float | None
+    mean_samples: float
+    reasons: dict[str, int]
+    promises: list[Promise]
+    by_class: dict[str, ClassOutcome]
+    sets: SetOutcome | None
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return self.threshold is None and bool(self.promises)
+
+    @property
+    def broken(self) -> list[Promise]:
+        return [promise for promise in self.promises if promise.status == "broken"]
+
+
+def policy_outcome(
+    policy: Policy, seen: Observations, independent: Flags, samples: int
+) -> PolicyOutcome:
+    """Promises are judged on the `independent` images, as they were made."""
+    served = seen.decide(policy)
+    referred, wrong = served.referred, seen.judge(served.predicted)
+    draws_by_look = np.array([*(policy.stopping.after if policy.stopping else ()), samples])
+    slipped = wrong & ~referred
+
+    return PolicyOutcome(
+        description=policy.describe(),
+        score=policy.score,
+        threshold=policy.threshold,
+        accepted=float((~referred).mean()),
+        error_among_accepted=share(slipped.sum(), (~referred).sum()),
+        errors_caught=share((wrong & referred).sum(), wrong.sum()),
+        mean_samples=float(draws_by_look[served.look].mean()),
+        reasons={name: int(flags.sum()) for name, flags in served.reasons.items() if flags.any()},
+        promises=judge_promises(policy, seen.take(independent)),
+        by_class=_by_class(seen, wrong, referred) if seen.task.form.answers_a_class else {},
+        sets=set_outcome(policy, seen.take(independent)),
+    )
+
+
+def _by_class(seen: Observations, wrong: Flags, referred: Flags) -> dict[str, ClassOutcome]:
+    def count(flags: Flags) -> list[int]:
+        return list(np.bincount(seen.labels[flags], minlength=len(seen.classes)).tolist())
+
+    tallies = zip(
+        count(np.ones_like(wrong)),
+        count(~wrong),
+        count(referred),
+        count(wrong & ~referred),
+        strict=True,
+    )
+    return {
+        name: ClassOutcome(images, *(share(part, images) for part in parts))
+        for name, (images, *parts) in zip(seen.classes, tallies, strict=True)
+    }

@@ -1,0 +1,99 @@
+"""Training a network to give an image a class."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import optimize
+from torch import Tensor, nn
+from torch.nn import functional
+
+from demur_training.data import Dataset
+from demur_training.data.dataset import Rows
+from demur_training.networks.batches import Examples
+from demur_training.networks.recipes import Recipe, recipe_for
+from demur_training.progress import say, warn
+from demur_training.tasks.fitting import Draws, Validation
+
+CLASSES_LISTED = 40
+# Without bounds, validation images that are all right would push the factor to infinity.
+FACTORS = (0.25, 2)
+
+
+@dataclass
+class Classification:
+    classes: tuple[str, ...]
+    samples: int = 100
+    limit_option: str | None = None
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    def recipe(self, net: str, frozen: bool) -> Recipe:
+        return recipe_for(net, frozen)
+
+    def describe(self, dataset: Dataset, training: Rows) -> None:
+        classes = self.classes
+        counts = np.bincount(dataset.labels, minlength=len(classes))
+        listed = [f"{name} ({n:,})" for name, n in zip(classes, counts.tolist(), strict=True)]
+        if len(listed) > CLASSES_LISTED:
+            listed[CLASSES_LISTED:] = [
+                f"... (from {counts.min():,} to {counts.max():,} images each)"
+            ]
+        say(f"Found {len(dataset):,} images in {len(classes):,} classes: {', '.join(listed)}.")
+        trained = set(dataset.labels[training].tolist())
+        if untrained := [name for k, name in enumerate(classes) if k not in trained]:
+            warn(f"No training image has the class {', '.join(untrained)}.")
+
+    def usual_limit(self, dataset: Dataset, training: Rows) -> None:
+        return None
+
+    def examples(self, dataset: Dataset, rows: Rows, side: int) -> Examples:
+        return Examples(dataset.pixels, dataset.labels, rows)
+
+    def complete(self, network: nn.Sequential, training: Examples) -> None:
+        return None
+
+    def loss(self, outputs: Tensor, truths: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, truths)
+
+    def validate(self, draws: Draws) -> Validation:
+        """By the Brier score of the mean over the draws."""
+        right = brier = count = 0.0
+        for logits, labels in draws:
+            mean = logits.softmax(2).mean(0)
+            right += float((mean.argmax(1) == labels).sum())
+            brier += float((mean - functional.one_hot(labels, mean.shape[1])).square().sum())
+            count += len(labels)
+        return Validation(brier / count, f"accuracy {right / count:.1%}, Brier {brier / count:.4f}")
+
+    def guessing(self, validation: Examples) -> float:
+        shares = np.bincount(validation.labels[validation.rows]) / len(validation.rows)
+        return 1 - float(np.square(shares).sum())
+
+    def temper(self, network: nn.Sequential, draws: Draws) -> None:
+        logits, labels = zip(*draws, strict=True)
+        factor = best_factor(torch.cat(logits, 1), torch.cat(labels))
+        scale_logits(network, factor)
+        say(f"Temperature {1 / factor:.2f}, fitted on the validation images.")
+
+
+def best_factor(logits: Tensor, labels: Tensor) -> float:
+    """The factor on (draws, images, classes) logits that makes the labels most probable."""
+
+    def loss(log_factor: float) -> float:
+        draws = (logits.double() * math.exp(log_factor)).log_softmax(2)
+        return -float(draws[:, torch.arange(len(labels)), labels].logsumexp(0).mean())
+
+    bounds = [math.log(factor) for factor in FACTORS]
+    return math.exp(optimize.minimize_scalar(loss, bounds=bounds, method="bounded").x)
+
+
+@torch.no_grad()
+def scale_logits(network: nn.Module, factor: float) -> None:
+    """Multiply the last layer's weights by `factor`, so that a bundle need not store it."""
+    *_, last = (layer for layer in network.modules() if isinstance(layer, nn.Linear))
+    for weights in last.parameters():
+        weights.mul_(factor)

@@ -1,0 +1,83 @@
+"""How a model fares as noise is added to its images, and as T changes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from demur.core.schemas import Policy
+from demur.core.stats import Ranking
+from demur.images import Pixels
+from demur.models.predictor import Predictor
+from demur_training.calibration.observations import Collector, Observations, observe, sample_rows
+from demur_training.calibration.promises import share
+from demur_training.data.dataset import Dataset, Rows
+from demur_training.tasks.classification.figures import reliability
+
+# Murray's levels, for pixels in [0, 1].
+NOISE_VARIANCES = (0.01, 0.02, 0.03, 0.04, 0.05, 0.25, 0.5)
+SAMPLE_COUNTS = (2, 5, 10, 20, 50)
+
+
+@dataclass(frozen=True)
+class SweepPoint:
+    """Referral is by the default policy."""
+
+    level: float
+    accuracy: float
+    top_probability: float
+    ece: float
+    calibration_mse: float
+    aurc: float
+    referred: float
+    error_among_accepted: float | None
+    mean_scores: dict[str, float | None]
+
+
+def add_noise(pixels: Pixels, variance: float, generator: np.random.Generator) -> Pixels:
+    noise = generator.normal(0, 255 * variance**0.5, pixels.shape)
+    return np.asarray(np.rint(pixels + noise).clip(0, 255), dtype=np.uint8)
+
+
+def sweep_point(level: float, seen: Observations, policy: Policy) -> SweepPoint:
+    # Sweeps make all their draws, as a request that sets T does.
+    referred = seen.decide(policy.model_copy(update={"stopping": None})).referred
+    calibration = reliability(seen)
+    return SweepPoint(
+        level=level,
+        accuracy=float((~seen.wrong).mean()),
+        top_probability=float(np.average(calibration.confidence, weights=calibration.images)),
+        ece=calibration.ece,
+        calibration_mse=calibration.calibration_mse,
+        aurc=Ranking(seen.summary.scores[policy.score], seen.wrong).curve().aurc(),
+        referred=float(referred.mean()),
+        error_among_accepted=share((seen.wrong & ~referred).sum(), (~referred).sum()),
+        mean_scores={
+            name: share(np.nansum(values), np.isfinite(values).sum())
+            for name, values in seen.summary.scores.items()
+        },
+    )
+
+
+def noise_sweep(predictor: Predictor, dataset: Dataset, rows: Rows) -> list[SweepPoint]:
+    _, policy = predictor.bundle.policy(None)
+    points = []
+    for variance in NOISE_VARIANCES:
+        noisy = partial(add_noise, variance=variance, generator=np.random.default_rng(0))
+        seen = observe(predictor, dataset, rows, f"Noise of variance {variance}", change=noisy)
+        points.append(sweep_point(variance, seen, policy))
+    return points
+
+
+def with_fewer_samples(
+    predictor: Predictor, dataset: Dataset, rows: Rows, counts: Sequence[int] = SAMPLE_COUNTS
+) -> dict[int, Observations]:
+    """By T. A smaller T takes the first draws of a larger, so one pass serves all."""
+    full = predictor.bundle.manifest.samples
+    collectors = {n: Collector(predictor.task) for n in (*counts, full) if n <= full}
+    for sampled in sample_rows(predictor, dataset.pixels, rows, "Varying T"):
+        for count, collector in collectors.items():
+            collector.add(sampled, count)
+    labels = dataset.labels[rows]
+    return {n: collector.observations(labels) for n, collector in collectors.items()}

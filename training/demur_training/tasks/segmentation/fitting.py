@@ -1,0 +1,135 @@
+"""Training a network to give each pixel a class."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from demur.core.errors import DataError, OptionError
+from demur.images import IGNORED, TILE_STEP
+from demur_training.data import Dataset
+from demur_training.data.dataset import Rows
+from demur_training.networks import resnet
+from demur_training.networks.batches import Examples
+from demur_training.networks.recipes import Recipe
+from demur_training.progress import say, warn
+from demur_training.tasks.fitting import Draws, Validation
+from demur_training.tasks.segmentation import pyramid
+from demur_training.tasks.segmentation.crops import CROPS_AN_EPOCH, Crops
+
+USUAL_MIN_DICE = 0.8
+USUAL_STEPS = 2_000
+
+
+def _epochs(images: int, batch_size: int) -> int:
+    return min(max(round(USUAL_STEPS * batch_size / (CROPS_AN_EPOCH * images)), 4), 200)
+
+
+_FROM_SCRATCH = Recipe(
+    pyramid.from_scratch,
+    pyramid.LAYERS,
+    "muon",
+    rate=0.1,
+    noise_from="hidden",
+    augment="flip,zoom,light",
+    epochs=_epochs,
+    batch_sizes=(12, 16),
+    sizes=(96, 128, 160, 192, 224),
+    smallest_size=TILE_STEP,
+    side_step=TILE_STEP,
+)
+RECIPES = {
+    "compact": _FROM_SCRATCH,
+    "resnet": replace(
+        _FROM_SCRATCH,
+        build=partial(pyramid.on_resnet, 3),
+        half_weights=True,
+        origin=f"the first three stages of {resnet.ORIGIN}",
+    ),
+    "resnet18": replace(
+        _FROM_SCRATCH, build=partial(pyramid.on_resnet, 4), half_weights=True, origin=resnet.ORIGIN
+    ),
+}
+
+
+@dataclass
+class Segmentation:
+    classes: tuple[str, ...]
+    samples: int = 16
+    limit_option: str | None = "min_dice"
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    def recipe(self, net: str, frozen: bool) -> Recipe:
+        if net not in RECIPES:
+            raise OptionError(f"Segmentation takes --net {', '.join(RECIPES)}, not '{net}'.")
+        if frozen:
+            raise OptionError("Segmentation trains its encoder too, so it takes no --freeze.")
+        return RECIPES[net]
+
+    def describe(self, dataset: Dataset, training: Rows) -> None:
+        counts = np.zeros(IGNORED + 1, np.int64)
+        for row in training.tolist():
+            counts += np.bincount(dataset.mask(row).ravel(), minlength=len(counts))
+        pixels = dict(zip(self.classes, counts.tolist(), strict=False))
+        if np.count_nonzero(counts[:IGNORED]) < 2:
+            raise DataError("The training masks hold fewer than two classes between them.")
+        shares = ", ".join(f"{name} ({n / counts.sum():.1%})" for name, n in pixels.items())
+        say(f"Found {len(dataset):,} images with masks. Training pixels: {shares}.")
+        if untrained := [name for name, count in pixels.items() if not count]:
+            warn(f"No training mask has the class {', '.join(untrained)}.")
+
+    def usual_limit(self, dataset: Dataset, training: Rows) -> float:
+        return USUAL_MIN_DICE
+
+    def examples(self, dataset: Dataset, rows: Rows, side: int) -> Examples:
+        return Crops(dataset.pixels, dataset.mask, rows, side)
+
+    def complete(self, network: nn.Sequential, training: Examples) -> None:
+        return None
+
+    def loss(self, outputs: Tensor, truths: Tensor) -> Tensor:
+        """Cross-entropy, plus a soft Dice that gives rare classes as much say as common ones."""
+        log_probabilities = outputs.contiguous().log_softmax(1)
+        shares = _class_shares(truths, outputs.shape)
+        counted = shares.sum(1, keepdim=True)
+        entropy = -(shares * log_probabilities).sum() / counted.sum().clamp_min(1)
+        probabilities, positions = log_probabilities.exp(), (0, 2, 3)
+        true, predicted = shares.sum(positions), (probabilities * counted).sum(positions)
+        missed = 1 - 2 * (probabilities * shares).sum(positions) / (true + predicted).clamp_min(1)
+        present = true > 0
+        return entropy + (missed * present).sum() / present.sum().clamp_min(1)
+
+    def validate(self, draws: Draws) -> Validation:
+        count, scored = len(self.classes), torch.tensor([c != "background" for c in self.classes])
+        tables = []
+        for logits, truths in draws:
+            mean = logits.softmax(2).mean(0)
+            masks = functional.interpolate(mean, truths.shape[1:], mode="bilinear").argmax(1)
+            pairs = (truths.long() * count + masks)[truths != IGNORED]
+            tables.append(pairs.bincount(minlength=count**2).view(count, count).cpu())
+        table = torch.stack(tables).double()
+        both, either = table.diagonal(0, 1, 2), table.sum(1) + table.sum(2)
+        dice = float((2 * both / either)[:, scored].nanmean(1).nan_to_num(1).mean())
+        iou = float((both.sum(0) / (either - both).sum(0)).nanmean())
+        return Validation(1 - dice, f"Dice {dice:.4f}, mean IoU {iou:.1%}")
+
+    def guessing(self, validation: Examples) -> float:
+        return 1
+
+    def temper(self, network: nn.Sequential, draws: Draws) -> None:
+        """Its masks are judged by their Dice, which no temperature changes."""
+
+
+def _class_shares(masks: Tensor, shape: torch.Size) -> Tensor:
+    """How much of each position of the (N, K, h, w) logits is of each class."""
+    images, classes, height, width = shape
+    pixels = functional.pixel_unshuffle(masks[:, None], masks.shape[1] // height)
+    shares = torch.zeros(images, classes + 1, height, width, device=masks.device)
+    shares.scatter_(1, pixels.long().clamp_max_(classes), 1 / pixels.shape[1], reduce="add")
+    return shares[:, :classes]

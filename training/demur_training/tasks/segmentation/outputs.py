@@ -1,0 +1,171 @@
+"""Finding the map of class scores among an ONNX graph's outputs, and turning it into logits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto
+from PIL import Image
+
+from demur.core.errors import ExportError, OptionError
+from demur.images import IGNORED
+from demur.runtime.session import open_session
+from demur.runtime.trunk import PIXELS
+from demur_training.graphs.builder import Builder, cut_model, needed_nodes
+from demur_training.graphs.class_names import choose_classes
+from demur_training.graphs.last_layer import TOLERANCE
+from demur_training.graphs.network import LOGITS, Network, probe_planes
+from demur_training.graphs.onnx_output import RESHAPING, TINY, Answer, Probed, last_operation
+from demur_training.graphs.options import ImportOptions
+
+STRIDES = (1, 2, 4, 8, 16, 32)
+# Other ways of enlarging move a smooth map by less than this share of its spread.
+LOOSE_TOLERANCE = 0.5
+
+
+def gives_maps(model: onnx.ModelProto) -> bool:
+    """Whether every output is declared as large as the input, or grows with it."""
+
+    def sides(info: onnx.ValueInfoProto) -> list[tuple[int, ...]]:
+        axes = tuple(axis.dim_value for axis in info.type.tensor_type.shape.dim)
+        return [axes[2:], axes[1:3]] if len(axes) == 4 else []
+
+    taken = {each for info in model.graph.input[:1] for each in sides(info) if 3 not in each}
+    return all(not (taken - {(1, 1)}).isdisjoint(sides(info)) for info in model.graph.output)
+
+
+def read_maps(
+    probed: Probed,
+    builder: Builder,
+    options: ImportOptions,
+    data_classes: Sequence[str] | None,
+    notes: list[str],
+) -> Answer:
+    """Add the nodes that give (N, K, h, w) `LOGITS`."""
+    maps = {name: values for name, values in probed.floats.items() if values.ndim in (3, 4)}
+    if not maps:
+        raise ExportError(
+            f"This is no segmentation network: it gives {probed.listed}, and no map of scores for "
+            "the classes. Export it without any ArgMax, or pass another --task."
+        )
+    if len(maps) > 1:
+        raise OptionError(f"The graph gives {probed.listed}; name the mask's scores as --output.")
+    ((name, values),) = maps.items()
+    last = last_operation(probed.graph, name, (*RESHAPING, "Transpose", "Resize"))
+    scores = builder.add("Cast", name, to=TensorProto.FLOAT)
+    if values.ndim == 3:
+        axes = builder.add(
+            "Gather", builder.add("Shape", scores), builder.constant([1, 2], np.int64)
+        )
+        shape = builder.add("Concat", builder.constant([-1, 1], np.int64), axes, axis=0)
+        scores, values = builder.add("Reshape", scores, shape), values[:, None]
+    elif not _covers(values.shape[2:], probed.size):
+        scores = builder.add("Transpose", scores, perm=[0, 3, 1, 2])
+        values = values.transpose(0, 3, 1, 2)
+    count = values.shape[1]
+    if not _covers(values.shape[2:], probed.size) or count > IGNORED:
+        raise ExportError(
+            f"The graph gives {probed.listed} for {probed.size[1]} by {probed.size[0]} pixels, "
+            f"which is no map of the whole image with at most {IGNORED} classes."
+        )
+    if last.op_type == "Sigmoid" and count > 1:
+        raise ExportError(
+            f"The model ends in {count} separate sigmoids, so it allows several labels a pixel. "
+            "Demur takes models that choose one class."
+        )
+    if activated := last.op_type in ("Softmax", "LogSoftmax", "Sigmoid"):
+        # Leaving the activation out keeps small probabilities, and exposes the last layer.
+        last.op_type = "Identity"
+        del last.attribute[:]
+    sums_to_one = (values >= 0).all() and np.allclose(values.sum(axis=1), 1, atol=0.02)
+    if count == 1:
+        notes.append("It gives one number a pixel, taken as the evidence for the second class.")
+        zeros = builder.add("Mul", scores, builder.constant(0))
+        scores, count = builder.add("Concat", zeros, scores, axis=1), 2
+    else:
+        if sums_to_one and not activated:
+            scores = builder.add("Log", builder.add("Add", scores, builder.constant(TINY)))
+        kind = "probabilities" if activated or sums_to_one else "logits"
+        notes.append(f"It gives {kind} for {count:,} classes at each pixel.")
+    builder.add("Identity", scores, output=LOGITS)
+
+    stored = probed.classes
+    if not options.classes and len(stored) != count:
+        if data_classes and len(data_classes) == count:
+            stored = list(data_classes)
+            notes.append(f"Assuming the masks' classes in their order: {', '.join(stored)}.")
+        elif count == 2 and not data_classes:
+            stored = ["background", "foreground"]
+    classes = choose_classes(count, stored, options, data_classes, notes)
+    return Answer((name,), classes, (count, "rows", "columns"))
+
+
+def _covers(grid: Sequence[int], size: Sequence[int]) -> bool:
+    """A network without padding answers only for the middle of the image."""
+    return any(
+        all(
+            cells in (side // step, math.ceil(side / step))
+            for cells, side in zip(grid, size, strict=True)
+        )
+        for step in STRIDES
+    )
+
+
+@dataclass(frozen=True)
+class LastConvolution:
+    """The network's logits are this convolution of `tensor`, perhaps enlarged."""
+
+    tensor: str
+    output: str
+    # (K, D, height, width). Where the network gives one number, the first class's are zeros.
+    kernel: NDArray[np.float32]
+    attributes: dict[str, Any]
+    gives_one_number: bool
+    # Whether the network enlarges its logits as Demur would, so that draws can stay coarse.
+    enlarges_alike: bool
+
+    @property
+    def is_pointwise(self) -> bool:
+        plain = {"strides": [1, 1], "pads": [0] * 4}
+        return self.kernel.shape[2:] == (1, 1) and all(
+            self.attributes.get(name, value) == value for name, value in plain.items()
+        )
+
+
+def find_last_convolution(network: Network) -> LastConvolution | None:
+    model, graph = network.graph, network.graph.graph
+    nodes = [node for node in needed_nodes(graph.node, [LOGITS], ()) if node.op_type == "Conv"]
+    if not nodes:
+        return None
+    node = nodes[-1]
+    wanted = [node.input[0], node.input[1], node.output[0], LOGITS]
+    part = cut_model(model, graph.node, graph.input, [onnx.ValueInfoProto(name=n) for n in wanted])
+    planes = probe_planes(network.preprocessing, network.fixed_batch or 1)
+    session = open_session(part.SerializeToString(), "cpu", None)
+    inputs, kernel, coarse, logits = (
+        np.asarray(values, np.float32) for values in session.run(wanted, {PIXELS: planes})
+    )
+    if gives_one_number := len(kernel) == 1:
+        kernel = np.concatenate([np.zeros_like(kernel), kernel])
+        coarse = np.concatenate([np.zeros_like(coarse), coarse], axis=1)
+    if kernel.ndim != 4 or kernel.shape[:2] != (logits.shape[1], inputs.shape[1]):
+        return None
+    size = logits.shape[:1:-1]
+    enlarged = [
+        Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in coarse[0]
+    ]
+    error = np.array(enlarged) - logits[0]
+    if error.std() > LOOSE_TOLERANCE * logits[0].std():
+        return None
+    return LastConvolution(
+        node.input[0],
+        node.output[0],
+        kernel,
+        {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute},
+        gives_one_number,
+        enlarges_alike=bool(np.abs(error).max() <= TOLERANCE * logits[0].std()),
+    )
