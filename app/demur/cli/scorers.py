@@ -14,6 +14,7 @@ from demur.core.settings import Settings
 from demur.models.bulk import FILES_A_BATCH, Outcomes, assess_files
 from demur.models.discovery import find_bundle
 from demur.models.loading import open_predictor
+from demur.runtime.inputs import input_of
 
 # Their replies are all in memory at once.
 FILES_A_BATCH_WITH_PICTURES = 4
@@ -29,7 +30,7 @@ class Scorer:
 
 def _find_image_model(model: str | None, settings: Settings) -> Bundle:
     bundle = find_bundle(model, settings)
-    _ = bundle.manifest.preprocessing  # Refuses a model that takes no images.
+    input_of(bundle).check_kind(has_scores=False)
     return bundle
 
 

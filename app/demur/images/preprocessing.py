@@ -92,6 +92,11 @@ class Preprocessing(BaseModel):
         return self.tile_margin is not None
 
     @property
+    def takes_any_size(self) -> bool:
+        """Whether the network is given arrays of other shapes than `shape`."""
+        return self.tiled and not self.fixed_tiles
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         return self.height, self.width, 3 if self.colour == "rgb" else 1
 

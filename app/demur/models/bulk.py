@@ -32,8 +32,7 @@ def assess_files(
         except DemurError as error:
             return error.detached()
 
-    # An image that keeps its own size may be huge, so those go one at a time.
-    size = 1 if predictor.bundle.manifest.preprocessing.tiled else FILES_A_BATCH
+    size = predictor.input.batch_size(FILES_A_BATCH)
     remaining = iter(files)
     pool = ThreadPoolExecutor(min(usable_cores(), MOST_DECODERS))
     try:

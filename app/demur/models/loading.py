@@ -42,7 +42,7 @@ def open_predictor(
     def checked(**changes: str) -> Predictor:
         predictor = _predictor(bundle, settings.model_copy(update=changes))
         stays_cold = cold_on_cpu and predictor.source.provider == CPU
-        if bundle.manifest.takes_images and not stays_cold:
+        if predictor.source.warmed_sizes and not stays_cold:
             warm_up(predictor, require_noise=require_noise)
         return predictor
 

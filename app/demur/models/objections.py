@@ -8,6 +8,7 @@ from demur.core.bundles.bundle import Bundle, read_document
 from demur.core.bundles.manifest import METRICS
 from demur.core.schemas.assessment import Guarantee
 from demur.core.schemas.policy import Policy, PredictionSets
+from demur.runtime.inputs import input_of
 
 CLASSES_NAMED = 5
 
@@ -79,7 +80,7 @@ def _input_and_classes(old: Bundle, new: Bundle) -> list[str]:
             f"The limit for a wrong answer would be {after.error_limit:g}, "
             f"not {before.error_limit:g}."
         )
-    if before.takes_images != after.takes_images:
+    if input_of(old).kind != input_of(new).kind:
         found.append("One version takes images and the other takes scores.")
     if before.classes != after.classes:
         changes = [f"'{name}' is new" for name in after.classes if name not in before.classes]

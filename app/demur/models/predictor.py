@@ -1,8 +1,8 @@
-"""The way of an image: pixels, draws, the task's summary, the policy's decision, the reply."""
+"""The way of an image: its input, draws, the task's summary, the policy's decision, the reply."""
 
 import math
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -20,9 +20,10 @@ from demur.core.schemas.policy import Policy, ScoreName
 from demur.core.schemas.replies import AnyAssessment
 from demur.core.settings import Settings
 from demur.core.stopping import early_look
-from demur.images import ImageInput, ImageLimits, Images, Pixels, read_pixels
+from demur.images import ImageInput, ImageLimits
 from demur.runtime.draws.source import DrawSource
 from demur.runtime.familiarity import Familiarity
+from demur.runtime.inputs import InputArray, input_of
 from demur.runtime.session import OutOfMemoryError
 from demur.runtime.similar_images import Examples
 from demur.tasks import open_task
@@ -30,6 +31,9 @@ from demur.tasks.task import Sampled, TotalsOfClasses
 
 # The most numbers that are drawn at once. With many classes or draws, it makes the steps smaller.
 STEP_VALUES = 2**20
+
+# One array with a row for each image, or an array each, since images may differ in size.
+Inputs = InputArray | Sequence[InputArray]
 
 
 def _novelty(policy: Policy, unfamiliarity: Floats | None, row: int) -> Novelty | None:
@@ -45,6 +49,7 @@ class Predictor:
         self.bundle, self.settings, self.source = bundle, settings, source
         self.name, self.classes = bundle.name, bundle.manifest.classes
         self.task = open_task(bundle.manifest.task, self.classes, bundle.manifest.error_limit)
+        self.input = input_of(bundle)
         has_check = FAMILIARITY in bundle.manifest.files
         self.familiarity = bundle.parse(FAMILIARITY, Familiarity.from_bytes) if has_check else None
         has_examples = EXAMPLES in bundle.manifest.files
@@ -73,11 +78,11 @@ class Predictor:
     ) -> AnyAssessment:
         """Assess a path, a file's bytes, a Pillow image or an (H, W) or (H, W, C) array."""
         self.check_options(policy, samples, include)
-        pixels = self.read(image)[None]
-        return self.assess(pixels, policy, samples, include_draws, include=include)[0]
+        inputs = self.read(image)[None]
+        return self.assess(inputs, policy, samples, include_draws, include=include)[0]
 
-    def read(self, image: ImageInput) -> Pixels:
-        return read_pixels(image, self.bundle.manifest.preprocessing, self.limits)
+    def read(self, image: ImageInput) -> InputArray:
+        return self.input.read(image, self.limits)
 
     def check_options(
         self, policy: str | None, samples: int | None, include: Collection[str] = ()
@@ -85,7 +90,7 @@ class Predictor:
         self.bundle.policy(policy)
         self.task.check_extras(include)
         most = min(self.settings.max_samples, self.source.count or self.settings.max_samples)
-        least = 2 if self.has_draws and self.bundle.manifest.takes_images else 1
+        least = self.input.least_samples if self.has_draws else 1
         if samples is not None and not least <= samples <= most:
             allowed = f"from {least} to {most:,}" if least < most else f"{most} for this model"
             raise OptionError(
@@ -94,7 +99,7 @@ class Predictor:
 
     def assess(
         self,
-        pixels: Images,
+        inputs: Inputs,
         policy: str | None = None,
         samples: int | None = None,
         include_draws: bool = False,
@@ -103,18 +108,21 @@ class Predictor:
     ) -> list[AnyAssessment]:
         """One reply for each image, with the task's extras that `include` names."""
         include = {*include, "draws"} if include_draws else include
-        return list(filter(None, self.assess_with_pauses(pixels, policy, samples, include)))
+        self.check_options(policy, samples, include)
+        return list(filter(None, self.assess_with_pauses(inputs, policy, samples, include)))
 
     def assess_with_pauses(
-        self, pixels: Images, policy: str | None, samples: int | None, include: Collection[str]
+        self, inputs: Inputs, policy: str | None, samples: int | None, include: Collection[str]
     ) -> Iterator[AnyAssessment | None]:
-        """Yield the replies, and None between two tiles, where other work may have a turn."""
-        self.check_options(policy, samples, include)
+        """Yield the replies, and None between two tiles, where other work may have a turn.
+
+        The options must have passed `check_options`.
+        """
         name, rule = self.bundle.policy(policy)
         as_fitted = samples in (None, self.bundle.manifest.samples)
         calibrated = as_fitted and rule.rule != "none"
         fitted = rule if as_fitted else None
-        for step in self._steps(pixels, samples, fitted, "draws" in include, False, include):
+        for step in self._steps(inputs, samples, fitted, "draws" in include, False, include):
             if step is None:
                 yield None
                 continue
@@ -136,14 +144,12 @@ class Predictor:
 
     def step_size(self, samples: int) -> int:
         """How many images to draw for at once."""
-        if self.task.form.tiled:
-            return 1
         by_memory = STEP_VALUES // (samples * math.prod(self.task.draw_shape))
-        return max(1, min(self.source.batch_size, by_memory))
+        return self.input.batch_size(max(1, min(self.source.batch_size, by_memory)))
 
     def sample(
         self,
-        pixels: Images,
+        inputs: Inputs,
         samples: int | None = None,
         policy: Policy | None = None,
         keep_draws: bool = False,
@@ -151,11 +157,11 @@ class Predictor:
         include: Collection[str] = (),
     ) -> Iterator[Sampled]:
         """Draw for a few images at a time, in order. Given a policy, stop as early as it allows."""
-        return filter(None, self._steps(pixels, samples, policy, keep_draws, with_plain, include))
+        return filter(None, self._steps(inputs, samples, policy, keep_draws, with_plain, include))
 
     def _steps(
         self,
-        pixels: Images,
+        inputs: Inputs,
         samples: int | None,
         policy: Policy | None,
         keep_draws: bool,
@@ -166,8 +172,8 @@ class Predictor:
         keeps = bool(self.task.draw_shape)
         fold = partial(self._fold, samples, policy, keep_draws and keeps, with_plain and keeps)
         start = 0
-        while start < len(pixels):
-            some = pixels[start : start + self.step_size(samples)]
+        while start < len(inputs):
+            some = inputs[start : start + self.step_size(samples)]
             try:
                 yield from self.task.sample(some, self.bundle.manifest.image_input, fold, include)
             except OutOfMemoryError:
@@ -182,16 +188,16 @@ class Predictor:
         policy: Policy | None,
         keep_draws: bool,
         with_plain: bool,
-        pixels: Pixels,
+        inputs: InputArray,
     ) -> Sampled:
-        batch, task = self.source.begin(pixels), self.task
+        batch, task = self.source.begin(inputs), self.task
         unfamiliarity = self.familiarity.unfamiliarity(batch.features) if self.familiarity else None
         stopping = policy.stopping if policy else None
         stops = stopping.after if stopping else ()
         kept = samples if keep_draws else max(stops, default=0)
-        draws = np.full((len(pixels), kept, *task.draw_shape), np.nan)
-        totals, undecided = task.totals(len(pixels)), np.arange(len(pixels))
-        chunk_size = max(1, STEP_VALUES // task.draw_size(pixels.shape))
+        draws = np.full((len(inputs), kept, *task.draw_shape), np.nan)
+        totals, undecided = task.totals(len(inputs)), np.arange(len(inputs))
+        chunk_size = max(1, STEP_VALUES // task.draw_size(inputs.shape))
         edges = sorted({*range(0, samples, chunk_size), *stops, samples})
         if batch.sums and not kept:
             edges = []

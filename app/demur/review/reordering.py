@@ -18,8 +18,7 @@ def reorder(database: Database, model: str, predictor: Predictor) -> int:
     with database.reading() as connection:
         waiting = select(cases.c.id).where(PENDING, TEACHES, cases.c.model == model)
         ids = connection.scalars(waiting.order_by(cases.c.id)).all()
-    # An image that keeps its own size may be huge.
-    judged, step = 0, 1 if predictor.task.form.tiled else CASES_AT_ONCE
+    judged, step = 0, predictor.input.batch_size(CASES_AT_ONCE)
     for start in range(0, len(ids), step):
         pixels = {}
         for case in ids[start : start + step]:

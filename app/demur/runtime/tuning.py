@@ -49,5 +49,5 @@ def tuning_for(settings: Settings, form: Preprocessing) -> Tuning:
     """`settings` name the device that is used, not `auto`."""
     if settings.device == "cpu" and not settings.as_on_gpu:
         return ON_CPU
-    has_few_shapes = form.fixed_tiles or not form.tiled
-    return replace(ON_CUDA, replays=settings.cuda_graphs == "auto" and has_few_shapes)
+    # A recording fixes the shapes of its run.
+    return replace(ON_CUDA, replays=settings.cuda_graphs == "auto" and not form.takes_any_size)

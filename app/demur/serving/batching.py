@@ -50,7 +50,7 @@ class _Job:
 
 
 def _room(predictor: Predictor) -> int:
-    return 1 if predictor.task.form.tiled else max(predictor.source.batch_size, LEAST_ROOM)
+    return predictor.input.batch_size(max(predictor.source.batch_size, LEAST_ROOM))
 
 
 class Batcher:

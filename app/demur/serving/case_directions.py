@@ -7,8 +7,6 @@ from numpy.typing import NDArray
 from sqlalchemy import Connection
 
 from demur.core.errors import ImageError, LimitError, NotFoundError
-from demur.images import read_pixels
-from demur.images.tiles import cut_tiles
 from demur.models.predictor import Predictor
 from demur.review.cases import read_original
 from demur.serving.backlog import Reservation
@@ -46,12 +44,10 @@ async def _measure(
         return content
 
     def measure(content: bytes) -> Direction:
-        form = predictor.bundle.manifest.preprocessing
         try:
             with reservation.decoding(predictor.limits) as limits:
-                pixels = read_pixels(content, form, limits)
-                # An image that keeps its own size may be huge, so its first tile stands for it.
-                pixels = next(cut_tiles(pixels, form)).pixels if form.tiled else pixels
+                # An image may be huge, so its first part stands for it.
+                pixels = predictor.input.first_part(predictor.input.read(content, limits))
         finally:
             reservation.take(size=-len(content))
         features = predictor.source.begin(pixels[None]).features

@@ -9,10 +9,8 @@ from demur.core.errors import DemurError
 from demur.core.schemas.replies import AnyAssessment
 from demur.http.uploads import Upload
 from demur.images import Pixels
-from demur.models.predictor import Predictor
 from demur.monitor.guard import Guards
 from demur.review.writer import CaseWriter
-from demur.runtime.draws.given import read_scores
 from demur.serving.backlog import Reservation
 from demur.serving.batching import Batcher, PredictionOptions
 from demur.serving.decoding import decode_uploads
@@ -51,7 +49,7 @@ class Pipeline:
         """
         predictor, started = options.predictor, time.perf_counter()
         reservation.take(images=len(uploads), size=reply_memory(options, len(uploads)))
-        readings = await self._read(predictor, uploads, reservation)
+        readings = await decode_uploads(predictor, uploads, reservation, self._workers)
         started = self._metrics.stage("decode", started)
         readable = {}
         for index, reading in enumerate(readings):
@@ -85,12 +83,3 @@ class Pipeline:
             reading if isinstance(reading, DemurError) else AssessedImage(reading, next(in_order))
             for reading in readings
         ]
-
-    async def _read(
-        self, predictor: Predictor, uploads: Sequence[Upload], reservation: Reservation
-    ) -> list[Pixels | DemurError]:
-        """The model's input for each upload: the scores that came with it, or else its pixels."""
-        bundle = predictor.bundle
-        if given := [upload.scores for upload in uploads if upload.scores]:
-            return await self._workers.run(lambda: [read_scores(each, bundle) for each in given])
-        return await decode_uploads(predictor, uploads, reservation, self._workers)

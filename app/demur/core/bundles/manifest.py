@@ -166,12 +166,16 @@ class Manifest(_Stored):
     def preprocessing(self) -> Preprocessing:
         """Raises an `OptionError` for a model that takes no images."""
         if self.image_input is None:
-            raise OptionError(
-                "This model runs elsewhere, so it takes its probabilities and not images: send "
-                "them to /v1/assess, or give a table of them to calibrate and evaluate.",
-                code="model_takes_scores",
-            )
+            raise self.no_images_error()
         return self.image_input
+
+    @staticmethod
+    def no_images_error() -> OptionError:
+        return OptionError(
+            "This model runs elsewhere, so it takes its probabilities and not images: send "
+            "them to /v1/assess, or give a table of them to calibrate and evaluate.",
+            code="model_takes_scores",
+        )
 
     @property
     def intensity_range(self) -> tuple[float, float] | None:

@@ -16,7 +16,6 @@ from demur.http.problems import problem_responses
 from demur.http.routes.predict_options import OPENAPI_PARAMETERS, read_options
 from demur.http.uploads import Upload, scores_and_image
 from demur.images import ImageLimits, Preprocessing, read_pixels
-from demur.runtime.draws.given import require_scores_model
 from demur.serving.backlog import Reservation
 from demur.serving.retries import assess_or_repeat
 from demur.serving.service import Service
@@ -55,7 +54,7 @@ async def assess(request: Request) -> AnyAssessment:
     service: Service = request.app.state.service
     options, queue = read_options(request, service)
     if model := service.models.predictors.get(options.model or service.models.default or ""):
-        require_scores_model(model.bundle)
+        model.input.check_kind(has_scores=True)
     limits = ImageLimits.from_settings(service.settings)
     async with scores_and_image(request) as (text, form):
         if (reference := checked_tag(form.fields.get("reference", ""), "reference")) and queue:

@@ -3,7 +3,6 @@
 import asyncio
 import html
 import re
-from typing import Literal
 from urllib.parse import quote
 
 from fastapi import APIRouter, Request
@@ -19,6 +18,7 @@ from demur.http.callers import caller_of
 from demur.http.problems import Problem, problem_responses
 from demur.images import Preprocessing
 from demur.models.predictor import Predictor
+from demur.runtime.inputs import ScoresInput
 from demur.serving.service import ServiceDependency
 
 router = APIRouter(
@@ -45,14 +45,6 @@ class PolicyDescription(BaseModel):
     checks_unfamiliar: bool
     always_refer: tuple[str, ...] = Field(examples=[[]])
     guarantee: Guarantee | None
-
-
-class ScoresInput(BaseModel):
-    """The input of a model that runs elsewhere."""
-
-    scores: Literal["probabilities", "draws"] = Field(
-        description="What it was calibrated on, and so what to send to `/v1/assess`."
-    )
 
 
 class ModelDescription(BaseModel):
@@ -94,8 +86,7 @@ def describe(predictor: Predictor, request: Request) -> ModelDescription:
         task=manifest.task,
         classes=manifest.classes,
         error_limit=manifest.error_limit,
-        input=manifest.image_input
-        or ScoresInput(scores="draws" if predictor.has_draws else "probabilities"),
+        input=predictor.input.describe(),
         samples=manifest.samples,
         provider=predictor.source.provider,
         default_policy=bundle.default_policy,

@@ -16,9 +16,7 @@ from sqlalchemy import Connection, func, select
 
 from demur.core.errors import DemurError, ImageError, LimitError, StorageError
 from demur.core.schemas.replies import AnyAssessment
-from demur.core.schemas.scores import Scores
 from demur.core.settings import Settings
-from demur.images import Pixels
 from demur.models.discovery import find_folders
 from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor
@@ -28,7 +26,6 @@ from demur.review.challenger import judging
 from demur.review.challenger.tables import shadow_answers
 from demur.review.challenger.trial import MOST_CASES, Trial
 from demur.review.tables import cases, originals
-from demur.runtime.draws.given import read_scores
 from demur.storage.database import Database, insert_into
 from demur.storage.deadlines import within
 
@@ -172,11 +169,9 @@ def _answer(predictor: Predictor, policy: str, image: bytes, served: AnyAssessme
     """An image that it cannot read would need a person too."""
     answer = None
     with suppress(ImageError, LimitError):
-        if predictor.bundle.manifest.takes_images:
-            extras = predictor.task.for_review
-            (reply,) = predictor.assess([predictor.read(image)], policy, include=extras)
-        else:
-            (reply,) = predictor.assess(_mean_scores(predictor, served)[None], policy, 1)
+        stored = predictor.input.read_case(image, served, predictor.limits)
+        samples, extras = predictor.input.samples_in_a_case, predictor.task.for_review
+        (reply,) = predictor.assess([stored], policy, samples, include=extras)
         answer = None if reply.referral.refer else reply.answer
     was_referred = any(reason != "held" for reason in served.referral.reasons)
     return {
@@ -184,8 +179,3 @@ def _answer(predictor: Predictor, policy: str, image: bytes, served: AnyAssessme
         "alike": answer == (None if was_referred else served.answer),
         "answer": None if answer is None else json.dumps(answer),
     }
-
-
-def _mean_scores(predictor: Predictor, served: AnyAssessment) -> Pixels:
-    scores = Scores.model_validate(served.model_dump(include={"probabilities"}))
-    return read_scores(scores, predictor.bundle)

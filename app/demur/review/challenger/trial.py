@@ -14,6 +14,7 @@ from demur.monitor.ledger.streams import Stream, read_streams
 from demur.monitor.ledger.tables import SAMPLED, ledger, streams
 from demur.review.challenger.tables import shadow_answers
 from demur.review.tables import cases
+from demur.runtime.inputs import input_of
 from demur.tasks import open_task
 from demur.tasks.task import Task
 
@@ -56,9 +57,9 @@ class Trial:
             return f"One version is for {old.task} and the other for {new.task}."
         if _task(old).truth_field == "mask" and old.classes != new.classes:
             return "The versions' masks have different classes."
-        if old.takes_images != new.takes_images:
+        if input_of(self.in_service).kind != input_of(self.challenger).kind:
             return "One version takes images and the other takes scores."
-        if new.takes_images:
+        if input_of(self.challenger).samples_in_a_case is None:
             return None
         if set(old.classes) != set(new.classes):
             return "Callers send no scores for the challenger's classes."
@@ -80,7 +81,9 @@ class Trial:
         ):
             return None
         name = new.default_policy if stream.policy == old.default_policy else stream.policy
-        if name not in new.policies or (not new.manifest.takes_images and self._needs_draws(name)):
+        if name not in new.policies or (
+            input_of(new).samples_in_a_case and self._needs_draws(name)
+        ):
             return None
         return name
 

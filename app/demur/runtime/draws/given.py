@@ -1,8 +1,4 @@
-"""Draws that the caller gives, from a model that runs elsewhere.
-
-Such a model's input is its own probabilities. They are packed as bytes, so that they pass through
-batches, datasets and calibration as an image's pixels do.
-"""
+"""Draws that the caller gives, from a model that runs elsewhere, and checks of them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +9,6 @@ from numpy.typing import NDArray
 from demur.core.bundles.bundle import Bundle
 from demur.core.errors import OptionError
 from demur.core.schemas.arrays import Flags, Floats, Indices
-from demur.core.schemas.scores import Scores
-from demur.images import Pixels
 from demur.runtime.draws.source import Batch
 
 # 1 - 0.7 and 0.3 must give the same score, since many rounded rows can lie right on a threshold.
@@ -22,8 +16,6 @@ DECIMALS_KEPT = 12
 # How far from 1 a softmax in half precision may sum, and the most that rounding ever excuses.
 LEAST_TOLERANCE, MOST_TOLERANCE = 1e-3, 0.2
 FULL_DECIMALS = 6
-# A lone row of 0.5 and 0.4 is more likely a mistake than rounded to one decimal.
-FEWEST_DECIMALS_SENT = 2
 
 
 class GivenSource:
@@ -37,8 +29,7 @@ class GivenSource:
         self._averaged = rate == 0
         self.warmed_sizes: list[int] = []
 
-    def begin(self, pixels: Pixels) -> Batch:
-        probabilities = np.ascontiguousarray(pixels).view(np.float64)[..., 0]
+    def begin(self, probabilities: Floats) -> Batch:
         if self._averaged:
             probabilities = probabilities.mean(axis=1, keepdims=True)
         with np.errstate(divide="ignore"):
@@ -50,16 +41,16 @@ class GivenSource:
         def plain() -> NDArray[np.float32]:
             raise OptionError("A model whose draws are given has no plain pass.")
 
-        return Batch(np.empty((len(pixels), 0), np.float32), draw, plain)
+        return Batch(np.empty((len(probabilities), 0), np.float32), draw, plain)
 
     def take_less(self) -> bool:
         return False
 
 
-def pack(probabilities: Floats) -> Pixels:
-    """(..., T, K) probabilities, scaled to sum to 1, as (..., T, K, 8) bytes."""
-    scaled = probabilities / probabilities.sum(axis=-1, keepdims=True)
-    return np.ascontiguousarray(scaled.round(DECIMALS_KEPT))[..., None].view(np.uint8)
+def normalise(probabilities: Floats) -> Floats:
+    """Return (..., T, K) probabilities scaled to sum to 1, as the model's input."""
+    scaled: Floats = probabilities / probabilities.sum(axis=-1, keepdims=True)
+    return np.ascontiguousarray(scaled.round(DECIMALS_KEPT))
 
 
 def decimals_of(rows: Floats) -> Indices:
@@ -86,30 +77,3 @@ def describe_fault(row: Floats, classes: Sequence[str]) -> str:
         if not 0 <= value <= 1 + LEAST_TOLERANCE:
             return f"'{name[:80]}' has {value:.6g}, which is not between 0 and 1"
     return f"they sum to {row.sum():.6g}, not 1"
-
-
-def require_scores_model(bundle: Bundle) -> None:
-    if bundle.manifest.takes_images:
-        raise OptionError(
-            f"Model '{bundle.name}' takes images, not probabilities: send one to /v1/predict.",
-            code="model_takes_images",
-        )
-
-
-def read_scores(scores: Scores, bundle: Bundle) -> Pixels:
-    """Check what a caller sent for one image, and pack it in the order of the model's classes."""
-    require_scores_model(bundle)
-    classes, column = bundle.manifest.classes, {name: i for i, name in enumerate(scores.classes)}
-    if unknown := column.keys() - classes:
-        raise _invalid(f"Model '{bundle.name}' has no class '{min(unknown)[:80]}'.")
-    if missing := [name for name in classes if name not in column]:
-        raise _invalid(f"There is no probability for the class '{missing[0]}'; send all classes.")
-    rows = np.array(scores.rows, dtype=np.float64)[:, [column[name] for name in classes]]
-    if len(faulty := np.flatnonzero(~are_probabilities(rows, FEWEST_DECIMALS_SENT))):
-        which = f"The values of draw {faulty[0] + 1}" if scores.draws else "These"
-        raise _invalid(f"{which} are no probabilities: {describe_fault(rows[faulty[0]], classes)}.")
-    return pack(rows)
-
-
-def _invalid(message: str) -> OptionError:
-    return OptionError(message, code="invalid_scores")

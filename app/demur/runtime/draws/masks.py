@@ -71,12 +71,16 @@ class MaskSource:
         self._head = _Head(rate, self.banks, bundle.read(HEAD))
         self._plain_head = _Head(0, [NoiseBank(site, 0, seed, 0) for site in sites], None)
         self._opening = threading.Lock()
-        manifest, self._summing = bundle.manifest, None
-        tiled = manifest.preprocessing.tiled
-        is_large = tiled or len(manifest.classes) * manifest.samples >= LARGE_DRAWS
-        if trunk.tuning.few_transfers and is_large:
-            summing = summing_graph(rank=4 if tiled else 2)
-            self._summing = open_graph(summing, trunk.settings, trunk.tuning)
+        self._summing = self._open_summing() if trunk.tuning.few_transfers else None
+
+    def _open_summing(self) -> Graph | None:
+        """Return a graph that sums up draws on the device, if they are too many to send back."""
+        manifest = self._bundle.manifest
+        # A network that is shown tiles gives logits for each place in them.
+        rank = 4 if manifest.preprocessing.tiled else 2
+        if rank == 2 and len(manifest.classes) * manifest.samples < LARGE_DRAWS:
+            return None
+        return open_graph(summing_graph(rank), self.trunk.settings, self.trunk.tuning)
 
     def begin(self, pixels: Pixels) -> Batch:
         activations = self.trunk.run(pixels)

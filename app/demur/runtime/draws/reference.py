@@ -27,7 +27,7 @@ LONGEST_GRID = 96
 def probe(bundle: Bundle, count: int = 1) -> Pixels:
     """`count` copies of a fixed pattern, as the model's input."""
     form = bundle.manifest.preprocessing
-    shape = (*SMALL_TILE, form.shape[2]) if form.tiled and not form.fixed_tiles else form.shape
+    shape = (*SMALL_TILE, form.shape[2]) if form.takes_any_size else form.shape
     pattern = (np.arange(math.prod(shape)) * 37 % 251).astype(np.uint8)
     return np.tile(pattern.reshape(shape), (count, 1, 1, 1))
 

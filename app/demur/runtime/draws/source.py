@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from demur.core.schemas.arrays import Indices
-from demur.images import Pixels
 from demur.runtime.class_sums import ClassSums
 
 
@@ -41,8 +40,8 @@ class DrawSource(Protocol):
     batch_size: int
     warmed_sizes: list[int]
 
-    def begin(self, pixels: Pixels) -> Batch:
-        """Do the shared work for (N, H, W, C) bytes."""
+    def begin(self, inputs: NDArray[Any], /) -> Batch:
+        """Do the shared work for (N, H, W, C) bytes, or for (N, T, K) probabilities."""
 
     def take_less(self) -> bool:
         """After the device ran out of memory: make runs smaller, or return False if it cannot."""

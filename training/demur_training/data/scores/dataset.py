@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from demur.core.errors import ImageError
 from demur.images import ImageInput
-from demur.runtime.draws.given import pack
+from demur.runtime.draws.given import normalise
 from demur_training.data.dataset import Dataset
 from demur_training.data.history import History
 from demur_training.data.scores.identity import fingerprints_of
@@ -58,7 +58,7 @@ class ScoreSource(Source):
         return Dataset(
             source,
             np.arange(len(source)),
-            pack(table.probabilities),
+            normalise(table.probabilities),
             source.labels,
             source.given_splits,
             fingerprints,

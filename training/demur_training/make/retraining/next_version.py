@@ -10,7 +10,7 @@ import numpy as np
 from demur.core.bundles import THRESHOLDS, Bundle
 from demur.core.schemas import TASK_FORMS, Verdicts
 from demur.core.settings import Settings
-from demur.runtime.draws.given import pack
+from demur.runtime.draws.given import normalise
 from demur_training.calibration.evidence import outcome
 from demur_training.calibration.inheriting import Succession
 from demur_training.calibration.storing import mark_out_of_date
@@ -181,7 +181,7 @@ def load_joined(
     if old.manifest.takes_images:
         return load_dataset(source, old.manifest.preprocessing, skip_unreadable=True)
     shape = (len(dealt), old.manifest.samples, len(source.classes))
-    scores = pack(np.array([each.example.scores for each in dealt]).reshape(shape))
+    scores = normalise(np.array([each.example.scores for each in dealt]).reshape(shape))
     # Equal scores need not be one image, so a case is known by its id.
     digests = (hashlib.blake2b(each.example.case.encode(), digest_size=8) for each in dealt)
     fingerprints = np.frombuffer(b"".join(each.digest() for each in digests), dtype="<u8")

@@ -89,7 +89,7 @@ async def describe_model(model: Model) -> wire.ModelMetadata:
         name=model.name,
         versions=[model.bundle.version],
         platform="onnx_onnxv1",
-        inputs=[image] if model.bundle.manifest.image_input else [],
+        inputs=[image] if model.input.kind == "images" else [],
         outputs=[outputs.describe(name, each, len(model.classes)) for name, each in usual.items()],
     )
 
