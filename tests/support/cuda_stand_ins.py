@@ -24,7 +24,7 @@ from demur.models.discovery import shipped_store
 from demur.runtime import replays, session
 from demur.runtime.class_sums import summing_graph
 from demur.runtime.rewrites import rewrite_head
-from demur.runtime.rewrites.byte_input import take_bytes
+from demur.runtime.trunk import take_bytes
 from tests.support.toy import many_classes_bundle, toy_bundle
 
 PROVIDER = Path(find_spec("onnxruntime").origin).parent / "capi/libonnxruntime_providers_cuda.so"

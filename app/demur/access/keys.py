@@ -6,15 +6,48 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import (
+    Column,
+    Connection,
+    Double,
+    Index,
+    Table,
+    Text,
+    delete,
+    insert,
+    select,
+    text,
+    update,
+)
 
-from demur.access.tables import NOT_REVOKED, keys, sessions
 from demur.core.errors import NotFoundError, OptionError
 from demur.storage.database import insert_into
+from demur.storage.schema import Id, metadata, only_where
 
 Role = Literal["predict", "review", "admin"]
 NAME_LENGTH = 64
 SESSION_SECONDS = 12 * 3_600
+
+NOT_REVOKED = text("revoked_at IS NULL")
+
+keys = Table(
+    "keys",
+    metadata,
+    Column("digest", Id, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("role", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+    Index("keys_by_name", "name", unique=True, **only_where(NOT_REVOKED)),
+)
+
+sessions = Table(
+    "sessions",
+    metadata,
+    Column("digest", Id, primary_key=True),
+    Column("key_digest", Id, nullable=False),
+    Column("expires_at", Double, nullable=False),
+)
 
 
 @dataclass(frozen=True)

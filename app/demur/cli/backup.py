@@ -9,8 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, Option
 
-from demur.cli.database import DatabaseOption, opened
-from demur.cli.options import ModelStoreOption
+from demur.cli.options import DatabaseOption, ModelStoreOption, opened
 from demur.core.settings import read_settings
 
 
@@ -20,9 +19,9 @@ def backup(
     model_store: ModelStoreOption = None,
 ) -> None:
     """Copy the database, the models and their versions into one file, while the service runs."""
+    from demur.models.backups import files_to_back_up
     from demur.models.discovery import find_folders
     from demur.models.known_versions import require_known
-    from demur.models.model_files import files_to_back_up
     from demur.storage.backup import back_up
 
     settings = read_settings(model_store=model_store)
@@ -48,7 +47,7 @@ def restore(
     ] = False,
 ) -> None:
     """Fill a new, empty database of either kind from a backup, and put back missing models."""
-    from demur.models.model_files import restore_files
+    from demur.models.backups import restore_files
     from demur.storage import backup as backups
 
     settings, models = read_settings(model_store=model_store), []

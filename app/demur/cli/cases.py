@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Option, Typer
 
-from demur.cli.database import DatabaseOption, opened
+from demur.cli.options import DatabaseOption, opened
 
 app = Typer(help="Work with the cases of the review queue.", no_args_is_help=True)
 

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option, Typer
 
-from demur.cli.database import DatabaseOption, opened
+from demur.cli.options import DatabaseOption, opened
 
 app = Typer(help="Make, list and revoke the keys that open the service.", no_args_is_help=True)
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from demur.cli.data_options import OPTION, reads_data
-from demur.cli.database import DatabaseOption, opened
-from demur.cli.options import DeviceOption, ModelStoreOption
+from demur.cli.options import DatabaseOption, DeviceOption, ModelStoreOption, opened
 
 if TYPE_CHECKING:
     from demur_training.data import DataRequest
@@ -57,7 +56,7 @@ def retrain(
     from demur.models import versions
     from demur.models.discovery import home_of
     from demur.models.loading import open_predictor
-    from demur.models.version_files import writing_to
+    from demur.models.versions import writing_to
     from demur.monitor.attempts import read_attempts
     from demur.review.examples import read_verdicts
     from demur.review.reordering import reorder

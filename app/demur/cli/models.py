@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from demur.cli.database import DatabaseOption, opened
-from demur.cli.options import ModelStoreOption
+from demur.cli.options import DatabaseOption, ModelStoreOption, opened
 from demur.core.errors import BundleError, NotFoundError, StorageError
 from demur.core.schemas.text import NOTE_LENGTH, repaired
 from demur.core.schemas.versions import ModelVersions, PairedCounts, Version

@@ -1,14 +1,16 @@
 """Arguments and options that several commands share."""
 
 import math
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from demur.core.bundles.passes import MOST_VIEWS
-from demur.core.errors import OptionError
-from demur.core.settings import Device
+from demur.core.errors import NotFoundError, OptionError
+from demur.core.settings import Device, read_settings
 
 ModelStoreOption = Annotated[
     Path | None,
@@ -59,6 +61,15 @@ SweepImagesOption = Annotated[
     int, Option(min=0, help="Images in the report's sweeps of noise and T; 0 leaves them out.")
 ]
 
+DatabaseOption = Annotated[
+    str | None,
+    Option(
+        envvar="DEMUR_DATABASE",
+        metavar="URL",
+        help="postgresql://USER:PASSWORD@HOST/NAME. Default: SQLite in your data folder.",
+    ),
+]
+
 
 def check_limits(min_dice: float | None, tolerance: float | None) -> None:
     if min_dice is not None and not 0 < min_dice <= 1:
@@ -76,3 +87,18 @@ def read_rate(text: str) -> float:
     if not 1e-6 <= rate <= 1 - 1e-9:
         raise OptionError(f"'{text}' is not a rate between 0 and 1, such as 0.02 or 2%.")
     return rate
+
+
+if TYPE_CHECKING:
+    from demur.storage.database import Database
+
+
+@contextmanager
+def opened(url: str | None, *, create: bool = False) -> Iterator["Database"]:
+    from demur.storage.database import Database
+
+    with closing(Database(read_settings(database=url))) as database:
+        if not create and not database.exists:
+            raise NotFoundError(f"There is no database at {database.name}.")
+        database.prepare()
+        yield database

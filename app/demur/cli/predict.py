@@ -1,9 +1,15 @@
-"""`demur predict`."""
+"""`demur predict`: assessing files here, through a service or on a cluster, and printing them."""
 
+import base64
 import csv
 import json
+import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from itertools import count, islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, TextIO
 
@@ -11,20 +17,25 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, Option
 
-from demur.cli import scorers
 from demur.cli.options import DeviceOption, ModelStoreOption
-from demur.cli.picture_folder import PictureFolder
+from demur.core.bundles.bundle import Bundle
 from demur.core.errors import DemurError, ImageError, OptionError
 from demur.core.schemas.replies import AnyAssessment
-from demur.core.settings import read_settings
+from demur.core.settings import Settings, read_settings
 from demur.images.folders import walk_images
-from demur.models.bulk import Outcomes
+from demur.models.bulk import FILES_A_BATCH, Outcomes, assess_files
+from demur.models.discovery import find_bundle
+from demur.models.loading import open_predictor
+from demur.runtime.inputs import input_of
 from demur.tables import as_cell
 from demur.tasks.outputs import LAYOUTS
-from demur.tasks.outputs.layout import Layout
+from demur.tasks.outputs.layout import Layout, Output
 
 # An image's name, its outcome, and the files that its pictures were written to.
 Row = tuple[str, AnyAssessment | DemurError, dict[str, str]]
+
+# Their replies are all in memory at once.
+FILES_A_BATCH_WITH_PICTURES = 4
 
 
 def predict(
@@ -59,17 +70,17 @@ def predict(
         raise OptionError("Give --url or --ray, not both.")
     settings = read_settings(model_store=model_store, device=device)
     if url:
-        scoring = scorers.by_service(url, model, policy, samples, queue=not no_queue)
+        assessing = _by_service(url, model, policy, samples, queue=not no_queue)
     elif ray:
-        scoring = scorers.on_ray(ray, settings, model, policy, samples, ray_gpus)
+        assessing = _on_ray(ray, settings, model, policy, samples, ray_gpus)
     else:
-        scoring = scorers.locally(settings, model, policy, samples)
+        assessing = _locally(settings, model, policy, samples)
     stdout = sys.stdout  # Taken now, because --ray redirects sys.stdout.
     total = failed = 0
 
-    def rows(scorer: scorers.Scorer, folder: PictureFolder | None) -> Iterator[Row]:
+    def rows(assessor: Assessor, folder: PictureFolder | None) -> Iterator[Row]:
         nonlocal total, failed
-        outcomes = scorer.assess(_files(paths), folder.include if folder else ())
+        outcomes = assessor.assess(_files(paths), folder.include if folder else ())
         for file, outcome in _with_progress(outcomes, paths, stdout):
             total += 1
             written = {}
@@ -80,12 +91,12 @@ def predict(
             yield _name(file), outcome, {name: _name(path) for name, path in written.items()}
 
     printer = {"table": _print_table, "jsonl": _print_jsonl, "csv": _print_csv}[format]
-    with scoring as scorer:
+    with assessing as assessor:
         if next(_files(paths), None) is None:
             raise ImageError(f"There is no image in {', '.join(map(str, paths))}.")
-        layout = LAYOUTS[scorer.task](scorer.classes)
+        layout = LAYOUTS[assessor.task](assessor.classes)
         folder = PictureFolder(out, paths, layout.outputs) if out else None
-        printer(rows(scorer, folder), layout, stdout)
+        printer(rows(assessor, folder), layout, stdout)
     if failed:
         raise ImageError(f"{failed:,} of {total:,} files could not be assessed.")
 
@@ -143,3 +154,120 @@ def _print_csv(rows: Iterable[Row], layout: Layout[Any], out: TextIO) -> None:
         cells = {"error": str(row)} if isinstance(row, DemurError) else layout.cells(row)
         named = {"file": file, **cells, **pictures}
         writer.writerow({column: as_cell(cell) for column, cell in named.items()})
+
+
+class PictureFolder:
+    """Where `--out` writes: `a/b.jpg` gets `a/b_mask.png`. It overwrites nothing."""
+
+    def __init__(self, folder: Path, paths: Sequence[Path], outputs: Mapping[str, Output]) -> None:
+        self._folder = folder
+        self._pictures = {name: output for name, output in outputs.items() if output.is_picture}
+        self.include = tuple(sorted({each.extra for each in self._pictures.values() if each.extra}))
+        if not self._pictures:
+            raise OptionError("--out writes masks and maps, which only a segmentation model gives.")
+        # A user's own masks are often named just as these are.
+        if folder.exists() and not (folder.is_dir() and next(folder.iterdir(), None) is None):
+            raise OptionError(f"--out must be a new or empty folder, and {folder} is not.")
+        if any(path.is_dir() and folder.resolve().is_relative_to(path.resolve()) for path in paths):
+            raise OptionError("--out is inside a folder of images, where it would be read in turn.")
+        self._root = Path(
+            os.path.commonpath(_absolute(path if path.is_dir() else path.parent) for path in paths)
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def write(self, image: Path, reply: AnyAssessment) -> dict[str, Path]:
+        """Return each picture's file, by the picture's name."""
+        place = self._folder / _absolute(image).relative_to(self._root)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        texts = {name: output.read(reply)[0] for name, output in self._pictures.items()}
+        # Images that differ only in their ending would share a name.
+        for number in count(1):
+            stem = place.stem if number == 1 else f"{place.stem}-{number}"
+            files = {name: place.with_name(f"{stem}_{name}.png") for name in texts if texts[name]}
+            if not any(file.exists() for file in files.values()):
+                break
+        for name, file in files.items():
+            file.write_bytes(base64.b64decode(texts[name]))
+        return files
+
+
+def _absolute(path: Path) -> Path:
+    """Without `..`, which could lead out of the folder, and without following links."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
+@dataclass(frozen=True)
+class Assessor:
+    """A model, wherever it runs."""
+
+    task: str
+    classes: tuple[str, ...]
+    # Takes the files, and the extras to include in their replies.
+    assess: Callable[[Iterator[Path], tuple[str, ...]], Outcomes]
+
+
+def _find_image_model(model: str | None, settings: Settings) -> Bundle:
+    bundle = find_bundle(model, settings)
+    input_of(bundle).check_kind(has_scores=False)
+    return bundle
+
+
+@contextmanager
+def _locally(
+    settings: Settings, model: str | None, policy: str | None, samples: int | None
+) -> Iterator[Assessor]:
+    predictor = open_predictor(_find_image_model(model, settings), settings)
+    predictor.check_options(policy, samples)
+    yield Assessor(
+        predictor.bundle.manifest.task,
+        predictor.classes,
+        lambda files, include: assess_files(predictor, files, policy, samples, include),
+    )
+
+
+@contextmanager
+def _by_service(
+    url: str, model: str | None, policy: str | None, samples: int | None, *, queue: bool
+) -> Iterator[Assessor]:
+    from demur.client import Client
+
+    def assess(files: Iterator[Path], include: tuple[str, ...]) -> Outcomes:
+        size = FILES_A_BATCH_WITH_PICTURES if include else FILES_A_BATCH
+        while batch := list(islice(files, size)):
+            outcomes = client.predict_many(
+                batch, model=model, policy=policy, samples=samples, include=include, queue=queue
+            )
+            yield from zip(batch, outcomes, strict=True)
+
+    # The key is no flag, because other users of the machine can read a command line.
+    with Client(url, os.environ.get("DEMUR_API_KEY")) as client:
+        yield Assessor(client.task(model), client.classes(model), assess)
+
+
+@contextmanager
+def _on_ray(
+    address: str,
+    settings: Settings,
+    model: str | None,
+    policy: str | None,
+    samples: int | None,
+    gpus: float,
+) -> Iterator[Assessor]:
+    if find_spec("ray") is None:
+        raise OptionError(
+            "--ray needs Demur's 'ray' extra: run pip install \".[ray]\" in its checkout.",
+            code="missing_extra",
+        )
+    from demur.cluster import scoring
+
+    # Loaded here once, so that a bad bundle or option is one clear line before any worker starts.
+    bundle = _find_image_model(model, settings)
+    on_cpu = settings.model_copy(update={"device": "cpu"})
+    open_predictor(bundle, on_cpu).check_options(policy, samples)
+    job = scoring.Job(bundle.folder.absolute(), bundle.policy_versions, settings, policy, samples)
+    with scoring.connected(address):
+        yield Assessor(
+            bundle.manifest.task,
+            bundle.manifest.classes,
+            lambda files, include: scoring.assess(replace(job, include=include), files, gpus),
+        )

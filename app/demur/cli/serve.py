@@ -6,8 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from demur.cli.database import DatabaseOption
-from demur.cli.options import DeviceOption, ModelStoreOption
+from demur.cli.options import DatabaseOption, DeviceOption, ModelStoreOption
 from demur.core.errors import OptionError
 from demur.core.logs import configure_logs
 from demur.core.settings import read_settings
@@ -28,7 +27,7 @@ def serve(
 ) -> None:
     """Serve every bundle in the store, over HTTP and in the browser."""
     from demur.http.server import answering_meanwhile, run_alone, run_workers
-    from demur.serving.review_system import ReviewSystem
+    from demur.serving.stored_state import StoredState
 
     settings = read_settings(
         model_store=model_store,
@@ -45,7 +44,7 @@ def serve(
             starting.announce("checking the models")
             store = ModelStore(settings)
             starting.announce("bringing the database up to date")
-            review = ReviewSystem(settings)
+            review = StoredState(settings)
         for name, model in store.predictors.items():
             log.info("Model %s (%s) runs on %s.", name, model.bundle.version, model.source.provider)
         if review.stores:

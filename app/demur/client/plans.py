@@ -1,25 +1,30 @@
 """The plan behind each method of the clients. `exchange` explains what a plan is."""
 
+import io
 import json
+import os
+import stat
 import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypedDict
 from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import ArrayLike
+from PIL import ExifTags
 from pydantic import BaseModel, RootModel
 
 from demur.client.exchange import Call, Plan, Problem, exchange, fetch
-from demur.client.files import File, as_file
-from demur.core.errors import DemurError, LimitError, OptionError, ServiceError
+from demur.core.errors import DemurError, ImageError, LimitError, OptionError, ServiceError
 from demur.core.schemas.assessment import Assessment
 from demur.core.schemas.cases import Case, Outcome
 from demur.core.schemas.learning import RecordedLabel
 from demur.core.schemas.replies import AnyAssessment
-from demur.images import ImageInput
+from demur.images import ImageInput, decode
+from demur.images.decoded import DeepPixels
 
 IMAGES_PER_REQUEST = 32
 BYTES_PER_REQUEST = 32_000_000
@@ -28,6 +33,12 @@ LONGEST_POLL_SECONDS = 5
 
 Outcomes = list[AnyAssessment | DemurError]
 ScoresInput = Mapping[Any, float] | ArrayLike
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    content: bytes
 
 
 class Options(TypedDict, total=False):
@@ -236,3 +247,41 @@ def _upload(path: str, parts: Sequence[_Part], options: Options, key: str | None
         "data": {"reference": [part.reference for part in parts]},
     }
     return Call("POST", path, request)
+
+
+def as_file(image: ImageInput) -> File:
+    """Turn a path, bytes, a Pillow image or an array into a file to upload."""
+    if isinstance(image, bytes):
+        return File("image", image)
+    if isinstance(image, str | os.PathLike):
+        return _read(Path(image))
+    # TIFF and PNG are lossless, so the service sees the pixels that a local model would.
+    decoded, buffer = decode(image), io.BytesIO()
+    if isinstance(decoded.content, DeepPixels):
+        import tifffile  # slow to import
+
+        array = np.asarray(image)
+        array = array[..., 0] if array.shape[2:] == (1,) else array
+        channels = 1 if array.ndim == 2 else array.shape[2]
+        tifffile.imwrite(
+            buffer,
+            array,
+            photometric="rgb" if channels > 2 else "minisblack",
+            planarconfig="contig" if channels > 1 else None,
+            extrasamples=("unassalpha",) if channels in (2, 4) else None,
+            extratags=[(ExifTags.Base.Orientation, "H", 1, decoded.orientation, True)],
+        )
+        return File("image.tiff", buffer.getvalue())
+    picture = decoded.picture(None).image
+    picture.save(buffer, "PNG", compress_level=1, icc_profile=None)
+    return File("image.png", buffer.getvalue())
+
+
+def _read(path: Path) -> File:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ImageError("It is not a regular file.", code="unreadable_file")
+        return File(path.name.encode(errors="backslashreplace").decode(), path.read_bytes())
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ImageError(f"The file cannot be read: {cause}.", code="unreadable_file") from error

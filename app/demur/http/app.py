@@ -10,10 +10,9 @@ from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
 
 from demur.core.settings import Settings
-from demur.http.middleware.access import AccessMiddleware
-from demur.http.middleware.path_prefix import PathPrefixMiddleware
-from demur.http.middleware.request_log import RequestLogMiddleware
-from demur.http.middleware.reservations import ReservationMiddleware
+from demur.http.access import AccessMiddleware
+from demur.http.dependencies import checked_query
+from demur.http.middleware import PathPrefixMiddleware, RequestLogMiddleware, ReservationMiddleware
 from demur.http.pages import docs, masks, monitor, sign_in, similar, upload
 from demur.http.pages import learning as learning_page
 from demur.http.pages import models as models_page
@@ -27,24 +26,22 @@ from demur.http.routes import (
     learning,
     models,
     open_inference,
+    operations,
     predictions,
-    probes,
-    prometheus,
     reviewing,
     stats,
     versions,
 )
-from demur.http.unknown_options import checked_query
 from demur.models.model_store import ModelStore
-from demur.serving.review_system import ReviewSystem
 from demur.serving.service import Service
+from demur.serving.stored_state import StoredState
 
 RESOURCES = (open_inference, reviewing, cases, learning, stats, models, versions, holds)
 PAGES = (upload, review_page, masks, learning_page, monitor, similar, models_page, sign_in, docs)
 
 
 def create_app(
-    settings: Settings, store: ModelStore | None = None, review: ReviewSystem | None = None
+    settings: Settings, store: ModelStore | None = None, review: StoredState | None = None
 ) -> FastAPI:
     """What is not given is loaded or opened when the app starts."""
 
@@ -81,7 +78,7 @@ def create_app(
     if settings.root_path:
         app.add_middleware(PathPrefixMiddleware, prefix=settings.root_path)
     # These come first and need no dependency, since `include_router` costs each request time.
-    parts = (predictions, assess, probes, prometheus, *PAGES)
+    parts = (predictions, assess, operations, *PAGES)
     app.router.routes[:0] = [route for part in parts for route in part.router.routes]
     for resource in RESOURCES:
         app.include_router(resource.router, dependencies=[Depends(checked_query)])

@@ -9,7 +9,7 @@ from pydicom import Dataset, encaps, pixels, uid
 from pydicom.pixels.decoders.base import DecodeRunner
 
 from demur.core.errors import ImageError
-from demur.images import jpeg_stream
+from demur.images import jpeg
 from demur.images.limits import check_one_frame
 
 PLUGIN = "demur"
@@ -50,7 +50,7 @@ def _check_size(frame: bytes, dataset: Dataset) -> None:
         )
         samples = (right - left) * (bottom - top) * components
     else:
-        header = jpeg_stream.read_header(frame)
+        header = jpeg.read_header(frame)
         samples = header.width * header.height * header.components
     if samples > dataset.Rows * dataset.Columns * min(dataset.SamplesPerPixel, 4):
         raise ValueError("its compressed picture is larger than its header says")
@@ -75,11 +75,11 @@ def decode_frame(frame: bytes, runner: DecodeRunner) -> bytes:
 
 
 def _from_jpeg(frame: bytes, runner: DecodeRunner) -> NDArray[Any]:
-    header = jpeg_stream.read_header(frame)
-    if not jpeg_stream.has_end_marker(frame):
+    header = jpeg.read_header(frame)
+    if not jpeg.has_end_marker(frame):
         # DICOM pads to an even length with a zero, but one after FF belongs to the stream.
         unpadded = frame if frame.endswith(b"\xff\0") else frame.removesuffix(b"\0")
-        frame = jpeg_stream.with_end_marker(unpadded, header)
+        frame = jpeg.with_end_marker(unpadded, header)
     if header.components != 3:
         return imagecodecs.jpeg8_decode(frame)
     # Naming RGB twice leaves the samples as they are, where libjpeg would guess at their colours.

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +12,11 @@ from PIL import AvifImagePlugin, BmpImagePlugin, GifImagePlugin, Image, WebPImag
 
 from demur.core.errors import DemurError, ImageError, LimitError
 from demur.images import common_formats
-from demur.images.decoded import Decoded, DeepPixels, IntensityRange, Picture
+from demur.images.decoded import Decoded, DeepPixels
 from demur.images.jpeg import decode_jpeg
 from demur.images.limits import ImageLimits, missing_extra
 from demur.images.netpbm import decode_netpbm, netpbm_kind
-from demur.images.preprocessing import Pixels, Preprocessing, resample, scaled_size
+from demur.images.preprocessing import Pixels, Preprocessing
 
 ImageInput = bytes | str | os.PathLike[str] | Image.Image | NDArray[Any]
 
@@ -43,28 +43,6 @@ def read_pixels(
     """What the model sees: an (H, W, C) array of bytes."""
     decoded = decode(image, limits, preprocessing.wanted_side)
     return preprocessing.apply(preprocessing.picture(decoded))
-
-
-def read_preview(
-    image: ImageInput,
-    longest_side: int,
-    intensity_range: IntensityRange | None = None,
-    limits: ImageLimits = DEFAULT_LIMITS,
-) -> Image.Image:
-    """The whole picture for a person to look at, never enlarged."""
-    picture = decode_for_preview(image, longest_side, limits).picture(intensity_range)
-    return reduced(picture, longest_side)
-
-
-def decode_for_preview(image: ImageInput, longest_side: int, limits: ImageLimits) -> Decoded:
-    return decode(image, limits, -(-longest_side // 4))
-
-
-def reduced(picture: Picture, longest_side: int) -> Image.Image:
-    scale = min(1, longest_side / max(picture.image.size))
-    preview = resample(picture.image, scaled_size(picture.box, scale), picture.box)
-    preview.info = {}
-    return preview
 
 
 def decode(
@@ -168,3 +146,23 @@ def _from_array(array: NDArray[Any]) -> Decoded:
     if array.dtype != np.uint8:
         return Decoded(deep)
     return Decoded(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
+
+
+class FileType(NamedTuple):
+    suffix: str
+    media_type: str
+
+
+_IRREGULAR = {
+    "JPEG": FileType(".jpg", "image/jpeg"),
+    "DICOM": FileType(".dcm", "application/dicom"),
+    "PPM": FileType(".ppm", "image/x-portable-pixmap"),
+    "PGM": FileType(".pgm", "image/x-portable-graymap"),
+    "PBM": FileType(".pbm", "image/x-portable-bitmap"),
+}
+
+
+def file_type(image: bytes) -> FileType:
+    """Return a suffix and media type by the file's bytes, whatever name it came with."""
+    kind = identify(image)
+    return _IRREGULAR.get(kind) or FileType(f".{kind.lower()}", f"image/{kind.lower()}")

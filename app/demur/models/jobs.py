@@ -19,8 +19,7 @@ from demur.core.errors import ConflictError, DemurError, OptionError
 from demur.core.schemas.versions import Job
 from demur.core.settings import Settings
 from demur.models.discovery import versions_folder
-from demur.models.version_files import cannot_write, writing_to
-from demur.models.versions import STARTED_BY, folder_of
+from demur.models.versions import STARTED_BY, cannot_write, folder_of, writing_to
 
 LOCK, STATE, LOG, STOP = "lock", "state.json", "log", "stop"
 # The process answers with one of these lines, or else with the reason why it cannot write.

@@ -2,14 +2,22 @@
 
 from collections.abc import Mapping
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Column, Connection, Double, Integer, Table, delete, select
 
 from demur.core.errors import BundleError, NotFoundError
 from demur.core.settings import Settings
 from demur.models.discovery import find_folders, versions_folder
-from demur.models.tables import known_versions
 from demur.models.version_record import Lineage, lineage_of
 from demur.storage.database import insert_into
+from demur.storage.schema import Id, metadata
+
+known_versions = Table(
+    "known_versions",
+    metadata,
+    Column("model", Id, primary_key=True),
+    Column("began_at", Double, nullable=False),
+    Column("changes", Integer, nullable=False),
+)
 
 
 def remember(connection: Connection, lineages: Mapping[str, Lineage]) -> None:

@@ -22,10 +22,9 @@ from demur.core.settings import Settings
 from demur.core.stopping import early_look
 from demur.images import ImageInput, ImageLimits
 from demur.runtime.draws.source import DrawSource
-from demur.runtime.familiarity import Familiarity
+from demur.runtime.familiarity import Examples, Familiarity
 from demur.runtime.inputs import InputArray, input_of
 from demur.runtime.session import OutOfMemoryError
-from demur.runtime.similar_images import Examples
 from demur.tasks import open_task
 from demur.tasks.task import Sampled, TotalsOfClasses
 

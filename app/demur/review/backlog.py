@@ -9,7 +9,7 @@ from sqlalchemy import Connection, func, select
 from demur.core.schemas.monitoring import Backlog
 from demur.review.case_state import StoredCase
 from demur.review.tables import PENDING, backlog, cases
-from demur.storage.counters import add_amounts
+from demur.storage.database import add_amounts
 
 
 def recount(

@@ -11,7 +11,7 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from demur.core.errors import DataError, OptionError
 from demur.core.files import replacing, write_atomically
-from demur.images.file_types import file_type
+from demur.images.reader import file_type
 from demur.monitor.ledger.fair_sample import FairSample, even_sample
 from demur.monitor.ledger.group_sizes import images_since
 from demur.monitor.ledger.streams import Stream, read_streams

@@ -5,7 +5,7 @@ import time
 
 from sqlalchemy import Connection, delete, exists, func, select, update
 
-from demur.access.tables import sessions
+from demur.access.keys import sessions
 from demur.core.settings import Settings
 from demur.monitor.ledger.counts import DAY, GROUP_PREFIX, HOUR, is_group_part
 from demur.monitor.ledger.tables import EXPIRES, counts, group_units, ledger, streams

@@ -17,9 +17,8 @@ from numpy.typing import NDArray
 
 from demur.core.errors import DeviceError
 from demur.core.settings import Settings
-from demur.runtime.gpu_thread import on_gpu_thread
 from demur.runtime.rewrites import DRAWS
-from demur.runtime.session import Graph, Inputs, Value
+from demur.runtime.session import Graph, Inputs, Value, on_gpu_thread
 from demur.runtime.tuning import Tuning
 
 MOST_RECORDINGS = 64

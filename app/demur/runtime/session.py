@@ -4,7 +4,10 @@ import functools
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +18,6 @@ from numpy.typing import NDArray
 from demur.core.errors import DeviceError
 from demur.core.settings import Device
 from demur.runtime.cuda import Gpu, NoCudaError, check_libraries, find_gpu
-from demur.runtime.gpu_thread import on_gpu_thread
 from demur.runtime.threads import usable_cores
 
 # ONNX Runtime ships no type information.
@@ -35,6 +37,11 @@ NOT_RECORDED = -1
 OUT_OF_MEMORY = re.compile(
     "Failed to allocate|Available memory of|out of memory|ALLOC_FAILED|bad_alloc"
 )
+
+Values = dict[str, Value]
+GPU_THREAD = "demur-gpu"
+
+_thread = ThreadPoolExecutor(1, GPU_THREAD)
 
 log = logging.getLogger("demur")
 
@@ -214,3 +221,44 @@ def _open_on_cuda(graph: bytes, threads: int | None, index: int, records: bool) 
 @functools.cache
 def _preload_libraries() -> None:
     _onnxruntime().preload_dlls()
+
+
+class DeviceCache:
+    """Tensors that stay on the device. Past `budget` bytes, the longest unused are forgotten."""
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._held: OrderedDict[Hashable, tuple[Values, int]] = OrderedDict()
+        self._lock = threading.Lock()
+        self.size = 0
+
+    def get(self, key: Hashable, make: Callable[[], Values]) -> Values:
+        with self._lock:
+            if key not in self._held:
+                values = make()
+                size = sum(value.tensor_size_in_bytes() for value in values.values())
+                self._held[key] = values, size
+                self.size += size
+            self._held.move_to_end(key)
+            self._forget()
+            return self._held[key][0]
+
+    def halve(self) -> None:
+        with self._lock:
+            self._budget = min(self._budget, self.size) // 2
+            self._forget()
+
+    def _forget(self) -> None:
+        while self.size > self._budget and len(self._held) > 1:
+            self.size -= self._held.popitem(last=False)[1][1]
+
+
+def on_gpu_thread(work: Callable[[], Result]) -> Result:
+    """Run the work on the one thread that talks to the GPU.
+
+    ONNX Runtime keeps a CUDA graph for the thread that recorded it, and a recording is spoilt by
+    any other thread that allocates or waits on the device meanwhile.
+    """
+    if threading.current_thread().name.startswith(GPU_THREAD):
+        return work()
+    return _thread.submit(work).result()

@@ -4,20 +4,22 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
 
 from demur.core.bundles.bundle import Bundle
 from demur.core.bundles.manifest import TRUNK
 from demur.core.settings import Settings
 from demur.images import Pixels
-from demur.runtime.device_cache import Values
 from demur.runtime.replays import open_graph
-from demur.runtime.rewrites.byte_input import BYTES, take_bytes
-from demur.runtime.session import chosen_device
+from demur.runtime.session import Values, chosen_device
 from demur.runtime.tuning import Tuning, tuning_for
 
 PIXELS = "pixels"
 FEATURES = "features"
+
+BYTES = "pixel_bytes"
 
 
 @dataclass(frozen=True)
@@ -75,3 +77,21 @@ class Trunk:
 
     def download(self, activations: Activations, name: str) -> NDArray[np.float32]:
         return self._graph.download(activations.values[name])
+
+
+def take_bytes(trunk: bytes) -> bytes:
+    """Return a trunk that takes (N, H, W, C) bytes, a quarter the size of (N, C, H, W) floats."""
+    model = onnx.load_from_string(trunk)
+    graph, floats = model.graph, model.graph.input[0]
+    axes = [axis.dim_value or axis.dim_param or None for axis in floats.type.tensor_type.shape.dim]
+    steps = [
+        helper.make_node("Cast", [BYTES], [f"{BYTES}_cast"], to=TensorProto.FLOAT),
+        helper.make_node("Transpose", [f"{BYTES}_cast"], [f"{BYTES}_planes"], perm=[0, 3, 1, 2]),
+        helper.make_node("Div", [f"{BYTES}_planes", f"{BYTES}_white"], [floats.name]),
+    ]
+    for place, step in enumerate(steps):
+        graph.node.insert(place, step)
+    graph.initializer.append(numpy_helper.from_array(np.array(255, np.float32), f"{BYTES}_white"))
+    shape = [axes[axis] for axis in (0, 2, 3, 1)]
+    floats.CopyFrom(helper.make_tensor_value_info(BYTES, TensorProto.UINT8, shape))
+    return bytes(model.SerializeToString())

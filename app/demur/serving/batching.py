@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from demur.core.schemas.replies import AnyAssessment
 from demur.images import Pixels
 from demur.models.predictor import Predictor
-from demur.serving.backlog import CallerLeftError, HasLeft
+from demur.serving.capacity import CallerLeftError, HasLeft
 from demur.serving.metrics import Metrics
 
 # A large network runs only one or two images at once, and leaves the processor's caches cold.

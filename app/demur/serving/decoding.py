@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from demur.core.errors import DemurError, ImageError, LimitError
-from demur.http.uploads import Upload
+from demur.http.bodies import Upload
 from demur.images import Pixels
 from demur.models.predictor import Predictor
-from demur.serving.backlog import Reservation
-from demur.serving.workers import Workers
+from demur.serving.capacity import Reservation, Workers
 
 THUMBNAIL_BYTES = 2**15
 

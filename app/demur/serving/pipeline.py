@@ -7,17 +7,16 @@ from dataclasses import dataclass, replace
 
 from demur.core.errors import DemurError
 from demur.core.schemas.replies import AnyAssessment
-from demur.http.uploads import Upload
+from demur.http.bodies import Upload
 from demur.images import Pixels
 from demur.monitor.guard import Guards
 from demur.review.writer import CaseWriter
-from demur.serving.backlog import Reservation
 from demur.serving.batching import Batcher, PredictionOptions
+from demur.serving.capacity import Reservation, Workers
 from demur.serving.decoding import decode_uploads
 from demur.serving.metrics import Metrics
 from demur.serving.queueing import QueueOptions, store_assessments
 from demur.serving.reply_size import picture_memory, reply_memory
-from demur.serving.workers import Workers
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from demur.core.schemas.replies import AnyAssessment
-from demur.http.uploads import Upload
+from demur.http.bodies import Upload
 from demur.images import Pixels
 from demur.review.arrivals import Receipt, Submission
 from demur.review.writer import CaseWriter

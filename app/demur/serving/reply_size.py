@@ -7,8 +7,8 @@ from demur.core.errors import LimitError
 from demur.core.schemas.policy import SIX_SCORES
 from demur.images import Pixels
 from demur.models.predictor import Predictor
-from demur.serving.backlog import Reservation
 from demur.serving.batching import PredictionOptions
+from demur.serving.capacity import Reservation
 
 # As JSON: a number with its comma, and the fields of an assessment that do not grow with classes.
 NUMBER_BYTES = 24

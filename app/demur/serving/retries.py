@@ -11,11 +11,11 @@ from sqlalchemy import Connection, select
 
 from demur.core.errors import DemurError, LimitError, NotFoundError
 from demur.core.schemas.replies import AnyAssessment
-from demur.http.uploads import Upload
+from demur.http.bodies import Upload
 from demur.models.model_store import ModelStore
 from demur.review.tables import receipts
-from demur.serving.backlog import CallerLeftError, Reservation
 from demur.serving.batching import PredictionOptions
+from demur.serving.capacity import CallerLeftError, Reservation
 from demur.serving.decoding import decode_uploads
 from demur.serving.queueing import SMALL_UPLOAD, QueueOptions, digest, make_receipt
 from demur.serving.reply_size import MEMORY_PER_BYTE

@@ -6,19 +6,15 @@ import sys
 import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Annotated
 
-from fastapi import Depends, Request
-
-from demur.core.errors import DemurError, NotFoundError
+from demur.core.errors import DemurError
 from demur.core.settings import Settings
 from demur.models.model_store import ModelStore
 from demur.review.challenger.answering import Shadow
-from demur.serving.backlog import Backlog
+from demur.serving.capacity import Backlog, Workers
 from demur.serving.metrics import Metrics
 from demur.serving.pipeline import Pipeline
-from demur.serving.review_system import ReviewSystem
-from demur.serving.workers import Workers
+from demur.serving.stored_state import StoredState
 
 GAUGE_SECONDS = 1
 FIRST_KEY_ADVICE = (
@@ -34,7 +30,7 @@ class Service:
         self,
         settings: Settings,
         models: ModelStore | None = None,
-        review: ReviewSystem | None = None,
+        review: StoredState | None = None,
     ) -> None:
         self.settings = settings
         self._models = models
@@ -48,7 +44,7 @@ class Service:
         if self._models is None:
             self._models = await asyncio.to_thread(ModelStore, self.settings)
         if self._review is None:
-            self._review = await asyncio.to_thread(ReviewSystem, self.settings)
+            self._review = await asyncio.to_thread(StoredState, self.settings)
         writer = self._review.writer if self._review.stores else None
         self.pipeline = Pipeline(self.workers, self.metrics, self._review.guards, writer)
         async with self._review.running(self._models), self._shadowing():
@@ -110,26 +106,7 @@ class Service:
         return self._models
 
     @property
-    def review(self) -> ReviewSystem:
+    def review(self) -> StoredState:
         if self._review is None:
             raise DemurError("The service is still starting.", code="not_ready")
         return self._review
-
-
-async def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
-ServiceDependency = Annotated[Service, Depends(_service)]
-
-
-async def _review(service: ServiceDependency) -> ReviewSystem:
-    if not service.review.stores:
-        raise NotFoundError(
-            "This service keeps no cases: DEMUR_STORAGE is off.", code="storage_off"
-        )
-    return service.review
-
-
-ReviewDependency = Annotated[ReviewSystem, Depends(_review)]

@@ -1,19 +1,36 @@
 """The whole database as one SQLite file, taken from either database and restored into either."""
 
+import hashlib
+import io
 import shutil
 import sqlite3
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
-from sqlalchemy import Connection, NullPool, create_engine, exc, func, insert, select, text
+from sqlalchemy import (
+    Column,
+    Connection,
+    Integer,
+    LargeBinary,
+    MetaData,
+    NullPool,
+    Table,
+    Text,
+    create_engine,
+    exc,
+    func,
+    insert,
+    inspect,
+    select,
+    text,
+)
 
 from demur.core.errors import OptionError, StorageError
 from demur.core.files import draft_folder
-from demur.storage.backup_files import file_names, read_file, write_files
-from demur.storage.checksums import damaged_parts, write_checksums
 from demur.storage.database import VERSION_TABLE, Database
 from demur.storage.migrations import upgrade
 from demur.storage.schema import all_tables
@@ -30,6 +47,27 @@ PARTS_NAMED = 20
 Progress = Callable[[int, int], None]
 # Given the names of a backup's files, and a function that reads one.
 PlaceFiles = Callable[[Sequence[str], Callable[[str], Iterator[bytes]]], object]
+
+# A file is stored in pieces, since SQLite holds no value of 1 GB or more.
+PIECE_BYTES = 8 * 2**20
+
+# Only a backup has this table.
+backup_files = Table(
+    "backup_files",
+    MetaData(),
+    Column("name", Text, primary_key=True),
+    Column("piece", Integer, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+# SQLite's own check finds a broken file, but not a changed value.
+# One for each table, and for `originals` one for each case. Only a backup has this table.
+checksums = Table(
+    "backup_checksums",
+    MetaData(),
+    Column("part", Text, primary_key=True),
+    Column("sha256", Text, nullable=False),
+)
 
 
 def back_up(
@@ -145,3 +183,73 @@ def _copy(source: Connection, target: Connection, progress: Progress) -> int:
                 done += len(rows)
                 progress(done, sum(counts.values()))
     return counts["review_cases"]
+
+
+def write_files(backup: Connection, named: Iterable[tuple[str, bytes | Path]]) -> None:
+    backup_files.create(backup)
+    for name, source in named:
+        with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+            # The empty first piece makes an empty file known too.
+            pieces = chain([b""], iter(partial(file.read, PIECE_BYTES), b""))
+            for piece, content in enumerate(pieces):
+                backup.execute(
+                    insert(backup_files), {"name": name, "piece": piece, "content": content}
+                )
+
+
+def file_names(backup: Connection) -> list[str]:
+    """None are in a backup of release 1 or 2."""
+    if not inspect(backup).has_table(backup_files.name):
+        return []
+    return list(backup.scalars(select(backup_files.c.name).where(backup_files.c.piece == 0)))
+
+
+def read_file(backup: Connection, name: str) -> Iterator[bytes]:
+    query = (
+        select(backup_files.c.content)
+        .where(backup_files.c.name == name)
+        .order_by(backup_files.c.piece)
+    )
+    yield from backup.scalars(query.execution_options(yield_per=1))
+
+
+def write_checksums(backup: Connection) -> None:
+    checksums.create(backup)
+    for part, digest in _digests(backup):
+        backup.execute(insert(checksums), {"part": part, "sha256": digest})
+
+
+def damaged_parts(backup: Connection) -> list[str]:
+    """Such as 'case ID' or 'table history'. Release 1 wrote no checksums, and so shows none."""
+    if not inspect(backup).has_table(checksums.name):
+        return []
+    query = select(checksums.c.sha256)
+    return [
+        part
+        for part, digest in _digests(backup)
+        if backup.scalar(query.where(checksums.c.part == part)) != digest
+    ]
+
+
+def _digests(backup: Connection) -> Iterator[tuple[str, str]]:
+    """Of the values as SQLite holds them, so that this works for every revision of the schema."""
+    quote = backup.dialect.identifier_preparer.quote
+    for table in inspect(backup).get_table_names():
+        if table == checksums.name:
+            continue
+        order = ", ".join(
+            map(quote, inspect(backup).get_pk_constraint(table)["constrained_columns"])
+        )
+        rows = backup.exec_driver_sql(f"SELECT * FROM {quote(table)} ORDER BY {order}")
+        whole = hashlib.sha256()
+        for row in rows:
+            digest = hashlib.sha256()
+            for value in row:
+                data = value if isinstance(value, bytes) else repr(value).encode()
+                digest.update(len(data).to_bytes(8) + data)
+            if table == "originals":
+                yield f"case {row.case_id}", digest.hexdigest()
+                whole.update(repr(row.case_id).encode())
+            else:
+                whole.update(digest.digest())
+        yield f"table {table}", whole.hexdigest()

@@ -1,14 +1,27 @@
 """One way to reach SQLite or PostgreSQL, with every failure as a `StorageError`."""
 
+import functools
 import math
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, make_url, text
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    Executable,
+    Table,
+    create_engine,
+    event,
+    exc,
+    make_url,
+    text,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
 from demur.core.errors import OptionError, StorageError
@@ -238,3 +251,32 @@ def logged_reason(error: BaseException) -> str:
     error = error.__cause__ if isinstance(error, StorageError) and error.__cause__ else error
     cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or error
     return str(cause).partition("\n")[0].rstrip(".")
+
+
+def add_amounts(
+    connection: Connection, table: Table, amounts: Mapping[Any, int], **columns: Any
+) -> None:
+    """Add to a table of running counts, which has a primary key and an `amount`.
+
+    Rows go in order, so that replicas cannot deadlock.
+    """
+    names = [column.name for column in table.primary_key]
+    rows = [
+        dict(zip(names, key, strict=True), amount=amount, **columns)
+        for key, amount in sorted(amounts.items())
+        if amount
+    ]
+    if rows:
+        connection.execute(_addition(connection.dialect.name, table), rows)
+
+
+@functools.cache
+def _addition(dialect: str, table: Table) -> Executable:
+    insert = insert_into(dialect, table)
+    replaced = {
+        column.name: insert.excluded[column.name] for column in table.c if not column.primary_key
+    }
+    return insert.on_conflict_do_update(
+        index_elements=list(table.primary_key),
+        set_={**replaced, "amount": table.c.amount + insert.excluded.amount},
+    )

@@ -8,8 +8,17 @@ from typing import Any
 
 from sqlalchemy import Dialect, MetaData, Table, Text, TypeDecorator
 
-# The packages that declare tables. Backups need them all, whatever has been imported so far.
-TABLE_OWNERS = ("access", "ledger", "monitor", "registry", "review", "shadow", "webhooks")
+# Backups need every table, whatever has been imported so far.
+MODULES_WITH_TABLES = (
+    "access.keys",
+    "models.known_versions",
+    "monitor.tables",
+    "monitor.ledger.tables",
+    "monitor.webhooks.tables",
+    "review.tables",
+    "review.challenger.tables",
+)
+
 metadata = MetaData()
 # Compared byte by byte on both databases, whatever the server's locale.
 Id = Text().with_variant(Text(collation="C"), "postgresql")
@@ -30,8 +39,8 @@ class StoredTruth(TypeDecorator[Any]):
 
 def all_tables() -> list[Table]:
     """Every table, each after those that it refers to."""
-    for owner in TABLE_OWNERS:
-        import_module(f"demur.{owner}.tables")
+    for module in MODULES_WITH_TABLES:
+        import_module(f"demur.{module}")
     return metadata.sorted_tables
 
 

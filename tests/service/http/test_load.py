@@ -13,7 +13,7 @@ from demur.core.settings import Settings
 from demur.http.app import create_app
 from demur.images import ImageLimits
 from demur.models.predictor import Predictor
-from demur.serving.backlog import Backlog, Reservation
+from demur.serving.capacity import Backlog, Reservation
 from tests.support.toy import SURE, picture
 
 COLOURS = ["red", "green", "blue"] * 2

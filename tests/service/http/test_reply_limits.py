@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from demur.models.predictor import Predictor
-from demur.serving.backlog import Reservation
 from demur.serving.batching import PredictionOptions
+from demur.serving.capacity import Reservation
 from demur.serving.reply_size import assessment_bytes
 from tests.support.bad_uploads import head
 from tests.support.review import eventually, ok, problem, send

@@ -13,7 +13,7 @@ from sqlalchemy import select
 import demur
 from demur.core.schemas import SIX_SCORES
 from demur.review.tables import originals, receipts
-from demur.serving.backlog import Reservation
+from demur.serving.capacity import Reservation
 from tests.support.familiar import familiar_bundle
 from tests.support.review import answer, ok, problem
 from tests.support.server import metric

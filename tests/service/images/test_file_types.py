@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from demur.images.file_types import file_type
+from demur.images.reader import file_type
 from tests.service.images.files import dicom, dicom_bytes
 
 

@@ -6,8 +6,8 @@ from demur.core.errors import ConflictError
 from demur.core.schemas.versions import Job
 from demur.core.settings import Settings
 from demur.models import jobs
-from demur.models.version_files import only_writer
 from demur.models.version_record import Record, has_versions
+from demur.models.versions import only_writer
 from tests.support.outages import fill, small_disk
 from tests.support.review import eventually
 

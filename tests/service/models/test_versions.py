@@ -14,7 +14,7 @@ from demur.core.settings import Settings
 from demur.models.discovery import find_bundle, shipped_store
 from demur.models.loading import open_predictor
 from demur.models.model_store import ModelStore
-from demur.models.objections import objections
+from demur.models.promotion_checks import objections
 from demur.models.version_record import Record
 from demur.models.versions import add_version, in_service, promote, rollback
 from tests.support.data import demur

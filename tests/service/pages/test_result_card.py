@@ -4,7 +4,7 @@ import pytest
 
 import demur
 from demur.core.schemas.assessment import Novelty, Screening
-from demur.http.middleware.access import ANYONE
+from demur.http.access import ANYONE
 from demur.http.pages.gauges import checks, other_scores
 from demur.http.pages.result_card import Preview, result_card
 from demur.http.rendering import TEMPLATES

@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import text
 
 from demur.core.errors import BundleError
-from demur.models.tables import known_versions
+from demur.models.known_versions import known_versions
 from tests.support.data import demur
 from tests.support.review import answer, eventually, ok, problem, review_of, send
 from tests.support.toy import SURE, UNSURE, WEIGHTS, toy_bundle

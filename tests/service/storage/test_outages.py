@@ -12,7 +12,7 @@ import pytest
 from sqlalchemy import func, select
 
 from demur.access import keys
-from demur.access.tables import keys as keys_table
+from demur.access.keys import keys as keys_table
 from demur.core.errors import StorageError
 from demur.core.settings import Settings
 from demur.review import writer

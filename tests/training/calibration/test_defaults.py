@@ -10,7 +10,7 @@ from demur.core.bundles import METRICS, MODEL_CARD, REPORT, THRESHOLDS, Bundle
 from demur.core.settings import read_settings
 from demur.http.pages.samples import SAMPLES
 from demur.models.error_targets import error_targets
-from demur.models.objections import objections
+from demur.models.promotion_checks import objections
 from demur_training.calibration.inheriting import Succession
 from demur_training.data import DataRequest
 from demur_training.data.for_bundles import load_dataset_for, open_source_for

@@ -9,7 +9,7 @@ from demur.core.bundles import EXAMPLES, Bundle
 from demur.core.settings import Settings
 from demur.images import Pixels
 from demur.models.loading import open_predictor
-from demur.runtime.similar_images import Examples
+from demur.runtime.familiarity import Examples
 from demur_training.calibration.unfamiliar import evenly_by_class, features_of
 from demur_training.data.dataset import Dataset, Rows
 from demur_training.progress import say

@@ -10,11 +10,11 @@ from sqlalchemy import Connection, select
 from demur.core.errors import LimitError, OptionError
 from demur.core.schemas.learning import MOST_RELABELLED, NewClass
 from demur.core.schemas.text import Storable, Tag
-from demur.http.callers import Reviewer, needs
+from demur.http.bodies import SmallBodyRoute
+from demur.http.dependencies import ReviewDependency, Reviewer, ServiceDependency, needs
 from demur.http.pages.downloads import fates_address
 from demur.http.rendering import render
 from demur.http.routes import learning
-from demur.http.small_bodies import SmallBodyRoute
 from demur.models.predictor import Predictor
 from demur.monitor.ledger.fair_sample import kept_apart_sample
 from demur.monitor.shift import find_shift
@@ -22,7 +22,7 @@ from demur.review.cases import HAS_IMAGE
 from demur.review.new_classes import without_class
 from demur.review.progress import read_progress
 from demur.review.tables import cases
-from demur.serving.service import ReviewDependency, Service, ServiceDependency
+from demur.serving.service import Service
 
 CASES_SHOWN = 120
 ROWS_SHOWN = 50

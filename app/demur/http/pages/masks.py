@@ -14,14 +14,13 @@ from demur.core.errors import OptionError
 from demur.core.schemas.cases import Verdict
 from demur.core.schemas.segmentation import SegmentationAssessment
 from demur.core.schemas.text import Storable
-from demur.http.callers import needs
+from demur.http.bodies import verdict_body
+from demur.http.dependencies import ReviewDependency, needs, reservation_of
 from demur.http.routes.cases import get_mask
-from demur.http.uploads import verdict_body
 from demur.images import encode_mask
 from demur.images.masks import colour_mask
 from demur.review import cases, verdicts
-from demur.serving.judging import judge_verdict
-from demur.serving.service import ReviewDependency
+from demur.serving.verdicts import judge_verdict
 from demur.tasks.dice import counted_classes
 
 NAMED_FILES = TypeAdapter(dict[Annotated[Storable, Field(pattern=r"^[^/\\]{1,300}$")], Base64Bytes])
@@ -46,7 +45,7 @@ async def check_mask(id: str, request: Request, review: ReviewDependency) -> Res
     """A reviewer's file as it would be stored. A browser cannot read a palette's numbers."""
     verdict = Verdict(mask=base64.b64encode(await verdict_body(request)).decode())
     answer = await review.read(lambda connection: verdicts.read_answer(connection, id))
-    judged = await judge_verdict(request, answer, verdict)
+    judged = await judge_verdict(reservation_of(request), answer, verdict)
     return _png(judged.mask or "")
 
 

@@ -12,16 +12,16 @@ from pydantic import BaseModel
 from demur.core.errors import DemurError, NotFoundError, StorageError
 from demur.core.schemas.holds import HoldReport, HoldRequest
 from demur.core.schemas.text import Note, Storable
-from demur.http.callers import needs
+from demur.http.bodies import SmallBodyRoute
+from demur.http.dependencies import ServiceDependency, needs
 from demur.http.problems import Problem
 from demur.http.rendering import render
 from demur.http.routes import holds, versions
 from demur.http.routes.models import report_of
-from demur.http.small_bodies import SmallBodyRoute
 from demur.models.discovery import list_bundles
 from demur.models.jobs import latest_job
 from demur.models.versions import numbered
-from demur.serving.service import Service, ServiceDependency
+from demur.serving.service import Service
 
 router = APIRouter(include_in_schema=False, dependencies=[needs()], route_class=SmallBodyRoute)
 

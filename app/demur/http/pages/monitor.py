@@ -6,12 +6,11 @@ from fastapi.responses import HTMLResponse
 from demur.core.errors import NotFoundError
 from demur.core.schemas.text import Storable
 from demur.core.stats import STATUS_WORDS
-from demur.http.callers import needs
+from demur.http.dependencies import ReviewDependency, ServiceDependency, needs
 from demur.http.pages import monitor_view
 from demur.http.rendering import render
 from demur.http.routes.stats import MOST_DAYS, USUAL_DAYS, get_stats
 from demur.monitor.ledger.streams import read_streams
-from demur.serving.service import ReviewDependency, ServiceDependency
 
 router = APIRouter(include_in_schema=False, dependencies=[needs("review")])
 

@@ -11,12 +11,11 @@ from sqlalchemy import Connection
 from demur.core.errors import NotFoundError
 from demur.core.schemas.cases import MOST_SKIPPED, CaseList, Group, Search
 from demur.core.schemas.text import FILE_NAME_LENGTH, NOTE_LENGTH, Storable, Tag, repaired
-from demur.http.callers import caller_of, needs
+from demur.http.dependencies import ReviewDependency, caller_of, needs
 from demur.http.pages import downloads
 from demur.http.rendering import render
 from demur.monitor.ledger.streams import read_streams
 from demur.review import groups, search
-from demur.serving.service import ReviewDependency
 
 MOST_GROUPS_OFFERED = 30
 CASES_READ_AT_ONCE = 500

@@ -8,12 +8,11 @@ from fastapi.responses import RedirectResponse, Response
 from sqlalchemy import Connection
 
 from demur.access import keys
-from demur.http.callers import caller_of
-from demur.http.middleware.access import COOKIE, SIGN_IN, SIGN_OUT
+from demur.http.access import COOKIE, SIGN_IN, SIGN_OUT
+from demur.http.bodies import SmallBodyRoute
+from demur.http.dependencies import ServiceDependency, caller_of
 from demur.http.rendering import render
-from demur.http.small_bodies import SmallBodyRoute
 from demur.review import claims
-from demur.serving.service import ServiceDependency
 
 PAGES = r"review|review/cases|learning|monitor|models|models/report|docs|v1/models/[^/?#\\]+/report"
 OWN_PAGE = re.compile(rf"/({PAGES})?(\?[!-~]*)?")

@@ -10,15 +10,21 @@ from fastapi.responses import HTMLResponse
 from sqlalchemy import Connection
 
 from demur.core.schemas.text import Storable
-from demur.http.callers import Reviewer, needs
+from demur.http.dependencies import (
+    ReviewDependency,
+    Reviewer,
+    ServiceDependency,
+    needs,
+    reservation_of,
+)
 from demur.http.rendering import render
 from demur.http.routes.stats import MOST_DAYS, USUAL_DAYS
 from demur.monitor.ledger.counts import DAY
 from demur.review import claims, unknown
 from demur.review.case_state import StoredCase, read_case
-from demur.serving.backlog import Reservation, reservation_of
-from demur.serving.case_directions import direction_of
-from demur.serving.service import ReviewDependency, Service, ServiceDependency
+from demur.serving.capacity import Reservation
+from demur.serving.case_features import direction_of
+from demur.serving.service import Service
 
 EXAMPLES_SHOWN = 6
 

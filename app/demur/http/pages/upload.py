@@ -10,7 +10,8 @@ from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 
 from demur.core.errors import DemurError, ImageError, LimitError, NotFoundError, OptionError
-from demur.http.callers import caller_of, needs
+from demur.http.bodies import Form, Upload, many_images
+from demur.http.dependencies import ServiceDependency, caller_of, needs
 from demur.http.pages.evidence import EVIDENCE
 from demur.http.pages.result_card import (
     CSV_COLUMNS,
@@ -24,15 +25,14 @@ from demur.http.pages.samples import SAMPLES, samples_for
 from demur.http.problems import Problem
 from demur.http.rendering import render
 from demur.http.routes.models import describe
-from demur.http.uploads import Form, Upload, many_images
 from demur.models.predictor import Predictor
 from demur.review import cases
-from demur.serving.backlog import Reservation
 from demur.serving.batching import PredictionOptions
+from demur.serving.capacity import Reservation
 from demur.serving.pipeline import AssessedImage
 from demur.serving.queueing import QueueOptions, digest
 from demur.serving.reply_size import reply_memory
-from demur.serving.service import Service, ServiceDependency
+from demur.serving.service import Service
 
 # The memory for a card's share of the page, beside that for the picture that the model saw.
 CARD_BYTES = 1_500_000

@@ -13,15 +13,20 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from demur.core.errors import ForbiddenError, OptionError
 from demur.core.schemas.cases import Case, CaseList, Group, Search
 from demur.core.schemas.text import Storable, Tag
-from demur.http.callers import blind_for, needs
+from demur.http.dependencies import (
+    ReviewDependency,
+    ServiceDependency,
+    blind_for,
+    needs,
+    reservation_of,
+)
 from demur.http.problems import problem_responses
 from demur.images import ImageLimits, IntensityRange
-from demur.images.file_types import file_type
-from demur.images.windows import read_windowed
+from demur.images.previews import read_windowed
+from demur.images.reader import file_type
 from demur.review import cases, groups, search
-from demur.serving.backlog import Reservation, reservation_of
+from demur.serving.capacity import Reservation
 from demur.serving.reply_size import reserve_page
-from demur.serving.service import ReviewDependency, ServiceDependency
 
 router = APIRouter(
     prefix="/v1", tags=["Cases"], responses=problem_responses(401, 403, 404, 422, 503)

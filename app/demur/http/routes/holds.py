@@ -5,13 +5,13 @@ from sqlalchemy import Connection
 
 from demur.core.errors import NotFoundError
 from demur.core.schemas.holds import Hold, HoldReport, HoldRequest
-from demur.http.callers import caller_of, needs
+from demur.http.bodies import SmallBodyRoute
+from demur.http.dependencies import ServiceDependency, caller_of, needs
 from demur.http.pages.downloads import answers_file
 from demur.http.problems import problem_responses
-from demur.http.small_bodies import SmallBodyRoute
 from demur.monitor import holds
 from demur.review import recall
-from demur.serving.service import Service, ServiceDependency
+from demur.serving.service import Service
 
 router = APIRouter(
     prefix="/v1/models/{name}/hold",

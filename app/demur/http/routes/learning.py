@@ -14,18 +14,22 @@ from demur.core.errors import ConflictError, ImageError, NotFoundError, OptionEr
 from demur.core.schemas.assessment import Assessment
 from demur.core.schemas.learning import Label, NewClass, RecordedLabel, RecordedLabels, RowFate
 from demur.core.schemas.text import Storable, Tag
-from demur.http.callers import Reviewer, needs
+from demur.http.bodies import SmallBodyRoute, VerdictRoute, one_image
+from demur.http.dependencies import (
+    ReviewDependency,
+    Reviewer,
+    ServiceDependency,
+    needs,
+    reservation_of,
+)
 from demur.http.problems import problem_responses
-from demur.http.small_bodies import SmallBodyRoute, VerdictRoute
-from demur.http.uploads import one_image
 from demur.images import ImageLimits
 from demur.models.predictor import Predictor
 from demur.review import added_classes, label_files, label_studio, late_labels, new_classes
 from demur.review.cases import Original, read_original
 from demur.review.progress import read_progress
-from demur.serving.backlog import reservation_of
-from demur.serving.judging import LabelRecorder
-from demur.serving.service import ReviewDependency, Service, ServiceDependency
+from demur.serving.service import Service
+from demur.serving.verdicts import LabelRecorder
 
 router = APIRouter(
     prefix="/v1",
@@ -44,7 +48,9 @@ async def record_label(
     label: Label, request: Request, review: ReviewDependency, author: Reviewer
 ) -> RecordedLabel:
     await review.flush_traffic()
-    return await LabelRecorder(request, review).record(label, late_labels.Source(author))
+    return await LabelRecorder(reservation_of(request), review).record(
+        label, late_labels.Source(author)
+    )
 
 
 @router.post(
@@ -69,7 +75,7 @@ async def record_file(
             lambda: label_files.read_labels(form.uploads[0].read(), author, model)
         )
     await review.flush_traffic()
-    recorder = LabelRecorder(request, review)
+    recorder = LabelRecorder(reservation_of(request), review)
     return await _record_rows(rows, recorder.record)
 
 

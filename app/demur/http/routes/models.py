@@ -14,12 +14,11 @@ from demur.core.bundles.manifest import REPORT
 from demur.core.errors import NotFoundError
 from demur.core.schemas.assessment import Guarantee
 from demur.core.schemas.tasks import TaskName
-from demur.http.callers import caller_of
+from demur.http.dependencies import ServiceDependency, caller_of
 from demur.http.problems import Problem, problem_responses
 from demur.images import Preprocessing
 from demur.models.predictor import Predictor
 from demur.runtime.inputs import ScoresInput
-from demur.serving.service import ServiceDependency
 
 router = APIRouter(
     prefix="/v1/models", tags=["Models"], responses=problem_responses(401, 404, 422, 503)

@@ -10,8 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from demur.core.schemas.text import Tag
-from demur.http.callers import caller_of
-from demur.http.unknown_options import check_query
+from demur.http.dependencies import caller_of, check_query
 from demur.serving.queueing import QueueOptions
 from demur.serving.retries import RequestedOptions
 from demur.serving.service import Service

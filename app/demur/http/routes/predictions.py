@@ -10,10 +10,10 @@ from pydantic import BaseModel, Field
 from demur.core.errors import DemurError, OptionError
 from demur.core.schemas.replies import AnyAssessment
 from demur.core.schemas.text import checked_tag
-from demur.http.callers import require_role
+from demur.http.bodies import many_images, one_image, require_images
+from demur.http.dependencies import require_role
 from demur.http.problems import Problem, problem_responses
 from demur.http.routes.predict_options import OPENAPI_PARAMETERS, read_options
-from demur.http.uploads import many_images, one_image, require_images
 from demur.serving.queueing import QueueOptions
 from demur.serving.retries import assess_or_repeat
 from demur.serving.service import Service

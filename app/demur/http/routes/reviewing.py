@@ -5,12 +5,18 @@ from sqlalchemy import Connection
 
 from demur.core.schemas.cases import Case, Change, Claim, ClaimRequest, Verdict
 from demur.core.schemas.opinions import AnyOpinion
-from demur.http.callers import Reviewer, blind_for, caller_of, needs
+from demur.http.bodies import SmallBodyRoute, VerdictRoute
+from demur.http.dependencies import (
+    ReviewDependency,
+    Reviewer,
+    blind_for,
+    caller_of,
+    needs,
+    reservation_of,
+)
 from demur.http.problems import problem_responses
-from demur.http.small_bodies import SmallBodyRoute, VerdictRoute
 from demur.review import cases, claims, verdicts
-from demur.serving.judging import judge_verdict
-from demur.serving.service import ReviewDependency
+from demur.serving.verdicts import judge_verdict
 
 router = APIRouter(
     prefix="/v1/cases",
@@ -44,7 +50,7 @@ async def give_verdict(
     id: str, verdict: Verdict, request: Request, review: ReviewDependency, reviewer: Reviewer
 ) -> Case:
     answer = await review.read(lambda connection: verdicts.read_answer(connection, id))
-    judged = await judge_verdict(request, answer, verdict)
+    judged = await judge_verdict(reservation_of(request), answer, verdict)
 
     def work(connection: Connection) -> Case:
         case = verdicts.give(connection, review.outbox, id, verdict, reviewer, judged)

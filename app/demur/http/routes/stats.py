@@ -7,11 +7,10 @@ from sqlalchemy import Connection
 
 from demur.core.schemas.monitoring import Stats
 from demur.core.schemas.text import Storable
-from demur.http.callers import needs
+from demur.http.dependencies import ReviewDependency, ServiceDependency, needs
 from demur.http.problems import problem_responses
 from demur.monitor import overview
 from demur.review import backlog
-from demur.serving.service import ReviewDependency, ServiceDependency
 
 router = APIRouter(
     prefix="/v1", tags=["Monitoring"], responses=problem_responses(401, 403, 404, 422, 503)

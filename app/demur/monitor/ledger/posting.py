@@ -19,8 +19,7 @@ from demur.monitor.ledger.measures import (
 )
 from demur.monitor.ledger.streams import Stream
 from demur.monitor.ledger.tables import counts, ledger
-from demur.storage.counters import add_amounts
-from demur.storage.database import insert_into
+from demur.storage.database import add_amounts, insert_into
 
 
 class Posting:

@@ -12,7 +12,7 @@ from demur.core.schemas.policy import Policy
 from demur.core.schemas.versions import Comparison, ModelVersions, PolicyPromise, VersionDescription
 from demur.core.settings import Settings
 from demur.models.error_targets import error_targets
-from demur.models.objections import objections
+from demur.models.promotion_checks import objections
 from demur.models.version_record import Record, has_versions, open_version
 from demur.models.versions import folder_of
 from demur.monitor.ledger.counts import DAY, read_counts

@@ -16,12 +16,11 @@ from demur.core.schemas.arrays import Indices
 from demur.core.settings import Settings
 from demur.images import Pixels
 from demur.runtime.class_sums import SUMS, ClassSums, summing_graph
-from demur.runtime.device_cache import DeviceCache, Values
 from demur.runtime.draws.noise_bank import NoiseBank
 from demur.runtime.draws.source import Batch
 from demur.runtime.replays import open_graph
 from demur.runtime.rewrites import DRAWS, IMAGES, Preparation, rewrite_head
-from demur.runtime.session import Graph
+from demur.runtime.session import DeviceCache, Graph, Values
 from demur.runtime.trunk import Activations, Trunk
 from demur.runtime.tuning import Tuning
 

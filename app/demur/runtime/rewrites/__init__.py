@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from demur.core.bundles.manifest import NoiseSite
-from demur.runtime.rewrites.channel_masks import mask_the_weights
-from demur.runtime.rewrites.convolution import rewrite_convolution
+from demur.runtime.rewrites.convolution import mask_the_weights, rewrite_convolution
 from demur.runtime.rewrites.editor import Editor
 from demur.runtime.rewrites.grid import DRAWS, IMAGES, Preparation, add_grid_inputs, tile
 

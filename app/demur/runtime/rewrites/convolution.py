@@ -1,7 +1,7 @@
 """The head's first convolution in a cheaper form, with the mask and pooling before it.
 
-These steps work on (position, channel, image, draw) tensors. In that layout each step is one
-large matrix product or a pass over whole rows, and masks are stored ready for it.
+`rewrite_convolution` works on (position, channel, image, draw) tensors. In that layout each step is
+one large matrix product or a pass over whole rows, and masks are stored ready for it.
 """
 
 from collections.abc import Mapping
@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto
 
 from demur.core.bundles.manifest import NoiseSite
-from demur.runtime.rewrites.editor import Editor
+from demur.runtime.rewrites.editor import Editor, as_pooling, plain_kernel, site_of
 from demur.runtime.rewrites.grid import IMAGE_COUNT, IMAGES, Mask, Preparation
-from demur.runtime.rewrites.patterns import as_pooling, plain_kernel, site_of
 from demur.runtime.rewrites.transforms import Transform, cheaper_form
 
 
@@ -145,3 +144,29 @@ class _FastLayout:
 def _laid_out(masks: NDArray[Any]) -> NDArray[Any]:
     """From (draw, channel, height, width) to (position, channel, 1, draw)."""
     return masks.reshape(*masks.shape[:2], -1).transpose(2, 1, 0)[:, :, None]
+
+
+def mask_the_weights(
+    editor: Editor, source: str, sites: Mapping[str, NoiseSite]
+) -> dict[str, Preparation]:
+    """Move a mask on channels into the next 1 by 1 convolution, and return how to prepare it.
+
+    All draws are then one matrix product with the map, which is no longer copied for each of them.
+    """
+    masking = editor.only_reader(source)
+    site = site_of(editor, masking, sites, [*editor.shape(source)[:1], 1, 1])
+    convolution = editor.only_reader(masking.output[0]) if masking and site else None
+    kernel = plain_kernel(editor, convolution)
+    if not (masking and site and convolution) or kernel is None or kernel.shape[2:] != (1, 1):
+        return {}
+
+    editor.remove(masking, convolution)
+    outputs, inputs = kernel.shape[:2]
+    maps = editor.reshape(editor.add("Gather", source, IMAGES), 0, inputs, -1)
+    product = editor.add("MatMul", editor.declare(site.input, TensorProto.FLOAT, 2), maps)
+    if len(convolution.input) > 2 and convolution.input[2]:
+        by_output = editor.reshape(product, 0, -1, outputs, editor.add("Shape", maps, start=2))
+        product = editor.add("Add", by_output, editor.reshape(convolution.input[2], -1, 1))
+    size = editor.add("Shape", source, start=2)
+    editor.reshape(product, -1, outputs, size, output=convolution.output[0])
+    return {site.input: lambda masks: (masks[:, None] * kernel).reshape(-1, inputs)}

@@ -8,17 +8,16 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, Request, Response
 
 from demur.core.errors import DemurError
-from demur.http.callers import caller_of, needs
-from demur.http.routes import probes
+from demur.http.bodies import whole_body
+from demur.http.dependencies import ServiceDependency, caller_of, needs, reservation_of
+from demur.http.routes import operations
 from demur.http.routes.open_inference import outputs, wire
 from demur.http.routes.open_inference.inputs import read_request
 from demur.http.routes.predict_options import RETRY_KEY
-from demur.http.uploads import whole_body
 from demur.models.predictor import Predictor
-from demur.serving.backlog import reservation_of
 from demur.serving.queueing import QueueOptions
 from demur.serving.retries import RequestedOptions, assess_or_repeat
-from demur.serving.service import Service, ServiceDependency
+from demur.serving.service import Service
 
 MODEL = "/models/{name}"
 VERSION = "/models/{name}/versions/{version}"
@@ -33,8 +32,8 @@ router = APIRouter(
         for status in (400, 401, 403, 404, 408, 413, 415, 422, 503)
     },
 )
-router.get("/health/live", summary="The process answers")(probes.livez)
-router.get("/health/ready", summary="The service is ready")(probes.readyz)
+router.get("/health/live", summary="The process answers")(operations.livez)
+router.get("/health/ready", summary="The service is ready")(operations.readyz)
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:

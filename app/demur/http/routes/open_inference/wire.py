@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, StrictBool, StrictInt, model_validator
 
 from demur.core.schemas.text import Storable, Tag
-from demur.http.unknown_options import refuse_unknown
+from demur.http.dependencies import refuse_unknown
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 IMAGE = "image"

@@ -1,26 +1,28 @@
-"""Taking images out of a request, within the limits on its size."""
+"""Reading a request's body within the limits on its size and speed, and the images in it."""
 
 import asyncio
 import sys
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from tempfile import SpooledTemporaryFile
-from typing import BinaryIO, cast
+from typing import Any, BinaryIO, cast
 
-from fastapi import Request
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect
+from starlette.types import Message
 
 from demur.core.errors import DemurError, LimitError, OptionError
 from demur.core.schemas.scores import Scores
 from demur.core.schemas.text import file_name
 from demur.core.settings import Settings
-from demur.http.unknown_options import refuse_unknown
+from demur.http.dependencies import refuse_unknown, reservation_of
 from demur.images import ImageLimits
-from demur.serving.backlog import Reservation, reservation_of
+from demur.serving.capacity import Reservation
 
 # Room for the boundaries and headers around one image of the largest size.
 FORM_OVERHEAD = 64 * 1024
@@ -283,3 +285,32 @@ def _upload(file: UploadFile, limits: ImageLimits) -> Upload:
     # Browsers, curl and httpx all write a quotation mark in a file's name as %22.
     name = (file.filename or "").replace("%22", '"')
     return Upload(file_name(name), read, file.size or 0)
+
+
+class SmallBodyRoute(APIRoute):
+    """A route whose request carries no image.
+
+    FastAPI's own `max_body_size` would refuse in plain text, with no code, and would wait for ever
+    on a body that stalls.
+    """
+
+    read_body = staticmethod(small_body)
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def bounded(request: Request) -> Response:
+            body = await self.read_body(request)
+
+            async def replay() -> Message:
+                return {"type": "http.request", "body": body}
+
+            return await handle(Request(request.scope, replay))
+
+        return bounded
+
+
+class VerdictRoute(SmallBodyRoute):
+    """The body may hold a mask."""
+
+    read_body = staticmethod(verdict_body)

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from demur.core.errors import ImageError, LimitError, NotFoundError
 from demur.models.predictor import Predictor
 from demur.review.cases import read_original
-from demur.serving.backlog import Reservation
+from demur.serving.capacity import Reservation
 from demur.serving.service import Service
 
 Direction = NDArray[np.float32]

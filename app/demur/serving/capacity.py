@@ -1,20 +1,20 @@
-"""The work that the service has taken on, bounded in images and in bytes."""
+"""The work that the service has taken on, bounded in images, bytes and threads."""
 
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
-
-from starlette.requests import HTTPConnection
+from typing import Any, TypeVar
 
 from demur.core.errors import DemurError
 from demur.images import ImageLimits
+from demur.runtime.threads import usable_cores
 
 HasLeft = Callable[[], Awaitable[bool]]
-# Where a request's scope holds its reservation.
-RESERVATION = "demur.reservation"
+
+Result = TypeVar("Result")
 
 
 class CallerLeftError(DemurError):
@@ -101,11 +101,23 @@ class Reservation:
                     total.lock.notify_all()
 
 
-def reservation_of(request: HTTPConnection) -> Reservation:
-    reservation: Reservation = request.scope[RESERVATION]
-    return reservation
-
-
 def _overloaded(what: str) -> DemurError:
     message = f"The service holds all the {what} that it can; try again shortly."
     return DemurError(message, code="overloaded")
+
+
+class Workers:
+    """The threads that do image work, so that the event loop stays free."""
+
+    def __init__(self) -> None:
+        # More threads than cores would only hold more decoded images in memory.
+        count = min(usable_cores(), 8)
+        self._free = asyncio.Semaphore(count)
+        self._threads = ThreadPoolExecutor(count, "demur-decode")
+
+    async def run(self, work: Callable[[], Result], has_left: HasLeft | None = None) -> Result:
+        """Wait for a free thread. The work is dropped if its caller has left by then."""
+        async with self._free:
+            if has_left and await has_left():
+                raise CallerLeftError
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)

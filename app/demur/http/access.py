@@ -15,10 +15,10 @@ from demur.access import keys
 from demur.access.keyring import is_loopback
 from demur.access.keys import Caller
 from demur.core.errors import DemurError, ForbiddenError
-from demur.http.callers import CALLER
+from demur.http.dependencies import CALLER
 from demur.http.problems import Problem, route_path, wants_page
-from demur.serving.review_system import ReviewSystem
 from demur.serving.service import Service
+from demur.serving.stored_state import StoredState
 
 PROBES = ("/livez", "/readyz", "/v2/health/live", "/v2/health/ready")
 SIGN_IN = "/sign-in"
@@ -104,7 +104,7 @@ def _is_address(host: str) -> bool:
     return True
 
 
-async def _identify(request: Request, review: ReviewSystem, host: str) -> Caller:
+async def _identify(request: Request, review: StoredState, host: str) -> Caller:
     keyring = review.keyring
     if keyring.turned_off or (not keyring.required and _is_local(request, host)):
         return ANYONE

@@ -3,16 +3,14 @@
 import asyncio
 import time
 
-from fastapi import Request
-
 from demur.core.errors import NotFoundError
 from demur.core.schemas.cases import Verdict
 from demur.core.schemas.learning import Label, RecordedLabel
 from demur.review import late_labels
 from demur.review.judging import Judged, ModelAnswer
 from demur.review.writer import FLUSH_SECONDS
-from demur.serving.backlog import reservation_of
-from demur.serving.review_system import ReviewSystem
+from demur.serving.capacity import Reservation
+from demur.serving.stored_state import StoredState
 
 # A browser's mask is decoded as four channels and copied, and then compared with the model's.
 BYTES_A_PIXEL = 12
@@ -21,10 +19,10 @@ STORED_WITHIN_SECONDS = 3 * FLUSH_SECONDS
 RETRY_SECONDS = 0.1
 
 
-async def judge_verdict(request: Request, answer: ModelAnswer, verdict: Verdict) -> Judged:
+async def judge_verdict(reservation: Reservation, answer: ModelAnswer, verdict: Verdict) -> Judged:
     if verdict.mask is None:
         return answer.judge(verdict)
-    reservation, size = reservation_of(request), BYTES_A_PIXEL * answer.pixels
+    size = BYTES_A_PIXEL * answer.pixels
     reservation.take(size=size)
     try:
         return await asyncio.to_thread(answer.judge, verdict)
@@ -35,14 +33,14 @@ async def judge_verdict(request: Request, answer: ModelAnswer, verdict: Verdict)
 class LabelRecorder:
     """Records the labels of one request."""
 
-    def __init__(self, request: Request, review: ReviewSystem) -> None:
-        self._request, self._review = request, review
+    def __init__(self, reservation: Reservation, review: StoredState) -> None:
+        self._reservation, self._review = reservation, review
         self._all_stored_at = time.monotonic() + STORED_WITHIN_SECONDS
 
     async def record(self, label: Label, source: late_labels.Source) -> RecordedLabel:
         review = self._review
         named, answer = await self._read_answer(label)
-        judged = await judge_verdict(self._request, answer, named)
+        judged = await judge_verdict(self._reservation, answer, named)
         return await review.write(
             lambda connection: late_labels.record(connection, review.outbox, named, judged, source)
         )

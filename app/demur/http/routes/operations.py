@@ -1,30 +1,58 @@
-"""`/metrics`: this server's counts, and the review and monitor figures that replicas share."""
+"""For whoever runs the service: probes, and `/metrics` for Prometheus."""
 
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal
 
 from fastapi import APIRouter, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from pydantic import BaseModel
 
 from demur.core.errors import StorageError
 from demur.core.schemas.monitoring import Stats
+from demur.http.dependencies import ServiceDependency
 from demur.http.problems import problem_responses
 from demur.http.routes.stats import get_stats
 from demur.models.model_store import ModelStore
 from demur.monitor.guard import Guards
-from demur.serving.service import Service, ServiceDependency
+from demur.serving.service import Service
 
 # Within Prometheus's usual 10 seconds, so that a hung database cannot hide the other figures.
 DATABASE_SECONDS = 5
 
-router = APIRouter(tags=["Monitoring"], responses=problem_responses(401))
-
 Series = Iterable[tuple[Sequence[str], float]]
+
+router = APIRouter()
+
+
+class Liveness(BaseModel):
+    live: Literal[True] = True
+
+
+class Readiness(BaseModel):
+    ready: bool
+
+
+@router.get("/livez", tags=["Probes"], summary="The process answers")
+async def livez() -> Liveness:
+    return Liveness()
+
+
+@router.get(
+    "/readyz",
+    tags=["Probes"],
+    summary="The models are warm and the database can be read and written",
+    responses=problem_responses(503),
+)
+async def readyz(service: ServiceDependency) -> Readiness:
+    if service.review.stores:
+        service.review.require_reachable()
+    return Readiness(ready=bool(service.models.predictors))
 
 
 @dataclass(frozen=True)
@@ -35,7 +63,13 @@ class _Collected:
         return self.families
 
 
-@router.get("/metrics", summary="Figures for Prometheus", response_class=PlainTextResponse)
+@router.get(
+    "/metrics",
+    tags=["Monitoring"],
+    responses=problem_responses(401),
+    summary="Figures for Prometheus",
+    response_class=PlainTextResponse,
+)
 async def scrape(service: ServiceDependency) -> Response:
     service.update_gauges()
     families = list(_models(service.models, service.review.guards))

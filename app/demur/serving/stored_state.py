@@ -38,7 +38,7 @@ log = logging.getLogger("demur")
 Result = TypeVar("Result")
 
 
-class ReviewSystem:
+class StoredState:
     """The constructor opens the database, so it blocks."""
 
     def __init__(self, settings: Settings) -> None:

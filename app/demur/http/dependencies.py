@@ -1,0 +1,116 @@
+"""What a route may ask of a request: its caller, the service, and whether its options exist."""
+
+from collections.abc import Collection, Iterable
+from typing import Annotated, Any
+
+from fastapi import Depends, Query, Request, params
+from fastapi.dependencies.utils import get_flat_params
+from fastapi.routing import APIRoute
+
+from demur.access.keys import Caller, Role, checked_name
+from demur.core.errors import ForbiddenError, NotFoundError, OptionError
+from demur.serving.capacity import Reservation
+from demur.serving.service import Service
+from demur.serving.stored_state import StoredState
+
+# Where the access middleware leaves the caller in a request's scope.
+CALLER = "demur.caller"
+
+# It says who the caller is, so a client may add it to every request.
+ALWAYS_ALLOWED = {"reviewer"}
+
+# Where a request's scope holds its reservation.
+RESERVATION = "demur.reservation"
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+ServiceDependency = Annotated[Service, Depends(_service)]
+
+
+async def _review(service: ServiceDependency) -> StoredState:
+    if not service.review.stores:
+        raise NotFoundError(
+            "This service keeps no cases: DEMUR_STORAGE is off.", code="storage_off"
+        )
+    return service.review
+
+
+ReviewDependency = Annotated[StoredState, Depends(_review)]
+
+
+def reservation_of(request: Request) -> Reservation:
+    reservation: Reservation = request.scope[RESERVATION]
+    return reservation
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope[CALLER]
+    return caller
+
+
+def require_role(request: Request, *roles: Role) -> None:
+    caller = caller_of(request)
+    if not caller.may(*roles):
+        wanted = " or ".join([*roles, "admin"])
+        raise ForbiddenError(f"This needs the role {wanted}; your key has {caller.role}.")
+
+
+def needs(*roles: Role) -> Any:
+    """A dependency that lets in these roles, and admins."""
+
+    async def check(request: Request) -> None:
+        require_role(request, *roles)
+
+    return Depends(check)
+
+
+def blind_for(request: Request) -> str | None:
+    """The caller's name if the model's opinion must be hidden from them, as from a reviewer."""
+    caller = caller_of(request)
+    return caller.name if caller.role == "review" else None
+
+
+async def _reviewer(
+    request: Request,
+    reviewer: Annotated[
+        str | None, Query(description="Who you are, on a service that asks for no key.")
+    ] = None,
+) -> str:
+    caller = caller_of(request)
+    return checked_name(reviewer) if reviewer and caller.by == "open" else caller.name
+
+
+Reviewer = Annotated[str, Depends(_reviewer)]
+
+
+def refuse_unknown(kind: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse an option that would change nothing: a misspelt policy would mean the default."""
+    for name in given:
+        if name not in known:
+            choices = f"choose among {', '.join(sorted(known))}" if known else "there are none"
+            raise OptionError(f"Unknown {kind} '{name[:80]}'; {choices}.", code="invalid_request")
+
+
+def check_query(request: Request) -> None:
+    """Refuse the query parameters that the request's route does not declare."""
+    given = request.query_params.keys() - ALWAYS_ALLOWED
+    if given:
+        refuse_unknown("query parameter", given, _query_names(request.scope["route"]))
+
+
+async def checked_query(request: Request) -> None:
+    """The same as a dependency, which FastAPI would run in a thread if it were not async."""
+    check_query(request)
+
+
+def _query_names(route: APIRoute) -> set[str]:
+    """Those that FastAPI reads for the route, and those that the route reads itself."""
+    elsewhere = (params.Path, params.Header, params.Cookie)
+    fields = get_flat_params(route.dependant)
+    names = {field.alias for field in fields if not isinstance(field.field_info, elsewhere)}
+    own = (route.openapi_extra or {}).get("parameters", ())
+    return names | {parameter["name"] for parameter in own if parameter["in"] == "query"}
