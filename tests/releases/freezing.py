@@ -1,19 +1,22 @@
-"""Freezing the checked-out code as a release. `scripts/freeze-release NAME` runs this."""
+"""Freezing the imported Demur as a release. `scripts/freeze-release` runs this."""
 
 import json
-import re
+import os
 import shutil
 import sys
 import tempfile
-from datetime import UTC, datetime
 from pathlib import Path
 
+import demur
 from tests.releases import interface, running
+from tests.releases.asking_models import ask_shipped_models, ask_stored_models
+from tests.releases.carrying_on import read_and_carry_on
 from tests.releases.making_database import write_database
-from tests.releases.making_models import write_images, write_models
-from tests.releases.running import RELEASES, frozen_releases, program, read_json
+from tests.releases.making_models import WITH_DATA, remove_large_files, write_models
+from tests.releases.running import RELEASES, read_json
 
-ROOT = RELEASES.parents[1]
+# Of the release, which need not be the checkout that holds this file.
+SOURCE = Path(demur.__file__).parents[2]
 CORRECTED = """\
 # Results of this release that were wrong, and have been corrected since.
 # A line holds one path as a failing test prints it, in which * stands for any text. Say why
@@ -21,53 +24,62 @@ CORRECTED = """\
 """
 
 
-def freeze(release, scratch):
-    if not (release / "programs").exists():
-        latest = frozen_releases()[-1] / "programs"
-        shutil.copytree(latest, release / "programs", ignore=shutil.ignore_patterns("__pycache__"))
-    write_images(release / "images")
-    (release / "photographs").mkdir()
-    for file in (ROOT / "app").glob("**/samples/*.jpg"):
-        shutil.copyfile(file, release / "photographs" / file.name)
-    write_models(release / "models", scratch)
-    facts = {
-        "frozen_at": datetime.now(UTC).isoformat(timespec="seconds"),
-        "policies": {
-            "stored": policies_in(release / "models"),
-            "shipped": policies_in(ROOT / "model_store"),
-        },
-        "secrets": write_database(release, scratch),
-    }
-    write_json(release / "release.json", facts)
+def write_stored_files(release, commit, scratch):
+    store = scratch / "models"
+    write_models(store, scratch / "spare", scratch)
+    facts = write_database(release, scratch)
+    shutil.copytree(scratch / "data", release / "data")
+    # A retraining writes a report of its own.
+    for bundle in store.glob(f".versions/{WITH_DATA}/*/{WITH_DATA}"):
+        remove_large_files(bundle)
+    shutil.copytree(store, release / "models")
+    shipped = policies_in(SOURCE / "model_store")
+    facts["samples"] |= copy_photographs(release, shipped)
+    facts["policies"] = {"stored": policies_in(store), "shipped": shipped}
+    origin = {"commit": commit, "made_in": str(scratch), "retrainable": [WITH_DATA]}
+    write_json(release / "release.json", origin | facts)
     (release / "corrected.txt").write_text(CORRECTED)
-    write_answers(release, scratch)
+
+
+def copy_photographs(release, shipped):
+    """A model is asked about the sample that has its name, or else about two others."""
+    samples = {file.stem: file for file in (SOURCE / "app").glob("**/samples/*.jpg")}
+    chosen = {name: [name] if name in samples else ["cat", "coffee"] for name in shipped}
+    for stem in set().union(*chosen.values()):
+        shutil.copyfile(samples[stem], release / "inputs" / f"{stem}.jpg")
+    return {name: [f"inputs/{stem}.jpg" for stem in stems] for name, stems in chosen.items()}
 
 
 def policies_in(store):
-    return {
-        folder.name: list(read_json(file)["policies"]) if file.exists() else ["uncalibrated"]
-        for folder in sorted(store.iterdir())
-        for file in [folder / "thresholds.json"]
-    }
+    """By NAME, or by NAME@NUMBER where the name has versions."""
+    folders = {f"{each.name}@{each.parent.name}": each for each in store.glob(".versions/*/*/*")}
+    for folder in store.glob("[!.]*"):
+        if f"{folder.name}@1" not in folders:
+            folders[folder.name] = folder
+    policies = {}
+    for name, folder in sorted(folders.items()):
+        file = folder / "thresholds.json"
+        policies[name] = list(read_json(file)["policies"]) if file.exists() else ["uncalibrated"]
+    return policies
 
 
-def write_answers(release, scratch):
-    policies = read_json(release / "release.json")["policies"]
-    answers = {"models": program(release, "models").run(release, policies)}
-    for name in ("over_http", "in_python", "commands"):
-        (folder := scratch / name).mkdir()
-        database = f"sqlite:///{folder / 'cases.sqlite3'}"
-        running.load_database(release, database)
-        with running.service(release, database, folder) as service:
-            answers[name] = program(release, name).run(service)
-            if name == "over_http":
-                answers["metrics"] = interface.metrics(running.scrape(service, "/metrics").text)
-                openapi = running.scrape(service, "/openapi.json").json()
-    for name, value in answers.items():
-        write_json(release / "answers" / f"{name}.json", value)
-    schemas = {"openapi": openapi, "flags": interface.commands(), "settings": interface.settings()}
-    for name, value in schemas.items():
-        write_json(release / "interface" / f"{name}.json", value)
+def write_expected(release, scratch):
+    with running.installed(release, scratch / "bundles") as installation:
+        write_json(release / "expected/models.json", ask_stored_models(installation))
+        shipped = ask_shipped_models(installation, SOURCE / "model_store")
+        write_json(release / "expected/shipped.json", shipped)
+    with running.installed(release, scratch / "database") as installation:
+        running.load_database(release, installation.database)
+        write_json(release / "expected/database.json", read_and_carry_on(installation))
+
+
+def write_interface(release, scratch):
+    """Only the newest release keeps a snapshot."""
+    for earlier in RELEASES.glob("*/interface"):
+        shutil.rmtree(earlier)
+    with running.installed(release, scratch / "interface") as installation:
+        for name, value in interface.snapshot(installation).items():
+            write_json(release / "interface" / f"{name}.json", value)
 
 
 def write_json(file, value):
@@ -87,16 +99,26 @@ def laid_out(value, indent=""):
     return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
 
 
-def main(arguments):
-    if len(arguments) != 1 or not re.fullmatch(r"[A-Za-z0-9_-]+", arguments[0]):
-        sys.exit("Usage: scripts/freeze-release NAME, with letters, digits, '-' and '_' in NAME.")
-    release = RELEASES / arguments[0]
-    if any(path.name != "programs" for path in release.glob("*")):
-        sys.exit(f"{release} holds more than programs/. A frozen release is never made again.")
-    with tempfile.TemporaryDirectory() as scratch:
-        freeze(release, Path(scratch))
+def main(number, commit):
+    for name in [name for name in os.environ if name.startswith("DEMUR_")]:
+        del os.environ[name]
+    release = RELEASES / number
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running.environment(DEMUR_DEVICE="cpu", DEMUR_THREADS=1, DEMUR_DATA_DIR=folder),
+    ):
+        scratch = Path(folder)
+        if not release.exists():
+            write_stored_files(release, commit, scratch)
+        elif not (release / "release.json").exists():
+            sys.exit(f"{release} is what a failed run left. Remove it first.")
+        elif read_json(release / "release.json")["commit"] != commit:
+            sys.exit(f"Release {number} is another commit; its release.json says which.")
+        write_expected(release, scratch)
+        if release == running.frozen_releases()[-1]:
+            write_interface(release, scratch)
     print(f"Froze {release}.")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(*sys.argv[1:])

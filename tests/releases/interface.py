@@ -1,20 +1,43 @@
-"""Today's commands, settings and metrics, in the form in which they are frozen."""
+"""The public interface, in the form in which its snapshot is kept."""
 
+import inspect
 import json
 from typing import get_type_hints
 
 from prometheus_client.parser import text_string_to_metric_families
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 from typer.main import get_command
 
-from demur.cli import app
-from demur.core.settings import Settings
+import demur
+import demur_training
+from demur.cluster import application
+from tests.releases import running
+from tests.releases.carrying_on import send_new_requests
+from tests.releases.private import Settings, command_line
 from tests.releases.schemas import inlined
+
+VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def snapshot(installation):
+    running.load_database(installation.release, installation.database)
+    with installation.serving() as service:
+        # Some metrics appear only after an image.
+        send_new_requests(installation, service)
+        exposition = service.call("root", "GET", "/metrics").text
+        openapi = service.get("/openapi.json")
+    return {
+        "openapi": openapi,
+        "metrics": metrics(exposition),
+        "flags": commands(),
+        "settings": settings(),
+        "python": python_names(demur.load(installation.facts["default_model"])),
+    }
 
 
 def commands():
     """One JSON schema, with a property for each command, and in that for each flag and argument."""
-    return {"properties": dict(_described(get_command(app), ["demur"]))}
+    return {"properties": dict(_described(get_command(command_line), ["demur"]))}
 
 
 def _described(command, words):
@@ -75,3 +98,41 @@ def metrics(exposition):
         for family in text_string_to_metric_families(exposition)
         for sample in family.samples
     }
+
+
+def python_names(model):
+    """One JSON schema, with a property for each public name, and in that for each of its parts."""
+    public = {f"demur.{name}": getattr(demur, name) for name in demur.__all__}
+    public |= {
+        "demur.cluster.application": application,
+        "demur_training.export": demur_training.export,
+        "demur_training.add_dropout": demur_training.add_dropout,
+    }
+    for client in (demur.Client, demur.AsyncClient):
+        for name, method in inspect.getmembers(client, inspect.isfunction):
+            if not name.startswith("_") or name in ("__enter__", "__aenter__"):
+                public[f"demur.{client.__name__}.{name}"] = method
+    for name in ("predict", "name", "classes"):
+        public[f"model.{name}"] = getattr(model, name)
+    return {"properties": {name: _parts(value) for name, value in public.items()}}
+
+
+def _parts(value):
+    """The classes that catch an error, the fields of a result, or the parameters of a call."""
+    if inspect.isclass(value) and issubclass(value, Exception):
+        return {"properties": {f"is a {base.__name__}": {} for base in value.__mro__}}
+    if inspect.isclass(value) and issubclass(value, BaseModel):
+        return {"properties": {name: {} for name in value.model_fields}}
+    return _parameters(value) if callable(value) else {}
+
+
+def _parameters(function):
+    properties, required = {}, []
+    for place, parameter in enumerate(inspect.signature(function).parameters.values(), start=1):
+        has_default = parameter.default is not parameter.empty
+        properties[parameter.name] = {"default": repr(parameter.default)} if has_default else {}
+        if parameter.kind == parameter.POSITIONAL_OR_KEYWORD:
+            properties[f"{parameter.name} as argument {place}"] = {}
+        if not has_default and parameter.kind not in VARIADIC:
+            required.append(parameter.name)
+    return {"properties": properties, "required": required}

@@ -1,93 +1,104 @@
-"""Running Demur as a user does, on a copy of what a release stored. Nothing private is imported."""
+"""Running Demur in this process, on a copy of what a release stored."""
 
 import gzip
+import io
 import json
 import os
-import re
 import shutil
-import subprocess
-import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from datetime import datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
 
-import httpx
 import psycopg
+from fastapi.testclient import TestClient
+
+from tests.releases.clock import clock_at
+from tests.releases.private import Settings, create_app, main
 
 RELEASES = Path(__file__).parent
-DEMUR = [sys.executable, "-m", "demur"]
-PATIENCE_SECONDS = 120
+ADDRESS = "http://127.0.0.1"
+PATIENCE_SECONDS = 60
+# The longest period that /v1/stats takes.
+ALL_DAYS = 3_660
 
 
 def frozen_releases():
     """Their folders, oldest first."""
     folders = [file.parent for file in RELEASES.glob("*/release.json")]
-    return sorted(folders, key=lambda folder: read_json(folder / "release.json")["frozen_at"])
+    return sorted(folders, key=lambda folder: int(folder.name))
 
 
 def read_json(file):
     return json.loads(file.read_text(encoding="utf-8"))
 
 
-def program(release, name):
-    return import_module(f"tests.releases.{release.name}.programs.{name}")
+def environment(**variables):
+    return patch.dict(os.environ, {name: str(value) for name, value in variables.items()})
 
 
-def _environment(variables):
-    own = {"DEMUR_DEVICE": "cpu", "DEMUR_THREADS": "1", "COLUMNS": "200"}
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("DEMUR_")}
-    return inherited | own | {name: str(value) for name, value in variables.items()}
+def demur(*arguments):
+    """Run a command and return what it printed. One that fails raises `SystemExit`."""
+    with redirect_stdout(io.StringIO()) as printed:
+        try:
+            main([str(argument) for argument in arguments])
+        except SystemExit as ending:
+            if ending.code:
+                raise
+    return printed.getvalue()
 
 
-def demur(*arguments, status=0, **variables):
-    """Run a command, check its exit status, and return what it printed."""
-    done = subprocess.run(
-        [*DEMUR, *map(str, arguments)],
-        env=_environment(variables),
-        capture_output=True,
-        encoding="utf-8",
-    )
-    assert done.returncode == status, done.stderr
-    return done.stdout
-
-
-def wait_until(condition, what, seconds=30):
-    deadline = time.monotonic() + seconds
+def wait_until(condition, what):
+    deadline = time.monotonic() + PATIENCE_SECONDS
     while not (found := condition()):
-        assert time.monotonic() < deadline, f"Waited {seconds} seconds for {what}."
+        assert time.monotonic() < deadline, f"Waited {PATIENCE_SECONDS} seconds for {what}."
         time.sleep(0.05)
     return found
 
 
+@dataclass
+class Service:
+    """A running service, and the keys of its callers. `root` is the admin."""
+
+    http: TestClient
+    keys: dict
+
+    def send(self, who, method, route, headers=None, **options):
+        key = {"Authorization": f"Bearer {self.keys[who]}"}
+        return self.http.request(method, route, headers=key | (headers or {}), **options)
+
+    def call(self, who, method, route, headers=None, **options):
+        """As `send`, for a request that must succeed."""
+        reply = self.send(who, method, route, headers, **options)
+        assert reply.is_success, f"{method} {route}: {reply.status_code} {reply.text}"
+        return reply
+
+    def get(self, route, who="root", **query):
+        return self.call(who, "GET", route, params=query).json()
+
+    def post(self, route, who="root", **body):
+        return self.call(who, "POST", route, json=body).json()
+
+    def predict(self, file, query, headers=None):
+        """The file is an image, or JSON with the scores of a model that runs elsewhere."""
+        if file.suffix == ".json":
+            route, body = "/v1/assess", {"json": read_json(file)}
+        else:
+            route, body = "/v1/predict", {"files": {"file": (file.name, file.read_bytes())}}
+        return self.call("line-4", "POST", route, headers, params=query, **body).json()
+
+    def stats(self):
+        return self.get("/v1/stats", days=ALL_DAYS)
+
+
 @contextmanager
-def serving(log, **variables):
-    """Yield the address of `demur serve` on a free loopback port."""
-
-    def address():
-        assert process.poll() is None, log.read_text()
-        return re.search(r"(http://127\.0\.0\.1:\d+)\s", log.read_text())
-
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [*DEMUR, "serve", "--port", "0"],
-            env=_environment(variables),
-            stdout=output,
-            stderr=output,
-        )
-        try:
-            url = wait_until(address, "the server", PATIENCE_SECONDS)[1]
-            httpx.get(f"{url}/readyz", timeout=PATIENCE_SECONDS).raise_for_status()
-            yield url
-        finally:
-            process.terminate()
-            try:
-                process.wait(PATIENCE_SECONDS)
-            finally:
-                process.kill()
+def serving(keys, **variables):
+    with environment(**variables), TestClient(create_app(Settings()), base_url=ADDRESS) as http:
+        yield Service(http, keys)
 
 
 @contextmanager
@@ -98,7 +109,7 @@ def webhook_receiver(status):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers["content-length"]))
-            received.append((body, dict(self.headers)))
+            received.append((body, {name.lower(): value for name, value in self.headers.items()}))
             self.send_response(status)
             self.end_headers()
 
@@ -112,7 +123,7 @@ def webhook_receiver(status):
     with Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}", received
+            yield f"{ADDRESS}:{server.server_port}", received
         finally:
             server.shutdown()
 
@@ -132,38 +143,37 @@ def load_database(release, url):
 
 
 @dataclass
-class Service:
-    """What a frozen program is given."""
+class Installation:
+    """A release's frozen folder, its `release.json`, and where the working copies are."""
 
     release: Path
+    facts: dict
     scratch: Path
     database: str
-    url: str
-    secrets: dict
-    webhooks: list
+
+    def serving(self, **variables):
+        return serving(self.facts["secrets"]["keys"], **variables)
 
 
 @contextmanager
-def service(release, database, scratch):
-    """Today's Demur, serving a copy of the release's bundles from a database that is filled."""
-    secrets = read_json(release / "release.json")["secrets"]
+def installed(release, scratch, database=None):
+    """Point Demur at a copy of the release's store and at an empty database.
+
+    The clock goes back to the moment of freezing, so that no lease, sign-in, receipt or remembered
+    answer has run out, and "the last 30 days" are the same days in any year.
+    """
+    facts = read_json(release / "release.json")
+    database = database or f"sqlite:///{scratch / 'cases.sqlite3'}"
     with (
-        webhook_receiver(204) as (receiver, webhooks),
-        serving(
-            scratch / "server.log",
+        clock_at(datetime.fromisoformat(facts["frozen_at"])),
+        environment(
             DEMUR_MODEL_STORE=shutil.copytree(release / "models", scratch / "models"),
-            DEMUR_DEFAULT_MODEL="colours",
-            DEMUR_DATA_DIR=scratch / "data",
+            DEMUR_DEFAULT_MODEL=facts["default_model"],
+            DEMUR_DATA_DIR=scratch / "data-folder",
             DEMUR_DATABASE=database,
             DEMUR_AUDIT_RATE=0,
-            DEMUR_WEBHOOK_URL=receiver,
-            DEMUR_WEBHOOK_SECRET=secrets["webhook"],
-        ) as url,
+            DEMUR_DEVICE="cpu",
+            DEMUR_THREADS=1,
+        ),
     ):
-        yield Service(release, scratch, database, url, secrets, webhooks)
-
-
-def scrape(running, route):
-    """A reply from a running service to its admin."""
-    headers = {"Authorization": f"Bearer {running.secrets['keys']['root']}"}
-    return httpx.get(running.url + route, headers=headers, timeout=60).raise_for_status()
+        yield Installation(release, facts, scratch, database)

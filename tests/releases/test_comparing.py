@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.releases.comparing import differences, unexplained
-from tests.releases.running import RELEASES, read_json
+from tests.releases.running import frozen_releases, read_json
 from tests.releases.schemas import openapi_differences, schema_differences
 
 GONE = object()
@@ -29,7 +29,7 @@ def edited(document, path, value):
 @pytest.mark.parametrize(
     ("path", "value", "failing"),
     [
-        ("novelty", 1, []),
+        ("latency", 1, []),
         ("history.0.source", "api", []),
         ("scores.entropy", 0.500_009, []),
         ("scores.entropy", 0.500_02, ["r/scores/entropy"]),
@@ -57,7 +57,7 @@ def test_a_correction_excuses_only_a_new_value_at_its_path(path, value, failures
 
 
 def frozen(name):
-    return read_json(RELEASES / "1" / "interface" / f"{name}.json")
+    return read_json(frozen_releases()[-1] / "interface" / f"{name}.json")
 
 
 def plus(item):
@@ -77,7 +77,7 @@ NULLABLE = {"anyOf": [{"type": "boolean"}, {"type": "null"}]}
         (f"{STATS}.parameters", plus(FILTER), False),
         (f"{STATS}.parameters.0.schema.maximum", 10_000, False),
         (f"{SCHEMAS}.Verdict.properties.source", {"type": "string"}, False),
-        (f"{SCHEMAS}.Assessment.properties.novelty", {"type": "number"}, False),
+        (f"{SCHEMAS}.Assessment.properties.latency", {"type": "number"}, False),
         (f"{SCHEMAS}.Case.properties.state.enum", plus("expired"), False),
         (f"{SCHEMAS}.Claim.properties.case.anyOf", plus({"type": "object"}), False),
         ("paths./v1/stats", GONE, True),
@@ -86,7 +86,7 @@ NULLABLE = {"anyOf": [{"type": "boolean"}, {"type": "null"}]}
         (f"{STATS}.parameters", plus(FILTER | {"required": True}), True),
         (f"{STATS}.parameters.0.schema.maximum", 365, True),
         (f"{STATS}.parameters.0.schema.default", 7, True),
-        (f"{SCHEMAS}.Verdict.required", plus("revision"), True),
+        (f"{SCHEMAS}.NewClass.required", plus("cases"), True),
         (f"{SCHEMAS}.Verdict.properties.outcome.enum.0", GONE, True),
         (f"{SCHEMAS}.Referral.properties.threshold", GONE, True),
         (f"{SCHEMAS}.Referral.properties.refer", NULLABLE, True),
@@ -113,7 +113,7 @@ TRAIN = "properties.demur train"
 @pytest.mark.parametrize(
     ("path", "value", "breaks"),
     [
-        (f"{TRAIN}.properties.--views", {"type": "integer"}, False),
+        (f"{TRAIN}.properties.--passes", {"type": "integer"}, False),
         (f"{TRAIN}.properties.--optimiser.enum", plus("lion"), False),
         (f"{TRAIN}.properties.argument 1", lambda one: {"anyOf": [one, {"type": "array"}]}, False),
         (f"{TRAIN}.required", [], False),
@@ -121,7 +121,7 @@ TRAIN = "properties.demur train"
         (f"{TRAIN}.required", plus("--task"), True),
         (f"{TRAIN}.properties.--epochs", GONE, True),
         (f"{TRAIN}.properties.--epochs.variable", "DEMUR_TRAIN_PASSES", True),
-        (f"{TRAIN}.properties.--samples.default", 50, True),
+        (f"{TRAIN}.properties.--views.default", 2, True),
         (f"{TRAIN}.properties.--seed.default", 1, True),
         (f"{TRAIN}.properties.--optimiser.enum.0", GONE, True),
     ],
