@@ -17,12 +17,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
 from demur.core.errors import DemurError, LimitError, OptionError
-from demur.core.schemas.scores import Scores
 from demur.core.schemas.text import file_name
 from demur.core.settings import Settings
 from demur.http.dependencies import refuse_unknown, reservation_of
 from demur.images import ImageLimits
 from demur.serving.capacity import Reservation
+from demur.serving.request import Upload
 
 # Room for the boundaries and headers around one image of the largest size.
 FORM_OVERHEAD = 64 * 1024
@@ -33,16 +33,6 @@ LARGEST_VERDICT = 32_000_000
 LARGEST_SCORES = 4_000_000
 # An upload that falls too far behind this rate is refused, or it could hold memory for ever.
 SLOWEST_BYTES_A_SECOND = 8_000
-
-
-@dataclass(frozen=True)
-class Upload:
-    name: str | None
-    # Large parts wait on disk, so call this in a worker thread.
-    read: Callable[[], bytes]
-    size: int = 0
-    # Set for a model that runs elsewhere. The file is then only for the reviewer, and may be empty.
-    scores: Scores | None = None
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from demur.core.errors import DemurError, ImageError, LimitError
-from demur.http.bodies import Upload
 from demur.images import Pixels
 from demur.models.predictor import Predictor
 from demur.serving.capacity import Reservation, Workers
+from demur.serving.request import Upload
 
 THUMBNAIL_BYTES = 2**15
 

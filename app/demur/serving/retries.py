@@ -11,7 +11,6 @@ from sqlalchemy import Connection, select
 
 from demur.core.errors import DemurError, LimitError, NotFoundError
 from demur.core.schemas.replies import AnyAssessment
-from demur.http.bodies import Upload
 from demur.models.model_store import ModelStore
 from demur.review.tables import receipts
 from demur.serving.batching import PredictionOptions
@@ -19,6 +18,7 @@ from demur.serving.capacity import CallerLeftError, Reservation
 from demur.serving.decoding import decode_uploads
 from demur.serving.queueing import SMALL_UPLOAD, QueueOptions, digest, make_receipt
 from demur.serving.reply_size import MEMORY_PER_BYTE
+from demur.serving.request import Upload
 from demur.serving.service import Service
 from demur.storage.database import close_if_large
 from demur.tasks import TASKS

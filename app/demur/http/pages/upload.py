@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 
 from demur.core.errors import DemurError, ImageError, LimitError, NotFoundError, OptionError
-from demur.http.bodies import Form, Upload, many_images
+from demur.http.bodies import Form, many_images
 from demur.http.dependencies import ServiceDependency, caller_of, needs
 from demur.http.pages.evidence import EVIDENCE
 from demur.http.pages.result_card import (
@@ -32,6 +32,7 @@ from demur.serving.capacity import Reservation
 from demur.serving.pipeline import AssessedImage
 from demur.serving.queueing import QueueOptions, digest
 from demur.serving.reply_size import reply_memory
+from demur.serving.request import Upload
 from demur.serving.service import Service
 
 # The memory for a card's share of the page, beside that for the picture that the model saw.

@@ -11,12 +11,13 @@ from demur.core.errors import DemurError, OptionError
 from demur.core.schemas.replies import AnyAssessment
 from demur.core.schemas.scores import Scores
 from demur.core.schemas.text import checked_tag
-from demur.http.bodies import Upload, scores_and_image
+from demur.http.bodies import scores_and_image
 from demur.http.dependencies import require_role
 from demur.http.problems import problem_responses
 from demur.http.routes.predict_options import OPENAPI_PARAMETERS, read_options
 from demur.images import ImageLimits, Preprocessing, read_pixels
 from demur.serving.capacity import Reservation
+from demur.serving.request import Upload
 from demur.serving.retries import assess_or_repeat
 from demur.serving.service import Service
 

@@ -13,10 +13,10 @@ from pydantic import ValidationError
 
 from demur.core.errors import DemurError, LimitError
 from demur.core.settings import Settings
-from demur.http.bodies import Upload
 from demur.http.routes.open_inference.wire import HEADER_LENGTH, InferenceRequest, Input
 from demur.images import ImageLimits, Pixels
 from demur.serving.capacity import Reservation
+from demur.serving.request import Upload
 
 # Parsed, a value takes up to forty times the memory of its text, and holds up other requests.
 MOST_JSON_VALUES = 1_000_000
