@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from demur.core.schemas import Budget, Policy
+from demur.core.policy import Budget, Policy
 from demur_training.calibration.risk import Search, make_grid
 from demur_training.calibration.rules import Request, risk_request
 from demur_training.calibration.sweep import Sweep

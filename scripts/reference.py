@@ -4,10 +4,10 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Literal, get_args, get_origin, get_type_hints
 
-from demur.settings import Settings
 from typer.main import get_command
 
 from demur.cli import app
+from demur.core.settings import Settings
 
 PAGE = Path(__file__).parents[1] / "docs" / "commands.md"
 # An option that this many commands have in common is described only once.

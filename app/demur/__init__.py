@@ -18,9 +18,9 @@ from demur.core.errors import (
     OptionError,
     ServiceError,
 )
-from demur.core.schemas.assessment import Assessment
-from demur.core.schemas.regression import RegressionAssessment
-from demur.core.schemas.segmentation import SegmentationAssessment
+from demur.tasks.classification.schemas import Assessment
+from demur.tasks.regression.schemas import RegressionAssessment
+from demur.tasks.segmentation.schemas import SegmentationAssessment
 
 if TYPE_CHECKING:
     from demur.client import AsyncClient, Case, Client

@@ -11,7 +11,7 @@ import torch
 from onnx import helper, numpy_helper
 from torch.nn import functional
 
-from demur.core.bundles import HEAD, TRUNK
+from demur.bundles import HEAD, TRUNK
 from demur.runtime.trunk import PIXELS
 
 PLAIN = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv}

@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.gpu.material import write_resnet
+from demur.bundles import Bundle
 from demur.cli import main
-from demur.core.bundles import Bundle
 
 SHIPPED = Path(__file__).parents[2] / "model_store"
 TINY = {"side": 32, "blocks": (1, 1), "width": 8}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from scipy import stats
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.models.discovery import shipped_store
 
 PAGE = Path("benchmarks/results/README.md")

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.results.common import demur, publish, trained, with_interval
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.core.settings import Settings
 from demur.models.predictor import Predictor
 from demur.runtime.draws.masks import MaskSource

@@ -15,8 +15,8 @@ from onnx import numpy_helper
 from PIL import Image
 
 from benchmarks.speed.places import MEAN, STD, STORE, TEST_IMAGES, WORK, plain_resnet
+from demur.bundles import Bundle
 from demur.cli import main
-from demur.core.bundles import Bundle
 from demur.core.settings import read_settings
 from demur.models.discovery import shipped_store
 from demur.models.loading import open_predictor

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.core.bundles import FAMILIARITY, Bundle
+from demur.bundles import FAMILIARITY, Bundle
 from demur.core.settings import read_settings
 from demur.models.loading import open_predictor
 

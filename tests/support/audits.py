@@ -4,10 +4,10 @@ import asyncio
 import random
 import uuid
 
-from demur.core.schemas.cases import Verdict
 from demur.monitor.ledger.entries import LedgerEntry
 from demur.review import verdicts
 from demur.review.arrivals import Submission
+from demur.review.schemas import Verdict
 from tests.support.review import review_of
 from tests.support.toy import WEIGHTS, picture, toy_bundle, toy_policy
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.core.settings import Settings
 from demur.models import loading
 from demur.models.discovery import shipped_store

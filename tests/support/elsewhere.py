@@ -1,6 +1,6 @@
 """A bundle for a model that runs elsewhere, with the toy's classes and policy."""
 
-from demur.core.bundles import TABLE
+from demur.bundles import TABLE
 from demur_training.writing import add_policies, write_bundle
 from tests.support.toy import CLASSES, toy_policy
 

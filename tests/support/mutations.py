@@ -20,7 +20,7 @@ import tifffile
 from fastapi.testclient import TestClient
 from PIL import Image
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.core.errors import DemurError
 from demur.core.settings import Settings
 from demur.http.app import create_app

@@ -4,7 +4,7 @@ import csv
 
 import numpy as np
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from tests.support.data import demur
 
 

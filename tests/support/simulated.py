@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit, ndtr
 
-from demur.core.schemas.assessment import Guarantee, Target
-from demur.core.schemas.policy import CLASS_SCORES
+from demur.core.assessment import Guarantee, Target
+from demur.core.decision import Summary
+from demur.core.policy import CLASS_SCORES
 from demur.tasks.classification import Classification
-from demur.tasks.task import Summary
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.rules import Request, fit_policy
 

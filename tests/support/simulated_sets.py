@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import softmax
 
 from demur.tasks.classification import Classification
-from demur.tasks.prediction_sets import set_members
+from demur.tasks.classification.prediction_sets import set_members
 from demur.tasks.task import summarise
 from demur_training.calibration.observations import Observations
 

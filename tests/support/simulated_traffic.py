@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from demur.core.schemas.policy import Evidence
+from demur.core.policy import Evidence
 from demur.monitor.drift import Observation
 
 THRESHOLD = 0.8416

@@ -10,9 +10,11 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
-from demur.core.bundles.manifest import HEAD, TRUNK, NoiseSite
-from demur.core.schemas import TASK_FORMS, Guarantee, Intervals, Target
+from demur.bundles.manifest import HEAD, TRUNK, NoiseSite
+from demur.core.assessment import Guarantee, Target
+from demur.core.policy import Intervals
 from demur.images import Preprocessing
+from demur.tasks import TASKS
 from demur_training.writing import add_policies, write_bundle
 from tests.support.toy import picture, toy_policy
 
@@ -65,7 +67,7 @@ def _bundle(folder, trunk, head, mask_shape, threshold, policies, policy_fields,
     )
     usual = {"noise": [site], "samples": 20, "seed": 0, "feature_groups": [3]}
     bundle = write_bundle(folder, {TRUNK: trunk, HEAD: head}, **usual | fields)
-    form = TASK_FORMS[fields["task"]]
+    form = TASKS[fields["task"]]
     if policies is None:
         policy = toy_policy(
             score=form.usual_score,

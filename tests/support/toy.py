@@ -9,9 +9,9 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
-from demur.core.bundles.manifest import HEAD, TRUNK, NoiseSite
-from demur.core.schemas.assessment import Guarantee, Target
-from demur.core.schemas.policy import CLASS_SCORES, Evidence, Policy
+from demur.bundles.manifest import HEAD, TRUNK, NoiseSite
+from demur.core.assessment import Guarantee, Target
+from demur.core.policy import CLASS_SCORES, Evidence, Policy
 from demur.images import Preprocessing
 from demur_training.writing import add_policies, write_bundle
 

@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 
-from demur.core.schemas import Attempts, Example, Verdicts
+from demur.core.retraining import Attempts, Example, Verdicts
 
 
 def example(file, truth, *, kept_apart, fair=True, group=None, **fields):

@@ -9,18 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from demur.core.bundles import (
-    FAMILIARITY,
-    MANIFEST,
-    REFERENCE,
-    THRESHOLDS,
-    Bundle,
-    Manifest,
-    Thresholds,
-)
+from demur.bundles import FAMILIARITY, MANIFEST, REFERENCE, THRESHOLDS, Bundle, Manifest, Thresholds
 from demur.core.errors import BundleError, OptionError
 from demur.core.files import draft_folder, write_atomically
-from demur.core.schemas import Policy
+from demur.core.policy import Policy
 from demur.core.settings import read_settings
 from demur.runtime.draws import open_draws
 from demur.runtime.draws.reference import probe, reference_draws, reference_file

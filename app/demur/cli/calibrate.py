@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import PLAIN_NAME
 from demur.cli.data_options import reads_data
 from demur.cli.options import (
     BundleArgument,
@@ -15,11 +17,9 @@ from demur.cli.options import (
     SkipUnreadableOption,
     read_rate,
 )
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import PLAIN_NAME
+from demur.core.assessment import Guarantee, Target, TargetKind
 from demur.core.errors import DataError, OptionError
-from demur.core.schemas.assessment import Guarantee, Target, TargetKind
-from demur.core.schemas.policy import ALL_SCORES, Budget, ScoreName
+from demur.core.policy import ALL_SCORES, Budget, ScoreName
 from demur.core.settings import read_settings
 from demur.models.discovery import find_bundle, is_superseded, shipped_store
 from demur.models.loading import open_predictor

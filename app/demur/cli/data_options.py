@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from demur.core.schemas import TaskName
+from demur.tasks import TaskName
 
 Command = Callable[..., None]
 

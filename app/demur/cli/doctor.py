@@ -3,8 +3,8 @@
 import platform
 from importlib.metadata import distributions
 
+from demur.bundles.manifest import REFERENCE
 from demur.cli.options import ModelStoreOption
-from demur.core.bundles.manifest import REFERENCE
 from demur.core.errors import BundleError, DemurError, DeviceError
 from demur.core.settings import read_settings
 from demur.models.discovery import list_bundles

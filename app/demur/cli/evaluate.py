@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import REPORT
 from demur.cli.data_options import ONE, reads_data
 from demur.cli.options import (
     BundleArgument,
@@ -15,8 +17,6 @@ from demur.cli.options import (
     SkipUnreadableOption,
     SweepImagesOption,
 )
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import REPORT
 from demur.core.settings import Settings, read_settings
 from demur.models.discovery import find_bundle
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
+from demur.bundles.manifest import REPORT
+from demur.bundles.passes import MOST_MEMBERS
 from demur.cli.data_options import OPTION, TaskOption, reads_data
 from demur.cli.options import (
     DeviceOption,
@@ -22,12 +24,10 @@ from demur.cli.options import (
     check_limits,
     read_rate,
 )
-from demur.core.bundles.manifest import REPORT
-from demur.core.bundles.passes import MOST_MEMBERS
 from demur.core.errors import OptionError
-from demur.core.schemas import TASK_FORMS, TaskName
 from demur.core.settings import read_settings
 from demur.images.preprocessing import Resize
+from demur.tasks import TaskName
 
 if TYPE_CHECKING:
     from demur_training.data import DataRequest
@@ -158,7 +158,7 @@ def import_model(
     settings, metrics = read_settings(device=device), None
     if is_table(options.model):
         for_images = {
-            f"task {task}": task and not TASK_FORMS[task].answers_a_class,
+            f"task {task}": task and task != "classification",
             "data": data.paths,
             "images": data.images,
             "draws": draws not in (None, "none"),
@@ -183,7 +183,7 @@ def import_model(
     else:
         source = open_source(data) if data.paths else None
         # Data with classes is the default, and says nothing against what the graph gives.
-        if source and not TASK_FORMS[source.task].answers_a_class:
+        if source and source.task != "classification":
             options = replace(options, task=source.task)
         metrics = run.import_model(options, source, settings)
     remember_import(out, data, options.show_images)

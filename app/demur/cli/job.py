@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 
 from demur.cli import main
 from demur.core.files import write_atomically
-from demur.core.schemas.versions import Job
 from demur.models.jobs import BUSY, LOCK, LOG, STARTED, STATE, STOP
+from demur.models.schemas import Job
 
 # Whoever asks whether a job is running holds the lock for a moment.
 LOCK_SECONDS = 0.5

@@ -50,7 +50,7 @@ def retrain(
 
     Give --data only if the original data has moved, or the bundle does not say where it is.
     """
-    from demur.core.bundles.bundle import Bundle
+    from demur.bundles.bundle import Bundle
     from demur.core.files import draft_folder
     from demur.core.settings import read_settings
     from demur.models import versions

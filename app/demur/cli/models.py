@@ -10,11 +10,11 @@ from typer import Argument, Option, Typer
 
 from demur.cli.options import DatabaseOption, ModelStoreOption, opened
 from demur.core.errors import BundleError, NotFoundError, StorageError
-from demur.core.schemas.text import NOTE_LENGTH, repaired
-from demur.core.schemas.versions import ModelVersions, PairedCounts, Version
 from demur.core.settings import read_settings
+from demur.core.text import NOTE_LENGTH, repaired
 from demur.models import versions
 from demur.models.discovery import list_bundles
+from demur.models.schemas import ModelVersions, PairedCounts, Version
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection

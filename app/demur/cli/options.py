@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from demur.core.bundles.passes import MOST_VIEWS
+from demur.bundles.passes import MOST_VIEWS
 from demur.core.errors import NotFoundError, OptionError
 from demur.core.settings import Device, read_settings
 

@@ -17,10 +17,9 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Argument, Option
 
+from demur.bundles.bundle import Bundle
 from demur.cli.options import DeviceOption, ModelStoreOption
-from demur.core.bundles.bundle import Bundle
 from demur.core.errors import DemurError, ImageError, OptionError
-from demur.core.schemas.replies import AnyAssessment
 from demur.core.settings import Settings, read_settings
 from demur.images.folders import walk_images
 from demur.models.bulk import FILES_A_BATCH, Outcomes, assess_files
@@ -28,8 +27,9 @@ from demur.models.discovery import find_bundle
 from demur.models.loading import open_predictor
 from demur.runtime.inputs import input_of
 from demur.tables import as_cell
-from demur.tasks.outputs import LAYOUTS
-from demur.tasks.outputs.layout import Layout, Output
+from demur.tasks import AnyAssessment, open_task
+from demur.tasks.showing import Output
+from demur.tasks.task import Task
 
 # An image's name, its outcome, and the files that its pictures were written to.
 Row = tuple[str, AnyAssessment | DemurError, dict[str, str]]
@@ -94,9 +94,9 @@ def predict(
     with assessing as assessor:
         if next(_files(paths), None) is None:
             raise ImageError(f"There is no image in {', '.join(map(str, paths))}.")
-        layout = LAYOUTS[assessor.task](assessor.classes)
-        folder = PictureFolder(out, paths, layout.outputs) if out else None
-        printer(rows(assessor, folder), layout, stdout)
+        task = open_task(assessor.task, assessor.classes)
+        folder = PictureFolder(out, paths, task.outputs) if out else None
+        printer(rows(assessor, folder), task, stdout)
     if failed:
         raise ImageError(f"{failed:,} of {total:,} files could not be assessed.")
 
@@ -119,8 +119,8 @@ def _with_progress(outcomes: Outcomes, paths: Sequence[Path], out: TextIO) -> Ou
         yield from bar.track(outcomes, sum(1 for _ in _files(paths)), description="Assessing")
 
 
-def _print_table(rows: Iterable[Row], layout: Layout[Any], out: TextIO) -> None:
-    heading = layout.heading()
+def _print_table(rows: Iterable[Row], task: Task, out: TextIO) -> None:
+    heading = task.heading()
     print(f"{'decision':8}  {heading}  {'score':>6}  file", file=out)
     for file, row, _ in rows:
         if isinstance(row, DemurError):
@@ -130,28 +130,31 @@ def _print_table(rows: Iterable[Row], layout: Layout[Any], out: TextIO) -> None:
             score = "" if referral.value is None else f"{referral.value:.3f}"
             decision = "refer" if referral.refer else "accept"
             why = f" ({', '.join(referral.reasons)})" if referral.refer else ""
-            line = f"{decision:8}  {layout.answer(row)}  {score:>6}  {file}{why}"
-            line += layout.remark(row)
+            line = f"{decision:8}  {task.answer_text(row)}  {score:>6}  {file}{why}"
+            line += task.remark(row)
         print("".join(letter if letter.isprintable() else "?" for letter in line), file=out)
 
 
-def _print_jsonl(rows: Iterable[Row], layout: Layout[Any], out: TextIO) -> None:
+def _print_jsonl(rows: Iterable[Row], task: Task, out: TextIO) -> None:
+    picture_fields = {
+        each.extra for each in task.outputs.values() if each.is_picture and each.extra
+    }
     for file, row, pictures in rows:
         fields: dict[str, Any]
         if isinstance(row, DemurError):
             fields = {"error": {"code": row.code, "detail": str(row)}}
         else:
-            fields = row.model_dump(mode="json", exclude={"mask", "maps"})
+            fields = row.model_dump(mode="json", exclude=picture_fields)
         if pictures:
             fields["pictures"] = pictures
         print(json.dumps({"file": file, **fields}), file=out)
 
 
-def _print_csv(rows: Iterable[Row], layout: Layout[Any], out: TextIO) -> None:
-    writer = csv.DictWriter(out, layout.columns(), extrasaction="ignore", lineterminator="\n")
+def _print_csv(rows: Iterable[Row], task: Task, out: TextIO) -> None:
+    writer = csv.DictWriter(out, task.columns(), extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for file, row, pictures in rows:
-        cells = {"error": str(row)} if isinstance(row, DemurError) else layout.cells(row)
+        cells = {"error": str(row)} if isinstance(row, DemurError) else task.cells(row)
         named = {"file": file, **cells, **pictures}
         writer.writerow({column: as_cell(cell) for column, cell in named.items()})
 

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
+from demur.bundles.manifest import REPORT
+from demur.bundles.passes import MOST_MEMBERS
 from demur.cli.data_options import TaskOption, reads_data
 from demur.cli.options import (
     DeviceOption,
@@ -20,8 +22,6 @@ from demur.cli.options import (
     check_limits,
     read_rate,
 )
-from demur.core.bundles.manifest import REPORT
-from demur.core.bundles.passes import MOST_MEMBERS
 from demur.core.errors import OptionError
 from demur.images.preprocessing import Resize
 

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import BadParameter, Option
 
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import REPORT
+from demur.bundles.passes import MOST_VIEWS
 from demur.cli.data_options import reads_data
 from demur.cli.options import (
     BundleArgument,
@@ -21,12 +24,8 @@ from demur.cli.options import (
     SweepImagesOption,
     read_rate,
 )
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import REPORT
-from demur.core.bundles.passes import MOST_VIEWS
 from demur.core.errors import OptionError
-from demur.core.schemas.policy import ScoreName
-from demur.core.schemas.tasks import TASK_FORMS
+from demur.core.policy import ScoreName
 from demur.core.settings import read_settings
 from demur.models.discovery import find_bundle
 
@@ -99,7 +98,7 @@ def tune(
         refuse_to_overwrite(out)
     settings = read_settings(model_store=model_store, device=device)
     opened = find_bundle(bundle, settings)
-    if not (int8 or TASK_FORMS[opened.manifest.task].answers_a_class):
+    if not (int8 or opened.task.labels):
         raise OptionError(
             f"'{opened.name}' is for {opened.manifest.task}, so only --int8 can tune it."
         )

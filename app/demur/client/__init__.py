@@ -1,4 +1,4 @@
 """Talking to a running service, with or without asyncio."""
 
 from demur.client.clients import AsyncClient, Client
-from demur.core.schemas.cases import Case
+from demur.review.schemas import Case

@@ -10,11 +10,10 @@ import httpx
 from demur.client.exchange import Call, Done, Outcome, Plan, Result, advance, connection_options
 from demur.client.plans import LabelOptions, Options, Plans, ScoresInput
 from demur.core.errors import DemurError
-from demur.core.schemas.assessment import Assessment
-from demur.core.schemas.cases import Case
-from demur.core.schemas.learning import RecordedLabel
-from demur.core.schemas.replies import AnyAssessment
 from demur.images import ImageInput
+from demur.review.schemas import Case, RecordedLabel
+from demur.tasks import AnyAssessment
+from demur.tasks.classification.schemas import Assessment
 
 
 class Client:

@@ -19,12 +19,12 @@ from pydantic import BaseModel, RootModel
 
 from demur.client.exchange import Call, Plan, Problem, exchange, fetch
 from demur.core.errors import DemurError, ImageError, LimitError, OptionError, ServiceError
-from demur.core.schemas.assessment import Assessment
-from demur.core.schemas.cases import Case, Outcome
-from demur.core.schemas.learning import RecordedLabel
-from demur.core.schemas.replies import AnyAssessment
 from demur.images import ImageInput, decode
 from demur.images.decoded import DeepPixels
+from demur.review.schemas import Case, RecordedLabel
+from demur.tasks import AnyAssessment
+from demur.tasks.classification.schemas import Assessment
+from demur.tasks.task import Outcome
 
 IMAGES_PER_REQUEST = 32
 BYTES_PER_REQUEST = 32_000_000

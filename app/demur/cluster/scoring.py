@@ -16,13 +16,13 @@ import numpy as np
 import ray
 from ray.exceptions import RayError
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.core.errors import BundleError, DemurError, OptionError, ServiceError
-from demur.core.schemas.replies import REPLIES, AnyAssessment
 from demur.core.settings import Settings
 from demur.models.bulk import Outcomes, assess_files
 from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor
+from demur.tasks import REPLIES, AnyAssessment
 
 FILES_PER_BLOCK = 256
 # A block's replies are all in memory at once.

@@ -1,14 +1,13 @@
-"""The decision to refer. Serving, calibration and evaluation all call `decide`."""
+"""The decision to refer, and where it fails a target. Serving and calibration both ask here."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from demur.core.schemas.arrays import Answers, Flags, Floats, Indices
-from demur.core.schemas.assessment import Screening
-from demur.core.schemas.policy import Policy, ScoreName
-from demur.tasks.task import Summary
+from demur.core.arrays import Answers, Flags, Floats, Indices
+from demur.core.assessment import Screening, Target
+from demur.core.policy import Policy, ScoreName, Stopping
 
 # In order of precedence: the first reason that holds explains the referral.
 EXPLANATIONS = {
@@ -20,6 +19,15 @@ EXPLANATIONS = {
     "uncertain": "The model is too unsure of this image to decide alone.",
 }
 ACCEPTED = "The model is sure enough of this image to decide alone."
+
+
+@dataclass(frozen=True)
+class Summary:
+    """For each of N images: the model's answer, the mean of its draws, and every score."""
+
+    predicted: Answers
+    mean: Floats
+    scores: dict[ScoreName, Floats]
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,20 @@ class Looks:
     def final(cls, summary: Summary, score: ScoreName) -> "Looks":
         values = summary.scores[score][:, None]
         return cls(values, values, summary.predicted[:, None], summary.mean)
+
+    @classmethod
+    def early(
+        cls, summary: Summary, score: ScoreName, stopping: Stopping, influence: Floats
+    ) -> "Looks":
+        """A look at the first t draws. `influence` is how far each pulls the score, as (N, t).
+
+        Its bound lies some standard errors (by the delta method) above the score so far. Where
+        further passes are to come, that score is first scaled up by the policy's headroom.
+        """
+        standard_error = influence.std(axis=1, ddof=1) / np.sqrt(influence.shape[1])
+        look = cls.final(summary, score)
+        margin = stopping.standard_errors * standard_error[:, None]
+        return cls(look.values, stopping.headroom * look.values + margin, look.predicted)
 
     @classmethod
     def join(cls, parts: Sequence["Looks"], axis: int) -> "Looks":
@@ -110,3 +132,34 @@ def _screen(screening: Screening, looks: Looks, classes: Sequence[str]) -> tuple
     likeliest_other = others[looks.mean[:, others].argmax(axis=1, keepdims=True)]
     answers = np.select([ruled_in, ruled_out], [label, likeliest_other], looks.predicted)
     return answers, ~(ruled_in | ruled_out)
+
+
+def failures_and_trials(
+    target: Target,
+    classes: Sequence[str],
+    accepted: Flags,
+    wrong: Flags,
+    answers: Answers,
+    truths: Answers,
+) -> tuple[Flags, Flags]:
+    """Mark the images that fail a target, and all those that its rate is a share of.
+
+    The arrays have one shape. `answers` are those that the policy decided on; classes are given by
+    number. Only `missed` has referred images among its trials.
+    """
+    wrongly_accepted = accepted & wrong
+    if target.label is None:
+        return wrongly_accepted, accepted
+    label = classes.index(target.label)
+    match target.kind:
+        case "error":
+            trials = accepted & (answers == label)
+        case "missed":
+            trials = np.asarray(truths == label)
+        case "false_negative":
+            trials = accepted & (truths == label)
+        case "false_positive":
+            trials = accepted & (truths != label)
+            # Mixing up two other classes does not lower this class's specificity.
+            wrongly_accepted &= answers == label
+    return wrongly_accepted & trials, trials

@@ -17,8 +17,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
 from demur.core.errors import DemurError, LimitError, OptionError
-from demur.core.schemas.text import file_name
 from demur.core.settings import Settings
+from demur.core.text import file_name
 from demur.http.dependencies import refuse_unknown, reservation_of
 from demur.images import ImageLimits
 from demur.serving.capacity import Reservation

@@ -20,7 +20,7 @@ from demur.core.errors import (
     OptionError,
 )
 from demur.core.logs import REQUEST_ID
-from demur.core.schemas.text import repaired
+from demur.core.text import repaired
 from demur.http.rendering import render
 
 # Where the log finds it in a request's scope.

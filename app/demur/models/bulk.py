@@ -6,10 +6,10 @@ from itertools import islice
 from pathlib import Path
 
 from demur.core.errors import DemurError
-from demur.core.schemas.replies import AnyAssessment
 from demur.images import Pixels
 from demur.models.predictor import Predictor
 from demur.runtime.threads import usable_cores
+from demur.tasks import AnyAssessment
 
 FILES_A_BATCH = 64
 MOST_DECODERS = 8

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import HEAD, MANIFEST, THRESHOLDS, TRUNK
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import HEAD, MANIFEST, THRESHOLDS, TRUNK
 from demur.core.errors import NotFoundError, OptionError
 from demur.core.settings import Settings
 from demur.models.version_record import Record, has_versions, open_in_service, open_version

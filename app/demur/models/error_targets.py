@@ -1,12 +1,12 @@
 """Moving a model to another error target, among those that calibration certified together."""
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import FAMILIARITY, THRESHOLDS, Thresholds
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import FAMILIARITY, THRESHOLDS, Thresholds
 from demur.core.errors import OptionError
 from demur.core.files import write_atomically
-from demur.core.schemas.policy import Policy
-from demur.core.schemas.versions import ErrorTarget
+from demur.core.policy import Policy
 from demur.core.settings import Settings
+from demur.models.schemas import ErrorTarget
 from demur.models.versions import check_revision, in_service, recalibrating
 
 

@@ -16,9 +16,9 @@ from filelock import FileLock, Timeout
 from pydantic import SecretStr
 
 from demur.core.errors import ConflictError, DemurError, OptionError
-from demur.core.schemas.versions import Job
 from demur.core.settings import Settings
 from demur.models.discovery import versions_folder
+from demur.models.schemas import Job
 from demur.models.versions import STARTED_BY, cannot_write, folder_of, writing_to
 
 LOCK, STATE, LOG, STOP = "lock", "state.json", "log", "stop"

@@ -7,8 +7,8 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import MANIFEST
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import MANIFEST
 from demur.core.errors import BundleError, DemurError, DeviceError
 from demur.core.settings import Device, Settings, read_settings
 from demur.models.discovery import find_bundle
@@ -17,7 +17,8 @@ from demur.runtime.draws import open_draws
 from demur.runtime.draws.reference import TOLERANCE, check_reference, probe, reference_draws
 from demur.runtime.replays import recording
 from demur.runtime.session import CPU, usable_gpu
-from demur.tasks.task import TotalsOfClasses, summarise
+from demur.tasks.task import summarise
+from demur.tasks.totals import TotalsOfClasses
 
 # About the most numbers of one image that the start-up check draws. A large tile would give more.
 MOST_CHECKED = 2**23

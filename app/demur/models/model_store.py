@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar, cast
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import THRESHOLDS
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import THRESHOLDS
 from demur.core.errors import BundleError, DemurError, NotFoundError
 from demur.core.files import remove_abandoned_drafts
 from demur.core.settings import Settings

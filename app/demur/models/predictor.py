@@ -10,23 +10,22 @@ from typing import cast
 
 import numpy as np
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import EXAMPLES, FAMILIARITY
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import EXAMPLES, FAMILIARITY
+from demur.core.arrays import Floats
+from demur.core.assessment import ModelIdentity, Novelty, Referral, finite_or_none
 from demur.core.decision import ACCEPTED, EXPLANATIONS, Decision, Looks, decide
 from demur.core.errors import OptionError
-from demur.core.schemas.arrays import Floats
-from demur.core.schemas.assessment import ModelIdentity, Novelty, Referral, finite_or_none
-from demur.core.schemas.policy import Policy, ScoreName
-from demur.core.schemas.replies import AnyAssessment
+from demur.core.policy import Policy, ScoreName
 from demur.core.settings import Settings
-from demur.core.stopping import early_look
 from demur.images import ImageInput, ImageLimits
 from demur.runtime.draws.source import DrawSource
 from demur.runtime.familiarity import Examples, Familiarity
 from demur.runtime.inputs import InputArray, input_of
 from demur.runtime.session import OutOfMemoryError
-from demur.tasks import open_task
-from demur.tasks.task import Sampled, TotalsOfClasses
+from demur.tasks import AnyAssessment
+from demur.tasks.task import Sampled
+from demur.tasks.totals import TotalsOfClasses
 
 # The most numbers that are drawn at once. With many classes or draws, it makes the steps smaller.
 STEP_VALUES = 2**20
@@ -47,7 +46,7 @@ class Predictor:
     def __init__(self, bundle: Bundle, settings: Settings, source: DrawSource) -> None:
         self.bundle, self.settings, self.source = bundle, settings, source
         self.name, self.classes = bundle.name, bundle.manifest.classes
-        self.task = open_task(bundle.manifest.task, self.classes, bundle.manifest.error_limit)
+        self.task = bundle.task
         self.input = input_of(bundle)
         has_check = FAMILIARITY in bundle.manifest.files
         self.familiarity = bundle.parse(FAMILIARITY, Familiarity.from_bytes) if has_check else None
@@ -208,7 +207,7 @@ class Predictor:
             if stop <= kept:
                 draws[undecided, start:stop] = chunk
             if policy and stopping and stop in stops:
-                look = early_look(task, stopping, policy.score, totals.summary(), draws[:, :stop])
+                look = task.early_look(stopping, policy.score, totals.summary(), draws[:, :stop])
                 referred = decide(policy, look, unfamiliarity, self.classes).referred
                 undecided = undecided[referred[undecided]]
                 if len(undecided) == 0:

@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from pydantic import BaseModel
 
-from demur.core.bundles.bundle import Bundle, read_document
-from demur.core.bundles.manifest import METRICS
-from demur.core.schemas.assessment import Guarantee
-from demur.core.schemas.policy import Policy, PredictionSets
+from demur.bundles.bundle import Bundle, read_document
+from demur.bundles.manifest import METRICS
+from demur.core.assessment import Guarantee
+from demur.core.policy import Policy, PredictionSets
 from demur.runtime.inputs import input_of
 
 CLASSES_NAMED = 5

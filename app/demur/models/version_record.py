@@ -11,9 +11,9 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from demur.core.bundles.bundle import Bundle, read_document
+from demur.bundles.bundle import Bundle, read_document
 from demur.core.errors import NotFoundError
-from demur.core.schemas.versions import Role, Version, VersionChange
+from demur.models.schemas import Role, Version, VersionChange
 
 RECORD = "versions.json"
 

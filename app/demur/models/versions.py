@@ -13,11 +13,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import MANIFEST, PLAIN_NAME
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import MANIFEST, PLAIN_NAME
 from demur.core.errors import BundleError, ConflictError, NotFoundError, OptionError
 from demur.core.files import draft_folder, locked, write_atomically
-from demur.core.schemas.versions import Action, Version, VersionChange
 from demur.core.settings import Settings
 from demur.models.discovery import (
     choose_name,
@@ -29,6 +28,7 @@ from demur.models.discovery import (
 )
 from demur.models.loading import open_predictor
 from demur.models.promotion_checks import objections
+from demur.models.schemas import Action, Version, VersionChange
 from demur.models.version_record import (
     RECORD,
     Record,

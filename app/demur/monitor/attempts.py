@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from demur.core.errors import BundleError
-from demur.core.schemas.learning import Attempts
+from demur.core.retraining import Attempts
 from demur.core.settings import Settings
 from demur.models.version_record import Record, has_versions, open_version
 from demur.models.versions import folder_of, user

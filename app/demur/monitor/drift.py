@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
-from demur.core.schemas.monitoring import Alarm, Signal
-from demur.core.schemas.policy import Evidence
+from demur.core.policy import Evidence
 from demur.core.stats.binomial import exact_interval
+from demur.monitor.schemas import Alarm, Signal
 
 QUANTILES = (0.1, 0.5, 0.9)
 MOST_CHARTS = 2 * (1 + len(QUANTILES))

@@ -7,11 +7,9 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
+from demur.core.assessment import Guard
 from demur.core.errors import StorageError
-from demur.core.schemas.assessment import Guard
-from demur.core.schemas.holds import EVENTS, Hold
-from demur.core.schemas.replies import AnyAssessment
 from demur.monitor import holds
 from demur.monitor.holds import GuardState
 from demur.monitor.ledger import events
@@ -19,8 +17,10 @@ from demur.monitor.ledger.counts import DAY, read_counts
 from demur.monitor.ledger.measures import Measure
 from demur.monitor.ledger.streams import read_streams
 from demur.monitor.promises import broken_limits
+from demur.monitor.schemas import EVENTS, Hold
 from demur.monitor.webhooks.outbox import Outbox
 from demur.storage.database import SCHEMA_CHANGED, Database
+from demur.tasks import AnyAssessment
 
 EXPLANATION = "The model is on hold, so every image goes to a person."
 # A limit on error can only become broken when one of these changes, or a day passes.

@@ -10,12 +10,12 @@ from pydantic import BaseModel
 from sqlalchemy import Connection, select, update
 
 from demur.core.errors import ConflictError
-from demur.core.schemas.holds import Hold, Resumed
 from demur.monitor.ledger.counts import ALL_TRAFFIC
 from demur.monitor.ledger.events import record_event
 from demur.monitor.ledger.streams import Stream, read_streams
 from demur.monitor.onset import find_onset
 from demur.monitor.promises import broken_limits
+from demur.monitor.schemas import Hold, Resumed
 from demur.monitor.tables import guards
 from demur.storage.database import insert_into
 

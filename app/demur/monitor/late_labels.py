@@ -9,9 +9,9 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection
 
-from demur.core.schemas.monitoring import LateLabels
 from demur.monitor.ledger.counts import DAY, Counts, read_periods
 from demur.monitor.ledger.measures import Measure
+from demur.monitor.schemas import LateLabels
 from demur.monitor.shares import share
 
 LEAST_COVERAGE = 0.9

@@ -5,8 +5,15 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection, select
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.schemas.monitoring import (
+from demur.bundles.bundle import Bundle
+from demur.monitor.drift import LIMIT, DriftState
+from demur.monitor.holds import GuardState, read_states
+from demur.monitor.ledger import tables
+from demur.monitor.ledger.counts import DAY, HOUR, Counts, read_counts, read_periods
+from demur.monitor.ledger.measures import FLOW, Measure
+from demur.monitor.ledger.streams import Stream
+from demur.monitor.promises import coverage, first_of_days, promises, read_samples
+from demur.monitor.schemas import (
     Agreement,
     Audits,
     Backlog,
@@ -16,13 +23,6 @@ from demur.core.schemas.monitoring import (
     Share,
     Stats,
 )
-from demur.monitor.drift import LIMIT, DriftState
-from demur.monitor.holds import GuardState, read_states
-from demur.monitor.ledger import tables
-from demur.monitor.ledger.counts import DAY, HOUR, Counts, read_counts, read_periods
-from demur.monitor.ledger.measures import FLOW, Measure
-from demur.monitor.ledger.streams import Stream
-from demur.monitor.promises import coverage, first_of_days, promises, read_samples
 from demur.monitor.screening import screening
 from demur.monitor.shares import share
 from demur.monitor.webhooks.outbox import deliveries

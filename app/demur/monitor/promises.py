@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 
 from sqlalchemy import Connection
 
-from demur.core.schemas.assessment import Target
-from demur.core.schemas.monitoring import Basis, BudgetTarget, CoverageTarget, Promise
+from demur.core.assessment import Target
 from demur.core.stats import Judgement, Tally, judge
 from demur.monitor.late_labels import LateCounts, read_late_counts
 from demur.monitor.ledger.counts import DAY, Counts, Unit, read_counts, start_of
 from demur.monitor.ledger.measures import Measure
 from demur.monitor.ledger.streams import Stream
+from demur.monitor.schemas import Basis, BudgetTarget, CoverageTarget, Promise
 from demur.monitor.shares import share
 
 RECENT_DAYS = 30

@@ -3,19 +3,13 @@
 import numpy as np
 from sqlalchemy import Connection, select
 
-from demur.core.schemas.arrays import Flags, Indices
-from demur.core.schemas.assessment import Target, TargetKind
-from demur.core.schemas.monitoring import (
-    ReferralCurve,
-    Roc,
-    ScreeningFigures,
-    ScreeningStats,
-    Share,
-)
+from demur.core.arrays import Flags, Indices
+from demur.core.assessment import Target, TargetKind
+from demur.core.decision import failures_and_trials
 from demur.core.stats import referral_curve, roc
-from demur.core.targets import failures_and_trials
 from demur.monitor.ledger.streams import Stream
 from demur.monitor.ledger.tables import SAMPLED, ledger
+from demur.monitor.schemas import ReferralCurve, Roc, ScreeningFigures, ScreeningStats, Share
 from demur.monitor.shares import share
 
 # The curves need each image's own numbers. This keeps a request quick however many there are.
@@ -54,7 +48,9 @@ def screening(
         def rate(kind: TargetKind, about: str) -> Share:
             """One minus the rate that such a target would limit."""
             target = Target(kind=kind, label=about, max=0.5)
-            failed, tried = failures_and_trials(target, task, counted, given, truths)
+            failed, tried = failures_and_trials(
+                target, task.classes, counted, task.is_wrong(given, truths), given, truths
+            )
             return share(int((tried & ~failed).sum()), int(tried.sum()))
 
         return ScreeningFigures(

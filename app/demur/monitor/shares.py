@@ -1,7 +1,7 @@
 """A count as a share, with its interval."""
 
-from demur.core.schemas.monitoring import Share
 from demur.core.stats import exact_interval
+from demur.monitor.schemas import Share
 
 
 def share(count: int, of: int) -> Share:

@@ -4,7 +4,7 @@ import time
 
 from sqlalchemy import Connection, select
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.monitor.drift import DriftState
 from demur.monitor.holds import read_state
 from demur.monitor.ledger.streams import read_streams

@@ -9,13 +9,13 @@ from datetime import UTC, datetime
 from sqlalchemy import Connection, select, update
 
 from demur.core.errors import StorageError
-from demur.core.schemas.monitoring import DriftEvent
 from demur.monitor.drift import Detector, DriftState, Observation
 from demur.monitor.ledger import streams, tables
 from demur.monitor.ledger.entries import LedgerEntry
 from demur.monitor.ledger.group_units import first_images
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import Stream
+from demur.monitor.schemas import DriftEvent
 from demur.monitor.webhooks.outbox import Outbox
 from demur.storage.database import Database
 

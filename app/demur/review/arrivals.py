@@ -10,8 +10,7 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, insert, select
 
 from demur.core.errors import OptionError
-from demur.core.schemas.replies import AnyAssessment
-from demur.core.schemas.scores import Scores
+from demur.core.given_scores import Scores
 from demur.core.settings import Settings
 from demur.monitor.ledger.entries import LedgerEntry
 from demur.monitor.ledger.fair_sample import MOST_KEPT_APART
@@ -21,9 +20,9 @@ from demur.monitor.traffic import SeenImage
 from demur.review import backlog, tables
 from demur.review.attachments import FOR_REVIEW, attach
 from demur.review.case_state import StoredCase
-from demur.review.ranking import doubt_of, predicted_class, second_probability, worth_of
 from demur.storage.database import insert_into
 from demur.storage.schema import new_id
+from demur.tasks import AnyAssessment, task_of
 
 RECENT_CASES = 256
 GIVEN_DRAWS = "given_draws"
@@ -105,7 +104,7 @@ def arrive(
     scores: Scores | None = None,
 ) -> Arrival:
     """`scores` are what a model that runs elsewhere sent."""
-    referral = assessment.referral
+    referral, task = assessment.referral, stream.open_task()
     held = "held" in referral.reasons
     audit_rate = 1 if held or "uncertified" in referral.reasons else settings.audit_rate
     case_id = new_id() if referral.refer or lottery < audit_rate else None
@@ -121,8 +120,8 @@ def arrive(
         sample_rate=settings.audit_rate,
         kept_apart=lottery < min(audit_rate, MOST_KEPT_APART),
         score=referral.value,
-        probability=second_probability(assessment),
-        predicted=predicted_class(assessment),
+        probability=task.second_probability(assessment),
+        predicted=task.predicted_class(assessment),
         reference=reference,
         group_name=group,
         case_id=case_id,
@@ -142,6 +141,7 @@ def arrive(
 def new_case(
     case_id: str, entry: LedgerEntry, assessment: AnyAssessment, file_name: str | None
 ) -> StoredCase:
+    task = task_of(assessment)
     return StoredCase(
         id=case_id,
         stream_id=entry.stream_id,
@@ -149,12 +149,12 @@ def new_case(
         created_at=entry.at,
         audit=entry.went_out_alone,
         lottery=entry.lottery,
-        doubt=doubt_of(assessment),
+        doubt=task.doubt(assessment),
         predicted=entry.predicted,
         reference=entry.reference,
         group_name=entry.group_name,
         file_name=file_name,
-        worth=None if entry.kept_apart else worth_of(assessment),
+        worth=None if entry.kept_apart else task.worth(assessment),
     )
 
 

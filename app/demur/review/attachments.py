@@ -1,12 +1,13 @@
 """The large parts of a case, which no list of cases reads: masks, and the model's maps."""
 
+from functools import partial
+
 from sqlalchemy import Connection, select
 
-from demur.core.schemas.cases import Answer
-from demur.core.schemas.replies import REPLIES, AnyAssessment
 from demur.review.tables import attachments, originals
 from demur.storage.database import insert_into
-from demur.tasks.task import Task
+from demur.tasks import REPLIES, AnyAssessment
+from demur.tasks.task import Answer, Task
 
 # The assessment with the extras that a reviewer needs. A verdict's mask is named by its SHA-256.
 FOR_REVIEW = "for review"
@@ -32,6 +33,4 @@ def read_for_review(connection: Connection, case_id: str) -> AnyAssessment:
 
 def read_truth(connection: Connection, case_id: str, task: Task, stored: Answer) -> Answer:
     """What a verdict on the case says, as `Task.is_wrong` takes it."""
-    if stored is not None and task.truth_field == "mask":
-        return read_attachment(connection, case_id, str(stored))
-    return stored
+    return task.join_truth(stored, partial(read_attachment, connection, case_id))

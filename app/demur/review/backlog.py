@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from sqlalchemy import Connection, func, select
 
-from demur.core.schemas.monitoring import Backlog
+from demur.monitor.schemas import Backlog
 from demur.review.case_state import StoredCase
 from demur.review.tables import PENDING, backlog, cases
 from demur.storage.database import add_amounts

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, select
 
 from demur.core.errors import NotFoundError
-from demur.core.schemas.cases import Action, Answer, Outcome, State
 from demur.monitor.ledger.entries import Result
 from demur.review import tables
+from demur.review.schemas import Action, State
+from demur.tasks.task import Answer, Outcome
 
 ID_PATTERN = "^[0-9a-f]{32}$"
 

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, delete, exists, func, select
 
 from demur.core.errors import NotFoundError
-from demur.core.schemas.cases import Case, DeletedCase, Entry
-from demur.core.schemas.replies import REPLIES, AnyAssessment
 from demur.monitor.ledger.entries import entry_of_case
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import Stream, read_stream, read_streams
@@ -21,11 +19,11 @@ from demur.review.case_state import (
     read_history,
     standing,
 )
+from demur.review.schemas import Case, DeletedCase, Entry
 from demur.review.tables import cases, originals
+from demur.tasks import REPLIES, AnyAssessment, ShownTruth
 
 HAS_IMAGE = exists().where(originals.c.case_id == cases.c.id, func.length(originals.c.image) > 0)
-# For each field of a verdict, the one that a case's history shows it in.
-STORED_AS = {"label": "label", "value": "value", "mask": "mask_sha256"}
 
 
 @dataclass(frozen=True)
@@ -80,7 +78,7 @@ def describe(
 
 def _entry(entry: StoredEntry, stream: Stream) -> Entry:
     source = {name: getattr(stream, name) for name in ("model", "policy", "policy_version")}
-    truth = {"label": None, STORED_AS[stream.open_task().truth_field]: entry.truth}
+    truth = dict.fromkeys(ShownTruth.model_fields) | stream.open_task().show_truth(entry.truth)
     return Entry.model_validate(vars(entry) | source | truth)
 
 

@@ -5,17 +5,17 @@ import time
 from sqlalchemy import ColumnElement, Connection, func, select, true, update
 
 from demur.core.errors import ConflictError
-from demur.core.schemas.cases import Claim, ClaimRequest
-from demur.core.schemas.opinions import AnyOpinion, opinion_of
 from demur.monitor.ledger.entries import entry_of_case
 from demur.monitor.ledger.streams import read_stream
 from demur.review import added_classes, tables, teaching
 from demur.review.attachments import read_for_review
 from demur.review.case_state import StoredCase, StoredEntry, read_case, read_history, standing
 from demur.review.cases import describe
+from demur.review.schemas import Claim, ClaimRequest
 from demur.review.search import column_conditions
 from demur.review.tables import PENDING, backlog, cases
 from demur.storage.database import insert_into
+from demur.tasks import AnyOpinion, opinion_of
 
 NO_LEASE = {"held_by": None, "held_until": 0}
 ORDERS = {"oldest": [cases.c.id.asc()], "doubtful": [cases.c.doubt.desc(), cases.c.id.asc()]}

@@ -6,9 +6,9 @@ from functools import partial
 
 from sqlalchemy import Connection, select
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.core.errors import DataError
-from demur.core.schemas.learning import Attempts, Example, Verdicts
+from demur.core.retraining import Attempts, Example, Verdicts
 from demur.monitor.ledger.fair_sample import FairSample, kept_apart_sample, lot_of
 from demur.monitor.ledger.streams import read_streams
 from demur.monitor.ledger.tables import ledger
@@ -49,7 +49,7 @@ def _examples(
     alike = [
         stream.id
         for stream in read_streams(connection, model=bundle.name).values()
-        if stream.shares_truths_with(manifest.task, manifest.classes)
+        if stream.open_task().shares_truths_with(bundle.task)
     ]
     has_verdict = cases.c.outcome.in_(["label", "none_of_these"])
     query = (

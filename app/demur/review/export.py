@@ -1,6 +1,5 @@
 """Writing reviewed cases as labelled data."""
 
-import base64
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from demur.monitor.ledger.fair_sample import FairSample, even_sample
 from demur.monitor.ledger.group_sizes import images_since
 from demur.monitor.ledger.streams import Stream, read_streams
 from demur.monitor.ledger.tables import streams
-from demur.review.attachments import read_attachment
+from demur.review.attachments import read_truth
 from demur.review.case_state import StoredCase
 from demur.review.cases import HAS_IMAGE, read_assessments
 from demur.review.tables import cases, originals
@@ -56,8 +55,9 @@ def choose(
     has_verdict, has_truth = cases.c.outcome.is_not(None), cases.c.outcome == "label"
     newest = select(cases.c.stream_id).where(ours, has_truth).order_by(cases.c.id.desc())
     latest = known[connection.scalar(newest.limit(1)) or min(known)]
+    task = latest.open_task()
     alike = cases.c.stream_id.in_(
-        [key for key in known if known[key].shares_truths_with(latest.task, latest.classes)]
+        [key for key, stream in known.items() if stream.open_task().shares_truths_with(task)]
     )
     usable = _ids(connection, ours, alike, HAS_IMAGE)
     selection = Selection(latest, "reviewed", _ids(connection, ours, alike, HAS_IMAGE, has_truth))
@@ -121,21 +121,22 @@ def write(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise OptionError(f"{folder} is not an empty folder; export to a new one.")
     (folder / "images").mkdir(parents=True)
-    known, truth_field = read_streams(connection), selection.latest.open_task().truth_field
-    truth_cells = TRUTH_CELLS[truth_field]
-    if selection.latest.classes and not selection.latest.labels:
+    known, task = read_streams(connection), selection.latest.open_task()
+    if task.classes and not task.labels:
         # The table does not name them.
-        (folder / CLASSES).write_text(json.dumps(selection.latest.classes) + "\n")
+        (folder / CLASSES).write_text(json.dumps(task.classes) + "\n")
     if selection.unknown or selection.lost:
         _write_unknown(connection, selection, folder)
     # The table appears only once all its images are there.
     with replacing(folder / LABELS) as file:
-        file.write(csv_lines([("path", truth_field, *COLUMNS)]).encode())
+        file.write(csv_lines([("path", task.truth_field, *COLUMNS)]).encode())
         for case, path in _write_images(connection, selection.labelled, folder, "images"):
             stream = known[case.stream_id]
-            truth, predicted = truth_cells(connection, case, folder)
+            reply = read_assessments(connection, [case.id])[case.id]
+            truth = read_truth(connection, case.id, task, case.truth)
+            truth_cell, predicted = task.export_cells(reply, truth, folder, case.id)
             cells = (
-                *(path, truth, case.group_name, selection.sampling, case.id, case.reference),
+                *(path, truth_cell, case.group_name, selection.sampling, case.id, case.reference),
                 *(case.file_name, _moment(case.created_at), str(case.audit).lower()),
                 *(predicted, case.model, stream.model.version),
                 *(stream.policy, stream.policy_version),
@@ -151,28 +152,6 @@ def _write_unknown(connection: Connection, selection: Selection, folder: Path) -
         rows.append((path, case.group_name, case.id))
     rows += [(None, None, "deleted")] * selection.lost
     write_atomically(folder / UNKNOWN, csv_lines(rows))
-
-
-def _label_cells(connection: Connection, case: StoredCase, folder: Path) -> tuple[Cell, Cell]:
-    return case.truth, case.predicted
-
-
-def _value_cells(connection: Connection, case: StoredCase, folder: Path) -> tuple[Cell, Cell]:
-    return case.truth, read_assessments(connection, [case.id])[case.id].answer
-
-
-def _mask_cells(connection: Connection, case: StoredCase, folder: Path) -> tuple[Cell, Cell]:
-    path, mask = (
-        f"masks/{case.id}.png",
-        read_attachment(connection, case.id, str(case.truth)),
-    )
-    (folder / "masks").mkdir(exist_ok=True)
-    (folder / path).write_bytes(base64.b64decode(mask or ""))
-    return path, None
-
-
-# Each gives a case's cells for the truth and for the model's answer, and writes any file they name.
-TRUTH_CELLS = {"label": _label_cells, "value": _value_cells, "mask": _mask_cells}
 
 
 def _write_images(

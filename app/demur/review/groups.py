@@ -5,11 +5,11 @@ from collections import Counter
 from sqlalchemy import Connection, func, select
 
 from demur.core.errors import NotFoundError
-from demur.core.schemas.cases import Group
 from demur.monitor.ledger.counts import GROUP_PREFIX, Counts, group_part, is_group_part, read_counts
 from demur.monitor.ledger.measures import GroupMeasure
 from demur.monitor.ledger.streams import stream_ids_of
 from demur.monitor.ledger.tables import counts, streams
+from demur.review.schemas import Group
 
 
 def read_group(

@@ -11,18 +11,19 @@ from charset_normalizer import from_bytes
 from pydantic import ValidationError
 
 from demur.core.errors import DemurError, LimitError, OptionError
-from demur.core.schemas.learning import Fate, Label, RowFate
-from demur.core.schemas.text import TAG_LENGTH, repaired
+from demur.core.text import TAG_LENGTH, repaired
 from demur.review import label_studio
 from demur.review.label_studio import OUTCOMES, Cells
 from demur.review.late_labels import Source
+from demur.review.schemas import Fate, Label, RowFate
 from demur.tables import from_number, from_text
+from demur.tasks import TRUTH_FIELDS
 
 MOST_ROWS = 10_000
 # The columns that can name an image, the preferred one first. Label Studio has an `id` of its own.
 NAMING = {"case": "id", "id": "id", "reference": "reference"}
 # The columns that can say what the image is.
-SAYING = ("outcome", "label", "value", "mask")
+SAYING = ("outcome", *TRUTH_FIELDS)
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 

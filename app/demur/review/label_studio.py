@@ -10,13 +10,13 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from sqlalchemy import Connection
 
 from demur.core.errors import OptionError
-from demur.core.schemas.assessment import Assessment
 from demur.images import ImageLimits, data_url, read_preview
 from demur.monitor.ledger.streams import read_streams
 from demur.review import teaching
 from demur.review.cases import HAS_IMAGE, Original, read_assessments
 from demur.review.claims import is_in_random_share, record_opinion_seen
 from demur.review.tables import cases
+from demur.tasks import AnyAssessment, task_of
 
 PICTURE_SIDE = 1_024
 LARGEST_PNG_SIDE = 256
@@ -43,30 +43,33 @@ def next_cases(connection: Connection, model: str, limit: int) -> list[str]:
     return teaching.first_cases(connection, limit, cases.c.stream_id.in_(with_labels), *waiting)
 
 
-def reveal(connection: Connection, case_id: str, reviewer: str) -> Assessment | None:
+def reveal(connection: Connection, case_id: str, reviewer: str) -> AnyAssessment | None:
     """The model's opinion, unless it favoured no class or the verdict is to test a promise."""
     if is_in_random_share(connection, case_id):
         return None
     assessment = read_assessments(connection, [case_id])[case_id]
-    assert isinstance(assessment, Assessment)
-    if assessment.prediction.probability == assessment.runner_up.probability:
+    if task_of(assessment).favoured_class(assessment) is None:
         return None
     record_opinion_seen(connection, case_id, reviewer)
     return assessment
 
 
-def task(case_id: str, original: Original, opinion: Assessment | None, limits: ImageLimits) -> str:
+def task(
+    case_id: str, original: Original, opinion: AnyAssessment | None, limits: ImageLimits
+) -> str:
     """One task as JSON. It holds its picture, so Label Studio needs no access to Demur."""
     picture = read_preview(original.content, PICTURE_SIDE, original.intensity_range, limits)
     image = data_url(np.asarray(picture), "JPEG" if max(picture.size) > LARGEST_PNG_SIDE else "PNG")
     predictions = []
-    if opinion:
-        choice = {"choices": [opinion.prediction.label]}
+    favoured = task_of(opinion).favoured_class(opinion) if opinion else None
+    if opinion and favoured:
+        label, probability = favoured
+        choice = {"choices": [label]}
         region = {"from_name": "label", "to_name": "image", "type": "choices", "value": choice}
         predictions.append(
             {
                 "model_version": f"{opinion.model.name} {opinion.model.version}",
-                "score": opinion.prediction.probability,
+                "score": probability,
                 "result": [region],
             }
         )

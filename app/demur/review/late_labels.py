@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from sqlalchemy import ColumnElement, Connection, select, update
 
 from demur.core.errors import ConflictError, NotFoundError
-from demur.core.schemas.learning import Label, RecordedLabel
 from demur.monitor.ledger.entries import LedgerEntry, Result, entry_of_case
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import read_stream
@@ -16,6 +15,7 @@ from demur.review.added_classes import open_task
 from demur.review.case_state import Finding, read_case
 from demur.review.claims import NO_LEASE, record_opinion_seen
 from demur.review.judging import Judged, ModelAnswer
+from demur.review.schemas import Label, RecordedLabel
 from demur.review.tables import cases
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from sqlalchemy import ColumnElement, Connection, and_, or_, select
 
 from demur.core.errors import ConflictError
-from demur.core.schemas.learning import Label, RecordedLabel
 from demur.monitor.webhooks.outbox import Outbox
 from demur.review import late_labels
 from demur.review.case_state import read_case
+from demur.review.schemas import Label, RecordedLabel
 from demur.review.tables import WITHOUT_CLASS, cases
 
 

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from sqlalchemy import ColumnElement, Connection, delete, false, func, or_, select, tuple_
 
-from demur.core.schemas.holds import Hold, HoldReport
-from demur.core.schemas.replies import REPLIES
 from demur.monitor.ledger.entries import LedgerEntry
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import read_streams
 from demur.monitor.ledger.tables import ledger
+from demur.monitor.schemas import Hold, HoldReport
 from demur.review.arrivals import Original, new_case, open_cases
 from demur.review.tables import kept_images
 from demur.storage.database import Database
 from demur.storage.schema import new_id
+from demur.tasks import REPLIES
 
 # An image may be large, and predictions must be able to commit in between.
 IMAGES_AT_ONCE = 8

@@ -6,7 +6,6 @@ from sqlalchemy import select, update
 
 from demur.core.errors import DemurError
 from demur.models.predictor import Predictor
-from demur.review.ranking import worth_of
 from demur.review.tables import PENDING, TEACHES, cases, originals
 from demur.storage.database import Database
 
@@ -31,6 +30,6 @@ def reorder(database: Database, model: str, predictor: Predictor) -> int:
         with database.writing() as connection:
             for case, assessment in zip(pixels, assessments, strict=True):
                 this = update(cases).where(cases.c.id == case)
-                connection.execute(this.values(worth=worth_of(assessment)))
+                connection.execute(this.values(worth=predictor.task.worth(assessment)))
         judged += len(pixels)
     return judged

@@ -6,9 +6,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Select, or_, select, tuple_
 
 from demur.core.errors import OptionError
-from demur.core.schemas.cases import CaseList, Search, State
 from demur.review.case_state import ID_PATTERN, StoredCase
 from demur.review.cases import describe
+from demur.review.schemas import CaseList, Search, State
 from demur.review.tables import cases
 
 AFTER_EVERY_ID = "g"

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from sqlalchemy import Connection, insert, select, update
 
 from demur.core.errors import ConflictError, ForbiddenError
-from demur.core.schemas.cases import Action, Change, Verdict
 from demur.monitor.ledger.entries import entry_of_case
 from demur.monitor.ledger.measures import Measure
 from demur.monitor.ledger.posting import Posting
@@ -28,6 +27,7 @@ from demur.review.case_state import (
 from demur.review.cases import describe
 from demur.review.claims import refuse_if_held, refuse_if_settled, release
 from demur.review.judging import Judged, ModelAnswer
+from demur.review.schemas import Action, Change, Verdict
 
 
 class _Said(NamedTuple):
@@ -59,10 +59,8 @@ def read_answer(connection: Connection, case_id: str) -> ModelAnswer:
     case = read_case(connection, case_id)
     stream = read_stream(connection, case.stream_id)
     task = added_classes.open_task(connection, stream)
-    if stream.labels and stream.coverage is None:
-        return ModelAnswer(task, case.predicted)
     reply = read_for_review(connection, case_id)
-    return ModelAnswer(task, case.predicted if stream.labels else reply.answer, reply)
+    return ModelAnswer(task, task.answer_of(reply), reply)
 
 
 def give(
@@ -94,8 +92,8 @@ def give(
         action = "second_opinion"
     entry = said.entry(connection, case, action)
     history.append(replace(entry, agrees=judged.agrees, covered=judged.covered))
-    if judged.mask:
-        attach(connection, case_id, str(entry.truth), judged.mask)
+    if judged.attachment:
+        attach(connection, case_id, str(entry.truth), judged.attachment)
     return _append(connection, outbox, case, replay(case, history), history)
 
 

@@ -11,10 +11,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.core.errors import DemurError, OptionError, StorageError
-from demur.core.schemas.replies import AnyAssessment
-from demur.core.schemas.scores import Scores
+from demur.core.given_scores import Scores
 from demur.core.settings import Settings
 from demur.monitor.guard import Guards
 from demur.monitor.ledger import streams
@@ -24,6 +23,7 @@ from demur.review import arrivals
 from demur.review.arrivals import Arrival, Submission
 from demur.storage.database import Database, close_if_large, logged_reason
 from demur.storage.deadlines import TOO_SLOW, wait_for_thread, within
+from demur.tasks import AnyAssessment
 
 COMMIT_BYTES = 32 * 2**20
 COMMIT_REQUESTS = 256

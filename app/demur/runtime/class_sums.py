@@ -1,13 +1,6 @@
 """Folding large draws where they were made, so that only their sums leave the device."""
 
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
 import onnx
-from numpy.typing import NDArray
-
-from demur.core.schemas.arrays import Floats
 
 SUMS = "sums"
 # Inside, the axes are (image, draw, class, position).
@@ -52,20 +45,3 @@ def summing_graph(rank: int) -> bytes:
     kind, code = ("double", onnx.TensorProto.DOUBLE) if rank == 2 else ("float", 1)
     text = GRAPH.format(axes=", ".join("?" * rank), kind=kind, code=code)
     return bytes(onnx.parser.parse_model(text).SerializeToString())
-
-
-@dataclass(frozen=True)
-class ClassSums:
-    """Of `count` draws of N images. The arrays are (N, K, ...), and `entropies` is (N, ...)."""
-
-    count: int
-    mean: Floats
-    squared_deviations: Floats
-    votes: Floats
-    entropies: Floats
-
-    @classmethod
-    def unpack(cls, count: int, sums: NDArray[Any], grid: list[int]) -> "ClassSums":
-        sums = sums.reshape(len(sums), -1, *grid)
-        mean, squared_deviations, votes = np.split(sums[:, :-1], 3, axis=1)
-        return cls(count, mean, squared_deviations, votes, sums[:, -1])

@@ -12,7 +12,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.schemas.arrays import Floats, Indices
+from demur.bundles.upgrade import upgraded_familiarity
+from demur.core.arrays import Floats, Indices
 
 Features = NDArray[np.float32]
 
@@ -65,7 +66,7 @@ class Familiarity:
     threshold: float
     # (centre, spread), which put the angle to the classes on the distances' scale.
     angle_scale: tuple[float, float] = (0.0, 1.0)
-    # The scores of some validation images, from which other limits are read. Release 1 kept none.
+    # The scores of some validation images, from which other limits are read.
     ordinary: Floats = field(default_factory=lambda: np.empty(0))
     # The share of ordinary images that the owner chose for `threshold`, if any.
     share: float | None = None
@@ -121,21 +122,21 @@ class Familiarity:
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Familiarity":
-        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
-            groups = tuple(
-                FeatureGroup(
-                    arrays[f"mean_{index}"],
-                    arrays[f"whitening_{index}"],
-                    centre,
-                    spread,
-                    arrays.get(f"classes_{index}"),
-                )
-                for index, (centre, spread) in enumerate(arrays["scales"].tolist())
+        with np.load(io.BytesIO(data), allow_pickle=False) as stored:
+            arrays = upgraded_familiarity(stored)
+        groups = tuple(
+            FeatureGroup(
+                arrays[f"mean_{index}"],
+                arrays[f"whitening_{index}"],
+                centre,
+                spread,
+                arrays.get(f"classes_{index}"),
             )
-            centre, spread = arrays.get("angle_scale", np.array([0.0, 1.0])).tolist()
-            ordinary = arrays.get("ordinary", np.empty(0))
-            share = float(arrays["share"]) if "share" in arrays else None
-            return cls(groups, float(arrays["threshold"]), (centre, spread), ordinary, share)
+            for index, (centre, spread) in enumerate(arrays["scales"].tolist())
+        )
+        centre, spread = arrays["angle_scale"].tolist()
+        share = float(arrays["share"]) if "share" in arrays else None
+        return cls(groups, float(arrays["threshold"]), (centre, spread), arrays["ordinary"], share)
 
 
 @dataclass(frozen=True)

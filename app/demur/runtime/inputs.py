@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
+from demur.core.arrays import Floats
 from demur.core.errors import ImageError, LimitError, OptionError
-from demur.core.schemas.arrays import Floats
-from demur.core.schemas.replies import AnyAssessment
-from demur.core.schemas.scores import Scores
+from demur.core.given_scores import Scores
 from demur.images import ImageInput, ImageLimits, Pixels, Preprocessing, cut_tiles, read_pixels
 from demur.images.reader import identify
 from demur.runtime.draws.given import are_probabilities, describe_fault, normalise
+from demur.tasks import AnyAssessment
 
 # One image as a model takes it: (H, W, C) bytes, or (T, K) probabilities.
 InputArray = NDArray[Any]

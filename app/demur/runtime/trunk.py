@@ -8,8 +8,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import TRUNK
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import TRUNK
 from demur.core.settings import Settings
 from demur.images import Pixels
 from demur.runtime.replays import open_graph

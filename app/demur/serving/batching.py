@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from demur.core.schemas.replies import AnyAssessment
 from demur.images import Pixels
 from demur.models.predictor import Predictor
 from demur.serving.capacity import CallerLeftError, HasLeft
 from demur.serving.metrics import Metrics
+from demur.tasks import AnyAssessment
 
 # A large network runs only one or two images at once, and leaves the processor's caches cold.
 # Requests cost less when several are answered and read between its runs.

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from demur.core.errors import DemurError
-from demur.core.schemas.replies import AnyAssessment
 from demur.images import Pixels
 from demur.monitor.guard import Guards
 from demur.review.writer import CaseWriter
@@ -17,6 +16,7 @@ from demur.serving.metrics import Metrics
 from demur.serving.queueing import QueueOptions, store_assessments
 from demur.serving.reply_size import picture_memory, reply_memory
 from demur.serving.request import Upload
+from demur.tasks import AnyAssessment
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ import json
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 
-from demur.core.schemas.replies import AnyAssessment
 from demur.images import Pixels
 from demur.review.arrivals import Receipt, Submission
 from demur.review.writer import CaseWriter
 from demur.serving.batching import PredictionOptions
 from demur.serving.reply_size import assessment_bytes, picture_bytes
 from demur.serving.request import Upload
+from demur.tasks import AnyAssessment
 
 # A file up to this size is in memory, and reading or hashing it costs less than a change of thread.
 SMALL_UPLOAD = 2**17

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from demur.core.errors import LimitError
-from demur.core.schemas.policy import SIX_SCORES
+from demur.core.policy import SIX_SCORES
 from demur.images import Pixels
 from demur.models.predictor import Predictor
 from demur.serving.batching import PredictionOptions

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from demur.core.schemas.scores import Scores
+from demur.core.given_scores import Scores
 
 
 @dataclass(frozen=True)

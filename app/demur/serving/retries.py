@@ -10,7 +10,6 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, select
 
 from demur.core.errors import DemurError, LimitError, NotFoundError
-from demur.core.schemas.replies import AnyAssessment
 from demur.models.model_store import ModelStore
 from demur.review.tables import receipts
 from demur.serving.batching import PredictionOptions
@@ -21,7 +20,7 @@ from demur.serving.reply_size import MEMORY_PER_BYTE
 from demur.serving.request import Upload
 from demur.serving.service import Service
 from demur.storage.database import close_if_large
-from demur.tasks import TASKS
+from demur.tasks import TASKS, AnyAssessment
 
 Outcomes = list[AnyAssessment | DemurError]
 

@@ -4,10 +4,9 @@ import asyncio
 import time
 
 from demur.core.errors import NotFoundError
-from demur.core.schemas.cases import Verdict
-from demur.core.schemas.learning import Label, RecordedLabel
 from demur.review import late_labels
 from demur.review.judging import Judged, ModelAnswer
+from demur.review.schemas import Label, RecordedLabel, Verdict
 from demur.review.writer import FLUSH_SECONDS
 from demur.serving.capacity import Reservation
 from demur.serving.stored_state import StoredState
@@ -20,7 +19,7 @@ RETRY_SECONDS = 0.1
 
 
 async def judge_verdict(reservation: Reservation, answer: ModelAnswer, verdict: Verdict) -> Judged:
-    if verdict.mask is None:
+    if verdict.truth is None or not answer.pixels:
         return answer.judge(verdict)
     size = BYTES_A_PIXEL * answer.pixels
     reservation.take(size=size)

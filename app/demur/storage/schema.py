@@ -25,16 +25,22 @@ Id = Text().with_variant(Text(collation="C"), "postgresql")
 
 
 class StoredTruth(TypeDecorator[Any]):
-    """A truth or an answer of any task, as JSON in plain text, which both databases can compare."""
+    """A truth or an answer of any task, as JSON in plain text, which both databases can compare.
+
+    A set of classes is a sorted list, so that equal sets are equal text.
+    """
 
     impl = Text
     cache_ok = True
 
     def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
+        if isinstance(value, tuple):
+            value = sorted(value)
         return None if value is None else json.dumps(value, ensure_ascii=False)
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
-        return None if value is None else json.loads(value)
+        truth = None if value is None else json.loads(value)
+        return tuple(truth) if isinstance(truth, list) else truth
 
 
 def all_tables() -> list[Table]:

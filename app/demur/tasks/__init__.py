@@ -1,17 +1,57 @@
-"""The kinds of question that a model can answer."""
+"""The kinds of question that a model can answer. Each is a folder here, registered in this file.
+
+A folder holds the `Task`, its `schemas.py`, the templates `card.html` and `editor.html`, and
+`static/editor.js` and `static/style.css`. The client imports all tasks, so none may load a runtime.
+"""
 
 from collections.abc import Sequence
+from typing import Annotated, Literal, cast
 
-from demur.core.schemas.replies import AnyAssessment
+from pydantic import Field, TypeAdapter
+
 from demur.tasks.classification import Classification
+from demur.tasks.classification.schemas import Assessment, GivenLabel, Opinion, ShownLabel
 from demur.tasks.regression import Regression
+from demur.tasks.regression.schemas import (
+    GivenValue,
+    RegressionAssessment,
+    RegressionOpinion,
+    ShownValue,
+)
 from demur.tasks.segmentation import Segmentation
+from demur.tasks.segmentation.schemas import (
+    GivenMask,
+    SegmentationAssessment,
+    SegmentationOpinion,
+    ShownMask,
+)
 from demur.tasks.task import Task
 
-# By the name in a bundle's manifest.
+TaskName = Literal["classification", "segmentation", "regression"]
 TASKS: dict[str, type[Task]] = {
     task.name: task for task in (Classification, Segmentation, Regression)
 }
+# That of a manifest that names none.
+DEFAULT_TASK: TaskName = "classification"
+
+# Besides its fields, each reply has `classes` and `error_limit`, as its bundle does; `answer`;
+# `label`, the predicted class if there is one; and `only`, which drops extras.
+AnyAssessment = Annotated[
+    Assessment | SegmentationAssessment | RegressionAssessment, Field(discriminator="task")
+]
+AnyOpinion = Opinion | SegmentationOpinion | RegressionOpinion
+
+
+class GivenTruth(GivenMask, GivenValue, GivenLabel):
+    """The fields in which a verdict gives the truth. Each task takes one of them."""
+
+
+class ShownTruth(ShownMask, ShownValue, ShownLabel):
+    """The fields in which a case's history shows it."""
+
+
+REPLIES: TypeAdapter[AnyAssessment] = TypeAdapter(AnyAssessment)
+TRUTH_FIELDS = tuple(GivenTruth.model_fields)
 
 
 def open_task(name: str, classes: Sequence[str], error_limit: float | None = None) -> Task:
@@ -21,3 +61,7 @@ def open_task(name: str, classes: Sequence[str], error_limit: float | None = Non
 def task_of(reply: AnyAssessment) -> Task:
     """The task that a reply answered, which needs no bundle."""
     return open_task(reply.task, reply.classes, reply.error_limit)
+
+
+def opinion_of(reply: AnyAssessment) -> AnyOpinion:
+    return cast(AnyOpinion, TASKS[reply.task].opinion.model_validate(reply, from_attributes=True))

@@ -1,45 +1,37 @@
-"""What the rest of Demur needs from a task, and from each of its scores."""
+"""What the rest of Demur asks of a task. Nothing outside a task's folder knows which it has."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from pydantic import BaseModel
 
+from demur.core.arrays import Flags, Floats, Indices
+from demur.core.assessment import Referral
+from demur.core.decision import Looks, Summary
 from demur.core.errors import OptionError
-from demur.core.schemas.arrays import Answers, Flags, Floats, Indices
-from demur.core.schemas.cases import Answer, TruthField, Verdict
-from demur.core.schemas.policy import Policy, ScoreName
-from demur.core.schemas.replies import AnyAssessment
-from demur.core.schemas.tasks import TASK_FORMS, TaskForm, TaskName
+from demur.core.policy import Policy, ScoreName, Stopping
 from demur.images import Images, Pixels, Preprocessing
-from demur.runtime.class_sums import ClassSums
+from demur.tables import Cell
+from demur.tasks.showing import Evidence, Output
+from demur.tasks.totals import Score, Totals
 
-TaskTotals = TypeVar("TaskTotals")
+if TYPE_CHECKING:
+    from demur.tasks import AnyAssessment, TaskName
 
-
-@dataclass(frozen=True)
-class Score(Generic[TaskTotals]):
-    """One number an image, computed from a task's totals. Higher is more doubtful."""
-
-    meaning: str
-    compute: Callable[[TaskTotals], Floats]
-    # How far each of (N, t, ...) draws pulls the score, as (N, t). Stopping early needs it.
-    influence: Callable[[Floats], Floats] | None = None
-    # Whether it measures how draws differ, and so does not exist for a single one.
-    needs_draws: bool = True
-
-
-@dataclass(frozen=True)
-class Summary:
-    """For each of N images: the model's answer, the mean of its draws, and every score."""
-
-    predicted: Answers
-    mean: Floats
-    scores: dict[ScoreName, Floats]
+# A reply of the task's own type. Each task narrows it.
+Reply = Any
+# One image's answer or truth: a class, a number, a mask as text, or a sorted set of classes.
+Answer = str | float | tuple[str, ...] | None
+# `label` is for any truth that a task takes.
+Outcome = Literal["label", "none_of_these", "unusable"]
+WIDEST_NAME = 40
 
 
 @dataclass(frozen=True)
@@ -63,46 +55,55 @@ class Sampled:
 Fold = Callable[[Pixels], Sampled]
 
 
-class Totals(Protocol):
-    """Running sums over the draws of some images. Their size does not depend on T."""
-
-    # How many draws each image has had.
-    counts: Indices
-
-    def add(self, images: Indices, draws: Floats) -> None:
-        """Take in the next (len(images), t, ...) draws of those images."""
-
-    def summary(self) -> Summary: ...
-
-
-class TotalsOfClasses(Totals, Protocol):
-    def merge(self, images: Indices, sums: ClassSums) -> None:
-        """Take in draws that were summed up on the device."""
-
-
 class Task(ABC):
-    name: ClassVar[TaskName]
-    truth_field: ClassVar[TruthField]
-    scores: Mapping[ScoreName, Score[Any]]
-    # The scores that every reply shows.
-    shown_scores: tuple[ScoreName, ...]
-    # What a reply holds only on request, and which of that a reviewer needs.
-    extras: tuple[str, ...] = ()
-    for_review: tuple[str, ...] = ()
+    name: ClassVar["TaskName"]
+    # How many classes a model can have.
+    class_counts: ClassVar[range]
+    # The largest `error_limit`, or None if "wrong" needs no limit.
+    largest_limit: ClassVar[float | None] = None
+    scores: ClassVar[Mapping[ScoreName, Score[Any]]]
+    # The one that decides unless a policy names another, and those that every reply shows.
+    usual_score: ClassVar[ScoreName]
+    shown_scores: ClassVar[tuple[ScoreName, ...]]
+    # What a reply holds only on request; and which of that a reviewer and the upload page need.
+    extras: ClassVar[tuple[str, ...]] = ()
+    for_review: ClassVar[tuple[str, ...]] = ()
+    for_page: ClassVar[tuple[str, ...]] = ()
+    # A reply as a reviewer sees it: without its referral, which would give an audit away.
+    opinion: ClassVar[type[BaseModel]]
+    # The field of a verdict, and the column of a table, that holds the truth.
+    truth_field: ClassVar[str]
+    # The tensors of the Open Inference Protocol, and the pictures of `demur predict --out`.
+    outputs: ClassVar[Mapping[str, Output]]
+    # The cells that it adds to the upload page's table, and the size of that page's picture.
+    page_columns: ClassVar[tuple[str, ...]] = ()
+    preview_side: ClassVar[int] = 384
     # Of one draw of one image. Empty where draws are too large to keep.
     draw_shape: tuple[int, ...] = ()
+    # The classes that a whole image can have, by which policies and counts can go.
+    labels: tuple[str, ...] = ()
 
     def __init__(self, classes: tuple[str, ...], error_limit: float | None = None) -> None:
         self.classes, self.error_limit = classes, error_limit
 
-    @property
-    def form(self) -> TaskForm:
-        return TASK_FORMS[self.name]
+    # What a bundle and a request may hold.
 
-    @property
-    @abstractmethod
-    def wrong_means(self) -> str:
-        """A sentence that says when an answer is wrong."""
+    def check_model(self, preprocessing: Preprocessing | None, views: int) -> None:
+        """Raise a `ValueError` if a model of this task cannot be like that."""
+        if len(self.classes) not in self.class_counts:
+            raise ValueError(f"{self.name} cannot have {len(self.classes)} classes")
+        if self.largest_limit is None:
+            if self.error_limit is not None:
+                raise ValueError(f"{self.name} has no error_limit")
+        elif self.error_limit is None:
+            raise ValueError(f"{self.name} needs an error_limit")
+        elif self.error_limit > self.largest_limit:
+            raise ValueError(f"error_limit is above {self.largest_limit:g}")
+        self._check_input(preprocessing, views)
+
+    def _check_input(self, preprocessing: Preprocessing | None, views: int) -> None:
+        if preprocessing and preprocessing.tile_margin is not None:
+            raise ValueError(f"{self.name} has no tile_margin")
 
     def check_extras(self, include: Collection[str]) -> None:
         if unknown := sorted(set(include) - set(self.extras)):
@@ -110,6 +111,8 @@ class Task(ABC):
             raise OptionError(
                 f"A {self.name} reply cannot include '{unknown[0]}'; {has}.", code="wrong_task"
             )
+
+    # From draws to a reply.
 
     def draw_size(self, batch_shape: tuple[int, ...]) -> int:
         """About how many numbers one draw of one image of such a batch has."""
@@ -132,6 +135,15 @@ class Task(ABC):
     def totals(self, images: int) -> Totals:
         """Empty totals for that many images."""
 
+    def early_look(
+        self, stopping: Stopping, score: ScoreName, summary: Summary, draws: Floats
+    ) -> Looks:
+        """A look at the first (N, t, ...) draws, given with their summary."""
+        influence = self.scores[score].influence
+        if influence is None:
+            raise ValueError(f"{score} cannot stop early.")
+        return Looks.early(summary, score, stopping, influence(draws))
+
     @abstractmethod
     def reply(
         self,
@@ -140,22 +152,140 @@ class Task(ABC):
         fitted: Policy | None,
         include: Collection[str],
         **common: Any,
-    ) -> AnyAssessment:
+    ) -> "AnyAssessment":
         """The reply for one image. `common` holds the fields that every task's reply has.
 
         `fitted` is the policy, unless it was fitted for another number of draws.
         """
 
-    def check_verdict(self, verdict: Verdict, answer: Answer) -> Verdict:
-        """A verdict that has `truth_field`, as it is stored. `answer` is the model's.
+    # The truth, and what is wrong.
 
-        Raises an `OptionError` if it cannot be the truth about that image.
-        """
-        return verdict
+    @property
+    @abstractmethod
+    def wrong_means(self) -> str:
+        """A sentence that says when an answer is wrong."""
 
     @abstractmethod
     def is_wrong(self, answers: ArrayLike, truths: ArrayLike) -> Flags:
         """Whether each answer counts as an error. Every promise and audit is about this."""
+
+    def answer_of(self, reply: Reply) -> Answer:
+        """What a verdict is compared with. The reply must have the extras `for_review`."""
+        answer: Answer = reply.answer
+        return answer
+
+    def covers(self, reply: Reply, truth: Answer) -> bool | None:
+        """Whether the reply's prediction set or interval holds the truth. None with neither."""
+        return None
+
+    def check_truth(self, truth: Answer, answer: Answer) -> Answer:
+        """A verdict's truth in its one standard form. `answer` is the model's.
+
+        Raises an `OptionError` if it cannot be the truth about that image.
+        """
+        return truth
+
+    def pixels_to_judge(self, answer: Answer) -> int:
+        """The size of the pictures that judging decodes, for which memory must be set aside."""
+        return 0
+
+    def split_truth(self, truth: Answer) -> tuple[Answer, str | None]:
+        """What a row stores of a truth; and if it is too large, the attachment that this names."""
+        return truth, None
+
+    def join_truth(self, stored: Answer, read_attachment: Callable[[str], str | None]) -> Answer:
+        """The inverse of `split_truth`."""
+        return stored
+
+    def show_truth(self, stored: Answer) -> dict[str, Answer]:
+        """Its fields in a case's history."""
+        return {self.truth_field: stored}
+
+    def labels_in(self, truth: Answer) -> tuple[str, ...]:
+        """The classes that a stored truth gives the whole image."""
+        return ()
+
+    def shares_truths_with(self, other: "Task") -> bool:
+        """Whether a verdict means the same to both."""
+        return self.name == other.name
+
+    def blank_picture(self, reply: Reply) -> str:
+        """A base64 PNG that a reviewer can draw the truth on, which tells nothing of the answer."""
+        raise OptionError(f"A {self.name} case has no mask.", code="wrong_task")
+
+    # What the review queue sorts and filters by.
+
+    def predicted_class(self, reply: Reply) -> str:
+        """Empty if the reply names none."""
+        return ""
+
+    def favoured_class(self, reply: Reply) -> tuple[str, float | None] | None:
+        """The class to suggest to a reviewer, with its probability, if one leads."""
+        return None
+
+    def second_probability(self, reply: Reply) -> float | None:
+        """That of the second class, for a model with two."""
+        return None
+
+    def doubt(self, reply: Reply) -> float:
+        """From 0 to 1, with the threshold at 0.5, to order cases across policies."""
+        score = reply.referral.value or 0
+        return rescaled_score(reply.referral, without_threshold=score / (score + 1))
+
+    def worth(self, reply: Reply) -> float:
+        """How much a verdict would teach, from 0 to 1."""
+        return self.doubt(reply)
+
+    # Tables, files and pages.
+
+    @cached_property
+    def name_width(self) -> int:
+        """Of a column of classes, in a table of plain text."""
+        return min(WIDEST_NAME, max(map(len, (*self.classes, "label"))))
+
+    @abstractmethod
+    def heading(self) -> str:
+        """The titles over the answer, in a table of plain text."""
+
+    @abstractmethod
+    def answer_text(self, reply: Reply) -> str:
+        """The answer, aligned with the heading."""
+
+    def remark(self, reply: Reply) -> str:
+        """Text of any length, for the end of the line."""
+        return ""
+
+    @abstractmethod
+    def columns(self) -> list[str]:
+        """The columns of `demur predict --format csv`."""
+
+    def cells(self, reply: Reply) -> dict[str, Cell]:
+        """Every figure by its column's name. A spreadsheet takes those that it has columns for."""
+        referral, novelty = reply.referral, reply.novelty
+        return {
+            **referral.model_dump(include={"refer", "policy", "score", "value", "threshold"}),
+            "reasons": " ".join(referral.reasons),
+            "novelty": novelty and novelty.value,
+            "novelty_threshold": novelty and novelty.threshold,
+            **reply.uncertainty.model_dump(),
+        }
+
+    def export_cells(self, reply: Reply, truth: Any, folder: Path, case: str) -> tuple[Cell, Cell]:
+        """An export's cells for the truth and the answer. It writes any file that they name."""
+        return truth, reply.answer
+
+    @abstractmethod
+    def evidence(self, pixels: Pixels, reply: Reply, policy: Policy) -> Evidence:
+        """What the upload page draws, from the model's pixels and a reply with `for_page`."""
+
+
+def rescaled_score(referral: Referral, without_threshold: float) -> float:
+    """The deciding score from 0 to 1, with its threshold at 0.5."""
+    if referral.value is None or "unfamiliar" in referral.reasons:
+        return 1
+    if referral.threshold is None or referral.threshold <= 0:
+        return without_threshold
+    return referral.value / (referral.value + referral.threshold)
 
 
 def summarise(task: Task, draws: Floats) -> Summary:

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import demur
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.http.pages.samples import SAMPLES
 from demur.models.discovery import shipped_store
 from demur_training.writing import add_file, add_policies

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from demur import AsyncClient, Client, OptionError, load
-from demur.core.schemas import SIX_SCORES
+from demur.core.policy import SIX_SCORES
 from demur.images import decode_mask
 from tests.support.data import demur
 from tests.support.server import serving

@@ -218,4 +218,4 @@ def test_the_client_loads_no_database_or_model_code():
     program = "import sys, demur; demur.Client('http://127.0.0.1'); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "demur.client" in loaded
-    assert not {"sqlalchemy", "onnx", "onnxruntime", "demur.core.bundles"} & set(loaded)
+    assert not {"sqlalchemy", "onnx", "onnxruntime", "demur.bundles"} & set(loaded)

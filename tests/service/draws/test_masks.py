@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 import demur
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import NoiseSite
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import NoiseSite
 from demur.runtime.draws.noise_bank import NoiseBank
 from demur.tasks.classification import softmax
 from tests.support.predictors import draws, unchecked

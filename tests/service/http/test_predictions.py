@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from demur.core.schemas.policy import SIX_SCORES
+from demur.core.policy import SIX_SCORES
 from demur.tasks.classification import Classification
 from demur.tasks.task import summarise
 from tests.support.toy import CLASSES, SURE, UNSURE, WEIGHTS, picture, toy_bundle

@@ -5,7 +5,7 @@ import base64
 import pytest
 
 import demur
-from demur.core.schemas import PredictionSets
+from demur.core.policy import PredictionSets
 from tests.support.elsewhere import UNSURE_SCORES, scores_bundle
 from tests.support.review import ok, post, send
 from tests.support.toy import SURE, UNSURE, toy_bundle, toy_policy

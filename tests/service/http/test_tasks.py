@@ -11,7 +11,7 @@ from PIL import ExifTags, Image
 from sqlalchemy import select
 
 import demur
-from demur.core.schemas import SIX_SCORES
+from demur.core.policy import SIX_SCORES
 from demur.review.tables import originals, receipts
 from demur.serving.capacity import Reservation
 from tests.support.familiar import familiar_bundle

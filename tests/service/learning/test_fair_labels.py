@@ -2,7 +2,7 @@
 
 import pytest
 
-from demur.core.schemas.assessment import Guarantee, Target
+from demur.core.assessment import Guarantee, Target
 from demur.monitor.ledger.counts import DAY
 from tests.support.review import ok, stats
 from tests.support.toy import SURE, toy_bundle, toy_policy

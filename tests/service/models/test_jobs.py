@@ -3,9 +3,9 @@ from datetime import UTC, datetime
 import pytest
 
 from demur.core.errors import ConflictError
-from demur.core.schemas.versions import Job
 from demur.core.settings import Settings
 from demur.models import jobs
+from demur.models.schemas import Job
 from demur.models.version_record import Record, has_versions
 from demur.models.versions import only_writer
 from tests.support.outages import fill, small_disk

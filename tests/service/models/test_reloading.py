@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.core.errors import NotFoundError
 from demur.core.settings import Settings
 from demur.models.model_store import ModelStore

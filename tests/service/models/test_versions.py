@@ -7,9 +7,9 @@ from itertools import chain
 
 import pytest
 
+from demur.core.assessment import Guarantee, Target
 from demur.core.errors import BundleError, ConflictError
-from demur.core.schemas import Budget, Guarantee, Target
-from demur.core.schemas.policy import PredictionSets
+from demur.core.policy import Budget, PredictionSets
 from demur.core.settings import Settings
 from demur.models.discovery import find_bundle, shipped_store
 from demur.models.loading import open_predictor

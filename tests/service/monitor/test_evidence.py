@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from demur.core.schemas.assessment import Guarantee, Target
-from demur.core.schemas.policy import PredictionSets
+from demur.core.assessment import Guarantee, Target
+from demur.core.policy import PredictionSets
 from demur.core.stats import judge
 from demur.monitor.ledger.counts import Counts
 from demur.monitor.ledger.measures import sample_measures

@@ -8,7 +8,7 @@ from datetime import datetime
 
 import pytest
 
-from demur.core.schemas.policy import Alternative, Budget
+from demur.core.policy import Alternative, Budget
 from demur.monitor.onset import last_good_moment
 from tests.support.audits import arrive
 from tests.support.data import demur

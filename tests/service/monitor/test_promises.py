@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 import pytest
 from sqlalchemy import select, update
 
-from demur.core.schemas.assessment import Guarantee, ModelIdentity, Target
-from demur.core.schemas.policy import Budget
+from demur.core.assessment import Guarantee, ModelIdentity, Target
+from demur.core.policy import Budget
 from demur.monitor.ledger.counts import DAY, Counts, Unit
 from demur.monitor.ledger.group_units import GroupUnit
 from demur.monitor.ledger.measures import Measure

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from sklearn import metrics
 from sqlalchemy import select
 
-from demur.core.schemas.assessment import Guarantee, Screening, Target
-from demur.core.targets import failures_and_trials
+from demur.core.assessment import Guarantee, Screening, Target
+from demur.core.decision import failures_and_trials
 from demur.monitor.ledger.counts import Counts
 from demur.monitor.ledger.measures import Measure
 from demur.monitor.promises import count_trials
@@ -92,7 +92,9 @@ def test_counts_by_class_agree_with_calibration_s_definition(kind, images):
             counts[Measure.MISSED][CLASSES[truth]] += accepted and answer != truth
     accepted, answers, truths, waiting = np.array(images, dtype=int).reshape(-1, 4).T
     task, known = Classification(CLASSES), waiting == 0
-    failed, tried = failures_and_trials(target, task, accepted == 1, answers, truths)
+    failed, tried = failures_and_trials(
+        target, task.classes, accepted == 1, task.is_wrong(answers, truths), answers, truths
+    )
     tally = count_trials(target, counts)
     assert (tally.failures, tally.trials) == (failed[known].sum(), tried[known].sum())
     assert failed[~known].sum() <= tally.may_fail

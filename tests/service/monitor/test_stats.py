@@ -7,8 +7,8 @@ import pytest
 from scipy.stats import binomtest
 from sqlalchemy import select, update
 
-from demur.core.schemas.assessment import Guarantee, Target
-from demur.core.schemas.policy import Budget
+from demur.core.assessment import Guarantee, Target
+from demur.core.policy import Budget
 from demur.monitor.ledger.counts import DAY, HOUR
 from demur.monitor.ledger.tables import streams
 from demur.review.tables import originals, receipts

@@ -1,6 +1,6 @@
 from playwright.sync_api import expect
 
-from demur.core.schemas import Alternative
+from demur.core.policy import Alternative
 from demur.core.settings import Settings
 from demur.models.versions import add_version
 from tests.support.server import serving

@@ -3,7 +3,7 @@ import html
 import pytest
 
 import demur
-from demur.core.schemas.assessment import Novelty, Screening
+from demur.core.assessment import Novelty, Screening
 from demur.http.access import ANYONE
 from demur.http.pages.gauges import checks, other_scores
 from demur.http.pages.result_card import Preview, result_card

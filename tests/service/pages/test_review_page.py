@@ -12,7 +12,7 @@ import tifffile
 from playwright.sync_api import expect
 
 from demur.access import keys
-from demur.core.schemas import PredictionSets
+from demur.core.policy import PredictionSets
 from demur.core.settings import Settings
 from demur.storage.database import Database
 from tests.support.pages import intercept_next, lose_next_reply, watched_page

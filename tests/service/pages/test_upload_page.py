@@ -7,7 +7,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from demur.core.bundles.manifest import REPORT
+from demur.bundles.manifest import REPORT
 from demur.http.pages.samples import SAMPLES
 from demur_training.writing import add_policies
 from tests.support.pages import intercept_next, watched_page

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from demur.http.pages.evidence.regression import Line
+from demur.tasks.regression.evidence import NumberLine
 from tests.support.pages import watched_page
 from tests.support.server import serving
 from tests.support.tasks import (
@@ -110,4 +110,4 @@ def test_a_number_and_another_models_sample_share_one_table(page):
     [(0.31415, 0.2, "0.314"), (1987.654, 0.5, "1,987.65"), (0, 1, "0"), (-123456, 9e4, "-123,000")],
 )
 def test_a_value_has_the_digits_that_its_interval_calls_for(value, reach, shown):
-    assert Line(None, True, None, reach).text(value) == shown
+    assert NumberLine(None, True, None, reach).text(value) == shown

@@ -1,7 +1,7 @@
 import numpy as np
 
+from demur.core.assessment import Screening
 from demur.core.decision import Looks, decide
-from demur.core.schemas.assessment import Screening
 from tests.support.toy import CLASSES, toy_policy
 
 

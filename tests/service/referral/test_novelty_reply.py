@@ -7,7 +7,7 @@ import io
 import numpy as np
 import pytest
 
-from demur.core.bundles import FAMILIARITY
+from demur.bundles import FAMILIARITY
 from demur.runtime.familiarity import Familiarity, FeatureGroup
 from demur_training.writing import add_file, add_policies
 from tests.support.data import demur

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import precision_score, recall_score
 
-from demur.core.schemas.assessment import Target
-from demur.core.targets import failures_and_trials
+from demur.core.assessment import Target
+from demur.core.decision import failures_and_trials
 from demur.tasks.classification import Classification
 
 
@@ -14,7 +14,9 @@ def test_each_kind_of_target_counts_what_scikit_learn_does():
 
     def success(kind, label="b"):
         target, task = Target(kind=kind, label=label, max=0.1), Classification(tuple("abc"))
-        failures, trials = failures_and_trials(target, task, accepted, answers, truths)
+        failures, trials = failures_and_trials(
+            target, task.classes, accepted, task.is_wrong(answers, truths), answers, truths
+        )
         return pytest.approx(1 - failures.sum() / trials.sum())
 
     is_b, called_b = truths[accepted] == 1, answers[accepted] == 1

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from demur.core.bundles import View
+from demur.bundles import View
 from demur.core.errors import DeviceError
 from demur.core.settings import Settings
 from demur.models import loading

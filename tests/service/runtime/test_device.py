@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import demur
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.models.discovery import shipped_store
 from demur.models.loading import warm_up
 from demur.runtime import session

@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import special, stats
 
-from demur.core.schemas import STOPPABLE
-from demur.core.schemas.policy import CLASS_SCORES
+from demur.core.policy import CLASS_SCORES, STOPPABLE
 from demur.tasks.classification import Classification, softmax
-from demur.tasks.classification_scores import SCORES
+from demur.tasks.classification.scores import SCORES
 from demur.tasks.task import summarise
 
 shapes = st.tuples(st.integers(2, 12), st.integers(2, 6))

@@ -8,13 +8,12 @@ from PIL import Image
 from scipy.stats import entropy
 
 import demur
-from demur.core.bundles import REFERENCE
-from demur.core.schemas import SIX_SCORES
-from demur.core.schemas.replies import REPLIES
+from demur.bundles import REFERENCE
+from demur.core.policy import SIX_SCORES
 from demur.images import IGNORED, Preprocessing, decode_mask, encode_mask
 from demur.images.tiles import cut_tiles
-from demur.tasks import open_task
-from demur.tasks.dice import MaskSums
+from demur.tasks import REPLIES, open_task
+from demur.tasks.segmentation.dice import MaskSums
 from demur.tasks.task import Sampled, summarise
 from demur_training.writing import add_file, add_reference
 from tests.support.tasks import SURE_MASK, UNSURE_MASK, mask_bundle, square, square_mask

@@ -8,7 +8,7 @@ from PIL import Image
 from demur.core.errors import OptionError
 from demur.images import encode_mask
 from demur.images.masks import PALETTE, colour_mask
-from demur.tasks.true_masks import read_true_mask
+from demur.tasks.segmentation.true_masks import read_true_mask
 
 MASK = np.array([[0, 1, 2], [255, 1, 0]], np.uint8)
 ANSWER = encode_mask(np.zeros_like(MASK))

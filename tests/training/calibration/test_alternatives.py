@@ -1,7 +1,7 @@
 import numpy as np
 
-from demur.core.bundles import Bundle
-from demur.core.schemas import Target
+from demur.bundles import Bundle
+from demur.core.assessment import Target
 from demur.core.settings import Settings
 from demur.models.versions import add_version, in_service, rollback
 from demur_training.calibration.policies import MAX_ERRORS, with_alternatives

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from tests.support.data import demur, write_colours
 
 RISK = ("--rule", "risk", "--max-error", "5%")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import demur as package
-from demur.core.bundles import METRICS, MODEL_CARD, REPORT, THRESHOLDS, Bundle
+from demur.bundles import METRICS, MODEL_CARD, REPORT, THRESHOLDS, Bundle
 from demur.core.settings import read_settings
 from demur.http.pages.samples import SAMPLES
 from demur.models.error_targets import error_targets

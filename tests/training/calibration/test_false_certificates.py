@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from tests.support.data import demur, write_colours
 from tests.support.score_tables import import_scores, write_scores
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from demur.core.bundles import Bundle, View
+from demur.bundles import Bundle, View
 from demur.models.discovery import shipped_store
 from demur.tasks.classification import Classification, softmax
 from demur.tasks.task import Sampled, summarise

@@ -11,8 +11,8 @@ import pytest
 from mapie.risk_control import BinaryClassificationController, BinaryRisk
 from scipy import stats
 
-from demur.core.schemas.assessment import Guarantee, Target
-from demur.core.schemas.policy import Budget
+from demur.core.assessment import Guarantee, Target
+from demur.core.policy import Budget
 from demur.core.stats import binomial
 from demur_training.calibration.risk import Search, last_passing, make_grid
 from demur_training.calibration.rules import budget_threshold, risk_request

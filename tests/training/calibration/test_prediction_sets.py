@@ -9,11 +9,11 @@ import pytest
 from mapie.classification import SplitConformalClassifier
 from sklearn.base import BaseEstimator, ClassifierMixin
 
-from demur.core.bundles import THRESHOLDS, Bundle
+from demur.bundles import THRESHOLDS, Bundle
 from demur.core.errors import BundleError
-from demur.core.schemas import Budget, PredictionSets
+from demur.core.policy import Budget, PredictionSets
 from demur.core.stats import conformal_floor, fewest_for_floor
-from demur.tasks.prediction_sets import named_set, set_members
+from demur.tasks.classification.prediction_sets import named_set, set_members
 from demur_training.calibration.prediction_sets import fit_sets
 from tests.support.data import demur, write_colours
 from tests.support.simulated_sets import CLASSES, covered, sample

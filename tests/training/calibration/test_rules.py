@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from demur.core.schemas.assessment import Guarantee, Target
-from demur.core.schemas.policy import CLASS_SCORES, Budget
+from demur.core.assessment import Guarantee, Target
+from demur.core.policy import CLASS_SCORES, Budget
 from demur_training.calibration.rules import Request, fit_policy, risk_request
 from tests.support.simulated import observations, simulate
 

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
+from demur.core.assessment import Screening, Target
+from demur.core.decision import failures_and_trials
 from demur.core.errors import DataError
-from demur.core.schemas import Budget, Screening, Target
-from demur.core.targets import failures_and_trials
+from demur.core.policy import Budget
 from demur.tasks.classification import Classification, softmax
 from demur.tasks.task import summarise
 from demur_training.calibration.observations import Observations
@@ -38,7 +39,14 @@ def three_classes(count, seed):
 
 def rate(target, seen, policy):
     served = seen.decide(policy)
-    flags = failures_and_trials(target, seen.task, ~served.referred, served.predicted, seen.labels)
+    flags = failures_and_trials(
+        target,
+        seen.task.classes,
+        ~served.referred,
+        seen.task.is_wrong(served.predicted, seen.labels),
+        served.predicted,
+        seen.labels,
+    )
     return [int(each.sum()) for each in flags]
 
 

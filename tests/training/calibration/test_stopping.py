@@ -5,9 +5,8 @@ import pytest
 from scipy import stats
 
 import demur
-from demur.core.schemas.assessment import Target
-from demur.core.schemas.policy import STOPPABLE, Stopping
-from demur.core.stopping import early_look
+from demur.core.assessment import Target
+from demur.core.policy import STOPPABLE, Stopping
 from demur.tasks.classification import Classification, softmax
 from demur.tasks.task import summarise
 from demur_training.calibration.observations import observe
@@ -29,7 +28,7 @@ def colours(tmp_path_factory):
 def test_the_standard_error_is_the_real_one(score):
     draws = softmax(np.random.default_rng(0).normal([2, 0, 0], 0.7, size=(4_000, 30, 3)))
     task, stopping = Classification(tuple("abc")), Stopping(after=(30,), standard_errors=1)
-    look = early_look(task, stopping, score, summarise(task, draws), draws)
+    look = task.early_look(stopping, score, summarise(task, draws), draws)
     values = look.values[:, 0]
     assert (look.bounds[:, 0] - values).mean() == pytest.approx(values.std(), rel=0.06)
     if score == "predictive_entropy":

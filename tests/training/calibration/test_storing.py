@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur_training.calibration import policies as run
 from demur_training.calibration.storing import store_policy
 from demur_training.data import Split

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from demur.core.bundles import Bundle
-from demur.core.schemas import Budget, Target
+from demur.bundles import Bundle
+from demur.core.assessment import Target
+from demur.core.policy import Budget
 from demur.core.settings import read_settings
 from demur.models.loading import open_predictor
 from demur_training.calibration.inheriting import Succession

@@ -12,8 +12,8 @@ from mapie.regression import SplitConformalRegressor
 from sklearn.linear_model import LinearRegression
 
 import demur
+from demur.core.decision import Summary
 from demur.images import encode_mask
-from demur.tasks.task import Summary
 from demur_training.calibration.intervals import deviations_off, fit_intervals
 from demur_training.calibration.observations import Collector, Observations
 from demur_training.calibration.rules import fit_policy, risk_request, search_for

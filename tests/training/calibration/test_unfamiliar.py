@@ -7,7 +7,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import demur as package
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur.runtime.familiarity import Familiarity, compress
 from demur_training.calibration.inheriting import inherited_requests
 from demur_training.calibration.rules import Request

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import demur
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur_training import add_dropout, export
 from tests.support import data
 

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur.core.settings import Settings
 from demur.models.loading import open_predictor
 from demur_training.data import DataRequest

@@ -7,7 +7,7 @@ from PIL import Image
 from sklearn.metrics import f1_score, jaccard_score
 from torch.nn import functional
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur.core.settings import Settings
 from demur.images import IGNORED, Preprocessing, decode_mask
 from demur.models.loading import open_predictor

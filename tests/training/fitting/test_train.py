@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import demur as package
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur_training.data import Split
 from demur_training.data.history import History
 from demur_training.make.training.fit import CHECKPOINT, read_checkpoint

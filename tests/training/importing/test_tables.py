@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
+from demur.bundles import MODEL_CARD, REPORT, Bundle
 from demur.cli import main
-from demur.core.bundles import MODEL_CARD, REPORT, Bundle
 from demur_training.data import DataRequest, Split
 from demur_training.data.dealing import deal_roles
 from demur_training.data.for_bundles import load_dataset_for, open_source_for

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from scipy import ndimage, special
 
 import demur
-from demur.core.bundles import Bundle, View
+from demur.bundles import Bundle, View
 from demur.core.settings import Settings
 from demur.runtime.trunk import Trunk
 from demur_training.calibration.observations import observe

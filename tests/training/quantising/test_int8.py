@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import demur
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur.core.errors import DemurError
 from demur.models.discovery import shipped_store
 from demur.runtime import session

@@ -1,7 +1,7 @@
 import numpy as np
 
 import demur
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur_training.data import Split
 from demur_training.data.history import History
 from tests.support import data

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import demur as package
-from demur.core.bundles import REPORT, Bundle
+from demur.bundles import REPORT, Bundle
 from demur.core.errors import DataError
 from demur.core.settings import read_settings
 from demur_training.make.retraining.next_version import retrain

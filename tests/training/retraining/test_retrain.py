@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import demur as package
-from demur.core.schemas import SCOUTS, Guarantee, Target
+from demur.core.assessment import Guarantee, Target
+from demur.core.retraining import SCOUTS
 from demur.core.settings import read_settings
 from demur.models.version_record import open_version
 from demur.monitor.attempts import read_attempts

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 import demur as package
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur.core.settings import read_settings
 from demur.images import IGNORED, encode_mask
 from demur_training.data import DataRequest, Split, load_dataset

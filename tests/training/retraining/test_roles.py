@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from demur.core.schemas import Attempts
+from demur.core.retraining import Attempts
 from demur.core.stats import p_value
 from demur_training.data import Split
 from demur_training.graphs.last_layer import LastLayer

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from demur.core.schemas import Policy, TaskName
+from demur.core.policy import Policy
+from demur.tasks import TaskName
 from demur_training.calibration.intervals import USUAL_COVERAGE, fit_intervals
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.prediction_sets import fit_sets

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from demur.core.schemas import Evidence, Flags, Floats, Policy, Unit
+from demur.core.arrays import Flags, Floats
+from demur.core.assessment import Unit
+from demur.core.policy import Evidence, Policy
 from demur.core.stats import upper_bound
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from demur.core.bundles import FAMILIARITY, Bundle
+from demur.bundles import FAMILIARITY, Bundle
 from demur.core.errors import OptionError
 from demur.models.predictor import Predictor
 from demur_training.calibration.rules import Request

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from demur.core.schemas import Floats, Intervals
+from demur.core.arrays import Floats
+from demur.core.policy import Intervals
 from demur.core.stats import conformal_floor, fewest_for_floor
 from demur_training.calibration.observations import Observations
 from demur_training.progress import warn

@@ -7,22 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from demur.core.decision import Decision, Looks, decide
-from demur.core.schemas import (
-    STOPPABLE,
-    Answers,
-    Flags,
-    Floats,
-    Policy,
-    ScoreName,
-    Stopping,
-    Target,
-)
-from demur.core.stopping import early_look
-from demur.core.targets import failures_and_trials
+from demur.core.arrays import Answers, Flags, Floats
+from demur.core.assessment import Target
+from demur.core.decision import Decision, Looks, Summary, decide, failures_and_trials
+from demur.core.policy import STOPPABLE, Policy, ScoreName, Stopping
 from demur.images import Pixels
 from demur.models.predictor import Predictor
-from demur.tasks.task import Sampled, Summary, Task, summarise
+from demur.tasks.task import Sampled, Task, summarise
 from demur_training.data.dataset import Dataset, Rows
 from demur_training.progress import progress
 
@@ -70,7 +61,7 @@ class Observations:
     ) -> tuple[Flags, Flags]:
         truths = np.broadcast_to(self.labels, answers.T.shape).T
         failures, trials = failures_and_trials(
-            target, self.task, accepted, answers, truths, self.judge(answers)
+            target, self.task.classes, accepted, self.judge(answers), answers, truths
         )
         unknown = accepted & np.broadcast_to(self.is_unknown, answers.T.shape).T
         return failures | unknown, trials | unknown
@@ -119,7 +110,7 @@ class Collector:
             self._unfamiliarity.append(sampled.unfamiliarity)
         for (stopping, score), steps in self._early.items():
             firsts = [draws[:, :count] for count in stopping.after]
-            looks = [early_look(task, stopping, score, summarise(task, d), d) for d in firsts]
+            looks = [task.early_look(stopping, score, summarise(task, d), d) for d in firsts]
             steps.append(Looks.join(looks, axis=1))
 
     def observations(self, labels: Answers) -> Observations:

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
+from demur.core.arrays import Flags
+from demur.core.assessment import Target, Unit
 from demur.core.errors import DataError
-from demur.core.schemas import Alternative, Flags, Policy, Target, Unit
+from demur.core.policy import Alternative, Policy
 from demur.models.predictor import Predictor
 from demur_training.calibration.by_task import CALIBRATING
 from demur_training.calibration.evidence import gather_evidence

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.core.schemas import Flags, Floats, Indices, Target
+from demur.core.arrays import Flags, Floats, Indices
+from demur.core.assessment import Target
 from demur.core.stats import p_value
 from demur_training.calibration.observations import Observations
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from demur.core.schemas import Flags, Indices, Policy, PredictionSets
+from demur.core.arrays import Flags, Indices
+from demur.core.policy import Policy, PredictionSets
 from demur.core.stats import conformal_floor, fewest_for_floor
-from demur.tasks.prediction_sets import set_members
+from demur.tasks.classification.prediction_sets import set_members
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 from demur_training.progress import warn

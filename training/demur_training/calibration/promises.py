@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from demur.core.schemas import Flags, Policy, describe_population
+from demur.core.arrays import Flags
+from demur.core.assessment import describe_population
+from demur.core.policy import Policy
 from demur.core.stats import Status, Tally, judge, lower_bound, upper_bound
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population

@@ -14,7 +14,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.core.schemas import Floats, Guarantee, Target
+from demur.core.arrays import Floats
+from demur.core.assessment import Guarantee, Target
 from demur.core.stats import fewest_trials, p_value, upper_bound
 from demur_training.calibration.sweep import Sweep
 

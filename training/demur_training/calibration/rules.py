@@ -6,18 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from demur.core.arrays import Floats
+from demur.core.assessment import Guarantee, Target, Unit
 from demur.core.errors import DataError, OptionError
-from demur.core.schemas import (
-    STOPPABLE,
-    Budget,
-    Floats,
-    Guarantee,
-    Policy,
-    ScoreName,
-    Stopping,
-    Target,
-    Unit,
-)
+from demur.core.policy import STOPPABLE, Budget, Policy, ScoreName, Stopping
 from demur.core.stats import Ranking, fewest_trials, p_value
 from demur.models.predictor import Predictor
 from demur.tasks.task import Task
@@ -129,7 +121,7 @@ class Request:
             "--set-coverage": self.set_coverage and not CALIBRATING[task.name].cover,
         }
         asked = [option for option, given in for_classes.items() if given]
-        if asked and not task.form.answers_a_class:
+        if asked and not task.labels:
             raise OptionError(f"{asked[0]} does not apply to a {task.name} model.")
         if self.score not in (*task.scores, "auto", None):
             raise OptionError(
@@ -230,7 +222,7 @@ def _choose_score(request: Request, guide: Observations) -> ScoreName:
     """For `auto`, the score with the lowest AURC, which varies less than any one coverage."""
     if request.screened:
         return SCREENING_SCORE
-    usual = guide.task.form.usual_score
+    usual = guide.task.usual_score
     if request.score != "auto":
         return request.score or usual
     if guide.wrong.sum() < FEWEST_ERRORS:

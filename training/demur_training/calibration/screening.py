@@ -10,7 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit
 
-from demur.core.schemas import Floats, Guarantee, Policy, ScoreName, Screening, Target
+from demur.core.arrays import Floats
+from demur.core.assessment import Guarantee, Screening, Target
+from demur.core.policy import Policy, ScoreName
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.risk import Search, make_grid, risk_shortfall
 from demur_training.calibration.sweep import Sweep

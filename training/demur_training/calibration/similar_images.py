@@ -5,7 +5,7 @@ import io
 import numpy as np
 from PIL import Image
 
-from demur.core.bundles import EXAMPLES, Bundle
+from demur.bundles import EXAMPLES, Bundle
 from demur.core.settings import Settings
 from demur.images import Pixels
 from demur.models.loading import open_predictor

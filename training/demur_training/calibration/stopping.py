@@ -1,8 +1,8 @@
 """Where a `--fast` policy looks at an image's draws, and how clear acceptance must be there."""
 
-from demur.core.bundles import Manifest
+from demur.bundles import Manifest
 from demur.core.errors import OptionError
-from demur.core.schemas import Stopping
+from demur.core.policy import Stopping
 from demur.models.predictor import Predictor
 
 # Chosen on the CIFAR-10 validation split: few stops, and no decision changed there.

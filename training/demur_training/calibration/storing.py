@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from demur.core.bundles import MODEL_CARD, REPORT, Bundle
+from demur.bundles import MODEL_CARD, REPORT, Bundle
 from demur.core.files import locked, write_atomically
-from demur.core.schemas import Policy
+from demur.core.policy import Policy
 from demur_training.calibration.usual import referring_all
 from demur_training.data import Dataset, Split
 from demur_training.data.dataset import Rows

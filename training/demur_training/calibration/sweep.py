@@ -5,7 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from demur.core.schemas import Answers, Flags, Floats, Policy, ScoreName, Target
+from demur.core.arrays import Answers, Flags, Floats
+from demur.core.assessment import Target
+from demur.core.policy import Policy, ScoreName
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 

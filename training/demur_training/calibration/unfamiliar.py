@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.bundles import FAMILIARITY, Bundle
-from demur.core.schemas import Flags, Floats, Indices
+from demur.bundles import FAMILIARITY, Bundle
+from demur.core.arrays import Flags, Floats, Indices
 from demur.core.settings import Settings
 from demur.images import Pixels, cut_tiles
 from demur.models.loading import open_predictor
@@ -77,7 +77,7 @@ def _labelled(predictor: Predictor, dataset: Dataset, rows: Rows) -> LabelledFea
         images, features = map(np.array, zip(*tiles, strict=True))
     else:
         features = features_of(predictor, dataset.pixels, rows)
-    by_class = predictor.task.form.answers_a_class
+    by_class = bool(predictor.task.labels)
     labels = dataset.labels[rows] if by_class else np.zeros(len(features), dtype=np.int64)
     return LabelledFeatures(features, labels, images)
 

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
+from demur.core.arrays import Flags, Floats
 from demur.core.errors import DataError
-from demur.core.schemas import Budget, Flags, Floats
+from demur.core.policy import Budget
 from demur.core.stats import p_value
 from demur.runtime.familiarity import Familiarity
 from demur_training.calibration.observations import Observations

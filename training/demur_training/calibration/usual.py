@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from demur.core.bundles import Bundle
-from demur.core.schemas import TASK_FORMS, UNCALIBRATED_NAME, Budget, Policy, uncalibrated
+from demur.bundles import Bundle
+from demur.core.policy import UNCALIBRATED_NAME, Budget, Policy, uncalibrated
 from demur.models.predictor import Predictor
 from demur_training.calibration.by_task import CALIBRATING
 from demur_training.calibration.rules import Request, risk_request
@@ -51,4 +51,4 @@ def referring_all(bundle: Bundle) -> dict[str, Policy]:
         "No policy limits its error. Add one with `demur calibrate --rule risk`, or make another "
         "the default with --default."
     )
-    return {UNCALIBRATED_NAME: uncalibrated(TASK_FORMS[bundle.manifest.task].usual_score, reason)}
+    return {UNCALIBRATED_NAME: uncalibrated(bundle.task.usual_score, reason)}

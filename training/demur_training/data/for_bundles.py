@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from demur.core.bundles import TABLE, Bundle
+from demur.bundles import TABLE, Bundle
 from demur.core.errors import DataError, DemurError
 from demur_training.data.dataset import Dataset, load_dataset
 from demur_training.data.history import History

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.bundles import FINGERPRINTS, Bundle
+from demur.bundles import FINGERPRINTS, Bundle
 from demur.core.files import write_atomically
 from demur_training.data.dataset import NO_GROUP, Dataset, Rows
 from demur_training.data.splits import SPLITS, Split

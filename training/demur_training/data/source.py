@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.core.errors import DataError
-from demur.core.schemas import TaskName
 from demur.images import ImageInput
+from demur.tasks import TaskName
 from demur_training.data.files import Files
 from demur_training.data.names import check_distinct, clean_text, natural_order, some
 from demur_training.data.splits import Split

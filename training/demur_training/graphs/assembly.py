@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from demur.core.bundles import HEAD, TRUNK, Bundle, NoiseSite
-from demur.core.schemas import Floats
+from demur.bundles import HEAD, TRUNK, Bundle, NoiseSite
+from demur.core.arrays import Floats
 from demur.runtime.draws.stored import ALL_DRAWS, PLAIN_DRAW
 from demur.runtime.trunk import FEATURES
 from demur_training.graphs.builder import Builder, cut_model, float_tensor

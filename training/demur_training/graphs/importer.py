@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
+from demur.core.arrays import Indices
 from demur.core.errors import DataError, OptionError
-from demur.core.schemas import Indices
 from demur.core.settings import Settings
 from demur.runtime.draws import open_draws
 from demur_training.calibration.unfamiliar import add_familiarity

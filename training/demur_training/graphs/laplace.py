@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import logsumexp
 
-from demur.core.schemas import Floats, Indices
+from demur.core.arrays import Floats, Indices
 from demur.tasks.classification import softmax
 
 Matrix = NDArray[np.float32]

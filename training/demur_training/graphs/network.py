@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from demur.core.schemas import TaskName
 from demur.images import Preprocessing
+from demur.tasks import TaskName
 
 LOGITS = "logits"
 

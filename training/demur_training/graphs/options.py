@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from demur.core.schemas import TaskName
 from demur.images import Resize
+from demur.tasks import TaskName
 from demur_training.calibration.inheriting import Succession
 from demur_training.graphs.network import Network
 

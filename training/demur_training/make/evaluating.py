@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur.core.errors import DataError
 from demur.core.settings import Settings
 from demur.models.loading import open_predictor

@@ -12,7 +12,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from demur.core.bundles import MODEL_CARD
+from demur.bundles import MODEL_CARD
 from demur.core.errors import ExportError, OptionError
 from demur.core.files import write_atomically
 from demur.core.settings import read_settings

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.bundles import Bundle
-from demur.core.schemas import Policy
+from demur.bundles import Bundle
+from demur.core.policy import Policy
 from demur.core.settings import Settings
 from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from demur.core.bundles import REFERENCE, TRUNK, Bundle, member_file
-from demur.core.schemas import Answers
+from demur.bundles import REFERENCE, TRUNK, Bundle, member_file
+from demur.core.arrays import Answers
 from demur.core.settings import Settings
 from demur.images import Images, Preprocessing
 from demur.models.loading import open_predictor

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from demur.core.errors import DataError
-from demur.core.schemas import TaskName
 from demur.models.predictor import Predictor
+from demur.tasks import TaskName
 from demur_training.data import Dataset, Split
 from demur_training.data.dataset import Rows
 from demur_training.data.history import History

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.core.bundles import EXAMPLES, MODEL_CARD, REFERENCE, Bundle, Member, View
+from demur.bundles import EXAMPLES, MODEL_CARD, REFERENCE, Bundle, Member, View
 from demur.core.errors import DataError, OptionError
 from demur.core.files import write_atomically
-from demur.core.schemas import ScoreName
+from demur.core.policy import ScoreName
 from demur.core.settings import Settings
 from demur.core.stats import Estimate, Ranking
 from demur.models.loading import open_predictor, with_noise_rate

@@ -6,13 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.core.bundles import FORMAT_VERSION, REFERENCE, UNCHANGED, Bundle, View, member_file
-from demur.core.schemas import Flags, Indices
+from demur.bundles import FORMAT_VERSION, REFERENCE, UNCHANGED, Bundle, View, member_file
+from demur.core.arrays import Flags, Indices
 from demur.core.settings import Settings
 from demur.core.stats import FEWEST_IMAGES, p_value
 from demur.images import Pixels
 from demur.runtime.draws import open_draws
-from demur.tasks import open_task
 from demur.tasks.task import summarise
 from demur_training.data.dataset import Dataset, Rows
 from demur_training.data.splits import shuffle_keys
@@ -68,7 +67,7 @@ def choose_views(
     height, width, _ = bundle.manifest.preprocessing.shape
     side, source = min(height, width), open_draws(bundle, settings)
     manifest = bundle.manifest
-    task = open_task(manifest.task, manifest.classes, manifest.error_limit)
+    task = manifest.open_task()
 
     def wrong(view: View) -> Flags:
         steps = np.split(rows, range(source.batch_size, len(rows), source.batch_size))

@@ -12,14 +12,13 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from demur.core.bundles import HEAD, REFERENCE, TRUNK, Bundle
+from demur.bundles import HEAD, REFERENCE, TRUNK, Bundle
 from demur.core.errors import ExportError
 from demur.core.settings import read_settings
 from demur.images import Pixels, Preprocessing
 from demur.runtime.draws.masks import MaskSource
 from demur.runtime.draws.noise_bank import NoiseBank
 from demur.runtime.draws.reference import DRAWS_KEPT, probe, reference_file, relative_difference
-from demur.tasks import open_task
 from demur_training.graphs.splitting import split_graph
 from demur_training.networks.tracing import MaskedNetwork, find_sites, trace
 from demur_training.writing import add_file, write_bundle
@@ -104,7 +103,7 @@ def check_parity(masked: MaskedNetwork, bundle: Bundle, probes: Pixels) -> float
         [tiled_logits(masked, image, source.banks, samples).numpy() for image in as_planes(probes)]
     )
     relative = relative_difference(served, expected)
-    task = open_task(manifest.task, manifest.classes, manifest.error_limit)
+    task = manifest.open_task()
     difference = relative_difference(task.to_draws(served), task.to_draws(expected))
     if not (difference <= TOLERANCE and relative <= TOLERANCE):
         raise ExportError(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from demur.core.bundles import NoiseSite
+from demur.bundles import NoiseSite
 from demur.core.errors import ExportError
 from demur.images import TILE_STEP
 from demur.runtime.trunk import PIXELS

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.core.schemas import Finding, Floats, Indices
+from demur.core.arrays import Floats, Indices
 from demur.core.stats import Estimate, resample
+from demur.core.stats.paired import Finding
 from demur_training.reports.metrics import Evaluation
 
 # Lower is better for each.

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from demur.core.bundles import METRICS, REPORT
+from demur.bundles import METRICS, REPORT
 from demur.core.files import replacing, write_atomically
 from demur.core.stats import STATUS_WORDS, Estimate
 from demur.tables import as_text

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from demur.core.bundles import Bundle
-from demur.core.schemas import Flags, TaskName
+from demur.bundles import Bundle
+from demur.core.arrays import Flags
 from demur.core.stats import FEWEST_IMAGES, Ranking
 from demur.models.predictor import Predictor
+from demur.tasks import TaskName
 from demur_training.calibration.observations import Observations
 from demur_training.data import Dataset
 from demur_training.data.dataset import Rows

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from demur.core.bundles import Bundle
-from demur.tasks import open_task
+from demur.bundles import Bundle
 from demur_training.reports.metrics import Metrics
 from demur_training.reports.summary import status_words
 
@@ -35,7 +34,7 @@ def _opening(bundle: Bundle) -> str:
         colour = "RGB" if form.colour == "rgb" else "grey"
         takes = f"It takes {colour} images of {size} and makes {draws}."
     classes = f"Classes: {', '.join(map(_text, manifest.classes))}. " if manifest.classes else ""
-    wrong = open_task(manifest.task, manifest.classes, manifest.error_limit).wrong_means
+    wrong = manifest.open_task().wrong_means
     return f"# {_text(bundle.name)}\n\nVersion {bundle.version}. {takes}\n\n{classes}{wrong}\n"
 
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.core.schemas import Flags, Policy
+from demur.core.arrays import Flags
+from demur.core.policy import Policy
 from demur.core.stats import Estimate, exact_interval
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
@@ -106,7 +107,7 @@ def policy_outcome(
         mean_samples=float(draws_by_look[served.look].mean()),
         reasons={name: int(flags.sum()) for name, flags in served.reasons.items() if flags.any()},
         promises=judge_promises(policy, seen.take(independent)),
-        by_class=_by_class(seen, wrong, referred) if seen.task.form.answers_a_class else {},
+        by_class=_by_class(seen, wrong, referred) if seen.task.labels else {},
         sets=set_outcome(policy, seen.take(independent)),
     )
 

@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from demur.core.schemas import ScoreName
+from demur.core.policy import ScoreName
 from demur_training.calibration.observations import Observations
 from demur_training.reports.selection import COVERAGES, SOFTMAX, MobinyCurves, Selection
 from demur_training.tasks.classification.figures import Reliability, ScreeningFigures

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.core.schemas import Floats, Indices
+from demur.core.arrays import Floats, Indices
 from demur.core.stats import Estimate, Ranking, RiskCurve, resample
 
 SOFTMAX = "softmax"

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from demur.core.schemas import Floats
+from demur.core.arrays import Floats
 from demur_training.reports.metrics import Evaluation
 from demur_training.reports.plots import COLOURS, SCATTERED_IMAGES, as_image, legend, new_panels
 from demur_training.reports.selection import COVERAGES

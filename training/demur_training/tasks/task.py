@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from demur.core.schemas import TaskName
+from demur.tasks import TaskName
 
 
 class OfflineTask:

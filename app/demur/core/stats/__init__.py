@@ -9,6 +9,6 @@ from demur.core.stats.binomial import (
 )
 from demur.core.stats.bootstrap import FEWEST_IMAGES, Estimate, resample
 from demur.core.stats.conformal import conformal_floor, fewest_for_floor
-from demur.core.stats.ranking import Ranking, RiskCurve
-from demur.core.stats.screening import ReferralCurve, Roc, referral_curve, roc
+from demur.core.stats.paired import Finding, compare_pairs
+from demur.core.stats.ranking import Ranking, ReferralCurve, RiskCurve, Roc, referral_curve, roc
 from demur.core.stats.status import STATUS_WORDS, Judgement, Status, Tally, judge

@@ -6,7 +6,7 @@ import numpy as np
 import scipy  # It loads `scipy.special`, which is slow to import, on first use.
 from numpy.typing import ArrayLike
 
-from demur.core.schemas.arrays import Floats
+from demur.core.arrays import Floats
 
 
 def p_value(hits: ArrayLike, trials: ArrayLike, rate: float) -> Floats:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from demur.core.schemas.arrays import Floats, Indices
+from demur.core.arrays import Floats, Indices
 
 RESAMPLES = 200
 # Fewer independent images than these give intervals that mean nothing.

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from demur.core.schemas.arrays import Floats
+from demur.core.arrays import Floats
 
 
 def conformal_floor(values: Floats, coverage: float) -> float:

@@ -5,13 +5,14 @@ is a fair coin, so this is a sign test with the evidence that `status.py` explai
 """
 
 import math
+from typing import Literal
 
 import numpy as np
 
-from demur.core.schemas.arrays import Indices
-from demur.core.schemas.versions import Finding
+from demur.core.arrays import Indices
 from demur.core.stats.status import LOWER_ODDS, RISK, log_evidence
 
+Finding = Literal["better", "worse", "not settled"]
 # The evidence is read after each of the first hundred differences, and then at every 1% more.
 LOOKS = np.unique((1.01 ** np.arange(2_000)).astype(np.int64))
 

@@ -17,7 +17,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from demur.core.schemas.arrays import Floats
+from demur.core.arrays import Floats
 
 Status = Literal["kept", "broken", "undecided"]
 STATUS_WORDS: dict[Status, str] = {

@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 
 from fastapi.responses import Response, StreamingResponse
 
-from demur.core.schemas.cases import Case, CaseList, Group
-from demur.core.schemas.learning import RowFate
 from demur.monitor.ledger.entries import LedgerEntry
+from demur.review.schemas import Case, CaseList, Group, RowFate
 from demur.tables import Cell, csv_lines
+from demur.tasks.task import Answer
 
 # It tells Excel that the file is UTF-8.
 BYTE_ORDER_MARK = "\ufeff"
@@ -68,8 +68,12 @@ def _answer_row(entry: LedgerEntry) -> list[Cell]:
     answer = entry.answer if isinstance(entry.answer, float) else entry.predicted
     return [
         *(entry.id, entry.reference, entry.group_name, answered_at, answer, entry.case_id),
-        entry.outcome if entry.truth is None else entry.truth,
+        entry.outcome if entry.truth is None else _truth_cell(entry.truth),
     ]
+
+
+def _truth_cell(truth: Answer) -> Cell:
+    return "; ".join(truth) if isinstance(truth, tuple) else truth
 
 
 def _saved_as(name: str) -> dict[str, str]:

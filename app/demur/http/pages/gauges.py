@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from demur.core.schemas.replies import AnyAssessment
+from demur.tasks import AnyAssessment
 from demur.tasks.task import Task
 
 NOVELTY_MEANING = "How far this image lies from those that the model learned from."

@@ -8,8 +8,7 @@ from fastapi.responses import RedirectResponse, Response
 from sqlalchemy import Connection, select
 
 from demur.core.errors import LimitError, OptionError
-from demur.core.schemas.learning import MOST_RELABELLED, NewClass
-from demur.core.schemas.text import Storable, Tag
+from demur.core.text import Storable, Tag
 from demur.http.bodies import SmallBodyRoute
 from demur.http.dependencies import ReviewDependency, Reviewer, ServiceDependency, needs
 from demur.http.pages.downloads import fates_address
@@ -21,6 +20,7 @@ from demur.monitor.shift import find_shift
 from demur.review.cases import HAS_IMAGE
 from demur.review.new_classes import without_class
 from demur.review.progress import read_progress
+from demur.review.schemas import MOST_RELABELLED, NewClass
 from demur.review.tables import cases
 from demur.serving.service import Service
 
@@ -105,7 +105,7 @@ async def _page(
 ) -> Response:
     predictor = _model(service, model)
     name, truth_field = predictor.name, predictor.task.truth_field
-    known = predictor.classes if predictor.task.form.answers_a_class else ()
+    known = predictor.task.labels
 
     def read(connection: Connection) -> dict[str, Any]:
         progress = read_progress(connection, name, known)

@@ -6,22 +6,19 @@ import io
 from typing import Annotated
 from zipfile import ZipFile
 
-import numpy as np
 from fastapi import APIRouter, Request, Response
 from pydantic import Base64Bytes, Field, TypeAdapter, ValidationError
 
 from demur.core.errors import OptionError
-from demur.core.schemas.cases import Verdict
-from demur.core.schemas.segmentation import SegmentationAssessment
-from demur.core.schemas.text import Storable
+from demur.core.text import Storable
 from demur.http.bodies import verdict_body
 from demur.http.dependencies import ReviewDependency, needs, reservation_of
 from demur.http.routes.cases import get_mask
-from demur.images import encode_mask
 from demur.images.masks import colour_mask
 from demur.review import cases, verdicts
+from demur.review.schemas import Verdict
 from demur.serving.verdicts import judge_verdict
-from demur.tasks.dice import counted_classes
+from demur.tasks import task_of
 
 NAMED_FILES = TypeAdapter(dict[Annotated[Storable, Field(pattern=r"^[^/\\]{1,300}$")], Base64Bytes])
 
@@ -30,14 +27,11 @@ router = APIRouter(include_in_schema=False)
 
 @router.get("/review/cases/{id}/empty-mask", dependencies=[needs("review")])
 async def get_empty_mask(id: str, review: ReviewDependency) -> Response:
-    """All background, or else all of the first class. It tells nothing of the model's opinion."""
+    """What the editor starts from. It tells nothing of the model's opinion."""
     case = await review.read(lambda connection: cases.get(connection, id))
-    reply = case.assessment
-    if not isinstance(reply, SegmentationAssessment):
-        raise OptionError(f"A {case.task} case has no mask.", code="wrong_task")
-    background = counted_classes(reply.classes).argmin()
-    mask = np.full((reply.height, reply.width), background, dtype=np.uint8)
-    return _png(await asyncio.to_thread(encode_mask, mask))
+    assert case.assessment
+    task = task_of(case.assessment)
+    return _png(await asyncio.to_thread(task.blank_picture, case.assessment))
 
 
 @router.post("/review/cases/{id}/mask", dependencies=[needs("review")])
@@ -46,7 +40,7 @@ async def check_mask(id: str, request: Request, review: ReviewDependency) -> Res
     verdict = Verdict(mask=base64.b64encode(await verdict_body(request)).decode())
     answer = await review.read(lambda connection: verdicts.read_answer(connection, id))
     judged = await judge_verdict(reservation_of(request), answer, verdict)
-    return _png(judged.mask or "")
+    return _png(judged.attachment or "")
 
 
 @router.get("/review/cases/{id}/mask", dependencies=[needs("review")])

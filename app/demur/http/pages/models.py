@@ -10,8 +10,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse, Response
 from pydantic import BaseModel
 
 from demur.core.errors import DemurError, NotFoundError, StorageError
-from demur.core.schemas.holds import HoldReport, HoldRequest
-from demur.core.schemas.text import Note, Storable
+from demur.core.text import Note, Storable
 from demur.http.bodies import SmallBodyRoute
 from demur.http.dependencies import ServiceDependency, needs
 from demur.http.problems import Problem
@@ -21,6 +20,7 @@ from demur.http.routes.models import report_of
 from demur.models.discovery import list_bundles
 from demur.models.jobs import latest_job
 from demur.models.versions import numbered
+from demur.monitor.schemas import HoldReport, HoldRequest
 from demur.serving.service import Service
 
 router = APIRouter(include_in_schema=False, dependencies=[needs()], route_class=SmallBodyRoute)

@@ -4,8 +4,8 @@ from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse
 
 from demur.core.errors import NotFoundError
-from demur.core.schemas.text import Storable
 from demur.core.stats import STATUS_WORDS
+from demur.core.text import Storable
 from demur.http.dependencies import ReviewDependency, ServiceDependency, needs
 from demur.http.pages import monitor_view
 from demur.http.rendering import render

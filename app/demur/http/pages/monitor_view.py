@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from demur.core.schemas.monitoring import PolicyStats, ScreeningStats, Signal, Stats
 from demur.http.pages.plots import CurvePlot, Plot, curve_plot, plot
 from demur.http.rendering import count, counted, percent
 from demur.monitor.ledger.counts import DAY, HOUR
+from demur.monitor.schemas import PolicyStats, ScreeningStats, Signal, Stats
 
 SIGNALS: dict[Signal, str] = {
     "more_referrals": "More images are referred than in calibration",

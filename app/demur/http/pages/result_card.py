@@ -3,18 +3,16 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
-from demur.core.schemas.replies import AnyAssessment
-from demur.http.pages.evidence import EVIDENCE, Drawing
 from demur.http.pages.gauges import Gauge, checks, other_scores
 from demur.images import ImageLimits, Pixels, data_url, read_preview
 from demur.models.predictor import Predictor
 from demur.tables import Cell, csv_lines
-from demur.tasks.outputs import LAYOUTS
-from demur.tasks.outputs.layout import Layout
+from demur.tasks import TASKS, AnyAssessment
+from demur.tasks.showing import Evidence
+from demur.tasks.task import Task
 
 THUMBNAIL_SIDE = 48
 # One table holds the results of all tasks. The page's script writes the first two itself, for a
@@ -22,7 +20,7 @@ THUMBNAIL_SIDE = 48
 CSV_COLUMNS = (
     *("file", "error", "label", "probability", "refer", "reasons", "prediction_set"),
     *("score", "value", "threshold", "novelty", "model", "model_version", "policy", "case"),
-    *("areas", "prediction", "interval_low", "interval_high"),
+    *(column for task in TASKS.values() for column in task.page_columns),
 )
 
 
@@ -40,8 +38,8 @@ class ResultCard:
     name: str | None
     assessment: AnyAssessment
     preview: Preview
-    evidence: Drawing
-    layout: Layout[Any]
+    evidence: Evidence
+    task: Task
     checks: list[Gauge]
     other_scores: list[Gauge]
 
@@ -61,7 +59,7 @@ class ResultCard:
     @property
     def csv(self) -> str:
         result = self.assessment
-        cells = self.layout.cells(result) | {"file": self.name, "case": self.case}
+        cells = self.task.cells(result) | {"file": self.name, "case": self.case}
         cells |= {"model": result.model.name, "model_version": result.model.version}
         return _csv_line(cells if self.has_answer else cells | {"label": None})
 
@@ -83,7 +81,7 @@ def _csv_line(cells: Mapping[str, Cell]) -> str:
 
 def make_preview(data: bytes, predictor: Predictor, limits: ImageLimits) -> Preview:
     manifest = predictor.bundle.manifest
-    side = EVIDENCE[manifest.task].preview_side
+    side = predictor.task.preview_side
     image = read_preview(data, side, manifest.preprocessing.intensity_range, limits)
     picture = data_url(np.asarray(image), "JPEG")
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
@@ -102,13 +100,14 @@ def result_card(
     if "held" in assessment.referral.reasons:
         # The image is referred whatever its scores, so none is shown against a threshold.
         deciding, others = [], [replace(gauge, threshold=None) for gauge in deciding] + others
+    _, policy = predictor.bundle.policy(assessment.referral.policy)
     return ResultCard(
         id,
         name,
         assessment,
         preview,
-        EVIDENCE[assessment.task].gather(pixels, assessment, predictor),
-        LAYOUTS[assessment.task](predictor.classes),
+        predictor.task.evidence(pixels, assessment, policy),
+        predictor.task,
         deciding,
         others,
     )

@@ -9,13 +9,13 @@ from fastapi.responses import HTMLResponse, Response
 from sqlalchemy import Connection
 
 from demur.core.errors import NotFoundError
-from demur.core.schemas.cases import MOST_SKIPPED, CaseList, Group, Search
-from demur.core.schemas.text import FILE_NAME_LENGTH, NOTE_LENGTH, Storable, Tag, repaired
+from demur.core.text import FILE_NAME_LENGTH, NOTE_LENGTH, Storable, Tag, repaired
 from demur.http.dependencies import ReviewDependency, caller_of, needs
 from demur.http.pages import downloads
 from demur.http.rendering import render
 from demur.monitor.ledger.streams import read_streams
 from demur.review import groups, search
+from demur.review.schemas import MOST_SKIPPED, CaseList, Group, Search
 
 MOST_GROUPS_OFFERED = 30
 CASES_READ_AT_ONCE = 500

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse
 from sqlalchemy import Connection
 
-from demur.core.schemas.text import Storable
+from demur.core.text import Storable
 from demur.http.dependencies import (
     ReviewDependency,
     Reviewer,

@@ -12,7 +12,6 @@ from fastapi.responses import HTMLResponse, RedirectResponse, Response
 from demur.core.errors import DemurError, ImageError, LimitError, NotFoundError, OptionError
 from demur.http.bodies import Form, many_images
 from demur.http.dependencies import ServiceDependency, caller_of, needs
-from demur.http.pages.evidence import EVIDENCE
 from demur.http.pages.result_card import (
     CSV_COLUMNS,
     FailureCard,
@@ -69,7 +68,7 @@ async def submit(
             sample = SAMPLES.get(str(form.fields.get("sample")))
             # A sample may be meant for another model, which then decides by its own default.
             predictor = service.models.get(sample.model) if sample and sample.model else shown
-            include = EVIDENCE[predictor.task.name].include
+            include = frozenset(predictor.task.for_page)
             rule, _ = predictor.bundle.policy(policy if predictor is shown else None)
             options = PredictionOptions(predictor, rule, include=include)
             uploads = [Upload(sample.file, sample.read)] if sample else form.uploads

@@ -8,9 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 
 from demur.core.errors import DemurError, OptionError
-from demur.core.schemas.replies import AnyAssessment
-from demur.core.schemas.scores import Scores
-from demur.core.schemas.text import checked_tag
+from demur.core.given_scores import Scores
+from demur.core.text import checked_tag
 from demur.http.bodies import scores_and_image
 from demur.http.dependencies import require_role
 from demur.http.problems import problem_responses
@@ -20,6 +19,7 @@ from demur.serving.capacity import Reservation
 from demur.serving.request import Upload
 from demur.serving.retries import assess_or_repeat
 from demur.serving.service import Service
+from demur.tasks import AnyAssessment
 
 # For each byte of JSON, once its numbers are Python's objects and an array.
 MEMORY_PER_BYTE = 32

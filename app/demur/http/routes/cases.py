@@ -11,8 +11,7 @@ from sqlalchemy import Connection
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from demur.core.errors import ForbiddenError, OptionError
-from demur.core.schemas.cases import Case, CaseList, Group, Search
-from demur.core.schemas.text import Storable, Tag
+from demur.core.text import Storable, Tag
 from demur.http.dependencies import (
     ReviewDependency,
     ServiceDependency,
@@ -25,6 +24,7 @@ from demur.images import ImageLimits, IntensityRange
 from demur.images.previews import read_windowed
 from demur.images.reader import file_type
 from demur.review import cases, groups, search
+from demur.review.schemas import Case, CaseList, Group, Search
 from demur.serving.capacity import Reservation
 from demur.serving.reply_size import reserve_page
 

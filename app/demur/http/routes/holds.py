@@ -4,12 +4,12 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection
 
 from demur.core.errors import NotFoundError
-from demur.core.schemas.holds import Hold, HoldReport, HoldRequest
 from demur.http.bodies import SmallBodyRoute
 from demur.http.dependencies import ServiceDependency, caller_of, needs
 from demur.http.pages.downloads import answers_file
 from demur.http.problems import problem_responses
 from demur.monitor import holds
+from demur.monitor.schemas import Hold, HoldReport, HoldRequest
 from demur.review import recall
 from demur.serving.service import Service
 

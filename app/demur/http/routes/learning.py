@@ -11,9 +11,7 @@ from fastapi.responses import StreamingResponse
 from sqlalchemy import Connection
 
 from demur.core.errors import ConflictError, ImageError, NotFoundError, OptionError
-from demur.core.schemas.assessment import Assessment
-from demur.core.schemas.learning import Label, NewClass, RecordedLabel, RecordedLabels, RowFate
-from demur.core.schemas.text import Storable, Tag
+from demur.core.text import Storable, Tag
 from demur.http.bodies import SmallBodyRoute, VerdictRoute, one_image
 from demur.http.dependencies import (
     ReviewDependency,
@@ -28,8 +26,10 @@ from demur.models.predictor import Predictor
 from demur.review import added_classes, label_files, label_studio, late_labels, new_classes
 from demur.review.cases import Original, read_original
 from demur.review.progress import read_progress
+from demur.review.schemas import Label, NewClass, RecordedLabel, RecordedLabels, RowFate
 from demur.serving.service import Service
 from demur.serving.verdicts import LabelRecorder
+from demur.tasks import AnyAssessment
 
 router = APIRouter(
     prefix="/v1",
@@ -174,11 +174,11 @@ async def get_tasks(
     ids = await review.read(lambda connection: label_studio.next_cases(connection, model, limit))
     shown_to = reviewer if predictions else None
 
-    def encode(case_id: str, original: Original, opinion: Assessment | None) -> str:
+    def encode(case_id: str, original: Original, opinion: AnyAssessment | None) -> str:
         with reservation.decoding(ImageLimits(float("inf"), float("inf"))) as unlimited:
             return label_studio.task(case_id, original, opinion, unlimited)
 
-    def read(case_id: str, connection: Connection) -> tuple[Original, Assessment | None]:
+    def read(case_id: str, connection: Connection) -> tuple[Original, AnyAssessment | None]:
         original = read_original(connection, case_id)
         return original, label_studio.reveal(connection, case_id, shown_to) if shown_to else None
 
@@ -197,7 +197,7 @@ async def get_tasks(
 
 def _classifier(service: Service, name: str) -> Predictor:
     predictor = service.models.get(name)
-    if not predictor.task.form.answers_a_class:
+    if not predictor.task.labels:
         raise OptionError(
             f"This is only for classification, and '{name}' is a {predictor.task.name} model.",
             code="wrong_task",

@@ -9,16 +9,16 @@ from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, Response
 from pydantic import BaseModel, Field
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import REPORT
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import REPORT
+from demur.core.assessment import Guarantee
 from demur.core.errors import NotFoundError
-from demur.core.schemas.assessment import Guarantee
-from demur.core.schemas.tasks import TaskName
 from demur.http.dependencies import ServiceDependency, caller_of
 from demur.http.problems import Problem, problem_responses
 from demur.images import Preprocessing
 from demur.models.predictor import Predictor
 from demur.runtime.inputs import ScoresInput
+from demur.tasks import TaskName
 
 router = APIRouter(
     prefix="/v1/models", tags=["Models"], responses=problem_responses(401, 404, 422, 503)

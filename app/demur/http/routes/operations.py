@@ -14,12 +14,12 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_late
 from pydantic import BaseModel
 
 from demur.core.errors import StorageError
-from demur.core.schemas.monitoring import Stats
 from demur.http.dependencies import ServiceDependency
 from demur.http.problems import problem_responses
 from demur.http.routes.stats import get_stats
 from demur.models.model_store import ModelStore
 from demur.monitor.guard import Guards
+from demur.monitor.schemas import Stats
 from demur.serving.service import Service
 
 # Within Prometheus's usual 10 seconds, so that a hung database cannot hide the other figures.

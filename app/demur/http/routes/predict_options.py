@@ -9,7 +9,7 @@ from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from demur.core.schemas.text import Tag
+from demur.core.text import Tag
 from demur.http.dependencies import caller_of, check_query
 from demur.serving.queueing import QueueOptions
 from demur.serving.retries import RequestedOptions

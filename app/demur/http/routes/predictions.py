@@ -8,8 +8,7 @@ from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
 from demur.core.errors import DemurError, OptionError
-from demur.core.schemas.replies import AnyAssessment
-from demur.core.schemas.text import checked_tag
+from demur.core.text import checked_tag
 from demur.http.bodies import many_images, one_image, require_images
 from demur.http.dependencies import require_role
 from demur.http.problems import Problem, problem_responses
@@ -17,6 +16,7 @@ from demur.http.routes.predict_options import OPENAPI_PARAMETERS, read_options
 from demur.serving.queueing import QueueOptions
 from demur.serving.retries import assess_or_repeat
 from demur.serving.service import Service
+from demur.tasks import AnyAssessment
 
 router = APIRouter(
     prefix="/v1",

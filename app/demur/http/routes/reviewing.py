@@ -3,8 +3,6 @@
 from fastapi import APIRouter, Request
 from sqlalchemy import Connection
 
-from demur.core.schemas.cases import Case, Change, Claim, ClaimRequest, Verdict
-from demur.core.schemas.opinions import AnyOpinion
 from demur.http.bodies import SmallBodyRoute, VerdictRoute
 from demur.http.dependencies import (
     ReviewDependency,
@@ -16,7 +14,9 @@ from demur.http.dependencies import (
 )
 from demur.http.problems import problem_responses
 from demur.review import cases, claims, verdicts
+from demur.review.schemas import Case, Change, Claim, ClaimRequest, Verdict
 from demur.serving.verdicts import judge_verdict
+from demur.tasks import AnyOpinion
 
 router = APIRouter(
     prefix="/v1/cases",

@@ -5,11 +5,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from sqlalchemy import Connection
 
-from demur.core.schemas.monitoring import Stats
-from demur.core.schemas.text import Storable
+from demur.core.text import Storable
 from demur.http.dependencies import ReviewDependency, ServiceDependency, needs
 from demur.http.problems import problem_responses
 from demur.monitor import overview
+from demur.monitor.schemas import Stats
 from demur.review import backlog
 
 router = APIRouter(

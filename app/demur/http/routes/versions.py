@@ -12,13 +12,13 @@ from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import Connection
 
 from demur.core.errors import BundleError, NotFoundError, OptionError, StorageError
-from demur.core.schemas.text import Storable, Tag
-from demur.core.schemas.versions import Job, ModelVersions
+from demur.core.text import Storable, Tag
 from demur.http.bodies import SmallBodyRoute
 from demur.http.dependencies import ServiceDependency, caller_of, needs
 from demur.http.problems import problem_responses
 from demur.models import jobs, versions
 from demur.models.error_targets import set_error_target
+from demur.models.schemas import Job, ModelVersions
 from demur.review.challenger.overview import describe_versions, policies_in_use
 from demur.serving.service import Service
 

@@ -5,8 +5,8 @@ from typing import Literal
 
 from sqlalchemy import Connection, select
 
-from demur.core.schemas.cases import Answer, Outcome
 from demur.monitor.ledger.tables import ledger
+from demur.tasks.task import Answer, Outcome
 
 # `unseen` and `labelled` are for an image with no case, before and after its truth came.
 # `deleted` is for a case that was deleted without a verdict.

@@ -15,7 +15,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, func, select
 
-from demur.core.schemas.learning import SCOUTS
+from demur.core.retraining import SCOUTS
 from demur.monitor.ledger.entries import Result
 from demur.monitor.ledger.group_sizes import group_sizes, images_since, smallest_group
 from demur.monitor.ledger.group_units import chance_of_lowest

@@ -8,15 +8,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 from sqlalchemy import Connection, select
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.schemas.assessment import Guarantee, ModelIdentity, Referral, Screening, Target
-from demur.core.schemas.cases import Answer
-from demur.core.schemas.policy import Budget, Evidence
-from demur.core.schemas.tasks import TaskName
+from demur.bundles.bundle import Bundle
+from demur.core.assessment import Guarantee, ModelIdentity, Referral, Screening, Target
+from demur.core.policy import Budget, Evidence
 from demur.monitor.ledger import tables
 from demur.storage.database import insert_into
-from demur.tasks import open_task
-from demur.tasks.task import Task
+from demur.tasks import TaskName, open_task
+from demur.tasks.task import Answer, Task
 
 
 class Stream(BaseModel):
@@ -84,15 +82,11 @@ class Stream(BaseModel):
     @cached_property
     def labels(self) -> tuple[str, ...]:
         """The classes that a whole image can have. Other tasks have none."""
-        return self.classes if self.open_task().form.answers_a_class else ()
+        return self.open_task().labels
 
     def class_of(self, truth: Answer) -> str | None:
         """The class that a truth names, if it is of that kind."""
-        return truth if self.labels and isinstance(truth, str) else None
-
-    def shares_truths_with(self, task: str, classes: tuple[str, ...]) -> bool:
-        """Whether its verdicts mean the same to such a model. A mask holds numbers, not names."""
-        return task == self.task and (bool(self.labels) or classes == self.classes)
+        return next(iter(self.open_task().labels_in(truth)), None)
 
     @cached_property
     def id(self) -> str:

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from pydantic import BaseModel
 from sqlalchemy import Connection, delete, func, insert, select, update
 
-from demur.core.schemas.monitoring import Deliveries
+from demur.monitor.schemas import Deliveries
 from demur.monitor.webhooks.tables import outbox
 from demur.storage.database import Database, insert_into
 from demur.storage.schema import new_id

@@ -15,7 +15,6 @@ from pathlib import Path
 from sqlalchemy import Connection, func, select
 
 from demur.core.errors import DemurError, ImageError, LimitError, StorageError
-from demur.core.schemas.replies import AnyAssessment
 from demur.core.settings import Settings
 from demur.models.discovery import find_folders
 from demur.models.loading import open_predictor
@@ -28,6 +27,7 @@ from demur.review.challenger.trial import MOST_CASES, Trial
 from demur.review.tables import cases, originals
 from demur.storage.database import Database, insert_into
 from demur.storage.deadlines import within
+from demur.tasks import AnyAssessment
 
 CASES_AT_ONCE = 32
 QUIET_SECONDS = 1

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Connection, Row, select
 
-from demur.core.schemas.versions import Comparison, PairedCounts
 from demur.core.stats.paired import compare_pairs
+from demur.models.schemas import Comparison, PairedCounts
 from demur.monitor.ledger.entries import AGREEING
 from demur.monitor.ledger.streams import Stream
 from demur.review.case_state import StoredEntry, read_history, standing

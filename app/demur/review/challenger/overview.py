@@ -5,14 +5,14 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import REPORT
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import REPORT
 from demur.core.errors import BundleError
-from demur.core.schemas.policy import Policy
-from demur.core.schemas.versions import Comparison, ModelVersions, PolicyPromise, VersionDescription
+from demur.core.policy import Policy
 from demur.core.settings import Settings
 from demur.models.error_targets import error_targets
 from demur.models.promotion_checks import objections
+from demur.models.schemas import Comparison, ModelVersions, PolicyPromise, VersionDescription
 from demur.models.version_record import Record, has_versions, open_version
 from demur.models.versions import folder_of
 from demur.monitor.ledger.counts import DAY, read_counts

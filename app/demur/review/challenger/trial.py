@@ -7,23 +7,17 @@ from typing import Any
 
 from sqlalchemy import Connection, Select, select
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import Manifest, short_hash
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import short_hash
 from demur.models.version_record import Record, has_versions, open_version
 from demur.monitor.ledger.streams import Stream, read_streams
 from demur.monitor.ledger.tables import SAMPLED, ledger, streams
 from demur.review.challenger.tables import shadow_answers
 from demur.review.tables import cases
 from demur.runtime.inputs import input_of
-from demur.tasks import open_task
-from demur.tasks.task import Task
 
 # A trial ends after these, which bounds the work and the time to compare.
 MOST_CASES = 20_000
-
-
-def _task(manifest: Manifest) -> Task:
-    return open_task(manifest.task, manifest.classes, manifest.error_limit)
 
 
 @dataclass(frozen=True)
@@ -55,8 +49,8 @@ class Trial:
         old, new = self.in_service.manifest, self.challenger.manifest
         if old.task != new.task:
             return f"One version is for {old.task} and the other for {new.task}."
-        if _task(old).truth_field == "mask" and old.classes != new.classes:
-            return "The versions' masks have different classes."
+        if not self.challenger.task.shares_truths_with(self.in_service.task):
+            return f"The versions' {self.challenger.task.truth_field}s have different classes."
         if input_of(self.in_service).kind != input_of(self.challenger).kind:
             return "One version takes images and the other takes scores."
         if input_of(self.challenger).samples_in_a_case is None:
@@ -69,7 +63,7 @@ class Trial:
 
     def _needs_draws(self, policy: str) -> bool:
         score = self.challenger.policies[policy].score
-        return _task(self.challenger.manifest).scores[score].needs_draws
+        return self.challenger.task.scores[score].needs_draws
 
     def policy_for(self, stream: Stream) -> str | None:
         """The challenger's policy that these callers would get, if they are part of the trial."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
 from demur.core.settings import Settings
 from demur.runtime.draws.given import GivenSource
 from demur.runtime.draws.masks import MaskSource

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.bundles.bundle import Bundle
+from demur.bundles.bundle import Bundle
+from demur.core.arrays import Flags, Floats, Indices
 from demur.core.errors import OptionError
-from demur.core.schemas.arrays import Flags, Floats, Indices
 from demur.runtime.draws.source import Batch
 
 # 1 - 0.7 and 0.3 must give the same score, since many rounded rows can lie right on a threshold.

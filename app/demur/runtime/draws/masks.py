@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import HEAD
-from demur.core.schemas.arrays import Indices
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import HEAD
+from demur.core.arrays import Indices
 from demur.core.settings import Settings
 from demur.images import Pixels
-from demur.runtime.class_sums import SUMS, ClassSums, summing_graph
+from demur.runtime.class_sums import SUMS, summing_graph
 from demur.runtime.draws.noise_bank import NoiseBank
 from demur.runtime.draws.source import Batch
 from demur.runtime.replays import open_graph
@@ -23,6 +23,7 @@ from demur.runtime.rewrites import DRAWS, IMAGES, Preparation, rewrite_head
 from demur.runtime.session import DeviceCache, Graph, Values
 from demur.runtime.trunk import Activations, Trunk
 from demur.runtime.tuning import Tuning
+from demur.tasks.totals import ClassSums
 
 LOGITS = "logits"
 # The numbers in all draws of an image, from which summing them on the host takes too long.

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from demur.core.bundles.manifest import NoiseSite
+from demur.bundles.manifest import NoiseSite
 from demur.runtime.rewrites.grid import Mask
 
 # Draw t is the window of a site's stream that starts at t times the stride. Windows of large masks

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.bundles.passes import Pass
-from demur.core.schemas.arrays import Indices
+from demur.bundles.passes import Pass
+from demur.core.arrays import Indices
 from demur.images import Pixels
 from demur.runtime.draws.source import Batch, DrawSource
 

@@ -6,8 +6,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.bundles.manifest import REFERENCE, TRUNK, Manifest
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import REFERENCE, TRUNK, Manifest
 from demur.core.errors import BundleError, DeviceError
 from demur.images import Pixels
 from demur.runtime.session import CPU

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.schemas.arrays import Indices
-from demur.runtime.class_sums import ClassSums
+from demur.core.arrays import Indices
+from demur.tasks.totals import ClassSums
 
 
 @dataclass(frozen=True)

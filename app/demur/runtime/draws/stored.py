@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.bundles.bundle import Bundle
-from demur.core.schemas.arrays import Indices
+from demur.bundles.bundle import Bundle
+from demur.core.arrays import Indices
 from demur.core.settings import Settings
 from demur.images import Pixels
 from demur.runtime.draws.source import Batch

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from demur.core.bundles.manifest import NoiseSite
+from demur.bundles.manifest import NoiseSite
 from demur.runtime.rewrites.convolution import mask_the_weights, rewrite_convolution
 from demur.runtime.rewrites.editor import Editor
 from demur.runtime.rewrites.grid import DRAWS, IMAGES, Preparation, add_grid_inputs, tile

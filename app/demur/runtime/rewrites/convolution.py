@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto
 
-from demur.core.bundles.manifest import NoiseSite
+from demur.bundles.manifest import NoiseSite
 from demur.runtime.rewrites.editor import Editor, as_pooling, plain_kernel, site_of
 from demur.runtime.rewrites.grid import IMAGE_COUNT, IMAGES, Mask, Preparation
 from demur.runtime.rewrites.transforms import Transform, cheaper_form

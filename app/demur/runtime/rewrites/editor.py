@@ -9,7 +9,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from demur.core.bundles.manifest import NoiseSite
+from demur.bundles.manifest import NoiseSite
 
 # The attributes of a plain convolution or pooling.
 PLAIN = {"dilations": [1, 1], "pads": [0] * 4, "strides": [1, 1], "auto_pad": b"NOTSET", "group": 1}

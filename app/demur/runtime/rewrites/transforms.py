@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.schemas.arrays import Floats
+from demur.core.arrays import Floats
 
 # The transformed weights are larger than the plain ones, by much for large maps.
 LARGEST_WEIGHTS = 64 * 2**20

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from demur.core.schemas import Flags, Indices
+from demur.core.arrays import Flags, Indices
 from demur.runtime.draws.given import FULL_DECIMALS
 from demur_training.data.history import Fingerprints
 from demur_training.data.scores.table import ScoreTable

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from demur.core.arrays import Floats, Indices
 from demur.core.errors import DataError
-from demur.core.schemas import Floats, Indices
 from demur_training.data.files import TABLE_ENDINGS, Folder
 from demur_training.data.names import (
     NO_VALUE,

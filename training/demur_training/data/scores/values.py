@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from demur.core.schemas import Flags, Floats
+from demur.core.arrays import Flags, Floats
 from demur.runtime.draws.given import are_probabilities, decimals_of, describe_fault
 from demur.tasks.classification import softmax
 

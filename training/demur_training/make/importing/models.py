@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.core.bundles import MODEL_CARD, Bundle
+from demur.bundles import MODEL_CARD, Bundle
 from demur.core.errors import OptionError
 from demur.core.files import write_atomically
-from demur.core.schemas import TASK_FORMS, TaskName
 from demur.core.settings import Settings
+from demur.tasks import TASKS, TaskName
 from demur_training.calibration.similar_images import add_examples
 from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.data import Source, Split, load_dataset
@@ -114,9 +114,9 @@ def _open(options: ImportOptions, source: Source | None) -> list[Member]:
             f"This network is for {task}, and the data has {source.truth_noun}. "
             f"If it has both, pass --task {task}."
         )
-    if TASK_FORMS[task].largest_limit and not limit:
+    if TASKS[task].largest_limit and not limit:
         raise OptionError("Say with --tolerance how far off a value may be before it is wrong.")
-    if options.keep_examples and not TASK_FORMS[task].answers_a_class:
+    if options.keep_examples and task != "classification":
         raise OptionError(f"--keep-examples is not for {task}.")
     has_data = source is not None
     return [kind(replace(each, error_limit=limit), options, has_data=has_data) for each in networks]
@@ -148,7 +148,7 @@ def open_network(options: ImportOptions, data_classes: Sequence[str] | None) -> 
     if options.network:
         return options.network
     if is_hub_model(options.model):
-        if options.task and not TASK_FORMS[options.task].answers_a_class:
+        if options.task and options.task != "classification":
             raise OptionError(f"For {options.task}, export the model to ONNX and import that file.")
         return open_hub(options, data_classes)
     return open_onnx(Path(options.model), options, data_classes)

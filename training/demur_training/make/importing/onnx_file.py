@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from onnx import version_converter
 
 from demur.core.errors import DemurError, ExportError, OptionError
-from demur.core.schemas import TASK_FORMS
 from demur.images import TILE_STEP, Preprocessing
 from demur.runtime.session import Session, open_session
 from demur.runtime.trunk import PIXELS
@@ -45,7 +44,7 @@ def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | 
     with _blaming(f"ONNX Runtime cannot run {path.name}"):
         onnx.compose.add_prefix(model, THEIRS, rename_functions=False, inplace=True)
         builder, notes = Builder("imported"), list[str]()
-        form, batch = read_input(model, options, TASK_FORMS[task].tiled, builder, notes)
+        form, batch = read_input(model, options, task == "segmentation", builder, notes)
         named = [onnx.ValueInfoProto(name=output.name) for output in model.graph.output]
         nodes = [*builder.nodes, *model.graph.node]
         whole = cut_model(model, nodes, [_pixels(form, batch)], named, builder.weights)

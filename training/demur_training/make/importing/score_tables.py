@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from demur.core.bundles import MODEL_CARD, TABLE
+from demur.bundles import MODEL_CARD, TABLE
 from demur.core.files import write_atomically
 from demur.core.settings import Settings
 from demur_training.data import DataRequest, Split

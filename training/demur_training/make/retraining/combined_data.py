@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur.core.errors import DataError
-from demur.core.schemas import TaskName, Verdicts
+from demur.core.retraining import Verdicts
 from demur.images import ImageInput
+from demur.tasks import TaskName
 from demur_training.data import DataRequest, Dataset, Source, Split
 from demur_training.data.dealing import deal_roles
 from demur_training.data.for_bundles import load_dataset_for, open_source_for

@@ -11,8 +11,8 @@ from onnx import TensorProto, numpy_helper
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from demur.core.bundles import EXAMPLES, HEAD, TRUNK, Bundle
-from demur.core.schemas import Floats, Indices
+from demur.bundles import EXAMPLES, HEAD, TRUNK, Bundle
+from demur.core.arrays import Floats, Indices
 from demur.core.settings import Settings
 from demur_training.calibration.inheriting import Succession
 from demur_training.calibration.unfamiliar import chosen_share

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.core.bundles import THRESHOLDS, Bundle
-from demur.core.schemas import TASK_FORMS, Verdicts
+from demur.bundles import THRESHOLDS, Bundle
+from demur.core.retraining import Verdicts
 from demur.core.settings import Settings
 from demur.runtime.draws.given import normalise
 from demur_training.calibration.evidence import outcome
@@ -32,7 +32,7 @@ def retrain(old: Bundle, origin: Origin, verdicts: Verdicts, out: Path, settings
     """Write the new bundle to `out`."""
     if trains := origin.training is not None:
         require_extra("train")
-    by_class = TASK_FORMS[old.manifest.task].answers_a_class
+    by_class = bool(old.task.labels)
     opened = open_last_layer(old) if by_class and not trains else None
     learns = trains or opened is not None
     classes = (
@@ -138,7 +138,7 @@ def _why_nothing_learns(old: Bundle, could_learn: bool) -> str:
         return "every verdict is in the random share"
     if not old.manifest.takes_images:
         return "the model runs elsewhere"
-    if old.manifest.method and not TASK_FORMS[old.manifest.task].answers_a_class:
+    if old.manifest.method and not old.task.labels:
         return f"Demur cannot train an imported network for {old.manifest.task}"
     if old.manifest.method:
         return "the model has no one last layer to fit"

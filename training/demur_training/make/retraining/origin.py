@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur.core.errors import DataError, OptionError
 from demur.core.files import write_atomically
 from demur.core.settings import read_settings

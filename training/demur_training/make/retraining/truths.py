@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from demur.core.schemas import Example, TaskName, Verdicts
+from demur.core.retraining import Example, Verdicts
 from demur.images import IGNORED, decode_mask
+from demur.tasks import TaskName
 from demur_training.data import Source
 from demur_training.data.regression.source import RegressionSource
 from demur_training.data.segmentation.legend import Census, Legend

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from demur.core.bundles import MODEL_CARD, TRUNK, Bundle
+from demur.bundles import MODEL_CARD, TRUNK, Bundle
 from demur.core.errors import OptionError
 from demur.core.files import write_atomically
-from demur.core.schemas import Policy
+from demur.core.policy import Policy
 from demur.images import Preprocessing
 from demur.runtime.draws.stored import ALL_DRAWS, PLAIN_DRAW
 from demur.runtime.trunk import FEATURES, PIXELS

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur.core.errors import DataError
-from demur.core.schemas import SCOUTS, Attempts, Example, Verdicts
+from demur.core.retraining import SCOUTS, Attempts, Example, Verdicts
 from demur.core.stats import fewest_trials
 from demur_training.data import Split
 from demur_training.progress import warn

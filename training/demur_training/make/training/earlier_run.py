@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur.core.errors import OptionError
 from demur_training.make.training.fit import CHECKPOINT, checkpoint_of, read_checkpoint
 from demur_training.make.training.options import TrainOptions

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from demur.core.bundles import member_file
+from demur.bundles import member_file
 from demur.core.errors import DataError, OptionError
 from demur.core.files import replacing
 from demur_training.make.training.epochs import Schedule, draw_logits, start_training, train_epoch

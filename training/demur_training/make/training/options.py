@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from demur.core.schemas import TaskName
 from demur.core.settings import Device
 from demur.images import Resize
+from demur.tasks import TaskName
 from demur_training.calibration.inheriting import Succession
 from demur_training.data import DataRequest
 

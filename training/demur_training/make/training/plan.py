@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.core.errors import OptionError
-from demur.core.schemas import TASK_FORMS
 from demur.images import Preprocessing
 from demur_training.data import DataRequest, Dataset, Split, open_source
 from demur_training.data.dataset import Rows, read_again
@@ -181,7 +180,7 @@ def make_plan(options: TrainOptions) -> Plan:
 def _refuse_other_tasks_options(options: TrainOptions) -> None:
     given = [task(()).limit_option for name, task in TASKS.items() if name != options.task]
     given = [name for name in given if name and getattr(options, name) is not None]
-    if TASK_FORMS[options.task].tiled:
+    if options.task == "segmentation":
         given += ["views"] * (options.views > 1) + ["resize"] * bool(options.resize)
     if given:
         flag = str(given[0]).replace("_", "-")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from demur.core.bundles import MODEL_CARD, Bundle
+from demur.bundles import MODEL_CARD, Bundle
 from demur.core.files import write_atomically
 from demur.core.settings import read_settings
 from demur_training.calibration.similar_images import add_examples

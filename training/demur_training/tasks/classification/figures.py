@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.core.schemas import Flags, Floats, Indices, Policy, ScoreName, Target
+from demur.core.arrays import Flags, Floats, Indices
+from demur.core.assessment import Target
+from demur.core.decision import failures_and_trials
+from demur.core.policy import Policy, ScoreName
 from demur.core.stats import Estimate, ReferralCurve, Roc, exact_interval, referral_curve, roc
-from demur.core.targets import failures_and_trials
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 from demur_training.calibration.promises import share
@@ -100,7 +102,14 @@ def screening_figures(policy: Policy, seen: Observations) -> ScreeningFigures:
         rates = {}
         for name, target in targets.items():
             counted = accepted & population.rows_for(target)
-            failed, tried = failures_and_trials(target, seen.task, counted, answers, seen.labels)
+            failed, tried = failures_and_trials(
+                target,
+                seen.task.classes,
+                counted,
+                seen.task.is_wrong(answers, seen.labels),
+                answers,
+                seen.labels,
+            )
             right, trials = int((tried & ~failed).sum()), int(tried.sum())
             rates[name] = (
                 Estimate(right / trials, *exact_interval(right, trials))

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from demur.core.bundles import UNCHANGED, Manifest, Pass
-from demur.core.schemas import Floats, Indices, ScoreName
+from demur.bundles import UNCHANGED, Manifest, Pass
+from demur.core.arrays import Floats, Indices
+from demur.core.policy import ScoreName
 from demur.core.stats import Estimate, Ranking, resample
 from demur.images import Pixels
 from demur.models.predictor import Predictor

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.core.bundles import FAMILIARITY, Bundle
-from demur.core.schemas import Indices
+from demur.bundles import FAMILIARITY, Bundle
+from demur.core.arrays import Indices
 from demur.core.settings import Settings
 from demur.tasks.classification import softmax
 from demur_training.calibration.unfamiliar import LabelledFeatures, fit_familiarity

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.core.schemas import Policy
+from demur.core.policy import Policy
 from demur.core.stats import Ranking
 from demur.models.predictor import Predictor
 from demur.tables import as_text

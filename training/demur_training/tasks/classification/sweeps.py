@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from demur.core.schemas import Policy
+from demur.core.policy import Policy
 from demur.core.stats import Ranking
 from demur.images import Pixels
 from demur.models.predictor import Predictor

@@ -7,7 +7,7 @@ from typing import get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur.core.settings import Settings
 from demur_training.graphs import assembly
 from demur_training.graphs.assembly import LAYER_INPUT, MASK, Ending

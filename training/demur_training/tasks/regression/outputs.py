@@ -8,8 +8,8 @@ import numpy as np
 from onnx import TensorProto
 from scipy.optimize import minimize
 
+from demur.core.arrays import Floats
 from demur.core.errors import ExportError, OptionError
-from demur.core.schemas import Floats
 from demur.runtime.trunk import FEATURES
 from demur_training.graphs.assembly import LAYER_INPUT
 from demur_training.graphs.builder import Builder

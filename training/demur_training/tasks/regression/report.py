@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.core.schemas import Flags, Floats, Intervals
+from demur.core.arrays import Flags, Floats
+from demur.core.policy import Intervals
 from demur.core.stats import Estimate, exact_interval, resample
 from demur.images import data_url
 from demur.models.predictor import Predictor

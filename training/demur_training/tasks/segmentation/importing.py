@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from demur.core.bundles import Bundle
+from demur.bundles import Bundle
 from demur.core.errors import OptionError
 from demur.core.settings import Settings
 from demur.images import IGNORED, cut_tiles

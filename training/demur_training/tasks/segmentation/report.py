@@ -5,11 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from demur.core.schemas import DOUBT, SIX_SCORES, Flags, Floats, Indices, ScoreName
+from demur.core.arrays import Flags, Floats, Indices
+from demur.core.policy import SIX_SCORES, ScoreName
 from demur.core.stats import Estimate, RiskCurve, resample
 from demur.images import IGNORED, Pixels, data_url, decode_mask
 from demur.models.predictor import Predictor
-from demur.tasks.dice import confusion, counted_classes, dice
+from demur.tasks.segmentation.dice import confusion, counted_classes, dice
+from demur.tasks.segmentation.schemas import DOUBT
 from demur.tasks.task import Sampled
 from demur_training.calibration.observations import Collector, Observations
 from demur_training.calibration.promises import share

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from fastapi import Response
 
-from demur.core.schemas.replies import AnyAssessment
 from demur.http.routes.open_inference.inputs import malformed
 from demur.http.routes.open_inference.wire import (
     HEADER_LENGTH,
@@ -16,27 +15,27 @@ from demur.http.routes.open_inference.wire import (
     Output,
     Tensor,
 )
-from demur.tasks.outputs import LAYOUTS, layout
+from demur.tasks import TASKS, AnyAssessment, showing
 
-Offered = Mapping[str, layout.Output]
+Offered = Mapping[str, showing.Output]
 # For a retry whose model has been removed, so that its task is not known.
-OF_ANY_TASK = {name: each for kind in LAYOUTS.values() for name, each in kind.outputs.items()}
+OF_ANY_TASK = {name: each for kind in TASKS.values() for name, each in kind.outputs.items()}
 
 
 def usual(task: str, with_sets: bool) -> Offered:
     """The outputs that are sent when none is asked for by name."""
-    offered = LAYOUTS[task].outputs
+    offered = TASKS[task].outputs
     return {name: offered[name] for name in offered if with_sets or name != "prediction_set"}
 
 
-def describe(name: str, output: layout.Output, classes: int) -> Tensor:
+def describe(name: str, output: showing.Output, classes: int) -> Tensor:
     row = [] if output.width is None else [classes if output.width == "classes" else output.width]
     return Tensor(name=name, datatype=output.datatype, shape=[-1, *row])
 
 
 def choose(request: InferenceRequest, task: str | None) -> dict[str, bool]:
     """The outputs asked for by name, each with whether it is to be binary."""
-    offered = LAYOUTS[task].outputs if task else OF_ANY_TASK
+    offered = TASKS[task].outputs if task else OF_ANY_TASK
     usually = request.parameters.binary_data_output
     chosen = {}
     for output in request.outputs or ():
@@ -62,7 +61,7 @@ def respond(request: InferenceRequest, assessments: Sequence[AnyAssessment]) -> 
         request.parameters.binary_data_output,
     )
     for name, binary in chosen.items():
-        output = LAYOUTS[first.task].outputs[name]
+        output = TASKS[first.task].outputs[name]
         rows = [output.read(assessment) for assessment in assessments]
         values = [value for row in rows for value in row]
         shape = [len(rows), len(rows[0])] if output.width else [len(rows)]
@@ -86,7 +85,7 @@ def respond(request: InferenceRequest, assessments: Sequence[AnyAssessment]) -> 
     return Response(b"".join([text, *blobs]), 200, headers, "application/octet-stream")
 
 
-def _packed(values: list[Any], output: layout.Output) -> bytes:
+def _packed(values: list[Any], output: showing.Output) -> bytes:
     if output.datatype == "BYTES":
         # As with the input, a file is in base64 only inside JSON.
         items = [base64.b64decode(text) if output.is_picture else text.encode() for text in values]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, StrictBool, StrictInt, model_validator
 
-from demur.core.schemas.text import Storable, Tag
+from demur.core.text import Storable, Tag
 from demur.http.dependencies import refuse_unknown
 
 HEADER_LENGTH = "Inference-Header-Content-Length"

@@ -1,0 +1,24 @@
+"""Bundles: the folders that hold a model with its policies."""
+
+from demur.bundles.bundle import Bundle
+from demur.bundles.manifest import (
+    EXAMPLES,
+    FAMILIARITY,
+    FINGERPRINTS,
+    FORMAT_VERSION,
+    HEAD,
+    MANIFEST,
+    METRICS,
+    MODEL_CARD,
+    REFERENCE,
+    REPORT,
+    TABLE,
+    THRESHOLDS,
+    TRUNK,
+    Manifest,
+    Member,
+    NoiseSite,
+    Thresholds,
+    member_file,
+)
+from demur.bundles.passes import MOST_MEMBERS, MOST_VIEWS, UNCHANGED, Pass, View

@@ -1,0 +1,206 @@
+"""The two JSON files of a bundle."""
+
+import hashlib
+import json
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from demur.bundles.passes import MOST_MEMBERS, MOST_VIEWS, UNCHANGED, Pass, View, deal_passes
+from demur.core.errors import OptionError
+from demur.core.policy import Policy
+from demur.images import Preprocessing
+from demur.tasks import DEFAULT_TASK, TaskName, open_task
+from demur.tasks.task import Task
+
+FORMAT_VERSION = 2
+MANIFEST = "manifest.json"
+THRESHOLDS = "thresholds.json"
+TRUNK = "trunk.onnx"
+HEAD = "head.onnx"
+TABLE = "table.json"
+FAMILIARITY = "familiarity.npz"
+EXAMPLES = "examples.npz"
+REFERENCE = "reference.npy"
+FINGERPRINTS = "fingerprints.npz"
+MODEL_CARD = "MODEL_CARD.md"
+REPORT = "report.html"
+METRICS = "metrics.json"
+
+DrawSourceName = Literal["masks", "stored", "given"]
+# The files that tell one model from another, for each kind of source.
+MODEL_FILES: dict[DrawSourceName, tuple[str, ...]] = {
+    "masks": (TRUNK, HEAD),
+    "stored": (TRUNK,),
+    "given": (TABLE,),
+}
+
+# An ONNX file holds 2 GB at most.
+LARGEST_MASK = 2**29
+PLAIN_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$"
+PlainName = Annotated[str, Field(pattern=PLAIN_NAME)]
+
+
+def short_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:8]
+
+
+def member_file(name: str, member: int) -> str:
+    """The first member's graph is `trunk.onnx`, the second's `trunk-2.onnx`."""
+    return name.replace(".", f"-{member + 1}.") if member else name
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", serialize_by_alias=True)
+
+
+class NoiseSite(_Stored):
+    """One mask that the head takes as an input."""
+
+    input: str
+    target: Literal["units", "weights"]
+    distribution: Literal["bernoulli", "gaussian"]
+    rate: float = Field(ge=0, lt=1)
+    shape: tuple[PositiveInt, ...] = Field(description="Of one draw, with no batch axis.")
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if math.prod(self.shape) > LARGEST_MASK:
+            raise ValueError("the mask is larger than any tensor that a graph can hold")
+        return self
+
+
+class Member(_Stored):
+    """One network of an ensemble."""
+
+    draws: DrawSourceName
+    noise: tuple[NoiseSite, ...]
+
+
+class Manifest(_Stored):
+    format_version: Literal[1, 2] = 2
+    task: TaskName = DEFAULT_TASK
+    classes: tuple[str, ...]
+    error_limit: float | None = Field(
+        None,
+        gt=0,
+        allow_inf_nan=False,
+        description="What makes an answer wrong: a mask's least Dice, or a number's tolerance.",
+        exclude_if=lambda limit: limit is None,
+    )
+    # None for a model that runs elsewhere. Code that needs images reads `preprocessing` below.
+    image_input: Preprocessing | None = Field(alias="preprocessing")
+    draws: DrawSourceName = "masks"
+    method: str | None = Field(None, description="How an imported model got its draws, for people.")
+    noise: tuple[NoiseSite, ...]
+    # Those after the first network, which `draws` and `noise` describe, and the unchanged image.
+    further_members: tuple[Member, ...] = Field((), max_length=MOST_MEMBERS - 1)
+    further_views: tuple[View, ...] = Field((), max_length=MOST_VIEWS - 1)
+    samples: int = Field(ge=1, le=100_000)
+    seed: int = Field(ge=0)
+    feature_groups: tuple[PositiveInt, ...] = Field(description="Widths in the trunk's features.")
+    files: dict[PlainName, str] = Field(description="SHA-256 of each file that serving reads.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(set(self.classes)) != len(self.classes):
+            raise ValueError("two classes have the same name")
+        if not set(self.model_files) <= self.files.keys():
+            raise ValueError(f"files must list {' and '.join(self.model_files)}")
+        if any(self.takes_images == (member.draws == "given") for member in self.members):
+            raise ValueError("preprocessing must be null if the draws are given, and only then")
+        return self
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        self.open_task().check_model(self.image_input, len(self.views))
+        return self
+
+    @model_validator(mode="after")
+    def _check_passes(self) -> Self:
+        form = self.image_input
+        if len(self.passes) > self.samples:
+            raise ValueError("samples must give each member a draw of each view")
+        if len(self.passes) > 1 and form is None:
+            raise ValueError("views and members need a model that takes images")
+        if form and form.width != form.height and any(view.turns % 2 for view in self.views):
+            raise ValueError("only a square image can be given a quarter turn")
+        return self
+
+    def open_task(self) -> Task:
+        return open_task(self.task, self.classes, self.error_limit)
+
+    @property
+    def members(self) -> tuple[Member, ...]:
+        return Member(draws=self.draws, noise=self.noise), *self.further_members
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return UNCHANGED, *self.further_views
+
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return deal_passes(len(self.members), self.views, self.samples)
+
+    @property
+    def model_files(self) -> list[str]:
+        return [
+            member_file(name, number)
+            for number, member in enumerate(self.members)
+            for name in MODEL_FILES[member.draws]
+        ]
+
+    @property
+    def takes_images(self) -> bool:
+        return self.image_input is not None
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """Raises an `OptionError` for a model that takes no images."""
+        if self.image_input is None:
+            raise self.no_images_error()
+        return self.image_input
+
+    @staticmethod
+    def no_images_error() -> OptionError:
+        return OptionError(
+            "This model runs elsewhere, so it takes its probabilities and not images: send "
+            "them to /v1/assess, or give a table of them to calibrate and evaluate.",
+            code="model_takes_scores",
+        )
+
+    @property
+    def intensity_range(self) -> tuple[float, float] | None:
+        return self.image_input.intensity_range if self.image_input else None
+
+    @property
+    def version(self) -> str:
+        deciding = {"task", "error_limit", "classes", "image_input", "draws", "noise", "seed"}
+        if len(self.passes) > 1:
+            # T then decides which pass each draw comes from.
+            deciding |= {"further_members", "further_views", "samples"}
+        # Defaults are left out so that a field added later keeps old bundles' versions.
+        settings = self.model_dump(mode="json", include=deciding, exclude_defaults=True)
+        return short_hash([settings, *(self.files[name] for name in self.model_files)])
+
+
+class Thresholds(_Stored):
+    """The policies, and what they were fitted for."""
+
+    model_version: str
+    samples: int
+    familiarity: str | None = Field(description="SHA-256 of the check for unfamiliar images.")
+    default: PlainName
+    default_was_asked_for: bool = Field(
+        False,
+        description="The owner chose a default that has no limit on error.",
+        exclude_if=lambda asked: not asked,
+    )
+    policies: dict[PlainName, Policy]
+
+    @model_validator(mode="after")
+    def _check_default(self) -> Self:
+        if self.default not in self.policies:
+            raise ValueError(f"the default policy '{self.default}' is not among the policies")
+        return self
