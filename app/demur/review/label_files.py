@@ -1,22 +1,21 @@
 """Reading a file of labels: a table, or an export from Label Studio as JSON, JSON-MIN or CSV."""
 
-import csv
-import io
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from charset_normalizer import from_bytes
 from pydantic import ValidationError
 
-from demur.core.errors import DemurError, LimitError, OptionError
+from demur.cells import NO_VALUE, parse_number, read_numbers
+from demur.core.errors import DataError, LimitError, OptionError
 from demur.core.text import TAG_LENGTH, repaired
 from demur.review import label_studio
 from demur.review.label_studio import OUTCOMES, Cells
 from demur.review.late_labels import Source
 from demur.review.schemas import Fate, Label, RowFate
-from demur.tables import from_number, from_text
+from demur.tables import Table, decode, text_table
 from demur.tasks import TRUTH_FIELDS
 
 MOST_ROWS = 10_000
@@ -24,7 +23,8 @@ MOST_ROWS = 10_000
 NAMING = {"case": "id", "id": "id", "reference": "reference"}
 # The columns that can say what the image is.
 SAYING = ("outcome", *TRUTH_FIELDS)
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# The ids of replies and of cases.
+DEMUR_ID = re.compile("[0-9a-f-]{32,36}")
 
 
 @dataclass
@@ -41,9 +41,17 @@ class Row:
 
 def read_labels(content: bytes, author: str, model: str | None) -> list[Row]:
     """Every row, in order. With `model`, no label can reach another model's images."""
-    text = _decode(content)
-    table = label_studio.read_export(text) if text.lstrip()[:1] in ("[", "{") else _read_table(text)
-    rows = [_read_row(where, cells, author, model) for where, cells in _limited(table)]
+    try:
+        text, encoding = decode("The file", content, None)
+        if text.lstrip()[:1] in ("[", "{"):
+            found, usual_mark = _limited(label_studio.read_export(text)), "."
+        else:
+            table = text_table("The file", text, encoding)
+            found, usual_mark = _limited(_named_cells(table)), "." * (table.delimiter == ",")
+        values = _read_values(found, usual_mark)
+    except DataError as error:
+        raise OptionError(str(error), code="invalid_labels") from error
+    rows = [_read_row(where, cells, values, author, model) for where, cells in found]
     by_image: dict[tuple[object, ...], list[Row]] = defaultdict(list)
     for row in rows:
         if label := row.label:
@@ -59,7 +67,13 @@ def read_labels(content: bytes, author: str, model: str | None) -> list[Row]:
     return rows
 
 
-def _read_row(where: str, cells: Cells, author: str, model: str | None) -> Row:
+def _read_row(
+    where: str, cells: Cells, values: dict[str, float], author: str, model: str | None
+) -> Row:
+    if cells.get("reference"):
+        # A table may number its own rows or cases.
+        own = [name for name in ("case", "id") if not DEMUR_ID.fullmatch(cells.get(name, ""))]
+        cells = cells | dict.fromkeys(own, "")
     name = next(filter(None, map(cells.get, NAMING)), "")
     # Only Label Studio's tasks have this field, and its annotations are reviewers' verdicts.
     shown = cells.get("opinion_shown", "").lower()
@@ -71,7 +85,7 @@ def _read_row(where: str, cells: Cells, author: str, model: str | None) -> Row:
         row.settle("refused", f"It is for another model than '{model}'.")
     else:
         try:
-            row.label = _as_label(cells | {"model": model} if model else cells)
+            row.label = _as_label(cells | {"model": model} if model else cells, values)
         except ValidationError as error:
             first = error.errors()[0]
             cause = ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
@@ -79,10 +93,10 @@ def _read_row(where: str, cells: Cells, author: str, model: str | None) -> Row:
     return row
 
 
-def _as_label(cells: Cells) -> Label:
+def _as_label(cells: Cells, values: dict[str, float]) -> Label:
     fields: dict[str, object] = {name: cells[name] for name in (*SAYING, "note") if cells.get(name)}
     if "value" in fields:
-        fields["value"] = from_number(cells["value"])
+        fields["value"] = values.get(cells["value"], cells["value"])
     if outcome := OUTCOMES.get(cells.get("label", "")):
         fields["outcome"] = outcome
         del fields["label"]
@@ -98,39 +112,32 @@ def _limited(rows: Iterable[tuple[str, Cells]]) -> list[tuple[str, Cells]]:
     return taken
 
 
-def _decode(content: bytes) -> str:
+def _named_cells(table: Table) -> Iterator[tuple[str, Cells]]:
+    """Each row's cells, with the label and the group found as in any other table."""
+    names = [name.lower() for name in table.header]
+    # A table of values or masks may well have a `category` too.
+    has_other_truth = "label" not in names and any(name in names for name in SAYING)
+    for role in ("group",) if has_other_truth else ("label", "group"):
+        found = table.usual(role)
+        if len(found) > 1:
+            raise DataError(f"Several columns could be the {role}. {table.describe()}")
+        if found:
+            names[found[0]] = role
+    if not (NAMING.keys() & names and set(SAYING) & set(names)):
+        raise DataError("A header must name the columns id or reference, and label, value or mask.")
+    for line, cells in table.rows():
+        row = dict(zip(names, cells, strict=True))
+        yield f"line {line}", row | ({"value": ""} if row.get("value") in NO_VALUE else {})
+
+
+def _read_values(rows: list[tuple[str, Cells]], usual_mark: str) -> dict[str, float]:
+    """The number in each cell of values. One with a unit is left out, since the model has none."""
+    places: dict[str, str] = {}
+    for where, cells in rows:
+        number = parse_number(cells.get("value", ""))
+        if number and not number.unit:
+            places.setdefault(cells["value"], where)
     try:
-        text = content.decode("utf-8-sig")
-    except UnicodeError:
-        text = str(from_bytes(content, cp_isolation=ENCODINGS, threshold=1).best() or "\0")
-    if "\0" in text:
-        raise _invalid("The file is not text. Save a workbook as CSV.")
-    return text.lstrip("\ufeff")
-
-
-def _read_table(text: str) -> Iterator[tuple[str, Cells]]:
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    # Label Studio's table has each image in a cell.
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    table = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
-    try:
-        header = [name.strip().lower() for name in next(table, [])]
-        if not (NAMING.keys() & header and set(SAYING) & set(header)):
-            raise _invalid(
-                "The first line must name the columns: id or reference, and label, value or mask."
-            )
-        for row in table:
-            cells = [from_text(cell.strip()) for cell in row]
-            if "value" in header and any(cells[len(header) :]):
-                raise _invalid(
-                    f"Line {table.line_num} has more cells than the first. "
-                    "Put quotes around a value with a decimal comma."
-                )
-            if any(cells):
-                yield f"line {table.line_num}", dict(zip(header, cells, strict=False))
-    except csv.Error as error:
-        raise _invalid(f"Line {table.line_num} cannot be read: {error}.") from error
-
-
-def _invalid(message: str) -> DemurError:
-    return OptionError(message, code="invalid_labels")
+        return read_numbers(places, lambda cell: f"'{cell}' on {places[cell]}", None, usual_mark)
+    except DataError as error:
+        raise DataError(f"{error} Write it without a mark, or with another decimal.") from error

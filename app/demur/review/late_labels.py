@@ -1,9 +1,11 @@
 """Recording truth that comes later. For an image that became a case, it is the case's verdict."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sqlalchemy import ColumnElement, Connection, select, update
 
+from demur.cells import loose_spelling, squashed
 from demur.core.errors import ConflictError, NotFoundError
 from demur.monitor.ledger.entries import LedgerEntry, Result, entry_of_case
 from demur.monitor.ledger.posting import Posting
@@ -32,11 +34,26 @@ class Source:
 def read_answer(connection: Connection, label: Label) -> tuple[Label, ModelAnswer]:
     """The model's answer, and the label with its image's id, so that it cannot come to another."""
     entry = _find(connection, label)
-    label = label.model_copy(update={"id": entry.id})
     if entry.case_id is not None:
-        return label, verdicts.read_answer(connection, entry.case_id)
-    task = open_task(connection, read_stream(connection, entry.stream_id))
-    return label, ModelAnswer(task, entry.answer)
+        answer = verdicts.read_answer(connection, entry.case_id)
+    else:
+        task = open_task(connection, read_stream(connection, entry.stream_id))
+        answer = ModelAnswer(task, entry.answer)
+    label = _in_model_spelling(label, answer.task.classes)
+    return label.model_copy(update={"id": entry.id}), answer
+
+
+def _in_model_spelling(label: Label, classes: Sequence[str]) -> Label:
+    """Take a typed `Three` for the class `three`, and `None of these` for that outcome."""
+    if label.label is None or label.label in classes:
+        return label
+    alike = [name for name in classes if loose_spelling(name) == loose_spelling(label.label)]
+    if len(alike) == 1:
+        return label.model_copy(update={"label": alike[0]})
+    for outcome in ("none_of_these", "unusable"):
+        if squashed(outcome) == squashed(label.label):
+            return label.model_copy(update={"label": None, "outcome": outcome})
+    return label
 
 
 def record(

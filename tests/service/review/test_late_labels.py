@@ -3,6 +3,7 @@ import csv
 import io
 import re
 
+import pytest
 from sqlalchemy import func, select
 
 from demur.core.settings import Settings
@@ -11,6 +12,8 @@ from demur.monitor.ledger.tables import ledger
 from demur.review import retention
 from tests.support.review import answer, claim, ok, problem, review_of, send, stats
 from tests.support.toy import SURE, UNSURE, toy_bundle
+
+NOTE = "точно красный"
 
 
 def predict(client, image=SURE, **query):
@@ -122,3 +125,30 @@ def test_a_page_s_labels_reach_only_its_model_and_every_row_is_accounted_for(sto
     fates = [row["fate"] for row in csv.DictReader(io.StringIO(table))]
     assert fates == ["replaced", "repeated", "refused", "refused"]
     assert ok(client.get(f"/v1/cases/{theirs}"))["state"] == "open"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"Results of May\n\nreference,label\nt1,red\nt2,None of these\n",
+        b"sep=;\r\nreference;Diagnosis\r\nt1;Red\r\nt2;(none of these)\r\n",
+        b"id,reference,label\n1,t1,RED\n2,t2,none_of_these\n",
+        f"reference\tlabel\tnote\nt1\tred\t{NOTE}\nt2\tNone of these\t\n".encode("cp1251"),
+    ],
+)
+def test_a_file_is_read_as_any_other_table(client, content):
+    cases = [send(client, reference=name) for name in ("t1", "t2")]
+    assert ok(upload(client, content))["recorded"] == 2
+    first, second = (ok(client.get(f"/v1/cases/{case}"))["verdict"] for case in cases)
+    assert (first["label"], second["outcome"]) == ("red", "none_of_these")
+    assert first.get("note") == (NOTE if b"note" in content else None)
+
+
+def test_a_table_that_can_be_read_in_two_ways_is_refused(client):
+    for content, cause in (
+        (b"reference;value\nt1;1,250\nt2;7", "'1,250' on line 2 may be 1250 or 1.25"),
+        (b"reference,label,actual\nt1,red,blue", "Several columns could be the label"),
+    ):
+        reply = upload(client, content)
+        assert problem(reply) == (422, "invalid_labels")
+        assert cause in reply.json()["detail"]

@@ -1,14 +1,13 @@
 """A model's class names, in the order of its outputs."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from charset_normalizer import from_path
-
+from demur.cells import clean_text
 from demur.core.errors import OptionError
-from demur_training.data.source import clean_text
+from demur.tables import decode
+from demur_training.data.class_lists import read_class_list
 from demur_training.graphs.network import distinct_names
 from demur_training.graphs.options import ImportOptions
 
@@ -49,18 +48,31 @@ def choose_classes(
 def read_class_names(text: str) -> tuple[str, ...]:
     """From names with commas, or from a file with one a line or with JSON."""
     if os.path.isfile(text):  # noqa: PTH113 (Path.is_file fails on a long list of names)
-        content = str(from_path(text).best() or "").strip()
-        names = _from_json(text, content) if content[:1] in ("[", "{") else content.splitlines()
+        names = _names_in_file(Path(text))
     elif Path(text).suffix.lower() in FILE_SUFFIXES:
         raise OptionError(f"There is no file {text}.")
     else:
-        names = [text]
-    if len(names) == 1:
-        names = names[0].split(",")
-    cleaned = tuple(map(clean_text, names))
-    if not cleaned or not all(cleaned):
+        names = list(map(clean_text, text.split(",")))
+    if not names or not all(names):
         raise OptionError("--classes holds an empty name, which would shift those after it.")
-    return cleaned
+    if any("\0" in name for name in names):
+        raise OptionError("--classes holds a name with a NUL character, which cannot be stored.")
+    return tuple(names)
+
+
+def _names_in_file(file: Path) -> list[str]:
+    """Numbers give the order if they count the classes. Any others are part of the names."""
+    text = decode(file.name, file.read_bytes(), None)[0]
+    listed = read_class_list(file.name, text)
+    by_number = {each.number: each.name for each in listed if each.number is not None}
+    if not by_number:
+        return [each.name for each in listed]
+    first = min(by_number)
+    if first in (0, 1) and sorted(by_number) == list(range(first, first + len(listed))):
+        return [by_number[number] for number in sorted(by_number)]
+    if file.suffix.lower() in (".json", ".csv"):
+        raise OptionError(f"{file.name} does not number its classes from 0 without a gap.")
+    return list(map(clean_text, text.strip().splitlines()))
 
 
 def names_in(value: object) -> list[str]:
@@ -73,10 +85,3 @@ def names_in(value: object) -> list[str]:
     if not isinstance(value, list) or not all(isinstance(name, str | int) for name in value):
         raise ValueError("expected a list of names, or names numbered from 0")
     return [str(name) for name in value]
-
-
-def _from_json(file: str, content: str) -> list[str]:
-    try:
-        return names_in(json.loads(content))
-    except (ValueError, RecursionError) as error:
-        raise OptionError(f"{file} cannot be read as class names: {error}.") from error
