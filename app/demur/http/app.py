@@ -20,7 +20,6 @@ from demur.http.pages import review as review_page
 from demur.http.problems import handle_errors
 from demur.http.rendering import STATIC
 from demur.http.routes import (
-    assess,
     cases,
     holds,
     learning,
@@ -78,7 +77,7 @@ def create_app(
     if settings.root_path:
         app.add_middleware(PathPrefixMiddleware, prefix=settings.root_path)
     # These come first and need no dependency, since `include_router` costs each request time.
-    parts = (predictions, assess, operations, *PAGES)
+    parts = (predictions, operations, *PAGES)
     app.router.routes[:0] = [route for part in parts for route in part.router.routes]
     for resource in RESOURCES:
         app.include_router(resource.router, dependencies=[Depends(checked_query)])

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from tempfile import SpooledTemporaryFile
 from typing import Any, BinaryIO, cast
 
@@ -17,9 +17,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message
 
 from demur.core.errors import DemurError, LimitError, OptionError
-from demur.core.settings import Settings
-from demur.core.text import file_name
-from demur.http.dependencies import refuse_unknown, reservation_of
+from demur.core.text import checked_tag, file_name
+from demur.http.dependencies import refuse_unknown, reservation_of, service_of
 from demur.images import ImageLimits
 from demur.serving.capacity import Reservation
 from demur.serving.request import Upload
@@ -62,7 +61,10 @@ class _WholeFormParser(MultiPartParser):
 @asynccontextmanager
 async def one_image(request: Request) -> AsyncIterator[Form]:
     """The multipart field `file`, or else the body itself, whatever its content type claims."""
-    limits, multipart = ImageLimits.from_settings(_settings(request)), _is_multipart(request)
+    limits, multipart = (
+        ImageLimits.from_settings(service_of(request).settings),
+        _is_multipart(request),
+    )
 
     def check(size: int) -> None:
         limits.check_bytes(size - FORM_OVERHEAD if multipart else size)
@@ -87,7 +89,7 @@ async def one_image(request: Request) -> AsyncIterator[Form]:
 async def many_images(request: Request) -> AsyncIterator[Form]:
     if not _is_multipart(request):
         raise OptionError("Send multipart/form-data with 'file' parts.", code="file_required")
-    most = _settings(request).max_batch_images
+    most = service_of(request).settings.max_batch_images
     too_many = LimitError(f"A request may hold {most} images at most.", code="too_many_images")
     async with _form(request, _body(request, reservation_of(request)), most, too_many) as form:
         yield form
@@ -96,7 +98,10 @@ async def many_images(request: Request) -> AsyncIterator[Form]:
 @asynccontextmanager
 async def scores_and_image(request: Request) -> AsyncIterator[tuple[bytes, Form]]:
     """The multipart field `scores` and a form with at most one image, or else the body itself."""
-    limits, reservation = ImageLimits.from_settings(_settings(request)), reservation_of(request)
+    limits, reservation = (
+        ImageLimits.from_settings(service_of(request).settings),
+        reservation_of(request),
+    )
     message = f"The scores are larger than the limit of {LARGEST_SCORES / 1e6:g} MB."
 
     def check_scores(size: int) -> None:
@@ -155,29 +160,37 @@ async def verdict_body(request: Request) -> bytes:
 
 
 def require_images(form: Form) -> list[Upload]:
-    """The images of a form that may also hold their references, and nothing else."""
+    """Return a form's images with their references. It may hold nothing else."""
     if not form.uploads:
         raise OptionError(
             "The request holds no image: send it as a file in the field 'file'.",
             code="file_required",
         )
     refuse_unknown("form field", form.fields, ("file", "reference"))
-    return form.uploads
+    parts = form.fields.getlist("reference")
+    if not parts:
+        return form.uploads
+    if len(parts) != len(form.uploads):
+        raise OptionError(
+            "Send one 'reference' part for each file, or none: "
+            f"got {len(parts)} for {len(form.uploads)}.",
+            code="references_do_not_match",
+        )
+    return [
+        replace(upload, reference=checked_tag(part, "reference"))
+        for upload, part in zip(form.uploads, parts, strict=True)
+    ]
 
 
 def _is_multipart(request: Request) -> bool:
     return request.headers.get("content-type", "").lower().startswith("multipart/form-data")
 
 
-def _settings(request: Request) -> Settings:
-    return cast(Settings, request.app.state.service.settings)
-
-
 async def _body(
     request: Request, reservation: Reservation | None, check: Callable[[int], None] | None = None
 ) -> AsyncGenerator[bytes]:
     """The body's chunks. Its declared length is checked first, and its real one as it comes."""
-    settings, chunks = _settings(request), request.stream()
+    settings, chunks = service_of(request).settings, request.stream()
 
     def check_size(size: int) -> None:
         if check:
@@ -187,8 +200,9 @@ async def _body(
             raise LimitError(message, code="request_too_large")
 
     if reservation:
-        request.app.state.service.backlog.refuse_if_full()
-    if (declared := request.headers.get("content-length", "")).isdecimal():
+        service_of(request).backlog.refuse_if_full()
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal():
         check_size(int(declared))
     patience, received, started = settings.max_stall_seconds, 0, time.perf_counter()
     try:
@@ -212,7 +226,7 @@ async def _body(
     finally:
         await chunks.aclose()
     if reservation:
-        request.app.state.service.metrics.stage("upload", started)
+        service_of(request).metrics.stage("upload", started)
 
 
 @asynccontextmanager
@@ -250,7 +264,7 @@ async def _form(
             )
         # A browser sends one empty, nameless part when nothing was picked.
         picked = [file for file in files if file.filename or file.size or len(files) > 1]
-        limits = ImageLimits.from_settings(_settings(request))
+        limits = ImageLimits.from_settings(service_of(request).settings)
         yield Form([_upload(file, limits) for file in picked], reservation_of(request), fields)
     finally:
         await fields.close()

@@ -23,9 +23,14 @@ ALWAYS_ALLOWED = {"reviewer"}
 RESERVATION = "demur.reservation"
 
 
-async def _service(request: Request) -> Service:
+def service_of(request: Request) -> Service:
     service: Service = request.app.state.service
     return service
+
+
+async def _service(request: Request) -> Service:
+    """FastAPI would run a dependency in a thread if it were not async."""
+    return service_of(request)
 
 
 ServiceDependency = Annotated[Service, Depends(_service)]
@@ -50,6 +55,11 @@ def reservation_of(request: Request) -> Reservation:
 def caller_of(request: Request) -> Caller:
     caller: Caller = request.scope[CALLER]
     return caller
+
+
+def retry_key_of(request: Request, idempotency_key: str | None) -> tuple[str, str] | None:
+    """Each caller has keys of their own."""
+    return (caller_of(request).name, idempotency_key) if idempotency_key else None
 
 
 def require_role(request: Request, *roles: Role) -> None:
@@ -103,7 +113,7 @@ def check_query(request: Request) -> None:
 
 
 async def checked_query(request: Request) -> None:
-    """The same as a dependency, which FastAPI would run in a thread if it were not async."""
+    """The same as a dependency."""
     check_query(request)
 
 

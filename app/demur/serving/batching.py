@@ -11,10 +11,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from demur.images import Pixels
 from demur.models.predictor import Predictor
+from demur.runtime.inputs import InputArray
 from demur.serving.capacity import CallerLeftError, HasLeft
 from demur.serving.metrics import Metrics
+from demur.serving.request import PredictionRequest
 from demur.tasks import AnyAssessment
 
 # A large network runs only one or two images at once, and leaves the processor's caches cold.
@@ -22,27 +23,21 @@ from demur.tasks import AnyAssessment
 LEAST_ROOM = 8
 
 
-@dataclass(frozen=True)
-class PredictionOptions:
-    """The model, policy, draws and extras that a request asks for."""
-
-    predictor: Predictor
-    policy: str | None = None
-    samples: int | None = None
-    include: frozenset[str] = frozenset()
-
-    def __post_init__(self) -> None:
-        self.predictor.check_options(self.policy, self.samples, self.include)
-
-
 @dataclass(eq=False)
 class _Job:
-    options: PredictionOptions
-    pixels: Sequence[Pixels]
+    predictor: Predictor
+    request: PredictionRequest
+    extras: frozenset[str]
+    inputs: Sequence[InputArray]
     has_left: HasLeft
     answered: asyncio.Future[list[AnyAssessment]] = field(default_factory=asyncio.Future)
     # The work that has begun on the batch that this job leads.
     turns: Iterator[list[AnyAssessment] | None] | None = None
+
+    @property
+    def options(self) -> tuple[object, ...]:
+        """What the jobs of one batch must share."""
+        return self.predictor, self.request.policy, self.request.samples, self.extras
 
     def fail(self, error: Exception) -> None:
         if not self.answered.done():
@@ -64,12 +59,17 @@ class Batcher:
         self._draining: asyncio.Task[None] | None = None
 
     async def assess(
-        self, options: PredictionOptions, pixels: Sequence[Pixels], has_left: HasLeft
+        self,
+        predictor: Predictor,
+        request: PredictionRequest,
+        extras: frozenset[str],
+        inputs: Sequence[InputArray],
+        has_left: HasLeft,
     ) -> list[AnyAssessment]:
-        assessments, room = [], _room(options.predictor)
+        assessments, room = [], _room(predictor)
         # A large request joins the queue a batch at a time, so that small ones get their turns.
-        for start in range(0, len(pixels), room):
-            job = _Job(options, pixels[start : start + room], has_left)
+        for start in range(0, len(inputs), room):
+            job = _Job(predictor, request, extras, inputs[start : start + room], has_left)
             self._waiting.append(job)
             if self._draining is None or self._draining.done():
                 self._draining = asyncio.create_task(self._drain())
@@ -87,12 +87,12 @@ class Batcher:
 
     def _next_batch(self) -> list[_Job]:
         """The oldest job, and those after it that have the same options and fit."""
-        options = self._waiting[0].options
-        room, jobs = _room(options.predictor), list[_Job]()
+        oldest = self._waiting[0]
+        room, jobs = _room(oldest.predictor), list[_Job]()
         for job in self._waiting:
-            if job.options == options and (len(job.pixels) <= room or not jobs):
+            if job.options == oldest.options and (len(job.inputs) <= room or not jobs):
                 jobs.append(job)
-                room -= len(job.pixels)
+                room -= len(job.inputs)
                 if room <= 0:
                     break
         for job in jobs:
@@ -103,32 +103,33 @@ class Batcher:
         for job in jobs:
             if await job.has_left():
                 job.fail(CallerLeftError())
-        if not (wanted := [job for job in jobs if not job.answered.done()]):
+        wanted = [job for job in jobs if not job.answered.done()]
+        if not wanted:
             return
-        first, pixels = wanted[0], [image for job in wanted for image in job.pixels]
-        turns = first.turns = first.turns or self._turns(first.options, pixels)
+        first, inputs = wanted[0], [image for job in wanted for image in job.inputs]
+        turns = first.turns = first.turns or self._turns(first, inputs)
         replies = await asyncio.wrap_future(self._thread.submit(lambda: next(turns)))
         if replies is None:
             self._waiting.extend(wanted)
             return
         answers = iter(replies)
         for job in wanted:
-            own = [next(answers) for _ in job.pixels]
+            own = [next(answers) for _ in job.inputs]
             if not job.answered.done():
                 job.answered.set_result(own)
 
     def _turns(
-        self, options: PredictionOptions, pixels: Sequence[Pixels]
+        self, job: _Job, inputs: Sequence[InputArray]
     ) -> Iterator[list[AnyAssessment] | None]:
         """Yield None at the end of each turn but the last, which gives all the replies."""
-        predictor, replies, started = options.predictor, [], time.perf_counter()
-        asked = (options.policy, options.samples, options.include)
-        for reply in predictor.assess_with_pauses(pixels, *asked):
+        predictor, replies, started = job.predictor, [], time.perf_counter()
+        asked = (job.request.policy, job.request.samples, job.extras)
+        for reply in predictor.assess_with_pauses(inputs, *asked):
             if reply is not None:
                 replies.append(reply)
                 continue
             paused = time.perf_counter()
             yield None
             started += time.perf_counter() - paused
-        self._metrics.ran_batch(predictor.name, len(pixels), started)
+        self._metrics.ran_batch(predictor.name, len(inputs), started)
         yield replies

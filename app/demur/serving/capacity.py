@@ -2,11 +2,11 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from demur.core.errors import DemurError
 from demur.images import ImageLimits
@@ -31,8 +31,6 @@ class Backlog:
         self.most_images, self.most_bytes = most_images, most_bytes
         self.images = self.size = self.decoders = 0
         self.lock = threading.Condition()
-        # The work on each request that has an Idempotency-Key, by all that the request holds.
-        self.open_to_retries: dict[Hashable, asyncio.Future[Any]] = {}
 
     def refuse_if_full(self) -> None:
         """Asked before an upload is read, to spare the caller from sending it."""

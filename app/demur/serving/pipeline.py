@@ -1,84 +1,146 @@
-"""The steps that every upload takes: decode it, assess it in a batch, and store its case."""
+"""The steps that every upload takes: read it, assess it in a batch, and store its case."""
 
+import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Container, Sequence
+from contextlib import suppress
+from functools import partial
 
-from demur.core.errors import DemurError
-from demur.images import Pixels
-from demur.monitor.guard import Guards
-from demur.review.writer import CaseWriter
-from demur.serving.batching import Batcher, PredictionOptions
+from demur.core.errors import DemurError, ImageError, LimitError
+from demur.models.model_store import ModelStore
+from demur.models.predictor import Predictor
+from demur.review.arrivals import Submission
+from demur.runtime.inputs import InputArray
+from demur.serving.batching import Batcher
 from demur.serving.capacity import Reservation, Workers
-from demur.serving.decoding import decode_uploads
 from demur.serving.metrics import Metrics
-from demur.serving.queueing import QueueOptions, store_assessments
-from demur.serving.reply_size import picture_memory, reply_memory
-from demur.serving.request import Upload
+from demur.serving.reply_size import ReplySize
+from demur.serving.request import Answered, Outcomes, PredictionRequest, Upload
+from demur.serving.retries import Attempt, Retries
+from demur.serving.stored_state import StoredState
 from demur.tasks import AnyAssessment
 
+TINY_UPLOAD = 2**15
 
-@dataclass(frozen=True)
-class AssessedImage:
-    pixels: Pixels
-    assessment: AnyAssessment
+# For each upload: the model's input, or the reason why there is none.
+Readings = list[InputArray | DemurError]
 
 
 class Pipeline:
     def __init__(
-        self, workers: Workers, metrics: Metrics, guards: Guards, writer: CaseWriter | None
+        self, models: ModelStore, state: StoredState, workers: Workers, metrics: Metrics
     ) -> None:
-        self._guards = guards
-        self._workers, self._metrics, self._writer = workers, metrics, writer
+        self._models, self._state = models, state
+        self._workers, self._metrics = workers, metrics
         self._batchers = defaultdict[str, Batcher](lambda: Batcher(metrics))
+        self.retries = Retries(state, workers)
 
-    async def assess(
-        self,
-        options: PredictionOptions,
-        uploads: Sequence[Upload],
-        reservation: Reservation,
-        queue_options: QueueOptions | None,
-        *,
-        all_or_none: bool = False,
-    ) -> list[AssessedImage | DemurError]:
-        """One outcome an upload, in order. Without `queue_options`, nothing is stored.
+    async def answer(self, request: PredictionRequest, reservation: Reservation) -> Outcomes:
+        """Return an outcome for each upload. A retry gets those of its first try."""
+        answer_afresh = partial(self._answer_afresh, request, reservation)
+        if request.retry_key is None:
+            outcomes = await answer_afresh(None)
+        else:
+            outcomes = await self.retries.answer_once(request, reservation, answer_afresh)
+        for outcome in outcomes:
+            if isinstance(outcome, Answered):
+                self._metrics.assessed(outcome.assessment)
+        return outcomes
 
-        An image that cannot be read fails alone, unless `all_or_none` is set.
-        """
-        predictor, started = options.predictor, time.perf_counter()
-        reservation.take(images=len(uploads), size=reply_memory(options, len(uploads)))
-        readings = await decode_uploads(predictor, uploads, reservation, self._workers)
+    async def _answer_afresh(
+        self, request: PredictionRequest, reservation: Reservation, attempt: Attempt | None
+    ) -> Outcomes:
+        started = time.perf_counter()
+        predictor = request.choose_model(self._models)
+        reply_size, count = ReplySize(predictor, request), len(request.uploads)
+        reservation.take(images=count, size=reply_size.memory(count))
+        readings = await self._read(predictor, request.uploads, reservation)
         started = self._metrics.stage("decode", started)
-        readable = {}
-        for index, reading in enumerate(readings):
-            if not isinstance(reading, DemurError):
-                readable[index] = reading
-            elif all_or_none:
-                raise type(reading)(f"Image {index}: {reading}", code=reading.code)
+        inputs = [reading for reading in readings if not isinstance(reading, DemurError)]
+        errors = {
+            index: each for index, each in enumerate(readings) if isinstance(each, DemurError)
+        }
+        if errors and request.all_or_none:
+            index, error = next(iter(errors.items()))
+            raise type(error)(f"Image {index}: {error}", code=error.code)
 
-        images, needed = list(readable.values()), options
-        if queue_options and self._writer:
-            # Any image may become a case, and its reviewer needs more than the caller asked for.
-            needed = replace(options, include=options.include.union(predictor.task.for_review))
-        reservation.take(size=picture_memory(options, needed.include, images))
-        replies = await self._batchers[predictor.name].assess(needed, images, reservation.has_left)
+        stores = request.queue and self._state.stores
+        extras = request.extras(predictor.task.name)
+        # Any image may become a case, and its reviewer needs more than the caller asked for.
+        computed = extras.union(predictor.task.for_review) if stores else extras
+        reservation.take(size=reply_size.picture_memory(computed, inputs))
+        batcher = self._batchers[predictor.name]
+        replies = await batcher.assess(predictor, request, computed, inputs, reservation.has_left)
         started = self._metrics.stage("model", started)
-        # Asked last, so that a hold also reaches the images that were waiting for the model.
-        audit_rate = self._writer.settings.audit_rate if queue_options and self._writer else 0
-        replies = self._guards.apply(predictor.bundle, replies, audit_rate)
 
-        if queue_options and self._writer:
-            by_index = dict(zip(readable, replies, strict=True))
-            replies = await store_assessments(
-                self._writer, options, queue_options, uploads, by_index, images
-            )
-            replies = [reply.only(options.include) for reply in replies]
+        # Asked last, so that a hold also reaches the images that were waiting for the model.
+        audit_rate = self._state.settings.audit_rate if stores else 0
+        replies = self._state.guards.apply(predictor.bundle, replies, audit_rate)
+        if stores and replies:
+            prepare = partial(self._submission, predictor, request, errors, replies, attempt)
+            is_quick = count == 1 and request.is_small
+            submission = prepare() if is_quick else await asyncio.to_thread(prepare)
+            stored = await self._state.writer.submit(submission, reply_size.json_bytes(inputs))
+            replies = [reply.only(extras) for reply in stored]
             self._metrics.stage("store", started)
-        for reply in replies:
-            self._metrics.assessed(reply)
+
         in_order = iter(replies)
         return [
-            reading if isinstance(reading, DemurError) else AssessedImage(reading, next(in_order))
+            reading
+            if isinstance(reading, DemurError)
+            else Answered(next(in_order), reading if request.return_inputs else None)
             for reading in readings
         ]
+
+    async def _read(
+        self, predictor: Predictor, uploads: Sequence[Upload], reservation: Reservation
+    ) -> Readings:
+        """Read the uploads within the memory that the backlog has room for."""
+        model_input, limits, first = predictor.input, predictor.limits, uploads[0]
+        model_input.check_kind(has_scores=first.scores is not None)
+        reservation.take(size=len(uploads) * model_input.memory_before_reading())
+        if len(uploads) == 1 and first.size <= TINY_UPLOAD:
+            with suppress(LimitError):
+                tiny = model_input.read_if_tiny(first.read(), limits)
+                if tiny is not None:
+                    return [tiny]
+        inputs = []
+
+        def read(upload: Upload) -> InputArray | DemurError:
+            try:
+                with reservation.decoding(limits) as reserving:
+                    inputs.append(model_input.read(upload.read(), reserving, upload.scores))
+            except (ImageError, LimitError) as error:
+                return error.detached()
+            reservation.take(size=model_input.memory_after_reading(inputs, limits))
+            return inputs[-1]
+
+        return await self._workers.run(lambda: list(map(read, uploads)), reservation.has_left)
+
+    def _submission(
+        self,
+        predictor: Predictor,
+        request: PredictionRequest,
+        unreadable: Container[int],
+        replies: Sequence[AnyAssessment],
+        attempt: Attempt | None,
+    ) -> Submission:
+        """Decide which images become cases. It may read their files."""
+        uploads = [each for index, each in enumerate(request.uploads) if index not in unreadable]
+        arrivals = [
+            self._state.writer.arrive(
+                predictor.bundle,
+                reply,
+                upload.read,
+                upload.name,
+                upload.reference or request.reference,
+                request.group,
+                upload.scores,
+            )
+            for upload, reply in zip(uploads, replies, strict=True)
+        ]
+        receipt = (
+            attempt.receipt(predictor.name, predictor.task.name, unreadable) if attempt else None
+        )
+        return Submission(arrivals, receipt, request.extras(predictor.task.name))

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from demur.core.errors import LimitError
 from demur.core.policy import SIX_SCORES
-from demur.images import Pixels
 from demur.models.predictor import Predictor
-from demur.serving.batching import PredictionOptions
+from demur.runtime.inputs import InputArray
 from demur.serving.capacity import Reservation
+from demur.serving.request import PredictionRequest
 
 # As JSON: a number with its comma, and the fields of an assessment that do not grow with classes.
 NUMBER_BYTES = 24
@@ -21,60 +21,59 @@ PICTURES = {"mask": 1, "doubt": 1, "maps": len(SIX_SCORES)}
 PICTURE_BYTES_A_PIXEL = 0.5
 
 
-def assessment_bytes(options: PredictionOptions) -> int:
-    """The size of one image's assessment as JSON, without its pictures."""
-    predictor = options.predictor
-    names = len('"":'.join(predictor.classes).encode())
-    row = NUMBER_BYTES * len(predictor.classes)
-    size = FIXED_BYTES + names + row
-    if predictor.bundle.policy(options.policy)[1].sets:
-        size += names
-    if "draws" in options.include:
-        size += names + row * (options.samples or predictor.bundle.manifest.samples)
-    return size
+class ReplySize:
+    def __init__(self, predictor: Predictor, request: PredictionRequest) -> None:
+        self._extras = request.extras(predictor.task.name)
+        self._most_mb = predictor.settings.max_reply_mb
+        names = len('"":'.join(predictor.classes).encode())
+        row = NUMBER_BYTES * len(predictor.classes)
+        # Of one image's assessment as JSON, without its pictures.
+        self.bytes_an_image = FIXED_BYTES + names + row
+        if predictor.bundle.policy(request.policy)[1].sets:
+            self.bytes_an_image += names
+        if "draws" in self._extras:
+            samples = request.samples or predictor.bundle.manifest.samples
+            self.bytes_an_image += names + row * samples
 
+    def fitting(self, images: int) -> int:
+        """Return how many of that many assessments fit in one reply, without their pictures."""
+        return int(min(images, self._most_mb * 1e6 / self.bytes_an_image))
 
-def reply_memory(options: PredictionOptions, images: int) -> int:
-    """The memory to reserve for a reply. Raises if the reply would be past the limit."""
-    each, most_mb = assessment_bytes(options), options.predictor.settings.max_reply_mb
-    if each * images > most_mb * 1e6:
-        fitting = int(most_mb * 1e6 // each)
+    def json_bytes(self, inputs: Sequence[InputArray]) -> int:
+        return self.bytes_an_image * len(inputs) + _picture_bytes(self._extras, inputs)
+
+    def memory(self, images: int) -> int:
+        """Return the memory to reserve before images are read. Raises past the limit."""
+        fitting = self.fitting(images)
         advice = f"send at most {fitting:,} images at once" if fitting else "ask for fewer draws"
-        raise _too_large(each * images, most_mb, advice)
-    return each * images * MEMORY_PER_BYTE
+        self._check(self.bytes_an_image * images, advice)
+        return self.bytes_an_image * images * MEMORY_PER_BYTE
+
+    def picture_memory(self, computed: Iterable[str], inputs: Sequence[InputArray]) -> int:
+        """Return the memory for the extras that are computed. Raises past the limit."""
+        advice = "send fewer images at once" if len(inputs) > 1 else "ask for fewer pictures"
+        self._check(self.json_bytes(inputs), advice)
+        return _picture_bytes(computed, inputs) * MEMORY_PER_BYTE
+
+    def _check(self, size: int, advice: str) -> None:
+        if size > self._most_mb * 1e6:
+            raise LimitError(
+                f"The reply would take about {size / 1e6:,.1f} MB, more than the limit of "
+                f"{self._most_mb:g} MB; {advice}.",
+                code="reply_too_large",
+            )
 
 
-def picture_bytes(include: Iterable[str], images: Sequence[Pixels]) -> int:
-    """The size of the masks and maps of these images, as JSON."""
-    if not (pictures := sum(PICTURES.get(extra, 0) for extra in include)):
-        return 0
-    pixels = sum(math.prod(image.shape[:2]) for image in images)
+def _picture_bytes(extras: Iterable[str], inputs: Sequence[InputArray]) -> int:
+    pictures = sum(PICTURES.get(extra, 0) for extra in extras)
+    pixels = sum(math.prod(image.shape[:2]) for image in inputs)
     return math.ceil(PICTURE_BYTES_A_PIXEL * pictures * pixels)
-
-
-def picture_memory(
-    options: PredictionOptions, computed: Iterable[str], images: Sequence[Pixels]
-) -> int:
-    """The memory for the pictures that are computed. Raises if those to send are past the limit."""
-    size = assessment_bytes(options) * len(images) + picture_bytes(options.include, images)
-    if size > (most_mb := options.predictor.settings.max_reply_mb) * 1e6:
-        advice = "send fewer images at once" if len(images) > 1 else "ask for fewer pictures"
-        raise _too_large(size, most_mb, advice)
-    return picture_bytes(computed, images) * MEMORY_PER_BYTE
-
-
-def _too_large(size: int, most_mb: float, advice: str) -> LimitError:
-    return LimitError(
-        f"The reply would take about {size / 1e6:,.1f} MB, more than the limit of "
-        f"{most_mb:g} MB; {advice}.",
-        code="reply_too_large",
-    )
 
 
 def reserve_page(reservation: Reservation, models: Iterable[Predictor], cases: int) -> int:
     """Reserve the memory for a page of cases, and return how many of them fit in one reply."""
-    largest = max(map(PredictionOptions, models), key=assessment_bytes)
-    each, most = assessment_bytes(largest), largest.predictor.settings.max_reply_mb * 1e6
-    fitting = max(1, int(min(cases, most / each)))
-    reservation.take(size=each * fitting * MEMORY_PER_BYTE)
+    sizes = [ReplySize(predictor, PredictionRequest()) for predictor in models]
+    largest = max(sizes, key=lambda size: size.bytes_an_image)
+    fitting = max(1, largest.fitting(cases))
+    reservation.take(size=largest.bytes_an_image * fitting * MEMORY_PER_BYTE)
     return fitting

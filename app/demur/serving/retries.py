@@ -1,175 +1,133 @@
 """Letting a retry join the work on its first try, or giving it that try's stored reply."""
 
 import asyncio
-import hashlib
-from collections.abc import Awaitable, Callable, Hashable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Container, Hashable
+from dataclasses import replace
 
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, select
 
-from demur.core.errors import DemurError, LimitError, NotFoundError
-from demur.models.model_store import ModelStore
+from demur.core.errors import DemurError, ImageError, LimitError
+from demur.images import ImageLimits
+from demur.review.arrivals import Receipt
 from demur.review.tables import receipts
-from demur.serving.batching import PredictionOptions
-from demur.serving.capacity import CallerLeftError, Reservation
-from demur.serving.decoding import decode_uploads
-from demur.serving.queueing import SMALL_UPLOAD, QueueOptions, digest, make_receipt
+from demur.serving.capacity import CallerLeftError, Reservation, Workers
 from demur.serving.reply_size import MEMORY_PER_BYTE
-from demur.serving.request import Upload
-from demur.serving.service import Service
+from demur.serving.request import Answered, Outcomes, PredictionRequest, digest
+from demur.serving.stored_state import StoredState
 from demur.storage.database import close_if_large
-from demur.tasks import TASKS, AnyAssessment
-
-Outcomes = list[AnyAssessment | DemurError]
+from demur.tasks import AnyAssessment
 
 # How often a retry that waits asks whether its own caller is still there.
 LOOK_SECONDS = 1
 _ASSESSMENTS = TypeAdapter(list[AnyAssessment])
 
 
-@dataclass(frozen=True)
-class RequestedOptions:
-    """A prediction's options as the request gives them. They may name what has been removed."""
+class Attempt:
+    """One try of a request that has an Idempotency-Key. Making it reads every upload."""
 
-    model: str | None
-    policy: str | None = None
-    samples: int | None = None
-    include: frozenset[str] = frozenset()
-    version: str | None = None
-    # Further extras, to include only if the model's task has them.
-    if_offered: frozenset[str] = frozenset()
-    # The caller's name and their Idempotency-Key, also of a request that stores nothing.
-    retry_key: tuple[str, str] | None = None
-
-    def extras(self, task: str) -> frozenset[str]:
-        return self.include | self.if_offered.intersection(TASKS[task].extras)
-
-    def resolve(self, models: ModelStore) -> PredictionOptions:
-        predictor = models.get(self.model)
-        if self.version not in (None, predictor.bundle.version):
-            raise NotFoundError(
-                f"Model '{predictor.name}' is at version {predictor.bundle.version}.",
-                code="unknown_version",
-            )
-        include = self.extras(predictor.bundle.manifest.task)
-        return PredictionOptions(predictor, self.policy, self.samples, include)
-
-
-async def assess_or_repeat(
-    service: Service,
-    requested: RequestedOptions,
-    uploads: Sequence[Upload],
-    reservation: Reservation,
-    queue: QueueOptions | None,
-    *,
-    all_or_none: bool = False,
-) -> Outcomes:
-    """One outcome an upload, as `Pipeline.assess` gives them, or else those of the first try."""
-
-    async def answer() -> Outcomes:
-        first = queue and await _first_reply(service, requested, uploads, reservation, queue)
-        if first and not (all_or_none and any(isinstance(each, DemurError) for each in first)):
-            return first
-        outcomes = await service.pipeline.assess(
-            requested.resolve(service.models), uploads, reservation, queue, all_or_none=all_or_none
+    def __init__(self, request: PredictionRequest) -> None:
+        self.request, uploads = request, request.uploads
+        self.key = digest(request.retry_key)
+        self._hashes = [upload.content_hash() for upload in uploads]
+        self._references = [upload.reference or request.reference for upload in uploads]
+        self._scores = [upload.scores.model_dump() for upload in uploads if upload.scores]
+        # The same for the tries that may share one run.
+        self.identity = (
+            replace(request, uploads=()),
+            digest([self._hashes, self._references, self._scores]),
         )
-        return [each if isinstance(each, DemurError) else each.assessment for each in outcomes]
 
-    if requested.retry_key is None:
-        return await answer()
-    if sum(upload.size for upload in uploads) <= SMALL_UPLOAD:
-        contents = _content_hash(uploads)
-    else:
-        contents = await service.workers.run(lambda: _content_hash(uploads))
-    identity = (requested, repr(queue), all_or_none, contents)
-    return await _join_or_start(service, identity, answer, reservation)
+    def receipt(self, model: str, task: str, unreadable: Container[int]) -> Receipt:
+        """Return what is stored to tell this request from another with the same key.
+
+        This is a stored format, and no migration can convert a digest. So a new option may
+        change it only in the requests that use that option.
+        """
+        request, extras = self.request, self.request.extras(task)
+        options = [model, request.policy, request.samples, "draws" in extras]
+        options += sorted(extras - {"draws"})
+        hashes = [None if index in unreadable else each for index, each in enumerate(self._hashes)]
+        asked = [options, hashes, self._references, request.group]
+        return Receipt(self.key, digest([asked, self._scores] if self._scores else asked))
 
 
-async def _join_or_start(
-    service: Service,
-    identity: Hashable,
-    answer: Callable[[], Awaitable[Outcomes]],
-    reservation: Reservation,
-) -> Outcomes:
-    running = service.backlog.open_to_retries
-    while identity in running:
-        first_try = running[identity]
-        await asyncio.wait([first_try], timeout=LOOK_SECONDS)
-        if first_try.done() and not first_try.cancelled():
-            outcomes: Outcomes = first_try.result()
-            _count(service, outcomes)
-            return outcomes
-        if await reservation.has_left():
-            raise CallerLeftError
-    reservation.has_left = _expected_back
-    running[identity] = work = asyncio.ensure_future(answer())
-    try:
-        return await work
-    finally:
-        del running[identity]
+class Retries:
+    def __init__(self, state: StoredState, workers: Workers) -> None:
+        self._state, self._workers = state, workers
+        self.running: dict[Hashable, asyncio.Future[Outcomes]] = {}
+
+    async def answer_once(
+        self,
+        request: PredictionRequest,
+        reservation: Reservation,
+        answer_afresh: Callable[[Attempt], Awaitable[Outcomes]],
+    ) -> Outcomes:
+        """Return the outcomes of a try that is running or stored, or else answer afresh."""
+        if request.is_small:
+            attempt = Attempt(request)
+        else:
+            attempt = await self._workers.run(lambda: Attempt(request))
+        while attempt.identity in self.running:
+            first_try = self.running[attempt.identity]
+            await asyncio.wait([first_try], timeout=LOOK_SECONDS)
+            if first_try.done() and not first_try.cancelled():
+                return first_try.result()
+            if await reservation.has_left():
+                raise CallerLeftError
+
+        async def answer() -> Outcomes:
+            return await self._stored_outcomes(attempt, reservation) or await answer_afresh(attempt)
+
+        reservation.has_left = _expected_back
+        self.running[attempt.identity] = work = asyncio.ensure_future(answer())
+        try:
+            return await work
+        finally:
+            del self.running[attempt.identity]
+
+    async def _stored_outcomes(self, attempt: Attempt, reservation: Reservation) -> Outcomes | None:
+        """Return the stored reply to this same request, without its model, which may be gone.
+
+        A retry that gets None here is assessed, and meets its receipt when it comes to be stored.
+        """
+        request = attempt.request
+        if not (request.queue and self._state.stores) or request.return_inputs:
+            return None
+
+        def read(connection: Connection) -> tuple[str, list[AnyAssessment]]:
+            row = connection.execute(select(receipts).filter_by(key=attempt.key)).first()
+            if row is None:
+                return "", []
+            close_if_large(connection, len(row.assessments))
+            reservation.take(size=MEMORY_PER_BYTE * len(row.assessments))
+            return row.fingerprint, _ASSESSMENTS.validate_json(row.assessments)
+
+        fingerprint, assessments = await self._state.read(read)
+        if not assessments or request.version not in (None, assessments[0].model.version):
+            return None
+        errors: dict[int, DemurError] = {}
+        if len(assessments) < len(request.uploads) and not request.all_or_none:
+            # A receipt leaves out the files that could not be read.
+            errors = await self._workers.run(lambda: self._find_unreadable(request, reservation))
+        model = request.model or assessments[0].model.name
+        if attempt.receipt(model, assessments[0].task, errors).fingerprint != fingerprint:
+            return None
+        answers = map(Answered, assessments)
+        return [errors.get(index) or next(answers) for index in range(len(request.uploads))]
+
+    def _find_unreadable(
+        self, request: PredictionRequest, reservation: Reservation
+    ) -> dict[int, DemurError]:
+        limits, errors = ImageLimits.from_settings(self._state.settings), {}
+        for index, upload in enumerate(request.uploads):
+            try:
+                upload.check_readable(limits, reservation)
+            except (ImageError, LimitError) as error:
+                errors[index] = error.detached()
+        return errors
 
 
 async def _expected_back() -> bool:
     """A caller with a key has not left for good, so their work goes on."""
     return False
-
-
-def _content_hash(uploads: Sequence[Upload]) -> str:
-    hashes = []
-    for upload in uploads:
-        content = b"too large"
-        with suppress(LimitError):
-            content = upload.read()
-        scores = upload.scores.model_dump_json() if upload.scores else None
-        hashes.append([hashlib.sha256(content).hexdigest(), scores])
-    return digest(hashes)
-
-
-def _count(service: Service, outcomes: Sequence[AnyAssessment | DemurError]) -> None:
-    for outcome in outcomes:
-        if not isinstance(outcome, DemurError):
-            service.metrics.assessed(outcome)
-
-
-async def _first_reply(
-    service: Service,
-    requested: RequestedOptions,
-    uploads: Sequence[Upload],
-    reservation: Reservation,
-    queue: QueueOptions,
-) -> Outcomes | None:
-    """None unless the request's key has a receipt, for these same images and options."""
-    if queue.retry_key is None or not service.review.stores:
-        return None
-
-    def read(connection: Connection) -> tuple[str, list[AnyAssessment]]:
-        query = select(receipts).where(receipts.c.key == digest(queue.retry_key))
-        if (row := connection.execute(query).first()) is None:
-            return "", []
-        close_if_large(connection, len(row.assessments))
-        reservation.take(size=MEMORY_PER_BYTE * len(row.assessments))
-        return row.fingerprint, _ASSESSMENTS.validate_json(row.assessments)
-
-    fingerprint, assessments = await service.review.read(read)
-    if not assessments or requested.version not in (None, assessments[0].model.version):
-        return None
-    errors: dict[int, DemurError] = {}
-    if len(assessments) < len(uploads):
-        # A receipt leaves out the files that could not be read. Any image model finds them.
-        served = service.models.predictors.values()
-        any_model = max(served, key=lambda model: model.bundle.manifest.takes_images)
-        for index, upload in enumerate(uploads):
-            (reading,) = await decode_uploads(any_model, [upload], reservation, service.workers)
-            if isinstance(reading, DemurError):
-                errors[index] = reading
-    model = requested.model or assessments[0].model.name
-    asked = (model, requested.policy, requested.samples, requested.extras(assessments[0].task))
-    readable = set(range(len(uploads))) - errors.keys()
-    receipt = await asyncio.to_thread(make_receipt, asked, queue, uploads, readable)
-    if receipt is None or receipt.fingerprint != fingerprint:
-        return None
-    _count(service, assessments)
-    in_order = iter(assessments)
-    return [errors.get(index) or next(in_order) for index in range(len(uploads))]

@@ -45,8 +45,7 @@ class Service:
             self._models = await asyncio.to_thread(ModelStore, self.settings)
         if self._review is None:
             self._review = await asyncio.to_thread(StoredState, self.settings)
-        writer = self._review.writer if self._review.stores else None
-        self.pipeline = Pipeline(self.workers, self.metrics, self._review.guards, writer)
+        self.pipeline = Pipeline(self._models, self._review, self.workers, self.metrics)
         async with self._review.running(self._models), self._shadowing():
             await asyncio.to_thread(self._offer_first_key)
             jobs = [asyncio.create_task(self._refresh_gauges())]

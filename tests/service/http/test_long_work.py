@@ -65,7 +65,7 @@ def site(tmp_path, monkeypatch):
                 post_and_leave=post_and_leave,
             )
             eventually(lambda: service.backlog.images == service.backlog.size == 0)
-            assert not service.backlog.open_to_retries
+            assert not service.pipeline.retries.running
         finally:
             release.set()
             client.close()
@@ -99,8 +99,10 @@ def test_a_retry_joins_the_work_of_a_caller_who_left(site, monkeypatch, query, c
     site.post_and_leave(LARGE, query)
     eventually(lambda: site.service.backlog.size == one_try)
 
-    arrived, join = threading.Event(), retries._join_or_start
-    monkeypatch.setattr(retries, "_join_or_start", lambda *given: arrived.set() or join(*given))
+    arrived, join = threading.Event(), retries.Retries.answer_once
+    monkeypatch.setattr(
+        retries.Retries, "answer_once", lambda *given: arrived.set() or join(*given)
+    )
     retry = site.post(LARGE, query)
     assert arrived.wait(60)
     site.release.set()

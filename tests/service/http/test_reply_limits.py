@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from demur.models.predictor import Predictor
-from demur.serving.batching import PredictionOptions
 from demur.serving.capacity import Reservation
-from demur.serving.reply_size import assessment_bytes
+from demur.serving.reply_size import ReplySize
+from demur.serving.request import PredictionRequest
 from tests.support.bad_uploads import head
 from tests.support.review import eventually, ok, problem, send
 from tests.support.server import metric, serving
@@ -54,8 +54,10 @@ def test_the_foreseen_size_is_a_close_upper_bound(client, model, draws):
     query = {"model": model} | ({"include": "draws"} if draws else {})
     size = len(client.post("/v1/predict", content=UNSURE, params=query).content)
     include = frozenset(query.get("include", "").split())
-    options = PredictionOptions(client.app.state.service.models.get(model), include=include)
-    assert size <= assessment_bytes(options) < 1.5 * size
+    predictor = client.app.state.service.models.get(model)
+    assert (
+        size <= ReplySize(predictor, PredictionRequest(include=include)).bytes_an_image < 1.5 * size
+    )
 
 
 def test_a_page_of_cases_is_cut_to_the_limit_and_loses_none(make_client):

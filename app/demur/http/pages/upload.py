@@ -1,10 +1,9 @@
 """`/`: the upload page. Its script posts one image at a time; without it, the form posts all."""
 
-import hashlib
 import math
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import replace
 
 from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
@@ -26,12 +25,9 @@ from demur.http.rendering import render
 from demur.http.routes.models import describe
 from demur.models.predictor import Predictor
 from demur.review import cases
-from demur.serving.batching import PredictionOptions
 from demur.serving.capacity import Reservation
-from demur.serving.pipeline import AssessedImage
-from demur.serving.queueing import QueueOptions, digest
-from demur.serving.reply_size import reply_memory
-from demur.serving.request import Upload
+from demur.serving.reply_size import ReplySize
+from demur.serving.request import Answered, Outcomes, PredictionRequest, Upload, digest
 from demur.serving.service import Service
 
 # The memory for a card's share of the page, beside that for the picture that the model saw.
@@ -70,11 +66,20 @@ async def submit(
             predictor = service.models.get(sample.model) if sample and sample.model else shown
             include = frozenset(predictor.task.for_page)
             rule, _ = predictor.bundle.policy(policy if predictor is shown else None)
-            options = PredictionOptions(predictor, rule, include=include)
             uploads = [Upload(sample.file, sample.read)] if sample else form.uploads
             if not uploads:
                 raise OptionError("Choose an image first.", code="file_required")
-            reply_memory(options, len(uploads))  # Refuse before any preview is made.
+            asked = PredictionRequest(
+                uploads=uploads,
+                model=predictor.name,
+                version=predictor.bundle.version,
+                policy=rule,
+                include=include,
+                # A sample is no part of the user's traffic: it is neither queued nor counted.
+                queue=not sample,
+                return_inputs=True,
+            )
+            ReplySize(predictor, asked).memory(len(uploads))  # Refuse before any preview is made.
             # These may be refused, so they come before any case is stored.
             previews = await service.workers.run(
                 lambda: _previews(predictor, uploads, form.reservation)
@@ -83,12 +88,11 @@ async def submit(
                 lambda: [_result_id(predictor, rule, upload) for upload in uploads]
             )
             if sample:
-                # It is no part of the user's traffic: it is neither queued nor counted.
-                outcomes = await service.pipeline.assess(options, uploads, form.reservation, None)
+                outcomes = await service.pipeline.answer(asked, form.reservation)
             else:
                 # An answer from before a hold must not be shown again as accepted.
                 sent = [*ids, service.review.guards.is_held(predictor.bundle)]
-                outcomes = await _queue_once(service, caller_of(request).name, options, form, sent)
+                outcomes = await _queue_once(service, caller_of(request).name, asked, form, sent)
             cards = await service.workers.run(
                 lambda: _cards(predictor, ids, uploads, previews, outcomes)
             )
@@ -108,25 +112,24 @@ def _predictor(service: Service, name: str | None) -> Predictor:
 
 def _result_id(predictor: Predictor, policy: str, upload: Upload) -> str:
     """The same for the same file, model and policy, so that the page gives them one row."""
-    content = b""
-    with suppress(LimitError):
-        content = upload.read()
     rule = [predictor.name, policy, predictor.bundle.policy_versions[policy]]
-    return digest([rule, upload.name, hashlib.sha256(content).hexdigest()])
+    return digest([rule, upload.name, upload.content_hash()])
 
 
 async def _queue_once(
-    service: Service, caller: str, options: PredictionOptions, form: Form, sent: object
-) -> list[AssessedImage | DemurError]:
+    service: Service, caller: str, asked: PredictionRequest, form: Form, sent: object
+) -> Outcomes:
     """The same files from the same visit to the page are a retry, as after a reload.
 
     A retry gets its first case back. If that has been deleted, the file is queued again.
     """
     visit = str(form.fields.get("visit", ""))
 
-    async def assess(uploads: Sequence[Upload], key: object) -> list[AssessedImage | DemurError]:
-        queue = QueueOptions(retry_key=(caller, digest([visit, key])) if visit else None)
-        return await service.pipeline.assess(options, uploads, form.reservation, queue)
+    async def assess(uploads: Sequence[Upload], key: object) -> Outcomes:
+        retry_key = (caller, digest([visit, key])) if visit else None
+        with_key = replace(asked, uploads=uploads, retry_key=retry_key)
+        # A copy, since a retry that joins this try is given the same list.
+        return list(await service.pipeline.answer(with_key, form.reservation))
 
     outcomes = await assess(form.uploads, sent)
     for index, upload in enumerate(form.uploads):
@@ -135,7 +138,7 @@ async def _queue_once(
     return outcomes
 
 
-async def _deleted_case(service: Service, outcome: AssessedImage | DemurError) -> str | None:
+async def _deleted_case(service: Service, outcome: Answered | DemurError) -> str | None:
     """The id of a referred image's case, if that is gone."""
     if isinstance(outcome, DemurError):
         return None
@@ -171,14 +174,17 @@ def _cards(
     ids: Sequence[str],
     uploads: Sequence[Upload],
     previews: Sequence[Preview],
-    outcomes: Sequence[AssessedImage | DemurError],
+    outcomes: Outcomes,
 ) -> list[ResultCard | FailureCard]:
-    return [
-        FailureCard(upload.name, str(outcome), id)
-        if isinstance(outcome, DemurError)
-        else result_card(id, upload.name, preview, outcome.pixels, outcome.assessment, predictor)
-        for id, upload, preview, outcome in zip(ids, uploads, previews, outcomes, strict=True)
-    ]
+    cards: list[ResultCard | FailureCard] = []
+    for id, upload, preview, outcome in zip(ids, uploads, previews, outcomes, strict=True):
+        if isinstance(outcome, DemurError):
+            cards.append(FailureCard(upload.name, str(outcome), id))
+        else:
+            seen, assessment = outcome.input, outcome.assessment
+            assert seen is not None
+            cards.append(result_card(id, upload.name, preview, seen, assessment, predictor))
+    return cards
 
 
 def _failure(
@@ -211,7 +217,7 @@ def _page(
         "upload.html",
         status,
         model=describe(predictor, request),
-        takes_images=predictor.bundle.manifest.takes_images,
+        takes_images=predictor.input.kind == "images",
         model_names=list(service.models.predictors),
         chosen_policy=policy if known else None,
         missing_policy=None if known else policy,

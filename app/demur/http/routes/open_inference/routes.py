@@ -9,15 +9,19 @@ from fastapi import APIRouter, Depends, Header, Request, Response
 
 from demur.core.errors import DemurError
 from demur.http.bodies import whole_body
-from demur.http.dependencies import ServiceDependency, caller_of, needs, reservation_of
+from demur.http.dependencies import (
+    ServiceDependency,
+    needs,
+    reservation_of,
+    retry_key_of,
+    service_of,
+)
 from demur.http.routes import operations
 from demur.http.routes.open_inference import outputs, wire
 from demur.http.routes.open_inference.inputs import read_request
-from demur.http.routes.predict_options import RETRY_KEY
+from demur.http.routes.predictions import RETRY_KEY
 from demur.models.predictor import Predictor
-from demur.serving.queueing import QueueOptions
-from demur.serving.retries import RequestedOptions, assess_or_repeat
-from demur.serving.service import Service
+from demur.serving.request import Answered, PredictionRequest
 
 MODEL = "/models/{name}"
 VERSION = "/models/{name}/versions/{version}"
@@ -67,7 +71,7 @@ Model = Annotated[Predictor, Depends(_model)]
 
 
 async def _versioned(name: str, version: str, service: ServiceDependency) -> Predictor:
-    return RequestedOptions(name, version=version).resolve(service.models).predictor
+    return PredictionRequest(model=name, version=version).choose_model(service.models)
 
 
 Versioned = Annotated[Predictor, Depends(_versioned)]
@@ -109,30 +113,25 @@ async def version_ready(model: Versioned) -> wire.ModelReadiness:
 
 
 @router.post(f"{MODEL}/infer", **_describe_infer("Assess images"))
-async def infer(
-    request: Request, service: ServiceDependency, name: str, idempotency_key: IdempotencyKey = None
-) -> Response:
+async def infer(request: Request, name: str, idempotency_key: IdempotencyKey = None) -> Response:
     """One bad image fails the whole request, and then nothing is queued."""
-    return await _infer(request, service, RequestedOptions(name), idempotency_key)
+    return await _infer(request, name, None, idempotency_key)
 
 
 @router.post(f"{VERSION}/infer", **_describe_infer("Assess images, if at this version"))
 async def infer_at_version(
-    request: Request,
-    service: ServiceDependency,
-    name: str,
-    version: str,
-    idempotency_key: IdempotencyKey = None,
+    request: Request, name: str, version: str, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    return await _infer(request, service, RequestedOptions(name, version=version), idempotency_key)
+    return await _infer(request, name, version, idempotency_key)
 
 
 async def _infer(
-    request: Request, service: Service, requested: RequestedOptions, idempotency_key: str | None
+    request: Request, name: str, version: str | None, idempotency_key: str | None
 ) -> Response:
-    task = None
+    service, task = service_of(request), None
+    asked = PredictionRequest(model=name, version=version, all_or_none=True)
     try:
-        task = requested.resolve(service.models).predictor.bundle.manifest.task
+        task = asked.choose_model(service.models).bundle.manifest.task
     except DemurError:
         # Refuse before the upload. A retry cannot be, since its first reply may be on record.
         if not idempotency_key:
@@ -144,16 +143,18 @@ async def _infer(
     message, uploads = await service.workers.run(
         lambda: read_request(body, length, service.settings, reservation)
     )
-    given, chosen, queue_options = message.parameters, outputs.choose(message, task), None
-    extras = outputs.extras_for(chosen or outputs.OF_ANY_TASK)
-    retry_key = (caller_of(request).name, idempotency_key) if idempotency_key else None
-    requested = replace(requested, policy=given.policy, samples=given.samples)
-    requested = replace(requested, if_offered=extras, retry_key=retry_key)
-    if given.queue:
-        queue_options = QueueOptions(
-            [given.reference or None] * len(uploads), given.group or None, retry_key
-        )
-    answers = await assess_or_repeat(
-        service, requested, uploads, reservation, queue_options, all_or_none=True
+    given = message.parameters
+    asked = replace(
+        asked,
+        uploads=uploads,
+        policy=given.policy,
+        samples=given.samples,
+        include_if_offered=outputs.extras_for(outputs.choose(message, task) or outputs.OF_ANY_TASK),
+        reference=given.reference or None,
+        group=given.group or None,
+        queue=given.queue,
+        retry_key=retry_key_of(request, idempotency_key),
     )
-    return outputs.respond(message, [each for each in answers if not isinstance(each, DemurError)])
+    outcomes = await service.pipeline.answer(asked, reservation)
+    assessments = [each.assessment for each in outcomes if isinstance(each, Answered)]
+    return outputs.respond(message, assessments)
