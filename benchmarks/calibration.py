@@ -8,8 +8,8 @@ import sys
 import numpy as np
 
 from demur.core.policy import Budget, Policy
+from demur_training.calibration.requests import Request, risk_request
 from demur_training.calibration.risk import Search, make_grid
-from demur_training.calibration.rules import Request, risk_request
 from demur_training.calibration.sweep import Sweep
 from tests.support.simulated import Screened, asking, simulate
 

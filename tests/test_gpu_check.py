@@ -9,7 +9,7 @@ from demur.runtime import cuda, trunk
 
 @pytest.fixture(autouse=True)
 def _quickly(monkeypatch):
-    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
+    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
     monkeypatch.setattr(material.write_discs, "__defaults__", (90,))
 
 

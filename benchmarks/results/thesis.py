@@ -121,7 +121,7 @@ def added_noise(metrics):
 
 def rates(data, saved):
     if not saved.exists():
-        saved.write_text(demur("tune", MODEL, data, "--images", TUNING_IMAGES))
+        saved.write_text(demur("tune", MODEL, data, "--validation-images", TUNING_IMAGES))
     print(printed := saved.read_text())
     rows = [
         (rate, with_interval(float(accuracy) / 100, TUNING_IMAGES), aurc, change)

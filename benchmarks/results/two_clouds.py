@@ -14,7 +14,7 @@ from demur.tasks.classification import Classification, softmax
 from demur.tasks.task import summarise
 from demur_training.graphs.laplace import Curvature
 from demur_training.networks.layers import FAMILIES, Noise
-from demur_training.tasks.classification.importing import sample_last_layer
+from demur_training.tasks.classification.last_layer import sample_last_layer
 
 POINTS, HIDDEN, DRAWS, RATE, STEPS = 40, 5, 200, 0.3, 1_500
 # The precision of the Gaussian prior on every weight.

@@ -22,13 +22,14 @@ from demur.models.discovery import shipped_store
 from demur.models.loading import open_predictor
 from demur.runtime.session import open_session
 from demur_training.calibration.policies import fit_policies
+from demur_training.calibration.requests import usual_requests
 from demur_training.calibration.unfamiliar import add_familiarity
-from demur_training.calibration.usual import usual_requests
 from demur_training.data import Split, load_dataset, open_source
 from demur_training.data.history import History
 from demur_training.graphs.builder import cut_model, float_tensor
 from demur_training.make.int8 import to_int8
 from demur_training.make.views import with_views
+from demur_training.tasks import TASKS
 from demur_training.writing import add_policies, staging
 
 SHIPPED = Bundle.open(shipped_store() / "cifar10")
@@ -48,16 +49,19 @@ def cifar10():
 def cifar10_with(out, views, int8=False):
     """As `demur tune` would make it, but without the report."""
     (dataset, rows), settings = cifar10(), read_settings(device="cpu")
-    validation = rows[Split.VALIDATION]
+    validation, task = rows[Split.VALIDATION], TASKS[SHIPPED.manifest.task].calibration
     with staging(out) as folder:
         bundle = with_views(SHIPPED, SHIPPED.manifest.views[:views], folder)
         if int8:
             bundle = to_int8(bundle, folder, dataset, validation, settings)
-            bundle = add_familiarity(bundle, dataset, rows[Split.TRAINING], validation, settings)
+            training = rows[Split.TRAINING]
+            bundle = add_familiarity(bundle, task, dataset, training, validation, settings)
         predictor = open_predictor(bundle, settings)
-        usual = usual_requests(predictor, may_promise=True)
+        usual = usual_requests(predictor, task, may_promise=True)
         requests = {name: usual[name] for name in ("risk-2", "risk-2-fast")}
-        policies = fit_policies(predictor, dataset, validation, rows[Split.CALIBRATION], requests)
+        policies = fit_policies(
+            predictor, task, dataset, validation, rows[Split.CALIBRATION], requests
+        )
         add_policies(bundle, policies)
 
 
@@ -65,8 +69,8 @@ def write_plain_resnets():
     """ResNet-50 as its owner would have it: with ImageNet's classes, and with CIFAR-10's."""
     from sklearn.linear_model import LogisticRegression
 
-    from demur_training.graphs.options import ImportOptions
     from demur_training.make.importing.hub import open_hub
+    from demur_training.options import ImportOptions
 
     whole = open_hub(ImportOptions("hf:microsoft/resnet-50", WORK), None).graph
     nodes = whole.graph.node

@@ -7,6 +7,7 @@ from demur_training.calibration.similar_images import add_examples
 from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.data import Split, load_dataset, open_source
 from demur_training.data.history import History
+from demur_training.tasks import TASKS
 from demur_training.writing import add_policies
 from tests.support.data import write_colours
 from tests.support.toy import toy_bundle, toy_policy
@@ -22,7 +23,9 @@ def familiar_bundle(folder, data_folder, keep_examples=True):
     )
     rows = np.random.default_rng(0).permutation(len(dataset))
     History.empty().adding(Split.TRAINING, dataset, rows).write(folder)
-    bundle = add_familiarity(bundle, dataset, rows[:200], rows[200:], settings)
+    bundle = add_familiarity(
+        bundle, TASKS[bundle.manifest.task].calibration, dataset, rows[:200], rows[200:], settings
+    )
     if keep_examples:
         bundle = add_examples(bundle, dataset, rows[:200], settings)
     unchecked = toy_policy(2.0, rule="mean", guarantee=None)

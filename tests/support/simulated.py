@@ -10,7 +10,8 @@ from demur.core.decision import Summary
 from demur.core.policy import CLASS_SCORES
 from demur.tasks.classification import Classification
 from demur_training.calibration.observations import Observations
-from demur_training.calibration.rules import Request, fit_policy
+from demur_training.calibration.requests import Request
+from demur_training.calibration.rules import fit_policy
 
 CLASSES = ("common", "rare")
 

@@ -105,6 +105,7 @@ def copy_files(bundle: Bundle, folder: Path) -> Bundle:
 
 
 def add_reference(bundle: Bundle) -> Bundle:
+    """Record the bundle's first draws on a CPU, which every device must then reproduce."""
     source, kept = open_draws(bundle, read_settings(device="cpu")), reference_draws(bundle.manifest)
     outputs = source.begin(probe(bundle)).draw(np.arange(1), 0, kept[-1] + 1)[0, kept]
     del source  # It holds the weights, which `add_file` is about to read again.

@@ -18,5 +18,9 @@ def upgraded_policies(policies: Mapping[str, Policy]) -> dict[str, Policy]:
 
 
 def upgraded_familiarity(arrays: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-    """Release 1 measured no angle to the classes, and kept no scores of ordinary images."""
-    return {"angle_scale": np.array([0.0, 1.0]), "ordinary": np.empty(0), **arrays}
+    """Release 1 measured no angle to the classes, and kept no scores of ordinary images.
+
+    Its limit stands for all those scores, so that a budget is fitted under the same limit.
+    """
+    ordinary = arrays["threshold"].reshape(1)
+    return {"angle_scale": np.array([0.0, 1.0]), "ordinary": ordinary, **arrays}

@@ -23,6 +23,7 @@ from demur.cli import (
     train,
     tune,
 )
+from demur.cli.help import CommandWithHeadings
 from demur.core.errors import DemurError
 
 app = typer.Typer(
@@ -46,8 +47,8 @@ for command in (
     backup.restore,
     doctor.doctor,
 ):
-    app.command()(command)
-app.command("import")(importing.import_model)
+    app.command(cls=CommandWithHeadings)(command)
+app.command("import", cls=CommandWithHeadings)(importing.import_model)
 app.add_typer(models.app, name="models")
 app.add_typer(keys.app, name="keys")
 app.add_typer(cases.app, name="cases")

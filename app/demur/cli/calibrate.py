@@ -106,9 +106,9 @@ def calibrate(
     """Add a named policy to a bundle. A RATE is a share such as 0.02, or 2%."""
     from demur_training.calibration import policies
     from demur_training.calibration.evidence import outcome
-    from demur_training.calibration.rules import Request
-    from demur_training.calibration.stopping import usual_stopping
+    from demur_training.calibration.requests import Request, usual_stopping
     from demur_training.data.for_bundles import load_dataset_for, open_source_for
+    from demur_training.tasks import TASKS
     from demur_training.writing import copy_files, staging
 
     targets = (
@@ -183,11 +183,12 @@ def calibrate(
             note = f"Calibrated {name}."
             opened = stack.enter_context(recalibrating(found, settings, note=note))
         predictor = open_predictor(opened, settings, require_noise=False)
-        request.check(predictor)
+        task = TASKS[opened.manifest.task].calibration
+        request.check(predictor, task)
         source = open_source_for([opened], data)
         policies.check_sampling(source, request)
         dataset = load_dataset_for(opened, source, skip_unreadable=skip_unreadable)
-        calibrated, stored_as = policies.calibrate(predictor, dataset, name, request, default)
+        calibrated, stored_as = policies.calibrate(predictor, task, dataset, name, request, default)
     policy = calibrated.policies[stored_as]
     stored = "Replaced" if stored_as in opened.policies else "Stored"
     place = f"a new version of {found.name}" if is_version(found) else found.folder

@@ -1,16 +1,15 @@
 """`demur import`."""
 
 import math
-import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
-from demur.bundles.manifest import REPORT
 from demur.bundles.passes import MOST_MEMBERS
 from demur.cli.data_options import OPTION, TaskOption, reads_data
+from demur.cli.finishing import print_result
 from demur.cli.options import (
     DeviceOption,
     Int8Option,
@@ -27,7 +26,6 @@ from demur.cli.options import (
 from demur.core.errors import OptionError
 from demur.core.settings import read_settings
 from demur.images.preprocessing import Resize
-from demur.tasks import TaskName
 
 if TYPE_CHECKING:
     from demur_training.data import DataRequest
@@ -107,31 +105,27 @@ def import_model(
     from demur_training.data import open_source
     from demur_training.data.scores.table import is_table
     from demur_training.graphs.class_names import read_class_names
-    from demur_training.graphs.options import ImportOptions
-    from demur_training.make.importing import models as run
+    from demur_training.make.importing import models
     from demur_training.make.importing.score_tables import import_table
     from demur_training.make.retraining.origin import remember_import
-    from demur_training.reports.summary import summary_lines, warning_lines
+    from demur_training.options import ImportOptions
+    from demur_training.tasks import task_of_options
 
-    if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
-        raise OptionError("--intensity-range must rise from black to white.")
     if len(model) > MOST_MEMBERS:
         raise OptionError(f"An ensemble has at most {MOST_MEMBERS} models, not {len(model)}.")
-    if len(model) > 1 and (table := next(filter(is_table, model), None)):
-        raise OptionError(f"{table} is a table, which is imported alone; labels go with --data.")
-    check_limits(min_dice, tolerance)
-    owners: dict[str, tuple[object, TaskName]] = {
-        "min-dice": (min_dice, "segmentation"),
-        "tolerance": (tolerance, "regression"),
-        "second-output": (second_output, "regression"),
-    }
-    for name, (given, owner) in owners.items():
-        if given and (task := task or owner) != owner:
-            raise OptionError(f"--{name} is for {owner}, and not for {task}.")
+    tables = [name for name in model if is_table(name)]
+    if tables and len(model) > 1:
+        raise OptionError(
+            f"{tables[0]} is a table, which is imported alone; labels go with --data."
+        )
+    check_limits(min_dice, tolerance, intensity_range)
+    of_one_task = {"min_dice": min_dice, "tolerance": tolerance, "second_output": second_output}
+    task = task_of_options(task, [name for name, value in of_one_task.items() if value])
     data = replace(data, task=task)
     options = ImportOptions(
         task=task,
-        error_limit=min_dice or tolerance,
+        min_dice=min_dice,
+        tolerance=tolerance,
         second_output=second_output,
         model=model[0],
         further_models=tuple(model[1:]),
@@ -156,44 +150,15 @@ def import_model(
         sweep_images=sweep_images,
     )
     settings, metrics = read_settings(device=device), None
-    if is_table(options.model):
-        for_images = {
-            f"task {task}": task and task != "classification",
-            "data": data.paths,
-            "images": data.images,
-            "draws": draws not in (None, "none"),
-            "views": views > 1,
-            "size": size,
-            "mean": mean,
-            "std": std,
-            "bgr": bgr,
-            "resize": resize,
-            "intensity-range": intensity_range,
-            "output": output,
-            "max-unfamiliar": max_unfamiliar,
-            "keep-examples": keep_examples,
-            "int8": int8,
-        }
-        if flag := next((name for name, given in for_images.items() if given), None):
-            raise OptionError(f"--{flag} is for a model that takes images, not for a table.")
-        data = replace(data, paths=tuple(model))
-        metrics = import_table(data, out, options.classes, values, seed, settings)
+    if tables:
+        metrics = import_table(data, options, values, settings)
+        data = replace(data, paths=tuple(tables))
     elif values:
         raise OptionError("--values is for a table of scores.")
     else:
-        source = open_source(data) if data.paths else None
-        # Data with classes is the default, and says nothing against what the graph gives.
-        if source and source.task != "classification":
-            options = replace(options, task=source.task)
-        metrics = run.import_model(options, source, settings)
+        metrics = models.import_model(options, open_source(data) if data.paths else None, settings)
     remember_import(out, data, options.show_images)
-    if metrics:
-        print(*summary_lines(metrics), f"Report: {out / REPORT}", sep="\n")
-    else:
-        print(f"Wrote {out}. It refers everything until `demur calibrate` gives it a policy.")
-    print(f"Serve it with: demur serve --model-store {shlex.quote(str(out))}")
-    for line in warning_lines(metrics) if metrics else ():
-        print(line)
+    print_result(out, metrics, can_be_served=True)
 
 
 def _numbers(flag: str, text: str | None, above: float) -> tuple[float, ...] | None:

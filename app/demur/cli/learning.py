@@ -66,7 +66,7 @@ def retrain(
     settings = read_settings(model_store=model_store, device=device)
     old = versions.in_service(name, settings)
     flags = {"net": net, "minutes": minutes, "epochs": epochs, "augment": augment}
-    origin, home = Origin.of(old).told(old, data, flags), home_of(name, settings)
+    origin, home = Origin.of(old).with_flags(old, data, flags), home_of(name, settings)
     with ExitStack() as stack:
         store = stack.enter_context(opened(database))
         with writing_to(home, settings):

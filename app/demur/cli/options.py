@@ -71,7 +71,11 @@ DatabaseOption = Annotated[
 ]
 
 
-def check_limits(min_dice: float | None, tolerance: float | None) -> None:
+def check_limits(
+    min_dice: float | None, tolerance: float | None, intensity_range: tuple[float, float] | None
+) -> None:
+    if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
+        raise OptionError("--intensity-range must rise from black to white.")
     if min_dice is not None and not 0 < min_dice <= 1:
         raise OptionError(f"--min-dice must be above 0 and at most 1, not {min_dice:g}.")
     if tolerance is not None and not 0 < tolerance < math.inf:

@@ -1,14 +1,13 @@
 """`demur train`."""
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from demur.bundles.manifest import REPORT
 from demur.bundles.passes import MOST_MEMBERS
 from demur.cli.data_options import TaskOption, reads_data
+from demur.cli.finishing import print_result
 from demur.cli.options import (
     DeviceOption,
     Int8Option,
@@ -22,7 +21,6 @@ from demur.cli.options import (
     check_limits,
     read_rate,
 )
-from demur.core.errors import OptionError
 from demur.images.preprocessing import Resize
 
 if TYPE_CHECKING:
@@ -121,13 +119,10 @@ def train(
     require_extra("train")
     from demur_training.data.source import clean_text
     from demur_training.make.retraining.origin import remember_training
-    from demur_training.make.training.options import TrainOptions
-    from demur_training.make.training.train import train as run
-    from demur_training.reports.summary import summary_lines, warning_lines
+    from demur_training.make.training.train import train as train_bundle
+    from demur_training.options import TrainOptions
 
-    if intensity_range and not -1e30 < intensity_range[0] < intensity_range[1] < 1e30:
-        raise OptionError("--intensity-range must rise from black to white.")
-    check_limits(min_dice, tolerance)
+    check_limits(min_dice, tolerance, intensity_range)
     options = TrainOptions(
         data=data,
         out=out,
@@ -162,11 +157,6 @@ def train(
         sweep_images=sweep_images,
         device=device or "auto",
     )
-    metrics = run(options)
+    metrics = train_bundle(options)
     remember_training(options)
-    print(*summary_lines(metrics), sep="\n")
-    print(f"Report: {out / REPORT}")
-    if noise != "none" or members > 1:
-        print(f"Serve it with: demur serve --model-store {shlex.quote(str(out))}")
-    for line in warning_lines(metrics):
-        print(line)
+    print_result(out, metrics, can_be_served=noise != "none" or members > 1)

@@ -2,17 +2,16 @@
 
 import shlex
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import BadParameter, Option
+from typer import Option
 
 from demur.bundles.bundle import Bundle
-from demur.bundles.manifest import REPORT
 from demur.bundles.passes import MOST_VIEWS
 from demur.cli.data_options import reads_data
+from demur.cli.finishing import print_result
 from demur.cli.options import (
     BundleArgument,
     DeviceOption,
@@ -34,32 +33,15 @@ if TYPE_CHECKING:
     from demur_training.make.tuning import Outcome
     from demur_training.reports.metrics import Metrics
 
-USUAL_IMAGES = 2_500
-
-
-def _count_or_folder(text: str) -> int | str:
-    try:
-        count = int(text)
-    except ValueError:
-        return text
-    if count < 1:
-        raise BadParameter("It takes a number from 1, or a folder.")
-    return count
-
 
 @reads_data()
 def tune(
     bundle: BundleArgument,
     data: "DataRequest",
     score: Annotated[ScoreName, Option(help="The score that will decide.")] = "predictive_entropy",
-    images: Annotated[
-        Any,
-        Option(
-            parser=_count_or_folder,
-            metavar="N|DIR",
-            help="The most validation images to use, or the folder that holds a table's images.",
-        ),
-    ] = USUAL_IMAGES,
+    validation_images: Annotated[
+        int, Option(min=1, help="The most images to try the settings on.")
+    ] = 2_500,
     views: Annotated[
         int | None,
         Option(min=1, max=MOST_VIEWS, help="Try this many views, in place of rates and T."),
@@ -78,13 +60,14 @@ def tune(
 ) -> None:
     """Try noise rates and numbers of draws (T), or views, on validation images; or make int8."""
     from demur_training.data import Split, load_dataset, open_source
+    from demur_training.data.dealing import choose_validation_rows
     from demur_training.data.history import History
     from demur_training.make import tuning
-    from demur_training.make import tuning as view_tuning
     from demur_training.make.int8 import to_int8
     from demur_training.make.retraining.origin import remember_copy
     from demur_training.make.views import with_views
-    from demur_training.reports.summary import summary_lines, warning_lines
+    from demur_training.options import FinishOptions
+    from demur_training.tasks import TASKS
     from demur_training.writing import refuse_to_overwrite
 
     share = read_rate(max_unfamiliar) if max_unfamiliar else None
@@ -92,13 +75,11 @@ def tune(
         raise OptionError("--max-unfamiliar is for the policies that --views and --out fit.")
     if int8 and (views or not out):
         raise OptionError("--int8 writes a copy to --out. Give it views in a run of their own.")
-    if isinstance(images, str):
-        data, images = replace(data, images=images), USUAL_IMAGES
     if out:
         refuse_to_overwrite(out)
     settings = read_settings(model_store=model_store, device=device)
     opened = find_bundle(bundle, settings)
-    if not (int8 or opened.task.labels):
+    if not (int8 or TASKS[opened.manifest.task].can_be_tuned):
         raise OptionError(
             f"'{opened.name}' is for {opened.manifest.task}, so only --int8 can tune it."
         )
@@ -106,7 +87,7 @@ def tune(
     source = open_source(data).with_classes(opened.manifest.classes)
     dataset = load_dataset(source, preprocessing, skip_unreadable=skip_unreadable)
     history = History.of(opened)
-    rows = tuning.choose_validation_rows(dataset, history, images)
+    rows = choose_validation_rows(dataset, history, validation_images)
     used = history.adding(Split.VALIDATION, dataset, rows)
     heading, metrics = f"On {len(rows):,} images, by {score}. A lower AURC is better.", None
 
@@ -114,54 +95,41 @@ def tune(
         assert out is not None
         flags += ("--max-unfamiliar", str(share)) if share else ()
         command = ["demur", "tune", opened.name, *data.arguments, *flags, "--out", out.name]
-        return view_tuning.write_changed(
-            opened,
-            change,
-            dataset,
-            used,
-            out,
-            settings,
-            command=shlex.join(command),
-            max_unfamiliar=share,
-            sweep_images=sweep_images,
-            show_images=not no_images,
+        options = FinishOptions(
+            max_unfamiliar=share, sweep_images=sweep_images, show_images=not no_images
+        )
+        return tuning.write_changed(
+            opened, change, dataset, used, out, options, settings, shlex.join(command)
         )
 
     if int8 and out:
         metrics = write_copy(lambda to: to_int8(opened, to, dataset, rows, settings), "--int8")
         remember_copy(opened, out, int8=True)
     elif views:
-        chosen, by_views = view_tuning.try_views(opened, dataset, rows, views, score, settings)
+        chosen, by_views = tuning.try_views(opened, dataset, rows, views, score, settings)
         print(heading)
-        _print_trials("views", by_views)
+        _print_outcomes("views", by_views)
         if out:
             metrics = write_copy(partial(with_views, opened, chosen), "--views", str(views))
             remember_copy(opened, out, views=views)
     else:
         advice = tuning.advise(opened, dataset, rows, score, settings)
         print(heading)
-        _print_trials("rate", advice.by_rate)
-        _print_trials("T", advice.by_samples)
+        _print_outcomes("rate", advice.by_rate)
+        _print_outcomes("T", advice.by_samples)
         rate = "keep the rate" if advice.rate is None else f"use the rate {advice.rate}"
         print(f"\nAdvice: {rate}, with T = {advice.samples}.")
         if out:
             tuning.write_tuned(opened, advice, used, out)
-    if out and metrics:
-        print(
-            "",
-            *summary_lines(metrics),
-            f"Report: {out / REPORT}",
-            *warning_lines(metrics),
-            sep="\n",
-        )
-    elif out:
-        print(f"Wrote {out}. It refers everything until `demur calibrate` gives it a policy.")
+    if out:
+        print()
+        print_result(out, metrics, can_be_served=False)
 
 
-def _print_trials(title: str, trials: Mapping[Any, "Outcome"]) -> None:
+def _print_outcomes(title: str, outcomes: Mapping[Any, "Outcome"]) -> None:
     print(f"\n{title:>8}  accuracy    AURC  its change (95% interval)")
-    for level, trial in trials.items():
-        low, high = trial.change.low, trial.change.high
+    for level, outcome in outcomes.items():
+        low, high = outcome.change.low, outcome.change.high
         change = "" if low is None or high is None else f"{low:+.4f} to {high:+.4f}"
         shown = "as it is" if level is None else level
-        print(f"{shown:>8}  {trial.accuracy:8.2%}  {trial.aurc:.4f}  {change}")
+        print(f"{shown:>8}  {outcome.accuracy:8.2%}  {outcome.aurc:.4f}  {change}")

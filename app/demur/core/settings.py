@@ -51,6 +51,10 @@ class Settings(BaseSettings):
     as_on_gpu: bool = Field(
         False, description="For tests: take the GPU's way through the code on a CPU."
     )
+    write_reports: bool = Field(
+        True,
+        description="Whether a new bundle gets its report. Its promises are tested either way.",
+    )
     threads: PositiveInt | None = Field(
         None, description="Threads that run the model. Default: the cores that the process may use."
     )

@@ -11,7 +11,7 @@ from demur.core.settings import read_settings
 from demur.http.pages.samples import SAMPLES
 from demur.models.error_targets import error_targets
 from demur.models.promotion_checks import objections
-from demur_training.calibration.inheriting import Succession
+from demur_training.calibration.requests import Succession
 from demur_training.data import DataRequest
 from demur_training.data.for_bundles import load_dataset_for, open_source_for
 from demur_training.make.retraining.next_version import refit_thresholds

@@ -10,8 +10,8 @@ from demur.models.discovery import shipped_store
 from demur.tasks.classification import Classification, softmax
 from demur.tasks.task import Sampled, summarise
 from demur_training.calibration.observations import Collector
-from demur_training.calibration.rules import fit_policy, risk_request
-from demur_training.calibration.stopping import usual_stopping
+from demur_training.calibration.requests import risk_request, usual_stopping
+from demur_training.calibration.rules import fit_policy
 
 POPULATION, VIEWS, DRAWS = 20_000, 4, 12
 # At 95% confidence, 100 runs break 5 promises at most on average; this is its 99.9th percentile.

@@ -14,8 +14,9 @@ from scipy import stats
 from demur.core.assessment import Guarantee, Target
 from demur.core.policy import Budget
 from demur.core.stats import binomial
+from demur_training.calibration.requests import risk_request
 from demur_training.calibration.risk import Search, last_passing, make_grid
-from demur_training.calibration.rules import budget_threshold, risk_request
+from demur_training.calibration.rules import budget_threshold
 from demur_training.calibration.sweep import Sweep
 from tests.support.simulated import simulate
 from tests.support.toy import toy_policy

@@ -6,7 +6,8 @@ import pytest
 
 from demur.core.assessment import Guarantee, Target
 from demur.core.policy import CLASS_SCORES, Budget
-from demur_training.calibration.rules import Request, fit_policy, risk_request
+from demur_training.calibration.requests import Request, risk_request
+from demur_training.calibration.rules import fit_policy
 from tests.support.simulated import observations, simulate
 
 BUDGET = Request("budget", budget=Budget(max_referred=0.1, confidence=0.95))

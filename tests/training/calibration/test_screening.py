@@ -15,7 +15,8 @@ from demur.tasks.classification import Classification, softmax
 from demur.tasks.task import summarise
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
-from demur_training.calibration.rules import Request, fit_policy
+from demur_training.calibration.requests import Request
+from demur_training.calibration.rules import fit_policy
 from demur_training.calibration.screening import Bands
 from demur_training.calibration.sweep import Sweep
 from tests.support.data import demur, write_colours

@@ -10,22 +10,25 @@ from demur.core.assessment import Target
 from demur.core.policy import Budget
 from demur.core.settings import read_settings
 from demur.models.loading import open_predictor
-from demur_training.calibration.inheriting import Succession
 from demur_training.calibration.policies import fit_policies
-from demur_training.calibration.rules import Request, fit_policy, risk_request
+from demur_training.calibration.requests import Request, Succession, risk_request
+from demur_training.calibration.rules import fit_policy
 from demur_training.calibration.sweep import Sweep
 from demur_training.data import DataRequest, Split, load_dataset, open_source
 from demur_training.data.history import History
 from demur_training.make.retraining.last_layer import open_last_layer, refit_last_layer
 from demur_training.make.retraining.next_version import refit_thresholds
-from demur_training.make.training.options import TrainOptions
 from demur_training.make.training.train import train
+from demur_training.options import TrainOptions
+from demur_training.tasks import TASKS
 from tests.support.data import demur, write_colours
 from tests.support.exported import write_onnx
 from tests.support.exported_tasks import write_cells, write_values
 from tests.support.simulated import asking, observations, simulate
 from tests.support.tasks import mask_bundle, number_bundle
 from tests.support.toy import toy_bundle, toy_policy
+
+CLASSES = TASKS["classification"].calibration
 
 
 def with_unknown(seen, unknown):
@@ -70,9 +73,9 @@ def test_hiding_the_wrong_images_certifies_nothing(gap):
 def test_sets_and_budgets_allow_for_gaps_and_the_mean_rule_ignores_them(per_class):
     seen = simulate(np.random.default_rng(0), 400, slope=0, rare=0.5)
     sets = replace(asking(error=0.2), set_coverage=0.95, set_per_class=per_class)
-    assert set(fit_policy(sets, seen, seen).sets.floors) == {1}
+    assert set(fit_policy(sets, seen, seen, cover=CLASSES.cover).sets.floors) == {1}
     for gaps in (with_unknown(seen, np.arange(400) < 30), replace(seen, lost=30)):
-        assert set(fit_policy(sets, seen, gaps).sets.floors) == {0}
+        assert set(fit_policy(sets, seen, gaps, cover=CLASSES.cover).sets.floors) == {0}
         assert fit_policy(Request("mean"), seen, gaps).threshold is None
     budget = Request("budget", budget=Budget(max_referred=0.1, confidence=0.95))
     assert fit_policy(budget, seen, seen).certified
@@ -95,7 +98,8 @@ def test_an_unknown_mask_or_value_is_wrong_whatever_stands_in_for_it(tmp_path, m
             np.arange(40),
             {"p": Request("budget", budget=Budget(max_referred=0.1, confidence=0.95))},
         )
-        return fit_policies(predictor, dataset, rows[:0], rows, loose)["p"]
+        task = TASKS[bundle.manifest.task].calibration
+        return fit_policies(predictor, task, dataset, rows[:0], rows, loose)["p"]
 
     known, unknown = fitted(()), fitted(range(40))
     accepted = known.evidence.images - known.evidence.referred
@@ -106,7 +110,7 @@ def test_an_unknown_mask_or_value_is_wrong_whatever_stands_in_for_it(tmp_path, m
 @pytest.mark.parametrize("way", ["train", "last layer", "thresholds"])
 def test_each_way_of_retraining_takes_all_three(tmp_path, way, monkeypatch):
     monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
+    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
     fitted = []
 
     def watched(request, guide, seen, *others):
@@ -165,7 +169,7 @@ def test_a_share_of_the_risk_makes_the_certificate_and_its_alternatives_harder(t
     predictor, rows = open_predictor(bundle, read_settings()), np.arange(120)
     requests = dict.fromkeys(["whole", "part"], risk_request(0.05))
     succeeds = Succession(bundle, {"whole": 1, "part": 1e-4}.get)
-    whole, part = fit_policies(predictor, dataset, rows, rows, requests, succeeds).values()
+    whole, part = fit_policies(predictor, CLASSES, dataset, rows, rows, requests, succeeds).values()
     # With no error among 120, the chance under 5% is 0.002, and under 10% it is 0.000003.
     assert (whole.certified, part.certified) == (True, False)
     assert (bool(whole.alternatives), bool(part.alternatives)) == (True, False)

@@ -14,9 +14,10 @@ from sklearn.linear_model import LinearRegression
 import demur
 from demur.core.decision import Summary
 from demur.images import encode_mask
-from demur_training.calibration.intervals import deviations_off, fit_intervals
 from demur_training.calibration.observations import Collector, Observations
-from demur_training.calibration.rules import fit_policy, risk_request, search_for
+from demur_training.calibration.requests import risk_request
+from demur_training.calibration.rules import fit_policy, search_for
+from demur_training.tasks.regression.intervals import deviations_off, fit_intervals
 from tests.support.tasks import mask_bundle, number_bundle, square_mask
 
 RUNS, MOST_BROKEN = 500, 41

@@ -9,14 +9,14 @@ from scipy.spatial.distance import cdist
 import demur as package
 from demur.bundles import Bundle
 from demur.runtime.familiarity import Familiarity, compress
-from demur_training.calibration.inheriting import inherited_requests
-from demur_training.calibration.rules import Request
+from demur_training.calibration.requests import Request, inherited_requests
 from demur_training.calibration.unfamiliar import (
     LabelledFeatures,
     evenly_by_class,
     fit_familiarity,
 )
 from demur_training.calibration.unfamiliar_limit import choose_limit, limit_for
+from demur_training.tasks import TASKS
 from tests.support.data import demur, write_colours
 from tests.support.familiar import BLUR, familiar_bundle
 
@@ -169,7 +169,7 @@ def test_max_unfamiliar_is_a_share_of_the_images_given(model):
     assert usual.evidence.referred / usual.evidence.images > 0.2
     assert chosen.evidence.referred / chosen.evidence.images == pytest.approx(0.04, abs=0.035)
     predictor = package.load(model[0])
-    requests = inherited_requests(predictor.bundle, predictor)
+    requests = inherited_requests(predictor.bundle, predictor, TASKS["classification"].calibration)
     assert (requests["a"].max_unfamiliar, requests["b"].max_unfamiliar) == (None, 0.04)
 
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
-from demur_training.make.training.earlier_run import EarlierRun
-from demur_training.make.training.fit import CHECKPOINT, average_if_better, read_checkpoint
-from demur_training.tasks.classification.fitting import Classification
+from demur_training.make.training.checkpoints import CHECKPOINT, EarlierRun, read_checkpoint
+from demur_training.make.training.fit import average_if_better
+from demur_training.tasks.classification.fitting import ClassFitting
 from demur_training.tasks.fitting import Validation
 from tests.support.data import demur
 
@@ -22,7 +22,7 @@ def test_the_mean_is_kept_only_if_it_validates_better(ideal, kept):
 def test_a_continued_run_hands_down_the_mean(trained, digits, tmp_path, monkeypatch, capsys):
     # The epoch's score, then that of its weights again, then that of the mean.
     briers = iter([0.2, 0.2, 0.1])
-    monkeypatch.setattr(Classification, "validate", lambda *_: Validation(next(briers), ""))
+    monkeypatch.setattr(ClassFitting, "validate", lambda *_: Validation(next(briers), ""))
     out, options = tmp_path / "out", ("--epochs", 1, "--sweep-images", 0, "--samples", 5)
     assert demur("train", digits, "--out", out, "--from", trained, *options) is None
     assert "Averaged with the earlier run" in capsys.readouterr().err

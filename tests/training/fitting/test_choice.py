@@ -9,10 +9,9 @@ from PIL import Image
 
 from demur_training.data import Split
 from demur_training.make.training import choice
-from demur_training.make.training.choice import Trial
-from demur_training.make.training.fit import CHECKPOINT
-from demur_training.make.training.options import TrainOptions
-from demur_training.make.training.plan import describe, make_plan
+from demur_training.make.training.checkpoints import CHECKPOINT
+from demur_training.make.training.choice import TrialResult, make_plan
+from demur_training.options import TrainOptions
 from demur_training.tasks.fitting import Validation
 from tests.support.data import demur
 
@@ -36,26 +35,25 @@ def skies(tmp_path_factory):
 def test_without_a_network_connection_it_trains_from_scratch_and_says_so(skies, tmp_path, capsys):
     options = TrainOptions(str(skies), tmp_path, size=32, epochs=4, batch_size=16)
     plan = make_plan(options)
-    describe(plan)
+    plan.describe()
     said = capsys.readouterr().err
     assert "Doing without resnet. resnet's weights" in said
     assert "Chose compact, from scratch, at 32 pixels, since no pretrained network" in said
     assert "Expected time:" in said
     assert f"32 by 32, reduced from about {SIDE}" in said
-    assert plan.schedule.augmentations == ("flip", "shift", "noise")
+    assert plan.augmentations == ("flip", "shift", "noise")
 
 
 def test_the_recorded_flags_repeat_the_plan(skies, tmp_path, monkeypatch):
     options = TrainOptions(str(skies), tmp_path / "a", "compact", 60, augment="turn")
     first = make_plan(options)
-    assert first.preprocessing.width == first.dataset.pixels.shape[1] == SIDE
+    assert first.images.preprocessing.width == first.images.dataset.pixels.shape[1] == SIDE
 
     plans = []
     monkeypatch.chdir(skies.parent)
     monkeypatch.setattr(
         "demur_training.make.training.train.train", lambda given: plans.append(make_plan(given))
     )
-    monkeypatch.setattr("demur_training.reports.summary.summary_lines", lambda _: [])
     monkeypatch.setattr("demur_training.make.retraining.origin.remember_training", lambda _: None)
     assert demur(*shlex.split(first.command)[1:], "--out", tmp_path / "b") is None
     (again,) = plans
@@ -67,7 +65,7 @@ def test_every_size_and_subset_has_the_same_test_images(skies, tmp_path):
         make_plan(TrainOptions(str(skies), tmp_path, "compact", epochs=1, **options))
         for options in ({}, {"size": 100, "training_images": 40})
     ]
-    assert np.array_equal(plans[0].splits, plans[1].splits)
+    assert np.array_equal(plans[0].images.splits, plans[1].images.splits)
     assert len(plans[1].rows(Split.TRAINING)) == 40
 
 
@@ -85,11 +83,9 @@ def test_a_frozen_backbone_must_win_its_trial_clearly(skies, tmp_path, monkeypat
     monkeypatch.setattr(
         choice,
         "run_trial",
-        lambda fitted, *_: Trial(
-            Validation(frozen if fitted.setup.options.freeze else 0.1, ""), None
-        ),
+        lambda plan, *_: TrialResult(Validation(frozen if plan.options.freeze else 0.1, ""), None),
     )
     plan = make_plan(TrainOptions(str(skies), tmp_path))
-    assert plan.setup.net == winner
-    assert plan.preprocessing.width == (SIDE if winner == "resnet18" else 224)
-    assert plan.preprocessing.scaling is None
+    assert plan.net == winner
+    assert plan.images.preprocessing.width == (SIDE if winner == "resnet18" else 224)
+    assert plan.images.preprocessing.scaling is None

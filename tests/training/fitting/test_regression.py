@@ -10,9 +10,9 @@ from demur.bundles import Bundle
 from demur.core.settings import Settings
 from demur.models.loading import open_predictor
 from demur_training.data import DataRequest
-from demur_training.make.training.options import TrainOptions
-from demur_training.make.training.plan import make_plan
-from demur_training.tasks.regression.fitting import InLabelUnits, Regression
+from demur_training.make.training.choice import make_plan
+from demur_training.options import TrainOptions
+from demur_training.tasks.regression.fitting import InLabelUnits, NumberFitting
 from tests.support.data import demur
 
 
@@ -66,7 +66,7 @@ def test_the_usual_tolerance_is_stated_and_recorded(table, tmp_path, capsys):
 def test_the_loss_fits_the_value_by_least_squares_and_the_variance_to_its_errors():
     truths = torch.tensor([1.0, 3, 10, 30])
     outputs = torch.tensor([[2.0, 0]] * 2 + [[20, np.log(100)]] * 2).float().requires_grad_()
-    Regression().loss(outputs, truths).backward()
+    NumberFitting(()).loss(outputs, truths).backward()
     slopes = outputs.grad[:, 0] / (outputs[:, 0] - truths)
     assert torch.allclose(slopes, slopes[0])
     assert outputs.grad[:, 1].abs().max() < 1e-6
@@ -78,7 +78,7 @@ def test_tempering_finds_the_variance_that_made_the_errors():
     before = network(raw)
     wanted = 0.5 * before[:, 1] + 3
     truths = before[:, 0] + (wanted / 2).exp() * torch.randn(len(raw))
-    Regression().temper(network, [(before.expand(3, -1, -1), truths)])
+    NumberFitting(()).temper(network, [(before.expand(3, -1, -1), truths)])
     assert torch.equal(network(raw)[:, 0], before[:, 0])
     assert torch.allclose(network(raw)[:, 1], wanted, atol=0.15)
 

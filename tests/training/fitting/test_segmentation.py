@@ -11,14 +11,14 @@ from demur.bundles import Bundle
 from demur.core.settings import Settings
 from demur.images import IGNORED, Preprocessing, decode_mask
 from demur.models.loading import open_predictor
-from demur_training.make.training.earlier_run import EarlierRun
-from demur_training.make.training.options import TrainOptions
-from demur_training.make.training.plan import make_plan
+from demur_training.make.training.checkpoints import EarlierRun
+from demur_training.make.training.choice import make_plan
 from demur_training.networks.exporting import export_network
 from demur_training.networks.layers import FAMILIES, Noise, Normalise
+from demur_training.options import TrainOptions
 from demur_training.tasks.segmentation import pyramid
 from demur_training.tasks.segmentation.crops import Crops
-from demur_training.tasks.segmentation.fitting import Segmentation
+from demur_training.tasks.segmentation.fitting import MaskFitting
 from tests.support.data import demur
 from tests.support.predictors import unchecked
 
@@ -112,7 +112,7 @@ def test_the_loss_is_that_of_the_enlarged_logits():
     entropy = functional.cross_entropy(whole, masks.long(), ignore_index=IGNORED)
     given, true = whole.softmax(1).movedim(1, 3)[counted], torch.eye(3)[masks[counted].long()]
     dice = (2 * (given * true).sum(0) / (given + true).sum(0)).mean()
-    task = Segmentation(("a", "b", "c"))
+    task = MaskFitting(("a", "b", "c"))
     assert torch.allclose(task.loss(logits, masks), entropy + 1 - dice)
     assert task.loss(logits, torch.full_like(masks, IGNORED)) == 0
 
@@ -122,7 +122,7 @@ def test_validation_measures_dice_without_the_background():
     logits, masks = torch.randn(1, 1, 3, 8, 8), torch.randint(3, (1, 8, 8), dtype=torch.uint8)
     masks[0, 0] = IGNORED
     pair = masks[0, 1:].ravel(), logits[0, 0].argmax(0)[1:].ravel()
-    found = Segmentation(("background", "a", "b")).validate([(logits, masks)])
+    found = MaskFitting(("background", "a", "b")).validate([(logits, masks)])
     assert 1 - found.loss == pytest.approx(f1_score(*pair, labels=[1, 2], average="macro"))
     assert f"IoU {jaccard_score(*pair, average='macro'):.1%}" in found.words
 

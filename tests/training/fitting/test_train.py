@@ -12,9 +12,9 @@ import demur as package
 from demur.bundles.bundle import Bundle
 from demur_training.data import Split
 from demur_training.data.history import History
-from demur_training.make.training.fit import CHECKPOINT, read_checkpoint
-from demur_training.make.training.options import TrainOptions
-from demur_training.make.training.plan import make_plan
+from demur_training.make.training.checkpoints import CHECKPOINT, read_checkpoint
+from demur_training.make.training.choice import make_plan
+from demur_training.options import TrainOptions
 from tests.support.data import demur, write_colours, write_digits
 from tests.support.server import DEMUR, serving
 
@@ -122,7 +122,8 @@ def test_from_never_holds_out_new_images_of_a_patient_that_was_trained_on(tmp_pa
         demur("train", table(0), "--out", first, "--net", "small", "--size", 16, *options) is None
     )
     plan = make_plan(TrainOptions(str(table(1)), tmp_path / "next", earlier_run=first, seed=1))
-    groups = plan.history.groups
+    history = History.of(plan.earlier.bundle)
+    groups = history.adding_splits(plan.images.dataset, plan.images.splits).groups
     assert len(groups[Split.TRAINING]) > 30
     for split in (Split.CALIBRATION, Split.TEST):
         assert not np.isin(groups[split], groups[Split.TRAINING]).any()

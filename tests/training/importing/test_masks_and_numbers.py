@@ -29,7 +29,7 @@ PIXELS, MASK = cell(np.random.default_rng(1), (64, 64))
 def _no_report(monkeypatch):
     """The plots and error bars take seconds."""
     monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
+    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
 
 
 @pytest.fixture(scope="module")

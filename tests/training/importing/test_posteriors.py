@@ -8,7 +8,7 @@ from demur.runtime.session import open_session
 from demur_training.graphs.assembly import EMPTY_MODEL, LAYER_INPUT, laplace_draws
 from demur_training.graphs.builder import cut_model, float_tensor
 from demur_training.graphs.laplace import Curvature, fit_prior
-from demur_training.tasks.classification.importing import sample_last_layer
+from demur_training.tasks.classification.last_layer import sample_last_layer
 
 GENERATOR = np.random.default_rng(0)
 INPUTS = (GENERATOR.normal(0.5, 1, (60, 5)) * [3, 1, 1, 0.3, 0.1]).astype(np.float32)

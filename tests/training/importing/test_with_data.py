@@ -27,7 +27,7 @@ def colours(tmp_path_factory):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the plots takes seconds."""
-    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
+    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
 
 
 def import_with(tmp_path, folder, *flags):

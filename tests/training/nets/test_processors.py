@@ -9,10 +9,10 @@ import transformers
 from PIL import Image, ImageCms
 
 from demur.images import read_pixels
-from demur_training.make.training.options import TrainOptions
-from demur_training.make.training.plan import make_plan
+from demur_training.make.training.choice import make_plan
 from demur_training.networks.pretrained import Backbone, own_preprocessing
 from demur_training.networks.processors import read_processor
+from demur_training.options import TrainOptions
 
 SQUARE = {"height": 32, "width": 32}
 PROCESSORS = {
@@ -119,6 +119,8 @@ def test_training_follows_the_processor_unless_told_how_to_resize(backbone, tmp_
         noise(20 + index, 30).save(place / f"{index}.png")
     options = TrainOptions(str(tmp_path / "data"), tmp_path / "out", f"hf:{folder}", resize=resize)
     plan = make_plan(options)
-    assert plan.dataset.pixels.shape[1:] == (side, side, 3)
-    assert (plan.preprocessing == own_preprocessing(f"hf:{folder}", None)) is (resize is None)
+    assert plan.images.dataset.pixels.shape[1:] == (side, side, 3)
+    assert (plan.images.preprocessing == own_preprocessing(f"hf:{folder}", None)) is (
+        resize is None
+    )
     assert ("--resize" in plan.command) is (resize is not None)

@@ -9,7 +9,7 @@ from torch.nn import functional
 from transformers import ResNetConfig, ResNetModel
 
 from demur.core.errors import OptionError
-from demur_training.make.training.fit import CHECKPOINT, read_checkpoint
+from demur_training.make.training.checkpoints import CHECKPOINT, read_checkpoint
 from demur_training.networks import resnet
 from demur_training.networks.exporting import round_to_half
 from demur_training.networks.layers import FAMILIES, NO_NOISE, Noise, Normalise

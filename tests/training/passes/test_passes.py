@@ -22,6 +22,7 @@ from demur_training.data.history import History
 from demur_training.graphs.builder import Builder, float_tensor
 from demur_training.make.retraining.origin import Origin
 from demur_training.make.views import choose_views, list_views, with_views
+from demur_training.tasks import TASKS
 from tests.support import data
 from tests.support.predictors import draws
 
@@ -81,7 +82,7 @@ def plain_pair(files, tmp_path):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
+    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
 
 
 @pytest.fixture
@@ -184,10 +185,13 @@ def test_a_fast_policy_runs_further_passes_only_in_doubt(ensemble, colours, tmp_
 
 
 def test_the_report_gives_each_source_without_running_it_again(ensemble, colours, trunk_rows):
-    from demur_training.make.measuring import measure
 
     dataset, rows = dataset_for(ensemble.bundle, colours), np.arange(0, 900, 2)
-    metrics = measure(ensemble, dataset, rows, sweep_images=5, show_images=False).metrics
+    metrics = (
+        TASKS["classification"]
+        .measure(ensemble, dataset, rows, sweep_images=5, show_images=False)
+        .metrics
+    )
     # Six passes of each image and of 5 at 7 levels of noise, and a few of one for the timing.
     assert 0 < sum(trunk_rows) - 6 * (450 + 5 * 7) < 300
     assert [point.level for point in metrics.fewer_samples] == [2, 5, 10, 20]
@@ -279,7 +283,7 @@ def test_what_cannot_be_an_ensemble_is_named(files, tmp_path):
 
 @pytest.mark.usefixtures("no_report")
 def test_training_gives_members_of_their_own_seeds_and_views_that_suit(tmp_path):
-    from demur_training.make.training.earlier_run import EarlierRun
+    from demur_training.make.training.checkpoints import EarlierRun
 
     colours, out = data.write_colours(tmp_path / "colours", 240), tmp_path / "pair"
     flags = ("--net", "compact", "--epochs", 1, "--augment", "shift", "--samples", 3, *QUICK)

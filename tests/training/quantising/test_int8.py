@@ -29,7 +29,7 @@ def colours(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _no_report(monkeypatch):
-    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
+    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
 
 
 def import_to(out, colours, *flags, **form):

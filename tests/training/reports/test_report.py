@@ -7,8 +7,8 @@ from playwright.sync_api import expect
 
 from demur.images import Preprocessing
 from demur_training.data import load_dataset, open_source
+from demur_training.data.dealing import choose_test_rows
 from demur_training.data.history import History
-from demur_training.make.measuring import choose_test_rows
 from tests.support.data import demur, write_colours
 from tests.support.exported import write_onnx
 from tests.support.toy import WEIGHTS, toy_bundle, toy_policy

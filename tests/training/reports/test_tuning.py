@@ -13,7 +13,9 @@ def test_a_rate_that_drowns_the_signal_is_lowered_and_the_copy_serves(tmp_path, 
     bundle = toy_bundle(tmp_path / "toy", rate=0.98)
     colours = data.write_colours(tmp_path / "colours", 600, blur=60)
     assert (
-        data.demur("tune", bundle.folder, colours, "--images", 400, "--out", tmp_path / "tuned")
+        data.demur(
+            "tune", bundle.folder, colours, "--validation-images", 400, "--out", tmp_path / "tuned"
+        )
         is None
     )
     tuned = Bundle.open(tmp_path / "tuned")

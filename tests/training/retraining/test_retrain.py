@@ -31,7 +31,7 @@ def _same_every_time(monkeypatch, store, tmp_path):
     monkeypatch.setattr("demur.review.arrivals.new_id", ids.__next__)
     # The plots and error bars of the report take seconds.
     monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
+    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
     monkeypatch.setenv("DEMUR_MODEL_STORE", str(store))
     monkeypatch.setenv("DEMUR_DATA_DIR", str(tmp_path / "data"))
 

@@ -12,10 +12,11 @@ from demur.core.settings import read_settings
 from demur.images import IGNORED, encode_mask
 from demur_training.data import DataRequest, Split, load_dataset
 from demur_training.data.history import History
-from demur_training.make.retraining import verdicts
-from demur_training.make.retraining.combined_data import Original, join
+from demur_training.make.retraining.combined_data import combine, read_original
 from demur_training.make.retraining.next_version import retrain
 from demur_training.make.retraining.origin import Origin
+from demur_training.make.retraining.verdicts import deal_verdicts
+from demur_training.tasks import TASKS
 from tests.support.data import demur
 from tests.support.exported_tasks import cell, write_cells, write_regressor, write_values
 from tests.support.tasks import mask_bundle
@@ -28,7 +29,7 @@ QUICK = ("--sweep-images", 0, "--no-images", "--samples", 4)
 def _no_report(monkeypatch):
     """The plots and error bars take seconds."""
     monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setattr("demur_training.make.finishing.write_report", lambda *_: None)
+    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
 
 
 def valued(folder, count, kept_apart):
@@ -49,7 +50,7 @@ def retrained(folder, examples):
 
 def test_corrected_masks_join_the_original_ones(tmp_path):
     bundle, generator = mask_bundle(tmp_path / "m"), np.random.default_rng(5)
-    original = Original.read(bundle, DataRequest.of(write_cells(tmp_path / "cells", 20)))
+    original = read_original(bundle, DataRequest.of(write_cells(tmp_path / "cells", 20)))
     pixels, mask = cell(generator, (36, 44))
     mask[:2] = IGNORED
     Image.fromarray(pixels).save(tmp_path / "case", "PNG")
@@ -57,8 +58,9 @@ def test_corrected_masks_join_the_original_ones(tmp_path):
         example(tmp_path / "case", encode_mask(mask), kept_apart=False),
         replace(example(tmp_path / "case", None, kept_apart=True), lot=0.9),
     ]
-    dealt = verdicts.deal(examples[::-1], None, learns=True)
-    source = join(original, dealt, bundle.manifest.classes, "segmentation", verdicts_of(examples))
+    task, classes = TASKS["segmentation"], bundle.manifest.classes
+    dealt = deal_verdicts(examples[::-1], task, classes, learns=True)
+    source = combine(original, dealt, classes, task, verdicts_of(examples))
     dataset = load_dataset(source, bundle.manifest.preprocessing)
     assert dataset.given_splits.tolist() == [*original.splits, Split.TRAINING, Split.CALIBRATION]
     assert np.flatnonzero(dataset.unknown).tolist() == [21]

@@ -8,8 +8,9 @@ from demur.core.retraining import Attempts
 from demur.core.stats import p_value
 from demur_training.data import Split
 from demur_training.graphs.last_layer import LastLayer
-from demur_training.make.retraining import last_layer
-from demur_training.make.retraining.verdicts import deal
+from demur_training.make.retraining.verdicts import deal_verdicts
+from demur_training.tasks import TASKS
+from demur_training.tasks.classification import last_layer
 from tests.support.verdicts import example
 
 
@@ -22,7 +23,7 @@ def examples(count, group=lambda _: None):
 
 
 def test_only_the_fair_sample_certifies_and_no_case_ever_changes_its_job():
-    dealt = deal(examples(3_000), ("a", "b"), learns=True)
+    dealt = deal_verdicts(examples(3_000), TASKS["classification"], ("a", "b"), learns=True)
     kinds = {(d.split, d.example.kept_apart, d.example.fair, bool(d.example.truth)) for d in dealt}
     assert kinds == {
         (Split.TRAINING, False, False, True),
@@ -33,13 +34,18 @@ def test_only_the_fair_sample_certifies_and_no_case_ever_changes_its_job():
     # Images of no class keep their share of the calibration images.
     certifying = Counter(d.example.truth for d in dealt if d.split == Split.CALIBRATION)
     assert certifying[None] / certifying.total() == pytest.approx(0.5, abs=0.03)
-    earlier = deal(examples(1_000), ("a", "b"), learns=True)
+    earlier = deal_verdicts(examples(1_000), TASKS["classification"], ("a", "b"), learns=True)
     assert earlier == dealt[: len(earlier)]
 
 
 def test_large_groups_are_shared_out_whole():
     splits = defaultdict(set)
-    for each in deal(examples(3_000, lambda n: f"patient {n // 30}"), ("a", "b"), learns=True):
+    for each in deal_verdicts(
+        examples(3_000, lambda n: f"patient {n // 30}"),
+        TASKS["classification"],
+        ("a", "b"),
+        learns=True,
+    ):
         splits[each.example.group].add(each.split)
     assert all(len(found) == 1 for found in splits.values())
     assert 35 < sum(found == {Split.TRAINING} for found in splits.values()) < 65

@@ -1,6 +1,6 @@
 """What a model says of labelled images, through the same predictor that serves it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,8 @@ from demur.models.predictor import Predictor
 from demur.tasks.task import Sampled, Task, summarise
 from demur_training.data.dataset import Dataset, Rows
 from demur_training.progress import progress
+
+SAMPLE_COUNTS = (2, 5, 10, 20, 50)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Observations:
 
     @cached_property
     def wrong(self) -> Flags:
-        """It is kept and handed on, since judging a mask means decoding two pictures."""
+        """Whether the model's own answers are wrong. Cached, since judging a mask is slow."""
         return self.task.is_wrong(self.summary.predicted, self.labels) | self.is_unknown
 
     def judge(self, answers: Answers) -> Flags:
@@ -153,3 +155,16 @@ def observe(
     for sampled in sample_rows(predictor, dataset.pixels, rows, description, samples, change):
         collector.add(sampled)
     return replace(collector.observations(dataset.truths(rows)), unknown=dataset.unknown[rows])
+
+
+def with_fewer_samples(
+    predictor: Predictor, dataset: Dataset, rows: Rows, counts: Sequence[int] = SAMPLE_COUNTS
+) -> dict[int, Observations]:
+    """The observations for each T, from one pass: a smaller T takes the first draws."""
+    full = predictor.bundle.manifest.samples
+    collectors = {n: Collector(predictor.task) for n in (*counts, full) if n <= full}
+    for sampled in sample_rows(predictor, dataset.pixels, rows, "Varying T"):
+        for count, collector in collectors.items():
+            collector.add(sampled, count)
+    labels = dataset.truths(rows)
+    return {n: collector.observations(labels) for n, collector in collectors.items()}

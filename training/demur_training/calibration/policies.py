@@ -1,4 +1,4 @@
-"""`demur calibrate`: choosing the images that may be used, and storing the policies."""
+"""Fitting several policies to a dataset, and `demur calibrate`, which stores one."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,23 +6,21 @@ from dataclasses import replace
 import numpy as np
 
 from demur.bundles import Bundle
-from demur.core.arrays import Flags
 from demur.core.assessment import Target, Unit
 from demur.core.errors import DataError
 from demur.core.policy import Alternative, Policy
 from demur.models.predictor import Predictor
-from demur_training.calibration.by_task import CALIBRATING
 from demur_training.calibration.evidence import gather_evidence
-from demur_training.calibration.inheriting import Succession
 from demur_training.calibration.observations import Observations, observe
 from demur_training.calibration.promises import withdraw_broken
-from demur_training.calibration.rules import Request, fit_policy, search_for
+from demur_training.calibration.requests import Request, Succession, TaskCalibration
+from demur_training.calibration.rules import fit_policy, search_for
 from demur_training.calibration.storing import store_policy
 from demur_training.calibration.unfamiliar_limit import choose_limit
-from demur_training.data import Dataset, Source, Split
+from demur_training.data import Dataset, Source
 from demur_training.data.dataset import NO_GROUP, Rows
+from demur_training.data.dealing import choose_calibration_rows, independent
 from demur_training.data.history import History
-from demur_training.data.splits import guide_flags, one_per_cluster
 from demur_training.progress import say, warn
 
 MAX_ERRORS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.1)
@@ -39,68 +37,18 @@ def check_sampling(source: Source, request: Request) -> None:
     warn("These are reviewed cases, which are harder than images at large.")
 
 
-def choose_rows(dataset: Dataset, history: History, needs_guide: bool) -> tuple[Rows, Rows, Rows]:
-    """The (guide, calibration, test) rows. None is an image that the model was trained on."""
-    if len(history.used[Split.TRAINING]) == 0:
-        warn("The bundle has no record of its training images. Make sure that none is among these.")
-    trained = history.touches(dataset, Split.TRAINING)
-    validated = history.touches(dataset, Split.VALIDATION) & ~trained
-    if seen := int((trained | validated).sum()):
-        warn(
-            f"Leaving out {seen:,} images that the model was trained or validated on, or that "
-            "share a group with one."
-        )
-    usable = ~(trained | validated)
-    if not dataset.source.biased and (reviewed := int((dataset.reviewed & usable).sum())):
-        warn(f"Leaving out {reviewed:,} reviewed cases, which are no random sample.")
-        # Their groups stay, or the sample would lose the groups with hard images.
-        usable &= ~dataset.reviewed
-    named_training = _named_training(dataset, history) & usable
-    if named_training.any():
-        warn(f"Leaving out {named_training.sum():,} images that the data names as training images.")
-    usable &= ~named_training
-    testing = history.touches(dataset, Split.TEST) | (dataset.given_splits == Split.TEST)
-    testing = np.isin(dataset.clusters, dataset.clusters[testing])
-    test = np.flatnonzero(testing & usable)
-    if len(test):
-        say(f"Keeping {len(test):,} test images apart, to check the promise on.")
-    rows = np.flatnonzero(usable & ~testing)
-    if len(np.unique(dataset.clusters[rows])) < 2:
-        raise DataError(
-            f"Of {len(dataset):,} images, fewer than two are left to calibrate on; the others are "
-            "training, validation or test images, or are not independent. Give images that the "
-            "model has not seen, in a folder of their own or as a validation or calibration split."
-        )
-    if not needs_guide:
-        return rows[:0], rows, test
-    # The validation images are a good guide only to images from the same data.
-    if validated.any() and history.touches(dataset, Split.CALIBRATION)[rows].mean() > 0.5:
-        return np.flatnonzero(validated), rows, test
-    guiding = guide_flags(rows, dataset.clusters, dataset.fingerprints)
-    say(f"Setting {int(guiding.sum()):,} images aside to choose which thresholds to test.")
-    return rows[guiding], rows[~guiding], test
-
-
-def _named_training(dataset: Dataset, history: History) -> Flags:
-    """The data's own training split and its groups, but for what `demur train` held out of it."""
-    named = dataset.given_splits == Split.TRAINING
-    # Only `demur train` records validation images.
-    if len(history.used[Split.VALIDATION]):
-        named &= ~history.touches(dataset, Split.CALIBRATION, Split.TEST)
-    in_group = np.isin(dataset.clusters, dataset.clusters[named & ~dataset.reviewed])
-    return np.asarray(named | in_group)
-
-
 def fit_policies(
     predictor: Predictor,
+    task: TaskCalibration,
     dataset: Dataset,
     guide: Rows,
     rows: Rows,
     requests: Mapping[str, Request],
     succeeds: Succession | None = None,
 ) -> dict[str, Policy]:
-    counted = one_per_cluster(rows, dataset.clusters, dataset.fingerprints)
-    guide = one_per_cluster(guide, dataset.clusters, dataset.fingerprints)
+    """A policy for each request. `rows` certify it, and `guide` makes every other choice."""
+    counted = independent(dataset, rows)
+    guide = independent(dataset, guide)
     unit = _unit(dataset, rows)
     if len(counted) < len(rows):
         about = " Promises are about a random image of a random group." if unit == "group" else ""
@@ -116,13 +64,13 @@ def fit_policies(
     unreadable = len(dataset.source.unknown) - int(dataset.unknown.sum())
     fitting = replace(fitting, lost=dataset.source.lost + unreadable)
     policies = {}
-    coverage = None if dataset.source.biased else CALIBRATING[predictor.task.name].usual_coverage
+    coverage = None if dataset.source.biased else task.usual_coverage
     for name, asked in requests.items():
         request = replace(asked, set_coverage=asked.set_coverage or coverage)
         if succeeds:
             request = request.spending(succeeds.risk_share(name))
         limit = choose_limit(request, predictor.familiarity, guiding, len(fitting))
-        policy = fit_policy(request, guiding, fitting, limit, unit)
+        policy = fit_policy(request, guiding, fitting, limit, unit, task.cover)
         promised = {"guarantee": asked.guarantee, "budget": asked.budget}
         policy = with_alternatives(policy, guiding, fitting).model_copy(update=promised)
         policies[name] = policy.stating_unit()
@@ -137,14 +85,19 @@ def _unit(dataset: Dataset, rows: Rows) -> Unit:
 
 
 def calibrate(
-    predictor: Predictor, dataset: Dataset, name: str, request: Request, make_default: bool
+    predictor: Predictor,
+    task: TaskCalibration,
+    dataset: Dataset,
+    name: str,
+    request: Request,
+    make_default: bool,
 ) -> tuple[Bundle, str]:
     """Fit a policy and store it. Return the bundle, and the name that the policy got there."""
     bundle = predictor.bundle
-    guide, rows, test = choose_rows(dataset, History.of(bundle), request.needs_guide)
-    policies = fit_policies(predictor, dataset, guide, rows, {name: request})
+    guide, rows, test = choose_calibration_rows(dataset, History.of(bundle), request.needs_guide)
+    policies = fit_policies(predictor, task, dataset, guide, rows, {name: request})
     if len(test) and policies[name].certified and (request.guarantee or request.budget):
-        test = one_per_cluster(test, dataset.clusters, dataset.fingerprints)
+        test = independent(dataset, test)
         seen = observe(predictor, dataset, test, "Testing", stoppings=[request.stopping])
         policies = withdraw_broken(policies, seen)
     used = np.concatenate([guide, rows])
@@ -152,7 +105,12 @@ def calibrate(
 
 
 def with_alternatives(policy: Policy, guide: Observations, calibration: Observations) -> Policy:
-    """Only a policy that promises just the overall error, and takes every draw, gets any."""
+    """The policy with thresholds for other error targets, so that an admin can move its target.
+
+    Whoever picks a target after seeing its workload favours one whose test was lucky. So the
+    targets share the risk equally: all of them hold at once, and so does whichever is picked.
+    Only a policy that promises just the overall error, and takes every draw, gets any.
+    """
     guarantee, evidence = policy.guarantee, policy.evidence
     if guarantee is None or evidence is None or policy.stopping:
         return policy

@@ -20,7 +20,7 @@ LONGEST_SIDE = 96
 
 
 def add_examples(bundle: Bundle, dataset: Dataset, training: Rows, settings: Settings) -> Bundle:
-    """The bundle must have its check for unfamiliar images, which says what is similar."""
+    """The bundle with the copies. Its check for unfamiliar images says what is similar."""
     training = training[~dataset.cases[training]]
     if len(training) == 0:
         say("Keeping no training image, since all of them are cases.")

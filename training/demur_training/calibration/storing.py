@@ -1,4 +1,4 @@
-"""Adding one fitted policy to a bundle that may be in use, or that others calibrate too."""
+"""Storing policies in a bundle, which may be in use, or calibrated by others too."""
 
 import html
 import re
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from demur.bundles import MODEL_CARD, REPORT, Bundle
 from demur.core.files import locked, write_atomically
-from demur.core.policy import Policy
-from demur_training.calibration.usual import referring_all
+from demur.core.policy import UNCALIBRATED_NAME, Policy, uncalibrated
+from demur_training.calibration.requests import TaskCalibration
 from demur_training.data import Dataset, Split
 from demur_training.data.dataset import Rows
 from demur_training.data.history import History
@@ -23,6 +23,36 @@ NOTICE = (
     "The model was calibrated after this was written, so anything below about its policies may be "
     "out of date; demur evaluate measures them. They are now:"
 )
+
+
+def store_usual_policies(
+    bundle: Bundle,
+    policies: Mapping[str, Policy],
+    calibration: TaskCalibration,
+    earlier: Bundle | None,
+) -> Bundle:
+    """Store the fitted policies. Unless its owner asked otherwise, the default limits the error.
+
+    The default of an `earlier` version stays even if it must refer every image, since callers rely
+    on its promise.
+    """
+    kept = policies.get(earlier.default_policy) if earlier else None
+    if earlier and kept and (kept.guarantee or earlier.default_was_asked_for):
+        return add_policies(bundle, policies, earlier.default_policy)
+    usual = [name for name in calibration.defaults if name in policies]
+    if not usual:
+        return add_policies(bundle, {**policies, **referring_all(bundle)}, UNCALIBRATED_NAME)
+    default = next((name for name in usual if policies[name].certified), usual[0])
+    return add_policies(bundle, policies, default)
+
+
+def referring_all(bundle: Bundle) -> dict[str, Policy]:
+    """The default of a bundle whose policies have no limit on error."""
+    reason = (
+        "No policy limits its error. Add one with `demur calibrate --rule risk`, or make another "
+        "the default with --default."
+    )
+    return {UNCALIBRATED_NAME: uncalibrated(bundle.task.usual_score, reason)}
 
 
 def store_policy(

@@ -1,5 +1,6 @@
 """Fitting the check for unfamiliar images, on training and validation images only."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ from demur.images import Pixels, cut_tiles
 from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor
 from demur.runtime.familiarity import Familiarity, FeatureGroup, compress
+from demur_training.calibration.requests import TaskCalibration
 from demur_training.calibration.unfamiliar_limit import far_out, limit_for, warn_if_too_few
 from demur_training.data.dataset import Dataset, Rows
 from demur_training.data.splits import shuffle_keys
@@ -46,18 +48,24 @@ class LabelledFeatures:
 
 def add_familiarity(
     bundle: Bundle,
+    task: TaskCalibration,
     dataset: Dataset,
     training: Rows,
     validation: Rows,
     settings: Settings,
     share: float | None = None,
 ) -> Bundle:
-    """`share` is that of ordinary images to refer. A check that is replaced hands its own on."""
+    """The bundle with a new check that refers `share` of ordinary images.
+
+    Without `share`, that of the check which it replaces is kept.
+    """
     predictor = open_predictor(bundle, settings, require_noise=False)
     share = share or chosen_share(bundle)
     fitting = evenly_by_class(dataset, training, MOST_TRAINING_IMAGES)
-    spaced = validation[:: -(-len(validation) // MOST_VALIDATION_IMAGES)]
-    first, second = (_labelled(predictor, dataset, rows) for rows in (fitting, spaced))
+    spaced = validation[:: math.ceil(len(validation) / MOST_VALIDATION_IMAGES)]
+    classes = task.feature_classes(dataset)
+    first = _labelled_features(predictor, dataset, fitting, classes)
+    second = _labelled_features(predictor, dataset, spaced, classes)
     shape = (NOISE_IMAGES, *bundle.manifest.preprocessing.shape)
     noise = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     of_noise = features_of(predictor, noise, np.arange(NOISE_IMAGES))
@@ -65,21 +73,18 @@ def add_familiarity(
     return add_file(bundle, FAMILIARITY, familiarity.to_bytes())
 
 
-def _labelled(predictor: Predictor, dataset: Dataset, rows: Rows) -> LabelledFeatures:
-    """Where an answer is no class, all rows get one label, so that only distances are fitted."""
-    form, images = predictor.bundle.manifest.preprocessing, None
-    if form.tiled:
-        tiles = [
-            (number, predictor.source.begin(tile.pixels[None]).features[0])
-            for number in progress(range(len(rows)), "Measuring features")
-            for tile in cut_tiles(dataset.pixels[rows[number]], form)
-        ]
-        images, features = map(np.array, zip(*tiles, strict=True))
-    else:
-        features = features_of(predictor, dataset.pixels, rows)
-    by_class = bool(predictor.task.labels)
-    labels = dataset.labels[rows] if by_class else np.zeros(len(features), dtype=np.int64)
-    return LabelledFeatures(features, labels, images)
+def _labelled_features(
+    predictor: Predictor, dataset: Dataset, rows: Rows, classes: Indices
+) -> LabelledFeatures:
+    preprocessing = predictor.bundle.manifest.preprocessing
+    if not preprocessing.tiled:
+        return LabelledFeatures(features_of(predictor, dataset.pixels, rows), classes[rows])
+    images, features = [], []
+    for number in progress(range(len(rows)), "Measuring features"):
+        for tile in cut_tiles(dataset.pixels[rows[number]], preprocessing):
+            images.append(number)
+            features.append(predictor.source.begin(tile.pixels[None]).features[0])
+    return LabelledFeatures(np.array(features), classes[rows[images]], np.array(images))
 
 
 def chosen_share(bundle: Bundle) -> float | None:

@@ -10,7 +10,7 @@ from demur.core.policy import Budget
 from demur.core.stats import p_value
 from demur.runtime.familiarity import Familiarity
 from demur_training.calibration.observations import Observations
-from demur_training.calibration.rules import Request
+from demur_training.calibration.requests import Request
 from demur_training.progress import warn
 
 # Unless more is asked for, the check takes at most this part of a budget's referrals.
@@ -61,7 +61,7 @@ def choose_limit(
         # Odd images must not lift the limit above all that the bundle knows as ordinary.
         usual = np.append(scores[~far_out(scores[:, None])], check.ordinary)
         return min(limit_for(scores, share), float(usual.max()))
-    if request.budget and len(check.ordinary):
+    if request.budget:
         share = PART_OF_BUDGET * _certifiable_share(request.budget, calibration_images)
         return max(check.threshold, limit_for(check.ordinary, share))
     return check.threshold

@@ -1,52 +1,231 @@
-"""Dealing labelled images to the jobs that `demur import` has for them."""
+"""Which images do which job. Every command that takes labelled images has them dealt here.
+
+Groups and duplicates always stay together, and an image that a model has learned from never
+certifies or tests it.
+"""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from demur.core.arrays import Flags
 from demur.core.errors import DataError
-from demur_training.data import Dataset, Split
-from demur_training.data.splits import one_per_cluster, shuffle_keys
+from demur_training.data.dataset import Dataset, Rows
+from demur_training.data.history import History
+from demur_training.data.splits import (
+    SPLITS,
+    Split,
+    guide_flags,
+    most_protected,
+    one_per_cluster,
+    shuffled,
+)
+from demur_training.progress import say, warn
 
-# Training images fit the posterior and the check for unfamiliar images. Validation images fit the
-# prior and choose the thresholds to test. Neither kind ever certifies.
-SHARES = {Split.TRAINING: 0.25, Split.VALIDATION: 0.15, Split.CALIBRATION: 0.4, Split.TEST: 0.2}
-
+# For an imported network. Training images fit the posterior and the check for unfamiliar images.
+# Validation images fit the prior and choose the thresholds to test. Neither kind ever certifies.
+IMPORT_SHARES = {
+    Split.TRAINING: 0.25,
+    Split.VALIDATION: 0.15,
+    Split.CALIBRATION: 0.4,
+    Split.TEST: 0.2,
+}
+# Nothing is fitted to a table's scores, so most of its rows can certify.
+TABLE_SHARES = {Split.VALIDATION: 0.15, Split.CALIBRATION: 0.6, Split.TEST: 0.25}
 # In retraining every image has its job, and the validation images are no fair sample.
-AS_GIVEN = dict.fromkeys(SHARES, 0.0) | {Split.VALIDATION: 1.0}
+AS_GIVEN = dict.fromkeys(SPLITS, 0.0) | {Split.VALIDATION: 1.0}
 
 
-def deal_roles(
-    dataset: Dataset, seed: int, shares: Mapping[Split, float] = SHARES
-) -> NDArray[np.int8]:
-    """A `Split` for each image. Groups and duplicates stay together.
+@dataclass(frozen=True)
+class SplitData:
+    """A dataset, and the `Split` of each of its images."""
 
-    The model may have learned from whatever the data calls training images, so those only fit.
+    dataset: Dataset
+    splits: NDArray[np.int8]
+
+    def rows(self, split: Split) -> Rows:
+        return np.flatnonzero(self.dataset.settle(self.splits) == split)
+
+    @cached_property
+    def sizes(self) -> dict[Split, int]:
+        return {split: len(self.rows(split)) for split in SPLITS}
+
+    def moving(self, images: Flags, to: Split) -> Self:
+        return replace(self, splits=np.where(images, to, self.splits).astype(np.int8))
+
+    def say_sizes(self) -> None:
+        sizes = [f"{split.name.lower()} {size:,}" for split, size in self.sizes.items() if size]
+        say(f"Splits: {', '.join(sizes)}.")
+
+
+def deal_for_training(dataset: Dataset, seed: int, continued: History | None = None) -> SplitData:
+    """Stratified splits. The images and groups of a run that is `continued` keep theirs."""
+    if continued is None:
+        return SplitData(dataset, dataset.split(seed))
+    before = continued.splits_of(dataset)
+    new = before == Split.UNASSIGNED
+    for split in (Split.VALIDATION, Split.TRAINING):
+        before[new & continued.touches(dataset, split)] = split
+    # What the data holds out must not train just because its group did.
+    held_out = new & (dataset.given_splits > Split.TRAINING) & (before == Split.TRAINING)
+    return SplitData(dataset, dataset.split(seed, before)).moving(held_out, Split.LEFT_OUT)
+
+
+def deal_for_import(
+    dataset: Dataset, seed: int, shares: Mapping[Split, float] = IMPORT_SHARES
+) -> SplitData:
+    """Splits for a model that was trained elsewhere.
+
+    It may have learned from whatever the data calls training images, so those only fit.
     The data's own calibration and test splits are kept, if images are left for the other jobs.
     """
     clusters = dataset.clusters
     given = np.where(dataset.reviewed, Split.TRAINING, dataset.given_splits)
-    roles = np.full(clusters.max() + 1, Split.UNASSIGNED, dtype=np.int8)
-    np.maximum.at(roles, clusters, given)
-    roles[clusters[given == Split.TRAINING]] = Split.TRAINING
+    of_cluster = most_protected(clusters, given)
+    of_cluster[clusters[given == Split.TRAINING]] = Split.TRAINING
     for split in (Split.VALIDATION, Split.TEST, Split.CALIBRATION):
-        if split == Split.VALIDATION or not (roles == Split.UNASSIGNED).any():
-            roles[roles == split] = Split.UNASSIGNED
+        if split == Split.VALIDATION or not (of_cluster == Split.UNASSIGNED).any():
+            of_cluster[of_cluster == split] = Split.UNASSIGNED
 
-    leaders = one_per_cluster(np.arange(len(dataset)), clusters, dataset.fingerprints)
-    leaders = leaders[np.argsort(shuffle_keys(dataset.fingerprints[leaders], seed))]
-    free = clusters[leaders][roles[clusters[leaders]] == Split.UNASSIGNED]
+    leaders = independent(dataset, np.arange(len(dataset)))
+    order = clusters[shuffled(leaders, dataset.fingerprints, seed)]
+    free = order[of_cluster[order] == Split.UNASSIGNED]
     # A few given images, such as reviewed cases, do not spare the rest from doing that job.
-    wanted = {
-        split: max(0, share * len(free) - (roles == split).sum()) for split, share in shares.items()
-    }
-    ends = np.cumsum(list(wanted.values())) / max(sum(wanted.values()), 1e-9) * len(free)
+    wanted = [
+        max(0, share * len(free) - (of_cluster == split).sum()) for split, share in shares.items()
+    ]
+    ends = np.cumsum(wanted) / max(sum(wanted), 1e-9) * len(free)
     for split, dealt in zip(shares, np.split(free, np.rint(ends[:-1]).astype(int)), strict=True):
-        roles[dealt] = split
-    if not np.isin(list(shares), roles).all():
+        of_cluster[dealt] = split
+    if not np.isin(list(shares), of_cluster).all():
         raise DataError(
             f"Only {len(free):,} independent images here are outside a training split, which is "
             "too few to calibrate and test. Give images that the model did not learn from."
         )
-    return dataset.settle(roles[clusters])
+    return SplitData(dataset, dataset.settle(of_cluster[clusters]))
+
+
+def deal_as_before(dataset: Dataset, history: History, *, trained_here: bool) -> SplitData:
+    """Each image keeps the job that it had for a bundle. Any new ones train."""
+    recorded = history.splits_of(dataset)
+    new = recorded == Split.UNASSIGNED
+    if new.all():
+        return deal_for_training(dataset, 0) if trained_here else deal_for_import(dataset, 0)
+    given = np.maximum(dataset.given_splits, Split.TRAINING)
+    return SplitData(dataset, np.where(new, given, recorded).astype(np.int8))
+
+
+def deal_for_thresholds(dataset: Dataset, history: History) -> SplitData:
+    """The data's own splits, but what the model has seen may only go on validating."""
+    splits = most_protected(dataset.clusters, dataset.given_splits)[dataset.clusters]
+    seen = history.touches(dataset, Split.TRAINING, Split.VALIDATION)
+    splits[seen] = Split.LEFT_OUT
+    splits[seen & (dataset.given_splits == Split.VALIDATION)] = Split.VALIDATION
+    return SplitData(dataset, splits)
+
+
+def choose_calibration_rows(
+    dataset: Dataset, history: History, needs_guide: bool
+) -> tuple[Rows, Rows, Rows]:
+    """The (guide, calibration, test) rows. None is an image that the model was trained on."""
+    if len(history.used[Split.TRAINING]) == 0:
+        warn("The bundle has no record of its training images. Make sure that none is among these.")
+    trained = history.touches(dataset, Split.TRAINING)
+    validated = history.touches(dataset, Split.VALIDATION) & ~trained
+    if seen := int((trained | validated).sum()):
+        warn(
+            f"Leaving out {seen:,} images that the model was trained or validated on, or that "
+            "share a group with one."
+        )
+    usable = ~(trained | validated)
+    reviewed = int((dataset.reviewed & usable).sum())
+    if reviewed and not dataset.source.biased:
+        warn(f"Leaving out {reviewed:,} reviewed cases, which are no random sample.")
+        # Their groups stay, or the sample would lose the groups with hard images.
+        usable &= ~dataset.reviewed
+    named_training = _named_training(dataset, history) & usable
+    if named_training.any():
+        warn(f"Leaving out {named_training.sum():,} images that the data names as training images.")
+    usable &= ~named_training
+    testing = history.touches(dataset, Split.TEST) | (dataset.given_splits == Split.TEST)
+    testing = np.isin(dataset.clusters, dataset.clusters[testing])
+    test = np.flatnonzero(testing & usable)
+    if len(test):
+        say(f"Keeping {len(test):,} test images apart, to check the promise on.")
+    rows = np.flatnonzero(usable & ~testing)
+    if len(np.unique(dataset.clusters[rows])) < 2:
+        raise DataError(
+            f"Of {len(dataset):,} images, fewer than two are left to calibrate on; the others are "
+            "training, validation or test images, or are not independent. Give images that the "
+            "model has not seen, in a folder of their own or as a validation or calibration split."
+        )
+    if not needs_guide:
+        return rows[:0], rows, test
+    # The validation images are a good guide only to images from the same data.
+    if validated.any() and history.touches(dataset, Split.CALIBRATION)[rows].mean() > 0.5:
+        return np.flatnonzero(validated), rows, test
+    guiding = guide_flags(rows, dataset.clusters, dataset.fingerprints)
+    say(f"Setting {int(guiding.sum()):,} images aside to choose which thresholds to test.")
+    return rows[guiding], rows[~guiding], test
+
+
+def _named_training(dataset: Dataset, history: History) -> Flags:
+    """The data's own training split and its groups, but for what `demur train` held out of it."""
+    named = dataset.given_splits == Split.TRAINING
+    # Only `demur train` records validation images.
+    if len(history.used[Split.VALIDATION]):
+        named &= ~history.touches(dataset, Split.CALIBRATION, Split.TEST)
+    in_group = np.isin(dataset.clusters, dataset.clusters[named & ~dataset.reviewed])
+    return np.asarray(named | in_group)
+
+
+def choose_test_rows(dataset: Dataset, history: History) -> Rows:
+    """The data's own test split, else the bundle's recorded one, else all that it never used."""
+    chosen, which = dataset.given_splits == Split.TEST, "the data's test split"
+    if not chosen.any():
+        chosen, which = history.splits_of(dataset) == Split.TEST, "the recorded test split"
+        # A stray duplicate of a test image does not make this the data that was split.
+        if not history.touches(dataset, Split.TRAINING).any() or not chosen.any():
+            chosen, which = np.ones(len(dataset), dtype=bool), "all of the data"
+    chosen &= ~dataset.unknown
+    if 0 < (reviewed := int((chosen & dataset.reviewed).sum())) < chosen.sum():
+        warn(f"Leaving out {reviewed:,} reviewed cases, which lean to hard images.")
+        chosen &= ~dataset.reviewed
+    used = history.touches(dataset, Split.TRAINING, Split.VALIDATION, Split.CALIBRATION) & chosen
+    if used.sum() == chosen.sum():
+        raise DataError("The bundle was trained or calibrated on all these images; use others.")
+    if used.any():
+        warn(
+            f"Leaving out {int(used.sum()):,} images that the bundle was trained or calibrated "
+            "on, or that share a group with one."
+        )
+    rows = np.flatnonzero(chosen & ~used)
+    say(f"Evaluating on {which}: {len(rows):,} images.")
+    return rows
+
+
+def choose_validation_rows(dataset: Dataset, history: History, most: int) -> Rows:
+    """The recorded validation images if there are any here, and else images not yet used."""
+    allowed = ~history.touches(dataset, Split.TRAINING, Split.TEST)
+    allowed &= (dataset.given_splits < Split.CALIBRATION) & ~dataset.unknown
+    # Validation images that guided a calibration are recorded under both, but certified nothing.
+    recorded = allowed & history.touches(dataset, Split.VALIDATION)
+    unused = allowed & ~history.touches(dataset, Split.CALIBRATION)
+    rows = np.flatnonzero(recorded if recorded.any() else unused)
+    if len(rows) == 0:
+        raise DataError("All these images are training, calibration or test images; use others.")
+    return some_rows(dataset, independent(dataset, rows), most)
+
+
+def independent(dataset: Dataset, rows: Rows) -> Rows:
+    """One of `rows` from each group or set of duplicates."""
+    return one_per_cluster(rows, dataset.clusters, dataset.fingerprints)
+
+
+def some_rows(dataset: Dataset, rows: Rows, most: int) -> Rows:
+    """At most `most` of `rows`, in order. The choice is random, and the same in every run."""
+    return np.sort(shuffled(rows, dataset.fingerprints)[:most])

@@ -1,6 +1,7 @@
 """Four disjoint splits, stratified and seeded, that no group or duplicate straddles."""
 
 import hashlib
+import math
 from collections import Counter
 from collections.abc import Sequence
 from enum import IntEnum
@@ -60,6 +61,20 @@ def shuffle_keys(fingerprints: NDArray[np.uint64], seed: int) -> NDArray[np.uint
     return np.frombuffer(digests, dtype="<u8")
 
 
+def shuffled(
+    rows: NDArray[np.int64], fingerprints: NDArray[np.uint64], seed: int = 0
+) -> NDArray[np.int64]:
+    """`rows` in a random order that is the same in every run."""
+    return rows[np.argsort(shuffle_keys(fingerprints[rows], seed), kind="stable")]
+
+
+def most_protected(clusters: NDArray[np.int64], splits: NDArray[np.int8]) -> NDArray[np.int8]:
+    """For each cluster, the latest of its images' splits: test outranks training."""
+    of_cluster = np.full(clusters.max() + 1, Split.UNASSIGNED, dtype=np.int8)
+    np.maximum.at(of_cluster, clusters, splits)
+    return of_cluster
+
+
 def make_splits(
     labels: NDArray[np.int64],
     fingerprints: NDArray[np.uint64],
@@ -110,8 +125,7 @@ def _split_sample(
     fewest_calibrating: int,
 ) -> NDArray[np.int8]:
     # A cluster that the data spreads over several splits stays in the most protected one.
-    of_cluster = np.full(clusters.max() + 1, Split.UNASSIGNED, dtype=np.int8)
-    np.maximum.at(of_cluster, clusters, given)
+    of_cluster = most_protected(clusters, given)
     straddling = (given >= Split.TRAINING) & (given != of_cluster[clusters])
     of_cluster[of_cluster == Split.TRAINING] = Split.UNASSIGNED
     if earlier is not None:
@@ -195,7 +209,8 @@ def _deal(
             empty = (np.sum(filled, axis=0) == 0) & (shares > 0)
             if empty.sum() >= left:
                 claims = (claims * empty).tolist()
-        chosen.append(split := claims.index(max(claims)))
+        split = claims.index(max(claims))
+        chosen.append(split)
         for label in hand:
             filled[label][split] += 1
     splits[rows] = np.repeat(chosen, sizes)
@@ -215,14 +230,14 @@ def one_per_cluster(
     rows: NDArray[np.int64], clusters: NDArray[np.int64], fingerprints: NDArray[np.uint64]
 ) -> NDArray[np.int64]:
     """One of `rows` at random from each cluster, since only those are independent."""
-    shuffled = rows[np.argsort(shuffle_keys(fingerprints[rows], seed=-1), kind="stable")]
-    return np.sort(shuffled[np.unique(clusters[shuffled], return_index=True)[1]])
+    rows = shuffled(rows, fingerprints, seed=-1)
+    return np.sort(rows[np.unique(clusters[rows], return_index=True)[1]])
 
 
 def guide_flags(
     rows: NDArray[np.int64], clusters: NDArray[np.int64], fingerprints: NDArray[np.uint64]
 ) -> NDArray[np.bool_]:
     """Mark a random fifth of the clusters among `rows`, to stand in for a validation split."""
-    leaders = one_per_cluster(rows, clusters, fingerprints)
-    shuffled = leaders[np.argsort(shuffle_keys(fingerprints[leaders], seed=-2), kind="stable")]
-    return np.isin(clusters[rows], clusters[shuffled[: -(-len(leaders) // 5)]])
+    leaders = shuffled(one_per_cluster(rows, clusters, fingerprints), fingerprints, seed=-2)
+    fifth = leaders[: math.ceil(len(leaders) / 5)]
+    return np.isin(clusters[rows], clusters[fifth])

@@ -37,7 +37,7 @@ EMPTY_MODEL = onnx.ModelProto(ir_version=8, opset_import=[helper.make_opsetid(""
 
 
 @dataclass
-class Ending:
+class DrawNodes:
     """What is added to the network: nodes in the trunk, their outputs, and perhaps a head."""
 
     method: str
@@ -61,42 +61,46 @@ def unit_noise(*shape: int) -> NoiseSite:
     )
 
 
-def no_draws(shape: tuple[int | str, ...], answer: str = LOGITS) -> Ending:
+def no_draws(shape: tuple[int | str, ...], answer: str = LOGITS) -> DrawNodes:
     """`shape` is that of the tensor `answer`, for one image."""
-    ending = Ending("none", samples=1, outputs=dict.fromkeys((ALL_DRAWS, PLAIN_DRAW), (1, *shape)))
-    trunk = ending.trunk
+    draws = DrawNodes(
+        "none", samples=1, outputs=dict.fromkeys((ALL_DRAWS, PLAIN_DRAW), (1, *shape))
+    )
+    trunk = draws.trunk
     axes = trunk.constant(range(1, len(shape) + 1), np.int64)
     lengths = trunk.add("Gather", trunk.add("Shape", answer), axes)
     one_draw = trunk.add("Concat", trunk.constant([-1, 1], np.int64), lengths, axis=0)
-    for name in ending.outputs:
+    for name in draws.outputs:
         trunk.add("Reshape", answer, one_draw, output=name)
-    return ending
+    return draws
 
 
-def sgld_draws(changes: Matrix) -> Ending:
+def sgld_draws(changes: Matrix) -> DrawNodes:
     """From (T, D + 1, K) changes to the last layer."""
     samples, _, classes = changes.shape
-    ending = Ending(
+    draws = DrawNodes(
         "sgld", samples, outputs={ALL_DRAWS: (samples, classes), PLAIN_DRAW: (1, classes)}
     )
-    trunk, side_by_side = ending.trunk, changes.transpose(1, 0, 2).reshape(-1, samples * classes)
+    trunk, side_by_side = draws.trunk, changes.transpose(1, 0, 2).reshape(-1, samples * classes)
     shift = trunk.add(
         "Gemm", LAYER_INPUT, trunk.constant(side_by_side[:-1]), trunk.constant(side_by_side[-1])
     )
     plain = trunk.reshape(LOGITS, -1, 1, classes, output=PLAIN_DRAW)
     trunk.add("Add", trunk.reshape(shift, -1, samples, classes), plain, output=ALL_DRAWS)
-    return ending
+    return draws
 
 
-def dropout_draws(layer: LastLayer, samples: int) -> Ending:
+def dropout_draws(layer: LastLayer, samples: int) -> DrawNodes:
     width, head = len(layer.weights), Builder("head")
     kept = head.add("Mul", LAYER_INPUT, MASK)
     head.add("Gemm", kept, head.constant(layer.weights), head.constant(layer.bias), output=LOGITS)
     mask = dropout_mask(width)
-    return Ending("dropout", samples, outputs={LAYER_INPUT: (width,)}, head=head, mask=mask)
+    return DrawNodes("dropout", samples, outputs={LAYER_INPUT: (width,)}, head=head, mask=mask)
 
 
-def laplace_draws(curvature: Curvature, prior: float, samples: int, answer: str = LOGITS) -> Ending:
+def laplace_draws(
+    curvature: Curvature, prior: float, samples: int, answer: str = LOGITS
+) -> DrawNodes:
     """The trunk gives the logits' mean and deviations, and the head adds Gaussian noise."""
     of_weights, of_biases = curvature.variances(prior)
     trunk, head, shape = Builder("draws"), Builder("head"), (len(of_biases),)
@@ -108,7 +112,7 @@ def laplace_draws(curvature: Curvature, prior: float, samples: int, answer: str 
     noise = head.add("Mul", head.add("Sub", MASK, head.constant(1)), deviations)
     head.add("Gemm", noise, head.constant(curvature.output_axes.T), mean, output=LOGITS)
     outputs = {mean: (len(curvature.output_axes),), deviations: shape}
-    return Ending("laplace", samples, trunk, outputs, head, unit_noise(*shape))
+    return DrawNodes("laplace", samples, trunk, outputs, head, unit_noise(*shape))
 
 
 def _squares_along_axes(
@@ -133,7 +137,7 @@ def _squares_along_axes(
 
 
 class Assembler:
-    """A network with the features that tell unfamiliar images, ready to be given an ending."""
+    """A network with the features that tell unfamiliar images, ready to be given its draws."""
 
     def __init__(self, network: Network, layer: LastLayer | None) -> None:
         self._network, self._builder = network, Builder(FEATURES)
@@ -151,46 +155,48 @@ class Assembler:
 
     def write_for_measuring(self, folder: Path) -> Bundle:
         """A bundle without draws whose features are followed by the last layer's whole input."""
-        ending, nodes = no_draws(self._network.answer_shape), list(self._builder.nodes)
+        draws, nodes = no_draws(self._network.answer_shape), list(self._builder.nodes)
         if self._layer_width:
             nodes[-1] = helper.make_node(
                 "Concat", [*nodes[-1].input, LAYER_INPUT], [FEATURES], axis=1
             )
         return self._write(
-            folder, ending, nodes, sum(self.feature_groups) + self._layer_width, {}, 0
+            folder, draws, nodes, sum(self.feature_groups) + self._layer_width, {}, 0
         )
 
-    def write(self, folder: Path, ending: Ending, files: Mapping[str, bytes], seed: int) -> Bundle:
+    def write(
+        self, folder: Path, draws: DrawNodes, files: Mapping[str, bytes], seed: int
+    ) -> Bundle:
         return self._write(
-            folder, ending, self._builder.nodes, sum(self.feature_groups), files, seed
+            folder, draws, self._builder.nodes, sum(self.feature_groups), files, seed
         )
 
     def _write(
         self,
         folder: Path,
-        ending: Ending,
+        draws: DrawNodes,
         feature_nodes: Sequence[onnx.NodeProto],
         width: int,
         files: Mapping[str, bytes],
         seed: int,
     ) -> Bundle:
         network, graph = self._network, self._network.graph.graph
-        outputs = [float_tensor(name, "batch", *shape) for name, shape in ending.outputs.items()]
+        outputs = [float_tensor(name, "batch", *shape) for name, shape in draws.outputs.items()]
         graphs = {
             TRUNK: cut_model(
                 network.graph,
-                [*graph.node, *feature_nodes, *ending.trunk.nodes],
+                [*graph.node, *feature_nodes, *draws.trunk.nodes],
                 graph.input,
                 [*outputs, float_tensor(FEATURES, "batch", width)],
-                self._builder.weights + ending.trunk.weights,
+                self._builder.weights + draws.trunk.weights,
             ).SerializeToString()
         }
         fields: dict[str, Any] = {"draws": "stored", "noise": ()}
-        if ending.head and ending.mask:
-            inputs = [*outputs, float_tensor(MASK, "batch", *ending.mask.shape)]
+        if draws.head and draws.mask:
+            inputs = [*outputs, float_tensor(MASK, "batch", *draws.mask.shape)]
             logits = float_tensor(LOGITS, "batch", *network.answer_shape)
-            head = cut_model(EMPTY_MODEL, ending.head.nodes, inputs, [logits], ending.head.weights)
-            graphs[HEAD], fields = head.SerializeToString(), {"noise": (ending.mask,)}
+            head = cut_model(EMPTY_MODEL, draws.head.nodes, inputs, [logits], draws.head.weights)
+            graphs[HEAD], fields = head.SerializeToString(), {"noise": (draws.mask,)}
         bundle = write_bundle(
             folder,
             graphs | dict(files),
@@ -198,8 +204,8 @@ class Assembler:
             error_limit=network.error_limit,
             classes=network.classes,
             preprocessing=network.preprocessing,
-            method=ending.method,
-            samples=ending.samples,
+            method=draws.method,
+            samples=draws.samples,
             seed=seed,
             feature_groups=self.feature_groups,
             **fields,

@@ -9,7 +9,7 @@ from demur.core.errors import OptionError
 from demur.tables import decode
 from demur_training.data.class_lists import read_class_list
 from demur_training.graphs.network import distinct_names
-from demur_training.graphs.options import ImportOptions
+from demur_training.options import ImportOptions
 
 FILE_SUFFIXES = (".txt", ".json", ".csv", ".names")
 

@@ -22,9 +22,9 @@ class Network:
     preprocessing: Preprocessing
     # Where it came from, for the model card.
     origin: str
+    task: TaskName
     # What had to be assumed, for the user to check.
     notes: tuple[str, ...] = ()
-    task: TaskName = "classification"
     error_limit: float | None = None
 
     @property

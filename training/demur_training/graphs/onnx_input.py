@@ -9,7 +9,7 @@ from demur.images import TILE_STEP, Preprocessing
 from demur.runtime.trunk import PIXELS
 from demur_training.data.survey import TILE_SIDE, usual_margin
 from demur_training.graphs.builder import Builder
-from demur_training.graphs.options import ImportOptions
+from demur_training.options import ImportOptions
 
 IMAGE_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8)
 LONGEST_SIDE = 4_096

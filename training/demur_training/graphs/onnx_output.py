@@ -14,7 +14,7 @@ from demur.tasks.classification import softmax
 from demur_training.graphs.builder import Builder
 from demur_training.graphs.class_names import choose_classes
 from demur_training.graphs.network import LOGITS
-from demur_training.graphs.options import ImportOptions
+from demur_training.options import ImportOptions
 
 # They pass their first input's values on unchanged.
 RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "Dropout")

@@ -163,12 +163,17 @@ def input_means(model: ModelProto, batches: Sequence[Planes]) -> dict[str, Plane
 def with_rounded_weights(
     model: ModelProto, chosen: Sequence[str], means: Mapping[str, Planes]
 ) -> ModelProto:
-    """A copy in which the chosen nodes' weights are float still, but lie on the int8 steps."""
+    """A copy in which the chosen nodes' weights are float still, but lie on the int8 steps.
+
+    A convolution's inputs are seldom centred, so the errors of its weights add up to a constant,
+    which is most of what 7-bit weights cost. Each bias is moved to make up for it.
+    """
     graph, builder, nodes = model.graph, Builder("rounded"), []
     stored = {tensor.name: tensor for tensor in graph.initializer}
     for original in graph.node:
-        nodes.append(node := NodeProto())
+        node = NodeProto()
         node.CopyFrom(original)
+        nodes.append(node)
         names = [name for name in node.input[1:] if name]
         if node.op_type != "Conv" or node.name not in chosen or not stored.keys() >= set(names):
             continue

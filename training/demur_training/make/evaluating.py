@@ -13,12 +13,14 @@ from demur.core.settings import Settings
 from demur.models.loading import open_predictor
 from demur_training.calibration.storing import replace_policies
 from demur_training.data import Source
+from demur_training.data.dealing import choose_test_rows
 from demur_training.data.for_bundles import load_dataset_for
 from demur_training.data.history import History
-from demur_training.make.finishing import write_own_report
-from demur_training.make.measuring import choose_test_rows, measure
+from demur_training.make.finishing import put_to_the_test
+from demur_training.options import FinishOptions
 from demur_training.reports.files import write_report
 from demur_training.reports.metrics import Evaluation
+from demur_training.tasks import TASKS
 
 
 def evaluate(
@@ -46,17 +48,20 @@ def evaluate(
         predictor = open_predictor(bundles[0], settings, require_noise=False)
         rows = np.searchsorted(datasets[0].source_rows, shared)
         store = functools.partial(replace_policies, bundles[0])
-        return [write_own_report(predictor, datasets[0], rows, store, sweep_images, show_images)]
+        options = FinishOptions(sweep_images=sweep_images, show_images=show_images)
+        evaluations = [put_to_the_test(predictor, datasets[0], rows, options, store)]
+        write_report(evaluations, out)
+        return evaluations
 
     evaluations = []
     names = [bundle.name for bundle in bundles]
     for number, (bundle, dataset) in enumerate(zip(bundles, datasets, strict=True), start=1):
-        evaluation = measure(
+        evaluation = TASKS[bundle.manifest.task].measure(
             open_predictor(bundle, settings, require_noise=False),
             dataset,
             np.searchsorted(dataset.source_rows, shared),
-            sweep_images=sweep_images,
-            show_images=show_images,
+            sweep_images,
+            show_images,
         )
         if names.count(bundle.name) > 1:
             renamed = replace(evaluation.metrics, model=f"{bundle.name} ({number})")

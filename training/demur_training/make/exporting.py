@@ -17,13 +17,15 @@ from demur.core.errors import ExportError, OptionError
 from demur.core.files import write_atomically
 from demur.core.settings import read_settings
 from demur.images import Pixels, Preprocessing
-from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.data import Split, load_dataset, open_source
+from demur_training.data.dealing import SplitData
 from demur_training.data.history import History
 from demur_training.data.splits import guide_flags
+from demur_training.make.finishing import add_checks
 from demur_training.networks.exporting import as_planes, export_network
 from demur_training.networks.layers import Normalise
 from demur_training.networks.tracing import find_sites
+from demur_training.options import FinishOptions
 from demur_training.reports.model_card import exported_card
 from demur_training.writing import staging
 
@@ -92,7 +94,11 @@ def export(
             seen = np.flatnonzero(dataset.given_splits <= Split.VALIDATION)
             History.empty().adding(Split.TRAINING, dataset, seen).write(folder)
             held = guide_flags(seen, dataset.clusters, dataset.fingerprints)
-            bundle = add_familiarity(bundle, dataset, seen[~held], seen[held], read_settings())
+            splits = np.full(len(dataset), Split.LEFT_OUT, dtype=np.int8)
+            splits[seen] = np.where(held, Split.VALIDATION, Split.TRAINING)
+            bundle = add_checks(
+                bundle, SplitData(dataset, splits), FinishOptions(), read_settings()
+            )
         card = exported_card(bundle, type(module).__name__, difference)
         write_atomically(folder / MODEL_CARD, card)
     return Path(out)
@@ -114,7 +120,11 @@ def add_dropout(module: Network, rate: float = 0.2, *, before: Sequence[str] = (
     }
     if not layers:
         raise OptionError("The network has no dense layer or convolution to put dropout before.")
-    for name in [before] if isinstance(before, str) and before else before or list(layers)[-1:]:
+    if not before:
+        before = list(layers)[-1:]
+    elif isinstance(before, str):
+        before = [before]
+    for name in before:
         if name not in layers:
             raise OptionError(f"'{name}' is not among {', '.join(layers)}.")
         layer = layers[name]

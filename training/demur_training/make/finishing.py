@@ -1,87 +1,160 @@
-"""How training and importing end: with the usual policies and a report."""
+"""The steps that every bundle ends with: draws, checks, policies and report.
 
-from collections.abc import Callable, Mapping
+The step before them, the network, is each command's own. A step takes a bundle in its staging
+folder and writes there, so each can be called alone.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-from numpy.typing import NDArray
-
-from demur.bundles import Bundle
+from demur.bundles import FAMILIARITY, Bundle
 from demur.core.policy import Policy
 from demur.core.settings import Settings
 from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor
 from demur_training.calibration.evidence import outcome
-from demur_training.calibration.inheriting import Succession, inherited_requests
 from demur_training.calibration.policies import fit_policies
 from demur_training.calibration.promises import withdraw_broken
-from demur_training.calibration.usual import store_usual_policies, usual_requests
+from demur_training.calibration.requests import Succession, inherited_requests, usual_requests
+from demur_training.calibration.similar_images import add_examples
+from demur_training.calibration.storing import store_usual_policies
+from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.data import Dataset, Split
 from demur_training.data.dataset import Rows
-from demur_training.make.measuring import measure
+from demur_training.data.dealing import SplitData
+from demur_training.data.history import History
+from demur_training.make.int8 import to_int8
+from demur_training.make.views import KINDS, choose_views, with_views
+from demur_training.options import FinishOptions
 from demur_training.progress import say
 from demur_training.reports.files import write_report
 from demur_training.reports.metrics import Evaluation, Metrics, independent_rows
+from demur_training.tasks import TASKS
 
 
-def calibrate_and_report(
+def finish(
     bundle: Bundle,
-    dataset: Dataset,
-    splits: NDArray[np.int8],
+    data: SplitData,
+    history: History,
+    options: FinishOptions,
     settings: Settings,
     *,
-    sweep_images: int,
-    show_images: bool,
-    succeeds: Succession | None = None,
+    augmentations: Collection[str] = KINDS,
+    check_rows: Rows | None = None,
 ) -> Metrics:
-    """A bundle that `succeeds` another also gets that one's policies, fitted anew."""
+    """Run every step, and return the figures of the test images.
+
+    `history` is what the network has seen before; the bundle records that and `data`.
+    """
+    history.adding_splits(data.dataset, data.splits).write(bundle.folder)
+    bundle = add_draws(bundle, data, options, settings, augmentations)
+    bundle = add_checks(bundle, data, options, settings, check_rows)
+    predictor = certify(bundle, data, settings, options.succeeds)
+
+    store = partial(_store, bundle, options.succeeds)
+    evaluation = put_to_the_test(predictor, data.dataset, data.rows(Split.TEST), options, store)
+    if settings.write_reports:
+        write_report([evaluation], bundle.folder)
+    return evaluation.metrics
+
+
+def add_draws(
+    bundle: Bundle,
+    data: SplitData,
+    options: FinishOptions,
+    settings: Settings,
+    augmentations: Collection[str] = KINDS,
+) -> Bundle:
+    """The bundle with the int8 trunk and the views that were asked for.
+
+    `augmentations` are those of the network's training, where they are known.
+    """
+    dataset, validation = data.dataset, data.rows(Split.VALIDATION)
+    if options.int8:
+        bundle = to_int8(bundle, bundle.folder, dataset, validation, settings)
+    if options.views > 1:
+        views = choose_views(bundle, dataset, validation, options.views, settings, augmentations)
+        bundle = with_views(bundle, views, bundle.folder)
+    return bundle
+
+
+def add_checks(
+    bundle: Bundle,
+    data: SplitData,
+    options: FinishOptions,
+    settings: Settings,
+    rows: Rows | None = None,
+) -> Bundle:
+    """The bundle with its check for unfamiliar images, and any images to compare with.
+
+    The check is fitted to `rows`. Without them, one that the bundle has is kept if it still holds,
+    and else it is fitted to the training images.
+    """
+    manifest, training = bundle.manifest, data.rows(Split.TRAINING)
+    if not manifest.feature_groups or len(training) == 0:
+        return bundle
+    if rows is None and (options.int8 or FAMILIARITY not in manifest.files):
+        rows = training
+    if rows is not None:
+        task, validation = TASKS[manifest.task].calibration, data.rows(Split.VALIDATION)
+        bundle = add_familiarity(
+            bundle, task, data.dataset, rows, validation, settings, options.max_unfamiliar
+        )
+    if options.keep_examples:
+        bundle = add_examples(bundle, data.dataset, training, settings)
+    return bundle
+
+
+def certify(
+    bundle: Bundle, data: SplitData, settings: Settings, succeeds: Succession | None = None
+) -> Predictor:
+    """Fit and store the usual policies, and those of the version that the bundle `succeeds`."""
     predictor = open_predictor(bundle, settings, require_noise=False)
-    guide, rows, test = (
-        np.flatnonzero(dataset.settle(splits) == split)
-        for split in (Split.VALIDATION, Split.CALIBRATION, Split.TEST)
-    )
-    requests = usual_requests(predictor, may_promise=not dataset.source.biased)
-    earlier = succeeds.bundle if succeeds else None
-    if earlier:
-        requests |= inherited_requests(earlier, predictor)
-    policies = fit_policies(predictor, dataset, guide, rows, requests, succeeds)
+    task, dataset = TASKS[bundle.manifest.task].calibration, data.dataset
+    requests = usual_requests(predictor, task, may_promise=not dataset.source.biased)
+    if succeeds:
+        requests |= inherited_requests(succeeds.bundle, predictor, task)
+    guide, rows = data.rows(Split.VALIDATION), data.rows(Split.CALIBRATION)
+    policies = fit_policies(predictor, task, dataset, guide, rows, requests, succeeds)
     for name, policy in policies.items():
         say(outcome(name, policy))
-    store = partial(store_usual_policies, bundle, earlier=earlier)
-    predictor = Predictor(store(policies), predictor.settings, predictor.source)
-    return write_own_report(predictor, dataset, test, store, sweep_images, show_images).metrics
+    return Predictor(_store(bundle, succeeds, policies), predictor.settings, predictor.source)
 
 
-def write_own_report(
+def put_to_the_test(
     predictor: Predictor,
     dataset: Dataset,
     rows: Rows,
+    options: FinishOptions,
     store: Callable[[Mapping[str, Policy]], Bundle],
-    sweep_images: int,
-    show_images: bool,
 ) -> Evaluation:
-    """Write the report that stays in a bundle, and `store` its policies less what that breaks.
+    """Measure a bundle for its own report. If that breaks a promise, `store` what is left.
 
-    Bundles are passed on and outlive their cases, so this report names no file and shows no case.
+    Bundles are passed on and outlive their cases, so this names no file and shows no case.
     """
-    measured = partial(
-        measure,
+    measure = partial(
+        TASKS[predictor.task.name].measure,
         dataset=replace(dataset, source=dataset.source.without_names()),
         rows=rows,
-        sweep_images=sweep_images,
-        show_images=show_images and not dataset.cases[rows].any(),
+        sweep_images=options.sweep_images,
+        show_images=options.show_images and not dataset.cases[rows].any(),
     )
-    evaluation, policies = measured(predictor), predictor.bundle.policies
+    evaluation, policies = measure(predictor), predictor.bundle.policies
     standing = withdraw_broken(policies, evaluation.seen.take(independent_rows(dataset, rows)))
-    if standing != policies and not dataset.reviewed[rows].all():
-        before = evaluation.metrics.policies
-        evaluation = measured(Predictor(store(standing), predictor.settings, predictor.source))
-        # A withdrawn promise stays in the report, with the figures that broke it.
-        outcomes = {
-            name: replace(found, promises=before[name].promises)
-            for name, found in evaluation.metrics.policies.items()
-        }
-        evaluation = replace(evaluation, metrics=replace(evaluation.metrics, policies=outcomes))
-    write_report([evaluation], predictor.bundle.folder)
-    return evaluation
+    if standing == policies or dataset.reviewed[rows].all():
+        return evaluation
+
+    before = evaluation.metrics.policies
+    evaluation = measure(Predictor(store(standing), predictor.settings, predictor.source))
+    # A withdrawn promise stays in the report, with the figures that broke it.
+    outcomes = {
+        name: replace(found, promises=before[name].promises)
+        for name, found in evaluation.metrics.policies.items()
+    }
+    return replace(evaluation, metrics=replace(evaluation.metrics, policies=outcomes))
+
+
+def _store(bundle: Bundle, succeeds: Succession | None, policies: Mapping[str, Policy]) -> Bundle:
+    task = TASKS[bundle.manifest.task].calibration
+    return store_usual_policies(bundle, policies, task, succeeds.bundle if succeeds else None)

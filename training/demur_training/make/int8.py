@@ -15,7 +15,7 @@ from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor
 from demur_training.data import Dataset
 from demur_training.data.dataset import Rows
-from demur_training.data.splits import shuffle_keys
+from demur_training.data.splits import shuffled
 from demur_training.graphs.quantising import quantise
 from demur_training.progress import say, warn
 from demur_training.writing import add_reference, write_bundle
@@ -31,8 +31,7 @@ def to_int8(
     """Write the model to `folder`, which may be its own. It has yet to get its policies."""
     manifest, form = bundle.manifest, bundle.manifest.preprocessing
     count = np.clip(MOST_PIXELS // math.prod(form.shape[:2]), FEWEST_IMAGES, MOST_IMAGES)
-    order = np.argsort(shuffle_keys(dataset.fingerprints[validation], seed=0))
-    images = dataset.pixels[validation[order[:count]]]
+    images = dataset.pixels[shuffled(validation, dataset.fingerprints)[:count]]
     files = {name: bundle.read(name) for name in manifest.files if name != REFERENCE}
     for name in (member_file(TRUNK, number) for number in range(len(manifest.members))):
         trunk = onnx.load_from_string(files[name])

@@ -1,8 +1,8 @@
-"""`demur tune`: the rate in prediction, and the smallest T, that refer best."""
+"""`demur tune`: trying rates, numbers of draws and views on a bundle that exists."""
 
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,20 +14,18 @@ from demur.core.policy import ScoreName
 from demur.core.settings import Settings
 from demur.core.stats import Estimate, Ranking
 from demur.models.loading import open_predictor, with_noise_rate
-from demur_training.calibration.observations import Observations
+from demur_training.calibration.observations import Observations, with_fewer_samples
 from demur_training.calibration.rules import FEWEST_ERRORS
-from demur_training.calibration.similar_images import add_examples
-from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.data import Dataset, Split
 from demur_training.data.dataset import Rows
+from demur_training.data.dealing import SplitData
 from demur_training.data.history import History
-from demur_training.data.splits import SPLITS, one_per_cluster, shuffle_keys
-from demur_training.make.finishing import calibrate_and_report
+from demur_training.make.finishing import finish
 from demur_training.make.views import choose_views, with_views
+from demur_training.options import FinishOptions
 from demur_training.reports.metrics import Metrics
 from demur_training.reports.model_card import tuned_card
 from demur_training.reports.selection import compare_scores
-from demur_training.tasks.classification.sweeps import with_fewer_samples
 from demur_training.writing import add_reference, staging, write_bundle
 
 RATES = tuple(tenths / 10 for tenths in range(10))
@@ -37,6 +35,8 @@ TOLERANCE = 1.02
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one setting did on the validation images."""
+
     accuracy: float
     aurc: float
     # Less the AURC of the baseline, on the same bootstrap samples.
@@ -59,20 +59,6 @@ class Advice:
     samples: int
 
 
-def choose_validation_rows(dataset: Dataset, history: History, most: int) -> Rows:
-    """The recorded validation images if there are any here, and else images not yet used."""
-    allowed = ~history.touches(dataset, Split.TRAINING, Split.TEST)
-    allowed &= (dataset.given_splits < Split.CALIBRATION) & ~dataset.unknown
-    # Validation images that guided a calibration are recorded under both, but certified nothing.
-    recorded = allowed & history.touches(dataset, Split.VALIDATION)
-    unused = allowed & ~history.touches(dataset, Split.CALIBRATION)
-    rows = np.flatnonzero(recorded if recorded.any() else unused)
-    if len(rows) == 0:
-        raise DataError("All these images are training, calibration or test images; use others.")
-    rows = one_per_cluster(rows, dataset.clusters, dataset.fingerprints)
-    return np.sort(rows[np.argsort(shuffle_keys(dataset.fingerprints[rows], seed=0))[:most]])
-
-
 def advise(
     bundle: Bundle, dataset: Dataset, rows: Rows, score: ScoreName, settings: Settings
 ) -> Advice:
@@ -81,30 +67,29 @@ def advise(
         raise OptionError("This model has no noise, so it has no rate to tune.")
     full, predictor = bundle.manifest.samples, open_predictor(bundle, settings, require_noise=False)
 
-    def run(rate: float | None) -> dict[int, Observations]:
+    def observe_at(rate: float | None) -> dict[int, Observations]:
         tried = predictor if rate is None else with_noise_rate(predictor, rate)
         by_count = with_fewer_samples(tried, dataset, rows)
         # With several passes, the first draws are not those that a smaller T would give.
         return by_count if len(bundle.manifest.passes) == 1 else {full: by_count[full]}
 
-    runs: dict[float | None, dict[int, Observations]] = {None: run(None)}
-    as_it_is = runs[None][full]
+    observed: dict[float | None, dict[int, Observations]] = {None: observe_at(None)}
+    as_it_is = observed[None][full]
     if (errors := int(as_it_is.wrong.sum())) < FEWEST_ERRORS:
         raise DataError(
             f"Only {errors} of these {len(rows):,} images are misclassified; telling good referral "
             f"from bad takes {FEWEST_ERRORS} or more."
         )
-    runs |= {rate: run(rate) for rate in RATES}
+    observed |= {rate: observe_at(rate) for rate in RATES}
 
-    by_rate = {rate: Outcome.of(seen[full], as_it_is, score) for rate, seen in runs.items()}
+    by_rate = {rate: Outcome.of(seen[full], as_it_is, score) for rate, seen in observed.items()}
     # A rate of 0 is shown for comparison, but a model without noise cannot be served.
     better = [rate for rate, tried in by_rate.items() if rate and tried.change.below_zero]
     rate = min(better, key=lambda rate: by_rate[rate].aurc, default=None)
-    by_samples = {n: Outcome.of(seen, as_it_is, score) for n, seen in runs[rate].items()}
+    by_samples = {n: Outcome.of(seen, as_it_is, score) for n, seen in observed[rate].items()}
     too_few = [n for n, tried in by_samples.items() if tried.aurc > TOLERANCE * by_rate[rate].aurc]
-    return Advice(
-        by_rate, by_samples, rate, min(n for n in by_samples if n > max(too_few, default=0))
-    )
+    enough = min(n for n in by_samples if n > max(too_few, default=0))
+    return Advice(by_rate, by_samples, rate, enough)
 
 
 def write_tuned(bundle: Bundle, advice: Advice, history: History, out: Path) -> None:
@@ -147,34 +132,21 @@ def write_changed(
     dataset: Dataset,
     history: History,
     out: Path,
+    options: FinishOptions,
     settings: Settings,
-    *,
     command: str,
-    max_unfamiliar: float | None,
-    sweep_images: int,
-    show_images: bool,
 ) -> Metrics | None:
-    """`change` writes the copy. If the bundle was made from `dataset`, end as training does."""
-    splits = history.splits_of(dataset)
+    """`change` writes the copy, which is finished if the bundle was made from `dataset`."""
+    data = SplitData(dataset, history.splits_of(dataset))
     with staging(out) as folder:
         copy = change(folder)
-        history.write(folder)
-        if not np.isin(SPLITS, splits).all():
+        if not all(data.sizes.values()):
+            history.write(folder)
             return None
-        training, validation = (
-            np.flatnonzero(splits == split) for split in (Split.TRAINING, Split.VALIDATION)
-        )
-        copy = add_familiarity(copy, dataset, training, validation, settings, max_unfamiliar)
-        if EXAMPLES in copy.manifest.files:  # Their directions were those of the old check.
-            copy = add_examples(copy, dataset, training, settings)
-        metrics = calibrate_and_report(
-            copy,
-            dataset,
-            splits,
-            settings,
-            sweep_images=sweep_images,
-            show_images=show_images,
-        )
+        # The directions of the images that it keeps were those of the old check.
+        options = replace(options, keep_examples=EXAMPLES in copy.manifest.files)
+        training = data.rows(Split.TRAINING)
+        metrics = finish(copy, data, history, options, settings, check_rows=training)
         card = bundle.folder / MODEL_CARD
         earlier_card = card.read_text(encoding="utf-8", errors="replace") if card.exists() else ""
         write_atomically(folder / MODEL_CARD, tuned_card(copy, earlier_card, command, metrics))

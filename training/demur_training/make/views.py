@@ -1,4 +1,4 @@
-"""Choosing the views that suit some images and their model, on validation images."""
+"""Giving a bundle further views and members, and choosing the views that suit its images."""
 
 from collections.abc import Collection, Sequence
 from itertools import product
@@ -14,7 +14,7 @@ from demur.images import Pixels
 from demur.runtime.draws import open_draws
 from demur.tasks.task import summarise
 from demur_training.data.dataset import Dataset, Rows
-from demur_training.data.splits import shuffle_keys
+from demur_training.data.dealing import some_rows
 from demur_training.progress import progress, say, warn
 from demur_training.writing import add_reference, write_bundle
 
@@ -62,8 +62,7 @@ def choose_views(
     """Up to `count` views. `augmentations` are those of the model's training, where known."""
     if count == 1:
         return [UNCHANGED]
-    rows = validation[np.argsort(shuffle_keys(dataset.fingerprints[validation], seed=0))]
-    rows = np.sort(rows[:MOST_IMAGES])
+    rows = some_rows(dataset, validation, MOST_IMAGES)
     height, width, _ = bundle.manifest.preprocessing.shape
     side, source = min(height, width), open_draws(bundle, settings)
     manifest = bundle.manifest

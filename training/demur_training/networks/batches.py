@@ -1,4 +1,4 @@
-"""Images with one label each, as batches of tensors."""
+"""Images as batches of tensors, and the random changes to them that leave their labels true."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ def as_inputs(values: NDArray[Any], device: torch.device) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Examples:
+class Batches:
     """Rows of an array that may live on disk: (N, H, W, C) bytes, or (N, D) cached features."""
 
     inputs: Any
@@ -54,9 +54,9 @@ class Examples:
         """How many of the inputs that `take` gives it takes to cover an image."""
         return 1
 
-    def changed(self, change: Change) -> "Examples":
+    def changed(self, change: Change) -> "Batches":
         rows = self.rows
-        return Examples(change(self.inputs[rows]), self.labels[rows], np.arange(len(rows)))
+        return Batches(change(self.inputs[rows]), self.labels[rows], np.arange(len(rows)))
 
     def take(self, rows: Rows, device: torch.device) -> Batch:
         labels = torch.from_numpy(self.labels[rows])
@@ -68,7 +68,7 @@ class Examples:
         inputs, labels = self.take(rows, device)
         return augment(inputs, changes), labels
 
-    def batches(self, size: int, device: torch.device) -> Iterator[Batch]:
+    def in_order(self, size: int, device: torch.device) -> Iterator[Batch]:
         """All the rows, unchanged."""
         for start in range(0, len(self.rows), size):
             yield self.take(self.rows[start : start + size], device)

@@ -1,4 +1,4 @@
-"""The default network: eight convolutions, with a head that is cheap to sample."""
+"""The networks that train from scratch: `compact`, which is the default, and `small`."""
 
 from collections import OrderedDict
 
@@ -49,6 +49,7 @@ def head(width: int, classes: int, conv_noise: Noise, dense_noise: Noise) -> tup
 def compact(
     normalise: Normalise, side: int, classes: int, noise: Noise, noise_from: str
 ) -> nn.Sequential:
+    """Eight convolutions, with a head that is cheap to sample."""
     noise_of = noise_by_layer(LAYERS, noise, noise_from)
     stem: list[nn.Module] = []
     width = normalise.mean.numel()
@@ -72,6 +73,7 @@ def compact(
 def small(
     normalise: Normalise, side: int, classes: int, noise: Noise, noise_from: str
 ) -> nn.Sequential:
+    """Two convolutions and a dense layer: quick enough to train once with each kind of noise."""
     noise_of = noise_by_layer(SMALL_LAYERS, noise, noise_from)
     stages: dict[str, nn.Module] = {"normalise": normalise}
     width = normalise.mean.numel()

@@ -25,7 +25,7 @@ from demur_training.writing import add_file, write_bundle
 
 TOLERANCE = 1e-4
 DRAWS_AT_ONCE = 20
-# Smaller tensors are not worth a node of their own.
+# Smaller tensors are not worth storing as float16.
 FEWEST_VALUES = 2**16
 
 
@@ -123,6 +123,7 @@ def reference_from_torch(masked: MaskedNetwork, bundle: Bundle) -> bytes:
 
 
 def round_to_half(network: nn.Module) -> None:
+    """Round a trained network's weights to float16, which halves its bundle."""
     # Export folds batch norm into the convolution before it, which would undo the rounding.
     for parent in list(network.modules()):
         layers = [item for item in parent.named_children() if not isinstance(item[1], nn.Identity)]
@@ -135,7 +136,10 @@ def round_to_half(network: nn.Module) -> None:
 
 
 def narrow_weights(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Each is cast back at the start of the graph, which ONNX Runtime does once, at load."""
+    """Store weights at half the size, where that changes none of them.
+
+    Each is cast back at the start of the graph, which ONNX Runtime does once, at load.
+    """
     for tensor in model.graph.initializer:
         values = numpy_helper.to_array(tensor)
         if values.dtype != np.float32 or values.size < FEWEST_VALUES:

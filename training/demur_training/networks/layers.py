@@ -1,4 +1,4 @@
-"""The five noise families as torch layers. Every mask has mean 1."""
+"""The layers that the networks share: five families of noise, each of mean 1, and normalising."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""The network of S. M. Murray's thesis (2018), with no activation after its convolutions."""
+"""The network of S. M. Murray's thesis (2018), with no activation after its convolutions.
+
+On a CPU it trains with cheaper, exact forms of its layers. Their maps are (height, width, image,
+channel), so that every step is a matrix product or a pass over long rows, and the work goes one
+strip at a time, which keeps it in the processor's cache.
+"""
 
 from collections import OrderedDict
 from functools import cache
@@ -17,7 +22,7 @@ HIDDEN = 1000
 
 
 class LeNet(nn.Sequential):
-    """Uses the cheaper layers of `shortcuts` where they apply. Export sees the plain layers."""
+    """Uses the cheaper layers where they apply. Export sees the plain layers."""
 
     def forward(self, pixels: Tensor) -> Tensor:
         normalise, first, second, flatten, hidden, output = self

@@ -27,6 +27,7 @@ class Recipe:
     epochs: Callable[[int, int], int]
     # The smallest and the largest batch. Small sets get smaller batches.
     batch_sizes: tuple[int, int]
+    noise: str = "bernoulli-dropout"
     # The one size that it was made for.
     size: int | None = None
     # Or the sizes from which a time budget chooses.

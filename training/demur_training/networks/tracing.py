@@ -1,4 +1,4 @@
-"""Replacing a network's random masks with masks that are passed in."""
+"""A torch network as one ONNX graph, whose random masks are inputs."""
 
 import logging
 import warnings

@@ -15,15 +15,15 @@ from demur.bundles import METRICS, REPORT
 from demur.core.files import replacing, write_atomically
 from demur.core.stats import STATUS_WORDS, Estimate
 from demur.tables import as_text
-from demur_training.reports import plots, summary, task_plots
+from demur_training.reports import plots, summary
 from demur_training.reports.differences import differences
-from demur_training.reports.metrics import Columns, Evaluation
+from demur_training.reports.metrics import Columns, Evaluation, TaskPage
 
 PREDICTIONS = "predictions.csv"
 
 
 def write_report(evaluations: Sequence[Evaluation], out: Path) -> None:
-    """Of one bundle, or of several side by side."""
+    """Write the three files for one bundle, or for several side by side."""
     out.mkdir(parents=True, exist_ok=True)
     measured = [asdict(evaluation.metrics) for evaluation in evaluations]
     paired = differences(evaluations)
@@ -31,8 +31,8 @@ def write_report(evaluations: Sequence[Evaluation], out: Path) -> None:
     document = measured[0] if len(measured) == 1 else several
     write_atomically(out / METRICS, json.dumps(document, indent=1, allow_nan=False) + "\n")
     _write_predictions(evaluations, out / PREDICTIONS)
-    page = _templates().get_template("report.html").render(evaluations=evaluations, paired=paired)
-    write_atomically(out / REPORT, page)
+    template = _templates(evaluations[0].metrics.page).get_template("report.html")
+    write_atomically(out / REPORT, template.render(evaluations=evaluations, paired=paired))
 
 
 def _percent(value: float | None, digits: int = 1) -> str:
@@ -49,18 +49,17 @@ def _interval(estimate: Estimate) -> str:
     return "" if estimate.low is None else f"{_number(estimate.low)} to {_number(estimate.high)}"
 
 
-def _templates() -> Environment:
+def _templates(page: TaskPage) -> Environment:
     environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent / "templates"),
+        loader=FileSystemLoader([Path(__file__).with_name("templates"), page.templates]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters |= {"percent": _percent, "number": _number, "interval": _interval}
-    environment.globals.update(
-        plots=plots, summary=summary, task_plots=task_plots, WORDS=STATUS_WORDS
-    )
+    task = {function.__name__: function for function in page.functions}
+    environment.globals.update(plots=plots, summary=summary, task=task, WORDS=STATUS_WORDS)
     return environment
 
 

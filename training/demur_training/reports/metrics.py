@@ -1,8 +1,9 @@
 """The figures that a report has whatever its task: what each policy did, and each score's merit."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,18 @@ from demur_training.reports.selection import Selection, compare_scores
 
 # Columns of `predictions.csv` by name, each with one text or number an image.
 Columns = dict[str, Any]
+# Of the noise that a report's sweep adds to pixels in [0, 1]. These are Murray's levels.
+NOISE_VARIANCES = (0.01, 0.02, 0.03, 0.04, 0.05, 0.25, 0.5)
+
+
+@dataclass(frozen=True)
+class TaskPage:
+    """A task's part of `report.html`."""
+
+    # A folder with `model_report.html`, which has the macros `model_report` and `task_comparison`.
+    templates: Path
+    # What those templates may call, as `task.NAME`.
+    functions: tuple[Callable[..., str], ...]
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,10 @@ class Metrics(ABC):
     @property
     def default(self) -> PolicyOutcome:
         return self.policies[self.default_policy]
+
+    @property
+    @abstractmethod
+    def page(self) -> TaskPage: ...
 
     @property
     @abstractmethod

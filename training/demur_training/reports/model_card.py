@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from demur.bundles import Bundle
+from demur_training.data import Split
 from demur_training.reports.metrics import Metrics
 from demur_training.reports.summary import status_words
 
@@ -49,7 +50,7 @@ def trained_card(
     bundle: Bundle,
     metrics: Metrics,
     data: str,
-    sizes: Mapping[str, int],
+    sizes: Mapping[Split, int],
     command: str,
     difference: float,
     trained_on_noise: bool,
@@ -70,7 +71,7 @@ def imported_card(
     origin: str,
     notes: Sequence[str],
     metrics: Metrics | None = None,
-    sizes: Mapping[str, int] | None = None,
+    sizes: Mapping[Split, int] | None = None,
 ) -> str:
     draws = f", with `--draws {bundle.manifest.method}`" if bundle.manifest.method else ""
     assumed = "".join(f"- {_text(note)}\n" for note in notes)
@@ -95,8 +96,9 @@ def tuned_card(bundle: Bundle, earlier_card: str, command: str, metrics: Metrics
     )
 
 
-def _splits(sizes: Mapping[str, int]) -> str:
-    return f"Images by split: {', '.join(f'{count:,} {name}' for name, count in sizes.items())}."
+def _splits(sizes: Mapping[Split, int]) -> str:
+    parts = [f"{count:,} {split.name.lower()}" for split, count in sizes.items() if count]
+    return f"Images by split: {', '.join(parts)}."
 
 
 def _figures(metrics: Metrics) -> str:

@@ -1,4 +1,4 @@
-"""How often a policy's prediction sets held the true class, and how large they were."""
+"""What each policy did on the evaluated images, and whether its promises and sets held."""
 
 from dataclasses import dataclass
 
@@ -76,6 +76,7 @@ class PolicyOutcome:
     mean_samples: float
     reasons: dict[str, int]
     promises: list[Promise]
+    # Empty, unless the task fills it in.
     by_class: dict[str, ClassOutcome]
     sets: SetOutcome | None
 
@@ -107,23 +108,6 @@ def policy_outcome(
         mean_samples=float(draws_by_look[served.look].mean()),
         reasons={name: int(flags.sum()) for name, flags in served.reasons.items() if flags.any()},
         promises=judge_promises(policy, seen.take(independent)),
-        by_class=_by_class(seen, wrong, referred) if seen.task.labels else {},
+        by_class={},
         sets=set_outcome(policy, seen.take(independent)),
     )
-
-
-def _by_class(seen: Observations, wrong: Flags, referred: Flags) -> dict[str, ClassOutcome]:
-    def count(flags: Flags) -> list[int]:
-        return list(np.bincount(seen.labels[flags], minlength=len(seen.classes)).tolist())
-
-    tallies = zip(
-        count(np.ones_like(wrong)),
-        count(~wrong),
-        count(referred),
-        count(wrong & ~referred),
-        strict=True,
-    )
-    return {
-        name: ClassOutcome(images, *(share(part, images) for part in parts))
-        for name, (images, *parts) in zip(seen.classes, tallies, strict=True)
-    }

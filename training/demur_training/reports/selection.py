@@ -1,4 +1,4 @@
-"""Each score's risk against coverage, with bootstrap intervals, beside the plain softmax."""
+"""How well each score puts errors last: risk against coverage, and Mobiny's curves."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,6 +58,8 @@ def _resampled_areas(ranking: Ranking, clusters: Indices) -> Floats:
 
 @dataclass(frozen=True)
 class MobinyCurves:
+    """Mobiny's view of a threshold: predictions are correct or not, and certain or not."""
+
     thresholds: list[float]
     r_cc: list[float]
     # Empty when no prediction is wrong.

@@ -1,12 +1,9 @@
 """An evaluation in plain words, for the report, the terminal and the model card."""
 
-from collections.abc import Mapping
-
 from demur.core.stats import STATUS_WORDS, Status
 from demur_training.calibration.promises import Promise
 from demur_training.reports.metrics import Metrics
-from demur_training.reports.outcomes import PolicyOutcome, SetOutcome
-from demur_training.tasks.classification.gains import Gain
+from demur_training.reports.outcomes import PolicyOutcome
 
 
 def headline(metrics: Metrics) -> str:
@@ -71,51 +68,6 @@ def status_words(outcome: PolicyOutcome) -> str:
     if outcome.is_withdrawn and worst != "broken":
         return "Withdrawn"
     return STATUS_WORDS[worst] if worst else "None made"
-
-
-def missed(outcome: PolicyOutcome, label: str) -> str:
-    found = outcome.by_class[label]
-    count = round((found.wrongly_accepted or 0) * found.images)
-    rate = f" ({found.wrongly_accepted:.1%})" if found.images else ""
-    return (
-        f"{count:,} of the {found.images:,} '{label}' images{rate} are accepted as something else."
-    )
-
-
-def worst_class(outcome: PolicyOutcome) -> str:
-    label, found = max(outcome.by_class.items(), key=lambda item: item[1].wrongly_accepted or 0)
-    if not found.wrongly_accepted:
-        return "No image was wrongly accepted."
-    return f"The worst class is '{label}': {missed(outcome, label)}"
-
-
-def set_verdict(sets: SetOutcome) -> str:
-    shares = ", ".join(
-        f"{found.coverage.value:.1%} of {part} images" for part, found in sets.by_decision.items()
-    )
-    return f"The prediction set held the true class for {shares}."
-
-
-def gain_verdict(gains: Mapping[str, Gain]) -> str:
-    if any(gain.difference.low is None for gain in gains.values()):
-        return "There are too few images to compare the draws with one plain pass."
-    better = [name for name, gain in gains.items() if gain.difference.below_zero]
-    worse = [name for name, gain in gains.items() if gain.difference.above_zero]
-    start = "The draws earn nothing here: no figure is better than one plain pass's, beyond chance."
-    if better:
-        start = f"The draws beat one plain pass, beyond chance, in {', '.join(better)}."
-    return f"{start} They are worse in {', '.join(worse)}." if worse else start
-
-
-def softmax_verdict(metrics: Metrics) -> str:
-    if all(selection.aurc_over_baseline.high is None for selection in metrics.selection.values()):
-        return "There are too few images to compare the scores with the plain softmax."
-    better = [name for name, selection in metrics.selection.items() if selection.beats_baseline]
-    if not better:
-        return "No score beats the plain softmax at putting errors last, beyond chance."
-    return (
-        f"These beat the plain softmax at putting errors last, beyond chance: {', '.join(better)}."
-    )
 
 
 def summary_lines(metrics: Metrics) -> list[str]:

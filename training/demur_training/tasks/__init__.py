@@ -1,5 +1,9 @@
 """What differs between tasks offline. A task is one folder here, and one entry in `TASKS`."""
 
+from collections.abc import Collection
+
+from demur.core.errors import OptionError
+from demur.tasks import TaskName
 from demur_training.tasks.classification import Classification
 from demur_training.tasks.regression import Regression
 from demur_training.tasks.segmentation import Segmentation
@@ -9,3 +13,20 @@ from demur_training.tasks.task import OfflineTask
 TASKS: dict[str, OfflineTask] = {
     task.name: task for task in (Classification(), Segmentation(), Regression())
 }
+
+
+# For a model and data that say nothing of their task.
+USUAL_TASK = Classification.name
+
+
+def task_of_options(asked: TaskName | None, given: Collection[str]) -> TaskName | None:
+    """The task that was named, or that a given option implies. Another task's option is refused."""
+    for task in TASKS.values():
+        for option in task.own_options:
+            if option not in given:
+                continue
+            if asked not in (None, task.name):
+                flag = option.replace("_", "-")
+                raise OptionError(f"--{flag} is for {task.name}, and not for {asked}.")
+            asked = task.name
+    return asked

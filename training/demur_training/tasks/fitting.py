@@ -1,14 +1,17 @@
 """What training needs to know of a task."""
 
-from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from demur_training.data import Dataset
+from demur_training.data import Dataset, Source
 from demur_training.data.dataset import Rows
-from demur_training.networks.batches import Examples
-from demur_training.networks.recipes import Recipe
+from demur_training.networks.batches import Batches
+from demur_training.networks.recipes import Recipe, recipe_for
 
 # For each batch, a few draws of shape (draws, images, ...), and the truths.
 Draws = Iterable[tuple[Tensor, Tensor]]
@@ -21,37 +24,53 @@ class Validation(NamedTuple):
     words: str
 
 
-class TrainingTask(Protocol):
-    """It is made from the names of the classes."""
+@dataclass(frozen=True)
+class Fitting(ABC):
+    """Each task has a subclass. The defaults suit one label for each image."""
 
-    # T, unless --samples gives it.
-    samples: int
-    # The field of `TrainOptions` that says when an answer is wrong, if any does.
-    limit_option: str | None
+    classes: tuple[str, ...]
 
     @property
     def outputs(self) -> int:
         """The width of the network's last layer."""
+        return len(self.classes)
 
-    def recipe(self, net: str, frozen: bool) -> Recipe: ...
+    def recipe(self, net: str, frozen: bool) -> Recipe:
+        return recipe_for(net, frozen)
 
+    def may_rename(self, source: Source, names: Sequence[str]) -> bool:
+        """Whether `--classes` may give the data's classes these names."""
+        return source.numbered and len(names) == len(source.classes)
+
+    @abstractmethod
     def describe(self, dataset: Dataset, training: Rows) -> None:
         """Say what was found. Raise a `DataError` if nothing could be learnt from it."""
 
     def usual_limit(self, dataset: Dataset, training: Rows) -> float | None:
         """The error limit, where the options give none."""
+        return None
 
-    def examples(self, dataset: Dataset, rows: Rows, side: int) -> Examples: ...
+    def truth_arrays(self, dataset: Dataset) -> Iterable[NDArray[Any]]:
+        """The truths that `dataset.labels` does not hold. A resumed run must have the same."""
+        return ()
 
-    def complete(self, network: nn.Sequential, training: Examples) -> None:
-        """Add what has to follow the recipe's last layer."""
+    @abstractmethod
+    def batches(self, dataset: Dataset, rows: Rows, side: int) -> Batches: ...
 
+    def complete(self, network: nn.Sequential, training: Batches) -> None:
+        """Add what has to follow the recipe's last layer, if anything."""
+        return
+
+    @abstractmethod
     def loss(self, outputs: Tensor, truths: Tensor) -> Tensor: ...
 
+    @abstractmethod
     def validate(self, draws: Draws) -> Validation: ...
 
-    def guessing(self, validation: Examples) -> float:
+    @abstractmethod
+    def guessing(self, validation: Batches) -> float:
         """The validation loss of a network that does not look at the images."""
 
     def temper(self, network: nn.Sequential, draws: Draws) -> None:
-        """Make a trained network as sure as it deserves to be on validation images."""
+        """Make a trained network as sure as it deserves to be, if its recipe asks for that."""
+        return

@@ -19,10 +19,9 @@ from demur_training.graphs.builder import Builder, cut_model, float_tensor
 from demur_training.graphs.class_names import names_in
 from demur_training.graphs.network import LOGITS, Network, probe_planes
 from demur_training.graphs.onnx_input import read_input
-from demur_training.graphs.onnx_output import Answer, Probed, read_scores
-from demur_training.graphs.options import ImportOptions
-from demur_training.tasks.regression.outputs import read_numbers
-from demur_training.tasks.segmentation.outputs import gives_maps, read_maps
+from demur_training.graphs.onnx_output import Answer, Probed
+from demur_training.options import ImportOptions
+from demur_training.tasks import TASKS, USUAL_TASK
 
 # The oldest that ONNX Runtime runs.
 OLDEST_OPSET = 7
@@ -31,20 +30,18 @@ MOST_BYTES = 1_800_000_000
 CLASS_KEYS = ("names", "classes", "class_names", "labels")
 # Put before the name of each of the file's tensors, so that none clashes with Demur's.
 THEIRS = "model/"
-OUTPUT_READERS = {
-    "classification": read_scores,
-    "segmentation": read_maps,
-    "regression": read_numbers,
-}
 
 
 def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
     model = _load(path)
-    task = options.task or ("segmentation" if gives_maps(model) else "classification")
+    task = options.task or next(
+        (each.name for each in TASKS.values() if each.importer.recognises(model)), USUAL_TASK
+    )
+    importer = TASKS[task].importer
     with _blaming(f"ONNX Runtime cannot run {path.name}"):
         onnx.compose.add_prefix(model, THEIRS, rename_functions=False, inplace=True)
         builder, notes = Builder("imported"), list[str]()
-        form, batch = read_input(model, options, task == "segmentation", builder, notes)
+        form, batch = read_input(model, options, importer.in_tiles, builder, notes)
         named = [onnx.ValueInfoProto(name=output.name) for output in model.graph.output]
         nodes = [*builder.nodes, *model.graph.node]
         whole = cut_model(model, nodes, [_pixels(form, batch)], named, builder.weights)
@@ -53,7 +50,7 @@ def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | 
         planes = probe_planes(form, batch or 2)
         probed = _probe(model, session, planes[: batch or 1], options)
         ending = Builder("to_logits")
-        answer = OUTPUT_READERS[task](probed, ending, options, data_classes, notes)
+        answer = importer.read_output(probed, ending, options, data_classes, notes)
         first = probed.floats[answer.outputs[0]]
         if not all(np.isfinite(probed.floats[name]).all() for name in answer.outputs):
             raise ExportError("The model gives NaN or infinity for a plain pattern of stripes.")
@@ -83,7 +80,7 @@ def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | 
         [float_tensor(LOGITS, batch or "batch", *answer.shape)],
         builder.weights + ending.weights,
     )
-    return Network(graph, answer.classes, form, f"the ONNX file {path.name}", tuple(notes), task)
+    return Network(graph, answer.classes, form, f"the ONNX file {path.name}", task, tuple(notes))
 
 
 def _pixels(form: Preprocessing, batch: int | None) -> onnx.ValueInfoProto:

@@ -1,76 +1,92 @@
 """`demur import` for a table of scores: a bundle that holds policies, but no network."""
 
-from pathlib import Path
+from dataclasses import replace
 
 from demur.bundles import MODEL_CARD, TABLE
+from demur.core.errors import OptionError
 from demur.core.files import write_atomically
 from demur.core.settings import Settings
-from demur_training.data import DataRequest, Split
-from demur_training.data.dealing import deal_roles
+from demur_training.data import DataRequest
+from demur_training.data.dealing import TABLE_SHARES, deal_for_import
 from demur_training.data.history import History
 from demur_training.data.scores.dataset import ImportedTable, ScoreSource
 from demur_training.data.scores.identity import table_digest
 from demur_training.data.scores.table import ScoreTable, read_scores
 from demur_training.data.scores.values import Kind, usual_decimals
-from demur_training.data.splits import SPLITS
-from demur_training.make.finishing import calibrate_and_report
+from demur_training.make.finishing import finish
+from demur_training.options import ImportOptions
 from demur_training.progress import say, warn
 from demur_training.reports.metrics import Metrics
 from demur_training.reports.model_card import imported_card
+from demur_training.tasks import TASKS, USUAL_TASK
 from demur_training.writing import refuse_to_overwrite, staging, write_bundle
 
-# Nothing is fitted to the scores, so most rows can certify. Validation rows choose the thresholds
-# to test.
-SHARES = {Split.VALIDATION: 0.15, Split.CALIBRATION: 0.6, Split.TEST: 0.25}
 COARSE_DECIMALS = 3
+FOR_IMAGES = (
+    "size",
+    "mean",
+    "std",
+    "bgr",
+    "resize",
+    "intensity_range",
+    "output",
+    "max_unfamiliar",
+    "keep_examples",
+    "int8",
+)
 
 
 def import_table(
-    request: DataRequest,
-    out: Path,
-    classes: tuple[str, ...] | None,
-    kind: Kind | None,
-    seed: int,
-    settings: Settings,
+    request: DataRequest, options: ImportOptions, kind: Kind | None, settings: Settings
 ) -> Metrics:
-    """Write the bundle, and return its evaluation."""
-    refuse_to_overwrite(out)
-    table = read_scores(request, classes, kind)
+    """Write the bundle, and return its figures."""
+    _refuse_what_needs_images(options, request)
+    request = replace(request, paths=(options.model,))
+    refuse_to_overwrite(options.out)
+    table = read_scores(request, options.classes, kind)
     dataset = ScoreSource.of_table(table).load(History.empty(), table.classes)
-    roles = deal_roles(dataset, seed, SHARES)
+    data = deal_for_import(dataset, options.seed, TABLE_SHARES)
     notes = [*table.notes, *_what_to_send(table)]
-    sizes = {split.name.lower(): int((roles == split).sum()) for split in SPLITS if split in roles}
     say(f"Importing {request.name}.")
     for note in notes:
         say(f"  {note}")
-    say(f"Splits: {', '.join(f'{name} {count:,}' for name, count in sizes.items())}.")
+    data.say_sizes()
     say("The promises hold only if the model did not learn from these images.")
-    with staging(out) as folder:
+    imported = ImportedTable(values=table.kind, sha256=table_digest(table))
+    with staging(options.out) as folder:
         bundle = write_bundle(
             folder,
-            {
-                TABLE: ImportedTable(values=table.kind, sha256=table_digest(table))
-                .model_dump_json()
-                .encode()
-            },
+            {TABLE: imported.model_dump_json().encode()},
             classes=table.classes,
             preprocessing=None,
             draws="given",
             noise=(),
             samples=table.probabilities.shape[1],
-            seed=seed,
+            seed=options.seed,
             feature_groups=(),
         )
-        History.empty().adding_splits(dataset, roles).write(folder)
-        metrics = calibrate_and_report(
-            bundle, dataset, roles, settings, sweep_images=0, show_images=False
-        )
-        card = imported_card(bundle, request.name, notes, metrics, sizes)
+        metrics = finish(bundle, data, History.empty(), options, settings)
+        card = imported_card(bundle, request.name, notes, metrics, data.sizes)
         write_atomically(folder / MODEL_CARD, card)
     right = table.probabilities.mean(axis=1).argmax(axis=1) == table.labels
     if right.mean() < 1.2 / len(table.classes):
         warn(f"Only {right.mean():.0%} of the rows are right. Check which class each column is of.")
     return metrics
+
+
+def _refuse_what_needs_images(options: ImportOptions, request: DataRequest) -> None:
+    task = options.task or USUAL_TASK
+    given = {
+        f"task {task}": "table" not in TASKS[task].importer.model_kinds,
+        "data": request.paths,
+        "images": request.images,
+        "draws": options.draws not in (None, "none"),
+        "views": options.views > 1,
+        **{name.replace("_", "-"): getattr(options, name) for name in FOR_IMAGES},
+    }
+    for flag, value in given.items():
+        if value:
+            raise OptionError(f"--{flag} is for a model that takes images, not for a table.")
 
 
 def _what_to_send(table: ScoreTable) -> list[str]:

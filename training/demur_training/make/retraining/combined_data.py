@@ -1,57 +1,43 @@
 """The original data and the verdicts as one set, in which every image has its split."""
 
+import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from demur.bundles import Bundle
 from demur.core.errors import DataError
 from demur.core.retraining import Verdicts
 from demur.images import ImageInput
-from demur.tasks import TaskName
-from demur_training.data import DataRequest, Dataset, Source, Split
-from demur_training.data.dealing import deal_roles
+from demur.runtime.draws.given import normalise
+from demur_training.data import DataRequest, Dataset, Source, Split, load_dataset
+from demur_training.data.dealing import SplitData, deal_as_before
 from demur_training.data.for_bundles import load_dataset_for, open_source_for
 from demur_training.data.history import History
-from demur_training.make.retraining.truths import WITH_TRUTHS
-from demur_training.make.retraining.verdicts import Dealt
+from demur_training.data.splits import find_clusters
+from demur_training.make.retraining.verdicts import DealtVerdict
+from demur_training.tasks.task import OfflineTask
 
 
-@dataclass(frozen=True)
-class Original:
-    dataset: Dataset
-    # `LEFT_OUT` for the rows that are not used.
-    splits: NDArray[np.int8]
-
-    @classmethod
-    def read(cls, bundle: Bundle, request: DataRequest) -> "Original":
-        """Each image keeps the job that it had for this bundle. Any new ones train."""
-        try:
-            source = open_source_for([bundle], request)
-        except DataError as error:
-            raise DataError(
-                f"The original data of '{bundle.name}' cannot be read: {error} "
-                "If it has moved, name it with `demur retrain NAME --data DATA`."
-            ) from error
-        dataset = load_dataset_for(bundle, source, skip_unreadable=True)
-        splits = History.of(bundle).splits_of(dataset)
-        if (splits == Split.UNASSIGNED).all():
-            trains = bundle.manifest.method is None and bundle.manifest.takes_images
-            return cls(dataset, dataset.split(0) if trains else deal_roles(dataset, 0))
-        given = np.maximum(dataset.given_splits, Split.TRAINING)
-        return cls(dataset, np.where(splits == Split.UNASSIGNED, given, splits).astype(np.int8))
-
-    def moving(self, these: NDArray[np.bool_], to: Split) -> "Original":
-        return replace(self, splits=np.where(these, to, self.splits).astype(np.int8))
+def read_original(bundle: Bundle, request: DataRequest) -> SplitData:
+    """The data that the bundle was made from, with each image in the split that it had."""
+    try:
+        source = open_source_for([bundle], request)
+    except DataError as error:
+        raise DataError(
+            f"The original data of '{bundle.name}' cannot be read: {error} "
+            "If it has moved, name it with `demur retrain NAME --data DATA`."
+        ) from error
+    dataset = load_dataset_for(bundle, source, skip_unreadable=True)
+    trained_here = bundle.manifest.method is None and bundle.manifest.takes_images
+    return deal_as_before(dataset, History.of(bundle), trained_here=trained_here)
 
 
-def join(
-    original: Original | None,
-    dealt: Sequence[Dealt],
+def combine(
+    original: SplitData | None,
+    dealt: Sequence[DealtVerdict],
     classes: tuple[str, ...],
-    task: TaskName,
+    task: OfflineTask,
     verdicts: Verdicts,
 ) -> Source:
     """The original rows come first. `classes` starts with the old version's, in their order."""
@@ -90,9 +76,38 @@ def join(
         lost=verdicts.lost,
         cases=range(len(rows), len(rows) + len(examples)),
     )
-    return WITH_TRUTHS[task](images, source, rows, examples, verdicts).with_unknown(
+    return task.with_verdicts(images, source, rows, examples, verdicts).with_unknown(
         [f"case {each.case}" for each in unknown],
         [each.group or "" for each in unknown],
         lambda row: verdicts.read_image(unknown[row]),
         Split.CALIBRATION,
+    )
+
+
+def load_combined(
+    old: Bundle, source: Source, original: SplitData | None, dealt: Sequence[DealtVerdict]
+) -> Dataset:
+    """`source` is what `combine` made of the other two."""
+    if old.manifest.takes_images:
+        return load_dataset(source, old.manifest.preprocessing, skip_unreadable=True)
+    shape = (len(dealt), old.manifest.samples, len(source.classes))
+    scores = normalise(np.array([each.example.scores for each in dealt]).reshape(shape))
+    # Equal scores need not be one image, so a case is known by its id.
+    digests = (hashlib.blake2b(each.example.case.encode(), digest_size=8) for each in dealt)
+    fingerprints = np.frombuffer(b"".join(each.digest() for each in digests), dtype="<u8")
+    pictures = fingerprints
+    if original:
+        rows = original.splits != Split.LEFT_OUT
+        scores = np.concatenate([original.dataset.pixels[rows], scores])
+        pictures = np.concatenate([original.dataset.pictures[rows].astype(np.uint64), fingerprints])
+        fingerprints = np.concatenate([original.dataset.fingerprints[rows], fingerprints])
+    return Dataset(
+        source,
+        np.arange(len(source)),
+        scores,
+        source.labels,
+        source.given_splits,
+        fingerprints,
+        clusters=find_clusters(pictures, source.groups),
+        pictures=find_clusters(pictures, [""] * len(source)),
     )

@@ -1,4 +1,7 @@
-"""`retraining.json`: where a bundle's data is, and how it was trained."""
+"""`retraining.json`: where a bundle's data is, and how it was trained.
+
+A bundle is passed on, so it holds only hashes of paths, which this machine alone can look up.
+"""
 
 import hashlib
 import json
@@ -17,7 +20,7 @@ from demur.core.settings import read_settings
 from demur_training.data import DataRequest, Split
 from demur_training.data.history import History
 from demur_training.data.request import PATH_FLAGS
-from demur_training.make.training.options import TrainOptions
+from demur_training.options import TrainOptions
 from demur_training.progress import warn
 
 ORIGIN = "retraining.json"
@@ -82,8 +85,8 @@ class Origin(BaseModel):
         data |= {name: _absolute(data[name]) for name in PATH_FLAGS if name in data}
         return self.model_copy(update={"data": data if request.paths else None})
 
-    def told(self, bundle: Bundle, data: DataRequest, flags: dict[str, Any]) -> "Origin":
-        """With what the flags of `demur retrain` say."""
+    def with_flags(self, bundle: Bundle, data: DataRequest, flags: dict[str, Any]) -> "Origin":
+        """This origin, changed as the flags of `demur retrain` ask."""
         origin, manifest = self, bundle.manifest
         if data.paths:
             origin = self.with_data(data).model_copy(update={"calibration_images": None})
@@ -126,11 +129,11 @@ class Origin(BaseModel):
 
 
 def remember_training(options: TrainOptions) -> None:
-    given = {
-        field.name: str(value.absolute()) if isinstance(value, Path) else value
-        for field in fields(options)
-        if field.name not in NOT_KEPT and (value := getattr(options, field.name)) != field.default
-    }
+    given = {}
+    for field in fields(options):
+        value = getattr(options, field.name)
+        if field.name not in NOT_KEPT and value != field.default:
+            given[field.name] = str(value.absolute()) if isinstance(value, Path) else value
     origin = Origin(training=given, show_images=options.show_images)
     origin.with_data(DataRequest.of(options.data)).write(options.out)
 
@@ -180,9 +183,10 @@ def look_up(value: Any) -> Any:
     if isinstance(value, list):
         return [look_up(each) for each in value]
     hidden = HIDDEN.fullmatch(value) if isinstance(value, str) else None
-    for file in (folder / hidden[1] for folder in _folders()) if hidden else ():
-        if file.is_file():
-            return os.fsdecode(file.read_bytes())
+    if hidden:
+        for folder in _folders():
+            if (folder / hidden[1]).is_file():
+                return os.fsdecode((folder / hidden[1]).read_bytes())
     return value
 
 

@@ -12,7 +12,7 @@ from demur.core.policy import Policy
 from demur.images import Preprocessing
 from demur.runtime.draws.stored import ALL_DRAWS, PLAIN_DRAW
 from demur.runtime.trunk import FEATURES, PIXELS
-from demur_training.calibration.rules import USUAL_SCORE, risk_request
+from demur_training.calibration.requests import USUAL_SCORE, risk_request
 from demur_training.data.names import check_distinct, clean_text
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
 from demur_training.make.retraining.origin import Origin

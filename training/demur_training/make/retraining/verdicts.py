@@ -13,16 +13,18 @@ from demur.core.retraining import SCOUTS, Attempts, Example, Verdicts
 from demur.core.stats import fewest_trials
 from demur_training.data import Split
 from demur_training.progress import warn
+from demur_training.tasks import TASKS
+from demur_training.tasks.task import OfflineTask
 
 # How the random share is divided. Live audits will test the model, so most of it certifies.
-SHARES = {Split.VALIDATION: 0.15, Split.TEST: SCOUTS - 0.15, Split.CALIBRATION: 1 - SCOUTS}
+VERDICT_SHARES = {Split.VALIDATION: 0.15, Split.TEST: SCOUTS - 0.15, Split.CALIBRATION: 1 - SCOUTS}
 GROUPS_HELD_OUT = 0.5
 FEWEST_A_CLASS = 5
 FEWEST_HELD_OUT = 40
 
 
 @dataclass(frozen=True)
-class Dealt:
+class DealtVerdict:
     """A case with its job. Its truth is None if the new version will not have its class."""
 
     example: Example
@@ -32,8 +34,9 @@ class Dealt:
 def learnable_classes(bundle: Bundle, verdicts: Verdicts) -> tuple[str, ...]:
     """The bundle's classes, and the added ones that have enough verdicts to learn from."""
     known = bundle.manifest.classes
-    dealt = deal(verdicts.examples, (*known, *verdicts.added_classes), learns=True)
-    counts = Counter(each.example.truth for each in dealt if each.split == Split.TRAINING)
+    task = TASKS[bundle.manifest.task]
+    dealt = deal_verdicts(verdicts.examples, task, (*known, *verdicts.added_classes), learns=True)
+    counts = classes_taught(dealt, task)
     added = [name for name in verdicts.added_classes if name not in known]
     for name in added:
         if (lacking := FEWEST_A_CLASS - counts[name]) > 0:
@@ -41,27 +44,30 @@ def learnable_classes(bundle: Bundle, verdicts: Verdicts) -> tuple[str, ...]:
     return (*known, *(name for name in added if counts[name] >= FEWEST_A_CLASS))
 
 
-def deal(
-    examples: Sequence[Example], classes: Sequence[str] | None, *, learns: bool
-) -> list[Dealt]:
-    """`classes` is None if a truth is no class.
+def classes_taught(dealt: Sequence[DealtVerdict], task: OfflineTask) -> Counter[str]:
+    """How many training verdicts there are of each class."""
+    training = [each.example for each in dealt if each.split == Split.TRAINING]
+    return Counter(name for example in training for name in task.classes_in(example))
+
+
+def deal_verdicts(
+    examples: Sequence[Example], task: OfflineTask, classes: Sequence[str], *, learns: bool
+) -> list[DealtVerdict]:
+    """The verdicts that a version with these classes can use, each with its job.
 
     A job depends only on a case's id or group, so it is the same in every retraining. Those whose
     truth is not known come last.
     """
     dealt = []
     for example in examples:
-        if classes is not None and example.truth not in classes:
-            example = replace(example, truth=None)
-        if classes is None and example.truth is None:
-            example = replace(example, is_known=False)
+        example = task.as_known_to(example, classes)
         split = _split_of(example, learns)
         if split != Split.CALIBRATION:
             # A verdict that may not confirm a promise is still the best truth to learn from.
             example = replace(example, is_known=True)
         # Nothing can be learned without a truth, but accepting such an image counts as an error.
         if split is not None and (example.truth is not None or split == Split.CALIBRATION):
-            dealt.append(Dealt(example, split))
+            dealt.append(DealtVerdict(example, split))
     held_out = {each.example.group for each in dealt if each.split != Split.TRAINING} - {None}
     apart = [d for d in dealt if d.split != Split.TRAINING or d.example.group not in held_out]
     return sorted(apart, key=lambda each: not each.example.is_known)
@@ -74,7 +80,7 @@ def _split_of(example: Example, learns: bool) -> Split | None:
     )
     if not example.kept_apart or (learns and is_for_training):
         return Split.TRAINING if learns else None
-    if example.lot < SHARES[Split.VALIDATION]:
+    if example.lot < VERDICT_SHARES[Split.VALIDATION]:
         return Split.VALIDATION
     if not example.fair:
         return None
@@ -125,12 +131,14 @@ def check_enough(
 
 
 def _lacking_held_out(bundle: Bundle, sizes: Counter[Split], attempts: Attempts) -> int:
-    least = dict.fromkeys(SHARES, 1)
+    least = dict.fromkeys(VERDICT_SHARES, 1)
     name, policy = bundle.policy(None)
     if policy.certified and policy.guarantee:
         # With fewer, even a model that made no error would lose the promise in service.
         strictest = min(target.max for target in policy.guarantee.targets)
         risk = (1 - policy.guarantee.confidence) * attempts.risk_share(name)
         least[Split.CALIBRATION] = fewest_trials(strictest, 1 - risk)
-    by_split = [math.ceil((least[split] - sizes[split]) / SHARES[split]) for split in SHARES]
-    return max(0, FEWEST_HELD_OUT - sum(sizes[split] for split in SHARES), *by_split)
+    by_split = [
+        math.ceil((least[split] - sizes[split]) / VERDICT_SHARES[split]) for split in VERDICT_SHARES
+    ]
+    return max(0, FEWEST_HELD_OUT - sum(sizes[split] for split in VERDICT_SHARES), *by_split)

@@ -1,4 +1,4 @@
-"""How long a run will take on this machine, from timing a few batches."""
+"""How long a run will take on this machine, and fitting it into the time allowed."""
 
 import time
 from bisect import bisect_left
@@ -10,13 +10,13 @@ from torch import nn
 
 from demur_training.calibration.unfamiliar import MOST_TRAINING_IMAGES
 from demur_training.data import Split
+from demur_training.data.splits import SPLITS
 from demur_training.make.training.epochs import start_training, train_epoch
-from demur_training.make.training.images import Material
-from demur_training.make.training.setup import Setup
-from demur_training.networks.batches import Examples
+from demur_training.make.training.plan import Plan
+from demur_training.networks.batches import Batches
 from demur_training.networks.devices import half_precision
 from demur_training.networks.layers import split_at_noise
-from demur_training.tasks.classification.sweeps import NOISE_VARIANCES
+from demur_training.reports.metrics import NOISE_VARIANCES
 
 TIMED_SECONDS = 0.5
 MOST_REPEATS = 4
@@ -55,64 +55,63 @@ class Costs:
     trunk: float
     served: float
 
-    def of_training(self, images: int, validation: int, epochs: int) -> float:
-        epoch = images * self.training + validation * self.validating
-        return (images + validation) * self.caching + epochs * epoch
-
-    def of_run(self, setup: Setup, material: Material) -> float:
+    def of_run(self, plan: Plan) -> float:
         """Seconds from the settled plan to the finished report."""
-        sizes, options = material.sizes, setup.options
-        images = min(sizes[Split.TRAINING], options.training_images or sizes[Split.TRAINING])
-        validation, test = sizes[Split.VALIDATION], sizes[Split.TEST]
-        held_out = validation + sizes[Split.CALIBRATION] + test
-        training = self.of_training(images, validation, setup.usual_epochs(images))
+        images, validation, calibration, test = (plan.sizes[split] for split in SPLITS)
+        epoch = images * self.training + validation * self.validating
+        training = (images + validation) * self.caching + plan.epochs * epoch
+        swept = SWEEP_PASSES * min(plan.options.sweep_images, test)
         return (
             FIXED_SECONDS
-            + len(material.dataset) * self.reading
-            + options.members * training
-            + (familiar_images(setup, images) + validation) * self.trunk
-            + (held_out + SWEEP_PASSES * min(options.sweep_images, test)) * self.served
+            + len(plan.images.dataset) * self.reading
+            + plan.options.members * training
+            + (familiar_images(plan) + validation) * self.trunk
+            + (validation + calibration + test + swept) * self.served
         )
 
 
-def familiar_images(setup: Setup, images: int) -> int:
-    return min(images, FROZEN_FAMILIAR_IMAGES if setup.options.freeze else MOST_TRAINING_IMAGES)
+# From a plan and a size.
+Measure = Callable[[Plan, int], Costs]
 
 
-def measure_costs(setup: Setup, material: Material, side: int, device: torch.device) -> Costs:
-    schedule = setup.schedule(material.sizes[Split.TRAINING], material.task)
-    batch_size = FORWARD_BATCH if setup.options.freeze else schedule.batch_size
-    material.sample(Split.TRAINING, 1, side)  # The first call also orders the rows.
+def familiar_images(plan: Plan) -> int:
+    """How many images the check for unfamiliar ones is fitted to."""
+    most = FROZEN_FAMILIAR_IMAGES if plan.options.freeze else MOST_TRAINING_IMAGES
+    return min(plan.sizes[Split.TRAINING], most)
+
+
+def measure_costs(plan: Plan, side: int, device: torch.device) -> Costs:
+    """Time a few batches of the plan's network at that size."""
+    plan = plan.having(training_images=None)
+    batch_size = FORWARD_BATCH if plan.options.freeze else plan.batch_size
+    plan.images.sample(Split.TRAINING, 1, side)  # The first call also orders the rows.
     started = time.perf_counter()
-    examples = material.sample(Split.TRAINING, batch_size, side)
-    reading = (time.perf_counter() - started) / len(examples.rows)
-    network = setup.build(examples, material.task).to(device).eval()
+    batches = plan.images.sample(Split.TRAINING, batch_size, side)
+    reading = (time.perf_counter() - started) / len(batches.rows)
+    network = plan.build(batches).to(device).eval()
     trunk, head = split_at_noise(network)
-    pixels, _ = examples.take(examples.rows[:FORWARD_BATCH], device)
+    pixels, _ = batches.take(batches.rows[:FORWARD_BATCH], device)
 
     def forward(part: nn.Module, inputs: torch.Tensor) -> float:
-        return _time(lambda: part(inputs).cpu()) / len(inputs) * examples.inputs_an_image
+        return _time(lambda: part(inputs).cpu()) / len(inputs) * batches.inputs_an_image
 
     with torch.no_grad():
         shared = trunk(pixels)
         trunk_cost, draw_cost = forward(trunk, pixels), forward(head, shared)
         with half_precision(device):
             quick_trunk = forward(trunk, pixels)
-    passes = setup.options.members * setup.options.views
-    served = (
-        passes * trunk_cost
-        + (setup.options.samples or material.task.samples) * draw_cost * HEAD_SHARE
-    )
+    passes = plan.options.members * plan.options.views
+    served = passes * trunk_cost + plan.samples * draw_cost * HEAD_SHARE
 
     caching, validating = 0.0, quick_trunk + draw_cost
-    if setup.options.freeze:
+    if plan.options.freeze:
         caching, validating, network = quick_trunk, draw_cost, head
-        rows = examples.rows[:FORWARD_BATCH]
-        features = Examples(shared.cpu().numpy(), examples.labels[rows], rows.argsort())
-        examples = replace(features, rows=features.rows.repeat(schedule.batch_size // len(rows)))
-    optimisation = start_training(network, examples, schedule, device)
-    step = _time(lambda: train_epoch(network, examples, schedule, optimisation, 0, device))
-    return Costs(reading, step / len(examples.rows), validating, caching, trunk_cost, served)
+        rows = batches.rows[:FORWARD_BATCH]
+        features = Batches(shared.cpu().numpy(), batches.labels[rows], rows.argsort())
+        batches = replace(features, rows=features.rows.repeat(plan.batch_size // len(rows)))
+    optimisation = start_training(network, batches, plan, device)
+    step = _time(lambda: train_epoch(network, batches, plan, optimisation, 0, device))
+    return Costs(reading, step / len(batches.rows), validating, caching, trunk_cost, served)
 
 
 def _time(work: Callable[[], object]) -> float:
@@ -124,55 +123,38 @@ def _time(work: Callable[[], object]) -> float:
     return (time.perf_counter() - started) / repeats
 
 
-Measure = Callable[[Setup, int], Costs]
+def fit_into(seconds: float, plan: Plan, measure: Measure) -> tuple[Plan, Costs]:
+    """The fullest plan that fits, or else the smallest. Options that were given stay."""
+    options, images = plan.options, plan.sizes[Split.TRAINING]
+    wanted_epochs = options.epochs or max(1, round(EPOCHS_KEPT * plan.epochs))
 
+    def is_too_slow(side: int) -> bool:
+        costs = measure(plan, side)
+        shortened = _with_sweep(plan, costs, seconds).having(epochs=wanted_epochs)
+        return costs.of_run(shortened) > seconds
 
-@dataclass(frozen=True)
-class Fitted:
-    setup: Setup
-    costs: Costs
-    seconds: float
+    side = plan.sides[bisect_left(plan.sides, True, lo=1, key=is_too_slow) - 1]
+    costs = measure(plan, side)
+    plan = _with_sweep(plan, costs, seconds)
+    if not plan.recipe.size:
+        plan = plan.having(size=side)
 
-
-def fit_into(seconds: float, setup: Setup, material: Material, measure: Measure) -> Fitted:
-    """The fullest run that fits, or else the smallest. Options that were given stay."""
-    images = _images(setup, material)
-    wanted = setup.options.epochs or max(1, round(EPOCHS_KEPT * setup.usual_epochs(images)))
-
-    def too_slow(side: int) -> bool:
-        costs = measure(setup, side)
-        shortened = _with_sweep(setup, costs, seconds).having(epochs=wanted)
-        return costs.of_run(shortened, material) > seconds
-
-    sides = setup.sides(material)
-    side = sides[bisect_left(sides, True, lo=1, key=too_slow) - 1]
-    costs = measure(setup, side)
-    setup = _with_sweep(setup, costs, seconds)
-    if not setup.recipe.size:
-        setup = setup.having(size=side)
-
-    def most(name: str, least: int, usual: int) -> int:
+    def most_that_fit(option: str, least: int, usual: int) -> int:
         def overruns(value: int) -> bool:
-            return costs.of_run(setup.having(**{name: value}), material) > seconds
+            return costs.of_run(plan.having(**{option: value})) > seconds
 
         return max(min(least, usual), bisect_left(range(1, usual + 1), True, key=overruns))
 
-    options = setup.options
     # A frozen backbone's epochs cost next to nothing.
     if not options.epochs and not options.freeze:
-        setup = setup.having(epochs=most("epochs", FEWEST_EPOCHS, setup.usual_epochs(images)))
+        plan = plan.having(epochs=most_that_fit("epochs", FEWEST_EPOCHS, plan.epochs))
     # Whoever asks for epochs and not for minutes means epochs over all the images.
     if not options.training_images and (options.minutes or not options.epochs):
-        fitting = most("training_images", FEWEST_IMAGES, images)
-        setup = setup.having(training_images=fitting if fitting < images else None)
-    return Fitted(setup, costs, costs.of_run(setup, material))
+        count = most_that_fit("training_images", FEWEST_IMAGES, images)
+        plan = plan.having(training_images=count if count < images else None)
+    return plan, costs
 
 
-def _images(setup: Setup, material: Material) -> int:
-    there = material.sizes[Split.TRAINING]
-    return min(there, setup.options.training_images or there)
-
-
-def _with_sweep(setup: Setup, costs: Costs, seconds: float) -> Setup:
-    fitting = max(FEWEST_SWEPT, int(SWEEP_SHARE * seconds / (SWEEP_PASSES * costs.served)))
-    return setup.having(sweep_images=min(fitting, setup.options.sweep_images))
+def _with_sweep(plan: Plan, costs: Costs, seconds: float) -> Plan:
+    count = max(FEWEST_SWEPT, int(SWEEP_SHARE * seconds / (SWEEP_PASSES * costs.served)))
+    return plan.having(sweep_images=min(count, plan.options.sweep_images))

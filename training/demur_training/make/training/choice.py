@@ -1,4 +1,4 @@
-"""A short training, judged on validation images."""
+"""Making a plan: choosing the network, size, length and augmentation that options leave open."""
 
 import time
 from dataclasses import dataclass, replace
@@ -7,22 +7,27 @@ import numpy as np
 import torch
 
 from demur.core.errors import DemurError, OptionError
-from demur_training.data import Split
-from demur_training.make.training.budget import Costs, Fitted, Measure, fit_into, measure_costs
+from demur.images import Preprocessing
+from demur_training.data import Split, open_source
+from demur_training.make.training.budget import Costs, Measure, fit_into, measure_costs
+from demur_training.make.training.checkpoints import CHECKPOINT, EarlierRun, read_checkpoint
 from demur_training.make.training.epochs import (
     draw_logits,
     on_features,
     start_training,
     train_epoch,
 )
-from demur_training.make.training.fit import CHECKPOINT, read_checkpoint
-from demur_training.make.training.images import Material
-from demur_training.make.training.options import TrainOptions
-from demur_training.make.training.setup import Setup
-from demur_training.networks.batches import AUGMENTATIONS, Change, Examples
+from demur_training.make.training.images import TrainingImages, with_side
+from demur_training.make.training.plan import USUAL_NET, Plan, recipe_with
+from demur_training.networks.batches import Batches, Change
 from demur_training.networks.devices import choose_device
+from demur_training.networks.pretrained import own_preprocessing
+from demur_training.networks.recipes import BACKBONE_PREFIXES
+from demur_training.options import TrainOptions
 from demur_training.progress import say, warn
+from demur_training.tasks import TASKS
 from demur_training.tasks.fitting import Validation
+from demur_training.tasks.task import OfflineTask
 
 JUDGED_IMAGES = 250
 FEWEST_TRIAL_IMAGES = 100
@@ -51,168 +56,207 @@ FROZEN_HANDICAP = 4 / 3
 
 
 @dataclass(frozen=True)
-class Trial:
+class TrialResult:
+    """What a short training showed on validation images."""
+
     validation: Validation
     # The changes that leave the labels true. None if the trial cannot tell.
     symmetries: tuple[str, ...] | None
 
 
-def run_trial(fitted: Fitted, material: Material, seconds: float, device: torch.device) -> Trial:
-    setup, costs, frozen = fitted.setup, fitted.costs, fitted.setup.options.freeze
-    side, task = setup.side(material), material.task
-    validation = material.sample(Split.VALIDATION, JUDGED_IMAGES, side)
-    judging = len(validation.rows) * (costs.caching or (1 + len(SYMMETRIES)) * costs.validating)
-    passes = int((seconds - judging) / (costs.caching or costs.training))
-    training = material.sample(
-        Split.TRAINING, min(max(passes, FEWEST_TRIAL_IMAGES), MOST_TRIAL_IMAGES), side
+def make_plan(options: TrainOptions) -> Plan:
+    """Read the data, and settle everything that decides the run."""
+    started = time.monotonic()
+    earlier = EarlierRun.open(options.earlier_run) if options.earlier_run else None
+    source = open_source(options.data)
+    task = TASKS[source.task]
+    _refuse_other_tasks_options(options, task)
+    options = replace(options, task=task.name)
+    if earlier:
+        options = earlier.complete(options)
+    if options.net or options.freeze:
+        recipe_with(options)  # Refuse what does not go together before the images are read.
+
+    images = TrainingImages.read(source, options, earlier)
+    images.describe()
+    before = options.succeeds or earlier
+    error_limit = (
+        task.given_limit(options)
+        or (before.bundle.manifest.error_limit if before else None)
+        or images.fitting.usual_limit(images.dataset, images.rows(Split.TRAINING))
     )
-
-    schedule = setup.schedule(material.sizes[Split.TRAINING], task)
-    network = setup.build(training, task)
-    if frozen:
-        schedule = setup.schedule(len(training.rows), task)
-        network, training, validation = on_features(
-            network, training, validation, device, material.cache
-        )
-    else:
-        epochs = max(1, min(passes // len(training.rows), int(EPOCH_SHARE * schedule.epochs)))
-        upright = tuple(name for name in schedule.augmentations if name not in SYMMETRIES)
-        schedule = replace(schedule, epochs=epochs, augmentations=upright)
-    optimisation = start_training(network, training, schedule, device)
-    for epoch in range(schedule.epochs):
-        train_epoch(network, training, schedule, optimisation, epoch, device)
-
-    def judge(examples: Examples) -> Validation:
-        return task.validate(draw_logits(network, examples, schedule.batch_size, device))
-
-    judged, guessing = judge(validation), task.guessing(validation)
-    # A network that has learnt little loses little, whatever is done to its images.
-    if frozen or not judged.loss < 0.9 * guessing:
-        return Trial(judged, None)
-    worst = guessing - SKILL_KEPT * (guessing - judged.loss)
-    changed = {name: judge(validation.changed(change)) for name, change in SYMMETRIES.items()}
-    return Trial(judged, tuple(name for name, after in changed.items() if after.loss <= worst))
+    plan = _choose(Plan(options, images, earlier, error_limit), started)
+    return plan if earlier else replace(plan, images=images.prepared_by(_preprocessing(plan)))
 
 
-def choose(options: TrainOptions, material: Material, started: float) -> Setup:
+def _refuse_other_tasks_options(options: TrainOptions, task: OfflineTask) -> None:
+    others = [each for each in TASKS.values() if each is not task]
+    refused = [each.limit_option for each in others if each.given_limit(options) is not None]
+    given = {"views": options.views > 1, "resize": options.resize}
+    refused += [name for name in task.refused_options if given.get(name)]
+    if refused:
+        flag = str(refused[0]).replace("_", "-")
+        raise OptionError(f"This data is read for {task.name}, which takes no --{flag}.")
+
+
+def _preprocessing(plan: Plan) -> Preprocessing:
+    chosen = with_side(plan.images.preprocessing, plan.side)
+    if plan.options.resize or not plan.net.startswith(BACKBONE_PREFIXES):
+        return chosen
+    own = own_preprocessing(plan.net, plan.options.size)
+    of_the_data = {"colour": chosen.colour, "intensity_range": chosen.intensity_range}
+    return own.model_copy(update=of_the_data) if own else chosen
+
+
+def _choose(asked: Plan, started: float) -> Plan:
     """`started` is when the command began, by `time.monotonic`."""
+    options, images = asked.options, asked.images
     device = choose_device(options.device)
-    measure = _measuring(material, device)
+    measure = _measuring(device)
     if options.net and not options.minutes:
-        setup = _upright_if_needed(Setup.of(options), material)
+        plan = _upright_if_needed(asked)
         if not options.epochs:
-            _say_time(measure(setup, setup.side(material)).of_run(setup, material))
-        return setup
+            _say_time(measure(plan, plan.side).of_run(plan))
+        return plan
     if (options.out / CHECKPOINT).exists():
-        return _as_before(options)
+        return _as_before(asked)
 
     allowed = 60 * (options.minutes or USUAL_MINUTES)
 
-    def fit(setup: Setup) -> Fitted:
-        left = PLANNED_SHARE * allowed - (time.monotonic() - started)
-        return fit_into(left, setup, material, measure)
+    def fitted(plan: Plan) -> tuple[Plan, Costs]:
+        return fit_into(PLANNED_SHARE * allowed - (time.monotonic() - started), plan, measure)
 
-    setups, reason = _available(options, material, measure)
-    fits = [(setup, fit(setup)) for setup in setups]
-    fits = [pair for pair in fits if pair[1].seconds <= allowed] or fits[:1]
-    setup, symmetries = fits[0][0], None
-    open_augment = not (options.augment or options.freeze) and material.side >= SMALLEST_PRETRAINED
-    if material.sizes[Split.VALIDATION] >= FEWEST_JUDGED and (len(fits) > 1 or open_augment):
-        trials = [(s, _try(fitted, material, TRIAL_SHARE * allowed, device)) for s, fitted in fits]
-        setup, trial = min(
-            trials,
-            key=lambda pair: pair[1].validation.loss * FROZEN_HANDICAP ** pair[0].options.freeze,
-        )
-        symmetries = trial.symmetries
+    candidates, reason = _candidates(asked, measure)
+    fits = [(candidate, *fitted(candidate)) for candidate in candidates]
+    in_time = [(each, plan, costs) for each, plan, costs in fits if costs.of_run(plan) <= allowed]
+    fits = in_time or fits[:1]
+    chosen = fits[0][0]
+    may_augment = not (options.augment or options.freeze) and images.side >= SMALLEST_PRETRAINED
+    if images.sizes[Split.VALIDATION] >= FEWEST_JUDGED and (len(fits) > 1 or may_augment):
+        seconds = TRIAL_SHARE * allowed
+        trials = [(each, run_trial(plan, costs, seconds, device)) for each, plan, costs in fits]
+        chosen, result = min(trials, key=lambda trial: _handicapped_loss(*trial))
         if len(trials) > 1:
             reason = "its trial promised the most"
-    if symmetries is not None and open_augment:
-        setup = _with_symmetries(setup, symmetries)
-        say(f"Changes that the trial's answers survived: {', '.join(symmetries) or 'none'}.")
+        if result.symmetries is not None and may_augment:
+            chosen = _with_symmetries(chosen, result.symmetries)
+            survived = ", ".join(result.symmetries) or "none"
+            say(f"Changes that the trial's answers survived: {survived}.")
 
-    fitted = fit(_upright_if_needed(setup, material))
-    say(f"Chose {setup.label}, at {fitted.setup.side(material)} pixels, since {reason}.")
-    _say_time(fitted.seconds)
-    if fitted.seconds > allowed:
+    plan, costs = fitted(_upright_if_needed(chosen))
+    say(f"Chose {plan.label}, at {plan.side} pixels, since {reason}.")
+    _say_time(costs.of_run(plan))
+    if costs.of_run(plan) > allowed:
         warn("Nothing fits into the time allowed, so this is the shortest run that makes sense.")
-    return fitted.setup
+    return plan
 
 
-def _available(
-    options: TrainOptions, material: Material, measure: Measure
-) -> tuple[list[Setup], str]:
+def _handicapped_loss(plan: Plan, result: TrialResult) -> float:
+    return result.validation.loss * (FROZEN_HANDICAP if plan.options.freeze else 1)
+
+
+def _candidates(asked: Plan, measure: Measure) -> tuple[list[Plan], str]:
     """The networks that suit the data and options, the likeliest first, and why that one."""
+    options = asked.options
     if options.net:
-        return [Setup.of(options)], "--net names it"
-    side = options.size or material.side
-    scratch = replace(options, net="compact")
+        return [asked], "--net names it"
+    side = options.size or asked.images.side
+    scratch = asked.having(net=USUAL_NET)
     if side < SMALLEST_PRETRAINED:
-        return [Setup.of(scratch)], "the images are too small for a pretrained network"
-
-    tuned = replace(options, net="resnet18" if side > LARGEST_SMALL else "resnet")
+        return [scratch], "the images are too small for a pretrained network"
+    tuned = asked.having(net="resnet18" if side > LARGEST_SMALL else "resnet")
     # The backbone's own processor would cut off the edges, where the very defect may lie.
-    whole = material.preprocessing.resize
-    frozen = replace(options, net=FROZEN_BACKBONE, freeze=True, resize=whole)
-    wanted = [tuned] if options.size else [tuned, frozen]
-    setups = []
-    for candidate in wanted:
+    whole = asked.images.preprocessing.resize
+    frozen = asked.having(net=FROZEN_BACKBONE, freeze=True, resize=whole)
+    plans = []
+    for plan in [tuned] if options.size else [tuned, frozen]:
         try:
-            setup = Setup.of(candidate)
+            recipe_with(plan.options)
         except OptionError:
             continue  # It does not go with a flag that was given.
         try:
-            measure(setup, setup.side(material))
+            measure(plan, plan.side)
         except DemurError as error:
-            warn(f"Doing without {setup.net}. {error}")
+            warn(f"Doing without {plan.net}. {error}")
             break
-        setups.append(setup)
-    if not setups:
-        return [Setup.of(scratch)], "no pretrained network can be used"
+        plans.append(plan)
+    if not plans:
+        return [scratch], "no pretrained network can be used"
     if side <= LARGEST_SMALL and options.noise_from is None:
-        setups.append(Setup.of(scratch))
-    return setups, "a pretrained network suits images of this size"
+        plans.append(scratch)
+    return plans, "a pretrained network suits images of this size"
 
 
-def _measuring(material: Material, device: torch.device) -> Measure:
+def _measuring(device: torch.device) -> Measure:
+    """`measure_costs`, which times each network only once at each size."""
     known: dict[tuple[str, int], Costs] = {}
 
-    def measure(setup: Setup, side: int) -> Costs:
-        if (setup.label, side) not in known:
-            known[setup.label, side] = measure_costs(setup, material, side, device)
-        return known[setup.label, side]
+    def measure(plan: Plan, side: int) -> Costs:
+        if (plan.label, side) not in known:
+            known[plan.label, side] = measure_costs(plan, side, device)
+        return known[plan.label, side]
 
     return measure
 
 
-def _try(fitted: Fitted, material: Material, seconds: float, device: torch.device) -> Trial:
-    trial = run_trial(fitted, material, seconds, device)
-    say(
-        f"Trial of {fitted.setup.label}, at {fitted.setup.side(material)} pixels: "
-        f"validation {trial.validation.words}."
-    )
-    return trial
+def run_trial(plan: Plan, costs: Costs, seconds: float, device: torch.device) -> TrialResult:
+    """Train for about that long, without mirrors or turns, and see which of those do no harm."""
+    images, side, frozen = plan.images, plan.side, plan.options.freeze
+    validation = images.sample(Split.VALIDATION, JUDGED_IMAGES, side)
+    judging = len(validation.rows) * (costs.caching or (1 + len(SYMMETRIES)) * costs.validating)
+    passes = int((seconds - judging) / (costs.caching or costs.training))
+    count = min(max(passes, FEWEST_TRIAL_IMAGES), MOST_TRIAL_IMAGES)
+    training = images.sample(Split.TRAINING, count, side)
+    network = plan.build(training)
+    if frozen:
+        plan = plan.having(training_images=len(training.rows))
+        network, training, validation = on_features(
+            network, training, validation, device, images.cache
+        )
+    else:
+        plan = plan.having(training_images=None)
+        epochs = max(1, min(passes // len(training.rows), int(EPOCH_SHARE * plan.epochs)))
+        plan = _with_symmetries(plan, ()).having(epochs=epochs)
+    optimisation = start_training(network, training, plan, device)
+    for epoch in range(plan.epochs):
+        train_epoch(network, training, plan, optimisation, epoch, device)
+
+    def judge(batches: Batches) -> Validation:
+        return images.fitting.validate(draw_logits(network, batches, plan.batch_size, device))
+
+    judged, guessing = judge(validation), images.fitting.guessing(validation)
+    say(f"Trial of {plan.label}, at {side} pixels: validation {judged.words}.")
+    # A network that has learnt little loses little, whatever is done to its images.
+    if frozen or not judged.loss < 0.9 * guessing:
+        return TrialResult(judged, None)
+    worst = guessing - SKILL_KEPT * (guessing - judged.loss)
+    losses = {name: judge(validation.changed(change)).loss for name, change in SYMMETRIES.items()}
+    return TrialResult(judged, tuple(name for name, loss in losses.items() if loss <= worst))
 
 
-def _with_symmetries(setup: Setup, symmetries: tuple[str, ...]) -> Setup:
-    names = {*setup.augmentations} - SYMMETRIES.keys() | {*symmetries}
-    return setup.having(augment=",".join(name for name in AUGMENTATIONS if name in names) or "none")
+def _with_symmetries(plan: Plan, symmetries: tuple[str, ...]) -> Plan:
+    others = [name for name in plan.augmentations if name not in SYMMETRIES]
+    return plan.having(augment=",".join([*others, *symmetries]) or "none")
 
 
-def _upright_if_needed(setup: Setup, material: Material) -> Setup:
-    if setup.options.augment or material.dataset.source.can_flip:
-        return setup
-    return _with_symmetries(setup, ())
+def _upright_if_needed(plan: Plan) -> Plan:
+    if plan.options.augment or plan.images.dataset.source.can_flip:
+        return plan
+    return _with_symmetries(plan, ())
 
 
-def _as_before(options: TrainOptions) -> Setup:
+def _as_before(asked: Plan) -> Plan:
     """Timings differ from run to run, so a resumed run takes its choices from the checkpoint."""
-    run = read_checkpoint(options.out / CHECKPOINT)["run"]
-    if options.net not in (None, run["net"]):
-        return Setup.of(options)  # Resuming will name the difference.
+    before = read_checkpoint(asked.options.out / CHECKPOINT)["run"]
+    if asked.options.net not in (None, before["net"]):
+        return asked  # Resuming will name the difference.
     say("Keeping the choices of the run that was interrupted.")
-    names = ("net", "freeze", "resize", "size", "epochs", "training_images", "augment")
-    chosen = {name: run.get(name.replace("_", "-")) for name in names if not getattr(options, name)}
-    return Setup.of(replace(options, **{k: value for k, value in chosen.items() if value}))
+    chosen = {}
+    for name in ("net", "freeze", "resize", "size", "epochs", "training_images", "augment"):
+        value = before.get(name.replace("_", "-"))
+        if value and not getattr(asked.options, name):
+            chosen[name] = value
+    return asked.having(**chosen)
 
 
 def _say_time(seconds: float) -> None:

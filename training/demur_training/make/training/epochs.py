@@ -2,21 +2,20 @@
 
 import tempfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from demur_training.make.training.optimisers import Optimisation
-from demur_training.networks.batches import Examples
+from demur_training.make.training.optimisers import OPTIMISERS, Optimisation
+from demur_training.make.training.plan import Plan
+from demur_training.networks.batches import Batches
 from demur_training.networks.devices import half_precision
 from demur_training.networks.layers import split_at_noise
 from demur_training.progress import progress
-from demur_training.tasks.fitting import TrainingTask
 
 # Validation samples the noise too: with it off, `lenet-all-mc` is near useless.
 VALIDATION_DRAWS = 3
@@ -24,62 +23,49 @@ FEATURE_BATCH = 16
 FORGETTING_STEPS = 4
 
 
-@dataclass(frozen=True)
-class Schedule:
-    epochs: int
-    batch_size: int
-    augmentations: tuple[str, ...]
-    seed: int
-    optimise: Callable[[nn.Module, int], Optimisation]
-    task: TrainingTask
-    rate_scale: float = 1
-    tempered: bool = False
-    # Also try the mean of the trained weights and those that the run started from.
-    averaged: bool = False
-
-    def steps_for(self, examples: Examples) -> int:
-        # The last, smaller batch is dropped: it would be slow, and noisy for batch norm.
-        return max(1, len(examples.visits) // self.batch_size)
+def _steps(batches: Batches, plan: Plan) -> int:
+    # The last, smaller batch is dropped: it would be slow, and noisy for batch norm.
+    return max(1, len(batches.visits) // plan.batch_size)
 
 
 def start_training(
-    network: nn.Module, examples: Examples, schedule: Schedule, device: torch.device
+    network: nn.Module, batches: Batches, plan: Plan, device: torch.device
 ) -> Optimisation:
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimisation = schedule.optimise(network, schedule.epochs * schedule.steps_for(examples))
+    optimisation = OPTIMISERS[plan.recipe.optimiser](network, plan.epochs * _steps(batches, plan))
     for optimiser in optimisation.optimisers:
         for group in optimiser.param_groups:
-            group["first_lr"] = group["lr"] * schedule.rate_scale
+            group["first_lr"] = group["lr"] * plan.rate_scale
     return optimisation
 
 
 def train_epoch(
     network: nn.Module,
-    examples: Examples,
-    schedule: Schedule,
+    batches: Batches,
+    plan: Plan,
     optimisation: Optimisation,
     epoch: int,
     device: torch.device,
 ) -> float:
     """Return the mean loss."""
     # Seeding each epoch makes a resumed run equal to an unbroken one.
-    torch.manual_seed(schedule.seed * 100_003 + epoch)
-    rows = examples.visits[torch.randperm(len(examples.visits)).numpy()]
-    steps = schedule.steps_for(examples)
+    torch.manual_seed(plan.options.seed * 100_003 + epoch)
+    rows = batches.visits[torch.randperm(len(batches.visits)).numpy()]
+    steps = _steps(batches, plan)
     total_loss = torch.zeros((), device=device)
     network.train()
-    for step in progress(range(steps), f"Epoch {epoch + 1}/{schedule.epochs}"):
-        batch = rows[step * schedule.batch_size : (step + 1) * schedule.batch_size]
-        inputs, labels = examples.take_changed(batch, schedule.augmentations, device)
+    for step in progress(range(steps), f"Epoch {epoch + 1}/{plan.epochs}"):
+        batch = rows[step * plan.batch_size : (step + 1) * plan.batch_size]
+        inputs, labels = batches.take_changed(batch, plan.augmentations, device)
         if inputs.ndim == 4:
             inputs = inputs.contiguous(memory_format=torch.channels_last)
         first = epoch * steps + step < FORGETTING_STEPS
         with half_precision(device), _forgetting(network) if first else nullcontext():
             outputs = network(inputs)
-        loss = schedule.task.loss(outputs.float(), labels)
+        loss = plan.images.fitting.loss(outputs.float(), labels)
         network.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
-        share = optimisation.schedule(epoch * steps + step, schedule.epochs * steps)
+        share = optimisation.schedule(epoch * steps + step, plan.epochs * steps)
         for optimiser in optimisation.optimisers:
             for group in optimiser.param_groups:
                 group["lr"] = group["first_lr"] * share
@@ -106,11 +92,11 @@ def _forgetting(network: nn.Module) -> Iterator[None]:
 
 @torch.no_grad()
 def draw_logits(
-    network: nn.Sequential, examples: Examples, batch_size: int, device: torch.device
+    network: nn.Sequential, batches: Batches, batch_size: int, device: torch.device
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each batch, a few draws of shape (draws, images, ...), and the labels."""
     trunk, head = split_at_noise(network.eval())
-    for inputs, labels in examples.batches(batch_size, device):
+    for inputs, labels in batches.in_order(batch_size, device):
         with half_precision(device):
             shared = trunk(inputs)
             logits = torch.stack([head(shared) for _ in range(VALIDATION_DRAWS)])
@@ -120,16 +106,16 @@ def draw_logits(
 @torch.no_grad()
 def on_features(
     network: nn.Sequential,
-    training: Examples,
-    validation: Examples,
+    training: Batches,
+    validation: Batches,
     device: torch.device,
     folder: Path,
-) -> tuple[nn.Sequential, Examples, Examples]:
-    """For a frozen backbone: the head alone, and the examples as features cached in `folder`."""
+) -> tuple[nn.Sequential, Batches, Batches]:
+    """For a frozen backbone: the head alone, and the images as features cached in `folder`."""
     backbone = network.get_submodule("backbone").to(device).eval()
     width = backbone(training.take(training.rows[:1], device)[0]).shape[1]
 
-    def cached(images: Examples) -> Examples:
+    def cached(images: Batches) -> Batches:
         with tempfile.TemporaryFile(dir=folder) as file:
             features = np.memmap(file, np.float32, "w+", shape=(len(images.rows), width))
         for start in progress(range(0, len(features), FEATURE_BATCH), "Caching features"):
@@ -137,7 +123,7 @@ def on_features(
             with half_precision(device):
                 found = backbone(images.take(images.rows[batch], device)[0])
             features[batch] = found.float().cpu().numpy()
-        return Examples(features, images.labels[images.rows], np.arange(len(features)))
+        return Batches(features, images.labels[images.rows], np.arange(len(features)))
 
     training, validation = cached(training), cached(validation)
     backbone.cpu()

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import pickle
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,58 +11,44 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from demur.bundles import member_file
 from demur.core.errors import DataError, OptionError
 from demur.core.files import replacing
-from demur_training.make.training.epochs import Schedule, draw_logits, start_training, train_epoch
+from demur_training.make.training.checkpoints import read_checkpoint
+from demur_training.make.training.epochs import draw_logits, start_training, train_epoch
 from demur_training.make.training.optimisers import Optimisation
-from demur_training.networks.batches import Examples
+from demur_training.make.training.plan import Plan
+from demur_training.networks.batches import Batches
 from demur_training.progress import say
 from demur_training.tasks.fitting import Validation
-
-# Relative to the --out folder. It is no part of the bundle.
-CHECKPOINT = Path("run", "checkpoint.pt")
-
-
-def checkpoint_of(folder: Path, member: int) -> Path:
-    return (folder / CHECKPOINT).with_name(member_file(CHECKPOINT.name, member))
-
-
-def read_checkpoint(path: Path) -> dict[str, Any]:
-    try:
-        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
-        raise DataError(f"{path} is not a readable checkpoint; delete it to start anew.") from error
-    return state
 
 
 def fit(
     network: nn.Sequential,
-    training: Examples,
-    validation: Examples,
-    schedule: Schedule,
+    training: Batches,
+    validation: Batches,
+    plan: Plan,
     device: torch.device,
     checkpoint: Path,
-    run: dict[str, Any],
 ) -> None:
     """Train, and leave `network` on the CPU with the weights that validated best.
 
-    `run` describes the data and options; a checkpoint is resumed only if it has the same.
+    A checkpoint is resumed only if it is of the same data and settings.
     """
-    optimisation = start_training(network, training, schedule, device)
-    first_weights = copy.deepcopy(network.state_dict()) if schedule.averaged else None
+    run = {"data": plan.data_hash, **plan.settings}
+    optimisation = start_training(network, training, plan, device)
+    first_weights = copy.deepcopy(network.state_dict()) if _may_average(plan) else None
     # "best_brier" is the least validation loss of any task; checkpoints keep the name.
     state: dict[str, Any] = {"run": run, "epoch": 0, "best_brier": math.inf}
     if checkpoint.exists():
         state = _resume(checkpoint, run, network, optimisation)
-        say(f"Resuming after epoch {state['epoch']} of {schedule.epochs}.")
+        say(f"Resuming after epoch {state['epoch']} of {plan.epochs}.")
 
-    validation_draws = partial(draw_logits, network, validation, schedule.batch_size, device)
-    task = schedule.task
-    for epoch in range(state["epoch"], schedule.epochs):
+    validation_draws = partial(draw_logits, network, validation, plan.batch_size, device)
+    fitting = plan.images.fitting
+    for epoch in range(state["epoch"], plan.epochs):
         started = time.monotonic()
-        loss = train_epoch(network, training, schedule, optimisation, epoch, device)
-        judged = task.validate(validation_draws())
+        loss = train_epoch(network, training, plan, optimisation, epoch, device)
+        judged = fitting.validate(validation_draws())
         if not math.isfinite(loss + judged.loss):
             raise DataError(f"Training diverged in epoch {epoch + 1}; try a lower --rate.")
         if judged.loss < state["best_brier"]:
@@ -76,20 +61,30 @@ def fit(
         with replacing(checkpoint) as file:
             torch.save(state, file)
         say(
-            f"Epoch {epoch + 1}/{schedule.epochs}: loss {loss:.3f}, validation "
+            f"Epoch {epoch + 1}/{plan.epochs}: loss {loss:.3f}, validation "
             f"{judged.words} ({time.monotonic() - started:.0f} s)"
         )
     network.load_state_dict(state["best"])
     if first_weights:
-        torch.manual_seed(schedule.seed)
-        average_if_better(network, first_weights, lambda: task.validate(validation_draws()))
+        torch.manual_seed(plan.options.seed)
+        average_if_better(network, first_weights, lambda: fitting.validate(validation_draws()))
         # "best" stays as it was, so that a resumed run does not average twice.
         with replacing(checkpoint) as file:
             torch.save(state | {"kept": network.state_dict()}, file)
-    if schedule.tempered:
-        torch.manual_seed(schedule.seed)  # A run resumed after its last epoch gets the same draws.
-        task.temper(network, validation_draws())
+    if plan.recipe.tempered:
+        torch.manual_seed(
+            plan.options.seed
+        )  # A run resumed after its last epoch gets the same draws.
+        fitting.temper(network, validation_draws())
     network.to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+
+
+def _may_average(plan: Plan) -> bool:
+    """Whether to try the mean of a continued run's first and last weights, which often wins."""
+    if plan.earlier is None:
+        return False
+    # A new class has only random weights to be averaged with.
+    return set(plan.earlier.bundle.manifest.classes).issuperset(plan.images.dataset.source.classes)
 
 
 def _resume(

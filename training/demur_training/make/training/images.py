@@ -1,8 +1,9 @@
-"""The labelled images, read and split once, whatever network and size are chosen later."""
+"""The labelled images of a run, read and split once, whatever network is chosen later."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,37 +11,37 @@ from numpy.typing import NDArray
 from demur.core.errors import DataError, OptionError
 from demur.core.stats import fewest_trials, upper_bound
 from demur.images import Preprocessing
-from demur_training.calibration.by_task import CALIBRATING
-from demur_training.data import Dataset, Source, Split, load_dataset
+from demur_training.data import Source, Split, load_dataset
 from demur_training.data.dataset import Rows, read_again
+from demur_training.data.dealing import SplitData, deal_for_training
 from demur_training.data.history import History
 from demur_training.data.source import check_distinct
-from demur_training.data.splits import SPLITS, shuffle_keys
+from demur_training.data.splits import shuffled
 from demur_training.data.survey import choose_preprocessing, usual_side
-from demur_training.make.training.by_task import TASKS
-from demur_training.make.training.earlier_run import EarlierRun
-from demur_training.make.training.fit import CHECKPOINT
-from demur_training.make.training.options import TrainOptions
-from demur_training.networks.batches import Examples
+from demur_training.make.training.checkpoints import CHECKPOINT, EarlierRun
+from demur_training.networks.batches import Batches
+from demur_training.options import TrainOptions
 from demur_training.progress import say, warn
-from demur_training.tasks.fitting import TrainingTask
+from demur_training.tasks import TASKS
+from demur_training.tasks.fitting import Fitting
 
 MOST_CLASSES = 1_000
 CLASSES_LISTED = 40
 
 
 @dataclass(frozen=True)
-class Material:
-    # The splits follow from these small pictures, so every network gets the same test images.
+class TrainingImages(SplitData):
+    """They are split as small pictures, so that every network gets the same test images."""
+
     preprocessing: Preprocessing
-    dataset: Dataset
-    splits: NDArray[np.int8]
     # The longer side of a typical file.
     side: int
     cache: Path
+    # Those of the small pictures, which also decide any random subset.
+    small_fingerprints: NDArray[np.uint64]
 
     @classmethod
-    def read(cls, source: Source, options: TrainOptions, earlier: EarlierRun | None) -> "Material":
+    def read(cls, source: Source, options: TrainOptions, earlier: EarlierRun | None) -> Self:
         source = _with_class_names(source, options, earlier)
         if earlier:
             form = earlier.bundle.manifest.preprocessing
@@ -52,42 +53,42 @@ class Material:
         cache.mkdir(parents=True, exist_ok=True)
         skip = options.skip_unreadable
         dataset = load_dataset(source, form, skip_unreadable=skip, cache_folder=cache)
-        return cls(
-            form, dataset, _splits(dataset, options.seed, earlier), usual_side(source), cache
-        )
-
-    @property
-    def classes(self) -> tuple[str, ...]:
-        return self.dataset.source.classes
-
-    @property
-    def task(self) -> TrainingTask:
-        return TASKS[self.dataset.source.task](self.classes)
+        history = History.of(earlier.bundle) if earlier else None
+        splits = deal_for_training(dataset, options.seed, history).splits
+        return cls(dataset, splits, form, usual_side(source), cache, dataset.fingerprints)
 
     @cached_property
-    def sizes(self) -> dict[Split, int]:
-        return {split: int((self.splits == split).sum()) for split in SPLITS}
+    def fitting(self) -> Fitting:
+        return TASKS[self.dataset.source.task].fitting(self.dataset.source.classes)
 
-    def rows(self, split: Split, most: int | None = None) -> Rows:
+    def subset(self, split: Split, most: int | None) -> Rows:
         """The split's rows, or a random `most` of them that is the same in every run."""
-        rows = np.flatnonzero(self.splits == split)
+        rows = self.rows(split)
         if most is None or most >= len(rows):
             return rows
-        order = np.argsort(shuffle_keys(self.dataset.fingerprints[rows], seed=-3), kind="stable")
-        return np.sort(rows[order[:most]])
+        return np.sort(shuffled(rows, self.small_fingerprints, seed=-3)[:most])
 
-    def sample(self, split: Split, most: int, side: int) -> Examples:
+    def sample(self, split: Split, most: int, side: int) -> Batches:
         """Some images of a split at another size, for a trial."""
-        rows = self.rows(split, most)
-        if (form := with_side(self.preprocessing, side)) == self.preprocessing:
-            return self.task.examples(self.dataset, rows, side)
+        rows, form = self.subset(split, most), with_side(self.preprocessing, side)
+        if form == self.preprocessing:
+            return self.fitting.batches(self.dataset, rows, side)
         pixels, _ = read_again(self.dataset, rows, form, self.cache)
-        return Examples(pixels, self.dataset.truths(rows), np.arange(len(rows)))
+        return Batches(pixels, self.dataset.truths(rows), np.arange(len(rows)))
+
+    def prepared_by(self, form: Preprocessing) -> Self:
+        """All the images as the chosen network takes them, in the same splits."""
+        if form == self.preprocessing:
+            return self
+        rows = np.arange(len(self.dataset))
+        pixels, fingerprints = read_again(self.dataset, rows, form, self.cache)
+        dataset = replace(self.dataset, pixels=pixels, fingerprints=fingerprints)
+        return replace(self, dataset=dataset, preprocessing=form)
 
     def describe(self) -> None:
         dataset = self.dataset
-        self.task.describe(dataset, self.rows(Split.TRAINING))
-        say(f"Splits: {', '.join(f'{s.name.lower()} {n:,}' for s, n in self.sizes.items())}.")
+        self.fitting.describe(dataset, self.rows(Split.TRAINING))
+        self.say_sizes()
         if left_out := len(self.rows(Split.LEFT_OUT)):
             warn(f"Leaving out {left_out:,} images whose duplicate or group is in another split.")
 
@@ -96,11 +97,12 @@ class Material:
             f"With {independent:,} independent calibration images, the strictest error that can be "
             f"certified at 95% confidence is {float(upper_bound(0, independent)):.2%}."
         )
-        policy = CALIBRATING[dataset.source.task].defaults[0]
+        policy = TASKS[dataset.source.task].calibration.defaults[0]
         risk = float(policy.removeprefix("risk-")) / 100
+        needed = fewest_trials(risk, 0.95)
         if dataset.source.biased:
             warn("These are reviewed cases, not a random sample, so no policy will make a promise.")
-        elif independent < (needed := fewest_trials(risk, 0.95)):
+        elif independent < needed:
             warn(f"{policy} takes at least {needed}, so it will refer every image.")
 
 
@@ -111,27 +113,9 @@ def with_side(preprocessing: Preprocessing, side: int) -> Preprocessing:
     return preprocessing.model_copy(update={"width": side, "height": side})
 
 
-def _splits(dataset: Dataset, seed: int, earlier: EarlierRun | None) -> NDArray[np.int8]:
-    """The images of a run that is continued keep their splits, and so do its groups."""
-    if earlier is None:
-        return dataset.split(seed)
-    history = History.of(earlier.bundle)
-    before = history.splits_of(dataset)
-    new = before == Split.UNASSIGNED
-    for split in (Split.VALIDATION, Split.TRAINING):
-        before[new & history.touches(dataset, split)] = split
-    splits = dataset.split(seed, before)
-    # What the data holds out must not train just because its group did.
-    held_out = dataset.given_splits > Split.TRAINING
-    splits[new & held_out & (before == Split.TRAINING)] = Split.LEFT_OUT
-    return splits
-
-
 def _with_class_names(source: Source, options: TrainOptions, earlier: EarlierRun | None) -> Source:
     if options.classes:
-        # Masks need not hold every class, and one with a value beyond them is named.
-        one_each = source.numbered and len(options.classes) == len(source.classes)
-        if not (one_each or source.tiled):
+        if not TASKS[source.task].fitting(source.classes).may_rename(source, options.classes):
             raise OptionError(
                 f"--classes names the numbered classes of arrays, one name each; "
                 f"this data has {', '.join(source.classes[:CLASSES_LISTED])}."

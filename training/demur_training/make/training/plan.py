@@ -1,227 +1,263 @@
-"""Everything that decides a run, settled before training starts."""
+"""A run of `demur train`: its options and its images, and all that follows from the two."""
 
 import hashlib
+import itertools
+import math
 import shlex
-import time
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from demur.core.errors import OptionError
-from demur.images import Preprocessing
-from demur_training.data import DataRequest, Dataset, Split, open_source
-from demur_training.data.dataset import Rows, read_again
-from demur_training.data.history import History
-from demur_training.data.splits import SPLITS
-from demur_training.make.training.by_task import TASKS
-from demur_training.make.training.choice import choose
-from demur_training.make.training.earlier_run import EarlierRun
-from demur_training.make.training.epochs import Schedule
-from demur_training.make.training.images import Material, with_side
-from demur_training.make.training.options import TrainOptions
-from demur_training.make.training.setup import Setup
-from demur_training.networks.batches import Examples
-from demur_training.networks.pretrained import own_preprocessing
-from demur_training.networks.recipes import BACKBONE_PREFIXES, without_path
+from demur_training.data import DataRequest, Split
+from demur_training.data.dataset import Rows
+from demur_training.data.survey import LARGEST_DEFAULT_SIDE
+from demur_training.make.training.checkpoints import EarlierRun
+from demur_training.make.training.images import TrainingImages
+from demur_training.networks.batches import Batches, parse_augmentations
+from demur_training.networks.layers import Noise, Normalise
+from demur_training.networks.recipes import BACKBONE_PREFIXES, Recipe, without_path
+from demur_training.options import TrainOptions
 from demur_training.progress import say
+from demur_training.tasks import TASKS, USUAL_TASK
+from demur_training.tasks.task import OfflineTask
+
+USUAL_NET = "compact"
+PIXELS_FOR_STATISTICS = 2_048_000
+# Weights that are already trained take smaller steps, so as not to wipe out what they know.
+CONTINUED_RATE = 0.3
+IMAGENET_SIDE = 224
+
+
+def recipe_with(options: TrainOptions) -> Recipe:
+    """The network's recipe, changed as the options ask. What does not go together is refused."""
+    net = options.net or USUAL_NET
+    usual = TASKS[options.task or USUAL_TASK].fitting(()).recipe(net, options.freeze)
+    recipe = replace(
+        usual,
+        noise=options.noise or usual.noise,
+        rate=usual.rate if options.rate is None else options.rate,
+        noise_from=options.noise_from or usual.noise_from,
+        optimiser=options.optimiser or usual.optimiser,
+        augment=options.augment or usual.augment,
+    )
+    Noise(recipe.noise, recipe.rate)  # It checks both.
+    if recipe.noise_from not in recipe.layers[:-1]:
+        raise OptionError(
+            f"--noise-from '{recipe.noise_from}' is not a hidden layer of this network; "
+            f"choose from {', '.join(recipe.layers[:-1])}."
+        )
+    if recipe.optimiser == "muon" and net.startswith(BACKBONE_PREFIXES):
+        raise OptionError("muon would wipe out pretrained weights; use --optimiser adamw or sgd.")
+    if parse_augmentations(recipe.augment) and options.freeze:
+        raise OptionError("--freeze caches each image's features once, so use --augment none.")
+    if options.freeze and options.members > 1:
+        raise OptionError("With --freeze, every member would run one backbone; try --views.")
+    return recipe
 
 
 @dataclass(frozen=True)
 class Plan:
-    setup: Setup
-    material: Material
-    preprocessing: Preprocessing
-    dataset: Dataset
-    history: History
-    schedule: Schedule
-    earlier: EarlierRun | None
+    """To plan differently, change its options with `having`."""
+
+    options: TrainOptions
+    images: TrainingImages
+    earlier: EarlierRun | None = None
     # What makes an answer wrong, as in a manifest.
-    error_limit: float | None
+    error_limit: float | None = None
 
-    @property
-    def options(self) -> TrainOptions:
-        return self.setup.options
+    def having(self, **changes: Any) -> Self:
+        return replace(self, options=replace(self.options, **changes))
 
-    @property
-    def splits(self) -> NDArray[np.int8]:
-        return self.material.splits
-
-    @property
-    def side(self) -> int:
-        """Of what the network is trained on."""
-        form = self.preprocessing
-        return self.setup.side(self.material) if form.tiled else form.width
-
-    @property
-    def samples(self) -> int:
-        return self.options.samples or self.material.task.samples
-
-    def examples(self, split: Split) -> Examples:
-        return self.material.task.examples(self.dataset, self.rows(split), self.side)
-
-    def rows(self, split: Split) -> Rows:
-        most = self.options.training_images if split == Split.TRAINING else None
-        return self.material.rows(split, most)
-
-    def of_member(self, number: int) -> "Plan":
+    def of_member(self, number: int) -> Self:
         """The members of an ensemble share their splits, and differ by seed."""
         if number == 0:
             return self
-        seed, continued = self.options.seed + number, self.options.earlier_run
-        return replace(
-            self,
-            setup=self.setup.having(seed=seed),
-            schedule=replace(self.schedule, seed=seed),
-            earlier=EarlierRun.open(continued, number) if continued else None,
-        )
+        continued = self.options.earlier_run
+        earlier = EarlierRun.open(continued, number) if continued else None
+        return replace(self.having(seed=self.options.seed + number), earlier=earlier)
 
     @property
-    def sizes(self) -> dict[str, int]:
-        return {split.name.lower(): len(self.rows(split)) for split in SPLITS}
+    def task(self) -> OfflineTask:
+        return TASKS[self.options.task or USUAL_TASK]
+
+    @property
+    def net(self) -> str:
+        return self.options.net or USUAL_NET
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return recipe_with(self.options)
+
+    @property
+    def label(self) -> str:
+        start = "from scratch" if self.recipe.origin is None else "fine-tuned"
+        return f"{self.net}, {'frozen' if self.options.freeze else start}"
+
+    @cached_property
+    def augmentations(self) -> tuple[str, ...]:
+        return parse_augmentations(self.recipe.augment)
+
+    @property
+    def samples(self) -> int:
+        return self.options.samples or self.task.usual_samples
+
+    @property
+    def sizes(self) -> dict[Split, int]:
+        """How many images of each split the run uses."""
+        there = self.images.sizes[Split.TRAINING]
+        used = min(there, self.options.training_images or there)
+        return self.images.sizes | {Split.TRAINING: used}
+
+    @cached_property
+    def batch_size(self) -> int:
+        usual = np.clip(self.sizes[Split.TRAINING] // 100, *self.recipe.batch_sizes)
+        return self.options.batch_size or int(usual)
+
+    @cached_property
+    def epochs(self) -> int:
+        usual = self.recipe.epochs(self.sizes[Split.TRAINING], self.batch_size)
+        return self.options.epochs or (math.ceil(usual / 2) if self.options.earlier_run else usual)
+
+    @property
+    def rate_scale(self) -> float:
+        """The factor on the optimiser's learning rates."""
+        pretrained_by_muon = self.recipe.origin and self.recipe.optimiser == "muon"
+        return CONTINUED_RATE if self.options.earlier_run or pretrained_by_muon else 1
+
+    @property
+    def sides(self) -> list[int]:
+        """The sizes worth training at, smallest first. None is larger than the files."""
+        recipe, images = self.recipe, self.images
+        largest = max(images.side, min(images.preprocessing.width, LARGEST_DEFAULT_SIDE))
+        largest += -largest % recipe.side_step
+        fixed = self.options.size or recipe.size
+        sides = [fixed] if fixed else sorted({min(size, largest) for size in recipe.sizes})
+        if sides[0] < recipe.smallest_size:
+            raise OptionError(
+                f"{self.net} needs --size {recipe.smallest_size} or more, not {sides[0]}."
+            )
+        if sides[0] % recipe.side_step:
+            raise OptionError(
+                f"--size must be a multiple of {recipe.side_step} here, not {sides[0]}."
+            )
+        return sides
+
+    @property
+    def side(self) -> int:
+        """The size that was given or chosen, or else the network's usual one."""
+        if self.recipe.origin is None:
+            return self.sides[0]
+        return min(self.sides, key=lambda side: abs(side - IMAGENET_SIDE))
+
+    @property
+    def input_side(self) -> int:
+        """The size that it trains at, once the images are prepared for the network."""
+        form = self.images.preprocessing
+        return self.side if form.tiled else form.width
+
+    def rows(self, split: Split) -> Rows:
+        return self.images.subset(split, self.sizes[split])
+
+    def batches(self, split: Split) -> Batches:
+        return self.images.fitting.batches(self.images.dataset, self.rows(split), self.input_side)
+
+    def build(self, training: Batches) -> nn.Sequential:
+        """A new network, which normalises its input as these images need."""
+        _, side, _, channels = training.pixels(training.rows[:1]).shape
+        spacing = max(1, len(training.rows) * side**2 // PIXELS_FOR_STATISTICS)
+        sample = training.pixels(training.rows[::spacing]).reshape(-1, channels) / 255
+        normalise = Normalise(sample.mean(axis=0).tolist(), (sample.std(axis=0) + 1e-3).tolist())
+        torch.manual_seed(self.options.seed)
+        recipe, fitting = self.recipe, self.images.fitting
+        noise = Noise(recipe.noise, recipe.rate)
+        network = recipe.build(normalise, side, fitting.outputs, noise, recipe.noise_from)
+        fitting.complete(network, training)
+        return network
 
     @property
     def settings(self) -> dict[str, Any]:
         """Everything but the data that decides the weights, by the name of its flag."""
-        form = self.preprocessing
+        form = self.images.preprocessing
         return {
-            "net": self.setup.net,
-            "noise": self.setup.noise.family,
-            "rate": self.setup.noise.rate,
-            "noise-from": self.setup.noise_from,
-            "optimiser": self.setup.optimiser,
-            "epochs": self.schedule.epochs,
+            "net": self.net,
+            "noise": self.recipe.noise,
+            "rate": self.recipe.rate,
+            "noise-from": self.recipe.noise_from,
+            "optimiser": self.recipe.optimiser,
+            "epochs": self.epochs,
             "training-images": self.options.training_images,
-            "size": self.side,
+            "size": self.input_side,
             # The flag would set a backbone's own resizing aside.
             "resize": None if form.scaling or form.tiled else form.resize,
-            "batch-size": self.schedule.batch_size,
-            "augment": ",".join(self.schedule.augmentations) or "none",
-            "seed": self.schedule.seed,
+            "batch-size": self.batch_size,
+            "augment": ",".join(self.augmentations) or "none",
+            "seed": self.options.seed,
             "freeze": self.options.freeze or None,
             "from": self.earlier.bundle.name if self.earlier else None,
         }
 
     @property
-    def data_name(self) -> str:
-        return DataRequest.of(self.options.data).name
-
-    @property
     def data_hash(self) -> str:
-        arrays = (self.dataset.fingerprints, self.dataset.labels, self.splits)
-        digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays))
-        # The labels of masks and numbers are only strata. A mask's text depends on its encoder.
-        if (masks := self.dataset.masks) is not None:
-            for mask in masks:
-                digest.update(mask.tobytes())
-        elif not self.dataset.source.classes:
-            digest.update(self.dataset.truths(np.arange(len(self.dataset))).tobytes())
+        dataset, digest = self.images.dataset, hashlib.sha256()
+        arrays: list[NDArray[Any]] = [dataset.fingerprints, dataset.labels, self.images.splits]
+        for array in itertools.chain(arrays, self.images.fitting.truth_arrays(dataset)):
+            digest.update(array.tobytes())
         return digest.hexdigest()
 
     @property
     def command(self) -> str:
         """The command for the model card. It has names for paths, since a card is shared."""
-        form = self.preprocessing
-        flags = {**self.settings, "colour": form.colour}
+        options, form = self.options, self.images.preprocessing
+        flags = self.settings | {"net": without_path(self.net), "colour": form.colour}
         for name in ("samples", "views", "members"):
-            if (count := getattr(self.options, name)) != getattr(TrainOptions, name):
-                flags[name] = count
-        if limit_option := self.material.task.limit_option:
-            flags["task"] = self.options.task
-            flags[limit_option.replace("_", "-")] = self.error_limit
-        if self.options.classes:
-            flags["classes"] = ",".join(self.options.classes)
-        flags["max-unfamiliar"] = self.options.max_unfamiliar
-        flags["keep-examples"] = self.options.keep_examples or None
-        flags["int8"] = self.options.int8 or None
-        flags["net"] = without_path(self.setup.net)
-        data, name = DataRequest.of(self.options.data).arguments, self.options.out.name
-        words = [] if self.options.succeeds else ["demur", "train", *data, "--out", name]
+            if getattr(options, name) != getattr(TrainOptions, name):
+                flags[name] = getattr(options, name)
+        if self.task.limit_option:
+            flags["task"] = self.task.name
+            flags[self.task.limit_option.replace("_", "-")] = self.error_limit
+        if options.classes:
+            flags["classes"] = ",".join(options.classes)
+        flags["max-unfamiliar"] = options.max_unfamiliar
+        flags["keep-examples"] = options.keep_examples or None
+        flags["int8"] = options.int8 or None
+
+        words = []
         for flag, value in flags.items():
             if value is not None:
                 words += [f"--{flag}"] if value is True else [f"--{flag}", str(value)]
         if form.intensity_range:
             words += ["--intensity-range", *(f"{end:g}" for end in form.intensity_range)]
-        retraining = f"demur retrain {name}  # with " if self.options.succeeds else ""
-        return retraining + shlex.join(words)
+        if options.succeeds:
+            return f"demur retrain {options.out.name}  # with {shlex.join(words)}"
+        data = DataRequest.of(options.data).arguments
+        return shlex.join(["demur", "train", *data, "--out", options.out.name, *words])
 
-
-def make_plan(options: TrainOptions) -> Plan:
-    started = time.monotonic()
-    earlier = EarlierRun.open(options.earlier_run) if options.earlier_run else None
-    source = open_source(options.data)
-    options = replace(options, task=source.task)
-    _refuse_other_tasks_options(options)
-    options = earlier.complete(options) if earlier else options
-    if options.net or options.freeze:
-        Setup.of(options)  # Refuse what does not go together before the images are read.
-    material = Material.read(source, options, earlier)
-    material.describe()
-    error_limit = _error_limit(options, material, earlier)
-    setup = choose(options, material, started)
-
-    form = material.preprocessing if earlier else _preprocessing(setup, material)
-    dataset = material.dataset
-    if form != material.preprocessing:
-        pixels, fingerprints = read_again(dataset, np.arange(len(dataset)), form, material.cache)
-        dataset = replace(dataset, pixels=pixels, fingerprints=fingerprints)
-    history = History.of(earlier.bundle) if earlier else History.empty()
-    history = history.adding_splits(dataset, material.splits)
-
-    images = len(material.rows(Split.TRAINING, setup.options.training_images))
-    schedule = setup.schedule(images, material.task)
-    # A new class has only random weights to be averaged with.
-    if earlier and set(earlier.bundle.manifest.classes).issuperset(material.classes):
-        schedule = replace(schedule, averaged=True)
-    return Plan(setup, material, form, dataset, history, schedule, earlier, error_limit)
-
-
-def _refuse_other_tasks_options(options: TrainOptions) -> None:
-    given = [task(()).limit_option for name, task in TASKS.items() if name != options.task]
-    given = [name for name in given if name and getattr(options, name) is not None]
-    if options.task == "segmentation":
-        given += ["views"] * (options.views > 1) + ["resize"] * bool(options.resize)
-    if given:
-        flag = str(given[0]).replace("_", "-")
-        raise OptionError(f"This data is read for {options.task}, which takes no --{flag}.")
-
-
-def _error_limit(
-    options: TrainOptions, material: Material, earlier: EarlierRun | None
-) -> float | None:
-    task, before = material.task, options.succeeds or earlier
-    given: float | None = getattr(options, task.limit_option) if task.limit_option else None
-    inherited = before.bundle.manifest.error_limit if before else None
-    return given or inherited or task.usual_limit(material.dataset, material.rows(Split.TRAINING))
-
-
-def _preprocessing(setup: Setup, material: Material) -> Preprocessing:
-    chosen = with_side(material.preprocessing, setup.side(material))
-    if setup.options.resize or not setup.net.startswith(BACKBONE_PREFIXES):
-        return chosen
-    own = own_preprocessing(setup.net, setup.options.size)
-    of_the_data = {"colour": chosen.colour, "intensity_range": chosen.intensity_range}
-    return own.model_copy(update=of_the_data) if own else chosen
-
-
-def describe(plan: Plan) -> None:
-    form, setup = plan.preprocessing, plan.setup
-    reduced = f", reduced from about {side}" if (side := plan.material.side) > form.width else ""
-    if form.tiled:
-        say(f"Input: {form.colour}, at each image's own size; it trains on crops of {plan.side}.")
-    else:
-        size = f"{form.width} by {form.height}{reduced}"
-        say(f"Input: {size}, {form.colour}, resized by {form.resize}.")
-    if form.scaling:
-        say("Images are scaled as the backbone's own processor does; --resize overrides that.")
-    if form.intensity_range:
-        say("Deep files run from {:g} (black) to {:g} (white).".format(*form.intensity_range))
-    say(
-        f"Network: {setup.net} with {setup.noise.family} from {setup.noise_from}; "
-        f"{plan.schedule.epochs} epochs; augmentation: {plan.settings['augment']}."
-    )
-    if (used := len(plan.rows(Split.TRAINING))) < (there := plan.material.sizes[Split.TRAINING]):
-        say(f"It learns from a random {used:,} of the {there:,} training images.")
-    if not plan.options.succeeds:
-        say(f"To repeat this run: {plan.command}")
+    def describe(self) -> None:
+        form, recipe = self.images.preprocessing, self.recipe
+        if form.tiled:
+            crops = f"it trains on crops of {self.side}"
+            say(f"Input: {form.colour}, at each image's own size; {crops}.")
+        else:
+            size = f"{form.width} by {form.height}"
+            if self.images.side > form.width:
+                size += f", reduced from about {self.images.side}"
+            say(f"Input: {size}, {form.colour}, resized by {form.resize}.")
+        if form.scaling:
+            say("Images are scaled as the backbone's own processor does; --resize overrides that.")
+        if form.intensity_range:
+            say("Deep files run from {:g} (black) to {:g} (white).".format(*form.intensity_range))
+        say(
+            f"Network: {self.net} with {recipe.noise} from {recipe.noise_from}; "
+            f"{self.epochs} epochs; augmentation: {self.settings['augment']}."
+        )
+        used, there = self.sizes[Split.TRAINING], self.images.sizes[Split.TRAINING]
+        if used < there:
+            say(f"It learns from a random {used:,} of the {there:,} training images.")
+        if not self.options.succeeds:
+            say(f"To repeat this run: {self.command}")

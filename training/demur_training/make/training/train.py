@@ -1,9 +1,9 @@
-"""`demur train`: from labelled images to a calibrated, evaluated bundle."""
+"""`demur train`: from labelled images to a finished bundle."""
 
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,19 +12,20 @@ from torch import nn
 from demur.bundles import MODEL_CARD, Bundle
 from demur.core.files import write_atomically
 from demur.core.settings import read_settings
-from demur_training.calibration.similar_images import add_examples
-from demur_training.calibration.unfamiliar import add_familiarity
 from demur_training.data import Split
-from demur_training.make.finishing import calibrate_and_report
-from demur_training.make.int8 import to_int8
+from demur_training.data.history import History
+from demur_training.data.request import DataRequest
+from demur_training.make.finishing import finish
 from demur_training.make.training.budget import familiar_images
+from demur_training.make.training.checkpoints import checkpoint_of
+from demur_training.make.training.choice import make_plan
 from demur_training.make.training.epochs import on_features
-from demur_training.make.training.fit import checkpoint_of, fit
-from demur_training.make.training.options import TrainOptions
-from demur_training.make.training.plan import Plan, describe, make_plan
-from demur_training.make.views import KINDS, choose_views, join_members, with_views
+from demur_training.make.training.fit import fit
+from demur_training.make.training.plan import Plan
+from demur_training.make.views import KINDS, join_members
 from demur_training.networks.devices import choose_device
 from demur_training.networks.exporting import export_network, round_to_half
+from demur_training.options import TrainOptions
 from demur_training.progress import say
 from demur_training.reports.metrics import Metrics
 from demur_training.reports.model_card import trained_card
@@ -35,84 +36,83 @@ def train(options: TrainOptions) -> Metrics:
     refuse_to_overwrite(options.out)
     device = choose_device(options.device)
     plan = make_plan(options)
-    describe(plan)
+    plan.describe()
     networks = [_fit(plan.of_member(n), n, device) for n in range(options.members)]
 
-    dataset = plan.dataset
-    training, validation = plan.rows(Split.TRAINING), plan.rows(Split.VALIDATION)
     with staging(options.out) as folder:
         bundle, difference = _export(networks, plan, folder)
         say(f"Exported; ONNX Runtime matches torch to {difference:.1e}.")
-        plan.history.write(folder)
-        # torch can have CUDA where ONNX Runtime has not, and the answers are the same.
-        serving = read_settings(device="cpu" if options.device == "cpu" else "auto")
-        if options.int8:
-            bundle = to_int8(bundle, folder, dataset, validation, serving)
-        # A frozen backbone trains on no changed image, which says nothing of those that suit it.
-        kinds = KINDS if plan.options.freeze else plan.schedule.augmentations
-        if options.views > 1:
-            views = choose_views(bundle, dataset, validation, options.views, serving, kinds)
-            bundle = with_views(bundle, views, folder)
-        familiar = plan.material.rows(Split.TRAINING, familiar_images(plan.setup, len(training)))
-        bundle = add_familiarity(
-            bundle, dataset, familiar, validation, serving, options.max_unfamiliar
-        )
-        if options.keep_examples:
-            bundle = add_examples(bundle, dataset, training, serving)
-        metrics = calibrate_and_report(
-            bundle,
-            dataset,
-            plan.splits,
-            serving,
-            sweep_images=plan.options.sweep_images,
-            show_images=options.show_images,
-            succeeds=options.succeeds,
-        )
+        metrics = _finish(bundle, plan)
         card = trained_card(
-            bundle,
+            Bundle.open(folder),
             metrics,
-            dataset.source.credit or plan.data_name,
+            plan.images.dataset.source.credit or DataRequest.of(options.data).name,
             plan.sizes,
             plan.command,
             difference,
-            trained_on_noise="noise" in plan.schedule.augmentations,
-            origin=plan.setup.recipe.origin,
+            trained_on_noise="noise" in plan.augmentations,
+            origin=plan.recipe.origin,
         )
         write_atomically(folder / MODEL_CARD, card)
     return metrics
 
 
+def _fit(plan: Plan, member: int, device: torch.device) -> nn.Sequential:
+    if plan.options.members > 1:
+        say(f"Member {member + 1} of {plan.options.members}.")
+    checkpoint = checkpoint_of(plan.options.out, member)
+    training, validation = plan.batches(Split.TRAINING), plan.batches(Split.VALIDATION)
+    network = trained = plan.build(training)
+    if plan.earlier:
+        plan.earlier.load_into(network, plan.images.dataset.source.classes)
+    if plan.options.freeze:
+        trained, training, validation = on_features(
+            network, training, validation, device, checkpoint.parent
+        )
+    fit(trained, training, validation, plan, device, checkpoint)
+    if plan.recipe.half_weights:
+        round_to_half(network)
+    return network
+
+
 def _export(networks: Sequence[nn.Module], plan: Plan, folder: Path) -> tuple[Bundle, float]:
     """The bundle of them all, and the largest difference of any from torch."""
-    dataset, options = plan.dataset, plan.options
     rows = np.array([plan.rows(Split.VALIDATION)[0], plan.rows(Split.TRAINING)[-1]])
-    probes = plan.examples(Split.TRAINING).pixels(rows)
-    common = dataset.source.classes, plan.preprocessing, probes, plan.samples, options.seed
-    task: dict[str, Any] = {"task": options.task, "error_limit": plan.error_limit}
+    export = partial(
+        export_network,
+        classes=plan.images.dataset.source.classes,
+        preprocessing=plan.images.preprocessing,
+        probes=plan.batches(Split.TRAINING).pixels(rows),
+        samples=plan.samples,
+        seed=plan.options.seed,
+        task=plan.task.name,
+        error_limit=plan.error_limit,
+    )
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         exported = []
         for number, network in enumerate(networks):
             place = Path(scratch, str(number)) if number else folder
             place.mkdir(exist_ok=True)
-            exported.append(export_network(network, place, *common, **task))
+            exported.append(export(network, place))
         (first, *others), differences = zip(*exported, strict=True)
         return join_members(first, others), max(differences)
 
 
-def _fit(plan: Plan, member: int, device: torch.device) -> nn.Sequential:
-    if plan.options.members > 1:
-        say(f"Member {member + 1} of {plan.options.members}.")
-    dataset, checkpoint = plan.dataset, checkpoint_of(plan.options.out, member)
-    training, validation = plan.examples(Split.TRAINING), plan.examples(Split.VALIDATION)
-    network = trained = plan.setup.build(training, plan.material.task)
-    if plan.earlier:
-        plan.earlier.load_into(network, dataset.source.classes)
-    if plan.options.freeze:
-        trained, training, validation = on_features(
-            network, training, validation, device, checkpoint.parent
-        )
-    run = {"data": plan.data_hash, **plan.settings}
-    fit(trained, training, validation, plan.schedule, device, checkpoint, run)
-    if plan.setup.recipe.half_weights:
-        round_to_half(network)
-    return network
+def _finish(bundle: Bundle, plan: Plan) -> Metrics:
+    options, images = plan.options, plan.images
+    history = History.of(plan.earlier.bundle) if plan.earlier else History.empty()
+    # Training images that the run had no time for are recorded too, but the bundle keeps none.
+    history = history.adding_splits(images.dataset, images.splits)
+    unused = images.splits == Split.TRAINING
+    unused[plan.rows(Split.TRAINING)] = False
+    return finish(
+        bundle,
+        images.moving(unused, Split.LEFT_OUT),
+        history,
+        options,
+        # torch can have CUDA where ONNX Runtime has not, and the answers are the same.
+        read_settings(device="cpu" if options.device == "cpu" else "auto"),
+        # A frozen backbone trains on no changed image, which says nothing of those that suit it.
+        augmentations=KINDS if options.freeze else plan.augmentations,
+        check_rows=images.subset(Split.TRAINING, familiar_images(plan)),
+    )

@@ -1,4 +1,4 @@
-"""Whether the probabilities mean what they say."""
+"""A classifier's own figures: reliability, screening, Murray's analysis, and each class."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from demur.core.stats import Estimate, ReferralCurve, Roc, exact_interval, refer
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 from demur_training.calibration.promises import share
+from demur_training.reports.outcomes import ClassOutcome
 
 BINS = 15
 SMALLEST_PROBABILITY = 1e-15
@@ -192,3 +193,20 @@ def referral_table(
                     share(caught, seen.wrong.sum()),
                 )
     return table
+
+
+def class_outcomes(policy: Policy, seen: Observations) -> dict[str, ClassOutcome]:
+    """What the policy did with the images of each true class."""
+    served = seen.decide(policy)
+    wrong = seen.judge(served.predicted)
+    outcomes = {}
+    for number, name in enumerate(seen.classes):
+        own = seen.labels == number
+        images = int(own.sum())
+        outcomes[name] = ClassOutcome(
+            images,
+            accuracy=share((own & ~wrong).sum(), images),
+            referred=share((own & served.referred).sum(), images),
+            wrongly_accepted=share((own & wrong & ~served.referred).sum(), images),
+        )
+    return outcomes

@@ -1,7 +1,6 @@
 """Training a network to give an image a class."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,29 +10,16 @@ from torch.nn import functional
 
 from demur_training.data import Dataset
 from demur_training.data.dataset import Rows
-from demur_training.networks.batches import Examples
-from demur_training.networks.recipes import Recipe, recipe_for
+from demur_training.networks.batches import Batches
 from demur_training.progress import say, warn
-from demur_training.tasks.fitting import Draws, Validation
+from demur_training.tasks.fitting import Draws, Fitting, Validation
 
 CLASSES_LISTED = 40
-# Without bounds, validation images that are all right would push the factor to infinity.
+# On the logits. Without bounds, validation images that are all right would push it to infinity.
 FACTORS = (0.25, 2)
 
 
-@dataclass
-class Classification:
-    classes: tuple[str, ...]
-    samples: int = 100
-    limit_option: str | None = None
-
-    @property
-    def outputs(self) -> int:
-        return len(self.classes)
-
-    def recipe(self, net: str, frozen: bool) -> Recipe:
-        return recipe_for(net, frozen)
-
+class ClassFitting(Fitting):
     def describe(self, dataset: Dataset, training: Rows) -> None:
         classes = self.classes
         counts = np.bincount(dataset.labels, minlength=len(classes))
@@ -47,14 +33,8 @@ class Classification:
         if untrained := [name for k, name in enumerate(classes) if k not in trained]:
             warn(f"No training image has the class {', '.join(untrained)}.")
 
-    def usual_limit(self, dataset: Dataset, training: Rows) -> None:
-        return None
-
-    def examples(self, dataset: Dataset, rows: Rows, side: int) -> Examples:
-        return Examples(dataset.pixels, dataset.labels, rows)
-
-    def complete(self, network: nn.Sequential, training: Examples) -> None:
-        return None
+    def batches(self, dataset: Dataset, rows: Rows, side: int) -> Batches:
+        return Batches(dataset.pixels, dataset.labels, rows)
 
     def loss(self, outputs: Tensor, truths: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, truths)
@@ -69,7 +49,7 @@ class Classification:
             count += len(labels)
         return Validation(brier / count, f"accuracy {right / count:.1%}, Brier {brier / count:.4f}")
 
-    def guessing(self, validation: Examples) -> float:
+    def guessing(self, validation: Batches) -> float:
         shares = np.bincount(validation.labels[validation.rows]) / len(validation.rows)
         return 1 - float(np.square(shares).sum())
 

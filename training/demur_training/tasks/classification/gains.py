@@ -1,4 +1,8 @@
-"""What the draws earn over one plain pass of the same network, on the same images."""
+"""What noise, views and members each gain over one plain pass, and what they cost.
+
+Each source is a part of the draws that the evaluation makes anyway, and the plain pass shares their
+run of the trunk.
+"""
 
 import functools
 import timeit
@@ -13,10 +17,14 @@ from demur.core.policy import ScoreName
 from demur.core.stats import Estimate, Ranking, resample
 from demur.images import Pixels
 from demur.models.predictor import Predictor
-from demur_training.calibration.observations import Collector, Observations, sample_rows
+from demur_training.calibration.observations import (
+    SAMPLE_COUNTS,
+    Collector,
+    Observations,
+    sample_rows,
+)
 from demur_training.data.dataset import Dataset, Rows
 from demur_training.tasks.classification.figures import Confidence
-from demur_training.tasks.classification.sweeps import SAMPLE_COUNTS
 
 MOST_ROUNDS = 20
 TIMED_SECONDS = 2

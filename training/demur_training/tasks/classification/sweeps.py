@@ -1,6 +1,5 @@
-"""How a model fares as noise is added to its images, and as T changes."""
+"""How a classifier fares as noise is added to its images, and as T changes."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,14 +9,11 @@ from demur.core.policy import Policy
 from demur.core.stats import Ranking
 from demur.images import Pixels
 from demur.models.predictor import Predictor
-from demur_training.calibration.observations import Collector, Observations, observe, sample_rows
+from demur_training.calibration.observations import Observations, observe
 from demur_training.calibration.promises import share
 from demur_training.data.dataset import Dataset, Rows
+from demur_training.reports.metrics import NOISE_VARIANCES
 from demur_training.tasks.classification.figures import reliability
-
-# Murray's levels, for pixels in [0, 1].
-NOISE_VARIANCES = (0.01, 0.02, 0.03, 0.04, 0.05, 0.25, 0.5)
-SAMPLE_COUNTS = (2, 5, 10, 20, 50)
 
 
 @dataclass(frozen=True)
@@ -68,16 +64,3 @@ def noise_sweep(predictor: Predictor, dataset: Dataset, rows: Rows) -> list[Swee
         seen = observe(predictor, dataset, rows, f"Noise of variance {variance}", change=noisy)
         points.append(sweep_point(variance, seen, policy))
     return points
-
-
-def with_fewer_samples(
-    predictor: Predictor, dataset: Dataset, rows: Rows, counts: Sequence[int] = SAMPLE_COUNTS
-) -> dict[int, Observations]:
-    """By T. A smaller T takes the first draws of a larger, so one pass serves all."""
-    full = predictor.bundle.manifest.samples
-    collectors = {n: Collector(predictor.task) for n in (*counts, full) if n <= full}
-    for sampled in sample_rows(predictor, dataset.pixels, rows, "Varying T"):
-        for count, collector in collectors.items():
-            collector.add(sampled, count)
-    labels = dataset.labels[rows]
-    return {n: collector.observations(labels) for n, collector in collectors.items()}

@@ -1,21 +1,23 @@
 """Training a network to give one number, and the variance of its own error."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from scipy import optimize
 from torch import Tensor, nn
 
 from demur.core.errors import DataError
 from demur_training.data import Dataset
 from demur_training.data.dataset import Rows
-from demur_training.networks.batches import Examples
+from demur_training.networks.batches import Batches
 from demur_training.networks.recipes import Recipe, recipe_for
 from demur_training.progress import say
-from demur_training.tasks.fitting import Draws, Validation
+from demur_training.tasks.fitting import Draws, Fitting, Validation
 
 # Of the labels' standard deviation.
 USUAL_TOLERANCE = 0.5
@@ -25,12 +27,10 @@ CORRECTIONS = ((0.25, 2), (-6, 6))
 LOG_VARIANCES = (-12, 6)
 
 
-@dataclass
-class Regression:
-    classes: tuple[str, ...] = ()
-    samples: int = 100
-    limit_option: str | None = "tolerance"
-    outputs: int = 2
+class NumberFitting(Fitting):
+    @property
+    def outputs(self) -> int:
+        return 2
 
     def recipe(self, net: str, frozen: bool) -> Recipe:
         # Any network's errors are smaller on the images that it learnt from than on new ones.
@@ -53,10 +53,13 @@ class Regression:
         )
         return tolerance
 
-    def examples(self, dataset: Dataset, rows: Rows, side: int) -> Examples:
-        return Examples(dataset.pixels, dataset.truths(np.arange(len(dataset))), rows)
+    def truth_arrays(self, dataset: Dataset) -> Iterable[NDArray[Any]]:
+        return [dataset.truths(np.arange(len(dataset)))]
 
-    def complete(self, network: nn.Sequential, training: Examples) -> None:
+    def batches(self, dataset: Dataset, rows: Rows, side: int) -> Batches:
+        return Batches(dataset.pixels, dataset.truths(np.arange(len(dataset))), rows)
+
+    def complete(self, network: nn.Sequential, training: Batches) -> None:
         values = training.labels[training.rows]
         # Inside the head, if there is one, since a frozen backbone's head trains alone.
         last = getattr(network, "head", network)
@@ -76,7 +79,7 @@ class Regression:
         squared = float(errors.double().square().mean())
         return Validation(squared, f"RMSE {squared**0.5:.4g}")
 
-    def guessing(self, validation: Examples) -> float:
+    def guessing(self, validation: Batches) -> float:
         return float(validation.labels[validation.rows].var())
 
     def temper(self, network: nn.Sequential, draws: Draws) -> None:
@@ -100,7 +103,7 @@ class Regression:
 
 
 class InLabelUnits(nn.Module):
-    """From two standardised outputs to the value and the log of its noise's variance."""
+    """The last layer: from two standardised outputs to the value and the log of its variance."""
 
     scale: Tensor
     offset: Tensor

@@ -8,15 +8,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from demur.bundles import Bundle
+from demur.core.errors import OptionError
 from demur.core.settings import Settings
+from demur_training.data.dealing import SplitData
 from demur_training.graphs import assembly
-from demur_training.graphs.assembly import LAYER_INPUT, MASK, Ending
+from demur_training.graphs.assembly import LAYER_INPUT, MASK, DrawNodes
 from demur_training.graphs.builder import Builder
-from demur_training.graphs.importer import Labelled, Measured, Member, describe_prior, measure_plain
+from demur_training.graphs.importer import (
+    Importer,
+    Measured,
+    describe_prior,
+    measure_plain,
+)
 from demur_training.graphs.laplace import PRIOR_DEVIATIONS, Curvature
 from demur_training.graphs.last_layer import LastLayer, find_last_layer
 from demur_training.graphs.network import LOGITS, Network
-from demur_training.graphs.options import ImportOptions, SecondOutput
+from demur_training.options import ImportOptions, SecondOutput
 from demur_training.progress import say
 from demur_training.tasks.regression.outputs import (
     SECOND,
@@ -26,6 +33,7 @@ from demur_training.tasks.regression.outputs import (
     OwnNoise,
     Scatter,
     misfit,
+    read_numbers,
     squared_errors,
 )
 
@@ -35,32 +43,37 @@ ANSWER = "plain_answer"
 OF_THE_VALUE = np.array([[1.0], [0.0]])
 
 
-class Regressor(Member):
-    def __init__(self, network: Network, options: ImportOptions, *, has_data: bool) -> None:
-        super().__init__(network, options, has_data=has_data)
+class Regressor(Importer):
+    read_output = staticmethod(read_numbers)
+
+    def __init__(
+        self, network: Network, options: ImportOptions, samples: int, *, has_data: bool
+    ) -> None:
+        super().__init__(network, options, samples, has_data=has_data)
+        if not network.error_limit:
+            raise OptionError("Say with --tolerance how far off a value may be before it is wrong.")
         self.layer = find_last_layer(network, VALUE)
         self.method = self.choose_method(len(self.layer.weights) if self.layer else None)
         self.gives_two = any(SECOND in node.output for node in network.graph.graph.node)
 
-    def write(self, folder: Path, data: Labelled | None, settings: Settings) -> Bundle:
+    def write(self, folder: Path, data: SplitData | None, settings: Settings) -> Bundle:
         assembler, layer = assembly.Assembler(self.network, self.layer), self.layer
-        measured = measure_plain(assembler, data.dataset, data.rows, settings) if data else None
+        measured = measure_plain(assembler, data, settings) if data else None
         noise = self._fit_noise(*measured) if measured else self._assume_noise()
         trunk = Builder("noise")
         trunk.add("Concat", VALUE, noise.add_nodes(trunk), output=ANSWER, axis=1)
         if layer and self.method == "dropout":
             usual = measured[0].layer_inputs.mean(axis=0) if measured else 0
-            ending = _dropout_draws(layer, usual, self.samples)
+            draws = _dropout_draws(layer, usual, self.samples)
         elif layer and measured and self.method == "laplace":
             curvature, prior = fit_posterior(*measured, noise)
             describe_prior(len(layer.weights), prior)
-            ending = assembly.laplace_draws(curvature, prior, self.samples, ANSWER)
+            draws = assembly.laplace_draws(curvature, prior, self.samples, ANSWER)
         else:
-            ending = assembly.no_draws((2,), ANSWER)
-        ending.trunk.nodes[:0] = trunk.nodes
-        ending.trunk.weights += trunk.weights
-        bundle = assembler.write(folder, ending, {}, self.options.seed)
-        return self.with_familiarity(bundle, data, settings)
+            draws = assembly.no_draws((2,), ANSWER)
+        draws.trunk.nodes[:0] = trunk.nodes
+        draws.trunk.weights += trunk.weights
+        return assembler.write(folder, draws, {}, self.options.seed)
 
     def _assume_noise(self) -> Scatter:
         if self.gives_two:
@@ -120,7 +133,7 @@ def fit_posterior(
     return curvature, float(min(priors, key=misfit_under))
 
 
-def _dropout_draws(layer: LastLayer, usual: ArrayLike, samples: int) -> Ending:
+def _dropout_draws(layer: LastLayer, usual: ArrayLike, samples: int) -> DrawNodes:
     """A dropped unit takes its `usual` value, so that the spread does not grow with the answer."""
     width, head = len(layer.weights), Builder("head")
     lost = head.add(
@@ -130,4 +143,6 @@ def _dropout_draws(layer: LastLayer, usual: ArrayLike, samples: int) -> Ending:
     )
     head.add("Gemm", lost, head.constant(layer.weights @ OF_THE_VALUE.T), ANSWER, output=LOGITS)
     outputs: assembly.Outputs = {ANSWER: (2,), LAYER_INPUT: (width,)}
-    return Ending("dropout", samples, outputs=outputs, head=head, mask=assembly.dropout_mask(width))
+    return DrawNodes(
+        "dropout", samples, outputs=outputs, head=head, mask=assembly.dropout_mask(width)
+    )

@@ -1,4 +1,4 @@
-"""Finding the value, and any measure of its noise, among an ONNX graph's outputs."""
+"""An imported network's value, and the scatter of true values around it, in ONNX."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from demur_training.graphs.builder import Builder
 from demur_training.graphs.importer import Measured
 from demur_training.graphs.network import LOGITS
 from demur_training.graphs.onnx_output import TINY, Answer, Probed
-from demur_training.graphs.options import ImportOptions, SecondOutput
+from demur_training.options import ImportOptions, SecondOutput
 
 # (N, 1) tensors. The second is there only if the network gives two numbers.
 VALUE, SECOND = "value", "second_number"
@@ -66,6 +66,8 @@ def read_numbers(
 
 
 class Scatter(Protocol):
+    """How far true values lie from the answers, as the logarithm of their variance."""
+
     def log_variances(self, measured: Measured) -> Floats: ...
 
     def add_nodes(self, trunk: Builder) -> str:

@@ -1,27 +1,40 @@
-"""The figures of a regression report: how far off the values are, and whether it knew."""
+"""The report on numbers: how far off the values are, and whether the model knew."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 from demur.core.arrays import Flags, Floats
 from demur.core.policy import Intervals
 from demur.core.stats import Estimate, exact_interval, resample
 from demur.images import data_url
 from demur.models.predictor import Predictor
-from demur_training.calibration.intervals import deviations_off
 from demur_training.calibration.observations import Observations, observe
 from demur_training.data import Dataset
 from demur_training.data.dataset import Rows
-from demur_training.reports.galleries import WORST_IMAGES, small_picture
 from demur_training.reports.metrics import (
     Columns,
     Evaluation,
     Metrics,
+    TaskPage,
     common_figures,
     independent_rows,
 )
+from demur_training.reports.plots import (
+    COLOURS,
+    WORST_IMAGES,
+    as_image,
+    legend,
+    new_panels,
+    scatter_by_decision,
+    small_picture,
+)
 from demur_training.reports.selection import COVERAGES
+from demur_training.tasks.regression.intervals import deviations_off
 
 WIDTH_BINS = 5
 
@@ -69,6 +82,17 @@ class NumberMetrics(Metrics):
     intervals: IntervalOutcome | None
 
     @property
+    def page(self) -> TaskPage:
+        return TaskPage(
+            Path(__file__).with_name("templates"),
+            (
+                predicted_against_true,
+                coverage_by_width,
+                rmse_against_referred,
+            ),
+        )
+
+    @property
     def overall(self) -> dict[str, str]:
         figures = {"RMSE": self.rmse, "MAE": self.mae, "log-likelihood": self.log_likelihood}
         return {k: "n/a" if v.value is None else f"{v.value:.4g}" for k, v in figures.items()}
@@ -86,7 +110,7 @@ class NumberMetrics(Metrics):
 
 
 def measure_numbers(
-    predictor: Predictor, dataset: Dataset, rows: Rows, sweep_images: int, show_images: bool
+    predictor: Predictor, dataset: Dataset, rows: Rows, show_images: bool
 ) -> Evaluation:
     seen, policy = observe(predictor, dataset, rows, "Evaluating"), predictor.bundle.policy(None)[1]
     values, deviations = seen.summary.predicted, seen.summary.scores["total"]
@@ -159,3 +183,40 @@ def _interval_outcome(
         [coverage(part) for part in np.array_split(rising, min(WIDTH_BINS, len(seen)))],
         {name: coverage(part) for name, part in decisions.items() if part.any()},
     )
+
+
+@as_image
+def predicted_against_true(evaluation: Evaluation) -> Figure:
+    seen = evaluation.seen
+    figure, axes = scatter_by_decision(evaluation, seen.labels, seen.summary.predicted)
+    middle, tolerance = float(np.median(seen.labels)), seen.task.error_limit or 0
+    axes.axline((middle, middle), slope=1, color="#8a979f", linestyle=":")
+    for shift in (-tolerance, tolerance):
+        axes.axline((middle, middle + shift), slope=1, color=COLOURS[4], linestyle="--", lw=1)
+    axes.set(xlabel="True value", ylabel="Predicted value")
+    return figure
+
+
+@as_image
+def coverage_by_width(outcome: IntervalOutcome) -> Figure:
+    figure, (axes,) = new_panels(1, 1, 3.2)
+    parts = [
+        (p.mean_width, p.covered.value, p.covered.low, p.covered.high) for p in outcome.by_width
+    ]
+    widths, covered, low, high = np.array(parts, dtype=np.float64).T
+    axes.errorbar(widths, covered, [covered - low, high - covered], fmt="o", capsize=3)
+    axes.axhline(outcome.level, color="#8a979f", linestyle=":")
+    axes.set(xlabel="Mean width of the intervals", ylabel="Hold the true value", xlim=(0, None))
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    return figure
+
+
+@as_image
+def rmse_against_referred(curves: Mapping[str, list[float]]) -> Figure:
+    figure, (axes,) = new_panels(1, 1, 3.6)
+    for values in curves.values():
+        axes.plot(1 - COVERAGES, values)
+    axes.set(xlabel="Images referred", ylabel="RMSE of the rest", xlim=(0, 1), ylim=(0, None))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    legend(figure, axes.lines, list(curves))
+    return figure

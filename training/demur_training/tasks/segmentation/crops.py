@@ -13,8 +13,8 @@ from demur_training.networks.batches import (
     LARGEST_ZOOM,
     MOVING,
     Batch,
+    Batches,
     Change,
-    Examples,
     as_inputs,
     augment,
 )
@@ -26,7 +26,7 @@ CROPS_AN_EPOCH = 3
 
 
 @dataclass(frozen=True)
-class Crops(Examples):
+class Crops(Batches):
     """`inputs[row]` is an (H, W, C) image, and `labels(row)` its (H, W) mask."""
 
     side: int
@@ -57,7 +57,7 @@ class Crops(Examples):
         both = augment(torch.cat([images, masks[:, None]], 1), moves)
         return augment(both[:, :-1], [n for n in changes if n not in MOVING]), both[:, -1].byte()
 
-    def batches(self, size: int, device: torch.device) -> Iterator[Batch]:
+    def in_order(self, size: int, device: torch.device) -> Iterator[Batch]:
         for row in self.rows.tolist():
             image, mask = _centre(self.inputs[row]), _centre(self.labels(row))
             image, mask = _padded(image, mask, *(side + -side % TILE_STEP for side in mask.shape))

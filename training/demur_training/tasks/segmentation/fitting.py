@@ -1,26 +1,29 @@
 """Training a network to give each pixel a class."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import Tensor
 from torch.nn import functional
 
 from demur.core.errors import DataError, OptionError
 from demur.images import IGNORED, TILE_STEP
-from demur_training.data import Dataset
+from demur_training.data import Dataset, Source
 from demur_training.data.dataset import Rows
 from demur_training.networks import resnet
-from demur_training.networks.batches import Examples
+from demur_training.networks.batches import Batches
 from demur_training.networks.recipes import Recipe
 from demur_training.progress import say, warn
-from demur_training.tasks.fitting import Draws, Validation
+from demur_training.tasks.fitting import Draws, Fitting, Validation
 from demur_training.tasks.segmentation import pyramid
 from demur_training.tasks.segmentation.crops import CROPS_AN_EPOCH, Crops
+from demur_training.tasks.segmentation.importing import USUAL_MIN_DICE
 
-USUAL_MIN_DICE = 0.8
 USUAL_STEPS = 2_000
 
 
@@ -55,16 +58,7 @@ RECIPES = {
 }
 
 
-@dataclass
-class Segmentation:
-    classes: tuple[str, ...]
-    samples: int = 16
-    limit_option: str | None = "min_dice"
-
-    @property
-    def outputs(self) -> int:
-        return len(self.classes)
-
+class MaskFitting(Fitting):
     def recipe(self, net: str, frozen: bool) -> Recipe:
         if net not in RECIPES:
             raise OptionError(f"Segmentation takes --net {', '.join(RECIPES)}, not '{net}'.")
@@ -87,11 +81,15 @@ class Segmentation:
     def usual_limit(self, dataset: Dataset, training: Rows) -> float:
         return USUAL_MIN_DICE
 
-    def examples(self, dataset: Dataset, rows: Rows, side: int) -> Examples:
-        return Crops(dataset.pixels, dataset.mask, rows, side)
+    def may_rename(self, source: Source, names: Sequence[str]) -> bool:
+        """Masks need not hold every class, and reading names any with a value beyond them."""
+        return True
 
-    def complete(self, network: nn.Sequential, training: Examples) -> None:
-        return None
+    def truth_arrays(self, dataset: Dataset) -> Iterable[NDArray[Any]]:
+        return map(dataset.mask, range(len(dataset)))
+
+    def batches(self, dataset: Dataset, rows: Rows, side: int) -> Batches:
+        return Crops(dataset.pixels, dataset.mask, rows, side)
 
     def loss(self, outputs: Tensor, truths: Tensor) -> Tensor:
         """Cross-entropy, plus a soft Dice that gives rare classes as much say as common ones."""
@@ -119,11 +117,8 @@ class Segmentation:
         iou = float((both.sum(0) / (either - both).sum(0)).nanmean())
         return Validation(1 - dice, f"Dice {dice:.4f}, mean IoU {iou:.1%}")
 
-    def guessing(self, validation: Examples) -> float:
+    def guessing(self, validation: Batches) -> float:
         return 1
-
-    def temper(self, network: nn.Sequential, draws: Draws) -> None:
-        """Its masks are judged by their Dice, which no temperature changes."""
 
 
 def _class_shares(masks: Tensor, shape: torch.Size) -> Tensor:

@@ -1,4 +1,4 @@
-"""Giving an imported segmentation network its draws."""
+"""Draws for an imported segmentation network: changes to its last convolution."""
 
 from pathlib import Path
 
@@ -7,70 +7,80 @@ import onnx
 from onnx import TensorProto
 
 from demur.bundles import Bundle
-from demur.core.errors import OptionError
 from demur.core.settings import Settings
 from demur.images import IGNORED, cut_tiles
 from demur.runtime.session import Session, open_session
 from demur.runtime.trunk import PIXELS
 from demur_training.data import Dataset, Split
+from demur_training.data.copies import Floats
 from demur_training.data.dataset import Rows
+from demur_training.data.dealing import SplitData, some_rows
 from demur_training.graphs import assembly
-from demur_training.graphs.assembly import LAYER_INPUT, MASK, Ending
+from demur_training.graphs.assembly import LAYER_INPUT, MASK, DrawNodes
 from demur_training.graphs.builder import Builder, cut_model
 from demur_training.graphs.importer import (
-    Labelled,
+    Importer,
     Measured,
-    Member,
     check_finite,
     describe_prior,
     near_chance_advice,
-    some_rows,
 )
 from demur_training.graphs.laplace import Curvature, fit_prior
 from demur_training.graphs.network import LOGITS, Network
-from demur_training.graphs.options import ImportOptions
+from demur_training.options import ImportOptions
 from demur_training.progress import progress
-from demur_training.tasks.segmentation.outputs import LastConvolution, find_last_convolution
+from demur_training.tasks.segmentation.outputs import (
+    LastConvolution,
+    find_last_convolution,
+    gives_maps,
+    read_maps,
+)
 
 # The pixels of one image are far from independent, so more would only overstate the evidence.
 PIXELS_AN_IMAGE = 64
 MOST_IMAGES = 500
+USUAL_MIN_DICE = 0.8
 MEAN, DEVIATIONS = "mean_logits", "deviations"
 GRID, COARSE_GRID = ("rows", "columns"), ("layer_rows", "layer_columns")
 
 
-class Segmenter(Member):
-    usual_samples = 16
-    usual_limit = 0.8
+class Segmenter(Importer):
+    in_tiles = True
+    usual_limit = USUAL_MIN_DICE
+    recognises = staticmethod(gives_maps)
+    read_output = staticmethod(read_maps)
 
-    def __init__(self, network: Network, options: ImportOptions, *, has_data: bool) -> None:
-        super().__init__(network, options, has_data=has_data)
-        if options.views > 1:
-            raise OptionError("--views is not for segmentation.")
+    def __init__(
+        self, network: Network, options: ImportOptions, samples: int, *, has_data: bool
+    ) -> None:
+        super().__init__(network, options, samples, has_data=has_data)
         self.layer = layer = find_last_convolution(network)
         unsuited = "a last convolution of 1 by 1" if layer and not layer.is_pointwise else None
         self.method = self.choose_method(layer.kernel.shape[1] if layer else None, unsuited)
 
-    def write(self, folder: Path, data: Labelled | None, settings: Settings) -> Bundle:
-        layer, ending = self.layer, assembly.no_draws(self.network.answer_shape)
+    def write(self, folder: Path, data: SplitData | None, settings: Settings) -> Bundle:
+        layer, draws = self.layer, assembly.no_draws(self.network.answer_shape)
         if data:
             fitting, validation = self._measure(data, settings)
             predicted = fitting.logits.argmax(axis=1)
-            self.advise(near_chance_advice(self.network, fitting.labels, predicted, "pixels"))
+            cause = (
+                "the preprocessing (--mean, --std, --bgr), images of another scale than it learned,"
+            )
+            self.advise(
+                near_chance_advice(self.network, fitting.labels, predicted, "pixels", cause)
+            )
             if layer and self.method == "laplace":
                 curvature = Curvature.measure(fitting.layer_inputs, fitting.logits)
                 held_out = validation.layer_inputs, validation.logits, validation.labels
                 prior = fit_prior(curvature, *held_out)
                 describe_prior(layer.kernel.shape[1], prior)
-                ending = laplace_draws(layer, curvature, prior, self.samples)
+                draws = laplace_draws(layer, curvature, prior, self.samples)
         if layer and self.method == "dropout":
-            ending = dropout_draws(layer, self.samples)
+            draws = dropout_draws(layer, self.samples)
         assembler = assembly.Assembler(self.network, None)
-        return self.with_familiarity(
-            assembler.write(folder, ending, {}, self.options.seed), data, settings
-        )
+        return assembler.write(folder, draws, {}, self.options.seed)
 
-    def _measure(self, data: Labelled, settings: Settings) -> list[Measured]:
+    def _measure(self, data: SplitData, settings: Settings) -> list[Measured]:
         """Random pixels of the images that fit, and of those that validate."""
         model = self.network.graph
         names = [LOGITS, *([self.layer.tensor] if self.layer else [])]
@@ -79,7 +89,7 @@ class Segmenter(Member):
         session = open_session(part.SerializeToString(), settings.device, settings.threads)
         return [
             self._sample(session, data.dataset, some_rows(data.dataset, rows, MOST_IMAGES))
-            for rows in (data.rows[Split.TRAINING], data.rows[Split.VALIDATION])
+            for rows in (data.rows(Split.TRAINING), data.rows(Split.VALIDATION))
         ]
 
     def _sample(self, session: Session, dataset: Dataset, rows: Rows) -> Measured:
@@ -92,23 +102,22 @@ class Segmenter(Member):
             y, x = y[core[y, x] != IGNORED], x[core[y, x] != IGNORED]
             planes = tile.pixels.transpose(2, 0, 1)[None] / np.float32(255)
             maps = session.run(None, {PIXELS: planes.repeat(self.network.fixed_batch or 1, axis=0)})
-            down, across = (
-                (y + tile.top + 0.5) / planes.shape[2],
-                (x + tile.left + 0.5) / planes.shape[3],
-            )
-            at_pixels = [
-                each[0][
-                    :, (down * each.shape[2]).astype(int), (across * each.shape[3]).astype(int)
-                ].T
-                for each in maps
-            ]
+            down = (y + tile.top + 0.5) / planes.shape[2]
+            across = (x + tile.left + 0.5) / planes.shape[3]
+            at_pixels = [_values_at(each[0], down, across) for each in maps]
             parts.append((at_pixels[-1], at_pixels[0], core[y, x]))
         inputs, logits, labels = map(np.concatenate, zip(*parts, strict=True))
         check_finite(inputs, logits)
         return Measured(inputs[:, :0], inputs.astype(np.float32), logits, labels.astype(np.int64))
 
 
-def dropout_draws(layer: LastConvolution, samples: int) -> Ending:
+def _values_at(maps: Floats, down: Floats, across: Floats) -> Floats:
+    """The (N, C) values of (C, H, W) maps at N places, given as shares of the sides."""
+    _, height, width = maps.shape
+    return maps[:, (down * height).astype(int), (across * width).astype(int)].T
+
+
+def dropout_draws(layer: LastConvolution, samples: int) -> DrawNodes:
     """Whole channels are dropped, since neighbouring pixels would make up for single ones."""
     trunk, head, (classes, width) = Builder("draws"), Builder("head"), layer.kernel.shape[:2]
     trunk.add("Cast", layer.tensor, output=LAYER_INPUT, to=TensorProto.FLOAT)
@@ -116,12 +125,12 @@ def dropout_draws(layer: LastConvolution, samples: int) -> Ending:
     change = head.add("Conv", lost, head.constant(layer.kernel), **layer.attributes)
     _add_to_mean(trunk, head, layer, change)
     outputs = {MEAN: (classes, *GRID), LAYER_INPUT: (width, *COARSE_GRID)}
-    return Ending("dropout", samples, trunk, outputs, head, assembly.dropout_mask(width, 1, 1))
+    return DrawNodes("dropout", samples, trunk, outputs, head, assembly.dropout_mask(width, 1, 1))
 
 
 def laplace_draws(
     layer: LastConvolution, curvature: Curvature, prior: float, samples: int
-) -> Ending:
+) -> DrawNodes:
     """Each pixel's logits get the posterior's distribution, from noise that all pixels share."""
     of_weights, of_biases = curvature.variances(prior)
     trunk, head, classes = Builder("draws"), Builder("head"), len(of_biases)
@@ -136,7 +145,7 @@ def laplace_draws(
     change = head.add("Conv", noise, head.constant(curvature.output_axes[..., None, None]))
     _add_to_mean(trunk, head, layer, change)
     outputs = {MEAN: (classes, *GRID), DEVIATIONS: (classes, *COARSE_GRID)}
-    return Ending("laplace", samples, trunk, outputs, head, assembly.unit_noise(classes, 1, 1))
+    return DrawNodes("laplace", samples, trunk, outputs, head, assembly.unit_noise(classes, 1, 1))
 
 
 def _add_to_mean(trunk: Builder, head: Builder, layer: LastConvolution, change: str) -> None:

@@ -1,4 +1,4 @@
-"""Finding the map of class scores among an ONNX graph's outputs, and turning it into logits."""
+"""Finding an ONNX graph's map of class scores, and the convolution that gives it."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from demur_training.graphs.class_names import choose_classes
 from demur_training.graphs.last_layer import TOLERANCE
 from demur_training.graphs.network import LOGITS, Network, probe_planes
 from demur_training.graphs.onnx_output import RESHAPING, TINY, Answer, Probed, last_operation
-from demur_training.graphs.options import ImportOptions
+from demur_training.options import ImportOptions
 
 STRIDES = (1, 2, 4, 8, 16, 32)
 # Other ways of enlarging move a smooth map by less than this share of its spread.

@@ -1,8 +1,10 @@
-"""The figures of a segmentation report: over images, over classes and over pixels."""
+"""The report on masks: figures over images, classes and pixels, and the worst masks."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+from matplotlib.figure import Figure
 from PIL import Image
 
 from demur.core.arrays import Flags, Floats, Indices
@@ -18,8 +20,14 @@ from demur_training.calibration.promises import share
 from demur_training.data import Dataset
 from demur_training.data.dataset import Rows
 from demur_training.progress import progress
-from demur_training.reports.galleries import WORST_IMAGES, small_picture
-from demur_training.reports.metrics import Evaluation, Metrics, common_figures
+from demur_training.reports.metrics import Evaluation, Metrics, TaskPage, common_figures
+from demur_training.reports.plots import (
+    COLOURS,
+    WORST_IMAGES,
+    as_image,
+    scatter_by_decision,
+    small_picture,
+)
 from demur_training.reports.selection import MobinyCurves, mobiny_curves
 
 GREYS = 256
@@ -60,6 +68,10 @@ class MaskMetrics(Metrics):
     pixel_scores: dict[str, PixelScore]
 
     @property
+    def page(self) -> TaskPage:
+        return TaskPage(Path(__file__).with_name("templates"), (dice_against_expected,))
+
+    @property
     def overall(self) -> dict[str, str]:
         figures = {"mean Dice": f"{self.mean_dice.value:.3f}"}
         shares = {"mean IoU": self.mean_iou, "pixel accuracy": self.pixel_accuracy}
@@ -67,7 +79,7 @@ class MaskMetrics(Metrics):
 
 
 def measure_masks(
-    predictor: Predictor, dataset: Dataset, rows: Rows, sweep_images: int, show_images: bool
+    predictor: Predictor, dataset: Dataset, rows: Rows, show_images: bool
 ) -> Evaluation:
     classes, collector = predictor.classes, Collector(predictor.task)
     counts, dices = np.zeros((len(classes), len(classes)), dtype=np.int64), np.empty(len(rows))
@@ -77,7 +89,8 @@ def measure_masks(
         (step,) = predictor.sample([dataset.pixels[rows[index]]], include=["maps"])
         collector.add(step)
         mask, truth = decode_mask(step.summary.predicted[0]), dataset.mask(rows[index])
-        counts += (of_image := confusion(mask, truth, len(classes)))
+        of_image = confusion(mask, truth, len(classes))
+        counts += of_image
         dices[index] = dice(of_image, counted_classes(classes))
         _count_greys(greys, step, mask != truth, truth != IGNORED)
 
@@ -176,3 +189,13 @@ def _painted(pixels: Pixels, layers: Layers) -> str:
     for colour, strength in layers.items():
         picture.paste(colour, mask=Image.fromarray(strength).resize(picture.size))
     return data_url(np.asarray(picture), "JPEG")
+
+
+@as_image
+def dice_against_expected(evaluation: Evaluation) -> Figure:
+    expected = 1 - evaluation.seen.summary.scores["expected_loss"]
+    figure, axes = scatter_by_decision(evaluation, expected, evaluation.columns[0]["dice"])
+    axes.axhline(evaluation.seen.task.error_limit or 0, color=COLOURS[4], linestyle="--", lw=1)
+    axes.axline((1, 1), slope=1, color="#8a979f", linestyle=":")
+    axes.set(xlabel="The Dice that the model expected", ylabel="Dice")
+    return figure

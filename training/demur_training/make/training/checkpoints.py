@@ -1,15 +1,31 @@
-"""`--from`: continuing from the weights of a finished run."""
+"""A run's checkpoints, and `--from`: continuing from those of a finished run."""
 
+import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from demur.bundles import Bundle
-from demur.core.errors import OptionError
-from demur_training.make.training.fit import CHECKPOINT, checkpoint_of, read_checkpoint
-from demur_training.make.training.options import TrainOptions
+from demur.bundles import Bundle, member_file
+from demur.core.errors import DataError, OptionError
+from demur_training.options import TrainOptions
+
+# Relative to the --out folder. It is no part of the bundle.
+CHECKPOINT = Path("run", "checkpoint.pt")
+
+
+def checkpoint_of(folder: Path, member: int) -> Path:
+    return (folder / CHECKPOINT).with_name(member_file(CHECKPOINT.name, member))
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
+    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+        raise DataError(f"{path} is not a readable checkpoint; delete it to start anew.") from error
+    return state
 
 
 @dataclass(frozen=True)
