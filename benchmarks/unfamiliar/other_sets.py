@@ -11,7 +11,7 @@ import numpy as np
 import demur
 from demur.images.folders import walk_images
 from demur_training.data import Split, open_source
-from demur_training.tasks.classification.sweeps import add_noise
+from demur_training.tasks.classification.figures import add_noise
 
 IMAGES = 2_000
 

@@ -3,8 +3,7 @@
 import numpy as np
 
 from demur.core.settings import read_settings
-from demur_training.calibration.similar_images import add_examples
-from demur_training.calibration.unfamiliar import add_familiarity
+from demur_training.calibration.unfamiliar import add_examples, add_familiarity
 from demur_training.data import Split, load_dataset, open_source
 from demur_training.data.history import History
 from demur_training.tasks import TASKS

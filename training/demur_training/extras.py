@@ -14,7 +14,8 @@ MODULES = {
 
 
 def require_extra(extra: str) -> None:
-    if missing := [name for name in MODULES[extra] if find_spec(name) is None]:
+    missing = [name for name in MODULES[extra] if find_spec(name) is None]
+    if missing:
         raise DemurError(
             f"This needs {missing[0]}, from Demur's '{extra}' extra: "
             f'run pip install ".[{extra}]" in its checkout.',

@@ -142,13 +142,17 @@ def calibrate(
     found = find_bundle(bundle, settings)
     # A link is followed once, since it may come to point at another model meanwhile.
     opened = Bundle.open(found.folder.resolve())
+    guarantee = Guarantee(confidence=level, targets=targets, prevalence=mix) if targets else None
+    budget = None
+    if max_referred:
+        budget = Budget(max_referred=read_rate(max_referred), confidence=level, prevalence=mix)
+    if not score and rule in ("risk", "budget"):
+        score = "auto"
     request = Request(
         rule,
-        _score(score) if score else "auto" if rule in ("risk", "budget") else None,
-        Guarantee(confidence=level, targets=targets, prevalence=mix) if targets else None,
-        Budget(max_referred=read_rate(max_referred), confidence=level, prevalence=mix)
-        if max_referred
-        else None,
+        _score(score) if score else None,
+        guarantee,
+        budget,
         tuple(always_refer or ()),
         unfamiliar,
         usual_stopping(opened.manifest) if fast else None,

@@ -16,8 +16,11 @@ from demur_training.calibration.rules import fit_policy
 from demur_training.calibration.sweep import Sweep
 from demur_training.data import DataRequest, Split, load_dataset, open_source
 from demur_training.data.history import History
-from demur_training.make.retraining.last_layer import open_last_layer, refit_last_layer
-from demur_training.make.retraining.next_version import refit_thresholds
+from demur_training.make.retraining.next_version import (
+    open_last_layer,
+    refit_last_layer,
+    refit_thresholds,
+)
 from demur_training.make.training.train import train
 from demur_training.options import TrainOptions
 from demur_training.tasks import TASKS

@@ -17,8 +17,7 @@ from demur_training.networks.exporting import export_network
 from demur_training.networks.layers import FAMILIES, Noise, Normalise
 from demur_training.options import TrainOptions
 from demur_training.tasks.segmentation import pyramid
-from demur_training.tasks.segmentation.crops import Crops
-from demur_training.tasks.segmentation.fitting import MaskFitting
+from demur_training.tasks.segmentation.fitting import Crops, MaskFitting
 from tests.support.data import demur
 from tests.support.predictors import unchecked
 

@@ -17,13 +17,13 @@ from demur_training.calibration.observations import Observations
 from demur_training.calibration.promises import judge_promise
 from demur_training.reports.selection import compare_scores, mobiny_curves
 from demur_training.tasks.classification.figures import (
+    add_noise,
     reliability,
     score_profiles,
     screening_figures,
 )
 from demur_training.tasks.classification.gains import gains
 from demur_training.tasks.classification.report import gain_verdict
-from demur_training.tasks.classification.sweeps import add_noise
 from tests.support.toy import toy_policy
 
 tied = st.lists(st.tuples(st.integers(0, 3), st.booleans()), min_size=2, max_size=6)

@@ -16,7 +16,7 @@ from demur.monitor.attempts import read_attempts
 from demur.monitor.ledger.fair_sample import lot_of
 from demur_training.data import Split, load_dataset, open_source
 from demur_training.data.history import History
-from demur_training.make.retraining.last_layer import open_last_layer
+from demur_training.make.retraining.next_version import open_last_layer
 from tests.support.data import demur, write_colours
 from tests.support.exported import BIAS, WEIGHTS, write_onnx
 from tests.support.review import claim, eventually, ok, review_of, stats

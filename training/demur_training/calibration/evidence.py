@@ -12,7 +12,10 @@ from demur_training.calibration.prediction_sets import set_evidence
 
 
 def gather_evidence(policy: Policy, seen: Observations, unit: Unit) -> Evidence:
-    """With a prevalence, the counts are those of a subsample that has it."""
+    """What the policy does to these images.
+
+    With a prevalence, the counts are those of a subsample that has it.
+    """
     population = Population.draw(seen, policy.prevalence)
     sample = seen.take(population.rows)
     served = sample.decide(policy)

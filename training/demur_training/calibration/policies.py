@@ -78,7 +78,10 @@ def fit_policies(
 
 
 def _unit(dataset: Dataset, rows: Rows) -> Unit:
-    """Duplicates are counted once too, but only a named group changes what a promise is about."""
+    """Whether a promise counts images or groups.
+
+    Duplicates are counted once too, but only a named group changes what a promise is about.
+    """
     named = rows[dataset.group_hashes[rows] != NO_GROUP]
     pictures, clusters = np.unique(dataset.pictures[named]), np.unique(dataset.clusters[named])
     return "group" if len(pictures) > len(clusters) else "image"

@@ -6,7 +6,7 @@ exact tests apply to it unchanged. Weighting the images would keep more of them,
 
 import bisect
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,9 +50,11 @@ class Population:
         for part, count in zip(parts, wanted, strict=True):
             rows[generator.permutation(np.flatnonzero(part))[:count]] = True
         weights = np.divide(shares, np.maximum(available, 1)) @ np.array(parts)
-        unchanged = (
-            seen.classes if len(seen.classes) == 2 else prevalence if len(parts) == 2 else ()
-        )
+        unchanged: Iterable[str] = ()
+        if len(seen.classes) == 2:
+            unchanged = seen.classes
+        elif len(parts) == 2:
+            unchanged = prevalence
         return cls(rows, int(wanted.sum() - rows.sum()), weights, frozenset(unchanged))
 
     def uncounted(self, seen: Observations) -> int:

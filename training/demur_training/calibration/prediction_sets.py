@@ -59,7 +59,9 @@ def _warn_if_few(counts: list[int], classes: tuple[str, ...], coverage: float) -
     if len(counts) == 1:
         if counts[0] < needed:
             warn(f"{start}. There are {counts[0]:,}, so every set holds every class.")
-    elif few := [name for name, count in zip(classes, counts, strict=True) if count < needed]:
+        return
+    few = [name for name, count in zip(classes, counts, strict=True) if count < needed]
+    if few:
         named = ", ".join(few[:CLASSES_IN_A_WARNING])
         more = ", ..." if len(few) > CLASSES_IN_A_WARNING else ""
         warn(f"{start} of each class. These have fewer, and are in every set: {named}{more}.")

@@ -32,7 +32,7 @@ class Promise:
 def judge_promise(
     text: str, promised: float, failed: Flags, among: Flags, promises: int
 ) -> Promise:
-    """`promises` is how many the policy makes in all."""
+    """Judge one of a policy's `promises` by how many of the images `among` have `failed`."""
     failures, trials = int((failed & among).sum()), int(among.sum())
     status = judge(Tally(failures, trials), promised, promises).status
     low, high = lower_bound(failures, trials), float(upper_bound(failures, trials))

@@ -211,7 +211,8 @@ def may_stop_early(predictor: Predictor) -> bool:
 
 
 def usual_stopping(manifest: Manifest) -> Stopping:
-    if not (after := stops_of(manifest)):
+    after = stops_of(manifest)
+    if not after:
         raise OptionError(
             f"This model makes only {manifest.samples} draws, so it cannot stop earlier."
         )

@@ -26,7 +26,10 @@ def fit_policy(
     unit: Unit = "image",
     cover: Cover | None = None,
 ) -> Policy:
-    """Thresholds come from `calibration`, and every other choice from `guide`."""
+    """The policy that is asked for, or one that says why it cannot be certified.
+
+    Thresholds come from `calibration`, and every other choice from `guide`.
+    """
     checks_unfamiliar = request.unfamiliar
     if checks_unfamiliar is None:
         checks_unfamiliar = request.rule in ("risk", "budget") or bool(request.max_unfamiliar)
@@ -60,7 +63,8 @@ def fit_policy(
 
 def _check_classes(prevalence: dict[str, float], seen: Observations) -> None:
     present = {seen.classes[label] for label in np.unique(seen.labels) if label >= 0}
-    if absent := prevalence.keys() - present:
+    absent = prevalence.keys() - present
+    if absent:
         raise DataError(
             f"--prevalence needs calibration images of '{min(absent)}'; there are none."
         )
@@ -71,7 +75,10 @@ def _check_classes(prevalence: dict[str, float], seen: Observations) -> None:
 
 
 def _choose_score(request: Request, guide: Observations) -> ScoreName:
-    """For `auto`, the score with the lowest AURC, which varies less than any one coverage."""
+    """The score that will decide.
+
+    For `auto`, the score with the lowest AURC, which varies less than any one coverage.
+    """
     if request.screened:
         return SCREENING_SCORE
     usual = guide.task.usual_score

@@ -100,7 +100,7 @@ class Bands:
         return _screening(self.policy, self.label, *band, self.thresholds[step])
 
     def sweep(self, seen: Observations) -> Sweep:
-        """Here an image's bound is the first step that accepts it."""
+        """A sweep over the steps, in which an image's bound is the first step that accepts it."""
         probability = _probability(seen, self.label)
         leaves_band = np.where(
             probability <= self.cut,
@@ -154,5 +154,5 @@ def _probability(seen: Observations, label: str) -> Floats:
 
 
 def _log_odds(probability: Floats) -> Floats:
-    """Finite also at 0 and 1, which rounded probabilities reach."""
+    """The log odds, kept finite at 0 and 1, which rounded probabilities reach."""
     return np.asarray(logit(np.clip(probability, 1e-15, 1 - 1e-15)))

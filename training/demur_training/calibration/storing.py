@@ -73,7 +73,8 @@ def store_policy(
         History.of(bundle).adding(Split.CALIBRATION, dataset, used).write(bundle.folder)
         added, default = {name: policy}, name if make_default else None
         if bundle.policy(None)[1].rule == "none" and not make_default:
-            added = added if policy.guarantee else referring_all(bundle) | added
+            if not policy.guarantee:
+                added = referring_all(bundle) | added
             default = next(iter(added))
         bundle = add_policies(bundle, added, default)
         mark_out_of_date(bundle)

@@ -1,19 +1,24 @@
-"""Fitting the check for unfamiliar images, on training and validation images only."""
+"""The check for unfamiliar images, and the training images that it can show as similar.
 
+Both rest on training and validation images only.
+"""
+
+import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from demur.bundles import FAMILIARITY, Bundle
+from demur.bundles import EXAMPLES, FAMILIARITY, Bundle
 from demur.core.arrays import Flags, Floats, Indices
 from demur.core.settings import Settings
 from demur.images import Pixels, cut_tiles
 from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor
-from demur.runtime.familiarity import Familiarity, FeatureGroup, compress
+from demur.runtime.familiarity import Examples, Familiarity, FeatureGroup, compress
 from demur_training.calibration.requests import TaskCalibration
 from demur_training.calibration.unfamiliar_limit import far_out, limit_for, warn_if_too_few
 from demur_training.data.dataset import Dataset, Rows
@@ -36,6 +41,8 @@ FOLDS = 50
 # No limit lies above this part of the lowest score of so many images of pure noise.
 UNDER_NOISE = 0.9
 NOISE_IMAGES = 4
+MOST_EXAMPLES = 1_000
+LONGEST_SIDE = 96
 
 
 @dataclass(frozen=True)
@@ -199,7 +206,10 @@ def _one_gaussian(features: Features) -> FeatureGroup:
 def _class_gaussians(
     training: LabelledFeatures, validation: LabelledFeatures
 ) -> FeatureGroup | None:
-    """None if the images are too few, or the layer does not tell their classes apart."""
+    """A Gaussian for each class, with one covariance.
+
+    None if the images are too few, or the layer does not tell their classes apart.
+    """
     present, numbers = np.unique(training.labels, return_inverse=True)
     if not 2 <= len(present) <= len(numbers) / 2:
         return None
@@ -227,3 +237,29 @@ def _whitening(deviations: Floats) -> Features:
     covariance = (1 - shrinkage) * standard.T @ standard / count + shrinkage * np.eye(width)
     variances, axes = np.linalg.eigh(covariance)
     return np.ascontiguousarray(axes / np.sqrt(variances) / sd[:, None], np.float32)
+
+
+def add_examples(bundle: Bundle, dataset: Dataset, training: Rows, settings: Settings) -> Bundle:
+    """The bundle with the copies. Its check for unfamiliar images says what is similar."""
+    training = training[~dataset.cases[training]]
+    if len(training) == 0:
+        say("Keeping no training image, since all of them are cases.")
+        return bundle
+    predictor = open_predictor(bundle, settings, require_noise=False)
+    assert predictor.familiarity is not None
+    rows = evenly_by_class(dataset, training, MOST_EXAMPLES)
+    examples = Examples(
+        predictor.familiarity.directions(features_of(predictor, dataset.pixels, rows)),
+        dataset.labels[rows],
+        tuple(_small_jpeg(dataset.pixels[row]) for row in rows),
+    )
+    say(f"Keeping {len(rows):,} training images. Whoever has the bundle can see them.")
+    return add_file(bundle, EXAMPLES, examples.to_bytes())
+
+
+def _small_jpeg(pixels: Pixels) -> bytes:
+    image = Image.fromarray(np.asarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels))
+    image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=90, subsampling=0)
+    return buffer.getvalue()

@@ -52,7 +52,8 @@ def choose_limit(
 ) -> float | None:
     if check is None:
         return None
-    if share := request.max_unfamiliar:
+    share = request.max_unfamiliar
+    if share:
         assert guide.unfamiliarity is not None
         scores = guide.unfamiliarity[np.isfinite(guide.unfamiliarity)]
         if len(scores) == 0:

@@ -136,7 +136,8 @@ def choose_calibration_rows(
         warn("The bundle has no record of its training images. Make sure that none is among these.")
     trained = history.touches(dataset, Split.TRAINING)
     validated = history.touches(dataset, Split.VALIDATION) & ~trained
-    if seen := int((trained | validated).sum()):
+    seen = int((trained | validated).sum())
+    if seen:
         warn(
             f"Leaving out {seen:,} images that the model was trained or validated on, or that "
             "share a group with one."
@@ -192,7 +193,8 @@ def choose_test_rows(dataset: Dataset, history: History) -> Rows:
         if not history.touches(dataset, Split.TRAINING).any() or not chosen.any():
             chosen, which = np.ones(len(dataset), dtype=bool), "all of the data"
     chosen &= ~dataset.unknown
-    if 0 < (reviewed := int((chosen & dataset.reviewed).sum())) < chosen.sum():
+    reviewed = int((chosen & dataset.reviewed).sum())
+    if 0 < reviewed < chosen.sum():
         warn(f"Leaving out {reviewed:,} reviewed cases, which lean to hard images.")
         chosen &= ~dataset.reviewed
     used = history.touches(dataset, Split.TRAINING, Split.VALIDATION, Split.CALIBRATION) & chosen

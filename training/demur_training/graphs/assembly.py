@@ -62,7 +62,7 @@ def unit_noise(*shape: int) -> NoiseSite:
 
 
 def no_draws(shape: tuple[int | str, ...], answer: str = LOGITS) -> DrawNodes:
-    """`shape` is that of the tensor `answer`, for one image."""
+    """The nodes that give the tensor `answer`, of `shape` for an image, as the only draw."""
     draws = DrawNodes(
         "none", samples=1, outputs=dict.fromkeys((ALL_DRAWS, PLAIN_DRAW), (1, *shape))
     )
@@ -76,7 +76,7 @@ def no_draws(shape: tuple[int | str, ...], answer: str = LOGITS) -> DrawNodes:
 
 
 def sgld_draws(changes: Matrix) -> DrawNodes:
-    """From (T, D + 1, K) changes to the last layer."""
+    """The nodes that give a draw for each of (T, D + 1, K) changes to the last layer."""
     samples, _, classes = changes.shape
     draws = DrawNodes(
         "sgld", samples, outputs={ALL_DRAWS: (samples, classes), PLAIN_DRAW: (1, classes)}
@@ -215,7 +215,7 @@ class Assembler:
 
 
 def _tensor_shapes(network: Network) -> Shapes:
-    """For an input of the largest size."""
+    """The shape of each float tensor, for an input of the largest size."""
     height, width, channels = network.preprocessing.shape
     pixels, declared = network.graph.graph.input[0], onnx.ValueInfoProto()
     declared.CopyFrom(pixels)

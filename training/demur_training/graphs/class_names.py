@@ -46,7 +46,7 @@ def choose_classes(
 
 
 def read_class_names(text: str) -> tuple[str, ...]:
-    """From names with commas, or from a file with one a line or with JSON."""
+    """The names in text with commas, or in a file that has one a line or is JSON."""
     if os.path.isfile(text):  # noqa: PTH113 (Path.is_file fails on a long list of names)
         names = _names_in_file(Path(text))
     elif Path(text).suffix.lower() in FILE_SUFFIXES:

@@ -36,7 +36,7 @@ class Curvature:
 
     @classmethod
     def measure(cls, inputs: Matrix, logits: Matrix) -> "Curvature":
-        """From the last layer's (N, D) inputs and (N, K) outputs. It needs no labels."""
+        """The curvature at a last layer's (N, D) inputs and (N, K) outputs. It needs no labels."""
         rows, probabilities = inputs.astype(np.float64), softmax(logits)
         input_values, input_axes = np.linalg.eigh(rows.T @ rows / len(rows))
         outputs = np.diag(probabilities.sum(axis=0)) - probabilities.T @ probabilities
@@ -44,7 +44,7 @@ class Curvature:
         return cls(input_values.clip(0), input_axes, output_values.clip(0), output_axes)
 
     def variances(self, prior: float) -> tuple[Floats, Floats]:
-        """Of the (D, K) weights and the K biases, along the axes. `prior` is a precision."""
+        """The variances of the (D, K) weights and K biases, under a prior of that precision."""
         of_weights = 1 / (np.outer(self.input_values, self.output_values) + prior)
         return of_weights, 1 / (self.output_values + prior)
 

@@ -33,15 +33,13 @@ class LastLayer:
 
 
 def find_last_layer(network: Network, answer: str = LOGITS) -> LastLayer | None:
-    """None if the tensor `answer` is no affine function of what the graph's last product reads."""
+    """The layer that gives the tensor `answer`. None if the graph does not end in a linear one."""
     model, graph = network.graph, network.graph.graph
     products = [node for node in needed_nodes(graph.node, [answer], ()) if node.op_type in PRODUCTS]
     if not products:
         return None
-    tensor, planes = (
-        products[-1].input[0],
-        probe_planes(network.preprocessing, network.fixed_batch or 2),
-    )
+    tensor = products[-1].input[0]
+    planes = probe_planes(network.preprocessing, network.fixed_batch or 2)
     both = cut_model(
         model,
         graph.node,

@@ -29,7 +29,7 @@ class Network:
 
     @property
     def answer_shape(self) -> tuple[int | str, ...]:
-        """Of one image's logits. An axis that depends on the image's size has a name."""
+        """The shape of one image's logits. An axis that depends on the image's size has a name."""
         axes = self.graph.graph.output[0].type.tensor_type.shape.dim[1:]
         return tuple(axis.dim_value or axis.dim_param for axis in axes)
 

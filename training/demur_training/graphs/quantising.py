@@ -47,7 +47,7 @@ def refuse_unsuited(model: ModelProto) -> None:
 
 
 def quantise(model: ModelProto, planes: Planes) -> ModelProto:
-    """`planes` are (N, C, H, W) images in [0, 1], which set the range of each activation."""
+    """The graph in int8. `planes` are (N, C, H, W) images in [0, 1], which set its ranges."""
     refuse_unsuited(model)
     size = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value or IMAGES_A_RUN
     rows = np.arange(max(1, len(planes) // size) * size).reshape(-1, size) % len(planes)

@@ -60,10 +60,14 @@ def split_graph(model: onnx.ModelProto, masks: Sequence[str]) -> Graphs:
 
 
 def _shapes(model: onnx.ModelProto) -> Shapes:
-    """A map's side that follows the image's gets a made-up length, which tells it from others."""
+    """Each tensor's shape.
+
+    A map's side that follows the image's gets a made-up length, which tells it from others.
+    """
     shapes, lengths = float_shapes(model), dict[str, int]()
     for info in (*model.graph.value_info, *model.graph.input):
-        if len(shape := shapes.get(info.name, [])) == 3:
+        shape = shapes.get(info.name, [])
+        if len(shape) == 3:
             shape[1:] = [
                 axis.dim_value or lengths.setdefault(axis.dim_param, len(lengths) + 2)
                 for axis in info.type.tensor_type.shape.dim[2:]
@@ -84,7 +88,10 @@ def _descendants(nodes: Sequence[NodeProto], origins: set[str]) -> set[str]:
 
 
 def _batch_size_from(tensor: str, graph: onnx.GraphProto) -> list[NodeProto]:
-    """The exporter reads the batch size off any input, but each half has a batch of its own."""
+    """The graph's nodes, changed to read the batch size off `tensor`.
+
+    The exporter reads the batch size off any input, but each half has a batch of its own.
+    """
     inputs = {info.name for info in graph.input}
 
     def reads_batch_size(node: NodeProto) -> bool:

@@ -63,7 +63,8 @@ def export(
     if isinstance(classes, str):
         raise OptionError("classes must be a list of names, not one string.")
     classes = [str(name) for name in classes]
-    if repeated := [name for name, count in Counter(classes).items() if count > 1]:
+    repeated = [name for name, count in Counter(classes).items() if count > 1]
+    if repeated:
         raise OptionError(f"classes must hold different names, but '{repeated[0]}' is repeated.")
     if len(classes) < 2:
         raise OptionError("classes must hold two or more different names.")

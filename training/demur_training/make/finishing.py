@@ -17,9 +17,8 @@ from demur_training.calibration.evidence import outcome
 from demur_training.calibration.policies import fit_policies
 from demur_training.calibration.promises import withdraw_broken
 from demur_training.calibration.requests import Succession, inherited_requests, usual_requests
-from demur_training.calibration.similar_images import add_examples
 from demur_training.calibration.storing import store_usual_policies
-from demur_training.calibration.unfamiliar import add_familiarity
+from demur_training.calibration.unfamiliar import add_examples, add_familiarity
 from demur_training.data import Dataset, Split
 from demur_training.data.dataset import Rows
 from demur_training.data.dealing import SplitData

@@ -50,7 +50,7 @@ def to_int8(
 
 
 def _planes(images: Images, form: Preprocessing) -> NDArray[np.float32]:
-    """As the trunk takes them. An image of another size is repeated or cut to fill one tile."""
+    """The images as the trunk takes them. Other sizes are repeated or cut to fill one tile."""
     rows, columns = np.arange(form.height), np.arange(form.width)
     tiles = [image.take(rows, 0, mode="wrap").take(columns, 1, mode="wrap") for image in images]
     return np.array(tiles, np.float32).transpose(0, 3, 1, 2) / np.float32(255)

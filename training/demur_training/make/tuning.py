@@ -62,7 +62,10 @@ class Advice:
 def advise(
     bundle: Bundle, dataset: Dataset, rows: Rows, score: ScoreName, settings: Settings
 ) -> Advice:
-    """Another rate is advised only if it lowers the AURC beyond chance."""
+    """Try each rate and T, and say which to use.
+
+    Another rate is advised only if it lowers the AURC beyond chance.
+    """
     if not bundle.manifest.noise:
         raise OptionError("This model has no noise, so it has no rate to tune.")
     full, predictor = bundle.manifest.samples, open_predictor(bundle, settings, require_noise=False)
@@ -75,7 +78,8 @@ def advise(
 
     observed: dict[float | None, dict[int, Observations]] = {None: observe_at(None)}
     as_it_is = observed[None][full]
-    if (errors := int(as_it_is.wrong.sum())) < FEWEST_ERRORS:
+    errors = int(as_it_is.wrong.sum())
+    if errors < FEWEST_ERRORS:
         raise DataError(
             f"Only {errors} of these {len(rows):,} images are misclassified; telling good referral "
             f"from bad takes {FEWEST_ERRORS} or more."

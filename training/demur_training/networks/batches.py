@@ -159,7 +159,8 @@ AUGMENTATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def parse_augmentations(text: str) -> tuple[str, ...]:
     """Read `--augment`: names separated by commas, or `none`."""
     names = {name.strip().lower() for name in text.split(",")} - {"", "none"}
-    if unknown := names - AUGMENTATIONS.keys():
+    unknown = names - AUGMENTATIONS.keys()
+    if unknown:
         raise OptionError(
             f"Unknown augmentation '{min(unknown)}'; choose from {', '.join(AUGMENTATIONS)}, none."
         )

@@ -75,10 +75,10 @@ def as_planes(pixels: Pixels) -> Tensor:
 
 
 @torch.no_grad()
-def tiled_logits(
+def torch_draws(
     masked: MaskedNetwork, image: Tensor, banks: Sequence[NoiseBank], samples: int
 ) -> Tensor:
-    """The (T, ...) logits of one (C, H, W) image, tiled and sent whole through torch."""
+    """The (T, ...) logits of one (C, H, W) image, repeated for each draw and run by torch."""
     step = 1 if any(bank.site.target == "weights" for bank in banks) else DRAWS_AT_ONCE
     chunks = []
     for start in range(0, samples, step):
@@ -100,7 +100,7 @@ def check_parity(masked: MaskedNetwork, bundle: Bundle, probes: Pixels) -> float
     except Exception as error:  # ONNX Runtime's errors share no base class.
         raise ExportError(f"ONNX Runtime cannot run the exported network: {error}") from error
     expected = np.stack(
-        [tiled_logits(masked, image, source.banks, samples).numpy() for image in as_planes(probes)]
+        [torch_draws(masked, image, source.banks, samples).numpy() for image in as_planes(probes)]
     )
     relative = relative_difference(served, expected)
     task = manifest.open_task()
@@ -119,7 +119,7 @@ def reference_from_torch(masked: MaskedNetwork, bundle: Bundle) -> bytes:
     manifest = bundle.manifest
     banks = [NoiseBank(site, index, manifest.seed) for index, site in enumerate(manifest.noise)]
     samples = min(DRAWS_KEPT, manifest.samples)
-    return reference_file(tiled_logits(masked, as_planes(probe(bundle))[0], banks, samples).numpy())
+    return reference_file(torch_draws(masked, as_planes(probe(bundle))[0], banks, samples).numpy())
 
 
 def round_to_half(network: nn.Module) -> None:

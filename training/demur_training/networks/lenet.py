@@ -120,7 +120,7 @@ def first_block(images: Tensor, convolution: nn.Conv2d, noise: nn.Module) -> Ten
 
 
 def second_block(maps: Tensor, convolution: nn.Conv2d, noise: nn.Module) -> Tensor:
-    """The same for maps with even sides, convolving in the Fourier domain."""
+    """Convolution, noise and pooling of maps with even sides, in the Fourier domain."""
     assert convolution.bias is not None
     height, width, images, inputs = maps.shape
     outputs, _, *kernel_size = convolution.weight.shape

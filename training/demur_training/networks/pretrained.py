@@ -98,7 +98,8 @@ def _model_input(name: str) -> ModelInput | None:
 
 
 def _colours(name: str) -> Colours:
-    if found := _model_input(name):
+    found = _model_input(name)
+    if found:
         return found.colours
     try:
         file = _transformers().utils.cached_file(name, "preprocessor_config.json")

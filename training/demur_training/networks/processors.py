@@ -76,7 +76,7 @@ def load_processor(name: str) -> Any:
 
 
 def read_processor(processor: Any) -> ModelInput | None:
-    """None if Demur cannot make the same pixels as this processor of transformers."""
+    """The input that a processor of transformers makes. None if Demur cannot make the same."""
     means = processor.image_mean
     grey = isinstance(means, list | tuple) and len(means) == 1
     process = partial(_process, processor, grey)
@@ -96,7 +96,8 @@ def read_processor(processor: Any) -> ModelInput | None:
             "interpolation": Image.Resampling(processor.resample).name.lower(),
         }
         preprocessing = Preprocessing.model_validate(form | {"resize": resize, "scaling": scaling})
-        if (found := ModelInput(preprocessing, colours)).reproduces(process):
+        found = ModelInput(preprocessing, colours)
+        if found.reproduces(process):
             return found
     return None
 

@@ -117,7 +117,10 @@ RECIPES = {
 
 
 def without_path(net: str) -> str:
-    """A model card is shared, so it names a backbone's folder and not the path to it."""
+    """The network's name for a model card.
+
+    A model card is shared, so it names a backbone's folder and not the path to it.
+    """
     prefix, slash, path = net.partition(":/")
     return f"{prefix}:{Path(path).name}" if slash else net
 

@@ -107,7 +107,9 @@ def _sites_for(network: nn.Module, pixels: Tensor) -> list[NoiseSite]:
     ) -> Tensor:
         by_image = target == "units" and shape[0] == len(pixels)
         # A unit mask that does not follow the batch gets a shape that gives it away.
-        of_one_draw = shape[1:] if by_image else shape if target == "weights" else pixels.shape[:1]
+        of_one_draw = shape[1:] if by_image else pixels.shape[:1]
+        if target == "weights":
+            of_one_draw = shape
         sites.append(
             NoiseSite(
                 input=f"mask_{len(sites)}",
@@ -158,12 +160,14 @@ def trace(
     model: onnx.ModelProto = program.model_proto
 
     operators = {node.op_type for node in model.graph.node}
-    if found := operators & RANDOM_OPS:
+    found = operators & RANDOM_OPS
+    if found:
         raise ExportError(
             f"The network draws random numbers other than through dropout ({min(found)}), so the "
             "same image would not get the same answer twice."
         )
-    if found := operators & SUBGRAPH_OPS:
+    found = operators & SUBGRAPH_OPS
+    if found:
         raise ExportError(f"The network's path depends on its data ({min(found)}).")
     _drop_notes(model.graph)
     return model
@@ -171,7 +175,10 @@ def trace(
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter's remarks are about its own internals; the parity check is what counts."""
+    """Silence torch's exporter.
+
+    The exporter's remarks are about its own internals; the parity check is what counts.
+    """
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -181,7 +188,10 @@ def _quiet() -> Iterator[None]:
 
 
 def _drop_notes(graph: onnx.GraphProto) -> None:
-    """They hold stack traces, whose paths would leak, and would change the model's version."""
+    """Remove the exporter's notes from the graph.
+
+    They hold stack traces, whose paths would leak, and would change the model's version.
+    """
     parts: list[Any] = [*graph.node, *graph.input, *graph.output, *graph.value_info]
     for part in (*parts, *graph.initializer):
         part.ClearField("metadata_props")

@@ -28,7 +28,8 @@ def _opening(bundle: Bundle) -> str:
         form = manifest.preprocessing
         draws = f"{manifest.samples} draws" if manifest.samples > 1 else "no draws"
         counts = {"views": len(manifest.views), "networks": len(manifest.members)}
-        if sources := [f"{count} {kind}" for kind, count in counts.items() if count > 1]:
+        sources = [f"{count} {kind}" for kind, count in counts.items() if count > 1]
+        if sources:
             draws += f", from {' and '.join(sources)}"
         size = f"{form.width} by {form.height} pixels"
         size = f"any size, in tiles of {size}," if form.tiled else f"{size} (resize: {form.resize})"

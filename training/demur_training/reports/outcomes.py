@@ -92,7 +92,10 @@ class PolicyOutcome:
 def policy_outcome(
     policy: Policy, seen: Observations, independent: Flags, samples: int
 ) -> PolicyOutcome:
-    """Promises are judged on the `independent` images, as they were made."""
+    """What the policy does to the images.
+
+    Promises are judged on the `independent` images, as they were made.
+    """
     served = seen.decide(policy)
     referred, wrong = served.referred, seen.judge(served.predicted)
     draws_by_look = np.array([*(policy.stopping.after if policy.stopping else ()), samples])

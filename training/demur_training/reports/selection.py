@@ -31,7 +31,10 @@ class Selection:
 def compare_scores(
     rankings: Mapping[str, Ranking], clusters: Indices, baseline: str = SOFTMAX
 ) -> dict[str, Selection]:
-    """`baseline` is one of `rankings`. Whole clusters are resampled, being independent."""
+    """Each score's figures, with bootstrap intervals.
+
+    `baseline` is one of `rankings`. Whole clusters are resampled, being independent.
+    """
     areas = {name: _resampled_areas(ranking, clusters) for name, ranking in rankings.items()}
     accepted = np.maximum(COVERAGES * len(clusters), 1)
     selections = {}

@@ -44,9 +44,11 @@ def withdrawal(metrics: Metrics) -> str | None:
 
 def warning_lines(metrics: Metrics) -> list[str]:
     """How a command ends if a promise is broken, or if the default refers every image."""
-    if withdrawn := withdrawal(metrics):
+    withdrawn = withdrawal(metrics)
+    if withdrawn:
         return [withdrawn]
-    if broken := [name for name, outcome in metrics.policies.items() if outcome.broken]:
+    broken = [name for name, outcome in metrics.policies.items() if outcome.broken]
+    if broken:
         return [
             f"These images broke the promise of {', '.join(broken)}. Before the model answers "
             "such images, calibrate it on a random sample of them."

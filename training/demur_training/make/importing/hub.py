@@ -63,8 +63,11 @@ def open_hub(options: ImportOptions, data_classes: Sequence[str] | None) -> Netw
 
 def _find(model: str) -> tuple[ModelFiles, str | None]:
     """The model's files, and its name if it was asked for as one of timm's own."""
-    library, _, name = model.partition(":") if model.startswith(PREFIXES) else ("", "", model)
-    if name and (folder := Path(name).expanduser()).is_dir():
+    library, name = "", model
+    if model.startswith(PREFIXES):
+        library, _, name = model.partition(":")
+    folder = Path(name).expanduser()
+    if name and folder.is_dir():
         return ModelFiles.in_folder(folder), None
     require_extra(library)
     if library == "hf" or "/" in name:

@@ -41,7 +41,7 @@ class ModelFiles:
         return f"{self.name} (commit {self.folder.name[:10]})" if self.repository else self.name
 
     def fetch_weights(self) -> list[Path]:
-        """Only safetensors files are ever downloaded or returned."""
+        """The files of weights, downloaded if need be. They are safetensors, and never a pickle."""
         from safetensors import SafetensorError, safe_open
 
         if self.repository:

@@ -51,7 +51,8 @@ class _FromPixels(MaskedNetwork):
 
 @torch.no_grad()
 def export_graph(model: HubModel) -> onnx.ModelProto:
-    if (weights := sum(part.numel() for part in model.module.parameters())) > MOST_WEIGHTS:
+    weights = sum(part.numel() for part in model.module.parameters())
+    if weights > MOST_WEIGHTS:
         raise ExportError(f"The model has {weights:,} weights; a bundle holds {MOST_WEIGHTS:,}.")
     network = _FromPixels(model).eval()
     planes = probe_planes(model.input.preprocessing, 3)
@@ -61,7 +62,8 @@ def export_graph(model: HubModel) -> onnx.ModelProto:
     # Traced with two images and checked with three, in case the batch's size got fixed.
     graph = trace(network, torch.from_numpy(planes[:2]), [])
     found = open_session(graph.SerializeToString(), "cpu", None).run(None, {PIXELS: planes})[0]
-    if not (difference := relative_difference(found, expected.numpy())) <= TOLERANCE:
+    difference = relative_difference(found, expected.numpy())
+    if not difference <= TOLERANCE:
         raise ExportError(
             f"The exported model differs from torch by {difference:.2g}, more than {TOLERANCE:g}."
         )

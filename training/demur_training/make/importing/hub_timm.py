@@ -24,7 +24,10 @@ def repository_of(name: str) -> str:
 
 
 def load_timm(files: ModelFiles, registered_name: str | None) -> HubModel:
-    """One of timm's own models, named by `registered_name`, takes its settings from timm."""
+    """The model in these files.
+
+    One of timm's own models, named by `registered_name`, takes its settings from timm.
+    """
     outputs = files.config.get("num_classes")
     if outputs == 0:
         raise OptionError(f"The model in {files.name} is a backbone with no classes.")
@@ -42,7 +45,8 @@ def load_timm(files: ModelFiles, registered_name: str | None) -> HubModel:
         raise OptionError(f"The config.json in {files.name} gives two numbers of classes.")
 
     classes, note = _own_classes(model.pretrained_cfg, model.num_classes), None
-    if not classes and (subset := timm.data.infer_imagenet_subset(model)):
+    subset = None if classes else timm.data.infer_imagenet_subset(model)
+    if subset:
         classes = tuple(timm.data.ImageNetInfo(subset).label_descriptions())
         note = f"Assuming that the classes are those of {subset}; else use --classes."
     return HubModel(model, model_input(model, files.name), model.num_classes, classes, note)

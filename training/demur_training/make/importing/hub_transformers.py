@@ -20,7 +20,8 @@ OTHER_HEADS = {
 
 def load_transformers(files: ModelFiles) -> HubModel:
     kind = _classifier_class(files)
-    if head := OTHER_HEADS.get(files.config.get("problem_type", "")):
+    head = OTHER_HEADS.get(files.config.get("problem_type", ""))
+    if head:
         raise OptionError(f"The model in {files.name} {head}; Demur needs one class an image.")
     if files.config.get("quantization_config"):
         raise OptionError(f"The model in {files.name} is quantised; import the original.")
@@ -40,7 +41,8 @@ def load_transformers(files: ModelFiles) -> HubModel:
         ignore_mismatched_sizes=True,
         output_loading_info=True,
     )
-    if unset := {*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}:
+    unset = {*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}
+    if unset:
         raise OptionError(
             f"The weights in {files.name} do not fit its config.json: {min(unset)} is missing, or "
             "has another shape."
@@ -77,7 +79,8 @@ def _model_input(files: ModelFiles) -> ModelInput:
             "Save the model's image processor beside it, with save_pretrained."
         )
     processor = load_processor(str(files.folder))
-    if found := read_processor(processor):
+    found = read_processor(processor)
+    if found:
         return found
     raise OptionError(
         f"Demur cannot prepare images as the {type(processor).__name__} in {files.name} does. It "

@@ -139,7 +139,10 @@ def _write_networks(
 
 
 def _open_network(options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
-    """`data_classes` are those of `--data`, for a model that does not name its own."""
+    """The network that `options.model` names.
+
+    `data_classes` are those of `--data`, for a model that does not name its own.
+    """
     if not is_hub_model(options.model):
         return open_onnx(Path(options.model), options, data_classes)
     if options.task and "hub" not in TASKS[options.task].importer.model_kinds:
@@ -173,7 +176,8 @@ def _like(network: Network, first: Network) -> Network:
             f"The models of an ensemble must take the same pixels, but {first.origin} takes "
             f"{theirs} and {network.origin} takes {ours}."
         )
-    if unshared := set(network.classes) ^ set(first.classes):
+    unshared = set(network.classes) ^ set(first.classes)
+    if unshared:
         raise OptionError(
             f"The models of an ensemble must have the same classes, but only one of {first.origin} "
             f"and {network.origin} has '{min(unshared)}'."

@@ -40,7 +40,10 @@ def combine(
     task: OfflineTask,
     verdicts: Verdicts,
 ) -> Source:
-    """The original rows come first. `classes` starts with the old version's, in their order."""
+    """One source of the original images and the verdicts.
+
+    The original rows come first. `classes` starts with the old version's, in their order.
+    """
     names, groups, labels, splits = [], [], [], []
     rows: list[int] = []
     if original:
@@ -87,7 +90,7 @@ def combine(
 def load_combined(
     old: Bundle, source: Source, original: SplitData | None, dealt: Sequence[DealtVerdict]
 ) -> Dataset:
-    """`source` is what `combine` made of the other two."""
+    """Load the `source` that `combine` made of `original` and `dealt`, be it images or scores."""
     if old.manifest.takes_images:
         return load_dataset(source, old.manifest.preprocessing, skip_unreadable=True)
     shape = (len(dealt), old.manifest.samples, len(source.classes))

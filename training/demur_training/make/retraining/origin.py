@@ -94,9 +94,11 @@ class Origin(BaseModel):
             form = manifest.preprocessing
             kept = {"colour": form.colour, "intensity_range": form.intensity_range}
             origin = origin.model_copy(update={"training": kept})
-        if not (given := {name: value for name, value in flags.items() if value}):
+        given = {name: value for name, value in flags.items() if value}
+        if not given:
             return origin
-        if (training := origin.training) is None:
+        training = origin.training
+        if training is None:
             raise OptionError(
                 f"--{next(iter(given))} is for a model that Demur trains, and whose data it knows."
             )
@@ -191,7 +193,10 @@ def look_up(value: Any) -> Any:
 
 
 def _folders() -> list[Path]:
-    """A service may have a data folder of its own, which `demur train` did not know of."""
+    """Where the hidden paths may be kept.
+
+    A service may have a data folder of its own, which `demur train` did not know of.
+    """
     settings = read_settings()
     usual = settings.model_copy(update={"data_dir": None})
     return [settings.data_folder / FOLDER, usual.data_folder / FOLDER]

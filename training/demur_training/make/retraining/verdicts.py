@@ -39,7 +39,8 @@ def learnable_classes(bundle: Bundle, verdicts: Verdicts) -> tuple[str, ...]:
     counts = classes_taught(dealt, task)
     added = [name for name in verdicts.added_classes if name not in known]
     for name in added:
-        if (lacking := FEWEST_A_CLASS - counts[name]) > 0:
+        lacking = FEWEST_A_CLASS - counts[name]
+        if lacking > 0:
             warn(f"The new class '{name}' is left out until {lacking} more verdicts can teach it.")
     return (*known, *(name for name in added if counts[name] >= FEWEST_A_CLASS))
 
@@ -105,11 +106,13 @@ def check_enough(
     """
     needs = []
     if taught is not None:
-        if (lacking := FEWEST_A_CLASS * len(bundle.manifest.classes) - taught.total()) > 0:
+        lacking = FEWEST_A_CLASS * len(bundle.manifest.classes) - taught.total()
+        if lacking > 0:
             needs.append(f"{lacking:,} more verdicts to learn from")
         elif len(taught) < 2:
             needs.append(f"verdicts of another class than '{next(iter(taught))}'")
-    if lacking := _lacking_held_out(bundle, sizes, verdicts.attempts):
+    lacking = _lacking_held_out(bundle, sizes, verdicts.attempts)
+    if lacking:
         needs.append(f"about {lacking:,} more verdicts on the random share, which certifies")
     if not needs and not has_verdicts:
         needs.append("a verdict that it can use")

@@ -36,7 +36,10 @@ class EarlierRun:
 
     @classmethod
     def open(cls, folder: Path, member: int = 0) -> "EarlierRun":
-        """A member that the run did not have starts from its first."""
+        """The finished run in a folder, with one member's weights.
+
+        A member that the run did not have starts from its first.
+        """
         if not (folder / CHECKPOINT).is_file():
             raise OptionError(f"--from needs a folder of `demur train`, with its {CHECKPOINT}.")
         own = checkpoint_of(folder, member)

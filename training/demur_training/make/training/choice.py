@@ -109,7 +109,7 @@ def _preprocessing(plan: Plan) -> Preprocessing:
 
 
 def _choose(asked: Plan, started: float) -> Plan:
-    """`started` is when the command began, by `time.monotonic`."""
+    """The plan with nothing left open. The command `started` then, by `time.monotonic`."""
     options, images = asked.options, asked.images
     device = choose_device(options.device)
     measure = _measuring(device)
@@ -246,7 +246,10 @@ def _upright_if_needed(plan: Plan) -> Plan:
 
 
 def _as_before(asked: Plan) -> Plan:
-    """Timings differ from run to run, so a resumed run takes its choices from the checkpoint."""
+    """The plan of the run that was interrupted.
+
+    Timings differ from run to run, so a resumed run takes its choices from the checkpoint.
+    """
     before = read_checkpoint(asked.options.out / CHECKPOINT)["run"]
     if asked.options.net not in (None, before["net"]):
         return asked  # Resuming will name the difference.

@@ -91,7 +91,8 @@ def _resume(
     checkpoint: Path, run: dict[str, Any], network: nn.Module, optimisation: Optimisation
 ) -> dict[str, Any]:
     state = read_checkpoint(checkpoint)
-    if changed := [key for key in run if state["run"].get(key, run[key]) != run[key]]:
+    changed = [key for key in run if state["run"].get(key, run[key]) != run[key]]
+    if changed:
         raise OptionError(
             f"{checkpoint} belongs to a run with other settings ({', '.join(changed)}). "
             "Repeat that run's command to resume it, or choose another --out."
@@ -110,7 +111,8 @@ def average_if_better(
     for name, tensor in network.state_dict().items():
         if tensor.is_floating_point():
             tensor.lerp_(first_weights[name], 0.5)
-    if (averaged := validate()).loss < trained.loss:
+    averaged = validate()
+    if averaged.loss < trained.loss:
         say(f"Averaged with the earlier run: validation {averaged.words}, from {trained.words}.")
     else:
         network.load_state_dict(trained_weights)

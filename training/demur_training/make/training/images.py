@@ -89,7 +89,8 @@ class TrainingImages(SplitData):
         dataset = self.dataset
         self.fitting.describe(dataset, self.rows(Split.TRAINING))
         self.say_sizes()
-        if left_out := len(self.rows(Split.LEFT_OUT)):
+        left_out = len(self.rows(Split.LEFT_OUT))
+        if left_out:
             warn(f"Leaving out {left_out:,} images whose duplicate or group is in another split.")
 
         independent = len(np.unique(dataset.clusters[self.rows(Split.CALIBRATION)]))
@@ -107,7 +108,10 @@ class TrainingImages(SplitData):
 
 
 def with_side(preprocessing: Preprocessing, side: int) -> Preprocessing:
-    """A picture that is tiled keeps its size, and `side` is only that of the training crops."""
+    """The preprocessing for square pictures of that side.
+
+    A picture that is tiled keeps its size, and `side` is only that of the training crops.
+    """
     if preprocessing.tiled:
         return preprocessing
     return preprocessing.model_copy(update={"width": side, "height": side})

@@ -75,7 +75,7 @@ class Plan:
         return replace(self, options=replace(self.options, **changes))
 
     def of_member(self, number: int) -> Self:
-        """The members of an ensemble share their splits, and differ by seed."""
+        """The plan of an ensemble's member, which has the same splits and another seed."""
         if number == 0:
             return self
         continued = self.options.earlier_run

@@ -30,7 +30,8 @@ class ClassFitting(Fitting):
             ]
         say(f"Found {len(dataset):,} images in {len(classes):,} classes: {', '.join(listed)}.")
         trained = set(dataset.labels[training].tolist())
-        if untrained := [name for k, name in enumerate(classes) if k not in trained]:
+        untrained = [name for k, name in enumerate(classes) if k not in trained]
+        if untrained:
             warn(f"No training image has the class {', '.join(untrained)}.")
 
     def batches(self, dataset: Dataset, rows: Rows, side: int) -> Batches:
@@ -40,7 +41,7 @@ class ClassFitting(Fitting):
         return functional.cross_entropy(outputs, truths)
 
     def validate(self, draws: Draws) -> Validation:
-        """By the Brier score of the mean over the draws."""
+        """The Brier score of the mean over the draws."""
         right = brier = count = 0.0
         for logits, labels in draws:
             mean = logits.softmax(2).mean(0)

@@ -43,7 +43,10 @@ class Gain:
 def gains(
     seen: Observations, plain: Observations, score: ScoreName, clusters: Indices
 ) -> dict[str, Gain]:
-    """The draws are ranked by `score`, and the plain pass by its top probability."""
+    """Each figure with the draws and with one plain pass.
+
+    The draws are ranked by `score`, and the plain pass by its top probability.
+    """
 
     def resampled(observations: Observations, ranked_by: ScoreName) -> Floats:
         wrong, confidence = observations.wrong, Confidence(observations)
@@ -105,7 +108,10 @@ def list_sources(manifest: Manifest) -> dict[str, Sequence[Pass]]:
 
 
 def observe_sources(predictor: Predictor, dataset: Dataset, rows: Rows, swept: Indices) -> Observed:
-    """`swept` are the places in `rows` of the images on which to try fewer draws."""
+    """Observe the images under each source of draws, in one run.
+
+    `swept` are the places in `rows` of the images on which to try fewer draws.
+    """
     task, bundle, samples = predictor.task, predictor.bundle, predictor.bundle.manifest.samples
     # A table holds no plain pass to compare its draws with.
     has_plain = predictor.has_draws and bundle.manifest.takes_images
@@ -134,12 +140,11 @@ def observe_sources(predictor: Predictor, dataset: Dataset, rows: Rows, swept: I
     by_count = {
         n: each.observations(labels[kept]).take(is_swept[kept]) for n, each in fewer.items()
     }
-    return Observed(
-        seen,
-        plain.observations(labels) if has_plain else seen,
-        by_source | {whole: seen} if has_plain else {},
-        by_count | {samples: seen.take(swept)} if len(swept) and predictor.has_draws else {},
-    )
+    if len(swept) and predictor.has_draws:
+        by_count[samples] = seen.take(swept)
+    if not has_plain:
+        return Observed(seen, seen, {}, by_count)
+    return Observed(seen, plain.observations(labels), by_source | {whole: seen}, by_count)
 
 
 def source_gains(
@@ -169,7 +174,10 @@ def source_gains(
 
 
 def _least_seconds(runs: Sequence[Callable[[], object]]) -> list[float]:
-    """They take turns, so that a busy spell of the machine slows them all."""
+    """The best time of each function.
+
+    They take turns, so that a busy spell of the machine slows them all.
+    """
     rounds: list[list[float]] = []
     while len(rounds) < MOST_ROUNDS and (len(rounds) < 2 or np.sum(rounds) < TIMED_SECONDS):
         rounds.append([timeit.timeit(run, number=1) for run in runs])

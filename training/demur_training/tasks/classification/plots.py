@@ -18,14 +18,13 @@ from demur_training.reports.plots import (
     new_panels,
     shortened,
 )
-from demur_training.tasks.classification.figures import Reliability, ScreeningFigures
-from demur_training.tasks.classification.sweeps import SweepPoint
+from demur_training.tasks.classification.figures import Reliability, ScreeningFigures, SweepPoint
 
 LABELLED_CLASSES = 25
 
 
 def _panel_a_score(names: Sequence[str]) -> tuple[Figure, list[Axes]]:
-    """For all six scores, or for the two of a model without draws."""
+    """A figure with a panel for each of six scores, or of the two of a model without draws."""
     return new_panels(2, 3, 5) if len(names) == 6 else new_panels(1, len(names), 3)
 
 

@@ -31,11 +31,14 @@ from demur_training.tasks.classification.figures import (
     RuleOutcome,
     ScoreProfile,
     ScreeningFigures,
+    SweepPoint,
     class_outcomes,
+    noise_sweep,
     referral_table,
     reliability,
     score_profiles,
     screening_figures,
+    sweep_point,
 )
 from demur_training.tasks.classification.gains import (
     Gain,
@@ -43,7 +46,6 @@ from demur_training.tasks.classification.gains import (
     observe_sources,
     source_gains,
 )
-from demur_training.tasks.classification.sweeps import SweepPoint, noise_sweep, sweep_point
 
 IMAGES_A_GALLERY = 6
 

@@ -46,12 +46,13 @@ def read_numbers(
         )
     if sum(widths.values()) > 2:
         raise OptionError(f"The graph gives {probed.listed}; name the value's as --output.")
-    columns = [
-        builder.add("Gather", rows, builder.constant([column], np.int64), axis=1)
-        for name, width in widths.items()
-        for rows in [builder.reshape(builder.add("Cast", name, to=TensorProto.FLOAT), -1, width)]
-        for column in range(width)
-    ]
+    columns = []
+    for name, width in widths.items():
+        rows = builder.reshape(builder.add("Cast", name, to=TensorProto.FLOAT), -1, width)
+        for column in range(width):
+            columns.append(
+                builder.add("Gather", rows, builder.constant([column], np.int64), axis=1)
+            )
     builder.add("Identity", columns[0], output=VALUE)
     if len(columns) == 2:
         notes.append("It gives two numbers, of which the first is taken as the value.")
@@ -133,7 +134,10 @@ class FittedNoise:
 
     @classmethod
     def fit(cls, fitting: Measured, validation: Measured) -> "FittedNoise":
-        """Validation images choose the penalty, and set the overall level."""
+        """Fit the variance to the network's errors.
+
+        Validation images choose the penalty, and set the overall level.
+        """
         centre = float(fitting.logits[:, 0].mean())
         inputs, held_out = (_predictors(each, centre) for each in (fitting, validation))
         means, spreads = inputs.mean(axis=0), inputs.std(axis=0)
@@ -188,7 +192,7 @@ def _predictors(measured: Measured, centre: float) -> Floats:
 
 
 def _loss(weights: Floats, inputs: Floats, errors: Floats, penalty: float) -> tuple[float, Floats]:
-    """With its gradient. The last weight is the bias, which is not penalised."""
+    """The misfit and its gradient. The last weight is the bias, which is not penalised."""
     slopes = weights[:-1]
     log_variances = inputs @ slopes + weights[-1]
     scaled = errors * np.exp(-log_variances.clip(-50))

@@ -77,7 +77,8 @@ def read_maps(
             f"The model ends in {count} separate sigmoids, so it allows several labels a pixel. "
             "Demur takes models that choose one class."
         )
-    if activated := last.op_type in ("Softmax", "LogSoftmax", "Sigmoid"):
+    activated = last.op_type in ("Softmax", "LogSoftmax", "Sigmoid")
+    if activated:
         # Leaving the activation out keeps small probabilities, and exposes the last layer.
         last.op_type = "Identity"
         del last.attribute[:]
@@ -149,7 +150,8 @@ def find_last_convolution(network: Network) -> LastConvolution | None:
     inputs, kernel, coarse, logits = (
         np.asarray(values, np.float32) for values in session.run(wanted, {PIXELS: planes})
     )
-    if gives_one_number := len(kernel) == 1:
+    gives_one_number = len(kernel) == 1
+    if gives_one_number:
         kernel = np.concatenate([np.zeros_like(kernel), kernel])
         coarse = np.concatenate([np.zeros_like(coarse), coarse], axis=1)
     if kernel.ndim != 4 or kernel.shape[:2] != (logits.shape[1], inputs.shape[1]):

@@ -77,7 +77,7 @@ def under_head(
 def on_resnet(
     stages: int, normalise: Normalise, side: int, classes: int, noise: Noise, noise_from: str
 ) -> nn.Sequential:
-    """The encoder is the first `stages` of the pretrained ResNet-18."""
+    """A network whose encoder is the first `stages` of the pretrained ResNet-18."""
     channels, widths = normalise.mean.numel(), resnet.WIDTHS[:stages]
     pyramid = Pyramid(channels, *resnet.pretrained_layers(channels, widths), widths)
     return under_head(normalise, pyramid, classes, noise, noise_from)

@@ -137,7 +137,10 @@ def _overlaps(classes: tuple[str, ...], counts: Indices) -> dict[str, ClassOverl
 
 
 def _pixel_score(greys: Floats) -> PixelScore:
-    """Thresholds are shares of the score's largest possible value."""
+    """A score's merit, from how many right and wrong pixels have each grey in its map.
+
+    Thresholds are shares of the score's largest possible value.
+    """
     seen = np.flatnonzero(greys.sum(axis=0))
     curve = RiskCurve(seen / (GREYS - 1), greys.sum(axis=0)[seen].cumsum(), greys[1, seen].cumsum())
     curves = mobiny_curves(curve)
