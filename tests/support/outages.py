@@ -22,7 +22,7 @@ def locked(url):
             yield
     else:
         with psycopg.connect(url) as connection:
-            connection.execute("LOCK TABLE cases IN EXCLUSIVE MODE")
+            connection.execute("LOCK TABLE review_cases IN EXCLUSIVE MODE")
             yield
 
 

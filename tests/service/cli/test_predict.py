@@ -28,9 +28,9 @@ def test_jsonl_is_the_services_reply_plus_the_file(pictures, capsys, client):
     assert demur("predict", ".", "--format", "jsonl") is None
     first, second = map(json.loads, capsys.readouterr().out.splitlines())
     assert (first.pop("file"), second["file"]) == ("a.png", "inner/b")
-    assert first | {"id": ""} == client.post("/v1/predict?queue=false", content=SURE).json() | {
-        "id": ""
-    }
+    served = client.post("/v1/predict?queue=false", content=SURE).json()
+    served["referral"]["guard"] = None
+    assert first == served | {"id": first["id"]}
 
 
 def test_a_bad_file_is_reported_and_the_rest_go_on(pictures, capsys):

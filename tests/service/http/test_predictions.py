@@ -30,6 +30,7 @@ def test_a_clear_image_is_accepted_with_the_whole_reply(client):
     assert reply["referral"]["guarantee"] == {
         "confidence": 0.95,
         "targets": [{"kind": "error", "label": None, "max": 0.02}],
+        "unit": "image",
     }
 
 

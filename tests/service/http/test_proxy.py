@@ -44,7 +44,7 @@ def test_a_reviewer_signs_in_and_judges_behind_tls(store, tmp_path, browser, cap
         verdict = eventually(lambda: ok(program.get(f"/v1/cases/{case}"))["verdict"])
         assert (verdict["label"], verdict["reviewer"]) == ("green", "maria")
         page.get_by_role("button", name="Sign out").click()
-        page.wait_for_url(f"{url}/sign-in")
+        page.wait_for_url(f"{url}/sign-in?left=true")
         assert context.cookies() == []
 
 

@@ -76,7 +76,7 @@ def post(client):
             register(connection, stream)
             posting = Posting()
             for each in entries:
-                posting.add(stream, each, keep=each.sampled)
+                posting.add(stream, each, keep=each.sampled or each.referred)
             posting.write(connection)
             return read(connection, "colours", 0)
 
@@ -126,3 +126,12 @@ def test_a_case_that_was_deleted_counts_against_it_unless_it_was_right(post):
     unanswered = entry(0.1, 1, model="colours", at=1e9, state="deleted")
     gone = [replace(each, case_id=None, lottery=0.1) for each in (right, wrong, unanswered)]
     assert [post(gone, read).lost for read in (kept_apart_sample, even_sample)] == [2, 2]
+
+
+def test_referrals_from_a_time_without_audits_are_in_no_sample(post):
+    chance = random.Random(0)
+    verdict = {"state": "closed", "outcome": "label", "truth": "blue", "result": "wrong"}
+    referred = entry(0.5, 0, model="colours", at=1e9, referred=True, case_id="hard", **verdict)
+    accepted, audited = entry(0.5, 0, model="colours", at=1e9), answered(chance, False, 1)
+    sample = post([referred, accepted, audited], even_sample)
+    assert [drawn.case_id for drawn in sample.inside] == [audited.case_id]

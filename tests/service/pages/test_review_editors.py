@@ -185,8 +185,9 @@ def test_corrections_wait_while_another_reviewers_mask_is_shown(page, api):
     (case,) = queue_up(page, api, "cells")
     press(page, "2")
     drag(page, (30, 30), (30, 30))
-    theirs = {"id": case, "mask": encode_mask(1 - square_mask())}
-    ok(api.post("/v1/labels", json=theirs, params={"reviewer": "lab"}))
+    theirs = {"mask": encode_mask(1 - square_mask())}
+    ok(api.post(f"/v1/cases/{case}/release"))
+    ok(api.post(f"/v1/cases/{case}/verdict", json=theirs, params={"reviewer": "lab"}))
     press(page, "Enter")
     expect(page.locator("#standing")).to_contain_text("Already answered by lab")
     expect(page.locator("#mask-upload")).to_be_disabled()

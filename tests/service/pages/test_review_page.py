@@ -531,7 +531,7 @@ def test_the_short_list_comes_only_with_the_opinion(page, api, group):
 
 def test_a_dim_deep_image_is_stretched_and_its_window_can_be_set(page, api, group):
     buffer = io.BytesIO()
-    tifffile.imwrite(buffer, np.array([[200, 1200, 4200]] * 2, np.uint16))
+    tifffile.imwrite(buffer, np.array([[25, 150, 525]] * 2, np.uint16))
     deep, plain = (send(api, image, group=group) for image in (buffer.getvalue(), UNSURE))
     page.goto(f"/review?group={group}")
     showing(page, deep)
@@ -545,16 +545,16 @@ def test_a_dim_deep_image_is_stretched_and_its_window_can_be_set(page, api, grou
 
     assert greys() == [0, 64, 255]
     press(page, "2")
-    page.locator("#level").fill("1000")
+    page.locator("#level").fill("125")
     page.locator("#window").fill("")
-    press(page, "1", "0", "0", "0", "Enter")
+    press(page, "1", "2", "5", "Enter")
     eventually(lambda: greys() == [0, 178, 255])
     page.locator("#window").fill("")
-    page.keyboard.type("2000,5")
+    page.keyboard.type("250,1")
     eventually(lambda: greys() == [26, 153, 255])
     expect(page.locator("#save")).to_contain_text("Save as green")
     page.get_by_role("button", name="As the model saw it").click()
-    eventually(lambda: greys() == [1, 5, 16])
+    eventually(lambda: greys() == [2, 9, 33])
     press(page, "Enter")
     showing(page, plain)
     expect(page.locator("#levels")).to_be_hidden()

@@ -73,8 +73,8 @@ def test_a_cat_comes_back_assessed_with_no_other_host_asked(browser, shipped_url
     page.evaluate(SEND_FILE, [gesture, base64.b64encode(SAMPLES["cat"].read()).decode()])
     card = page.locator(".card.accepted, .card.referred")
     expect(card.locator("h2")).to_contain_text("cat, ")
-    # The six scores, the deciding one of this model, and novelty.
-    assert card.locator(".gauges > div").count() == 8
+    # The six scores, and novelty.
+    assert card.locator(".gauges > div").count() == 7
     expect(card.locator(".checks")).to_contain_text("novelty")
     assert card.locator(".draws circle").count() == 200
     assert (

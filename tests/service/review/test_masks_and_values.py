@@ -139,7 +139,8 @@ def test_one_audit_and_one_monitor_serve_both_tasks(make_client):
         assert "A new class" not in learning
         assert client.get("/models", params={"model": model}).is_success
     assert "A mask is wrong if its Dice is under 0.8." in client.get("/monitor").text
-    assert "4 images: 1 accepted, 3 labelled" in client.get("/review/cases?group=g").text
+    # The page is a reviewer's, so an open audit is not shown as accepted.
+    assert "4 images: 0 accepted, 3 labelled" in client.get("/review/cases?group=g").text
     rows = csv.DictReader(io.StringIO(client.get("/review/verdicts.csv?state=closed").text))
     assert [row["value"] for row in rows] == ["8.5", "0.0", "8.5", "", "", ""]
 

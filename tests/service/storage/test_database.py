@@ -66,8 +66,9 @@ def test_a_connection_that_carried_a_large_image_is_closed(client):
 
 
 def test_a_newer_schema_is_left_alone(client, make_client):
-    with review_of(client).database.writing() as connection:
+    with review_of(client).database.engine.connect() as connection:
         connection.execute(text(f"UPDATE {VERSION_TABLE} SET version_num = '9999'"))
+        connection.commit()
     with pytest.raises(StorageError, match="9999, from a newer Demur"):
         make_client()
 

@@ -86,7 +86,9 @@ def test_a_new_version_keeps_a_default_without_a_limit_only_if_it_was_asked_for(
         old = Bundle.open(weak.folder)
         source = open_source_for([old], DataRequest.of(table))
         dataset = load_dataset_for(old, source, skip_unreadable=False)
-        refit_thresholds(Succession(old), dataset, tmp_path / name, read_settings(), False)
+        refit_thresholds(
+            Succession(old, lambda _: 1), dataset, tmp_path / name, read_settings(), False
+        )
         return Bundle.open(tmp_path / name).default_policy
 
     # As release 2 wrote it.

@@ -113,4 +113,4 @@ def test_too_few_images_or_usable_answers_give_no_interval(numbers, capsys):
     nothing = np.full(20, np.nan)
     seen = Observations(numbers.task, np.zeros(20), Summary(nothing, nothing, {"total": nothing}))
     assert fit_intervals(seen, 0.9) is None
-    assert "NaN" in capsys.readouterr().err
+    assert "no usable answer" in capsys.readouterr().err

@@ -90,7 +90,7 @@ def test_from_no_dropout_to_a_calibrated_model(tmp_path):
     seen = data.write_colours(tmp_path / "seen", 600)
     out = export(network, tmp_path / "own", classes=CLASSES, size=8, training_data=seen)
     assert [site.rate for site in Bundle.open(out).manifest.noise] == [0.4]
-    rule = ("--rule", "budget", "--max-referred", "20%")
+    rule = ("--rule", "budget", "--max-referred", "20%", "--default")
     assert "fewer than two are left" in data.demur("calibrate", out, seen, *rule)
     assert data.demur("calibrate", out, data.write_colours(tmp_path / "new", 150, 1), *rule) is None
     referral = demur.load(out).predict(IMAGE).referral

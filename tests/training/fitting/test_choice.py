@@ -55,6 +55,7 @@ def test_the_recorded_flags_repeat_the_plan(skies, tmp_path, monkeypatch):
         "demur_training.make.training.train.train", lambda given: plans.append(make_plan(given))
     )
     monkeypatch.setattr("demur_training.make.retraining.origin.remember_training", lambda _: None)
+    monkeypatch.setattr("demur.cli.train.print_result", lambda *_, **__: None)
     assert demur(*shlex.split(first.command)[1:], "--out", tmp_path / "b") is None
     (again,) = plans
     assert (again.settings, again.data_hash) == (first.settings, first.data_hash)

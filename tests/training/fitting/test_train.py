@@ -62,7 +62,12 @@ def test_images_unlike_the_training_data_are_referred(trained):
 
 def test_evaluate_finds_the_same_test_split(trained, digits, tmp_path):
     assert demur("evaluate", trained, digits, "--out", tmp_path, "--sweep-images", 0) is None
-    assert (tmp_path / "predictions.csv").read_text() == (trained / "predictions.csv").read_text()
+    # A bundle's own table names no file.
+    again, stored = (
+        [line.split(",", 2)[2] for line in (folder / "predictions.csv").read_text().splitlines()]
+        for folder in (tmp_path, trained)
+    )
+    assert again == stored
 
 
 def test_calibrate_leaves_out_what_the_model_has_seen(trained, digits, tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import shutil
 
 import numpy as np
@@ -212,7 +213,9 @@ def test_a_model_that_runs_elsewhere_gets_new_thresholds(store, serve, tmp_path)
     send_scores(client, [0.52] * 25)
     assert stats(client)["policies"][0]["drift"]["alarms"]
     # The third attempt may spend a twelfth of the risk, which takes 272 flawless cases.
-    assert "about 363 more verdicts on the random share" in demur("retrain", "m")
+    lacking = re.search(r"about (\d+) more verdicts on the random", demur("retrain", "m"))
+    # Up to three open cases from after the alarm are in the sample already.
+    assert 269 <= 0.75 * int(lacking[1]) <= 273
 
 
 @pytest.mark.parametrize("fate", ["left open", "deleted", "(unusable)"])

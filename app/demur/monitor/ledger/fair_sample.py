@@ -97,9 +97,8 @@ def even_sample(connection: Connection, model: str, since: float) -> FairSample:
         chance = 1.0
     else:
         chance = min((row.audit_rate for row in rows if row.lottery < row.audit_rate), default=0)
-    drawn = [
-        Drawn.of(row) for row in rows if chance == 1 or row.lottery < min(chance, row.audit_rate)
-    ]
+        rows = [row for row in rows if row.lottery < min(chance, row.audit_rate)]
+    drawn = [Drawn.of(row) for row in rows]
     # If every image was drawn, so was every group.
     if chance < 1 and any(image.group for image in drawn):
         drawn, chance = _by_group(connection, model, start, drawn, chance)
