@@ -18,7 +18,7 @@ from demur.http.pages import learning as learning_page
 from demur.http.pages import models as models_page
 from demur.http.pages import review as review_page
 from demur.http.problems import handle_errors
-from demur.http.rendering import STATIC
+from demur.http.rendering import STATIC_FOLDERS
 from demur.http.routes import (
     cases,
     holds,
@@ -81,6 +81,7 @@ def create_app(
     app.router.routes[:0] = [route for part in parts for route in part.router.routes]
     for resource in RESOURCES:
         app.include_router(resource.router, dependencies=[Depends(checked_query)])
-    app.mount("/static", StaticFiles(directory=STATIC), name="static")
+    for address, folder in STATIC_FOLDERS.items():
+        app.mount(address, StaticFiles(directory=folder))
     docs.declare_keys(app)
     return app

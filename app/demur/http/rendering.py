@@ -9,7 +9,16 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
+from demur.tasks import TASKS
+
 STATIC = Path(__file__).parents[1] / "web" / "static"
+# Each task's folder has its own templates and static files.
+TASK_FOLDERS = Path(__file__).parents[1] / "tasks"
+# The files under each address. A longer address must be mounted before a shorter one.
+STATIC_FOLDERS = {
+    **{f"/static/tasks/{name}": TASK_FOLDERS / name / "static" for name in TASKS},
+    "/static": STATIC,
+}
 CONTENT_SECURITY_POLICY = (
     "default-src 'self'; img-src 'self' data: blob:; base-uri 'none'; form-action 'self'; "
     "frame-ancestors 'none'"
@@ -64,12 +73,13 @@ def moment(value: datetime) -> str:
 
 
 TEMPLATES = Environment(
-    loader=FileSystemLoader(Path(__file__).parent / "templates"),
+    loader=FileSystemLoader([Path(__file__).parent / "templates", TASK_FOLDERS]),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
+TEMPLATES.globals["tasks"] = tuple(TASKS)
 TEMPLATES.filters |= {
     show.__name__: show for show in (percent, number, duration, count, counted, moment)
 }

@@ -18,9 +18,11 @@ def test_files_keep_their_types_on_a_system_that_calls_them_plain_text(store, cl
     runpy.run_path(rendering.__file__)  # As at start-up.
 
     (store / "colours/report.html").write_text("<p>A report</p>")
-    files = (path for path in rendering.STATIC.rglob("*") if path.is_file())
     suffixes = {
-        f"/static/{path.relative_to(rendering.STATIC).as_posix()}": path.suffix for path in files
+        f"{address}/{path.relative_to(folder).as_posix()}": path.suffix
+        for address, folder in rendering.STATIC_FOLDERS.items()
+        for path in folder.rglob("*")
+        if path.is_file()
     }
     suffixes |= {
         "/static/swagger/swagger-ui-bundle.js": ".js",

@@ -104,8 +104,7 @@ async def _page(
     **outcome: Any,
 ) -> Response:
     predictor = _model(service, model)
-    name, truth_field = predictor.name, predictor.task.truth_field
-    known = predictor.task.labels
+    name, known = predictor.name, predictor.task.labels
 
     def read(connection: Connection) -> dict[str, Any]:
         progress = read_progress(connection, name, known)
@@ -133,7 +132,7 @@ async def _page(
         models=sorted(service.models.predictors),
         model=name,
         known=known,
-        truth_field=truth_field,
+        task=predictor.task,
         ticked=bool(ticked),
         rows_shown=ROWS_SHOWN,
         fates_address=fates_address,

@@ -43,7 +43,7 @@ async def show_review(
         return {
             "models": sorted({stream.model.name for stream in streams}),
             "classes": sorted({label for stream in streams for label in stream.labels}),
-            "has_masks": any(stream.open_task().truth_field == "mask" for stream in streams),
+            "served_tasks": sorted({stream.task for stream in streams}),
             "unknown_filter": unknown,
         }
 

@@ -8,7 +8,6 @@ const PAN_PIXELS = 80;
 export function listenForKeys({ choices, viewer, editor, run }) {
   const focusImage = () => byId("stage").focus({ preventScroll: true });
   const inField = { Enter: () => run("save"), Escape: focusImage };
-  const inFind = { ...inField, ArrowDown: () => choices.move(1), ArrowUp: () => choices.move(-1) };
   const elsewhere = {
     Enter: () => run("save"),
     n: () => choices.choose({ outcome: "none_of_these" }),
@@ -46,9 +45,10 @@ export function listenForKeys({ choices, viewer, editor, run }) {
     // Space presses the control that has the focus, and the arrows move a slider.
     if (key === " " ? target.matches("summary, button, input") : key.startsWith("Arrow") && target.matches("[type=range]")) return null;
     // Enter presses the control that has the focus, unless that is an answer already chosen.
-    if (key === "Enter" && target.matches('a, summary, button:not([aria-pressed="true"]), #brushes button')) return null;
-    const typing = { find: inFind, note: inField, value: inField }[target.id];
-    return typing ? typing[key] : ((event.shiftKey && own[`Shift+${key}`]) || own[key] || elsewhere[key]);
+    if (key === "Enter" && target.matches('a, summary, button:not([aria-pressed="true"]), .picks-tool button')) return null;
+    if (target.id === "note") return inField[key];
+    if (target.matches(".answer .field")) return inField[key] ?? editor()?.fieldKeys[key];
+    return (event.shiftKey && own[`Shift+${key}`]) || own[key] || elsewhere[key];
   }
 
   document.addEventListener("keydown", (event) => {

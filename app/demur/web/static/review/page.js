@@ -2,7 +2,7 @@
 
 import { listenForKeys } from "./keys.js";
 import { Queue, Refusal } from "./queue.js";
-import { choices, clear, editor, readAnswer, readDraft, showCase, showCount, showEmpty, showOpinion, viewer } from "./screen.js";
+import { choices, clear, editor, editorOf, readAnswer, readDraft, showCase, showCount, showEmpty, showOpinion, viewer } from "./screen.js";
 import { answerName, byId, caseName, element, sameAnswer, storedState } from "./text.js";
 
 const POLL_MS = 3000;
@@ -217,7 +217,7 @@ async function undo() {
   if (!refusal) steps.pop();
   unconfirmed.delete(id);
   if (interrupted) drafts.set(interrupted, { ...drafts.get(interrupted), ...readDraft() });
-  if (answer && !refusal) drafts.set(id, { note: answer.note, mask: answer.mask, typed: answer.value?.toString() });
+  if (answer && !refusal) drafts.set(id, { note: answer.note, ...editorOf(queue.current.case.task).draftOf(answer) });
   if (!tookBack) tell(queue.current.case, `back again; ${storedState(queue.current.case)}`);
   show();
 }
@@ -283,16 +283,14 @@ listenForKeys({ choices, viewer, editor, run });
 byId("filters").addEventListener("submit", async (event) => {
   event.preventDefault();
   if (byId("reviewer")?.value.trim()) localStorage.reviewer = byId("reviewer").value.trim();
-  if (byId("first-mask")) localStorage.firstMask = byId("first-mask").value;
   keepDraft();
   await queue.releaseAll();
   location.search = new URLSearchParams([...new FormData(byId("filters"))].filter(([, value]) => value));
 });
 
 for (const type of ["keydown", "pointermove"]) document.addEventListener(type, () => (lastActive = Date.now()));
-if (byId("first-mask")) byId("first-mask").value = localStorage.firstMask ?? "model";
 // A tab that is closed takes its storage with it, so the browser asks first.
-addEventListener("beforeunload", (event) => queue.current && readDraft().mask && event.preventDefault());
+addEventListener("beforeunload", (event) => queue.current && editor()?.hasUnsavedWork() && event.preventDefault());
 addEventListener("pagehide", () => {
   keepDraft();
   queue.releaseAll();

@@ -1,32 +1,23 @@
 // Drawing the review page: a case with its verdict so far, or why there is no case.
 
 import { Choices, OUTCOMES } from "./choices.js";
-import { Classification } from "./editors/classification.js";
-import { Regression } from "./editors/regression.js";
-import { Segmentation } from "./editors/segmentation.js";
+import { EDITORS } from "./editor.js";
 import { about, answerName, byId, element, historyItem, sameAnswer, withoutImage } from "./text.js";
 import { Viewer } from "./viewer.js";
 
 let shown = null;
 
 export const viewer = new Viewer(byId("stage"));
-export const choices = new Choices({
-  list: byId("labels"),
-  find: byId("find"),
-  others: document.querySelectorAll("[data-outcome]"),
-  onChange(answer) {
-    byId("save").disabled = !answer;
-    byId("save-text").textContent = saveText(answer, shown?.case.verdict);
-  },
+export const choices = new Choices(document.querySelectorAll("[data-outcome]"));
+choices.addEventListener("choose", () => {
+  byId("save").disabled = !choices.chosen;
+  byId("save-text").textContent = saveText(choices.chosen, shown?.case.verdict);
 });
 
-const editors = {
-  classification: new Classification({ choices, viewer }),
-  regression: new Regression({ choices, viewer }),
-  segmentation: new Segmentation({ choices, viewer }),
-};
+const editors = new Map([...EDITORS].map(([task, editorClass]) => [task, new editorClass({ choices, viewer })]));
+export const editorOf = (task) => editors.get(task);
 // That of the case on the screen.
-export const editor = () => editors[shown?.case.task];
+export const editor = () => editorOf(shown?.case.task);
 
 function saveText(answer, verdict) {
   const own = answer?.outcome === "label" && editor().saveText();
@@ -48,7 +39,7 @@ export function readAnswer() {
 export function clear() {
   editor()?.close();
   shown = null;
-  choices.offer([]);
+  choices.allow([]);
 }
 
 export function showCount(left) {
@@ -72,7 +63,7 @@ export async function showCase(claim, draft, page) {
   shown = claim;
   const { queue } = page;
   const { id, task, verdict, has_image: hasImage } = claim.case;
-  for (const part of document.querySelectorAll("[data-task]")) part.classList.toggle("other-task", !part.dataset.task.includes(task));
+  for (const part of document.querySelectorAll("[data-task]")) part.classList.toggle("other-task", part.dataset.task !== task);
   // A case has matched the filters after all.
   byId("unknown-filter")?.remove();
   byId("empty").hidden = true;

@@ -51,20 +51,3 @@ export function historyItem(entry, maskUrl) {
   const note = entry.note ? `: “${entry.note}”` : "";
   return element("li", element("strong", what), ` by ${entry.reviewer}, ${moment(entry.at)}${note}`);
 }
-
-const MOST_LISTED = 12;
-
-export function shortList(labels) {
-  const more = labels.length > MOST_LISTED ? ` and ${labels.length - MOST_LISTED} more` : "";
-  const caution = Object.assign(element("span", "The true class may not be on it."), { className: "quiet" });
-  return ["Short list: ", element("strong", labels.slice(0, MOST_LISTED).join(", ")), `${more}. `, caution];
-}
-
-export function opinionRows(probabilities) {
-  const known = Object.entries(probabilities).filter(([, value]) => value !== null);
-  if (!known.length) return [element("tr", element("td", "The model gave no usable numbers."))];
-  return known.sort(([, a], [, b]) => b - a).slice(0, 3).map(([label, value]) => {
-    const bar = Object.assign(element("progress"), { value, ariaHidden: true });
-    return element("tr", element("td", label), element("td", bar), element("td", `${(100 * value).toFixed(1)}%`));
-  });
-}

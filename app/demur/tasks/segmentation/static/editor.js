@@ -1,15 +1,15 @@
 // The answer is a mask: the model's, one corrected with the brush, or one from a file.
 
-import { Overlay, readGrey } from "../../overlay.js";
-import { Brush } from "../brush.js";
-import { NUMBER_KEYS } from "../choices.js";
-import { Drawing } from "../drawing.js";
-import { byId, element } from "../text.js";
-import { Editor } from "./editor.js";
+import { NUMBER_KEYS } from "../../review/choices.js";
+import { Editor, registerEditor } from "../../review/editor.js";
+import { byId, element } from "../../review/text.js";
+import { Brush } from "./brush.js";
+import { Drawing } from "./drawing.js";
+import { Overlay, readGrey } from "./overlay.js";
 
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
-export class Segmentation extends Editor {
+class Segmentation extends Editor {
   #claim = null;
   #page;
   #overlay;
@@ -54,6 +54,12 @@ export class Segmentation extends Editor {
       // So that the same file can be picked again once it is mended.
       target.value = "";
     });
+    // The filters offer this choice only once a model with masks has been served.
+    const firstMask = byId("first-mask");
+    if (firstMask) {
+      firstMask.value = localStorage.firstMask ?? "model";
+      firstMask.form.addEventListener("submit", () => (localStorage.firstMask = firstMask.value));
+    }
   }
 
   async open(claim, draft, page) {
@@ -93,6 +99,14 @@ export class Segmentation extends Editor {
   draft() {
     if (this.#drawing?.edited) return { mask: this.#drawing.png() };
     return this.#unsaved ? { mask: this.#unsaved } : {};
+  }
+
+  draftOf({ mask }) {
+    return { mask };
+  }
+
+  hasUnsavedWork() {
+    return Boolean(this.draft().mask);
   }
 
   verdict(answer) {
@@ -186,3 +200,5 @@ export class Segmentation extends Editor {
     for (const [place, button] of [...byId("brushes").children].entries()) button.ariaPressed = place === (number ?? -1) + 1;
   }
 }
+
+registerEditor("segmentation", Segmentation);

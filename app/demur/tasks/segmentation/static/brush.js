@@ -1,6 +1,6 @@
 // Painting on a Drawing, by pointer or by key. It is the viewer's `tool`.
 
-import { element } from "./text.js";
+import { element } from "../../review/text.js";
 
 // In the mask's pixels. They are odd, so that a pixel is at the centre.
 const DIAMETERS = [1, 3, 5, 7, 11, 15, 21, 31, 45, 65, 95, 135, 195, 285, 415];

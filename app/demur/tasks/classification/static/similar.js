@@ -1,6 +1,6 @@
 // The training images that are most like a case, if its model has kept any.
 
-import { byId, element } from "./text.js";
+import { byId, element } from "../../review/text.js";
 
 export async function showSimilar(queue, id) {
   const slot = element("div");

@@ -1,8 +1,14 @@
-// What the review page asks of each task. An editor's controls carry `data-task` with its name.
+// What the review page asks of each task. Its controls are in its `editor.html`.
+
+// By the task's name. Each task's script runs before the page's, and registers its class.
+export const EDITORS = new Map();
+export const registerEditor = (task, editorClass) => EDITORS.set(task, editorClass);
 
 export class Editor {
   // Further keys, by `event.key`, "Shift+" and a key, or "Ctrl+" and a letter.
   keys = {};
+  // Keys that act while the focus is in one of its text fields.
+  fieldKeys = {};
 
   // Takes the page's `choices` and `viewer`.
   constructor(parts) {
@@ -24,6 +30,16 @@ export class Editor {
   // What must be kept, besides the chosen answer and the note, if the case is left unsaved.
   draft() {
     return {};
+  }
+
+  // The draft that brings back a verdict that was undone.
+  draftOf(verdict) {
+    return {};
+  }
+
+  // Whether closing the tab would lose enough work for the browser to ask first.
+  hasUnsavedWork() {
+    return false;
   }
 
   // The fields of the verdict for an answer with the outcome "label".

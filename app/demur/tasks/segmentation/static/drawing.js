@@ -1,6 +1,6 @@
 // A mask that is being edited: strokes, undo and redo. Points and boxes are in the mask's pixels.
 
-import { IGNORED, IGNORED_IN_FILE } from "../overlay.js";
+import { IGNORED, IGNORED_IN_FILE } from "./overlay.js";
 
 const MOST_UNDONE = 100;
 

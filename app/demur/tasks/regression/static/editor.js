@@ -1,12 +1,12 @@
 // The answer is a number, which the reviewer types.
 
-import { byId, element, readNumber } from "../text.js";
-import { Editor } from "./editor.js";
+import { Editor, registerEditor } from "../../review/editor.js";
+import { byId, element, readNumber } from "../../review/text.js";
 
 const shown = (value) => (value === null ? "n/a" : String(Number(value.toPrecision(4))));
 const row = (name, text) => element("tr", element("td", name), element("td", text));
 
-export class Regression extends Editor {
+class Regression extends Editor {
   #field = byId("value");
   keys = {
     // Every part of a number reaches the field, wherever the focus is, or the rest would be another number.
@@ -47,6 +47,10 @@ export class Regression extends Editor {
     return this.#field.value ? { typed: this.#field.value } : {};
   }
 
+  draftOf({ value }) {
+    return { typed: value?.toString() };
+  }
+
   showOpinion({ prediction: { value, interval }, uncertainty }) {
     return [
       row("Value", shown(value)),
@@ -61,3 +65,5 @@ export class Regression extends Editor {
     this.#field.focus();
   }
 }
+
+registerEditor("regression", Regression);
