@@ -14,7 +14,7 @@ import psutil
 from PIL import Image
 
 import demur
-from demur.http.pages.samples import SAMPLES
+from demur.http.pages.upload import SAMPLES
 from tests.support.server import serving
 
 

@@ -27,9 +27,9 @@ from demur.monitor.ledger.entries import LedgerEntry
 from demur.monitor.ledger.measures import Measure
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.tables import ledger
-from demur.review import backlog, tables
-from demur.review.arrivals import new_case
-from demur.review.case_state import StoredEntry, replay, result_of
+from demur.review import tables
+from demur.review.intake import new_case
+from demur.review.stored_cases import StoredEntry, recount_backlog, replay, result_of
 from demur.storage.database import Database
 from demur.storage.schema import metadata
 from tests.support import postgres
@@ -113,7 +113,7 @@ def fill(url, size, predictor):
                 load(connection, tables.originals, [(case.id, text, UNSURE) for case in cases])
                 load(connection, tables.history, map(as_row, chain(*histories)))
                 posting.write(connection)
-                backlog.recount(connection, [], cases)
+                recount_backlog(connection, [], cases)
         if database.file is None:
             with database.writing() as connection:
                 # Autovacuum would have done so, had the cases come at an ordinary pace.

@@ -6,7 +6,7 @@ import uuid
 
 from demur.monitor.ledger.entries import LedgerEntry
 from demur.review import verdicts
-from demur.review.arrivals import Submission
+from demur.review.intake import Submission
 from demur.review.schemas import Verdict
 from tests.support.review import review_of
 from tests.support.toy import WEIGHTS, picture, toy_bundle, toy_policy
@@ -18,7 +18,7 @@ def arrive(client, images, model=None):
     predictor = service.models.predictors[model or review_of(client).settings.default_model]
     replies = {image: predictor.predict(image) for image in {image for image, _ in images}}
     arrivals = [
-        writer.arrive(
+        writer.prepare(
             predictor.bundle,
             replies[image].model_copy(update={"id": uuid.uuid4().hex}),
             lambda image=image: image,

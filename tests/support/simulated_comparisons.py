@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 from scipy.stats import binom
 
-from demur.core.stats.paired import compare_pairs
+from demur.core.stats.status import compare_pairs
 from demur.review.challenger.comparison import Pair
 
 OUTCOMES = (False, True, None)

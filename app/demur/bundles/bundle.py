@@ -48,7 +48,8 @@ class Bundle:
             policy = uncalibrated(manifest.open_task().usual_score)
             return cls(folder, manifest, {UNCALIBRATED_NAME: policy}, UNCALIBRATED_NAME)
         thresholds = read_document(folder / THRESHOLDS, Thresholds)
-        if problem := _mismatch(manifest, thresholds):
+        problem = _mismatch(manifest, thresholds)
+        if problem:
             raise BundleError(
                 f"{_shown(folder / THRESHOLDS)} {problem}; delete it and calibrate again."
             )
@@ -146,7 +147,8 @@ def _mismatch(manifest: Manifest, thresholds: Thresholds) -> str | None:
             return f"has a policy '{name}' that stops after more draws than there are"
         if policy.sets and len(policy.sets.floors) not in (1, len(manifest.classes)):
             return f"has a policy '{name}' with prediction sets for other classes"
-        if unknown := _classes_named(policy) - set(manifest.classes):
+        unknown = _classes_named(policy) - set(manifest.classes)
+        if unknown:
             return f"has a policy '{name}' that names an unknown class '{min(unknown)}'"
     return None
 

@@ -58,8 +58,7 @@ def retrain(
     from demur.models.loading import open_predictor
     from demur.models.versions import writing_to
     from demur.monitor.attempts import read_attempts
-    from demur.review.examples import read_verdicts
-    from demur.review.reordering import reorder
+    from demur.review.retraining import read_verdicts, reorder
     from demur_training.make.retraining import next_version
     from demur_training.make.retraining.origin import Origin
 

@@ -1,1 +1,1 @@
-"""What everything else stands on: bundles, policies, the decision, statistics and errors."""
+"""What everything else stands on: policies, the decision, statistics, settings and errors."""

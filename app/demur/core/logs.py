@@ -19,7 +19,8 @@ class JsonFormatter(logging.Formatter):
             "message": record.getMessage(),
             **getattr(record, "fields", {}),
         }
-        if request_id := REQUEST_ID.get():
+        request_id = REQUEST_ID.get()
+        if request_id:
             line["request_id"] = request_id
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)

@@ -187,7 +187,8 @@ class Settings(BaseSettings):
     @field_validator("root_path")
     @classmethod
     def _check_root_path(cls, path: str) -> str:
-        if not PATH_PREFIX.fullmatch(path := path.rstrip("/")):
+        path = path.rstrip("/")
+        if not PATH_PREFIX.fullmatch(path):
             raise ValueError("expected a plain path, such as /demur")
         return path
 

@@ -10,16 +10,16 @@ from demur.monitor.ledger.entries import entry_of_case
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import Stream, read_stream, read_streams
 from demur.monitor.webhooks.outbox import Outbox
-from demur.review import backlog
-from demur.review.attachments import read_attachment
-from demur.review.case_state import (
+from demur.review.schemas import Case, DeletedCase, Entry
+from demur.review.stored_cases import (
     StoredCase,
     StoredEntry,
+    read_attachment,
     read_case,
     read_history,
+    recount_backlog,
     standing,
 )
-from demur.review.schemas import Case, DeletedCase, Entry
 from demur.review.tables import cases, originals
 from demur.tasks import REPLIES, AnyAssessment, ShownTruth
 
@@ -114,11 +114,9 @@ def read_mask(
     entry = case.verdict
     if revision is not None:
         entry = next((each for each in case.history if each.revision == revision), None)
-    if (
-        entry
-        and entry.mask_sha256
-        and (mask := read_attachment(connection, case_id, entry.mask_sha256))
-    ):
+    name = entry.mask_sha256 if entry else None
+    mask = read_attachment(connection, case_id, name) if name else None
+    if mask:
         return mask
     which = "that holds" if revision is None else f"at revision {revision}"
     raise NotFoundError(f"This case has no verdict {which} with a mask.", code="no_mask")
@@ -137,4 +135,4 @@ def remove_locked(connection: Connection, removed: Sequence[StoredCase]) -> None
     for case in removed:
         posting.remove_case(streams[case.stream_id], entry_of_case(connection, case.id))
     posting.write(connection)
-    backlog.recount(connection, removed, [])
+    recount_backlog(connection, removed, [])

@@ -1,24 +1,40 @@
-"""Leases: a case is with one reviewer at a time, and comes back if they walk away."""
+"""Handing cases out. A case is with one reviewer at a time, and comes back if they walk away."""
 
+import random
 import time
+from collections.abc import Sequence
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, func, select, true, update
 
 from demur.core.errors import ConflictError
 from demur.monitor.ledger.entries import entry_of_case
 from demur.monitor.ledger.streams import read_stream
-from demur.review import added_classes, tables, teaching
-from demur.review.attachments import read_for_review
-from demur.review.case_state import StoredCase, StoredEntry, read_case, read_history, standing
+from demur.review import added_classes, tables
 from demur.review.cases import describe
 from demur.review.schemas import Claim, ClaimRequest
 from demur.review.search import column_conditions
-from demur.review.tables import PENDING, backlog, cases
+from demur.review.stored_cases import (
+    StoredCase,
+    StoredEntry,
+    read_case,
+    read_for_review,
+    read_history,
+    standing,
+)
+from demur.review.tables import KEPT_APART, PENDING, TEACHES, backlog, cases
 from demur.storage.database import insert_into
 from demur.tasks import AnyOpinion, opinion_of
 
 NO_LEASE = {"held_by": None, "held_until": 0}
 ORDERS = {"oldest": [cases.c.id.asc()], "doubtful": [cases.c.doubt.desc(), cases.c.id.asc()]}
+# A condition, and how the cases that meet it are sorted.
+Queue = tuple[ColumnElement[bool], Sequence[ColumnElement[Any]]]
+# The teaching order takes these two in turn. A case is kept apart for certifying by its lottery
+# number alone, and then has no `worth`. Such cases are handed out from the lowest number up, so
+# those answered so far are always a random sample.
+RANDOM: Queue = KEPT_APART, [cases.c.lottery.asc()]
+INSTRUCTIVE: Queue = TEACHES, [cases.c.worth.desc(), cases.c.lottery.asc()]
 
 
 def claim(connection: Connection, wanted: ClaimRequest, reviewer: str, seconds: float) -> Claim:
@@ -131,9 +147,9 @@ def _next_case(
     )
     if wanted.skip:
         query = query.where(cases.c.id.not_in(wanted.skip))
-    queues = teaching.queues() if wanted.order == "teaching" else [(true(), ORDERS[wanted.order])]
-    for among, order in queues:
-        if row := connection.execute(query.where(among).order_by(*order)).first():
+    for among, order in _queues(wanted.order):
+        row = connection.execute(query.where(among).order_by(*order)).first()
+        if row is not None:
             return StoredCase(*row)
     return None
 
@@ -147,3 +163,26 @@ def _count_left(connection: Connection, wanted: ClaimRequest, reviewer: str) -> 
             if value:
                 query = query.where(backlog.c[name] == value)
     return int(connection.scalar(query) or 0)
+
+
+def _queues(order: str) -> list[Queue]:
+    """The queues to take from, each for when the one before is empty."""
+    if order == "teaching":
+        # Chance hides from the reviewer which kind a case is.
+        return random.sample([RANDOM, INSTRUCTIVE], 2)
+    return [(true(), ORDERS[order])]
+
+
+def most_instructive(
+    connection: Connection, limit: int, *conditions: ColumnElement[bool]
+) -> list[str]:
+    """The ids of the next cases in the teaching order, shuffled."""
+    first, second = (
+        connection.scalars(
+            select(cases.c.id).where(PENDING, among, *conditions).order_by(*order).limit(limit)
+        ).all()
+        for among, order in (RANDOM, INSTRUCTIVE)
+    )
+    first = first[: max(limit // 2, limit - len(second))]
+    ids = [*first, *second[: limit - len(first)]]
+    return random.sample(ids, len(ids))

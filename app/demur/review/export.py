@@ -15,9 +15,8 @@ from demur.monitor.ledger.fair_sample import FairSample, even_sample
 from demur.monitor.ledger.group_sizes import images_since
 from demur.monitor.ledger.streams import Stream, read_streams
 from demur.monitor.ledger.tables import streams
-from demur.review.attachments import read_truth
-from demur.review.case_state import StoredCase
 from demur.review.cases import HAS_IMAGE, read_assessments
+from demur.review.stored_cases import StoredCase, read_truth
 from demur.review.tables import cases, originals
 from demur.tables import Cell, csv_lines
 
@@ -74,7 +73,8 @@ def choose(
         "Labels that still await a second opinion": has_truth & (cases.c.state == "disputed"),
     }
     for words, condition in left_out.items():
-        if amount := _count(connection, ours, condition):
+        amount = _count(connection, ours, condition)
+        if amount:
             selection.remarks.append(f"{words}: {amount:,}.")
     if selection.unknown or selection.lost:
         selection.remarks.append(

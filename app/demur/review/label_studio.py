@@ -12,9 +12,8 @@ from sqlalchemy import Connection
 from demur.core.errors import OptionError
 from demur.images import ImageLimits, data_url, read_preview
 from demur.monitor.ledger.streams import read_streams
-from demur.review import teaching
 from demur.review.cases import HAS_IMAGE, Original, read_assessments
-from demur.review.claims import is_in_random_share, record_opinion_seen
+from demur.review.claims import is_in_random_share, most_instructive, record_opinion_seen
 from demur.review.tables import cases
 from demur.tasks import AnyAssessment, task_of
 
@@ -40,7 +39,7 @@ def next_cases(connection: Connection, model: str, limit: int) -> list[str]:
     # An earlier version of the model may have had another task.
     with_labels = [key for key, stream in read_streams(connection).items() if stream.labels]
     waiting = (cases.c.model == model, cases.c.state == "open", HAS_IMAGE)
-    return teaching.first_cases(connection, limit, cases.c.stream_id.in_(with_labels), *waiting)
+    return most_instructive(connection, limit, cases.c.stream_id.in_(with_labels), *waiting)
 
 
 def reveal(connection: Connection, case_id: str, reviewer: str) -> AnyAssessment | None:

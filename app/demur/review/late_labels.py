@@ -14,11 +14,11 @@ from demur.monitor.ledger.tables import ledger
 from demur.monitor.webhooks.outbox import Outbox
 from demur.review import verdicts
 from demur.review.added_classes import open_task
-from demur.review.case_state import Finding, read_case
 from demur.review.claims import NO_LEASE, record_opinion_seen
-from demur.review.judging import Judged, ModelAnswer
 from demur.review.schemas import Label, RecordedLabel
+from demur.review.stored_cases import Finding, read_case
 from demur.review.tables import cases
+from demur.review.verdicts import Judged, ModelAnswer
 
 
 @dataclass(frozen=True)

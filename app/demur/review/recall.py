@@ -11,7 +11,7 @@ from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import read_streams
 from demur.monitor.ledger.tables import ledger
 from demur.monitor.schemas import Hold, HoldReport
-from demur.review.arrivals import Original, new_case, open_cases
+from demur.review.intake import ForReview, new_case, open_cases
 from demur.review.tables import kept_images
 from demur.storage.database import Database
 from demur.storage.schema import new_id
@@ -71,7 +71,7 @@ def _recall(connection: Connection, ids: Sequence[str]) -> None:
         assessment = json.loads(image.assessment)
         assessment["referral"]["case"] = case_id
         originals.append(
-            Original(image.file_name, json.dumps(assessment), image.for_review, image.image)
+            ForReview(image.file_name, json.dumps(assessment), image.for_review, image.image)
         )
         recalled = replace(entry, case_id=case_id, state="open", answer=None)
         posting.change(streams[entry.stream_id], entry, recalled)

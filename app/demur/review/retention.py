@@ -11,8 +11,8 @@ from demur.monitor.ledger.counts import DAY, GROUP_PREFIX, HOUR, is_group_part
 from demur.monitor.ledger.tables import EXPIRES, counts, group_units, ledger, streams
 from demur.monitor.webhooks.tables import outbox
 from demur.review import tables
-from demur.review.case_state import StoredCase
 from demur.review.cases import remove_locked
+from demur.review.stored_cases import StoredCase
 from demur.review.tables import cases, kept_images
 from demur.storage.database import Database
 

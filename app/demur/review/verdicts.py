@@ -1,33 +1,88 @@
-"""Verdicts, corrections and undos. Each appends to the history, and nothing rewrites it."""
+"""Verdicts, corrections and undos. Each appends to the history, and nothing rewrites it.
+
+A verdict is judged against the model's answer once, when it is given. Every count then reads the
+stored result.
+"""
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 from sqlalchemy import Connection, insert, select, update
 
-from demur.core.errors import ConflictError, ForbiddenError
+from demur.core.errors import ConflictError, ForbiddenError, OptionError
 from demur.monitor.ledger.entries import entry_of_case
 from demur.monitor.ledger.measures import Measure
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import read_stream
 from demur.monitor.webhooks.outbox import Outbox
-from demur.review import added_classes, backlog, tables
-from demur.review.attachments import attach, read_for_review
-from demur.review.case_state import (
+from demur.review import added_classes, tables
+from demur.review.cases import describe
+from demur.review.claims import refuse_if_held, refuse_if_settled, release
+from demur.review.schemas import Action, Change, Verdict
+from demur.review.stored_cases import (
     Finding,
     StoredCase,
     StoredEntry,
+    attach,
     read_case,
+    read_for_review,
     read_history,
+    recount_backlog,
     replay,
     result_of,
     standing,
 )
-from demur.review.cases import describe
-from demur.review.claims import refuse_if_held, refuse_if_settled, release
-from demur.review.judging import Judged, ModelAnswer
-from demur.review.schemas import Action, Change, Verdict
+from demur.tasks import AnyAssessment
+from demur.tasks.task import Answer, Task
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A verdict that its task has checked, and whether it confirms the model's answer."""
+
+    finding: Finding
+    agrees: bool
+    # The truth, if it is too large for the finding, which then names it.
+    attachment: str | None = None
+    covered: bool | None = None
+
+
+@dataclass(frozen=True)
+class ModelAnswer:
+    task: Task
+    answer: Answer
+    # None for an image with no case, of which only the answer is kept.
+    reply: AnyAssessment | None = None
+
+    @property
+    def pixels(self) -> int:
+        """Of the pictures that judging decodes, if any."""
+        return self.task.pixels_to_judge(self.answer)
+
+    def judge(self, verdict: Verdict) -> Judged:
+        task = self.task
+        if verdict.outcome != "label":
+            covered = None if verdict.outcome == "unusable" else self._covers(None)
+            return Judged(Finding(verdict.outcome), agrees=False, covered=covered)
+        if getattr(verdict, task.truth_field) is None:
+            raise OptionError(
+                f"This is a {task.name} model, so a verdict gives a {task.truth_field}.",
+                code="wrong_task",
+            )
+        truth = task.check_truth(verdict.truth, self.answer)
+        stored, attachment = task.split_truth(truth)
+        finding = Finding(verdict.outcome, stored)
+        return Judged(finding, not self.is_wrong(truth), attachment, self._covers(truth))
+
+    def _covers(self, truth: Answer) -> bool | None:
+        return None if self.reply is None else self.task.covers(self.reply, truth)
+
+    def is_wrong(self, truth: Answer) -> bool:
+        """With no truth, no answer fits the image, so any is wrong."""
+        pair = np.fromiter([self.answer, truth], dtype=object)
+        return truth is None or bool(self.task.is_wrong(pair[:1], pair[1:]).all())
 
 
 class _Said(NamedTuple):
@@ -144,7 +199,7 @@ def _append(
         kind = "case.reopened" if after.state == "open" else "case.decided"
         outbox.add(connection, kind, describe(connection, [after])[0], after.id)
     _post_to_ledger(connection, after, history)
-    backlog.recount(connection, [before], [after])
+    recount_backlog(connection, [before], [after])
     return after
 
 

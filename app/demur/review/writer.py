@@ -4,12 +4,15 @@ import asyncio
 import logging
 import queue
 import random
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import groupby
+
+from sqlalchemy import delete, false, insert
 
 from demur.bundles.bundle import Bundle
 from demur.core.errors import DemurError, OptionError, StorageError
@@ -19,10 +22,12 @@ from demur.monitor.guard import Guards
 from demur.monitor.ledger import streams
 from demur.monitor.ledger.streams import Stream
 from demur.monitor.traffic import TrafficRecorder
-from demur.review import arrivals
-from demur.review.arrivals import Arrival, Submission
+from demur.review import intake
+from demur.review.intake import AnsweredImage, Submission
+from demur.review.tables import cases, receipts
 from demur.storage.database import Database, close_if_large, logged_reason
 from demur.storage.deadlines import TOO_SLOW, wait_for_thread, within
+from demur.storage.schema import new_id
 from demur.tasks import AnyAssessment
 
 COMMIT_BYTES = 32 * 2**20
@@ -32,6 +37,7 @@ FLUSH_SECONDS = 0.5
 LEAST_TIME_LEFT = 0.25
 
 log = logging.getLogger("demur")
+PROBE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -64,7 +70,7 @@ class CaseWriter:
         self._waiting.put(None)
         self._thread.join(2 * self._seconds)
 
-    def arrive(
+    def prepare(
         self,
         bundle: Bundle,
         assessment: AnyAssessment,
@@ -73,7 +79,7 @@ class CaseWriter:
         reference: str | None,
         group: str | None,
         scores: Scores | None = None,
-    ) -> Arrival:
+    ) -> AnsweredImage:
         """Decide whether the image becomes a case. It may read the file: call from a worker.
 
         The assessment must have its task's `for_review`.
@@ -83,7 +89,7 @@ class CaseWriter:
         key = (bundle.name, referral.policy, referral.policy_version, referral.calibrated, since)
         if key not in self._streams:
             self._streams[key] = Stream.of(bundle, referral, since)
-        return arrivals.arrive(
+        return intake.prepare(
             self._streams[key],
             assessment,
             read_image,
@@ -97,12 +103,12 @@ class CaseWriter:
 
     async def submit(self, submission: Submission, reply_bytes: int = 0) -> list[AnyAssessment]:
         """Return the replies, once their cases, groups and receipt are committed."""
-        must_commit = any(each.original or each.entry.group_name for each in submission.arrivals)
+        must_commit = any(each.original or each.entry.group_name for each in submission.images)
         if submission.receipt is None and not must_commit:
             # There is no image, group or receipt to commit. The images are counted within a second.
             self.traffic.note(submission.observations, counted=False)
             return submission.assessments
-        size = sum(arrival.size for arrival in submission.arrivals)
+        size = sum(image.size for image in submission.images)
         size += reply_bytes if submission.receipt else 0
         seconds = self._seconds * (2 if size >= COMMIT_BYTES else 1)
         waiting = Waiting(submission, size, time.monotonic() + seconds)
@@ -162,10 +168,10 @@ class CaseWriter:
     def _commit(self, batch: list[Waiting]) -> None:
         submissions = [waiting.submission for waiting in batch]
         try:
-            self._register(a.stream for submission in submissions for a in submission.arrivals)
+            self._register(a.stream for submission in submissions for a in submission.images)
             with self._database.writing() as connection:
                 close_if_large(connection, sum(waiting.size for waiting in batch))
-                earlier = arrivals.store(connection, submissions)
+                earlier = intake.store(connection, submissions)
         except Exception as error:  # Each caller must hear of it, whatever it is.
             if isinstance(error, StorageError):
                 log.error("%d requests were refused: %s.", len(batch), logged_reason(error))
@@ -188,3 +194,21 @@ class CaseWriter:
                 with self._database.writing() as connection:
                     streams.register(connection, stream)
                 self._registered.add(stream.id)
+
+
+def check_writable(database: Database) -> None:
+    """Raise a `StorageError` if a case could not be stored now. This leaves nothing behind.
+
+    Taking the lock costs no disk. Only after a write has failed is there a probe for room.
+    """
+    needs_probe = database.write_failed
+    with database.writing() as connection:
+        connection.execute(delete(cases).where(false()))
+        if needs_probe:
+            # Random, since PostgreSQL compresses what it stores.
+            filler, key = secrets.token_hex(PROBE_BYTES // 2), new_id()
+            row = {"key": key, "fingerprint": "", "created_at": 0, "assessments": filler}
+            connection.execute(insert(receipts), row)
+            connection.execute(delete(receipts).where(receipts.c.key == key))
+    if needs_probe:
+        database.write_failed = False

@@ -129,7 +129,7 @@ class Pipeline:
         """Decide which images become cases. It may read their files."""
         uploads = [each for index, each in enumerate(request.uploads) if index not in unreadable]
         arrivals = [
-            self._state.writer.arrive(
+            self._state.writer.prepare(
                 predictor.bundle,
                 reply,
                 upload.read,

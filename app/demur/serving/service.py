@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from demur.core.errors import DemurError
 from demur.core.settings import Settings
 from demur.models.model_store import ModelStore
-from demur.review.challenger.answering import Shadow
+from demur.review.challenger.running import Challengers
 from demur.serving.capacity import Backlog, Workers
 from demur.serving.metrics import Metrics
 from demur.serving.pipeline import Pipeline
@@ -60,14 +60,16 @@ class Service:
 
     @asynccontextmanager
     async def _shadowing(self) -> AsyncIterator[None]:
-        shadow = Shadow(self.settings, self.review.database, lambda: self.backlog.images > 0)
-        thread = threading.Thread(target=shadow.run, name="demur-shadow", daemon=True)
+        challengers = Challengers(
+            self.settings, self.review.database, lambda: self.backlog.images > 0
+        )
+        thread = threading.Thread(target=challengers.run, name="demur-shadow", daemon=True)
         if self.review.stores:
             thread.start()
         try:
             yield
         finally:
-            shadow.stopping.set()
+            challengers.stopping.set()
             if thread.is_alive():
                 await asyncio.to_thread(thread.join, self.settings.database_seconds)
 

@@ -20,8 +20,7 @@ from demur.monitor.traffic import TrafficRecorder
 from demur.monitor.webhooks.outbox import Outbox
 from demur.monitor.webhooks.sender import WebhookSender
 from demur.review import recall, retention
-from demur.review.write_check import check_writable
-from demur.review.writer import CaseWriter
+from demur.review.writer import CaseWriter, check_writable
 from demur.storage.database import Database, logged_reason
 from demur.storage.deadlines import DatabaseThreads
 

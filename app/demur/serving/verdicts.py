@@ -5,8 +5,8 @@ import time
 
 from demur.core.errors import NotFoundError
 from demur.review import late_labels
-from demur.review.judging import Judged, ModelAnswer
 from demur.review.schemas import Label, RecordedLabel, Verdict
+from demur.review.verdicts import Judged, ModelAnswer
 from demur.review.writer import FLUSH_SECONDS
 from demur.serving.capacity import Reservation
 from demur.serving.stored_state import StoredState

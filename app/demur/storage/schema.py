@@ -16,7 +16,6 @@ MODULES_WITH_TABLES = (
     "monitor.ledger.tables",
     "monitor.webhooks.tables",
     "review.tables",
-    "review.challenger.tables",
 )
 
 metadata = MetaData()

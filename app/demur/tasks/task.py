@@ -106,7 +106,8 @@ class Task(ABC):
             raise ValueError(f"{self.name} has no tile_margin")
 
     def check_extras(self, include: Collection[str]) -> None:
-        if unknown := sorted(set(include) - set(self.extras)):
+        unknown = sorted(set(include) - set(self.extras))
+        if unknown:
             has = f"it can include {', '.join(self.extras)}" if self.extras else "it has no extras"
             raise OptionError(
                 f"A {self.name} reply cannot include '{unknown[0]}'; {has}.", code="wrong_task"

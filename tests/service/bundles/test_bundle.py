@@ -8,7 +8,7 @@ from PIL import Image
 
 import demur
 from demur.bundles.bundle import Bundle
-from demur.http.pages.samples import SAMPLES
+from demur.http.pages.upload import SAMPLES
 from demur.models.discovery import shipped_store
 from demur_training.writing import add_file, add_policies
 from tests.support.toy import UNSURE, WEIGHTS, toy_bundle, toy_policy
@@ -89,7 +89,7 @@ def test_python_takes_paths_bytes_images_and_arrays(store, tmp_path):
 
 def test_the_shipped_model_knows_a_cat_without_torch():
     program = (
-        "import sys, demur, demur.cli, demur.http.app, demur.http.pages.samples as web;"
+        "import sys, demur, demur.cli, demur.http.app, demur.http.pages.upload as web;"
         "import demur_training.calibration.policies, demur_training.make.evaluating;"
         "print(demur.load('cifar10').predict(web.SAMPLES['cat'].read()).prediction.label);"
         "print('torch' in sys.modules)"

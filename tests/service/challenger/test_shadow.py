@@ -5,7 +5,7 @@ import pytest
 from sqlalchemy import func, select
 
 from demur.images import encode_mask
-from demur.review.challenger.tables import shadow_answers
+from demur.review.tables import shadow_answers
 from tests.support.elsewhere import scores_bundle
 from tests.support.review import answer, eventually, ok, post, problem, review_of, send, send_many
 from tests.support.tasks import (

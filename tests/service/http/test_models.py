@@ -8,7 +8,7 @@ from fastapi.testclient import TestClient
 from demur.core.errors import BundleError, NotFoundError
 from demur.core.settings import Settings
 from demur.http.app import create_app
-from demur.http.pages.samples import SAMPLES
+from demur.http.pages.upload import SAMPLES
 from demur.runtime.draws import masks
 from tests.support.server import serving
 from tests.support.toy import SURE, UNSURE, toy_bundle

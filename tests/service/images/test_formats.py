@@ -12,7 +12,7 @@ import tifffile
 from PIL import Image, ImageCms, ImageOps
 
 from demur.core.errors import ImageError, LimitError
-from demur.http.pages.samples import SAMPLES
+from demur.http.pages.upload import SAMPLES
 from demur.images import ImageLimits, Preprocessing, read_pixels
 from tests.service.images.files import netpbm, saved, tiff
 from tests.support.data import shared

@@ -10,7 +10,7 @@ from demur.core.stats import judge
 from demur.monitor.ledger.counts import Counts
 from demur.monitor.ledger.measures import sample_measures
 from demur.monitor.promises import count_trials
-from demur.review.case_state import StoredCase, StoredEntry, result_of
+from demur.review.stored_cases import StoredCase, StoredEntry, result_of
 from tests.support.audits import entry
 from tests.support.review import answer, ok, post, send_many, stats
 from tests.support.tasks import SURE_NUMBER, number_bundle

@@ -5,8 +5,7 @@ import pytest
 import demur
 from demur.core.assessment import Novelty, Screening
 from demur.http.access import ANYONE
-from demur.http.pages.gauges import checks, other_scores
-from demur.http.pages.result_card import Preview, result_card
+from demur.http.pages.result_card import Preview, checks, other_scores, result_card
 from demur.http.rendering import TEMPLATES
 from tests.support import data
 from tests.support.exported import write_onnx

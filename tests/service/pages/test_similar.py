@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from demur.review import unknown
+from demur.review import new_classes as unknown
 from tests.support.familiar import familiar_bundle
 from tests.support.review import answer, ok, problem, send
 from tests.support.server import serving

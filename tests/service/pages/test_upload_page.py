@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from demur.bundles.manifest import REPORT
-from demur.http.pages.samples import SAMPLES
+from demur.http.pages.upload import SAMPLES
 from demur_training.writing import add_policies
 from tests.support.pages import intercept_next, watched_page
 from tests.support.review import answer, eventually, ok

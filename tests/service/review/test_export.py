@@ -17,7 +17,7 @@ from demur.images import IGNORED, encode_mask
 from demur.monitor.ledger import fair_sample
 from demur.monitor.ledger.counts import DAY
 from demur.review import retention
-from demur.review.examples import read_verdicts
+from demur.review.retraining import read_verdicts
 from demur.review.tables import originals
 from demur.tables import from_text
 from demur_training.data import load_dataset, open_source

@@ -1,7 +1,7 @@
 import random
 
 from demur.monitor.ledger.fair_sample import kept_apart_sample
-from demur.review.case_state import read_case
+from demur.review.stored_cases import read_case
 from tests.support.data import demur
 from tests.support.review import answer, claim, ok, post, problem, review_of, send, send_many
 from tests.support.toy import CLASSES, SURE, UNSURE, picture

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from demur.core.stats.paired import compare_pairs
+from demur.core.stats.status import compare_pairs
 from tests.support.simulated_comparisons import Model, ever_found, one_look_rule
 
 

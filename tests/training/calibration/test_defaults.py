@@ -8,7 +8,7 @@ import pytest
 import demur as package
 from demur.bundles import METRICS, MODEL_CARD, REPORT, THRESHOLDS, Bundle
 from demur.core.settings import read_settings
-from demur.http.pages.samples import SAMPLES
+from demur.http.pages.upload import SAMPLES
 from demur.models.error_targets import error_targets
 from demur.models.promotion_checks import objections
 from demur_training.calibration.requests import Succession

@@ -5,7 +5,7 @@ import numpy as np
 import demur
 from benchmarks.adversarial.attacks import attack, equally_noisy
 from benchmarks.adversarial.gradients import checked_network
-from demur.http.pages.samples import SAMPLES
+from demur.http.pages.upload import SAMPLES
 
 
 def test_attacks_fool_the_model_within_their_reach_and_equal_noise_does_not():

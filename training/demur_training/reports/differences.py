@@ -7,7 +7,7 @@ import numpy as np
 
 from demur.core.arrays import Floats, Indices
 from demur.core.stats import Estimate, resample
-from demur.core.stats.paired import Finding
+from demur.core.stats.status import Finding
 from demur_training.reports.metrics import Evaluation
 
 # Lower is better for each.

@@ -9,6 +9,13 @@ from demur.core.stats.binomial import (
 )
 from demur.core.stats.bootstrap import FEWEST_IMAGES, Estimate, resample
 from demur.core.stats.conformal import conformal_floor, fewest_for_floor
-from demur.core.stats.paired import Finding, compare_pairs
 from demur.core.stats.ranking import Ranking, ReferralCurve, RiskCurve, Roc, referral_curve, roc
-from demur.core.stats.status import STATUS_WORDS, Judgement, Status, Tally, judge
+from demur.core.stats.status import (
+    STATUS_WORDS,
+    Finding,
+    Judgement,
+    Status,
+    Tally,
+    compare_pairs,
+    judge,
+)

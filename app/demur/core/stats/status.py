@@ -17,7 +17,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from demur.core.arrays import Floats
+from demur.core.arrays import Floats, Indices
 
 Status = Literal["kept", "broken", "undecided"]
 STATUS_WORDS: dict[Status, str] = {
@@ -36,6 +36,9 @@ LOWER_ODDS = 1 - np.sqrt((np.arange(200) + 0.5) / 200)
 HIGHER_ODDS = 1 / LOWER_ODDS
 # Bounds are rounded outwards to one part in this many.
 STEPS = 1_000_000
+Finding = Literal["better", "worse", "not settled"]
+# A comparison looks after each of the first hundred differences, and then at every 1% more.
+LOOKS = np.unique((1.01 ** np.arange(2_000)).astype(np.int64))
 
 
 @dataclass(frozen=True)
@@ -111,3 +114,28 @@ def log_evidence(failures: ArrayLike, trials: ArrayLike, rate: float, odds: Floa
     log_ratios = outer(failures, np.log(odds)) - outer(trials, np.log1p(rate * (odds - 1)))
     largest = log_ratios.max(axis=-1)
     return np.asarray(largest + np.log(np.exp(log_ratios.T - largest).sum(axis=0) / len(odds)))
+
+
+def compare_pairs(least: Indices, most: Indices) -> Finding:
+    """Judge the new method by its failure (0 or 1) minus the old one's, in order of arrival.
+
+    Only the cases where just one fails say anything. If the methods are equally good, each such
+    case is a fair coin, so this is a sign test with the same evidence as `judge`.
+
+    `least` and `most` bound that difference for each case, and are equal once it is known. What is
+    unknown counts against the finding being tested, so the order of reviewing cannot bias it. Each
+    wrong finding has a chance of at most half of `RISK`, over all looks together.
+    """
+    better_at, worse_at = _last_shown(most), _last_shown(-least)
+    if better_at == worse_at:
+        return "not settled"
+    return "better" if better_at > worse_at else "worse"
+
+
+def _last_shown(differences: Indices) -> int:
+    """The latest case at which the differences so far were shown to lean below 0, or else -1."""
+    differing = np.flatnonzero(differences)
+    counts = LOOKS[: np.searchsorted(LOOKS, len(differing), "right")]
+    losses = np.cumsum(differences[differing] > 0)[counts - 1]
+    shown = counts[log_evidence(losses, counts, 0.5, LOWER_ODDS) >= -math.log(RISK / 2)]
+    return int(differing[shown[-1] - 1]) if len(shown) else -1

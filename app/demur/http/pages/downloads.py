@@ -84,7 +84,8 @@ def _case_row(case: Case) -> list[Cell]:
     row: list[Cell] = [case.id, case.reference, case.file, case.group]
     row += [case.created_at.isoformat(timespec="seconds"), case.model.name, case.model.version]
     row += [case.policy, case.state]
-    if verdict := case.verdict:
+    verdict = case.verdict
+    if verdict:
         row += [verdict.outcome, verdict.label, verdict.note, verdict.reviewer]
         row += [verdict.at.isoformat(timespec="seconds"), verdict.opinion_seen, verdict.value]
     return row + [None] * (len(CASE_COLUMNS) - len(row))
@@ -94,9 +95,11 @@ def _count_rows(model: str, group: Group) -> Iterator[list[Cell]]:
     for label, images in group.counts.items():
         by_whom = group.accepted.get(label, 0), group.reviewed.get(label, 0)
         yield [group.name, model, "label", label, images, *by_whom]
-    if decided := group.without_class:
+    decided = group.without_class
+    if decided:
         by_whom = decided.get("accepted", 0), decided.get("reviewed", 0)
         yield [group.name, model, "label", None, sum(by_whom), *by_whom]
     for outcome in ("none_of_these", "unusable", "open", "deleted"):
-        if images := getattr(group, outcome):
+        images = getattr(group, outcome)
+        if images:
             yield [group.name, model, outcome, None, images, None, None]

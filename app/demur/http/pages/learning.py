@@ -19,7 +19,7 @@ from demur.monitor.ledger.fair_sample import kept_apart_sample
 from demur.monitor.shift import find_shift
 from demur.review.cases import HAS_IMAGE
 from demur.review.new_classes import without_class
-from demur.review.progress import read_progress
+from demur.review.retraining import read_progress
 from demur.review.schemas import MOST_RELABELLED, NewClass
 from demur.review.tables import cases
 from demur.serving.service import Service

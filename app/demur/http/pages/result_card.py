@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from demur.http.pages.gauges import Gauge, checks, other_scores
 from demur.images import ImageLimits, Pixels, data_url, read_preview
 from demur.models.predictor import Predictor
 from demur.tables import Cell, csv_lines
@@ -22,6 +21,29 @@ CSV_COLUMNS = (
     *("score", "value", "threshold", "novelty", "model", "model_version", "policy", "case"),
     *(column for task in TASKS.values() for column in task.page_columns),
 )
+NOVELTY_MEANING = "How far this image lies from those that the model learned from."
+
+
+@dataclass(frozen=True)
+class Gauge:
+    name: str
+    meaning: str
+    value: float | None
+    threshold: float | None = None
+
+    @property
+    def above(self) -> bool:
+        return self.value is not None and self.threshold is not None and self.value > self.threshold
+
+    @property
+    def fill(self) -> float:
+        """From 0 to 1, with the threshold at one half."""
+        if self.value is None or self.threshold is None:
+            return 0
+        if self.threshold <= 0:
+            return float(self.above)
+        value = max(self.value, 0)
+        return value / (value + self.threshold)
 
 
 @dataclass(frozen=True)
@@ -96,7 +118,10 @@ def result_card(
     assessment: AnyAssessment,
     predictor: Predictor,
 ) -> ResultCard:
-    deciding, others = checks(assessment, predictor.task), other_scores(assessment, predictor.task)
+    deciding, others = (
+        _checks(assessment, predictor.task),
+        _other_scores(assessment, predictor.task),
+    )
     if "held" in assessment.referral.reasons:
         # The image is referred whatever its scores, so none is shown against a threshold.
         deciding, others = [], [replace(gauge, threshold=None) for gauge in deciding] + others
@@ -111,3 +136,28 @@ def result_card(
         deciding,
         others,
     )
+
+
+def _checks(assessment: AnyAssessment, task: Task) -> list[Gauge]:
+    """What the policy compared with a threshold. Those that referred the image come first."""
+    referral, novelty = assessment.referral, assessment.novelty
+    # A screening policy that decides by its band alone has a threshold that no score can pass.
+    band_alone = referral.screening is not None and referral.threshold == 1
+    gauges = [
+        Gauge(name, score.meaning, referral.value, referral.threshold)
+        for name, score in task.scores.items()
+        if name == referral.score and not band_alone
+    ]
+    if novelty:
+        gauges.append(Gauge("novelty", NOVELTY_MEANING, novelty.value, novelty.threshold))
+    return sorted(gauges, key=lambda gauge: not gauge.above)
+
+
+def _other_scores(assessment: AnyAssessment, task: Task) -> list[Gauge]:
+    """The scores that this model has and that decided nothing."""
+    values = assessment.uncertainty.model_dump(exclude_none=assessment.samples == 1)
+    return [
+        Gauge(name, score.meaning, values[name])
+        for name, score in task.scores.items()
+        if name in values and name != assessment.referral.score
+    ]

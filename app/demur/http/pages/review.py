@@ -14,7 +14,7 @@ from demur.http.dependencies import ReviewDependency, caller_of, needs
 from demur.http.pages import downloads
 from demur.http.rendering import render
 from demur.monitor.ledger.streams import read_streams
-from demur.review import groups, search
+from demur.review import search
 from demur.review.schemas import MOST_SKIPPED, CaseList, Group, Search
 
 MOST_GROUPS_OFFERED = 30
@@ -36,7 +36,7 @@ async def show_review(
     def work(connection: Connection) -> dict[str, Any]:
         streams = read_streams(connection).values()
         unknown = None
-        if group and not groups.models_of(connection, group):
+        if group and not search.models_of(connection, group):
             unknown = ("group", group)
         elif reference and not search.find_cases(connection, Search(reference=reference)).items:
             unknown = ("reference", reference)
@@ -63,7 +63,7 @@ async def find_cases(
     group = group if group.strip() else ""
 
     def work(connection: Connection) -> dict[str, Any]:
-        names = groups.find_names(connection, group, MOST_GROUPS_OFFERED) if group else []
+        names = search.find_group_names(connection, group, MOST_GROUPS_OFFERED) if group else []
         if group and len(names) != 1:
             return {"found": CaseList(items=[], next=None), "counts": {}, "group_names": names}
         name = names[0] if names else ""
@@ -98,7 +98,8 @@ async def download_verdicts(
 
 @router.get("/review/counts.csv")
 async def download_counts(review: ReviewDependency, group: Annotated[Tag, Query()]) -> Response:
-    if not (counts := await review.read(lambda connection: _counts(connection, group))):
+    counts = await review.read(lambda connection: _counts(connection, group))
+    if not counts:
         raise NotFoundError("No image has been sent with that group.", code="unknown_group")
     return downloads.counts_file(counts)
 
@@ -108,8 +109,8 @@ def _counts(connection: Connection, group: str) -> dict[str, Group]:
 
     Blind even for an admin, who may be about to review these.
     """
-    models = groups.models_of(connection, group)
-    return {model: groups.read_group(connection, group, model, blind=True) for model in models}
+    models = search.models_of(connection, group)
+    return {model: search.read_group(connection, group, model, blind=True) for model in models}
 
 
 def _reviewer_name(request: Request) -> str:

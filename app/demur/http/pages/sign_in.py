@@ -48,7 +48,8 @@ async def sign_in(
 @router.post(SIGN_OUT)
 async def sign_out(request: Request, service: ServiceDependency) -> Response:
     review, root = service.review, request.scope.get("root_path", "")
-    if review.keyring.required and (token := request.cookies.get(COOKIE)):
+    token = request.cookies.get(COOKIE)
+    if review.keyring.required and token:
         caller = caller_of(request)
 
         def leave(connection: Connection) -> None:

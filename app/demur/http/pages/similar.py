@@ -20,8 +20,8 @@ from demur.http.dependencies import (
 from demur.http.rendering import render
 from demur.http.routes.stats import MOST_DAYS, USUAL_DAYS
 from demur.monitor.ledger.counts import DAY
-from demur.review import claims, unknown
-from demur.review.case_state import StoredCase, read_case
+from demur.review import claims, new_classes
+from demur.review.stored_cases import StoredCase, read_case
 from demur.serving.capacity import Reservation
 from demur.serving.case_features import direction_of
 from demur.serving.service import Service
@@ -56,7 +56,8 @@ async def show_similar(
         return read_case(connection, id).model
 
     predictor, shown = service.models.predictors.get(await review.write(work)), []
-    if predictor and (examples := predictor.examples):
+    examples = predictor.examples if predictor else None
+    if predictor and examples:
         direction = await direction_of(id, predictor, service, reservation_of(request))
         for row in [] if direction is None else examples.nearest(direction, EXAMPLES_SHOWN):
             picture = base64.b64encode(examples.pictures[row]).decode()
@@ -73,13 +74,15 @@ async def show_unknown(
     model: Storable | None = None,
 ) -> HTMLResponse:
     since = (time.time() // DAY - min(max(days, 1), MOST_DAYS) + 1) * DAY
-    by_model = await review.read(lambda connection: unknown.read_unknown(connection, since, model))
+    by_model = await review.read(
+        lambda connection: new_classes.read_unknown(connection, since, model)
+    )
     found = [
         await group_cases(name, cases, service, reservation_of(request))
         for name, cases in by_model.items()
     ]
-    is_cut = sum(map(len, by_model.values())) == unknown.MOST_CASES
-    limit = unknown.MOST_CASES if is_cut else None
+    is_cut = sum(map(len, by_model.values())) == new_classes.MOST_CASES
+    limit = new_classes.MOST_CASES if is_cut else None
     return render(request, "unknown.html", found=found, limit=limit)
 
 
@@ -91,10 +94,11 @@ async def group_cases(
         return UnknownCases(model, [], cases, compared=False)
     readable, directions = [], []
     for case in cases:
-        if (direction := await direction_of(case.id, predictor, service, reservation)) is not None:
+        direction = await direction_of(case.id, predictor, service, reservation)
+        if direction is not None:
             readable.append(case)
             directions.append(direction)
-    found = await service.workers.run(lambda: unknown.group_similar(np.array(directions)))
+    found = await service.workers.run(lambda: new_classes.group_similar(np.array(directions)))
     groups = [[readable[row] for row in rows] for rows in found]
     grouped = {case.id for group in groups for case in group}
     return UnknownCases(model, groups, [c for c in cases if c.id not in grouped], compared=True)

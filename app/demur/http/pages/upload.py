@@ -19,9 +19,8 @@ from demur.http.pages.result_card import (
     make_preview,
     result_card,
 )
-from demur.http.pages.samples import SAMPLES, samples_for
 from demur.http.problems import Problem
-from demur.http.rendering import render
+from demur.http.rendering import STATIC, render
 from demur.http.routes.models import describe
 from demur.models.predictor import Predictor
 from demur.review import cases
@@ -35,6 +34,38 @@ CARD_BYTES = 1_500_000
 BYTES_A_SEEN_VALUE = 6
 
 router = APIRouter(include_in_schema=False)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A picture to try."""
+
+    file: str
+    title: str
+    credit: str
+    # The shipped model that it is meant for, whichever model's page shows it.
+    model: str | None = None
+
+    def read(self) -> bytes:
+        return (STATIC / "samples" / self.file).read_bytes()
+
+
+# The photographs are reduced copies of those in scikit-image's data folder.
+SAMPLES = {
+    "cat": Sample("cat.jpg", "Cat", "Stefan van der Walt, CC0"),
+    "horse": Sample("horse.jpg", "Horse", "Andreas Preuss, CC0"),
+    "rocket": Sample("rocket.jpg", "Rocket", "SpaceX, public domain"),
+    "coffee": Sample("coffee.jpg", "Coffee", "Rachel Michetti, CC0"),
+    "nuclei": Sample("nuclei.jpg", "Nuclei", "Caicedo et al., 2019 (BBBC038), CC0", model="nuclei"),
+}
+
+
+def samples_for(model: str, served: Container[str]) -> dict[str, Sample]:
+    """A model's own samples, or else all those that some served model can take."""
+    own = {key: sample for key, sample in SAMPLES.items() if sample.model == model}
+    return own or {
+        key: sample for key, sample in SAMPLES.items() if not sample.model or sample.model in served
+    }
 
 
 @router.get("/")

@@ -23,7 +23,7 @@ from demur.http.problems import problem_responses
 from demur.images import ImageLimits, IntensityRange
 from demur.images.previews import read_windowed
 from demur.images.reader import file_type
-from demur.review import cases, groups, search
+from demur.review import cases, search
 from demur.review.schemas import Case, CaseList, Group, Search
 from demur.serving.capacity import Reservation
 from demur.serving.reply_size import reserve_page
@@ -179,5 +179,5 @@ async def get_group(
     """For a reviewer, open audits are among the `open` cases, and in no class."""
     blind = blind_for(request) is not None
     return await review.read(
-        lambda connection: groups.read_group(connection, name, model, blind=blind)
+        lambda connection: search.read_group(connection, name, model, blind=blind)
     )

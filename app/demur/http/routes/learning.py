@@ -25,7 +25,7 @@ from demur.images import ImageLimits
 from demur.models.predictor import Predictor
 from demur.review import added_classes, label_files, label_studio, late_labels, new_classes
 from demur.review.cases import Original, read_original
-from demur.review.progress import read_progress
+from demur.review.retraining import read_progress
 from demur.review.schemas import Label, NewClass, RecordedLabel, RecordedLabels, RowFate
 from demur.serving.service import Service
 from demur.serving.verdicts import LabelRecorder

@@ -10,7 +10,7 @@ from demur.http.dependencies import ReviewDependency, ServiceDependency, needs
 from demur.http.problems import problem_responses
 from demur.monitor import overview
 from demur.monitor.schemas import Stats
-from demur.review import backlog
+from demur.review.stored_cases import read_backlog
 
 router = APIRouter(
     prefix="/v1", tags=["Monitoring"], responses=problem_responses(401, 403, 404, 422, 503)
@@ -32,7 +32,7 @@ async def get_stats(
     served = {name: each.bundle for name, each in service.models.predictors.items()}
 
     def gather(connection: Connection) -> Stats:
-        waiting = backlog.waiting(connection, model)
+        waiting = read_backlog(connection, model)
         return overview.gather(connection, days, model, rate, served, waiting)
 
     return await review.read(gather)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from sqlalchemy import Connection, Row, select
 
-from demur.core.stats.paired import compare_pairs
+from demur.core.stats.status import compare_pairs
 from demur.models.schemas import Comparison, PairedCounts
 from demur.monitor.ledger.entries import AGREEING
 from demur.monitor.ledger.streams import Stream
-from demur.review.case_state import StoredEntry, read_history, standing
-from demur.review.challenger.trial import MOST_CASES, Trial
+from demur.review.challenger.trial import MOST_CASES, ChallengerTrial
+from demur.review.stored_cases import StoredEntry, read_history, standing
 from demur.review.tables import history
 
 
@@ -31,11 +31,16 @@ class Pair:
         """The least and the most that the challenger's failure minus the other's can be."""
         if self.alike:
             return 0, 0
-        old, new = self.in_service, self.challenger
-        return (new is True) - (old is not False), (new is not False) - (old is True)
+        old_least, old_most = _bounds(self.in_service)
+        new_least, new_most = _bounds(self.challenger)
+        return new_least - old_most, new_most - old_least
 
 
-def compare(connection: Connection, trial: Trial) -> Comparison:
+def _bounds(failed: bool | None) -> tuple[int, int]:
+    return (0, 1) if failed is None else (int(failed), int(failed))
+
+
+def compare(connection: Connection, trial: ChallengerTrial) -> Comparison:
     streams = trial.streams(connection)
     rows = connection.execute(trial.sample(list(streams)).limit(MOST_CASES)).all()
     followed = first_opinions(connection, [case.case_id for case in rows if not case.referred])
@@ -43,7 +48,8 @@ def compare(connection: Connection, trial: Trial) -> Comparison:
     for case in _independent(list(rows), streams):
         referred = None if case.accepted is None else not case.accepted
         referrals.append(Pair(case.referred, referred))
-        if first := followed.get(case.case_id):
+        first = followed.get(case.case_id)
+        if first:
             is_unusable, agrees = first.outcome == "unusable", first.agrees
         else:
             is_unusable, agrees = case.result == "unusable", case.result in AGREEING
@@ -95,7 +101,9 @@ def first_opinions(connection: Connection, audits: list[str]) -> dict[str, Store
 
 def _errors(case: Row[Any], agrees: bool) -> Pair:
     """Only an accepted image can be an error."""
-    served = False if case.referred else None if case.result is None else not agrees
+    served: bool | None = False
+    if not case.referred:
+        served = None if case.result is None else not agrees
     if case.accepted is None:
         return Pair(served, None)
     judged = case.wrong if case.judged_revision == case.revision else None

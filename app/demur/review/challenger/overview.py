@@ -19,7 +19,7 @@ from demur.monitor.ledger.counts import DAY, read_counts
 from demur.monitor.ledger.measures import Measure
 from demur.monitor.ledger.streams import read_streams
 from demur.review.challenger.comparison import compare
-from demur.review.challenger.trial import Trial
+from demur.review.challenger.trial import ChallengerTrial
 
 IN_USE_DAYS = 30
 
@@ -119,7 +119,7 @@ def _max_error(policy: Policy) -> float | None:
 def _comparison(home: Path, connection: Connection | None) -> Comparison | str | None:
     """The comparison, or the reason why there is none, or None if there is no challenger."""
     try:
-        trial = Trial.of(home)
+        trial = ChallengerTrial.of(home)
     except BundleError as error:
         return str(error)
     if trial is None:

@@ -12,8 +12,7 @@ from demur.bundles.manifest import short_hash
 from demur.models.version_record import Record, has_versions, open_version
 from demur.monitor.ledger.streams import Stream, read_streams
 from demur.monitor.ledger.tables import SAMPLED, ledger, streams
-from demur.review.challenger.tables import shadow_answers
-from demur.review.tables import cases
+from demur.review.tables import cases, shadow_answers
 from demur.runtime.inputs import input_of
 
 # A trial ends after these, which bounds the work and the time to compare.
@@ -21,14 +20,14 @@ MOST_CASES = 20_000
 
 
 @dataclass(frozen=True)
-class Trial:
+class ChallengerTrial:
     in_service: Bundle
     challenger: Bundle
     # The challenger may have learned from the cases before this time.
     since: float
 
     @classmethod
-    def of(cls, home: Path) -> "Trial | None":
+    def of(cls, home: Path) -> "ChallengerTrial | None":
         """The trial in a name's folder, if it has a challenger."""
         record = Record.read(home) if has_versions(home) else None
         if record is None or record.challenger is None:
@@ -75,11 +74,10 @@ class Trial:
         ):
             return None
         name = new.default_policy if stream.policy == old.default_policy else stream.policy
-        if name not in new.policies or (
-            input_of(new).samples_in_a_case and self._needs_draws(name)
-        ):
+        if name not in new.policies:
             return None
-        return name
+        lacks_draws = input_of(new).samples_in_a_case is not None
+        return None if lacks_draws and self._needs_draws(name) else name
 
     def streams(self, connection: Connection) -> dict[str, Stream]:
         found = read_streams(connection).items()

@@ -1,20 +1,29 @@
-"""A case and its history as the database holds them, and the state that follows from a history."""
+"""Cases as the database holds them: history, attachments, and the count of those that wait."""
 
 import re
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from demur.core.errors import NotFoundError
 from demur.monitor.ledger.entries import Result
+from demur.monitor.schemas import Backlog
 from demur.review import tables
 from demur.review.schemas import Action, State
-from demur.tasks.task import Answer, Outcome
+from demur.review.tables import PENDING, attachments, backlog, cases, originals
+from demur.storage.database import add_amounts, insert_into
+from demur.tasks import REPLIES, AnyAssessment
+from demur.tasks.task import Answer, Outcome, Task
 
 ID_PATTERN = "^[0-9a-f]{32}$"
+# Attachments are the large parts of a case, which no list of cases reads. This one is the
+# assessment with the extras that a reviewer needs. The others are large truths, such as masks.
+FOR_REVIEW = "for review"
 
 
 class Finding(NamedTuple):
@@ -144,3 +153,56 @@ def read_history(connection: Connection, case_ids: Sequence[str]) -> dict[str, l
     for row in connection.execute(query.order_by(history.c.case_id, history.c.revision)):
         histories[row.case_id].append(StoredEntry(*row))
     return histories
+
+
+def attach(connection: Connection, case_id: str, name: str, content: str) -> None:
+    statement = insert_into(connection.dialect.name, attachments).on_conflict_do_nothing()
+    connection.execute(statement, {"case_id": case_id, "name": name, "content": content})
+
+
+def read_attachment(connection: Connection, case_id: str, name: str) -> str | None:
+    query = select(attachments.c.content).filter_by(case_id=case_id, name=name)
+    content: str | None = connection.scalar(query)
+    return content
+
+
+def read_for_review(connection: Connection, case_id: str) -> AnyAssessment:
+    """The model's assessment, with its answer and its doubt in full."""
+    plain = select(originals.c.assessment).filter_by(case_id=case_id)
+    whole = read_attachment(connection, case_id, FOR_REVIEW)
+    return REPLIES.validate_json(whole or connection.execute(plain).scalar_one())
+
+
+def read_truth(connection: Connection, case_id: str, task: Task, stored: Answer) -> Answer:
+    """What a verdict on the case says, as `Task.is_wrong` takes it."""
+    return task.join_truth(stored, partial(read_attachment, connection, case_id))
+
+
+def recount_backlog(
+    connection: Connection, before: Iterable[StoredCase], after: Iterable[StoredCase]
+) -> None:
+    """Call this last in a transaction that changed cases, so that replicas cannot deadlock."""
+    amounts: Counter[tuple[str, str, str]] = Counter()
+    for sign, some in ((-1, before), (1, after)):
+        for case in some:
+            if case.state != "closed":
+                amounts[case.model, case.predicted, case.first_reviewer] += sign
+    add_amounts(connection, backlog, amounts)
+
+
+def read_backlog(connection: Connection, model: str | None) -> Backlog:
+    """Count the cases that await a person, without reading them."""
+    query = select(backlog.c.first_reviewer, func.sum(backlog.c.amount))
+    oldest = select(cases.c.created_at).where(PENDING)
+    if model:
+        query, oldest = query.where(backlog.c.model == model), oldest.where(cases.c.model == model)
+    rows = connection.execute(query.group_by(backlog.c.first_reviewer))
+    by_reviewer = {reviewer: int(amount) for reviewer, amount in rows}
+    waits = any(by_reviewer.values())
+    unanswered = by_reviewer.pop("", 0)
+    created = connection.scalar(oldest.order_by(cases.c.id).limit(1)) if waits else None
+    return Backlog(
+        open=unanswered,
+        disputed=sum(by_reviewer.values()),
+        oldest_seconds=None if created is None else max(0, time.time() - created),
+    )

@@ -1,7 +1,8 @@
 """Running challengers on sampled cases, which are stored anyway, well after their replies.
 
 The work waits while the service is busy and then goes on in order of arrival. So load decides only
-when a case is compared, and never which.
+when a case is compared, and never which. Whether an answer was wrong is stored as verdicts come and
+change, since comparing thousands of masks would take too long for a page.
 """
 
 import json
@@ -11,20 +12,22 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Row, func, select, update
 
 from demur.core.errors import DemurError, ImageError, LimitError, StorageError
 from demur.core.settings import Settings
 from demur.models.discovery import find_folders
 from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor
+from demur.monitor.ledger.streams import read_stream
 from demur.monitor.ledger.tables import ledger
-from demur.review.attachments import read_for_review
-from demur.review.challenger import judging
-from demur.review.challenger.tables import shadow_answers
-from demur.review.challenger.trial import MOST_CASES, Trial
-from demur.review.tables import cases, originals
+from demur.review.challenger.comparison import first_opinions
+from demur.review.challenger.trial import MOST_CASES, ChallengerTrial
+from demur.review.stored_cases import read_for_review, read_truth
+from demur.review.tables import cases, originals, shadow_answers
+from demur.review.verdicts import ModelAnswer
 from demur.storage.database import Database, insert_into
 from demur.storage.deadlines import within
 from demur.tasks import AnyAssessment
@@ -38,9 +41,11 @@ LATEST_COMMIT_SECONDS = 300
 log = logging.getLogger("demur")
 # Of a row of `shadow_answers`.
 Columns = dict[str, object]
+# The case's revision, and whether the answer was wrong by it. None if that is not known.
+Judgement = tuple[int, bool | None]
 
 
-class Shadow:
+class Challengers:
     """Every challenger of a store. `is_busy` says whether callers are waiting."""
 
     def __init__(self, settings: Settings, database: Database, is_busy: Callable[[], bool]) -> None:
@@ -65,7 +70,8 @@ class Shadow:
         if time.monotonic() < self._paused_until.get(name, 0):
             return False
         try:
-            if (trial := Trial.of(folder)) is None or trial.obstacle:
+            trial = ChallengerTrial.of(folder)
+            if trial is None or trial.obstacle:
                 return False
             if runner is None or runner.trial.id != trial.id:
                 runner = _Runner(trial, self._settings, self._database)
@@ -89,7 +95,7 @@ class Shadow:
 
 
 class _Runner:
-    def __init__(self, trial: Trial, settings: Settings, database: Database) -> None:
+    def __init__(self, trial: ChallengerTrial, settings: Settings, database: Database) -> None:
         self.trial, self._database = trial, database
         self._settings = settings.model_copy(update={"threads": 1})
         self._predictor: Predictor | None = None
@@ -103,16 +109,17 @@ class _Runner:
     def _judge_some(self, wait_for_quiet: Callable[[], bool]) -> bool:
         seconds, judgements = self._settings.database_seconds, {}
         with within(seconds), self._database.reading() as connection:
-            due = judging.due(connection, self.trial.id, CASES_AT_ONCE)
+            due = _due_for_judging(connection, self.trial.id, CASES_AT_ONCE)
         for case_id in due:
             if not wait_for_quiet():
                 break
             with within(seconds), self._database.reading() as connection:
-                if judgement := judging.judge(connection, self.trial.id, case_id):
+                judgement = _judge(connection, self.trial.id, case_id)
+                if judgement:
                     judgements[case_id] = judgement
         if judgements:
             with within(seconds), self._database.writing() as connection:
-                judging.store(connection, self.trial.id, judgements)
+                _store_judgements(connection, self.trial.id, judgements)
         return bool(judgements)
 
     def _answer_some(self, wait_for_quiet: Callable[[], bool]) -> bool:
@@ -179,3 +186,44 @@ def _answer(predictor: Predictor, policy: str, image: bytes, served: AnyAssessme
         "alike": answer == (None if was_referred else served.answer),
         "answer": None if answer is None else json.dumps(answer),
     }
+
+
+def _due_for_judging(connection: Connection, trial_id: str, limit: int) -> list[str]:
+    """The cases that the challenger accepted, and whose verdict has changed since it was judged."""
+    query = (
+        select(cases.c.id)
+        .join_from(shadow_answers, cases)
+        .where(
+            shadow_answers.c.trial == trial_id,
+            shadow_answers.c.accepted,
+            shadow_answers.c.judged_revision != cases.c.revision,
+        )
+    )
+    return list(connection.scalars(query.limit(limit)))
+
+
+def _judge(connection: Connection, trial_id: str, case_id: str) -> Judgement | None:
+    """None if the case has been deleted."""
+    query = select(cases, shadow_answers.c.answer).join_from(shadow_answers, cases)
+    query = query.where(shadow_answers.c.trial == trial_id, cases.c.id == case_id)
+    case = connection.execute(query).first()
+    return None if case is None else (case.revision, _was_wrong(connection, case))
+
+
+def _was_wrong(connection: Connection, case: Row[Any]) -> bool | None:
+    if case.state == "open":
+        return None
+    stream, answer = read_stream(connection, case.stream_id), json.loads(case.answer)
+    verdict = first_opinions(connection, [case.id]).get(case.id, case)
+    truth = read_truth(connection, case.id, stream.open_task(), verdict.truth)
+    if truth is None and stream.labels and answer not in stream.labels:
+        return None  # The reviewer was not offered this class.
+    return ModelAnswer(stream.open_task(), answer).is_wrong(truth)
+
+
+def _store_judgements(
+    connection: Connection, trial_id: str, judgements: dict[str, Judgement]
+) -> None:
+    for case_id, (revision, wrong) in sorted(judgements.items()):
+        this = update(shadow_answers).filter_by(case_id=case_id, trial=trial_id)
+        connection.execute(this.values(judged_revision=revision, wrong=wrong))

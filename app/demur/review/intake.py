@@ -17,9 +17,8 @@ from demur.monitor.ledger.fair_sample import MOST_KEPT_APART
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import Stream
 from demur.monitor.traffic import SeenImage
-from demur.review import backlog, tables
-from demur.review.attachments import FOR_REVIEW, attach
-from demur.review.case_state import StoredCase
+from demur.review import tables
+from demur.review.stored_cases import FOR_REVIEW, StoredCase, attach, recount_backlog
 from demur.storage.database import insert_into
 from demur.storage.schema import new_id
 from demur.tasks import AnyAssessment, task_of
@@ -36,7 +35,7 @@ _RECENT = (
 
 
 @dataclass(frozen=True)
-class Original:
+class ForReview:
     """What a reviewer would need of an image."""
 
     file_name: str | None
@@ -47,7 +46,7 @@ class Original:
 
 
 @dataclass(frozen=True)
-class Arrival:
+class AnsweredImage:
     """One assessed image."""
 
     stream: Stream
@@ -57,7 +56,7 @@ class Arrival:
     keep: bool
     case: StoredCase | None = None
     # Set for a case, and for an accepted image that is kept in case of a hold.
-    original: Original | None = None
+    original: ForReview | None = None
 
     @property
     def size(self) -> int:
@@ -76,7 +75,7 @@ class Receipt:
 class Submission:
     """The images of one request: all of them are stored, or none."""
 
-    arrivals: Sequence[Arrival]
+    images: Sequence[AnsweredImage]
     receipt: Receipt | None = None
     # The extras that the caller asked for. A receipt keeps no others.
     include: frozenset[str] = frozenset()
@@ -84,14 +83,14 @@ class Submission:
     @property
     def observations(self) -> list[SeenImage]:
         """What the monitor needs to know of each image."""
-        return [SeenImage(each.stream, each.entry, each.keep) for each in self.arrivals]
+        return [SeenImage(each.stream, each.entry, each.keep) for each in self.images]
 
     @property
     def assessments(self) -> list[AnyAssessment]:
-        return [arrival.assessment for arrival in self.arrivals]
+        return [image.assessment for image in self.images]
 
 
-def arrive(
+def prepare(
     stream: Stream,
     assessment: AnyAssessment,
     read_image: Callable[[], bytes],
@@ -102,8 +101,11 @@ def arrive(
     reference: str | None = None,
     group: str | None = None,
     scores: Scores | None = None,
-) -> Arrival:
-    """`scores` are what a model that runs elsewhere sent."""
+) -> AnsweredImage:
+    """Return what is to be stored of an image, which is a case if it is referred or audited.
+
+    `scores` are what a model that runs elsewhere sent.
+    """
     referral, task = assessment.referral, stream.open_task()
     held = "held" in referral.reasons
     audit_rate = 1 if held or "uncertified" in referral.reasons else settings.audit_rate
@@ -132,10 +134,10 @@ def arrive(
         queued = referral.model_copy(update={"case": case_id})
         assessment = assessment.model_copy(update={"referral": queued})
     elif not settings.keep_image_hours:
-        return Arrival(stream, assessment, entry, keep=settings.label_days > 0)
-    original = _original(stream, assessment, file_name, read_image(), scores)
+        return AnsweredImage(stream, assessment, entry, keep=settings.label_days > 0)
+    original = _for_review(stream, assessment, file_name, read_image(), scores)
     case = new_case(case_id, entry, assessment, file_name) if case_id else None
-    return Arrival(stream, assessment, entry, True, case, original)
+    return AnsweredImage(stream, assessment, entry, True, case, original)
 
 
 def new_case(
@@ -158,19 +160,19 @@ def new_case(
     )
 
 
-def _original(
+def _for_review(
     stream: Stream,
     assessment: AnyAssessment,
     file_name: str | None,
     image: bytes,
     scores: Scores | None,
-) -> Original:
+) -> ForReview:
     text, extras = assessment.only(()).model_dump_json(), stream.open_task().for_review
     if scores and scores.draws:
         # Demur cannot make these draws again, and retraining needs them.
         text = json.dumps(json.loads(text) | {GIVEN_DRAWS: scores.draws.model_dump()})
     for_review = assessment.only(extras).model_dump_json() if extras else ""
-    return Original(file_name, text, for_review, image)
+    return ForReview(file_name, text, for_review, image)
 
 
 def store(
@@ -180,15 +182,15 @@ def store(
     earlier = _take_receipts(connection, submissions)
     posting, cases, originals, kept = Posting(), [], [], []
     for submission, reply in zip(submissions, earlier, strict=True):
-        for arrival in submission.arrivals if reply is None else ():
-            entry = arrival.entry
-            posting.add(arrival.stream, entry, keep=arrival.keep)
-            if arrival.case and arrival.original:
-                cases.append(arrival.case)
-                originals.append(arrival.original)
-            elif arrival.original and arrival.original.image:
+        for image in submission.images if reply is None else ():
+            entry = image.entry
+            posting.add(image.stream, entry, keep=image.keep)
+            if image.case and image.original:
+                cases.append(image.case)
+                originals.append(image.original)
+            elif image.original and image.original.image:
                 place = {"entry_id": entry.id, "model": entry.model, "at": entry.at}
-                kept.append(place | vars(arrival.original))
+                kept.append(place | vars(image.original))
     if kept:
         connection.execute(insert(tables.kept_images), kept)
     open_cases(connection, _disguise_audits(connection, cases), originals, posting)
@@ -198,7 +200,7 @@ def store(
 def open_cases(
     connection: Connection,
     cases: Sequence[StoredCase],
-    originals: Sequence[Original],
+    originals: Sequence[ForReview],
     posting: Posting,
 ) -> None:
     """Store cases together with their changes to the ledger."""
@@ -213,7 +215,7 @@ def open_cases(
         if original.for_review:
             attach(connection, case.id, FOR_REVIEW, original.for_review)
     posting.write(connection)
-    backlog.recount(connection, [], cases)
+    recount_backlog(connection, [], cases)
 
 
 def _disguise_audits(connection: Connection, cases: list[StoredCase]) -> list[StoredCase]:
@@ -225,22 +227,23 @@ def _disguise_audits(connection: Connection, cases: list[StoredCase]) -> list[St
         return cases
     doubts = [row.doubt for row in connection.execute(_RECENT) if not row.audit]
     doubts += [case.doubt for case in cases if not case.audit]
-    return [
-        replace(case, doubt=random.choice(doubts) if doubts else random.uniform(0.5, 1))
-        if case.audit
-        else case
-        for case in cases
-    ]
+
+    def disguised(audit: StoredCase) -> StoredCase:
+        return replace(audit, doubt=random.choice(doubts) if doubts else random.uniform(0.5, 1))
+
+    return [disguised(case) if case.audit else case for case in cases]
 
 
 def _take_receipts(
     connection: Connection, submissions: Sequence[Submission]
 ) -> list[list[AnyAssessment] | OptionError | None]:
+    """Store the new receipts, and return what `store` does."""
     receipts = tables.receipts
     first: dict[str, Submission] = {}
     rows = {}
     for submission in submissions:
-        if (receipt := submission.receipt) and receipt.key not in first:
+        receipt = submission.receipt
+        if receipt and receipt.key not in first:
             first[receipt.key] = submission
             sent = [reply.only(submission.include) for reply in submission.assessments]
             rows[receipt.key] = vars(receipt) | {
