@@ -15,7 +15,7 @@ def verdicts_of(examples, **fields):
     """A case's id is the path of its image, and a mask is its own name."""
     usual = {
         "read_image": lambda each: Path(each.case).read_bytes(),
-        "read_mask": lambda each: each.truth,
+        "read_attachment": lambda each: each.truth,
         "attempts": Attempts([], {}, lambda: None),
         **dict.fromkeys(["waiting", "held_back", "lost", "fair_since"], 0),
     }

@@ -13,7 +13,7 @@ class Example:
 
     case: str
     group: str | None
-    # A class, a number, or a name for `Verdicts.read_mask`. None if it has none that can be used.
+    # As its task stores it, so a mask is a name for `Verdicts.read_attachment`. None if unusable.
     truth: str | float | None
     # From 0 to 1, and the same in every retraining. It decides what the case is used for.
     lot: float
@@ -48,7 +48,7 @@ class Verdicts:
     examples: list[Example]
     # These read from the database, so that no copy of a case's image is left anywhere.
     read_image: Callable[[Example], bytes]
-    read_mask: Callable[[Example], str]
+    read_attachment: Callable[[Example], str]
     added_classes: tuple[str, ...]
     # How many cases have no verdict yet.
     waiting: int

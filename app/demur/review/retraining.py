@@ -80,7 +80,7 @@ def read_verdicts(
         return Verdicts(
             examples=list(_examples(connection, bundle, sample, fair_since)),
             read_image=partial(_read_image, database),
-            read_mask=partial(_read_mask, database),
+            read_attachment=partial(_read_attachment, database),
             added_classes=added_classes.read(connection, bundle.name),
             waiting=read_backlog(connection, bundle.name).open,
             held_back=sum(drawn.is_known for drawn in sample.outside),
@@ -136,12 +136,12 @@ def _read_image(database: Database, example: Example) -> bytes:
     return bytes(image)
 
 
-def _read_mask(database: Database, example: Example) -> str:
+def _read_attachment(database: Database, example: Example) -> str:
     with database.reading() as connection:
-        mask = read_attachment(connection, example.case, str(example.truth))
-    if mask is None:
+        content = read_attachment(connection, example.case, str(example.truth))
+    if content is None:
         raise _deleted_meanwhile(example)
-    return mask
+    return content
 
 
 def _deleted_meanwhile(example: Example) -> DataError:

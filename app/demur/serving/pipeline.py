@@ -10,7 +10,7 @@ from functools import partial
 from demur.core.errors import DemurError, ImageError, LimitError
 from demur.models.model_store import ModelStore
 from demur.models.predictor import Predictor
-from demur.review.arrivals import Submission
+from demur.review.intake import Submission
 from demur.runtime.inputs import InputArray
 from demur.serving.batching import Batcher
 from demur.serving.capacity import Reservation, Workers

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, select
 
 from demur.core.errors import DemurError, ImageError, LimitError
 from demur.images import ImageLimits
-from demur.review.arrivals import Receipt
+from demur.review.intake import Receipt
 from demur.review.tables import receipts
 from demur.serving.capacity import CallerLeftError, Reservation, Workers
 from demur.serving.reply_size import MEMORY_PER_BYTE

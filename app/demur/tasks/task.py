@@ -78,6 +78,8 @@ class Task(ABC):
     # The cells that it adds to the upload page's table, and the size of that page's picture.
     page_columns: ClassVar[tuple[str, ...]] = ()
     preview_side: ClassVar[int] = 384
+    # How many axes a network's output has, with the one for images.
+    output_rank: ClassVar[int] = 2
     # Of one draw of one image. Empty where draws are too large to keep.
     draw_shape: tuple[int, ...] = ()
     # The classes that a whole image can have, by which policies and counts can go.

@@ -195,7 +195,9 @@ def test_corrected_masks_are_read_back_as_training_data(store, make_client, expo
     assert (dataset.source.classes, dataset.reviewed.tolist()) == (MASK_CLASSES, [True, True])
     assert [dataset.mask(row).tolist() for row in (0, 1)] == [mask.tolist() for mask in corrected]
     verdicts = read_verdicts(review_of(client).database, bundle, 0, attempts=None)
-    assert list(map(verdicts.read_mask, verdicts.examples)) == list(map(encode_mask, corrected))
+    assert list(map(verdicts.read_attachment, verdicts.examples)) == list(
+        map(encode_mask, corrected)
+    )
 
 
 def test_typed_values_are_read_back_as_training_data(store, make_client, export, tmp_path):

@@ -119,8 +119,8 @@ def result_card(
     predictor: Predictor,
 ) -> ResultCard:
     deciding, others = (
-        _checks(assessment, predictor.task),
-        _other_scores(assessment, predictor.task),
+        checks(assessment, predictor.task),
+        other_scores(assessment, predictor.task),
     )
     if "held" in assessment.referral.reasons:
         # The image is referred whatever its scores, so none is shown against a threshold.
@@ -138,7 +138,7 @@ def result_card(
     )
 
 
-def _checks(assessment: AnyAssessment, task: Task) -> list[Gauge]:
+def checks(assessment: AnyAssessment, task: Task) -> list[Gauge]:
     """What the policy compared with a threshold. Those that referred the image come first."""
     referral, novelty = assessment.referral, assessment.novelty
     # A screening policy that decides by its band alone has a threshold that no score can pass.
@@ -153,7 +153,7 @@ def _checks(assessment: AnyAssessment, task: Task) -> list[Gauge]:
     return sorted(gauges, key=lambda gauge: not gauge.above)
 
 
-def _other_scores(assessment: AnyAssessment, task: Task) -> list[Gauge]:
+def other_scores(assessment: AnyAssessment, task: Task) -> list[Gauge]:
     """The scores that this model has and that decided nothing."""
     values = assessment.uncertainty.model_dump(exclude_none=assessment.samples == 1)
     return [

@@ -76,8 +76,7 @@ class MaskSource:
     def _open_summing(self) -> Graph | None:
         """Return a graph that sums up draws on the device, if they are too many to send back."""
         manifest = self._bundle.manifest
-        # A network that is shown tiles gives logits for each place in them.
-        rank = 4 if manifest.preprocessing.tiled else 2
+        rank = self._bundle.task.output_rank
         if rank == 2 and len(manifest.classes) * manifest.samples < LARGE_DRAWS:
             return None
         return open_graph(summing_graph(rank), self.trunk.settings, self.trunk.tuning)

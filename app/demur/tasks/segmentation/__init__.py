@@ -76,6 +76,7 @@ class Segmentation(Task):
     outputs = OUTPUTS
     page_columns = ("areas",)
     preview_side = PREVIEW_SIDE
+    output_rank = 4
     error_limit: float
 
     def _check_input(self, preprocessing: Preprocessing | None, views: int) -> None:

@@ -72,4 +72,4 @@ class Segmentation(OfflineTask):
 
 
 def _drawn(verdicts: Verdicts, example: Example) -> Drawn:
-    return Drawn(decode_mask(verdicts.read_mask(example)))
+    return Drawn(decode_mask(verdicts.read_attachment(example)))
