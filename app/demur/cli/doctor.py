@@ -46,5 +46,6 @@ def doctor(model_store: ModelStoreOption = None) -> None:
             checked = ", and matches its reference draws" if has_reference else ""
             print(f"{name} on {device}: works through {predictor.source.provider}{checked}.")
             usable.add(name)
-    if unusable := [name for name in bundles if name not in usable]:
+    unusable = [name for name in bundles if name not in usable]
+    if unusable:
         raise BundleError(f"No device can serve {', '.join(unusable)}.")

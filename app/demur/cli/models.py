@@ -43,7 +43,8 @@ def show(
                 print(f"{each}\n  {error}")
                 continue
             print(*_lines(model), sep="\n")
-            if connection and (placed := read_state(connection, each).hold):
+            placed = read_state(connection, each).hold if connection else None
+            if placed:
                 print(f"  Held since {placed.at:%Y-%m-%d %H:%M} UTC. {placed.why()}")
             for change in model.history if name else ():
                 print(f"  {change.at:%Y-%m-%d %H:%M} UTC  {change.by}: {change.describe()}")

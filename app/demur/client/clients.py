@@ -100,7 +100,10 @@ class Client:
 
     def _run(self, plan: Plan[Result]) -> Result:
         outcome: Outcome = None
-        while not isinstance(step := advance(plan, outcome), Done):
+        while True:
+            step = advance(plan, outcome)
+            if isinstance(step, Done):
+                return step.result
             outcome = None
             if not isinstance(step, Call):
                 time.sleep(step)
@@ -109,7 +112,6 @@ class Client:
                 outcome = self._http.request(step.method, step.path, **step.options)
             except httpx.RequestError as error:
                 outcome = error
-        return step.result
 
 
 class AsyncClient:
@@ -184,8 +186,11 @@ class AsyncClient:
 
     async def _run(self, plan: Plan[Result]) -> Result:
         outcome: Outcome = None
-        # In a thread, since a step may read or encode images.
-        while not isinstance(step := await asyncio.to_thread(advance, plan, outcome), Done):
+        while True:
+            # In a thread, since a step may read or encode images.
+            step = await asyncio.to_thread(advance, plan, outcome)
+            if isinstance(step, Done):
+                return step.result
             outcome = None
             if not isinstance(step, Call):
                 await asyncio.sleep(step)
@@ -194,4 +199,3 @@ class AsyncClient:
                 outcome = await self._http.request(step.method, step.path, **step.options)
             except httpx.RequestError as error:
                 outcome = error
-        return step.result

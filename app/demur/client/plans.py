@@ -176,7 +176,8 @@ class Plans:
     def model(self, model: str | None) -> Plan[_Model]:
         if not model:
             store = yield from exchange(Call("GET", "/v1/models"), _Models, self.retry_seconds)
-            if not (model := store.default):
+            model = store.default
+            if not model:
                 names = ", ".join(each.name for each in store.models)
                 raise OptionError(f"Name a model: one of {names}.", code="model_required")
         call = Call("GET", f"/v1/models/{quote(model, safe='')}")
@@ -197,13 +198,15 @@ class Plans:
 
     def wait_for_verdict(self, case: str, timeout: float | None) -> Plan[Case]:
         started, pause = time.monotonic(), FIRST_POLL_SECONDS
-        while (found := (yield from self.case(case))).state != "closed":
+        while True:
+            found = yield from self.case(case)
+            if found.state == "closed":
+                return found
             left = pause if timeout is None else started + timeout - time.monotonic()
             if left <= 0:
                 raise ServiceError(f"Case {case} is still {found.state}.", code="no_verdict")
             yield min(pause, left)
             pause = min(1.5 * pause, LONGEST_POLL_SECONDS)
-        return found
 
 
 def _scores_json(scores: ScoresInput, classes: Sequence[str] | None) -> bytes:
@@ -228,7 +231,8 @@ def _scores_json(scores: ScoresInput, classes: Sequence[str] | None) -> bytes:
 
 
 def _upload(path: str, parts: Sequence[_Part], options: Options, key: str | None) -> Call:
-    if unknown := options.keys() - Options.__optional_keys__:
+    unknown = options.keys() - Options.__optional_keys__
+    if unknown:
         raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
     if key and not (key.isascii() and key.isprintable() and key == key.strip()):
         raise OptionError("An idempotency key must be printable ASCII, with no space at its ends.")

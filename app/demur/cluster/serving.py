@@ -15,7 +15,8 @@ REQUESTS_PER_REPLICA = 64
 
 
 def build(arguments: dict[str, object]) -> serve.Application:
-    if unknown := arguments.keys() - Settings.model_fields.keys():
+    unknown = arguments.keys() - Settings.model_fields.keys()
+    if unknown:
         raise OptionError(f"There is no setting '{min(unknown)}'.")
 
     # Ray pickles this function and not the app, so models and connections are made on the replica.

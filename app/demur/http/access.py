@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 
 from fastapi import Request
 from fastapi.responses import RedirectResponse, Response
+from fastapi.security.utils import get_authorization_scheme_param
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from demur.access import keys
@@ -108,18 +109,16 @@ async def _identify(request: Request, review: StoredState, host: str) -> Caller:
     keyring = review.keyring
     if keyring.turned_off or (not keyring.required and _is_local(request, host)):
         return ANYONE
-    if authorization := request.headers.get("authorization"):
-        scheme, _, secret = authorization.partition(" ")
-        if scheme.lower() == "bearer":
-            digest = keys.digest(secret.strip())
-            key = keyring.find(digest) or await review.readers.run(
-                lambda: keyring.find_afresh(digest)
-            )
-            if key is None:
-                raise DemurError("The key is unknown or revoked.", code="invalid_key")
-            return Caller(key.name, key.role, "key")
+    scheme, secret = get_authorization_scheme_param(request.headers.get("authorization"))
+    if scheme.lower() == "bearer":
+        digest = keys.digest(secret.strip())
+        key = keyring.find(digest) or await review.readers.run(lambda: keyring.find_afresh(digest))
+        if key is None:
+            raise DemurError("The key is unknown or revoked.", code="invalid_key")
+        return Caller(key.name, key.role, "key")
     token = request.cookies.get(COOKIE)
-    if token and (key := await review.readers.run(lambda: keyring.find_by_session(token))):
+    key = await review.readers.run(lambda: keyring.find_by_session(token)) if token else None
+    if key:
         return Caller(key.name, key.role, "session")
     raise DemurError(
         "Send a key as 'Authorization: Bearer KEY'; `demur keys create` makes one.",
@@ -129,7 +128,8 @@ async def _identify(request: Request, review: StoredState, host: str) -> Caller:
 
 def _is_local(request: Request, host: str) -> bool:
     """Whether the request came straight to a loopback address, and not through a proxy."""
-    headers, (address, _) = request.headers, request.scope.get("server") or ("", None)
+    headers = request.headers
+    address, _ = request.scope.get("server") or ("", None)
     # A bare `proxy_pass` in nginx adds no header, but speaks HTTP/1.0, as hardly any client does.
     proxied = request.scope["http_version"] == "1.0" or any(name in headers for name in FORWARDING)
     return not proxied and is_loopback(host) and is_loopback(address)
@@ -137,10 +137,10 @@ def _is_local(request: Request, host: str) -> bool:
 
 def _refuse_other_sites(request: Request, host_header: str, *, by_cookie: bool) -> None:
     """Refuse a request that another site's page made, going by headers that no page can set."""
-    headers = request.headers
-    if site := headers.get("sec-fetch-site"):
+    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+    if site:
         own = site in ("same-origin", "none")
-    elif origin := headers.get("origin"):
+    elif origin:
         own = origin.lower().partition("://")[2] == host_header
     else:
         own = not by_cookie

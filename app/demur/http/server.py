@@ -120,7 +120,8 @@ def _worker_app(settings: Settings) -> FastAPI:
 
 def _stop_with_parent() -> None:
     """A parent that is killed cannot tell its workers to stop, and they would keep the port."""
-    if parent := multiprocessing.parent_process():
+    parent = multiprocessing.parent_process()
+    if parent:
         parent.join()
         signal.raise_signal(signal.SIGTERM)
 

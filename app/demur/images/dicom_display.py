@@ -34,7 +34,8 @@ def displayed(stored: NDArray[Any], dataset: Dataset) -> Decoded:
     if stored.dtype != np.uint8:
         own_range = _range_without_padding(values, stored, dataset)
         deep = DeepPixels(values[..., None], None, inverted, own_range)
-    if windowed := _windowed(values, dataset, modality):
+    windowed = _windowed(values, dataset, modality)
+    if windowed:
         output, output_range, own_window = windowed
         shown = to_bytes(output, output_range)
     elif deep:
@@ -99,7 +100,8 @@ class _Modality:
     def of(cls, dataset: Dataset) -> "_Modality":
         signed = bool(dataset.get("PixelRepresentation"))
         for source in _sources(dataset, "PixelValueTransformationSequence"):
-            if table := _Table.first_in("ModalityLUTSequence", source, dataset, signed=signed):
+            table = _Table.first_in("ModalityLUTSequence", source, dataset, signed=signed)
+            if table:
                 return cls(table)
             slope, intercept = _number(source, "RescaleSlope"), _number(source, "RescaleIntercept")
             if slope and intercept is not None:
@@ -121,7 +123,8 @@ def _windowed(
     signed = bool(dataset.get("PixelRepresentation")) or min(modality.rescale or (0,)) < 0
     signed = signed and not modality.table
     for source in _sources(dataset, "FrameVOILUTSequence"):
-        if table := _Table.first_in("VOILUTSequence", source, dataset, signed=signed):
+        table = _Table.first_in("VOILUTSequence", source, dataset, signed=signed)
+        if table:
             return (
                 table.apply(values),
                 (0, table.top),

@@ -99,7 +99,8 @@ def identify(data: bytes) -> str:
             return "AVIF"
         if brands.startswith(HEIC_BRANDS):
             return "HEIC"
-    if kind := netpbm_kind(data):
+    kind = netpbm_kind(data)
+    if kind:
         return kind
     if BARE_DICOM.match(data):
         return "DICOM"

@@ -84,7 +84,8 @@ def _visible(folder: Path) -> list[Path]:
 
 def list_bundles(settings: Settings) -> dict[str, Path]:
     """As `find_folders`, for a store that must hold something."""
-    if bundles := find_folders(settings):
+    bundles = find_folders(settings)
+    if bundles:
         return bundles
     store = settings.model_store or shipped_store()
     raise NotFoundError(f"The model store {store} holds no bundle.", code="unknown_store")

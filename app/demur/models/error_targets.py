@@ -13,10 +13,12 @@ from demur.models.versions import check_revision, in_service, recalibrating
 def error_targets(bundle: Bundle) -> list[ErrorTarget]:
     return [
         ErrorTarget(
-            max_error=max_error, based_on=_base_name(bundle), referred=seen.referred / seen.images
+            max_error=max_error,
+            based_on=_base_name(bundle),
+            referred=policy.evidence.referred / policy.evidence.images,
         )
         for max_error, policy in alternative_policies(bundle).items()
-        if (seen := policy.evidence)
+        if policy.evidence
     ]
 
 

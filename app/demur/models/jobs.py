@@ -116,7 +116,8 @@ def _read(folder: Path) -> Job:
 def _environment(settings: Settings) -> dict[str, str]:
     environment = os.environ | {"PYTHONIOENCODING": "utf-8"}
     for name in PASSED_ON:
-        if (value := getattr(settings, name)) is not None:
+        value = getattr(settings, name)
+        if value is not None:
             text = value.get_secret_value() if isinstance(value, SecretStr) else str(value)
             environment[f"DEMUR_{name.upper()}"] = text
     return environment

@@ -24,8 +24,10 @@ log = logging.getLogger("demur")
 def memory_in_use() -> int:
     """Measured, since what a model's runs need can be twenty times the size of its files."""
     # glibc keeps freed memory for itself until it is asked.
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-        libc.malloc_trim(0)
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        if hasattr(libc, "malloc_trim"):
+            libc.malloc_trim(0)
     return int(psutil.Process().memory_info().rss)
 
 
@@ -92,7 +94,8 @@ class OnDemandSource:
         return replace(batch, draw=draw)
 
     def take_less(self) -> bool:
-        if (source := self._source) is None:
+        source = self._source
+        if source is None:
             return False
         shrunk = source.take_less()
         self.batch_size = source.batch_size
@@ -100,7 +103,8 @@ class OnDemandSource:
 
     def _loaded(self) -> DrawSource:
         with self._loading:
-            if (source := self._source) is None:
+            source = self._source
+            if source is None:
                 self._budget.make_room()
                 self._source = source = self._load()
                 self.batch_size = source.batch_size

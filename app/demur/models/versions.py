@@ -182,7 +182,8 @@ def recalibrating(
 
 @contextmanager
 def _changing(name: str, settings: Settings, revision: int | None) -> Iterator[tuple[Path, Record]]:
-    if not has_versions(home := folder_of(name, settings)):
+    home = folder_of(name, settings)
+    if not has_versions(home):
         raise ConflictError(
             f"'{name}' has only one version; add another with `demur models add`.",
             code="no_versions",

@@ -58,14 +58,16 @@ def find_gpu(index: int, cuda_major: int) -> Gpu:
         raise NoCudaError(
             f"CUDA does not work: no NVIDIA driver is installed ({DRIVER} cannot be loaded)."
         ) from None
-    if status := driver.cuInit(0):
+    status = driver.cuInit(0)
+    if status:
         raise (NoCudaError if status == NO_DEVICE else DeviceError)(
             f"CUDA does not work: the NVIDIA driver finds no usable GPU (cuInit returned {status})."
         )
 
     def ask(function: str, *arguments: int) -> int:
         answer = ctypes.c_int()
-        if status := driver[function](ctypes.byref(answer), *arguments):
+        status = driver[function](ctypes.byref(answer), *arguments)
+        if status:
             raise DeviceError(f"CUDA does not work: the driver's {function} returned {status}.")
         return answer.value
 
@@ -78,7 +80,8 @@ def find_gpu(index: int, cuda_major: int) -> Gpu:
             f"and ONNX Runtime needs CUDA {cuda_major}. "
             + (f"Install driver {needed} or later." if needed else "Install a newer driver.")
         )
-    if index >= (count := ask("cuDeviceGetCount")):
+    count = ask("cuDeviceGetCount")
+    if index >= count:
         raise DeviceError(
             f"CUDA does not work: DEMUR_GPU is {index}, but the driver shows {count} GPU(s), "
             "numbered from 0."

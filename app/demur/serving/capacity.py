@@ -50,10 +50,8 @@ class Reservation:
         """Reserve more, or raise if there is no room. Negative amounts are given back."""
         total = self._backlog
         with total.lock:
-            others_have_images, others_have_bytes = (
-                self.images < total.images,
-                self.size < total.size,
-            )
+            others_have_images = self.images < total.images
+            others_have_bytes = self.size < total.size
             if images > 0 and others_have_images and total.images + images > total.most_images:
                 raise _overloaded("images")
             if size > 0 and others_have_bytes and total.size + size > total.most_bytes:

@@ -64,7 +64,8 @@ class Metrics:
             self._referrals(model, referral.policy, reason).inc()
 
     def collect(self) -> Iterable[Metric]:
-        if folder := os.environ.get(SHARED_FOLDER):
+        folder = os.environ.get(SHARED_FOLDER)
+        if folder:
             _forget_dead_workers(folder)
             return list(multiprocess.MultiProcessCollector(None, folder).collect())
         return [_without_created_series(family) for family in self._registry.collect()]

@@ -79,7 +79,9 @@ class Service:
             # Such output is collected and shipped elsewhere, standard error included.
             if keyring.lacks_admin:
                 log.warning("%s Make one: demur keys create NAME --role admin", notice)
-        elif secret := keyring.make_first_key():
+            return
+        secret = keyring.make_first_key()
+        if secret:
             print(f"{notice} Admin key: {secret}\n{FIRST_KEY_ADVICE}", file=sys.stderr, flush=True)
 
     async def _refresh_gauges(self) -> None:

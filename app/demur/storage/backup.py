@@ -112,11 +112,13 @@ def restore(
     with database.writing() as target, _opened(file, "ro", failure) as source:
         if any(_counts(target).values()):
             raise OptionError(f"The database {database.name} is not empty; restore into a new one.")
-        if (verdict := source.scalar(text("PRAGMA quick_check(1)"))) != "ok":
+        verdict = source.scalar(text("PRAGMA quick_check(1)"))
+        if verdict != "ok":
             raise OptionError(f"{file} is damaged: {' '.join(verdict.split())}.")
         revision = text(f"SELECT version_num FROM {VERSION_TABLE}")
         is_current = source.scalar(revision) == target.scalar(revision)
-        if (damaged := damaged_parts(source)) and not allow_damage:
+        damaged = damaged_parts(source)
+        if damaged and not allow_damage:
             more = f" and {len(damaged) - PARTS_NAMED:,} more" if damaged[PARTS_NAMED:] else ""
             raise OptionError(
                 f"{file} is damaged in {', '.join(damaged[:PARTS_NAMED])}{more}. "

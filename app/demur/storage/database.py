@@ -208,7 +208,8 @@ def _pass_deadline_on(connection: Connection) -> None:
     It then leaves no query waiting for a lock, and a server that wakes up late rolls back
     without reading a COMMIT that its caller has given up on.
     """
-    if (left := require_time_left()) is not None:
+    left = require_time_left()
+    if left is not None:
         connection.execute(_SET_TIMEOUTS, {"milliseconds": str(math.ceil(left * 1000))})
 
 

@@ -38,7 +38,8 @@ def seconds_left() -> float | None:
 
 
 def require_time_left() -> float | None:
-    if (left := seconds_left()) == 0:
+    left = seconds_left()
+    if left == 0:
         raise StorageError(TOO_SLOW)
     return left
 

@@ -17,7 +17,8 @@ class _Connection(psycopg.Connection[Any]):
     def wait(self, gen: PQGen[RV], interval: float = 0.1, timeout: float | None = None) -> RV:
         """Every exchange with the server passes here. A frozen server's kernel keeps the
         connection alive, so no setting of TCP would end the wait."""
-        if (left := seconds_left()) is not None:
+        left = seconds_left()
+        if left is not None:
             timeout = left + LATE_SECONDS
         try:
             return super().wait(gen, interval, timeout)

@@ -27,11 +27,8 @@ async def hold(
     name: str, request: Request, service: ServiceDependency, asked: HoldRequest | None = None
 ) -> HoldReport:
     """This replica obeys before it replies, and the others within two seconds."""
-    model, by, wanted = (
-        service.models.get(name).name,
-        caller_of(request).name,
-        asked or HoldRequest(),
-    )
+    model, by = service.models.get(name).name, caller_of(request).name
+    wanted = asked or HoldRequest()
 
     def work(connection: Connection) -> None:
         holds.hold(connection, model, by, wanted.note, wanted.since)

@@ -93,7 +93,8 @@ async def _stats(service: Service) -> Stats | None:
 
 def _exposition(service: Service, shared: list[Metric]) -> bytes:
     own = list(service.metrics.collect())
-    if replica := service.metrics.replica:
+    replica = service.metrics.replica
+    if replica:
         for family in own:
             family.samples = [
                 sample._replace(labels=sample.labels | {"replica": replica})
@@ -108,7 +109,7 @@ def _models(store: ModelStore, guards: Guards) -> Iterator[Metric]:
         "model_info",
         "The models in use.",
         ("model", "version", "provider"),
-        (((name, c.bundle.version, c.source.provider), 1) for name, c in served.items()),
+        (((name, each.bundle.version, each.source.provider), 1) for name, each in served.items()),
     )
     yield _gauge(
         "model_held",

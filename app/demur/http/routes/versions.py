@@ -137,7 +137,8 @@ async def retrain(
 
 @router.get("/job", summary="Follow the latest retraining")
 async def get_job(service: ServiceDependency) -> Job:
-    if job := await asyncio.to_thread(jobs.latest_job, service.settings):
+    job = await asyncio.to_thread(jobs.latest_job, service.settings)
+    if job:
         return job
     raise NotFoundError("No retraining has been started.", code="no_job")
 

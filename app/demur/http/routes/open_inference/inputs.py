@@ -74,7 +74,8 @@ def _parse(text: bytes, reservation: Reservation) -> InferenceRequest:
 def _check_count(count: int, settings: Settings) -> None:
     if count == 0:
         raise malformed("The input holds no image.")
-    if count > (most := settings.max_batch_images):
+    most = settings.max_batch_images
+    if count > most:
         raise LimitError(f"A request may hold {most} images at most.", code="too_many_images")
 
 
