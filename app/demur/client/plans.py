@@ -2,8 +2,8 @@
 
 import io
 import json
+import math
 import os
-import stat
 import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,9 +18,10 @@ from PIL import ExifTags
 from pydantic import BaseModel, RootModel
 
 from demur.client.exchange import Call, Plan, Problem, exchange, fetch
-from demur.core.errors import DemurError, ImageError, LimitError, OptionError, ServiceError
-from demur.images import ImageInput, decode
+from demur.core.errors import DemurError, LimitError, OptionError, ServiceError
+from demur.images import ImageInput, ImageLimits, decode
 from demur.images.decoded import DeepPixels
+from demur.images.reader import read_file
 from demur.review.schemas import Case, RecordedLabel
 from demur.tasks import AnyAssessment
 from demur.tasks.classification.schemas import Assessment
@@ -258,7 +259,10 @@ def as_file(image: ImageInput) -> File:
     if isinstance(image, bytes):
         return File("image", image)
     if isinstance(image, str | os.PathLike):
-        return _read(Path(image))
+        path = Path(image)
+        name = path.name.encode(errors="backslashreplace").decode()
+        # The limits are the service's to apply.
+        return File(name, read_file(path, ImageLimits(megabytes=math.inf)))
     # TIFF and PNG are lossless, so the service sees the pixels that a local model would.
     decoded, buffer = decode(image), io.BytesIO()
     if isinstance(decoded.content, DeepPixels):
@@ -279,13 +283,3 @@ def as_file(image: ImageInput) -> File:
     picture = decoded.picture(None).image
     picture.save(buffer, "PNG", compress_level=1, icc_profile=None)
     return File("image.png", buffer.getvalue())
-
-
-def _read(path: Path) -> File:
-    try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise ImageError("It is not a regular file.", code="unreadable_file")
-        return File(path.name.encode(errors="backslashreplace").decode(), path.read_bytes())
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise ImageError(f"The file cannot be read: {cause}.", code="unreadable_file") from error

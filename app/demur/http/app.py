@@ -31,6 +31,7 @@ from demur.http.routes import (
     stats,
     versions,
 )
+from demur.http.routes.open_inference.wire import HEADER_LENGTH
 from demur.models.model_store import ModelStore
 from demur.serving.service import Service
 from demur.serving.stored_state import StoredState
@@ -71,7 +72,7 @@ def create_app(
             allow_origins=settings.cors_origins,
             allow_methods=("GET", "POST", "DELETE"),
             allow_headers=("*",),
-            expose_headers=("Retry-After", "X-Request-ID", open_inference.HEADER_LENGTH),
+            expose_headers=("Retry-After", "X-Request-ID", HEADER_LENGTH),
         )
     app.add_middleware(RequestLogMiddleware, metrics=app.state.service.metrics)
     if settings.root_path:

@@ -1,7 +1,8 @@
-"""How a picture of any size becomes the array that a model takes."""
+"""How a picture of any size becomes the array that a model takes, or the tiles that it takes."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -166,3 +167,40 @@ def scaled_size(box: Box, scale: float) -> tuple[int, int]:
 
 def resample(image: Image.Image, size: tuple[int, int], box: Box) -> Image.Image:
     return image.resize(size, Image.Resampling.BICUBIC, box, reducing_gap=4)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The cores of an image's tiles cover it exactly once. The rest of a tile is context."""
+
+    pixels: Pixels
+    # The core's rows and columns in the image, and its first row and column in the tile.
+    rows: slice
+    columns: slice
+    top: int
+    left: int
+
+
+def cut_tiles(image: Pixels, form: Preprocessing) -> Iterator[Tile]:
+    """From (H, W, C) bytes. A tile that is too small is filled up with its mirror image."""
+    margin = form.tile_margin or 0
+    down = _spans(image.shape[0], form.height, margin)
+    across = _spans(image.shape[1], form.width, margin)
+    for (top, rows), (left, columns) in product(down, across):
+        part = image[top : top + form.height, left : left + form.width]
+        height, width, _ = part.shape
+        if form.fixed_tiles:
+            below, beside = form.height - height, form.width - width
+        else:
+            below, beside = -height % TILE_STEP, -width % TILE_STEP
+        pixels = np.pad(part, ((0, below), (0, beside), (0, 0)), "symmetric")
+        yield Tile(pixels, rows, columns, rows.start - top, columns.start - left)
+
+
+def _spans(length: int, side: int, margin: int) -> list[tuple[int, slice]]:
+    """Where each tile starts along one axis, and its core."""
+    # A network answers alike only for shifts that are multiples of its stride.
+    step = (side - 2 * margin) // TILE_STEP * TILE_STEP
+    starts = range(0, max(0, length - side) + step, step)
+    edges = [0, *(start + margin for start in starts[1:]), length]
+    return [(start, slice(*edges[number : number + 2])) for number, start in enumerate(starts)]

@@ -52,7 +52,7 @@ def decode(
     if isinstance(image, np.ndarray):
         return _from_array(image)
     if isinstance(image, str | os.PathLike):
-        image = _read_file(Path(image), limits)
+        image = read_file(Path(image), limits)
     if not isinstance(image, bytes | Image.Image):
         raise ImageError(
             f"Expected a path, bytes, a Pillow image or an array, not {type(image).__name__}."
@@ -129,7 +129,7 @@ def _decode_as(kind: str, data: bytes, limits: ImageLimits, wanted_side: int | N
     return common_formats.decode_still(STILL_OPENERS[kind], data, limits)
 
 
-def _read_file(path: Path, limits: ImageLimits) -> bytes:
+def read_file(path: Path, limits: ImageLimits) -> bytes:
     try:
         limits.check_bytes(path.stat().st_size)
         if not path.is_file():

@@ -11,7 +11,7 @@ import demur
 from demur.bundles import REFERENCE
 from demur.core.policy import SIX_SCORES
 from demur.images import IGNORED, Preprocessing, decode_mask, encode_mask
-from demur.images.tiles import cut_tiles
+from demur.images.preprocessing import cut_tiles
 from demur.tasks import REPLIES, open_task
 from demur.tasks.segmentation.dice import MaskSums
 from demur.tasks.task import Sampled, summarise

@@ -15,7 +15,7 @@ from demur.core.assessment import Uncertainty, finite_or_none
 from demur.core.decision import Summary
 from demur.core.policy import SIX_SCORES, Policy, ScoreName
 from demur.images import Images, Pixels, Preprocessing, decode_mask, encode_mask
-from demur.images.tiles import cut_tiles
+from demur.images.preprocessing import cut_tiles
 from demur.tables import Cell
 from demur.tasks.segmentation.dice import MaskSums, confusion, counted_classes, dice
 from demur.tasks.segmentation.evidence import PREVIEW_SIDE, Layers, found_classes, mask_layers

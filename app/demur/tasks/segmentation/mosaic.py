@@ -16,7 +16,7 @@ from demur.core.decision import Summary
 from demur.core.policy import SIX_SCORES, ScoreName
 from demur.images import Pixels
 from demur.images.decoded import Box
-from demur.images.tiles import Tile
+from demur.images.preprocessing import Tile
 from demur.tasks.classification.scores import SCORES, ClassTotals
 from demur.tasks.segmentation.dice import MaskSums
 from demur.tasks.totals import ClassSums
