@@ -83,6 +83,7 @@ class Pipeline:
             submission = prepare() if is_quick else await asyncio.to_thread(prepare)
             stored = await self._state.writer.submit(submission, reply_size.json_bytes(inputs))
             replies = [reply.only(extras) for reply in stored]
+        if stores:
             self._metrics.stage("store", started)
 
         in_order = iter(replies)

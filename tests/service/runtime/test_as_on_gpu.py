@@ -11,7 +11,8 @@ from demur.core.errors import DeviceError
 from demur.core.settings import Settings
 from demur.models import loading
 from demur.models.loading import open_predictor
-from demur.runtime import class_sums, replays, session
+from demur.runtime import replays, session
+from demur.tasks.totals import ClassSums
 from demur_training.make.views import with_views
 from tests.support.tasks import mask_bundle, number_bundle
 from tests.support.toy import many_classes_bundle, toy_bundle
@@ -93,12 +94,12 @@ def test_nothing_is_recorded_after_the_start(tmp_path, monkeypatch):
 
 
 def test_a_device_that_sums_wrongly_is_refused(tmp_path, monkeypatch):
-    unpack = class_sums.ClassSums.unpack
+    unpack = ClassSums.unpack
 
     def skewed(*arguments):
         sums = unpack(*arguments)
         return replace(sums, entropies=sums.entropies * 0.99)
 
-    monkeypatch.setattr(class_sums.ClassSums, "unpack", skewed)
+    monkeypatch.setattr(ClassSums, "unpack", skewed)
     with pytest.raises(DeviceError, match="sums up the draws"):
         open_predictor(many_classes_bundle(tmp_path / "model", 200), AS_ON_GPU)
