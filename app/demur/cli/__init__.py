@@ -63,7 +63,13 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _demur(
     _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+        bool,
+        typer.Option(
+            "--version",
+            callback=_print_version,
+            allow_from_autoenv=False,
+            help="Print the version.",
+        ),
     ] = False,
 ) -> None:
     """Classify images with a Bayesian CNN, and refer the doubtful ones to a person."""

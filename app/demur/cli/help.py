@@ -8,6 +8,8 @@ from demur.cli.data_options import FLAGS
 
 # Flags go by the names of their parameters.
 USUAL = {
+    "serve": ("model_store", "port"),
+    "predict": ("model", "policy", "format", "out"),
     "train": ("out", "minutes", "net", "task"),
     "import": ("out", "data", "classes", "mean", "std"),
     "calibrate": ("rule", "max_error", "max_referred", "default", "out"),
@@ -58,6 +60,8 @@ SUBJECTS = {
     "Unfamiliar images": ("unfamiliar", "max_unfamiliar", "keep_examples"),
     "Reading the data": (*FLAGS, "classes", "skip_unreadable"),
     "The report": ("no_images", "sweep_images"),
+    "Deployment": ("host", "database", "workers"),
+    "Assessing elsewhere": ("url", "no_queue", "ray", "ray_gpus"),
 }
 FIRST_HEADINGS, LAST_HEADING = ("Arguments", "Options"), "Other options"
 
