@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image
 
 from demur.images import decode
-from demur_training.data import open_source
 from demur_training.data.copies import find_copies, sketches_of, thumbnail
 from demur_training.data.splits import find_clusters
+from demur_training.tasks.reading import open_source
 
 IMAGES, COPIES = 20_000, 300
 

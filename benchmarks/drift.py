@@ -15,8 +15,9 @@ from PIL import Image
 
 import demur
 from demur.monitor.drift import Detector, DriftState
-from demur_training.data import Split, load_dataset, open_source
+from demur_training.data import Split, load_dataset
 from demur_training.tasks.classification.figures import add_noise
+from demur_training.tasks.reading import open_source
 from tests.support.review import ok, send_many
 from tests.support.server import serving
 from tests.support.simulated_traffic import calibrate, traffic

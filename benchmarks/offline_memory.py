@@ -15,7 +15,7 @@ from torch import nn
 
 from demur.http.rendering import STATIC
 from demur.images import Preprocessing
-from demur_training.data.cifar import CLASSES
+from demur_training.data.arrays import CLASSES
 from demur_training.networks.exporting import export_network
 from demur_training.networks.layers import Noise, Normalise
 from demur_training.networks.lenet import lenet

@@ -17,8 +17,8 @@ from PIL import Image
 
 from demur_training.data import DataRequest
 from demur_training.data.copies import SKETCH_BYTES, find_copies, sketches_of, thumbnail
-from demur_training.data.recognise import find_source
 from demur_training.data.splits import find_clusters, make_splits
+from demur_training.tasks.reading import find_source
 
 
 def write(folder, rows):

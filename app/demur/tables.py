@@ -5,14 +5,13 @@ import csv
 import io
 import json
 import re
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any
-
-import chardet
 
 from demur.cells import PICTURE_NAME, squashed
 from demur.core.errors import DataError, OptionError
@@ -21,7 +20,7 @@ Cell = str | float | bool | None
 # A line's number and its cells.
 Record = tuple[int, list[str]]
 
-UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # A few class names are too little to tell more code pages apart.
 CODE_PAGES = ("cp1252", "cp1251")
 WORKBOOK_ENDINGS = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -65,6 +64,7 @@ class Table:
     delimiter: str = ""
     header_line: int = 0
     _columns: dict[int, list[str]] = field(default_factory=dict, init=False)
+    _lines: "array[int]" = field(default_factory=lambda: array("q"), init=False)
 
     def rows(self) -> Iterator[Record]:
         """Each with as many cells as the header."""
@@ -89,13 +89,20 @@ class Table:
             block: list[list[str]] = [[] for _ in self.header[start : start + COLUMNS_AT_ONCE]]
             # Labels and groups repeat, and one copy of each saves most of the memory.
             shared: dict[str, str] = {}
-            for _, cells in self.rows():
+            del self._lines[:]
+            for line, cells in self.rows():
+                self._lines.append(line)
                 if len(shared) > 100_000:
                     shared.clear()
                 for kept, cell in zip(block, cells[start:], strict=False):
                     kept.append(shared.setdefault(cell, cell))
             self._columns.update(enumerate(block, start))
-        return self._columns[column]
+        return self._columns.get(column, [])
+
+    @property
+    def lines(self) -> Sequence[int]:
+        self.cells(0)
+        return self._lines
 
     def usual(self, role: str, taken: Iterable[int | None] = ()) -> list[int]:
         """The columns with the best of the usual names for a role, but for those `taken`."""
@@ -108,21 +115,26 @@ class Table:
 
     def called(self, name: str) -> int | None:
         """A column by its name, however that is spelt, or by its number from 1."""
-        if name in self.header:
+        if name and name in self.header:
             return self.header.index(name)
         alike = [i for i, cell in enumerate(self.header) if squashed(cell) == squashed(name) != ""]
         if len(alike) == 1:
             return alike[0]
         return int(name) - 1 if name.isdecimal() and 1 <= int(name) <= len(self.header) else None
 
-    def without_header(self) -> "Table":
-        """For a table whose first row turns out to be like the others."""
-        width = max(len(cells) for _, cells in islice(self._with_first_row(), ROWS_SAMPLED))
-        numbers = [str(number + 1) for number in range(width)]
-        return replace(self, header=numbers, records=self._with_first_row)
+    def without_header(self, is_file: Callable[[str], bool]) -> "Table":
+        """With its columns numbered, if its first row is like the others and names a file."""
+        has_file = any(map(PICTURE_NAME.search, self.header)) or (
+            not _usual_names_in(self.header) and any(map(is_file, self.header))
+        )
+        if not (has_file and self.header_line):
+            return self
 
-    def _with_first_row(self) -> Iterable[Record]:
-        return chain([(self.header_line, self.header)], self.records())
+        def records() -> Iterable[Record]:
+            return chain([(self.header_line, self.header)], self.records())
+
+        width = max(len(cells) for _, cells in islice(records(), ROWS_SAMPLED))
+        return replace(self, header=[str(n + 1) for n in range(width)], records=records)
 
     def describe(self) -> str:
         """Its columns, each with a value, so that the user can name one."""
@@ -130,13 +142,19 @@ class Table:
         for index, name in enumerate(self.header[:COLUMNS_AT_ONCE]):
             value = next((cells[index] for cells in self.sample if cells[index]), "empty")
             shown.append(f"{name or index + 1} ({value[:40]})")
-        return f"{self.name} has the columns {', '.join(shown)}." if shown else "It is empty."
+        return (
+            f"{self.name} has the columns {', '.join(shown)}."
+            if shown
+            else f"{self.name} is empty."
+        )
 
 
 def decode(
     name: str, content: bytes, encoding: str | None, code_pages: Sequence[str] = CODE_PAGES
 ) -> tuple[str, str]:
     """The text, and the usual name of its encoding, which is detected unless it is given."""
+    import chardet
+
     try:
         if encoding is None:
             candidates = (*UNICODE, *code_pages)

@@ -15,8 +15,9 @@ from benchmarks.adversarial.gradients import checked_network
 from benchmarks.results.common import publish
 from demur.core.stats import Estimate, Ranking, resample
 from demur_training.calibration.observations import Collector
-from demur_training.data import Split, load_dataset, open_source
+from demur_training.data import Split, load_dataset
 from demur_training.data.history import History
+from demur_training.tasks.reading import open_source
 
 PAGE = Path("benchmarks/adversarial/README.md")
 BATCH, FOLDS = 25, 5

@@ -18,9 +18,10 @@ from demur.core.settings import Settings
 from demur.models.predictor import Predictor
 from demur.runtime.draws.masks import MaskSource
 from demur_training.calibration.observations import observe
-from demur_training.data import load_dataset, open_source
+from demur_training.data import load_dataset
 from demur_training.data.dealing import choose_test_rows
 from demur_training.data.history import History
+from demur_training.tasks.reading import open_source
 
 RECIPES = {"mnist": "--epochs 5 --augment shift", "cifar10": "--epochs 12"}
 UNCERTAIN = {"mnist": 0.02, "cifar10": 0.25}

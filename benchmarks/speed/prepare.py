@@ -24,12 +24,13 @@ from demur.runtime.session import open_session
 from demur_training.calibration.policies import fit_policies
 from demur_training.calibration.requests import usual_requests
 from demur_training.calibration.unfamiliar import add_familiarity
-from demur_training.data import Split, load_dataset, open_source
+from demur_training.data import Split, load_dataset
 from demur_training.data.history import History
 from demur_training.graphs.builder import cut_model, float_tensor
 from demur_training.make.int8 import to_int8
 from demur_training.make.views import with_views
 from demur_training.tasks import TASKS
+from demur_training.tasks.reading import open_source
 from demur_training.writing import add_policies, staging
 
 SHIPPED = Bundle.open(shipped_store() / "cifar10")

@@ -12,8 +12,9 @@ import numpy as np
 
 import demur
 from demur.images.folders import walk_images
-from demur_training.data import Split, load_dataset, open_source
+from demur_training.data import Split, load_dataset
 from demur_training.data.history import History
+from demur_training.tasks.reading import open_source
 
 SCORES = ("predictive_entropy", "mutual_information", "sigma_pred")
 SHARES = (0.03, 0.05, 0.07, 0.1, 0.13)

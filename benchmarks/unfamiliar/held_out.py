@@ -15,8 +15,9 @@ import numpy as np
 
 import demur
 from demur.tasks.classification import softmax
-from demur_training.data import Split, load_dataset, open_source
+from demur_training.data import Split, load_dataset
 from demur_training.data.history import History
+from demur_training.tasks.reading import open_source
 
 PAIRS = {
     "blood-cells": [

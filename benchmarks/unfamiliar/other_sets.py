@@ -10,8 +10,9 @@ import numpy as np
 
 import demur
 from demur.images.folders import walk_images
-from demur_training.data import Split, open_source
+from demur_training.data import Split
 from demur_training.tasks.classification.figures import add_noise
+from demur_training.tasks.reading import open_source
 
 IMAGES = 2_000
 

@@ -4,9 +4,10 @@ import numpy as np
 
 from demur.core.settings import read_settings
 from demur_training.calibration.unfamiliar import add_examples, add_familiarity
-from demur_training.data import Split, load_dataset, open_source
+from demur_training.data import Split, load_dataset
 from demur_training.data.history import History
 from demur_training.tasks import TASKS
+from demur_training.tasks.reading import open_source
 from demur_training.writing import add_policies
 from tests.support.data import write_colours
 from tests.support.toy import toy_bundle, toy_policy

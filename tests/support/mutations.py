@@ -26,7 +26,7 @@ from demur.core.settings import Settings
 from demur.http.app import create_app
 from demur.images import Preprocessing, read_pixels, read_preview
 from demur.models.loading import open_predictor
-from demur_training.data import open_source
+from demur_training.tasks.reading import open_source
 from tests.support.toy import SURE, UNSURE, toy_bundle
 
 HANG_SECONDS = 60

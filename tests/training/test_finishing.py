@@ -5,11 +5,12 @@ import pytest
 
 from demur.bundles.manifest import EXAMPLES, FAMILIARITY, REPORT
 from demur.core.settings import read_settings
-from demur_training.data import Split, load_dataset, open_source
+from demur_training.data import Split, load_dataset
 from demur_training.data.dealing import deal_for_import
 from demur_training.data.history import History
 from demur_training.make.finishing import add_checks, certify, finish
 from demur_training.options import FinishOptions
+from demur_training.tasks.reading import open_source
 from tests.support.data import demur, write_colours
 from tests.support.toy import toy_bundle
 

@@ -16,7 +16,7 @@ STAND_INS = ("answers_a_class", "task.labels", "task.tiled", "source.tiled")
 
 
 def shared_files():
-    own = [ROOT / "tasks" / name for name in TASKS] + [ROOT / "data"]
+    own = [ROOT / "tasks" / name for name in TASKS]
     files = [file for file in ROOT.rglob("*.py") if not any(map(file.is_relative_to, own))]
     commands = [Path(demur.cli.__file__).with_name(f"{name}.py") for name in COMMANDS]
     return [file for file in files + commands if file != ROOT / "tasks" / "__init__.py"]

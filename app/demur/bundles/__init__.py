@@ -10,6 +10,7 @@ from demur.bundles.manifest import (
     MANIFEST,
     METRICS,
     MODEL_CARD,
+    READING,
     REFERENCE,
     REPORT,
     TABLE,

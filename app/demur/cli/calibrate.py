@@ -107,8 +107,8 @@ def calibrate(
     from demur_training.calibration import policies
     from demur_training.calibration.evidence import outcome
     from demur_training.calibration.requests import Request, usual_stopping
-    from demur_training.data.for_bundles import load_dataset_for, open_source_for
     from demur_training.tasks import TASKS
+    from demur_training.tasks.reading import load_dataset_for, open_source_for
     from demur_training.writing import copy_files, staging
 
     targets = (

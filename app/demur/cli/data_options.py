@@ -11,6 +11,7 @@ from demur.tasks import TaskName
 
 Command = Callable[..., None]
 
+LAYOUTS = ("folders", "table", "masks", "coco", "yolo", "labelme", "cvat", "voc-boxes")
 DATA_HELP = (
     "Labelled images: a folder, a zip or tar archive, a table (CSV, text, JSON, workbook, "
     "Parquet), MedMNIST .npz, MNIST IDX, CIFAR-10, or 'cifar10' to download that."
@@ -21,6 +22,7 @@ OPTION = Annotated[
     list[str] | None, Option("--data", metavar="DATA", help=f"{DATA_HELP} Repeat it to join more.")
 ]
 FLAGS = {
+    "layout": ("NAME", f"Of two that fit: {', '.join(LAYOUTS)}."),
     "path_column": ("COLUMN", "The table's column of files, by name or by number from 1."),
     "label_column": ("COLUMN", "The column of classes, masks or values; or folder1, folder2..."),
     "group_column": ("COLUMN", "What must stay in one split, such as the patient; or none."),
@@ -31,9 +33,18 @@ FLAGS = {
     "ignore_value": ("VALUES", "Mask values, colours or classes whose pixels do not count; none."),
     "legend": ("FILE", "Names the masks' classes, in order or by value or colour."),
     "mask_orientation": ("upright|stored", "How images that EXIF turns were shown when masked."),
+    "mask_values": ("classes|objects", "With objects, all values but 0 are one class."),
     "decimal": ("point|comma", "The decimal mark of a table's values. Default: detected."),
 }
-CHOICES = {"mask_orientation": Literal["upright", "stored"], "decimal": Literal["point", "comma"]}
+CHOICES = {
+    "layout": Literal[LAYOUTS],
+    "mask_orientation": Literal["upright", "stored"],
+    "mask_values": Literal["classes", "objects"],
+    "decimal": Literal["point", "comma"],
+}
+AllowOddOption = Annotated[
+    bool, Option("--allow-odd-data", help="Go on with data that seems too good or odd to be true.")
+]
 TaskOption = Annotated[
     TaskName | None,
     Option(help="A class, a mask or a number for each image. Default: what DATA plainly has."),
@@ -56,19 +67,22 @@ def reads_data(form: Any = SEVERAL) -> Callable[[Command], Command]:
         def run(data: str | list[str] | None, **arguments: Any) -> None:
             from demur_training.data import DataRequest
 
-            given = {name: arguments.pop(name) for name in flags}
+            given = {name: arguments.pop(name) for name in (*flags, "allow_odd_data")}
             paths = (data,) if isinstance(data, str) else tuple(data or ())
             command(data=DataRequest(paths, task=arguments.get("task"), **given), **arguments)
 
         data = own["data"].replace(annotation=form)
         data = data.replace(default=None) if form is OPTION else data
         parameters = [data if name == "data" else parameter for name, parameter in own.items()]
+        kind = inspect.Parameter.KEYWORD_ONLY
         for name in flags:
             metavar, text = FLAGS[name]
             value: Any = CHOICES.get(name, str)
             option = Annotated[value | None, Option(metavar=metavar, help=text)]
-            kind = inspect.Parameter.KEYWORD_ONLY
             parameters.append(inspect.Parameter(name, kind, default=None, annotation=option))
+        parameters.append(
+            inspect.Parameter("allow_odd_data", kind, default=False, annotation=AllowOddOption)
+        )
         # Typer reads both.
         vars(run)["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

@@ -77,10 +77,10 @@ def _report(
     skip_unreadable: bool,
     settings: Settings,
 ) -> None:
-    from demur_training.data.for_bundles import open_source_for
     from demur_training.make import evaluating
     from demur_training.reports.differences import differences
     from demur_training.reports.summary import summary_lines, warning_lines
+    from demur_training.tasks.reading import open_source_for
 
     evaluations = evaluating.evaluate(
         bundles,

@@ -102,14 +102,14 @@ def import_model(
 
     The data must be images that the model did not learn from. A table is its own data.
     """
-    from demur_training.data import open_source
-    from demur_training.data.scores.table import is_table
+    from demur_training.data.score_tables import is_table
     from demur_training.graphs.class_names import read_class_names
     from demur_training.make.importing import models
     from demur_training.make.importing.score_tables import import_table
     from demur_training.make.retraining.origin import remember_import
     from demur_training.options import ImportOptions
     from demur_training.tasks import task_of_options
+    from demur_training.tasks.reading import open_source
 
     if len(model) > MOST_MEMBERS:
         raise OptionError(f"An ensemble has at most {MOST_MEMBERS} models, not {len(model)}.")

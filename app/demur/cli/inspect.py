@@ -35,8 +35,8 @@ def inspect(
 ) -> None:
     """Show how DATA would be read and split, and what error it could certify."""
     from demur_training.data.inspection import inspect_source
-    from demur_training.data.recognise import find_source
     from demur_training.progress import say
+    from demur_training.tasks.reading import find_source
 
     source = find_source(data)
     # First, since they often explain why files cannot be used.

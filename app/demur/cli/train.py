@@ -117,7 +117,7 @@ def train(
     from demur_training.extras import require_extra
 
     require_extra("train")
-    from demur_training.data.source import clean_text
+    from demur.cells import clean_text
     from demur_training.make.retraining.origin import remember_training
     from demur_training.make.training.train import train as train_bundle
     from demur_training.options import TrainOptions

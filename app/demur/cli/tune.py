@@ -59,7 +59,7 @@ def tune(
     device: DeviceOption = None,
 ) -> None:
     """Try noise rates and numbers of draws (T), or views, on validation images; or make int8."""
-    from demur_training.data import Split, load_dataset, open_source
+    from demur_training.data import Split, load_dataset
     from demur_training.data.dealing import choose_validation_rows
     from demur_training.data.history import History
     from demur_training.make import tuning
@@ -68,6 +68,7 @@ def tune(
     from demur_training.make.views import with_views
     from demur_training.options import FinishOptions
     from demur_training.tasks import TASKS
+    from demur_training.tasks.reading import open_source
     from demur_training.writing import refuse_to_overwrite
 
     share = read_rate(max_unfamiliar) if max_unfamiliar else None
@@ -84,7 +85,7 @@ def tune(
             f"'{opened.name}' is for {opened.manifest.task}, so only --int8 can tune it."
         )
     preprocessing = opened.manifest.preprocessing
-    source = open_source(data).with_classes(opened.manifest.classes)
+    source = open_source(data, opened).with_classes(opened.manifest.classes)
     dataset = load_dataset(source, preprocessing, skip_unreadable=skip_unreadable)
     history = History.of(opened)
     rows = choose_validation_rows(dataset, history, validation_images)

@@ -20,7 +20,8 @@ from demur.review import retention
 from demur.review.retraining import read_verdicts
 from demur.review.tables import originals
 from demur.tables import from_text
-from demur_training.data import load_dataset, open_source
+from demur_training.data import load_dataset
+from demur_training.tasks.reading import open_source
 from tests.support.review import answer, ok, post, review_of, send, send_many, stats
 from tests.support.tasks import (
     MASK_CLASSES,

@@ -13,8 +13,8 @@ from demur.models.error_targets import error_targets
 from demur.models.promotion_checks import objections
 from demur_training.calibration.requests import Succession
 from demur_training.data import DataRequest
-from demur_training.data.for_bundles import load_dataset_for, open_source_for
 from demur_training.make.retraining.next_version import refit_thresholds
+from demur_training.tasks.reading import load_dataset_for, open_source_for
 from demur_training.writing import add_policies
 from tests.support.data import demur, write_colours
 from tests.support.score_tables import import_scores, write_scores

@@ -11,7 +11,8 @@ from demur.tasks.classification import Classification, softmax
 from demur.tasks.task import summarise
 from demur_training.calibration.observations import observe
 from demur_training.calibration.sweep import Sweep
-from demur_training.data import load_dataset, open_source
+from demur_training.data import load_dataset
+from demur_training.tasks.reading import open_source
 from tests.support import data
 from tests.support.toy import toy_bundle, toy_policy
 

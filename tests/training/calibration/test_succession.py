@@ -14,7 +14,7 @@ from demur_training.calibration.policies import fit_policies
 from demur_training.calibration.requests import Request, Succession, risk_request
 from demur_training.calibration.rules import fit_policy
 from demur_training.calibration.sweep import Sweep
-from demur_training.data import DataRequest, Split, load_dataset, open_source
+from demur_training.data import DataRequest, Split, load_dataset
 from demur_training.data.history import History
 from demur_training.make.retraining.next_version import (
     open_last_layer,
@@ -24,6 +24,7 @@ from demur_training.make.retraining.next_version import (
 from demur_training.make.training.train import train
 from demur_training.options import TrainOptions
 from demur_training.tasks import TASKS
+from demur_training.tasks.reading import open_source
 from tests.support.data import demur, write_colours
 from tests.support.exported import write_onnx
 from tests.support.exported_tasks import write_cells, write_values

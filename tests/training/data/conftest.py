@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from demur_training.data import DataRequest, Split
-from demur_training.data.recognise import find_source
+from demur_training.tasks.reading import find_source
 
 
 @pytest.fixture

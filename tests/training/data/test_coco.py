@@ -69,7 +69,7 @@ def test_each_file_is_a_split(write, read, given, name):
 @pytest.mark.parametrize(
     ("outline", "size", "cause"),
     [
-        ({3: []}, 8, "a box is no mask"),
+        ({3: []}, 8, "is a box"),
         ({3: [[1, 1, 2, 2]]}, 8, "three or more pairs"),
         ({3: [[1, 1, 2, 2, 1e9, 3]]}, 8, "far outside"),
         ({3: {"size": [8, 8], "counts": [8, 400]}}, 8, "do not add up"),
@@ -77,11 +77,16 @@ def test_each_file_is_a_split(write, read, given, name):
         ({3: {"size": [8, 8], "counts": "8X9`0"}}, 8, "do not add up"),
         ({3: {"size": [8, 8], "counts": "8Xé"}}, 8, "do not add up"),
         ({3: {"size": [4, 8], "counts": [32]}}, 8, "not its own"),
-        ({9: SQUARE}, 8, "category 9"),
         ({3: SQUARE}, 9, "has 9 by 8 pixels, and the image 8 by 8"),
     ],
 )
 def test_a_bad_annotation_names_its_image(write, read, outline, size, cause):
     write(["0.png", "1.png"], {"all.json": coco({3: SQUARE}, outline, size=size)})
     with pytest.raises(DataError, match=f"1.png.*{cause}"):
-        loaded(read())
+        loaded(read(allow_odd_data=True))
+
+
+def test_a_category_that_is_not_listed_is_named(write, read):
+    write(["0.png"], {"all.json": coco({9: SQUARE})})
+    with pytest.raises(DataError, match="category 9"):
+        read()

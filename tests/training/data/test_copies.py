@@ -5,7 +5,8 @@ import pytest
 from PIL import Image
 
 from demur.images import Preprocessing, read_pixels
-from demur_training.data import load_dataset, open_source
+from demur_training.data import load_dataset
+from demur_training.tasks.reading import open_source
 from tests.support.data import write_digits
 
 FORM = Preprocessing(width=32, height=32, resize="pad")

@@ -4,8 +4,9 @@ import sys
 
 import numpy as np
 
-from demur_training.data import inspection, load_dataset, open_source
+from demur_training.data import inspection, load_dataset
 from demur_training.data.survey import choose_preprocessing
+from demur_training.tasks.reading import open_source
 from tests.support.data import demur, write_colours
 
 

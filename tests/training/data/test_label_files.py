@@ -1,7 +1,8 @@
 import pytest
 
 from demur.core.errors import DataError
-from demur_training.data import Split, open_source
+from demur_training.data import Split
+from demur_training.tasks.reading import open_source
 
 CLEAN = "path,label,group\nimages/é 1.png,café,p1\nimages/b.png,tea,p1\nimages/c.png,tea,p2\n"
 VARIANTS = {
@@ -69,17 +70,17 @@ def test_splits_sampling_and_escaped_cells(read, tmp_path):
     ("text", "cause"),
     [
         (CLEAN.replace("tea,p2", "Tea,p2"), "'Tea' and 'tea' may or may not be one class"),
-        ("path,label\na,tea\nb,tea.", "'tea' and 'tea.'"),
-        ("path,label\na,1\nb,1.0", "'1' and '1.0'"),
+        ("path,label\nc,tea\nb,tea.", "'tea' and 'tea.'"),
+        ("path,label\nc,1\nb,1.0", "'1' and '1.0'"),
         (CLEAN + "images/b.png,café,p1", "line 5: 'images/b.png' is listed before"),
-        ("path,label\nimages/b.png,NA", "line 2: the label is missing"),
+        ("path,label\nimages/b.png,NA", "No column holds labels"),
         (CLEAN + "images/d,e.png,tea,p1", "line 5: 4 cells under 3"),
         (CLEAN.replace("café", '"café'), "quote left open"),
         ("path,class,diagnosis\na,b,c", "both 'class' and 'diagnosis'"),
         ("path,label,split\na,b,fold1", "line 2: the split 'fold1'"),
-        ("name,kind\nx,y", "no header with the columns 'path' and 'label'"),
-        ("path,label\n", "lists no images"),
-        ("", "no header"),
+        ("name,kind\nx,y", r"name \(x\), kind \(y\). No column names a file"),
+        ("path,label\n", "gives no image a label"),
+        ("", "is empty"),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_named(read, text, cause):

@@ -18,8 +18,9 @@ from PIL import Image
 
 from demur.core.errors import DataError
 from demur.images import Preprocessing
-from demur_training.data import Split, download, load_dataset, open_source
+from demur_training.data import Split, arrays, load_dataset
 from demur_training.data.survey import choose_preprocessing
+from demur_training.tasks.reading import open_source
 from tests.support.data import write_colours
 
 RANDOM = np.random.default_rng(0)
@@ -104,7 +105,7 @@ def test_the_download_is_checked_and_cached(tmp_path, monkeypatch):
                 open_source("cifar10")
             assert list((tmp_path / "cache" / "demur").iterdir()) == []
             md5 = hashlib.md5((site / "cifar.tar.gz").read_bytes()).hexdigest()
-            monkeypatch.setattr(download, "CIFAR10_MD5", md5)
+            monkeypatch.setattr(arrays, "CIFAR10_MD5", md5)
             assert len(open_source("cifar10")) == 12
         finally:
             server.shutdown()
@@ -128,16 +129,16 @@ def test_idx(tmp_path, pack):
 
 
 def test_medmnist(tmp_path):
-    arrays = {}
+    parts = {}
     for index, name in enumerate(("train", "val", "test")):
         rows = slice(4 * index, 4 * index + 4)
-        arrays |= {f"{name}_images": IMAGES[rows], f"{name}_labels": LABELS[rows, None] % 2}
-    np.savez_compressed(tmp_path / "set.npz", **arrays)
+        parts |= {f"{name}_images": IMAGES[rows], f"{name}_labels": LABELS[rows, None] % 2}
+    np.savez_compressed(tmp_path / "set.npz", **parts)
     dataset = load(tmp_path / "set.npz")
     assert np.array_equal(dataset.pixels, IMAGES)
     assert dataset.given_splits[::4].tolist() == [Split.TRAINING, Split.VALIDATION, Split.TEST]
     assert dataset.source.with_classes(["well", "ill"]).classes == ("well", "ill")
-    np.savez(tmp_path / "set.npz", **arrays | {"val_labels": np.ones((4, 14))})
+    np.savez(tmp_path / "set.npz", **parts | {"val_labels": np.ones((4, 14))})
     with pytest.raises(DataError, match="one class number"):
         open_source(tmp_path / "set.npz")
 

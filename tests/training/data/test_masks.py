@@ -229,11 +229,11 @@ def test_masks_elsewhere_or_of_two_kinds_are_named_with_a_flag(write, read):
     write(pairs(image="all/photos/{}.png", name="all/drawn/{}.png"))
     assert masks(read("all/photos", masks="all/drawn")) == expected()
     assert masks(read("all", masks="drawn")) == masks(read("all", masks="all/drawn")) == expected()
-    write(pairs(image="voc/JPEGImages/{}.png", name="voc/SegmentationClass/{}.png"))
-    write(pairs(two, image="voc/JPEGImages/{}.png", name="voc/SegmentationObject/{}.png"))
-    with pytest.raises(DataError, match=r"could be the mask of JPEGImages/0.png.* --masks"):
-        read("voc")
-    assert masks(read("voc", masks="SegmentationClass")) == expected()
+    write(pairs(image="two/images/{}.png", name="two/masks/{}.png"))
+    write(pairs(two, image="two/images/{}.png", name="two/labels/{}.png"))
+    with pytest.raises(DataError, match=r"could be the mask of images/0.png.* --masks"):
+        read("two")
+    assert masks(read("two", masks="masks")) == expected()
     write(pairs(image="flat/{}.png", name="flat/{}-rater2.png"))
     assert masks(read("flat", masks="-rater2")) == expected()
 
@@ -328,7 +328,7 @@ def test_class_folders_with_masks_stay_classes_unless_asked(write, read):
 
 def test_the_wrong_data_or_flag_gets_one_line(write, read):
     write(["a/cat/1.png", "a/dog/2.png"], pairs(image="b/images/{}.png", name="b/masks/{}.png"))
-    with pytest.raises(DataError, match=r"^No image in a has a mask.*--task classification"):
+    with pytest.raises(DataError, match=r"^a has classes.*--task classification"):
         read("a", task="segmentation")
     with pytest.raises(DataError, match=r"^b has masks.*--task segmentation"):
         read("b", task="classification")

@@ -5,8 +5,9 @@ import pytest
 
 from demur.core.errors import DataError
 from demur.images import Preprocessing
-from demur_training.data import Split, load_dataset, open_source
-from demur_training.data.cache import SPARE_BYTES
+from demur_training.data import Split, load_dataset
+from demur_training.data.dataset import SPARE_BYTES
+from demur_training.tasks.reading import open_source
 from tests.support.data import write_colours
 
 

@@ -6,8 +6,7 @@ from scipy.special import expit, softmax
 
 from demur.core.errors import DataError
 from demur_training.data import DataRequest
-from demur_training.data.scores.identity import fingerprints_of
-from demur_training.data.scores.table import read_scores
+from demur_training.data.score_tables import read_scores
 
 NOTHING = np.empty(0, np.uint64)
 EXPECTED = [[0.7, 0.2, 0.1], [0.25, 0.75, 0.0], [0.1, 0.3, 0.6]]
@@ -140,7 +139,7 @@ def rows_of(seed, decimals, ids, count=600):
 @pytest.mark.parametrize(("decimals", "ids"), [(2, False), (2, True), (15, False), (15, True)])
 def test_used_rows_are_recognised_and_equal_new_ones_are_not(read, decimals, ids):
     def fingerprints(rows, used):
-        return fingerprints_of(read("/".join(["id,label,p_1", *rows])), used)
+        return read("/".join(["id,label,p_1", *rows])).fingerprints(used)
 
     rows = rows_of(0, decimals, ids)
     used = fingerprints(rows, NOTHING)

@@ -57,17 +57,17 @@ def test_two_units_stop_and_other_bad_cells_are_listed(table, read):
         read()
     table(["1", "2", "3", "4", "NA", "<5", "1e999"])
     assert list(read().problems) == [
-        "labels.csv, line 6: the value is missing (004.png).",
-        "labels.csv, line 7: '<5' is not a number (005.png).",
-        "labels.csv, line 8: '1e999' is not a number (006.png).",
+        "labels.csv, line 6: it has no label (004.png).",
+        "labels.csv, line 7: '<5' is no number.",
+        "labels.csv, line 8: '1e999' is no number.",
     ]
 
 
-def test_the_column_is_the_only_numeric_one_or_is_asked_for(table, read):
-    table(["0.5", "1.0"], "", "{name}  {cell}     mono")
+def test_the_column_is_the_only_other_one_or_is_asked_for(table, read):
+    table(["0.5", "1.0"], "", "{name}  {cell}")
     assert read(task="regression").values.tolist() == [0.5, 1]
     table([31, 47], "file,patient_id,age,weight", "{name},9{cell},{cell},7{cell}")
-    with pytest.raises(DataError, match=r"Which holds the values.*--label-column"):
+    with pytest.raises(DataError, match=r"Which is the label.*--label-column"):
         read(task="regression")
     source = read(task="regression", label_column="age")
     assert (source.values.tolist(), list(source.groups)) == ([31, 47], ["931", "947"])
@@ -76,9 +76,11 @@ def test_the_column_is_the_only_numeric_one_or_is_asked_for(table, read):
 def test_a_few_grades_are_classes_and_many_fractions_are_not(table, read):
     table(["0", "0.5", "1"], "path;label")
     assert read().task == "classification"
-    assert "--task regression" in read().notes[0]
+    assert "--task regression" in read().notes[-1]
     table([n / 8 for n in range(30)], "path;label")
-    assert read().task == "regression"
+    with pytest.raises(DataError, match="--task regression"):
+        read()
+    assert read(task="regression").values[1] == 1 / 8
     table(["cat", "dog"] * 15, "path;label")
     with pytest.raises(DataError, match="--task classification"):
         read(task="regression")

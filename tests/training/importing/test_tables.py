@@ -11,10 +11,9 @@ from demur.bundles import MODEL_CARD, REPORT, Bundle
 from demur.cli import main
 from demur_training.data import DataRequest, Split
 from demur_training.data.dealing import TABLE_SHARES, choose_test_rows, deal_for_import
-from demur_training.data.for_bundles import load_dataset_for, open_source_for
 from demur_training.data.history import History
-from demur_training.data.scores.dataset import ScoreSource
-from demur_training.data.scores.table import read_scores
+from demur_training.data.score_tables import read_scores
+from demur_training.tasks.reading import load_dataset_for, open_source_for
 from tests.support.toy import CLASSES, SURE, toy_bundle
 
 
@@ -106,9 +105,7 @@ def test_groups_stay_together_and_named_splits_are_kept(tmp_path):
     splits = ["train"] * 40 + ["val"] * 120 + ["test"] * 40
     path = write_table(tmp_path / "a.csv", 0, 200, split=splits, patient=np.arange(200) // 4)
     table = read_scores(DataRequest((str(path),)))
-    roles = deal_for_import(
-        ScoreSource.of_table(table).load(History.empty(), CLASSES), 0, TABLE_SHARES
-    ).splits
+    roles = deal_for_import(table.load(History.empty(), CLASSES), 0, TABLE_SHARES).splits
     assert (roles.reshape(-1, 4) == roles[::4, None]).all()
     assert set(roles[:40]) == {Split.TRAINING}
     assert set(roles[40:160]) == {Split.VALIDATION, Split.CALIBRATION}

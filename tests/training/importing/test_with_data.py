@@ -7,10 +7,11 @@ import pytest
 
 import demur
 from demur.models.loading import with_noise_rate
-from demur_training.data import Split, load_dataset, open_source
+from demur_training.data import Split, load_dataset
 from demur_training.data.history import History
 from demur_training.graphs.laplace import Curvature
 from demur_training.tasks.classification import importing as classifier
+from demur_training.tasks.reading import open_source
 from tests.support import data, exported
 from tests.support.exported import write_onnx
 

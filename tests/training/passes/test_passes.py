@@ -17,12 +17,13 @@ from demur.core.settings import Settings
 from demur.runtime.trunk import Trunk
 from demur_training.calibration.observations import observe
 from demur_training.calibration.unfamiliar import chosen_share
-from demur_training.data import Split, load_dataset, open_source
+from demur_training.data import Split, load_dataset
 from demur_training.data.history import History
 from demur_training.graphs.builder import Builder, float_tensor
 from demur_training.make.retraining.origin import Origin
 from demur_training.make.views import choose_views, list_views, with_views
 from demur_training.tasks import TASKS
+from demur_training.tasks.reading import open_source
 from tests.support import data
 from tests.support.predictors import draws
 

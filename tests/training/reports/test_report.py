@@ -6,9 +6,10 @@ import pytest
 from playwright.sync_api import expect
 
 from demur.images import Preprocessing
-from demur_training.data import load_dataset, open_source
+from demur_training.data import load_dataset
 from demur_training.data.dealing import choose_test_rows
 from demur_training.data.history import History
+from demur_training.tasks.reading import open_source
 from tests.support.data import demur, write_colours
 from tests.support.exported import write_onnx
 from tests.support.toy import WEIGHTS, toy_bundle, toy_policy

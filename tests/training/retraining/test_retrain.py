@@ -15,9 +15,10 @@ from demur.core.settings import read_settings
 from demur.models.version_record import open_version
 from demur.monitor.attempts import read_attempts
 from demur.monitor.ledger.fair_sample import lot_of
-from demur_training.data import Split, load_dataset, open_source
+from demur_training.data import Split, load_dataset
 from demur_training.data.history import History
 from demur_training.make.retraining.next_version import open_last_layer
+from demur_training.tasks.reading import open_source
 from tests.support.data import demur, write_colours
 from tests.support.exported import BIAS, WEIGHTS, write_onnx
 from tests.support.review import claim, eventually, ok, review_of, stats

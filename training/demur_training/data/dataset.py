@@ -1,34 +1,99 @@
 """A source's images as the model sees them, in a cache on disk."""
 
 import hashlib
+import math
+import os
+import shutil
+import tempfile
+import weakref
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from demur.cells import loose_spelling
 from demur.core.errors import DataError, DemurError
 from demur.images import Pixels, Preprocessing, decode, read_pixels
-from demur_training.data.cache import ArrayCache
 from demur_training.data.copies import SKETCH_BYTES, find_copies, sketches_of, thumbnail
-from demur_training.data.names import loose_spelling
 from demur_training.data.source import COPIES, Frame, Mask, Source
 from demur_training.data.source import NO_CLASS as NO_CLASS
 from demur_training.data.source import Rows as Rows
 from demur_training.data.splits import Split, find_clusters, make_splits
-from demur_training.data.threads import FILES_AT_ONCE, for_each
-from demur_training.progress import warn
+from demur_training.progress import progress, warn
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+FILES_AT_ONCE = 128
 # Images that keep their size may be large, so fewer of them wait in memory.
 WHOLE_IMAGES_AT_ONCE = 16
 NO_GROUP = 0
+# The disk may be the database's too, which must go on taking cases.
+SPARE_BYTES = 256 * 2**20
+CHECKED_EVERY = 256
+
+
+class ArrayCache:
+    """Add every array first. Then one index gives an array, and several give a list."""
+
+    def __init__(self, expected: int, folder: Path | None = None) -> None:
+        self._expected, self._folder = expected, folder or tempfile.gettempdir()
+        # A file with no name cannot outlive the process, even after a kill.
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._starts: list[int] = []
+        self.shapes: list[tuple[int, ...]] = []
+
+    def add(self, array: Pixels) -> None:
+        if len(self) % CHECKED_EVERY == 0:
+            self._check_room(array)
+        self._starts.append(self._file.tell())
+        same = self.shapes and self.shapes[-1] == array.shape
+        self.shapes.append(self.shapes[-1] if same else array.shape)
+        self._file.write(array.tobytes())
+
+    def _check_room(self, array: Pixels) -> None:
+        mean = (self._file.tell() + array.nbytes) / (len(self) + 1)
+        needed = mean * (self._expected - len(self)) + SPARE_BYTES
+        free = shutil.disk_usage(self._folder).free
+        if needed > free:
+            raise DataError(
+                f"The decoded images need about {needed / 1e6:,.0f} MB in {self._folder}, which "
+                f"has {free / 1e6:,.0f} MB free. Make room on that disk."
+            )
+
+    @cached_property
+    def _content(self) -> Pixels:
+        self._file.flush()
+        return np.memmap(self._file, np.uint8, "r")
+
+    def stacked(self) -> Pixels:
+        """All as one array, which needs them to be of one shape."""
+        return self._content.reshape(len(self), *self.shapes[0])
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __iter__(self) -> Iterator[Pixels]:
+        return (self[row] for row in range(len(self)))
+
+    @overload
+    def __getitem__(self, rows: int) -> Pixels: ...
+    @overload
+    def __getitem__(self, rows: slice | Iterable[int]) -> list[Pixels]: ...
+    def __getitem__(self, rows: int | slice | Iterable[int]) -> Pixels | list[Pixels]:
+        if not isinstance(rows, int | np.integer):
+            chosen = rows if isinstance(rows, slice) else np.asarray(rows).tolist()
+            return [self[row] for row in np.arange(len(self))[chosen].tolist()]
+        start, shape = self._starts[rows], self.shapes[rows]
+        return np.asarray(self._content[start : start + math.prod(shape)]).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -98,11 +163,33 @@ class Dataset:
         return self.source.names[int(self.source_rows[row])].encode(errors="replace").decode()
 
 
+def for_each(
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    description: str,
+    *,
+    threaded: bool = True,
+    at_once: int = FILES_AT_ONCE,
+) -> Iterator[Result | DemurError]:
+    """Yield each result or failure in order. At most `at_once` of them wait in memory."""
+
+    def attempt(item: Item) -> Result | DemurError:
+        try:
+            return work(item)
+        except DemurError as error:
+            return error.detached()
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        for start in progress(range(0, len(items), at_once), description):
+            chunk = items[start : start + at_once]
+            yield from pool.map(attempt, chunk) if threaded else map(attempt, chunk)
+
+
 def for_each_image(
     source: Source, rows: Rows, work: Callable[[int], Result], description: str
 ) -> Iterator[Result | DemurError]:
     """Run `work` on several threads, yielding each result or failure in order."""
-    at_once = WHOLE_IMAGES_AT_ONCE if source.tiled else FILES_AT_ONCE
+    at_once = WHOLE_IMAGES_AT_ONCE if source.keeps_sizes else FILES_AT_ONCE
     # For arrays there is no decoding to overlap, and threads would only contend.
     threaded = not source.in_arrays
     return for_each(work, rows.tolist(), description, threaded=threaded, at_once=at_once)

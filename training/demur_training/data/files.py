@@ -19,14 +19,13 @@ from functools import cache, cached_property, lru_cache
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from demur.cells import folded
 from demur.core.errors import DataError, ImageError
 from demur.images import ImageLimits, is_clutter, may_be_image
-from demur_training.data.names import folded
+from demur.tables import JSON_ENDINGS, WORKBOOK_ENDINGS
 
-TABLE_ENDINGS = (
-    *(".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet"),
-    *(".xlsx", ".xlsm", ".xls", ".ods"),
-)
+TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".txt", ".parquet", *JSON_ENDINGS, *WORKBOOK_ENDINGS)
+DOCUMENT_ENDINGS = (*TABLE_ENDINGS, ".xml", ".yaml", ".yml", ".names")
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 LARGEST_PACKED_TABLE = 2**30
 UTF8_NAME_FLAG = 0x800
@@ -60,6 +59,11 @@ class Files(ABC):
     @cached_property
     def images(self) -> list[str]:
         return [name for name in self.names if _may_be_image(name.rpartition("/")[2])]
+
+    @cached_property
+    def documents(self) -> list[str]:
+        """The files that may say something of the images."""
+        return [name for name in self.names if name.lower().endswith(DOCUMENT_ENDINGS)]
 
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
@@ -258,4 +262,4 @@ def _may_be_image(file_name: str) -> bool:
 
 @lru_cache(256)
 def _image_ending(ending: str) -> bool:
-    return ending.lower() not in TABLE_ENDINGS and may_be_image(PurePosixPath(f"a{ending}"))
+    return ending.lower() not in DOCUMENT_ENDINGS and may_be_image(PurePosixPath(f"a{ending}"))

@@ -59,15 +59,9 @@ def inspect_source(
         findings.append(f"Training takes 2 to {MOST_CLASSES_SPLIT:,} classes.")
     else:
         try:
+            fewest = source.fewest_calibrating
             splits = make_splits(
-                labels,
-                fingerprints,
-                clusters,
-                given,
-                seed,
-                None,
-                reviewed,
-                source.fewest_calibrating,
+                labels, fingerprints, clusters, given, seed, None, reviewed, fewest
             )
             findings += _describe_splits(source, given, splits, clusters)
         except DataError as error:

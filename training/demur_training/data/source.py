@@ -1,21 +1,23 @@
-"""What a reader finds, before any image is decoded."""
+"""Samples as one table of input, truth, group and split, before any image is decoded."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from demur.cells import clean_text, loose_spelling, some
 from demur.core.errors import DataError
 from demur.images import ImageInput
 from demur.tasks import TaskName
 from demur_training.data.files import Files
-from demur_training.data.names import check_distinct, clean_text, natural_order, some
+from demur_training.data.request import Remembered
 from demur_training.data.splits import Split
 
-__all__ = ["Entry", "Source", "TaskName", "check_distinct", "check_labels", "clean_text"]
-
+# What data can say of its images.
+Kind = Literal["classes", "values", "masks", "boxes"]
 Rows = NDArray[np.int64]
 Mask = NDArray[np.uint8]
 
@@ -23,6 +25,14 @@ NO_CLASS = -1
 # Starts the name of a group that only ties copies of one picture together. No user named it.
 COPIES = "\0copies/"
 CONFLICTS_LISTED = 20
+
+
+class OtherTruthsError(DataError):
+    """The data is for another task."""
+
+    def __init__(self, name: str, holds: Kind) -> None:
+        super().__init__(f"{name} has {holds}")
+        self.holds = holds
 
 
 class Frame(NamedTuple):
@@ -44,15 +54,17 @@ class Overview(NamedTuple):
 
 
 @dataclass(slots=True)
-class Entry:
-    """One of `files`, with what its folder or a table's `line` says of it."""
+class Sample:
+    """One of `files`, with what its folder or the `line` of the file `origin` says of it."""
 
     files: Files
     name: str
-    label: str
+    # A cell or a folder's name, `MaskFiles`, or a `Drawing`. The task says what it means.
+    truth: Any
     split: Split = Split.UNASSIGNED
     group: str = ""
     reviewed: bool = False
+    origin: str = ""
     line: int = 0
 
 
@@ -63,7 +75,7 @@ class Source:
     task: ClassVar[TaskName] = "classification"
     truth_noun: ClassVar[str] = "classes"
     # Whether its images keep their own sizes.
-    tiled: ClassVar[bool] = False
+    keeps_sizes: ClassVar[bool] = False
     # A small set gives up to a quarter of its images to have this many for calibration.
     fewest_calibrating: ClassVar[int] = 0
 
@@ -97,6 +109,10 @@ class Source:
     lost: int = 0
     # Rows that are cases of the service. They may be deleted there, so no bundle may show them.
     cases: Sequence[int] = ()
+    # Each row's truth, where that is more than its label.
+    annotations: Sequence[Any] = ()
+    # What a bundle is to remember of how the data was read.
+    reading: Remembered = field(default_factory=Remembered)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -107,19 +123,20 @@ class Source:
         return bool(self.reviewed.all())
 
     @classmethod
-    def of_entries(cls, entries: Sequence[Entry], wrapper: str = "") -> "Source":
-        """The images are named by their paths without `wrapper`, with which they all start."""
-        cleaned = {label: clean_text(label) for label in {entry.label for entry in entries}}
+    def of_samples(cls, samples: Sequence[Sample], labels: Sequence[str] | None = None) -> "Source":
+        """With a class for each, or else all in one, for another task to give them truths."""
+        cleaned = {label: clean_text(label) for label in set(labels or [""])}
         classes = check_labels(cleaned.values())
         index = {name: number for number, name in enumerate(classes)}
-        homes, paths = [entry.files for entry in entries], [entry.name for entry in entries]
+        numbers = {label: index[name] for label, name in cleaned.items()}
+        homes, paths = [sample.files for sample in samples], [sample.name for sample in samples]
         return cls(
             classes,
-            [path.removeprefix(wrapper) for path in paths],
-            np.array([index[cleaned[entry.label]] for entry in entries], dtype=np.int64),
-            np.array([entry.split for entry in entries], dtype=np.int8),
-            [entry.group for entry in entries],
-            np.array([entry.reviewed for entry in entries], dtype=bool),
+            paths,
+            np.array([numbers[label] for label in labels or [""] * len(paths)], dtype=np.int64),
+            np.array([sample.split for sample in samples], dtype=np.int8),
+            [sample.group for sample in samples],
+            np.array([sample.reviewed for sample in samples], dtype=bool),
             lambda row: homes[row].image(paths[row]),
         )
 
@@ -159,9 +176,11 @@ class Source:
             **details,
         )
 
-    def common_fields(self) -> dict[str, Any]:
-        """What every task's source has, for making one of another task."""
-        return {each.name: getattr(self, each.name) for each in fields(Source)}
+    @classmethod
+    def of(cls, images: "Source", annotations: Sequence[Any]) -> Self:
+        """`images` as a source of this task, with these truths."""
+        common = {each.name: getattr(images, each.name) for each in fields(Source)}
+        return replace(cls(**common), annotations=annotations)
 
     def with_unknown(
         self,
@@ -182,12 +201,8 @@ class Source:
             fetch=lambda row: self.fetch(row) if row < known else fetch(row - known),
             unknown=[*self.unknown, *added],
             cases=[*self.cases, *added],
-            **self._stand_in_truths(len(added)),
+            annotations=[*self.annotations, *list(self.annotations[:1]) * len(added)],
         )
-
-    def _stand_in_truths(self, count: int) -> dict[str, Any]:
-        """The fields that hold a subclass's truths, made longer by rows that are never judged."""
-        return {}
 
     def without_names(self) -> Self:
         """With each image called by its place in the data."""
@@ -219,15 +234,13 @@ class Source:
         differ &= ~np.isin(rows, self.unknown) & ~np.isin(originals, self.unknown)
         if not differ.any():
             return []
-        sides = [
-            [f"{self.names[row]} ({text})" for row, text in zip(shown, texts, strict=True)]
-            for shown in (originals[differ][:CONFLICTS_LISTED], rows[differ][:CONFLICTS_LISTED])
-            for texts in [self.label_texts(shown)]
-        ]
-        lines = [f"  {first} and {second}" for first, second in zip(*sides, strict=True)]
-        if (rest := int(differ.sum()) - CONFLICTS_LISTED) > 0:
-            lines.append(f"  and {rest:,} more")
-        return ["\n".join([f"The same picture has two {self.truth_noun}:", *lines])]
+        lines = [f"The same picture has two {self.truth_noun}:"]
+        for pair in np.column_stack([originals, rows])[differ][:CONFLICTS_LISTED]:
+            named = zip(pair.tolist(), self.label_texts(pair), strict=True)
+            lines.append("  " + " and ".join(f"{self.names[row]} ({text})" for row, text in named))
+        if differ.sum() > CONFLICTS_LISTED:
+            lines.append(f"  and {differ.sum() - CONFLICTS_LISTED:,} more")
+        return ["\n".join(lines)]
 
     def shared_classes(self, parts: Sequence[Self]) -> tuple[str, ...]:
         """The classes of several sources that are to be joined, of which this is one."""
@@ -239,10 +252,6 @@ class Source:
             )
         return classes
 
-    def joining(self, images: "Source", parts: Sequence[Self]) -> "Source":
-        """`images`, which are the rows of `parts` in order, with whatever else this task has."""
-        return images
-
     def with_classes(self, classes: Sequence[str]) -> "Source":
         """Number the labels as a model with these classes does."""
         if self.numbered and not set(self.classes) <= set(classes):
@@ -252,10 +261,11 @@ class Source:
                 )
             return replace(self, classes=tuple(classes), numbered=False)
         index = {clean_text(name): number for number, name in enumerate(classes)}
-        if unknown := [name for name in self.classes if name not in index]:
+        unknown = [name for name in self.classes if name not in index]
+        if unknown:
             raise DataError(
                 f"The data has the class '{unknown[0]}', which the model lacks; "
-                f"it knows {', '.join(classes[:30])}{', ...' if len(classes) > 30 else ''}."
+                f"it knows {some(classes, 30)}."
             )
         renumbered = np.array([index[name] for name in self.classes], dtype=np.int64)
         labels = renumbered[self.labels]
@@ -267,3 +277,20 @@ def check_labels(labels: Iterable[str]) -> tuple[str, ...]:
     classes = tuple(sorted(set(labels), key=natural_order))
     check_distinct(classes)
     return classes
+
+
+def check_distinct(classes: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in classes:
+        key = loose_spelling(name)
+        if key in seen:
+            raise DataError(
+                f"The labels '{seen[key]}' and '{name}' may or may not be one class. "
+                "Spell them alike, or make them differ more."
+            )
+        seen[key] = name
+
+
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    pieces = re.split(r"(\d{1,18})", name.casefold())
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], name

@@ -42,7 +42,7 @@ def choose_preprocessing(
         intensity_range = _range_of(_look_at(source, len(source)))
     side = int(np.median([max(look.width, look.height) for look in looks] or [SMALLEST_SIDE]))
     colour = colour or ("grey" if all(look.grey for look in looks) else "rgb")
-    if source.tiled:
+    if source.keeps_sizes:
         return Preprocessing(
             width=size or TILE_SIDE,
             height=size or TILE_SIDE,

@@ -14,13 +14,13 @@ from demur.models.loading import open_predictor
 from demur_training.calibration.storing import replace_policies
 from demur_training.data import Source
 from demur_training.data.dealing import choose_test_rows
-from demur_training.data.for_bundles import load_dataset_for
 from demur_training.data.history import History
 from demur_training.make.finishing import put_to_the_test
 from demur_training.options import FinishOptions
 from demur_training.reports.files import write_report
 from demur_training.reports.metrics import Evaluation
 from demur_training.tasks import TASKS
+from demur_training.tasks.reading import load_dataset_for
 
 
 def evaluate(

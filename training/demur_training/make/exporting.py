@@ -17,7 +17,7 @@ from demur.core.errors import ExportError, OptionError
 from demur.core.files import write_atomically
 from demur.core.settings import read_settings
 from demur.images import Pixels, Preprocessing
-from demur_training.data import Split, load_dataset, open_source
+from demur_training.data import Split, load_dataset
 from demur_training.data.dealing import SplitData
 from demur_training.data.history import History
 from demur_training.data.splits import guide_flags
@@ -27,6 +27,7 @@ from demur_training.networks.layers import Normalise
 from demur_training.networks.tracing import find_sites
 from demur_training.options import FinishOptions
 from demur_training.reports.model_card import exported_card
+from demur_training.tasks.reading import open_source
 from demur_training.writing import staging
 
 Network = TypeVar("Network", bound=nn.Module)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
-from demur.bundles import FAMILIARITY, Bundle
+from demur.bundles import FAMILIARITY, READING, Bundle
+from demur.core.files import write_atomically
 from demur.core.policy import Policy
 from demur.core.settings import Settings
 from demur.models.loading import open_predictor
@@ -23,6 +24,7 @@ from demur_training.data import Dataset, Split
 from demur_training.data.dataset import Rows
 from demur_training.data.dealing import SplitData
 from demur_training.data.history import History
+from demur_training.data.request import Remembered
 from demur_training.make.int8 import to_int8
 from demur_training.make.views import KINDS, choose_views, with_views
 from demur_training.options import FinishOptions
@@ -47,6 +49,8 @@ def finish(
     `history` is what the network has seen before; the bundle records that and `data`.
     """
     history.adding_splits(data.dataset, data.splits).write(bundle.folder)
+    if data.dataset.source.reading != Remembered():
+        write_atomically(bundle.folder / READING, data.dataset.source.reading.model_dump_json())
     bundle = add_draws(bundle, data, options, settings, augmentations)
     bundle = add_checks(bundle, data, options, settings, check_rows)
     predictor = certify(bundle, data, settings, options.succeeds)

@@ -10,6 +10,7 @@ from demur.models.predictor import Predictor
 from demur.tasks import TaskName
 from demur_training.calibration.requests import TaskCalibration
 from demur_training.data import Dataset, Source
+from demur_training.data.opening import Reader
 from demur_training.data.source import Rows
 from demur_training.graphs.importer import Importer
 from demur_training.options import NetworkOptions
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 class OfflineTask(ABC):
     name: ClassVar[TaskName]
     calibration: ClassVar[TaskCalibration] = TaskCalibration()
+    reader: ClassVar[Reader]
     importer: ClassVar[type[Importer]]
     # T, unless --samples gives it.
     usual_samples: ClassVar[int] = 100

@@ -9,10 +9,8 @@ from demur.core.settings import Settings
 from demur_training.data import DataRequest
 from demur_training.data.dealing import TABLE_SHARES, deal_for_import
 from demur_training.data.history import History
-from demur_training.data.scores.dataset import ImportedTable, ScoreSource
-from demur_training.data.scores.identity import table_digest
-from demur_training.data.scores.table import ScoreTable, read_scores
-from demur_training.data.scores.values import Kind, usual_decimals
+from demur_training.data.score_columns import Kind, usual_decimals
+from demur_training.data.score_tables import ImportedTable, ScoreSource, read_scores
 from demur_training.make.finishing import finish
 from demur_training.options import ImportOptions
 from demur_training.progress import say, warn
@@ -44,7 +42,7 @@ def import_table(
     request = replace(request, paths=(options.model,))
     refuse_to_overwrite(options.out)
     table = read_scores(request, options.classes, kind)
-    dataset = ScoreSource.of_table(table).load(History.empty(), table.classes)
+    dataset = table.load(History.empty(), table.classes)
     data = deal_for_import(dataset, options.seed, TABLE_SHARES)
     notes = [*table.notes, *_what_to_send(table)]
     say(f"Importing {request.name}.")
@@ -52,7 +50,7 @@ def import_table(
         say(f"  {note}")
     data.say_sizes()
     say("The promises hold only if the model did not learn from these images.")
-    imported = ImportedTable(values=table.kind, sha256=table_digest(table))
+    imported = ImportedTable(values=table.kind, sha256=table.digest())
     with staging(options.out) as folder:
         bundle = write_bundle(
             folder,
@@ -89,7 +87,7 @@ def _refuse_what_needs_images(options: ImportOptions, request: DataRequest) -> N
             raise OptionError(f"--{flag} is for a model that takes images, not for a table.")
 
 
-def _what_to_send(table: ScoreTable) -> list[str]:
+def _what_to_send(table: ScoreSource) -> list[str]:
     draws, decimals = table.probabilities.shape[1], usual_decimals(table.probabilities[:, 0])
     conditions = {
         "Send /v1/assess the softmax of the logits, or the sigmoid of a single one.": (

@@ -12,10 +12,11 @@ from demur.images import ImageInput
 from demur.runtime.draws.given import normalise
 from demur_training.data import DataRequest, Dataset, Source, Split, load_dataset
 from demur_training.data.dealing import SplitData, deal_as_before
-from demur_training.data.for_bundles import load_dataset_for, open_source_for
 from demur_training.data.history import History
+from demur_training.data.request import Remembered
 from demur_training.data.splits import find_clusters
 from demur_training.make.retraining.verdicts import DealtVerdict
+from demur_training.tasks.reading import load_dataset_for, open_source_for
 from demur_training.tasks.task import OfflineTask
 
 
@@ -77,6 +78,7 @@ def combine(
         classes_fixed=True,
         classless=[row for row, each in enumerate(examples, len(rows)) if each.truth is None],
         lost=verdicts.lost,
+        reading=source.reading if source is not None else Remembered(),
         cases=range(len(rows), len(rows) + len(examples)),
     )
     return task.with_verdicts(images, source, rows, examples, verdicts).with_unknown(

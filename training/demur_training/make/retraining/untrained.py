@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 
 from demur.bundles import MODEL_CARD, TRUNK, Bundle
+from demur.cells import clean_text
 from demur.core.errors import OptionError
 from demur.core.files import write_atomically
 from demur.core.policy import Policy
@@ -13,7 +14,7 @@ from demur.images import Preprocessing
 from demur.runtime.draws.stored import ALL_DRAWS, PLAIN_DRAW
 from demur.runtime.trunk import FEATURES, PIXELS
 from demur_training.calibration.requests import USUAL_SCORE, risk_request
-from demur_training.data.names import check_distinct, clean_text
+from demur_training.data.source import check_distinct
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
 from demur_training.make.retraining.origin import Origin
 from demur_training.writing import add_policies, staging, write_bundle

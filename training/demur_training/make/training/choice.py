@@ -8,7 +8,7 @@ import torch
 
 from demur.core.errors import DemurError, OptionError
 from demur.images import Preprocessing
-from demur_training.data import Split, open_source
+from demur_training.data import Split
 from demur_training.make.training.budget import Costs, Measure, fit_into, measure_costs
 from demur_training.make.training.checkpoints import CHECKPOINT, EarlierRun, read_checkpoint
 from demur_training.make.training.epochs import (
@@ -27,6 +27,7 @@ from demur_training.options import TrainOptions
 from demur_training.progress import say, warn
 from demur_training.tasks import TASKS
 from demur_training.tasks.fitting import Validation
+from demur_training.tasks.reading import open_source
 from demur_training.tasks.task import OfflineTask
 
 JUDGED_IMAGES = 250

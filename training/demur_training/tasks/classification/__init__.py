@@ -13,6 +13,7 @@ from demur_training.calibration.requests import CLASS_TARGET, TaskCalibration
 from demur_training.data import Dataset
 from demur_training.data.source import Rows
 from demur_training.reports.metrics import Evaluation
+from demur_training.tasks.classification.data import READER
 from demur_training.tasks.classification.importing import Classifier
 from demur_training.tasks.task import OfflineTask
 
@@ -26,6 +27,7 @@ def _sets(policy: Policy, seen: Observations, coverage: float, each: bool) -> di
 
 class Classification(OfflineTask):
     name = "classification"
+    reader = READER
     calibration = TaskCalibration(
         max_errors=(0.01, 0.02, 0.05),
         defaults=("risk-2", "risk-1", "risk-5"),

@@ -1,23 +1,17 @@
 """One number for each image."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from demur.core.policy import Policy
 from demur.core.retraining import Example, Verdicts
-from demur.images import IGNORED, decode_mask
 from demur.models.predictor import Predictor
-from demur.tasks import TaskName
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.requests import TaskCalibration
 from demur_training.data import Dataset, Source
-from demur_training.data.regression.source import RegressionSource
-from demur_training.data.segmentation.legend import Census, Legend
-from demur_training.data.segmentation.mask_files import Contents, Drawn, values_in
-from demur_training.data.segmentation.source import Annotation, SegmentationSource
 from demur_training.data.source import Rows
 from demur_training.reports.metrics import Evaluation
+from demur_training.tasks.regression.data import READER, RegressionSource
 from demur_training.tasks.regression.importing import Regressor
 from demur_training.tasks.regression.intervals import USUAL_COVERAGE, fit_intervals
 from demur_training.tasks.task import OfflineTask
@@ -32,6 +26,7 @@ def _intervals(_: Policy, seen: Observations, coverage: float, __: bool) -> dict
 
 class Regression(OfflineTask):
     name = "regression"
+    reader = READER
     calibration = TaskCalibration(
         flags=("--set-coverage",), cover=_intervals, usual_coverage=USUAL_COVERAGE
     )
@@ -65,7 +60,5 @@ class Regression(OfflineTask):
         examples: Sequence[Example],
         verdicts: Verdicts,
     ) -> Source:
-        known = (
-            original.values[list(rows)].tolist() if isinstance(original, RegressionSource) else []
-        )
+        known = [original.annotations[row] for row in rows] if original else []
         return RegressionSource.of(images, [*known, *(example.truth for example in examples)])

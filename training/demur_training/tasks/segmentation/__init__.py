@@ -1,21 +1,20 @@
 """One class for each pixel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
 from demur.core.retraining import Example, Verdicts
 from demur.images import IGNORED, decode_mask
 from demur.models.predictor import Predictor
-from demur.tasks import TaskName
 from demur_training.data import Dataset, Source
-from demur_training.data.regression.source import RegressionSource
-from demur_training.data.segmentation.legend import Census, Legend
-from demur_training.data.segmentation.mask_files import Contents, Drawn, values_in
-from demur_training.data.segmentation.source import Annotation, SegmentationSource
-from demur_training.data.source import Rows
+from demur_training.data.source import Frame, Rows
 from demur_training.reports.metrics import Evaluation
+from demur_training.tasks.segmentation.data import READER
 from demur_training.tasks.segmentation.importing import Segmenter
+from demur_training.tasks.segmentation.legend import Legend
+from demur_training.tasks.segmentation.mask_pixels import Drawn, values_in
+from demur_training.tasks.segmentation.source import Annotation, SegmentationSource
 from demur_training.tasks.task import OfflineTask
 
 if TYPE_CHECKING:
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 
 class Segmentation(OfflineTask):
     name = "segmentation"
+    reader = READER
     importer = Segmenter
     usual_samples = 16
     own_options = ("min_dice",)
@@ -55,21 +55,15 @@ class Segmentation(OfflineTask):
         examples: Sequence[Example],
         verdicts: Verdicts,
     ) -> Source:
-        known = original.annotations if isinstance(original, SegmentationSource) else []
-        contents = [
-            Contents(values_in(_drawn(verdicts, each).values)[0], None, 0) for each in examples
-        ]
-        legend = Legend.declared(Census.of(contents, {IGNORED}), dict(enumerate(images.classes)))
+        known = [original.annotations[row] for row in rows] if original else []
+        held = [values_in(_drawn(verdicts, example).values) for example in examples]
+        legend = Legend.of(held, {IGNORED}).declaring(dict(enumerate(images.classes)))
         reviewed = [
-            Annotation(
-                "from review", partial(_drawn, verdicts, example), held.values, legend, "upright"
-            )
-            for example, held in zip(examples, contents, strict=True)
+            Annotation("from review", partial(_drawn, verdicts, example), values, legend, "upright")
+            for example, values in zip(examples, held, strict=True)
         ]
-        return SegmentationSource.of(
-            images, [*(known[row] for row in rows), *reviewed], images.classes
-        )
+        return SegmentationSource.of(images, [*known, *reviewed])
 
 
-def _drawn(verdicts: Verdicts, example: Example) -> Drawn:
+def _drawn(verdicts: Verdicts, example: Example, _: Frame | None = None) -> Drawn:
     return Drawn(decode_mask(verdicts.read_attachment(example)))

@@ -6,9 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
+from demur.cells import folded
 from demur.core.errors import DataError
-from demur_training.data.names import SPLIT_SPELLINGS, folded, split_mentioned
+from demur_training.data.files import Files
+from demur_training.data.folders import SPLIT_SPELLINGS, split_mentioned
 
 MASK_WORDS = (
     "masks?|labels?|label(?:train)?ids|annot(?:ation)?s?|anns?|gt(?:fine)?|ground[ _-]?truths?"
@@ -23,21 +26,47 @@ MASK_FOLDER, IMAGE_FOLDER = (re.compile(FOLDER.format(w)) for w in (MASK_WORDS, 
 MASK_STEM = re.compile(
     rf"(?:[ _.-](?:{MASK_WORDS}|l))+(?:[ _-]?\d{{1,2}})?$|^(?:{MASK_WORDS})(?![a-z])[ _.-]?"
 )
+ANY_MASK_WORD = re.compile(r"mask|label|ann|gt|truth|seg|trimap|[ _.-]l[^a-z]", re.IGNORECASE)
 IMAGE_STEM = re.compile(rf"[ _.-](?:{IMAGE_WORDS})$|^(?:{IMAGE_WORDS})(?![a-z])[ _.-]?")
+
+
+class MaskFiles(NamedTuple):
+    """An image's mask, or the several files that hold its objects."""
+
+    home: Files
+    names: list[str]
 
 
 @dataclass(frozen=True)
 class Pairs:
-    # Each image's mask, or the several files that hold its objects.
     masks: dict[str, list[str]]
     lone_images: list[str]
     lone_masks: list[str]
-    # How many images are beside their masks, or in folders that are named alike.
-    plain: int
+    # Whether most masks are beside their images, or in folders that are named alike.
+    are_plain: bool
+
+    def check_one_mask_each(self) -> None:
+        """Several files are one mask only if they lie together, numbered or named freely."""
+        for image, own in self.masks.items():
+            if len({re.sub(r"[ _-]?\d+(?=\.\w+$)", "", name) for name in own}) > 1 and (
+                len({name.rpartition("/")[0] for name in own}) > 1 or _stem(own[0]) == _stem(image)
+            ):
+                raise DataError(
+                    f"Both {own[0]} and {own[-1]} could be the mask of {image}. Name the folder of "
+                    "the masks, or what their names end in, with --masks."
+                )
+
+
+def without_masks(names: list[str]) -> list[str]:
+    """Leave out `masks/` beside `images/`, and `a_mask.png` beside `a.png`."""
+    pairs = pair_by_name(names)
+    return sorted([*pairs.masks, *pairs.lone_images]) if pairs.are_plain else names
 
 
 def pair_by_name(names: Sequence[str]) -> Pairs:
     """Of two files that are named alike, the mask is the one with more words for a mask."""
+    if not any(map(ANY_MASK_WORD.search, names)):
+        return Pairs({}, list(names), [], False)
     namesakes: dict[str, list[str]] = {}
     for name in names:
         namesakes.setdefault(_stem(name), []).append(name)
@@ -72,19 +101,8 @@ def pair(images: Sequence[str], masks: Sequence[str], suffix: str = "") -> Pairs
         # A folder for each image, with a file for each of its objects.
         left = _match(found, images, left, place_of)
         plain = len(found)
-    return Pairs(found, [name for name in images if name not in found], left, plain)
-
-
-def check_one_mask_each(pairs: Pairs) -> None:
-    """Several files are one mask only if they lie together, and are numbered or named freely."""
-    for image, own in pairs.masks.items():
-        if len({re.sub(r"[ _-]?\d+(?=\.\w+$)", "", name) for name in own}) > 1 and (
-            len({name.rpartition("/")[0] for name in own}) > 1 or _stem(own[0]) == _stem(image)
-        ):
-            raise DataError(
-                f"Both {own[0]} and {own[-1]} could be the mask of {image}. Name the folder of "
-                "the masks, or what their names end in, with --masks."
-            )
+    lone_images = [name for name in images if name not in found]
+    return Pairs(found, lone_images, left, 2 * plain > len(left) + len(found))
 
 
 def _match(
@@ -115,11 +133,6 @@ def mask_marks(name: str) -> int:
 def place_of(name: str) -> tuple[str, ...]:
     """A file's folders, without those that only say whether it is an image or a mask."""
     return _place(name.rpartition("/")[0])
-
-
-def own_folders(name: str) -> tuple[str, ...]:
-    """Those of its place that name no split, such as a patient's."""
-    return tuple(part for part in place_of(name) if not part.startswith("/"))
 
 
 def _split_of(name: str) -> str:

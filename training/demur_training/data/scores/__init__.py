@@ -1,1 +1,0 @@
-"""Tables of what a model that runs elsewhere said of labelled images."""

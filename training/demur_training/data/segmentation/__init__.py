@@ -1,1 +1,0 @@
-"""Images with masks, in the forms that users have them in."""
