@@ -7,7 +7,6 @@ from scipy.special import expit, logit, ndtr
 
 from demur.core.assessment import Guarantee, Target
 from demur.core.decision import Summary
-from demur.core.policy import CLASS_SCORES
 from demur.tasks.classification import Classification
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.requests import Request
@@ -22,7 +21,7 @@ def observations(scores, wrong, labels=None, unfamiliarity=None):
     return Observations(
         Classification(CLASSES),
         labels,
-        Summary(labels ^ wrong, mean, dict.fromkeys(CLASS_SCORES, scores)),
+        Summary(labels ^ wrong, mean, dict.fromkeys(Classification.scores, scores)),
         unfamiliarity,
     )
 
@@ -54,7 +53,7 @@ class Screened:
         probability = expit(generator.normal(*self._log_odds(labels)))
         mean = np.column_stack([1 - probability, probability])
         # As for a model that makes no draws.
-        scores = dict.fromkeys(CLASS_SCORES, np.full(count, np.nan))
+        scores = dict.fromkeys(Classification.scores, np.full(count, np.nan))
         scores["least_confidence"] = 1 - mean.max(axis=1)
         summary = Summary(mean.argmax(axis=1), mean, scores)
         return Observations(Classification(CLASSES), labels, summary)

@@ -11,8 +11,9 @@ from PIL import Image
 
 from demur.bundles.manifest import HEAD, TRUNK, NoiseSite
 from demur.core.assessment import Guarantee, Target
-from demur.core.policy import CLASS_SCORES, Evidence, Policy
+from demur.core.policy import Evidence, Policy
 from demur.images import Preprocessing
+from demur.tasks.classification import Classification
 from demur_training.writing import add_policies, write_bundle
 
 CLASSES = ("red", "green", "blue")
@@ -55,7 +56,7 @@ def toy_policy(threshold=0.5, **fields):
     usual = {
         "rule": "risk",
         "score": "predictive_entropy",
-        "thresholds": dict.fromkeys(CLASS_SCORES, 0.1) | {"predictive_entropy": threshold},
+        "thresholds": dict.fromkeys(Classification.scores, 0.1) | {"predictive_entropy": threshold},
         "guarantee": Guarantee(confidence=0.95, targets=(Target(kind="error", max=0.02),)),
         "evidence": evidence,
     }

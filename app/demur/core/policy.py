@@ -29,8 +29,6 @@ ScoreName = Literal[
 ]
 ALL_SCORES: tuple[ScoreName, ...] = get_args(ScoreName)
 SIX_SCORES = ALL_SCORES[:6]
-# A classifier's. `least_confidence` is the baseline that the six have to beat.
-CLASS_SCORES = ALL_SCORES[:7]
 # These depend only on the mean of the draws, so a few draws give their standard error.
 STOPPABLE: tuple[ScoreName, ...] = ("predictive_entropy", "least_confidence")
 

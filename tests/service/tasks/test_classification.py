@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy import special, stats
 
-from demur.core.policy import CLASS_SCORES, STOPPABLE
+from demur.core.policy import SIX_SCORES, STOPPABLE
 from demur.tasks.classification import Classification, softmax
 from demur.tasks.classification.scores import SCORES
 from demur.tasks.task import summarise
@@ -85,7 +85,7 @@ def test_bounds(draws):
 @given(draw_sets)
 def test_identical_draws_have_no_spread(draws):
     found = scores(np.tile(draws[0], (7, 1)))
-    spread = set(CLASS_SCORES) - {"predictive_entropy", "least_confidence"}
+    spread = set(SCORES) - {"predictive_entropy", "least_confidence"}
     assert [found[name] for name in spread] == pytest.approx([0] * 5, abs=1e-12)
 
 
@@ -109,10 +109,10 @@ def test_chunks_add_up_to_the_whole(draws, size):
         totals.add(np.arange(1), draws[None, start : start + size])
     found, expected = totals.summary().scores, scores(draws)
     # Rounding may break a tie for the predicted class the other way.
-    for name in set(CLASS_SCORES) - {"sigma_pred"}:
+    for name in set(SCORES) - {"sigma_pred"}:
         assert found[name][0] == pytest.approx(expected[name], abs=1e-12)
 
 
 def test_the_stored_names_are_those_of_the_scores():
-    assert tuple(SCORES) == CLASS_SCORES
+    assert tuple(SCORES) == (*SIX_SCORES, "least_confidence")
     assert tuple(name for name, score in SCORES.items() if score.influence) == STOPPABLE

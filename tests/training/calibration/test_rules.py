@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from demur.core.assessment import Guarantee, Target
-from demur.core.policy import CLASS_SCORES, Budget
+from demur.core.policy import Budget
+from demur.tasks.classification import Classification
 from demur_training.calibration.requests import Request, risk_request
 from demur_training.calibration.rules import fit_policy
 from tests.support.simulated import observations, simulate
@@ -68,7 +69,7 @@ def test_mean_and_median_are_those_of_the_errors():
     seen = observations(np.array([0.1, 0.2, 0.3, 0.7, 0.9]), np.array([0, 1, 1, 1, 0], bool))
     for rule, expected in (("mean", 0.4), ("median", 0.3)):
         policy = fit_policy(Request(rule), seen, seen, unfamiliar_above=1)
-        assert policy.thresholds == pytest.approx(dict.fromkeys(CLASS_SCORES, expected))
+        assert policy.thresholds == pytest.approx(dict.fromkeys(Classification.scores, expected))
         assert (policy.unfamiliar_above, policy.guarantee) == (None, None)
     assert "answered wrongly" in fit_policy(Request("mean"), perfect(9), perfect(9)).shortfall
 

@@ -93,6 +93,7 @@ SCORES: dict[ScoreName, Score[ClassTotals]] = {
     "mutual_information": Score(
         "The part of the doubt that comes from draws disagreeing.", _mutual_information
     ),
+    # The baseline that the six above have to beat.
     "least_confidence": Score(
         "The probability left for all classes but the winner.",
         lambda totals: 1 - totals.mean.max(axis=1),
