@@ -31,6 +31,22 @@ def arrive(client, images, model=None):
     return [reply.referral.case for reply in asyncio.run(writer.submit(Submission(arrivals)))]
 
 
+def guarded_replies(client, images, part="", store=True):
+    """The default model's replies as its guard lets them out. Each image is predicted once."""
+    review = review_of(client)
+    predictor = client.app.state.service.models.get(None)
+    predicted = {image: predictor.predict(image) for image in set(images)}
+    replies = [predicted[image].model_copy(update={"id": uuid.uuid4().hex}) for image in images]
+    replies = review.guards.apply(predictor.bundle, replies, review.settings.audit_rate, part)
+    if not store:
+        return replies
+    arrivals = [
+        review.writer.prepare(predictor.bundle, reply, lambda: b"x", None, None, None, part=part)
+        for reply in replies
+    ]
+    return asyncio.run(review.writer.submit(Submission(arrivals)))
+
+
 def settle(client, labels):
     """Give each case of {id: label} that verdict, and a second opinion if it needs one."""
     review = review_of(client)

@@ -31,7 +31,7 @@ def show(
     database: DatabaseOption = None,
 ) -> None:
     """Show each model's versions, and how its challenger compares."""
-    from demur.monitor.holds import read_state
+    from demur.monitor.guard.state import read_states
     from demur.review.challenger.overview import describe_versions
 
     settings = read_settings(model_store=model_store)
@@ -43,9 +43,10 @@ def show(
                 print(f"{each}\n  {error}")
                 continue
             print(*_lines(model), sep="\n")
-            placed = read_state(connection, each).hold if connection else None
-            if placed:
-                print(f"  Held since {placed.at:%Y-%m-%d %H:%M} UTC. {placed.why()}")
+            states = read_states(connection, each).values() if connection else ()
+            for placed in (state.hold for state in states if state.hold):
+                since = f"{placed.at:%Y-%m-%d %H:%M} UTC"
+                print(f"  {placed.what()} is held since {since}. {placed.why()}")
             for change in model.history if name else ():
                 print(f"  {change.at:%Y-%m-%d %H:%M} UTC  {change.by}: {change.describe()}")
 
@@ -110,7 +111,7 @@ def hold(
     database: DatabaseOption = None,
 ) -> None:
     """Have the service refer every image, until the model is resumed."""
-    from demur.monitor import holds
+    from demur.monitor.guard import holds
     from demur.monitor.ledger.streams import stream_ids_of
     from demur.review.recall import report
 
@@ -132,11 +133,11 @@ def resume(
     name: NameArgument, model_store: ModelStoreOption = None, database: DatabaseOption = None
 ) -> None:
     """Let a held model answer alone again."""
-    from demur.monitor import holds
+    from demur.monitor.guard import holds
 
-    network = versions.in_service(name, read_settings(model_store=model_store)).version
+    bundle = versions.in_service(name, read_settings(model_store=model_store))
     with opened(database) as store, store.writing() as connection:
-        holds.resume(connection, name, network, versions.user())
+        holds.resume(connection, bundle, versions.user())
     print(f"{name} answers alone again.")
 
 

@@ -33,6 +33,7 @@ class Uncertainty(Result):
 
 
 Unit = Literal["image", "group"]
+GuardName = Literal["normal", "checking", "held", "unwatched"]
 TargetKind = Literal["error", "missed", "false_negative", "false_positive"]
 Prevalence = Annotated[
     dict[str, Annotated[float, Field(gt=0, lt=1)]] | None,
@@ -121,8 +122,10 @@ class Screening(Result):
 class Guard(Result):
     """How the service was watching the model when it answered."""
 
-    state: Literal["normal", "checking", "held"] = Field(
-        description="`held`: every image is referred. More may be added."
+    state: GuardName = Field(
+        description="`checking`: it audits more than usual, or uses a tighter threshold. `held`: "
+        "every image is referred. `unwatched`: this answer is not stored, so nothing checks it. "
+        "More may be added."
     )
     audit_rate: float = Field(
         description="The chance that an accepted image is also shown to a person.", examples=[0.02]
@@ -155,6 +158,12 @@ class Referral(Result):
     )
     case: str | None = Field(None, description="The review case, if one was queued.")
     guard: Guard | None = Field(None, description="Null for an answer that no service gave.")
+
+
+def held_back(referral: Referral, explanation: str) -> Referral:
+    """The same, but referred whatever its policy decided, and with no promise."""
+    changes = {"refer": True, "reasons": ("held", *referral.reasons), "guarantee": None}
+    return referral.model_copy(update={**changes, "explanation": explanation})
 
 
 class Novelty(Result):

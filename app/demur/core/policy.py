@@ -12,6 +12,7 @@ from demur.core.assessment import (
     Unit,
     describe_population,
 )
+from demur.core.tags import narrowed
 
 Rule = Literal["mean", "median", "budget", "risk", "none"]
 ScoreName = Literal[
@@ -137,6 +138,14 @@ class Alternative(_Stored):
     wrongly_accepted: int = Field(ge=0)
 
 
+class PartRule(_Stored):
+    """What a policy has of its own for the images with certain tags."""
+
+    thresholds: dict[ScoreName, FiniteFloat | None]
+    screening: Screening | None = None
+    evidence: Evidence | None = None
+
+
 class Policy(_Stored):
     rule: Rule
     score: ScoreName
@@ -161,6 +170,9 @@ class Policy(_Stored):
     evidence: Evidence | None = None
     # These hold all together with the guarantee's confidence, so any may be chosen after looking.
     alternatives: tuple[Alternative, ...] = Field((), exclude_if=lambda steps: not steps)
+    # The names of the tags that it was calibrated by, and each part that was certified.
+    tags: tuple[str, ...] = Field((), exclude_if=lambda names: not names)
+    parts: dict[str, PartRule] = Field({}, exclude_if=lambda parts: not parts)
 
     @model_validator(mode="after")
     def _check_score(self) -> Self:
@@ -195,6 +207,15 @@ class Policy(_Stored):
         """The policy with a guarantee that names the unit of its evidence."""
         guarantee = self.guarantee and self.guarantee.model_copy(update={"unit": self.unit})
         return self.model_copy(update={"guarantee": guarantee})
+
+    def covers(self, part: str) -> bool:
+        """Whether calibration's certificate is about the images of that part of the traffic."""
+        return not self.tags or narrowed(part, self.tags) in self.parts
+
+    def for_part(self, part: str) -> Self:
+        """For a part that it does not cover, its own threshold is the most that can be earned."""
+        own = self.parts.get(narrowed(part, self.tags))
+        return self if own is None else self.model_copy(update=dict(own))
 
     def moved_to(self, step: Alternative) -> Self:
         """The policy for the error target of one of its alternatives."""

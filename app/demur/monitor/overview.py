@@ -6,8 +6,11 @@ from collections.abc import Mapping
 from sqlalchemy import Connection, select
 
 from demur.bundles.bundle import Bundle
+from demur.core.tags import tags_of
 from demur.monitor.drift import LIMIT, DriftState
-from demur.monitor.holds import GuardState, read_states
+from demur.monitor.guard.state import NO_STATE, read_states
+from demur.monitor.guard.status import guard_stats
+from demur.monitor.guard.steering import find_guarded
 from demur.monitor.ledger import tables
 from demur.monitor.ledger.counts import DAY, HOUR, Counts, read_counts, read_periods
 from demur.monitor.ledger.measures import FLOW, Measure
@@ -18,6 +21,7 @@ from demur.monitor.schemas import (
     Audits,
     Backlog,
     Drift,
+    GuardStats,
     Period,
     PolicyStats,
     Share,
@@ -39,21 +43,29 @@ def gather(
     served: Mapping[str, Bundle],
     waiting: Backlog,
 ) -> Stats:
-    now, since, states = time.time(), first_of_days(days), read_states(connection)
+    now, since, states = time.time(), first_of_days(days), read_states(connection, model)
     query = select(tables.streams).order_by(tables.streams.c.model, tables.streams.c.id)
     rows = connection.execute(query.filter_by(model=model) if model else query).all()
     stream_ids = [row.id for row in rows] if model else None
     counts = read_counts(connection, stream_ids, since=since)
+    streams = [Stream.stored(row.description) for row in rows]
+    guards = {
+        guarded.streams[-1].id: guard_stats(connection, states, served[name], guarded, audit_rate)
+        for name, part in {(each.model.name, each.part) for each in streams}
+        if name in served
+        for guarded in find_guarded(served[name], part, streams)
+    }
     policies = []
-    for row in rows:
-        stream, bundle = Stream.stored(row.description), served.get(row.model)
-        is_current = states.get(row.model, GuardState()).is_current(stream)
+    for row, stream in zip(rows, streams, strict=True):
+        bundle = served.get(row.model)
+        is_current = states.get((row.model, stream.part), NO_STATE).is_current(stream)
         if not (bundle and is_current and stream.policy_version in bundle.policy_versions.values()):
             bundle = None
         # A version in use is listed even with no traffic, since its alarm and statuses still hold.
         if row.id in counts or (bundle and stream.calibrated):
             drift = DriftState.model_validate(row.drift or {})
-            policies.append(_policy(connection, days, stream, drift, counts[row.id], bundle))
+            found = counts[row.id], bundle, guards.get(row.id)
+            policies.append(_policy(connection, days, stream, drift, *found))
     hours = read_periods(connection, stream_ids, FLOW, HOUR, since)
     step, timeline = _timeline(hours, waiting.open + waiting.disputed, since, now)
     total = sum(counts.values(), Counts())
@@ -66,7 +78,7 @@ def gather(
         mean_wait_seconds=_mean_wait(total),
         backlog=waiting,
         webhook=deliveries(connection),
-        holds=[each.hold for name, each in states.items() if each.hold and (model or name) == name],
+        holds=[state.hold for state in states.values() if state.hold],
         policies=sorted(policies, key=lambda policy: (not policy.served, -policy.images)),
         step_seconds=step,
         timeline=timeline,
@@ -80,6 +92,7 @@ def _policy(
     drift: DriftState,
     counts: Counts,
     served_by: Bundle | None,
+    guard: GuardStats | None,
 ) -> PolicyStats:
     samples = read_samples(connection, stream, days)
     waiting = counts.total(Measure.AUDIT_OPEN, Measure.REFERRAL_OPEN)
@@ -87,6 +100,7 @@ def _policy(
         model=stream.model,
         policy=stream.policy,
         policy_version=stream.policy_version,
+        tags=tags_of(stream.part),
         served=served_by is not None,
         is_default=served_by is not None and stream.policy == served_by.default_policy,
         resumed_at=stream.since or None,
@@ -96,6 +110,7 @@ def _policy(
         referred=counts.total(Measure.REFERRED),
         audits=_audits(counts),
         late_labels=samples.late_labels.summary() if samples.late_labels else None,
+        guard=guard,
         promises=promises(stream, samples),
         coverage=coverage(stream, samples),
         drift=_drift(stream, drift),

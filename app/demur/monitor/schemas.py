@@ -5,10 +5,14 @@ from typing import Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
-from demur.core.assessment import ModelIdentity, Target
+from demur.core.assessment import Guard, ModelIdentity, Target
+from demur.core.tags import describe_tags
 from demur.core.text import Note
 
 Signal = Literal["more_referrals", "fewer_referrals", "higher_scores", "lower_scores"]
+
+
+HoldCause = Literal["request", "errors", "unanswered", "new_tag"]
 
 
 class HoldRequest(BaseModel):
@@ -22,13 +26,19 @@ class HoldRequest(BaseModel):
 
 class Hold(BaseModel):
     model: str = Field(examples=["cifar10"])
-    cause: Literal["broken", "request"] = Field(
-        description="`broken`: the audits showed a limit on error to be broken. More may be added."
+    tags: dict[str, str] = Field({}, description="Those of the images that it is about, if any.")
+    cause: HoldCause = Field(
+        description="Only a person ends a `request`. Demur ends the others when verdicts allow: "
+        "`errors` in the audits; changed images whose audits are `unanswered`; a `new_tag` that "
+        "calibration did not certify. More may be added."
     )
     by: str
     note: str | None
     at: datetime
     since: datetime = Field(description="When the trouble probably began.")
+
+    def what(self) -> str:
+        return f"{self.model} ({describe_tags(self.tags)})" if self.tags else self.model
 
     def why(self) -> str:
         if self.cause == "request":
@@ -43,6 +53,7 @@ class HoldReport(Hold):
 
 class Resumed(BaseModel):
     model: str
+    tags: dict[str, str]
     by: str
     at: datetime
 
@@ -189,14 +200,39 @@ class ScreeningStats(BaseModel):
     by_share_referred: ReferralCurve
 
 
+class ErrorBound(BaseModel):
+    """With 95% confidence, at all times, and whatever the images are. Over a policy version."""
+
+    answers: int = Field(description="Those given alone.")
+    most_wrong: int
+    beyond_promise: int | None = Field(
+        description="`most_wrong` less the promised share of `answers`, or 0. Null if the policy "
+        "has no limit on all errors."
+    )
+
+
+class GuardStats(Guard):
+    concern: Literal["new", "errors", "changed", "trial"] | None = Field(
+        description="Why it audits more: few audits so far, errors among the latest, a drift "
+        "alarm, or verdicts that are to certify a looser threshold."
+    )
+    threshold: float | None = Field(description="Set while it is tighter than the stored one.")
+    verdicts_needed: int | None = Field(
+        description="While Demur holds it: about how many more would let it answer again. Null if "
+        "those so far give no hope of that."
+    )
+    bound: ErrorBound
+
+
 class PolicyStats(BaseModel):
     model: ModelIdentity
     policy: str
     policy_version: str
+    tags: dict[str, str]
     served: bool = Field(description="False once this version has been replaced, or resumed.")
     is_default: bool = Field(description="Whether requests that name no policy get this one.")
     resumed_at: datetime | None = Field(
-        description="Set if these figures start at a resumption after a broken promise."
+        description="Set if these figures start at a resumption after a hold."
     )
     calibrated: bool = Field(description="False for requests that overrode `samples`.")
     wrong_means: str = Field(examples=["A mask is wrong if its Dice is under 0.8."])
@@ -204,6 +240,7 @@ class PolicyStats(BaseModel):
     referred: int
     audits: Audits
     late_labels: LateLabels | None = Field(None, description="Null if there are none.")
+    guard: GuardStats | None = Field(description="Null unless it is served and limits errors.")
     promises: list[Promise]
     coverage: Promise | None = Field(description="Null unless the policy has sets or intervals.")
     drift: Drift | None = Field(description="Null when calibration left no figures to compare.")
@@ -242,6 +279,6 @@ class Stats(BaseModel):
     backlog: Backlog
     webhook: Deliveries
     holds: list[Hold]
-    policies: list[PolicyStats] = Field(description="One a model version and policy version.")
+    policies: list[PolicyStats] = Field(description="One a model version, policy version and tags.")
     step_seconds: int
     timeline: list[Period]

@@ -60,7 +60,7 @@ def claim(connection: Connection, wanted: ClaimRequest, reviewer: str, seconds: 
 
 def is_in_random_share(connection: Connection, case_id: str) -> bool:
     entry = entry_of_case(connection, case_id)
-    return entry.kept_apart or entry.sampled
+    return entry.kept_apart or entry.checked
 
 
 def _choose(connection: Connection, wanted: ClaimRequest, reviewer: str) -> StoredCase | None:

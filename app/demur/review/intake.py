@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, insert, select
 
+from demur.core.assessment import Guard
 from demur.core.errors import OptionError
 from demur.core.given_scores import Scores
 from demur.core.settings import Settings
@@ -107,20 +108,23 @@ def prepare(
     `scores` are what a model that runs elsewhere sent.
     """
     referral, task = assessment.referral, stream.open_task()
-    held = "held" in referral.reasons
-    audit_rate = 1 if held or "uncertified" in referral.reasons else settings.audit_rate
+    guard = referral.guard or Guard(state="normal", audit_rate=settings.audit_rate)
+    reasons = [reason for reason in referral.reasons if reason != "held"]
+    # While people see every image, half of them are set aside to certify the next version.
+    refers_all = guard.state == "held" or "uncertified" in reasons
+    audit_rate = 1 if refers_all else guard.audit_rate
     case_id = new_id() if referral.refer or lottery < audit_rate else None
     entry = LedgerEntry(
         id=assessment.id,
         stream_id=stream.id,
         model=stream.model.name,
         at=time.time(),
-        referred=any(reason != "held" for reason in referral.reasons),
-        held=held,
+        referred=bool(reasons),
+        held="held" in referral.reasons,
         lottery=lottery,
         audit_rate=audit_rate,
         sample_rate=settings.audit_rate,
-        kept_apart=lottery < min(audit_rate, MOST_KEPT_APART),
+        kept_apart=lottery < min(1 if refers_all else settings.audit_rate, MOST_KEPT_APART),
         score=referral.value,
         probability=task.second_probability(assessment),
         predicted=task.predicted_class(assessment),
@@ -128,6 +132,9 @@ def prepare(
         group_name=group,
         case_id=case_id,
         state="open" if case_id else "unseen",
+        reasons=",".join(reasons),
+        guard=guard.state,
+        threshold=referral.threshold,
         answer=None if case_id else assessment.answer,
     )
     if case_id:

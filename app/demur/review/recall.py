@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from sqlalchemy import ColumnElement, Connection, delete, false, func, or_, select, tuple_
 
+from demur.core.tags import part_of
 from demur.monitor.ledger.entries import LedgerEntry
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import read_streams
-from demur.monitor.ledger.tables import ledger
+from demur.monitor.ledger.tables import ledger, streams
 from demur.monitor.schemas import Hold, HoldReport
 from demur.review.intake import ForReview, new_case, open_cases
 from demur.review.tables import kept_images
@@ -23,8 +24,11 @@ ANSWERS_AT_ONCE = 500
 
 
 def _went_out_alone(hold: Hold) -> ColumnElement[bool]:
-    in_time = (ledger.c.model == hold.model) & (ledger.c.at >= hold.since.timestamp())
-    return in_time & ~ledger.c.referred & ~ledger.c.held
+    found = (ledger.c.model == hold.model) & (ledger.c.at >= hold.since.timestamp())
+    if hold.tags or hold.cause != "request":
+        of_part = select(streams.c.id).filter_by(part=part_of(hold.tags))
+        found &= ledger.c.stream_id.in_(of_part)
+    return found & ~ledger.c.referred & ~ledger.c.held
 
 
 def report(connection: Connection, hold: Hold) -> HoldReport:
@@ -46,8 +50,12 @@ def read_answers(
 def send_to_review(database: Database, holds: Iterable[Hold]) -> bool:
     """Make cases of a few kept images. Return whether more may be left."""
     column = kept_images.c
-    held = [(column.model == hold.model) & (column.at >= hold.since.timestamp()) for hold in holds]
-    due = select(column.entry_id).where(or_(false(), *held)).order_by(column.at)
+    held = [
+        (column.model == hold.model) & (column.at >= hold.since.timestamp()) & _went_out_alone(hold)
+        for hold in holds
+    ]
+    due = select(column.entry_id).join_from(kept_images, ledger, ledger.c.id == column.entry_id)
+    due = due.where(or_(false(), *held)).order_by(column.at)
     with database.reading() as connection:
         ids = connection.scalars(due.limit(IMAGES_AT_ONCE)).all()
     if ids:
@@ -62,7 +70,7 @@ def _recall(connection: Connection, ids: Sequence[str]) -> None:
     # An image whose truth has come meanwhile needs no reviewer.
     unseen = select(ledger).where(ledger.c.id.in_(kept), ledger.c.state == "unseen")
     rows = connection.execute(unseen.order_by(ledger.c.id).with_for_update()).all()
-    streams = read_streams(connection, {row.stream_id for row in rows})
+    known = read_streams(connection, {row.stream_id for row in rows})
     posting, cases, originals = Posting(), [], []
     for entry in (LedgerEntry(*row) for row in rows):
         image, case_id = kept[entry.id], new_id()
@@ -74,5 +82,5 @@ def _recall(connection: Connection, ids: Sequence[str]) -> None:
             ForReview(image.file_name, json.dumps(assessment), image.for_review, image.image)
         )
         recalled = replace(entry, case_id=case_id, state="open", answer=None)
-        posting.change(streams[entry.stream_id], entry, recalled)
+        posting.change(known[entry.stream_id], entry, recalled)
     open_cases(connection, cases, originals, posting)

@@ -18,7 +18,7 @@ from demur.bundles.bundle import Bundle
 from demur.core.errors import DemurError, OptionError, StorageError
 from demur.core.given_scores import Scores
 from demur.core.settings import Settings
-from demur.monitor.guard import Guards
+from demur.monitor.guard.guards import Guards
 from demur.monitor.ledger import streams
 from demur.monitor.ledger.streams import Stream
 from demur.monitor.traffic import TrafficRecorder
@@ -79,16 +79,18 @@ class CaseWriter:
         reference: str | None,
         group: str | None,
         scores: Scores | None = None,
+        part: str = "",
     ) -> AnsweredImage:
         """Decide whether the image becomes a case. It may read the file: call from a worker.
 
         The assessment must have its task's `for_review`.
         """
         referral = assessment.referral
-        since = self._guards.state_of(bundle.name).resumed.get(bundle.version, 0)
-        key = (bundle.name, referral.policy, referral.policy_version, referral.calibrated, since)
+        since = self._guards.resumed_at(bundle, part)
+        policy = (referral.policy, referral.policy_version, referral.calibrated)
+        key = (bundle.name, policy, since, part)
         if key not in self._streams:
-            self._streams[key] = Stream.of(bundle, referral, since)
+            self._streams[key] = Stream.of(bundle, referral, since, part)
         return intake.prepare(
             self._streams[key],
             assessment,

@@ -75,7 +75,7 @@ class Pipeline:
         started = self._metrics.stage("model", started)
 
         # Asked last, so that a hold also reaches the images that were waiting for the model.
-        audit_rate = self._state.settings.audit_rate if stores else 0
+        audit_rate = self._state.settings.audit_rate if stores else None
         replies = self._state.guards.apply(predictor.bundle, replies, audit_rate)
         if stores and replies:
             prepare = partial(self._submission, predictor, request, errors, replies, attempt)

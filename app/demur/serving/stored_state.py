@@ -15,7 +15,7 @@ from demur.core.settings import Settings
 from demur.models import known_versions
 from demur.models.model_store import ModelStore
 from demur.models.version_record import Lineage
-from demur.monitor.guard import Guards
+from demur.monitor.guard.guards import Guards
 from demur.monitor.traffic import TrafficRecorder
 from demur.monitor.webhooks.outbox import Outbox
 from demur.monitor.webhooks.sender import WebhookSender
@@ -140,7 +140,7 @@ class StoredState:
             self._prepare()
         if self._prepared:
             served = self._models.predictors if self._models else {}
-            self.guards.refresh({name: each.bundle.version for name, each in served.items()})
+            self.guards.refresh({name: each.bundle for name, each in served.items()})
             self.keyring.refresh()
 
     async def _check_reading(self) -> bool:

@@ -12,7 +12,7 @@ from sqlalchemy import Dialect, MetaData, Table, Text, TypeDecorator
 MODULES_WITH_TABLES = (
     "access.keys",
     "models.known_versions",
-    "monitor.tables",
+    "monitor.guard.state",
     "monitor.ledger.tables",
     "monitor.webhooks.tables",
     "review.tables",

@@ -9,7 +9,7 @@ from datetime import datetime
 import pytest
 
 from demur.core.policy import Alternative, Budget
-from demur.monitor.onset import last_good_moment
+from demur.monitor.guard.onset import last_good_moment
 from tests.support.audits import arrive
 from tests.support.data import demur
 from tests.support.elsewhere import SURE_SCORES, scores_bundle
@@ -35,7 +35,7 @@ def break_promise(client):
     """One reviewer's word is enough."""
     for case in send_many(client, [SURE] * 5):
         ok(answer(client, case, "blue"))
-    return eventually(lambda: client.get(HOLD).json().get("cause") == "broken")
+    return eventually(lambda: client.get(HOLD).json().get("cause") == "errors")
 
 
 @on_sqlite

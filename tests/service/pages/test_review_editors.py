@@ -186,7 +186,8 @@ def test_corrections_wait_while_another_reviewers_mask_is_shown(page, api):
     press(page, "2")
     drag(page, (30, 30), (30, 30))
     theirs = {"mask": encode_mask(1 - square_mask())}
-    ok(api.post(f"/v1/cases/{case}/release"))
+    holder = page.evaluate("localStorage.reviewer")
+    ok(api.post(f"/v1/cases/{case}/release", params={"reviewer": holder}))
     ok(api.post(f"/v1/cases/{case}/verdict", json=theirs, params={"reviewer": "lab"}))
     press(page, "Enter")
     expect(page.locator("#standing")).to_contain_text("Already answered by lab")

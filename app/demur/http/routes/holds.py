@@ -8,7 +8,7 @@ from demur.http.bodies import SmallBodyRoute
 from demur.http.dependencies import ServiceDependency, caller_of, needs
 from demur.http.pages.downloads import answers_file
 from demur.http.problems import problem_responses
-from demur.monitor import holds
+from demur.monitor.guard import holds
 from demur.monitor.schemas import Hold, HoldReport, HoldRequest
 from demur.review import recall
 from demur.serving.service import Service
@@ -40,9 +40,7 @@ async def hold(
 @router.delete("", summary="Let the model answer alone again", status_code=204)
 async def resume(name: str, request: Request, service: ServiceDependency) -> None:
     bundle, by = service.models.get(name).bundle, caller_of(request).name
-    await service.review.change_holds(
-        lambda connection: holds.resume(connection, bundle.name, bundle.version, by)
-    )
+    await service.review.change_holds(lambda connection: holds.resume(connection, bundle, by))
 
 
 @router.get("", summary="See why a model is held, and since when it was in trouble")
@@ -67,7 +65,7 @@ async def get_answers(name: str, service: ServiceDependency) -> Response:
 
 
 def _hold_of(name: str, service: Service) -> Hold:
-    placed = service.review.guards.holds.get(service.models.get(name).name)
+    placed = service.review.guards.holds.get((service.models.get(name).name, ""))
     if placed is None:
         raise NotFoundError(f"'{name}' is not held.", code="not_held")
     return placed

@@ -18,7 +18,7 @@ from demur.http.dependencies import ServiceDependency
 from demur.http.problems import problem_responses
 from demur.http.routes.stats import get_stats
 from demur.models.model_store import ModelStore
-from demur.monitor.guard import Guards
+from demur.monitor.guard.guards import Guards
 from demur.monitor.schemas import Stats
 from demur.serving.service import Service
 

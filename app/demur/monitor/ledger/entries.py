@@ -5,6 +5,7 @@ from typing import Literal
 
 from sqlalchemy import Connection, select
 
+from demur.core.assessment import GuardName
 from demur.monitor.ledger.tables import ledger
 from demur.tasks.task import Answer, Outcome
 
@@ -49,12 +50,27 @@ class LedgerEntry:
     result: Result | None = None
     # Whether the truth was in the prediction set or the interval, if the reply had one.
     covered: bool | None = None
+    # These three are None for an answer from before revision 0003. The policy's own reasons to
+    # refer, joined by commas; the guard's state; and the threshold that was in force.
+    reasons: str | None = None
+    guard: GuardName | None = None
+    threshold: float | None = None
     # Kept only for an image with no case, to judge a label that comes later.
     answer: Answer = None
 
     @property
     def sampled(self) -> bool:
         return self.lottery < self.sample_rate
+
+    @property
+    def checked(self) -> bool:
+        """Whether the lottery sends it to a person, whatever was decided."""
+        return self.lottery < self.audit_rate
+
+    @property
+    def is_under_promise(self) -> bool:
+        """A hold leaves no promise to test. An image that a tighter threshold refers has one."""
+        return self.guard != "held"
 
     @property
     def went_out_alone(self) -> bool:

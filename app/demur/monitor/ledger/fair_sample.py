@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import Connection, Row, case, func, select
 
 from demur.core.retraining import SCOUTS
 from demur.monitor.ledger.entries import Result
@@ -25,7 +25,14 @@ from demur.monitor.ledger.tables import KEPT_APART, ledger, streams
 MOST_KEPT_APART = 0.5
 # More would hardly tighten a bound, and this many are quick to read.
 MOST_CERTIFYING = 20_000
-_COLUMNS = ledger.c["case_id", "group_name", "at", "lottery", "state", "result", "audit_rate"]
+# The guard audits more when it expects errors, so those further audits are in no fair sample.
+_CHANCE = case(
+    (ledger.c.guard.in_(["normal", "checking"]), ledger.c.sample_rate), else_=ledger.c.audit_rate
+)
+_COLUMNS = (
+    *ledger.c["case_id", "group_name", "at", "lottery", "state", "result"],
+    case((ledger.c.reasons.contains("uncertified"), 1.0), else_=_CHANCE).label("chance"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,12 +83,12 @@ def lot_of(case_id: str, group: str | None) -> float:
 
 
 def kept_apart_sample(connection: Connection, model: str, since: float) -> FairSample:
-    """Of the cases that never train a model. Times with a higher audit rate weigh more."""
+    """Of the cases that never train a model. The times of a hold weigh more."""
     start = _start(connection, model, since)
     query = select(*_COLUMNS).where(KEPT_APART, ledger.c.model == model, ledger.c.at > start)
     rows = connection.execute(query.order_by(ledger.c.lottery).limit(MOST_CERTIFYING)).all()
     ceiling = rows[-1].lottery if len(rows) == MOST_CERTIFYING else MOST_KEPT_APART
-    chance = min([ceiling, *(row.audit_rate for row in rows)])
+    chance = min([ceiling, *(row.chance for row in rows)])
     drawn = [Drawn.of(row) for row in rows]
     if any(image.group for image in drawn):
         drawn, chance = _by_group(connection, model, start, drawn, chance)
@@ -96,8 +103,8 @@ def even_sample(connection: Connection, model: str, since: float) -> FairSample:
     if rows and len(rows) == images_since(connection, model, start):
         chance = 1.0
     else:
-        chance = min((row.audit_rate for row in rows if row.lottery < row.audit_rate), default=0)
-        rows = [row for row in rows if row.lottery < min(chance, row.audit_rate)]
+        chance = min((row.chance for row in rows if row.lottery < row.chance), default=0)
+        rows = [row for row in rows if row.lottery < min(chance, row.chance)]
     drawn = [Drawn.of(row) for row in rows]
     # If every image was drawn, so was every group.
     if chance < 1 and any(image.group for image in drawn):

@@ -49,6 +49,12 @@ class Measure(StrEnum):
     LATE_WRONG = "late_wrong"
     LATE_UNUSABLE = "late_unusable"
     LATE_MISSED = "late_missed"
+    # Every image that the lottery sent to a person, by what came of it.
+    CHECKED = "checked"
+    # By the usual audit rate: the answers given alone. By their own chance: the audits among
+    # those that are wrong, or that confirm nothing as yet.
+    ALONE = "alone"
+    SUSPECT = "suspect"
     # The verdicts on cases that are still stored, by their true class.
     TEACHING = "teaching"
     KEPT_APART = "kept_apart"
@@ -78,8 +84,8 @@ Measures = Sequence[tuple[str, str]]
 
 
 def sample_measures(entry: LedgerEntry, true_class: str | None) -> Measures:
-    """What it adds to the evidence about promises. A hold leaves no promise to test."""
-    if not entry.sampled or entry.held:
+    """What it adds to the evidence about promises."""
+    if not (entry.sampled and entry.is_under_promise):
         return []
     kinds = _audit_kinds(entry) if entry.went_out_alone else _unanswered_referral(entry)
     measures = [(kind, entry.predicted) for kind in kinds]
@@ -110,6 +116,19 @@ def _unanswered_referral(entry: LedgerEntry) -> list[Measure]:
     if entry.state == "open":
         return [Measure.REFERRAL_OPEN]
     return [Measure.REFERRAL_DELETED] if entry.state == "deleted" else []
+
+
+def guard_measures(entry: LedgerEntry) -> Measures:
+    if entry.guard is None:
+        return []
+    measures: list[tuple[str, str]] = []
+    if entry.checked:
+        measures.append((Measure.CHECKED, entry.result or entry.state))
+    if entry.went_out_alone:
+        measures.append((Measure.ALONE, repr(float(entry.sample_rate))))
+        if entry.checked and entry.result != "right":
+            measures.append((Measure.SUSPECT, repr(float(entry.audit_rate))))
+    return measures
 
 
 def verdict_measures(entry: LedgerEntry, true_class: str | None) -> Measures:

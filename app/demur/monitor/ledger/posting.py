@@ -14,6 +14,7 @@ from demur.monitor.ledger.measures import (
     Measure,
     Measures,
     group_measures,
+    guard_measures,
     sample_measures,
     verdict_measures,
 )
@@ -39,7 +40,7 @@ class Posting:
             self._new.append(entry)
         self.flow(stream, Measure.ACCEPTED if entry.went_out_alone else Measure.REFERRED, entry.at)
         self._count(stream, entry, 1, entry.at)
-        if stream.unit == "group" and not entry.held:
+        if stream.unit == "group" and entry.is_under_promise:
             if entry.group_name is not None:
                 self._joining[stream.id, entry.group_name].append(entry)
             elif not entry.sampled:
@@ -89,7 +90,7 @@ class Posting:
     def _count(self, stream: Stream, entry: LedgerEntry, sign: int, now: float) -> None:
         true_class = stream.class_of(entry.truth)
         of_sample = sample_measures(entry, true_class)
-        measures = [*of_sample, *verdict_measures(entry, true_class)]
+        measures = [*of_sample, *verdict_measures(entry, true_class), *guard_measures(entry)]
         self._daily(stream.id, Unit.IMAGE, entry.at, measures, sign)
         if entry.is_waiting:
             self.flow(stream, Measure.BACKLOG_CHANGE, now, sign)

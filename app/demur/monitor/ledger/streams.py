@@ -1,4 +1,4 @@
-"""A stream is the traffic of one model version under one policy version."""
+"""A stream is the traffic of one model version under one policy version, with the same tags."""
 
 import hashlib
 from collections.abc import Collection
@@ -36,12 +36,13 @@ class Stream(BaseModel):
     evidence: Evidence | None
     # How often its prediction sets or intervals are to hold the truth.
     coverage: float | None = None
-    # When its network was resumed after a broken promise, or else 0.
+    # When its network was resumed after being in doubt, or else 0.
     since: float = 0
+    part: str = ""
 
     @classmethod
-    def of(cls, bundle: Bundle, referral: Referral, since: float = 0) -> "Stream":
-        policy = bundle.policies[referral.policy] if referral.calibrated else None
+    def of(cls, bundle: Bundle, referral: Referral, since: float = 0, part: str = "") -> "Stream":
+        policy = bundle.policies[referral.policy].for_part(part) if referral.calibrated else None
         certified = policy if policy and policy.certified else None
         covering = policy and (policy.sets or policy.intervals)
         return cls(
@@ -59,6 +60,7 @@ class Stream(BaseModel):
             evidence=policy.evidence if policy else None,
             coverage=covering.coverage if covering else None,
             since=since,
+            part=part,
         )
 
     @classmethod
@@ -91,7 +93,9 @@ class Stream(BaseModel):
     @cached_property
     def id(self) -> str:
         parts = [self.model.name, self.model.version, self.policy, self.policy_version]
-        parts += [str(self.calibrated), repr(self.since)] if self.since else [str(self.calibrated)]
+        parts.append(str(self.calibrated))
+        if self.since or self.part:
+            parts += [repr(float(self.since)), self.part]
         return hashlib.sha256("/".join(parts).encode()).hexdigest()[:16]
 
 
@@ -107,6 +111,7 @@ def register(connection: Connection, stream: Stream) -> None:
             "model": stream.model.name,
             "description": stream.model_dump(mode="json"),
             "purged_until": 0,
+            "part": stream.part,
         },
     )
 
@@ -122,8 +127,9 @@ def read_streams(
     return {row.id: Stream.stored(row.description) for row in connection.execute(query)}
 
 
-def stream_ids_of(connection: Connection, model: str) -> list[str]:
-    return list(connection.scalars(select(tables.streams.c.id).filter_by(model=model)))
+def stream_ids_of(connection: Connection, model: str | None = None) -> list[str]:
+    query = select(tables.streams.c.id)
+    return list(connection.scalars(query.filter_by(model=model) if model else query))
 
 
 def read_stream(connection: Connection, stream_id: str) -> Stream:

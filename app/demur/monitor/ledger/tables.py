@@ -5,7 +5,8 @@ from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Table, 
 from demur.storage.schema import Id, StoredTruth, metadata, only_where
 
 # Literal SQL, because a query planner cannot match a bound parameter to a partial index.
-SAMPLED = text("ledger.lottery < ledger.sample_rate")
+CHECKED = text("ledger.lottery < ledger.audit_rate")
+SAMPLED = text(f"{CHECKED} AND ledger.lottery < ledger.sample_rate")
 KEPT_APART = text("ledger.kept_apart")
 # Neither a case nor a statistic needs these entries for longer than DEMUR_LABEL_DAYS.
 EXPIRES = text("ledger.case_id IS NULL AND ledger.lottery >= ledger.audit_rate")
@@ -19,6 +20,8 @@ streams = Table(
     Column("drift", JSON),
     # Retention has removed cases up to this time, so those left before it are no random sample.
     Column("purged_until", Double, nullable=False),
+    # Its images' tags, as `core/tags.py` writes them.
+    Column("part", Text, nullable=False, server_default=""),
 )
 
 # `LedgerEntry` explains the columns.
@@ -46,12 +49,15 @@ ledger = Table(
     Column("truth", StoredTruth),
     Column("result", Text),
     Column("covered", Boolean),
+    Column("reasons", Text),
+    Column("guard", Text),
+    Column("threshold", Double),
     # It may be a mask, and so comes last.
     Column("answer", StoredTruth),
     Index("ledger_by_time", "model", "at"),
     Index("ledger_by_case", "case_id", **only_where(text("case_id IS NOT NULL"))),
     Index("ledger_by_reference", "reference", **only_where(text("reference IS NOT NULL"))),
-    Index("ledger_sampled", "stream_id", "at", **only_where(text("lottery < sample_rate"))),
+    Index("ledger_checked", "stream_id", "at", **only_where(text("lottery < audit_rate"))),
     Index("ledger_kept_apart", "model", "lottery", **only_where(text("kept_apart"))),
     Index("ledger_expiring", "at", **only_where(text("case_id IS NULL AND lottery >= audit_rate"))),
 )

@@ -77,6 +77,7 @@ def upgrade() -> None:
     op.rename_table("stream_groups", "group_units")
     op.alter_column("group_units", "audit_rate", new_column_name="sample_rate")
     op.alter_column("group_units", "case_id", new_column_name="entry_id")
+    op.add_column("streams", sa.Column("part", sa.Text(), nullable=False, server_default=""))
     _create_ledger()
     _create_others()
     for table, key in (
@@ -145,6 +146,9 @@ def _create_ledger() -> None:
         sa.Column("truth", sa.Text()),
         sa.Column("result", sa.Text()),
         sa.Column("covered", sa.Boolean()),
+        sa.Column("reasons", sa.Text()),
+        sa.Column("guard", sa.Text()),
+        sa.Column("threshold", sa.Double()),
         sa.Column("answer", sa.Text()),
     )
     op.create_table(
@@ -164,7 +168,7 @@ def _index_ledger() -> None:
     op.create_index("ledger_by_time", "ledger", ["model", "at"])
     _index("ledger_by_case", "ledger", ["case_id"], "case_id IS NOT NULL")
     _index("ledger_by_reference", "ledger", ["reference"], "reference IS NOT NULL")
-    _index("ledger_sampled", "ledger", ["stream_id", "at"], "lottery < sample_rate")
+    _index("ledger_checked", "ledger", ["stream_id", "at"], "lottery < audit_rate")
     _index("ledger_kept_apart", "ledger", ["model", "lottery"], "kept_apart")
     _index("ledger_expiring", "ledger", ["at"], "case_id IS NULL AND lottery >= audit_rate")
 

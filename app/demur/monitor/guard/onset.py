@@ -9,7 +9,7 @@ from sqlalchemy import Connection, func, select
 
 from demur.monitor.drift import DriftState
 from demur.monitor.ledger.streams import Stream
-from demur.monitor.ledger.tables import SAMPLED, ledger, streams
+from demur.monitor.ledger.tables import CHECKED, ledger, streams
 
 MOST_AUDITS = 5_000
 # Audits are weighed as a sign that errors come at this many times the promised odds.
@@ -25,7 +25,7 @@ def find_onset(connection: Connection, suspects: Sequence[Stream]) -> datetime:
     stream_ids = [stream.id for stream in suspects]
     query = (
         select(ledger.c.at, ledger.c.result == "wrong")
-        .where(SAMPLED, ledger.c.stream_id.in_(stream_ids), ~ledger.c.referred, ~ledger.c.held)
+        .where(CHECKED, ledger.c.stream_id.in_(stream_ids), ~ledger.c.referred, ~ledger.c.held)
         .where(ledger.c.result.in_(["right", "wrong"]))
         .order_by(ledger.c.at.desc())
     )

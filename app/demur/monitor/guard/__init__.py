@@ -1,0 +1,1 @@
+"""The guard, which keeps a promise when the images change: it audits more, holds and resumes."""

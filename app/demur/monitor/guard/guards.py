@@ -1,0 +1,210 @@
+"""What a replica knows of the guards, kept in memory so that a request costs no query."""
+
+import logging
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+
+from sqlalchemy import Connection
+
+from demur.bundles.bundle import Bundle
+from demur.core.assessment import Guard, held_back
+from demur.core.errors import StorageError
+from demur.monitor.guard.course import Course
+from demur.monitor.guard.state import (
+    DEMUR,
+    NO_STATE,
+    GuardKey,
+    GuardState,
+    change_state,
+    lock_state,
+    read_states,
+    rebuild_lost_states,
+)
+from demur.monitor.guard.steering import next_state
+from demur.monitor.ledger import events
+from demur.monitor.ledger.counts import ALL_TRAFFIC, DAY, read_counts
+from demur.monitor.ledger.measures import Measure
+from demur.monitor.ledger.streams import Stream, read_streams, stream_ids_of
+from demur.monitor.schemas import EVENTS, Hold
+from demur.monitor.webhooks.outbox import Outbox
+from demur.storage.database import SCHEMA_CHANGED, Database
+from demur.tasks import AnyAssessment
+
+# A guard can only change its mind when one of these changes, or a day passes.
+EVIDENCE = (
+    Measure.CHECKED,
+    Measure.AUDIT_WRONG,
+    Measure.LATE_WRONG,
+    Measure.LATE_RIGHT,
+    Measure.TRUE,
+)
+UNGUARDED = Course(concern=None, least_audit_rate=0)
+HELD = Course(on_trial=True)
+ON_HOLD = "The model is on hold, so every image goes to a person."
+TIGHTENED = "Until more verdicts have come, the model answers only images that it is surer of."
+
+log = logging.getLogger("demur")
+
+
+def describe_course(course: Course, usual_audit_rate: float | None) -> Guard:
+    """`usual_audit_rate` is None if answers are not stored. At 0, the operator wants no audits."""
+    if course.is_held:
+        return Guard(state="held", audit_rate=1)
+    if usual_audit_rate is None:
+        return Guard(state="unwatched", audit_rate=0)
+    rate = max(usual_audit_rate, course.least_audit_rate) if usual_audit_rate else 0
+    is_checking = course.on_trial or rate > usual_audit_rate
+    return Guard(state="checking" if is_checking else "normal", audit_rate=rate)
+
+
+def course_for(
+    states: Mapping[GuardKey, GuardState], bundle: Bundle, policy_name: str, part: str
+) -> Course:
+    """A network in doubt is held from the moment that it returns to service."""
+    state, policy = states.get((bundle.name, part), NO_STATE), bundle.policies[policy_name]
+    if (
+        state.requested_hold
+        or states.get((bundle.name, ALL_TRAFFIC), NO_STATE).requested_hold
+        or state.is_in_doubt(bundle.version, bundle.policy_versions.values())
+    ):
+        return HELD
+    if policy.guarantee is None or not policy.certified:
+        return HELD if state.own_hold and state.own_hold.cause != "new_tag" else UNGUARDED
+    version = bundle.policy_versions[policy_name]
+    return state.course_of(bundle.version, version, is_certified=policy.covers(part))
+
+
+class Guards:
+    def __init__(self, database: Database, outbox: Outbox) -> None:
+        self._database, self._outbox = database, outbox
+        self._refreshing = threading.Lock()
+        self._states: dict[GuardKey, GuardState] = {}
+        self._streams: dict[str, Stream] = {}
+        # For each guard: all that its last decision rested on.
+        self._grounds: dict[GuardKey, object] = {}
+        self._has_rebuilt = False
+        # Set when a newer Demur has migrated the database, so that no hold can be read any more.
+        self._is_outdated = False
+
+    @property
+    def holds(self) -> dict[GuardKey, Hold]:
+        return {key: state.hold for key, state in self._states.items() if state.hold}
+
+    def parts_of(self, model: str) -> set[str]:
+        return {part for name, part in self._states if name == model}
+
+    def resumed_at(self, bundle: Bundle, part: str) -> float:
+        return self._states.get((bundle.name, part), NO_STATE).resumed.get(bundle.version, 0)
+
+    def course(self, bundle: Bundle, policy: str | None = None, part: str = ALL_TRAFFIC) -> Course:
+        if self._is_outdated:
+            return HELD
+        return course_for(self._states, bundle, policy or bundle.default_policy, part)
+
+    def is_held(self, bundle: Bundle) -> bool:
+        """For images with no tags."""
+        state = self._states.get((bundle.name, ALL_TRAFFIC), NO_STATE)
+        is_in_doubt = state.is_in_doubt(bundle.version, bundle.policy_versions.values())
+        return self._is_outdated or is_in_doubt or state.hold is not None
+
+    def apply(
+        self,
+        bundle: Bundle,
+        replies: list[AnyAssessment],
+        usual_audit_rate: float | None,
+        part: str = ALL_TRAFFIC,
+    ) -> list[AnyAssessment]:
+        """Replies under one policy, as they may go out now."""
+        if not replies:
+            return replies
+        course = self.course(bundle, replies[0].referral.policy, part)
+        guard = describe_course(course, usual_audit_rate)
+        return [_guarded(reply, course, guard) for reply in replies]
+
+    def refresh(self, served: Mapping[str, Bundle]) -> None:
+        """Read the states, and steer each guard of these models that has new evidence."""
+        with self._refreshing:
+            if not self._has_rebuilt:
+                self._rebuild()
+            with self._database.reading() as connection:
+                self._check_schema(connection)
+                self._remember(read_states(connection))
+                changes, grounds = self._steer(connection, served)
+                must_announce = events.has_unannounced(connection)
+            if changes or must_announce:
+                with self._database.writing() as connection:
+                    self._store(connection, changes)
+                    states = read_states(connection)
+                self._remember(states)
+            self._grounds = grounds
+
+    def _rebuild(self) -> None:
+        with self._database.reading() as connection:
+            self._check_schema(connection)
+            is_needed = not read_states(connection) and events.has_any(connection)
+        if is_needed:
+            with self._database.writing() as connection:
+                rebuild_lost_states(connection)
+        self._has_rebuilt = True
+
+    def _check_schema(self, connection: Connection) -> None:
+        try:
+            self._database.require_own_schema(connection)
+        except StorageError as error:
+            self._is_outdated = error.code == SCHEMA_CHANGED
+            raise
+
+    def _steer(
+        self, connection: Connection, served: Mapping[str, Bundle]
+    ) -> tuple[dict[GuardKey, GuardState], dict[GuardKey, object]]:
+        """The states that should change, and the grounds of all."""
+        ids = stream_ids_of(connection)
+        if not self._streams.keys() >= set(ids):
+            self._streams = read_streams(connection)
+        by_guard = defaultdict[GuardKey, list[Stream]](list, {key: [] for key in self._states})
+        for stream in map(self._streams.__getitem__, sorted(ids)):
+            by_guard[stream.model.name, stream.part].append(stream)
+        counts = read_counts(connection, measures=EVIDENCE)
+        changes, grounds = {}, dict[GuardKey, object]()
+        for (model, part), streams in by_guard.items():
+            if model not in served:
+                continue
+            bundle, state = served[model], self._states.get((model, part), NO_STATE)
+            evidence = [counts[stream.id] for stream in streams]
+            grounds[model, part] = (bundle.identity, state, evidence, time.time() // DAY)
+            if grounds[model, part] != self._grounds.get((model, part)):
+                after = next_state(connection, bundle, part, streams, state)
+                if after != state or (model, part) not in self._states:
+                    changes[model, part] = after
+        return changes, grounds
+
+    def _store(self, connection: Connection, changes: Mapping[GuardKey, GuardState]) -> None:
+        for key, after in sorted(changes.items()):
+            before = lock_state(connection, *key)
+            # Otherwise another replica, or a person, was first. The next refresh starts from that.
+            if before == self._states.get(key, NO_STATE):
+                change_state(connection, key, before, after, DEMUR)
+        for event in events.take_unannounced(connection):
+            details = EVENTS[event.action].model_validate(event.details)
+            self._outbox.add(connection, event.action, details)
+
+    def _remember(self, states: dict[GuardKey, GuardState]) -> None:
+        before, self._states = self.holds, states
+        for key, hold in self.holds.items():
+            if hold != before.get(key):
+                log.warning("Model %s is held, and refers every image. %s", hold.what(), hold.why())
+        for key in before.keys() - self.holds.keys():
+            log.info("Model %s is resumed.", before[key].what())
+
+
+def _guarded(reply: AnyAssessment, course: Course, guard: Guard) -> AnyAssessment:
+    referral = reply.referral.model_copy(update={"guard": guard})
+    if course.is_held:
+        referral = held_back(referral, ON_HOLD)
+    elif course.threshold is not None:
+        referral = referral.model_copy(update={"threshold": course.threshold})
+        if not referral.refer and (referral.value or 0) > course.threshold:
+            referral = held_back(referral, TIGHTENED)
+    return reply.model_copy(update={"referral": referral})

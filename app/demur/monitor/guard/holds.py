@@ -1,0 +1,88 @@
+"""Holding a model on request, and resuming it on request whatever held it.
+
+A hold belongs to a model's name. No change of its policies or versions ends one.
+"""
+
+import time
+from datetime import datetime
+
+from sqlalchemy import Connection
+
+from demur.bundles.bundle import Bundle
+from demur.core.errors import ConflictError
+from demur.core.tags import tags_of
+from demur.monitor.guard.onset import find_onset
+from demur.monitor.guard.state import GuardState, change_state, lock_state, read_states
+from demur.monitor.guard.steering import broken_limit
+from demur.monitor.ledger.counts import ALL_TRAFFIC
+from demur.monitor.ledger.streams import read_streams
+from demur.monitor.schemas import Hold
+
+
+def hold(
+    connection: Connection,
+    model: str,
+    by: str,
+    note: str | None = None,
+    since: datetime | None = None,
+    part: str = ALL_TRAFFIC,
+) -> Hold:
+    """Hold it until someone resumes it. An earlier request stands, with any new `since`."""
+    state = lock_state(connection, model, part)
+    if state.requested_hold is not None:
+        placed = state.requested_hold.model_copy(update={"since": since} if since else {})
+    else:
+        streams = read_streams(connection, model=model).values()
+        covered = [each for each in streams if part in (ALL_TRAFFIC, each.part)]
+        since = since or find_onset(connection, list(filter(state.is_current, covered)))
+        placed = Hold(
+            model=model,
+            tags=tags_of(part),
+            cause="request",
+            by=by,
+            note=note,
+            at=time.time(),
+            since=since,
+        )
+    held = state.model_copy(update={"requested_hold": placed})
+    change_state(connection, (model, part), state, held, by)
+    return placed
+
+
+def resume(connection: Connection, bundle: Bundle, by: str, part: str | None = None) -> None:
+    """Go back to the stored thresholds of the version in service, for one part or for all.
+
+    Another network that was doubted stays so. A part that calibration never saw has no stored
+    threshold, and must still earn one.
+    """
+    streams = list(read_streams(connection, model=bundle.name).values())
+    known = {each.part for each in streams} | {
+        key[1] for key in read_states(connection, bundle.name)
+    }
+    has_changed = False
+    for each in sorted(known) if part is None else [part]:
+        before = lock_state(connection, bundle.name, each)
+        after = before.model_copy(update={"requested_hold": None})
+        own = [stream for stream in streams if stream.part == each and before.is_current(stream)]
+        if _is_distrusted(before, bundle) or broken_limit(connection, own, bundle.version):
+            after = _starting_anew(after, bundle)
+        if after != before:
+            change_state(connection, (bundle.name, each), before, after, by)
+            has_changed = True
+    if not has_changed:
+        raise ConflictError(
+            f"'{bundle.name}' is not held, but for any tags that must earn a threshold first.",
+            code="not_held",
+        )
+
+
+def _is_distrusted(state: GuardState, bundle: Bundle) -> bool:
+    awaits_answers = any(course.awaits_answers for course in state.courses.values())
+    return awaits_answers or state.doubted_since(bundle.version) is not None
+
+
+def _starting_anew(state: GuardState, bundle: Bundle) -> GuardState:
+    now = time.time()
+    changes: dict[str, object] = {"own_hold": None, "courses": {}, "changed_at": now}
+    resumed = state.resumed | {bundle.version: now}
+    return state.trusting(bundle.version).model_copy(update={**changes, "resumed": resumed})
