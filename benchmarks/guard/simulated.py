@@ -1,4 +1,4 @@
-"""Usage: python -m benchmarks.guard [--runs N]
+"""Usage: python -m benchmarks.guard.simulated [--runs N]
 
 A promise of 2% over 20,000 simulated images, with verdicts 200 images late: the guard beside a
 fixed threshold and Dodge's CSP-1. Before each change, 4,000 usual images have come.
