@@ -14,7 +14,7 @@ from demur.images import Preprocessing
 from demur.tasks import DEFAULT_TASK, TaskName, open_task
 from demur.tasks.task import Task
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 THRESHOLDS = "thresholds.json"
 TRUNK = "trunk.onnx"
@@ -80,7 +80,7 @@ class Member(_Stored):
 
 
 class Manifest(_Stored):
-    format_version: Literal[1, 2] = 2
+    format_version: Literal[1, 2, 3] = 3
     task: TaskName = DEFAULT_TASK
     classes: tuple[str, ...]
     error_limit: float | None = Field(

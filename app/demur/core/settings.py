@@ -118,7 +118,7 @@ class Settings(BaseSettings):
         8, gt=0, le=3_600, description="How long a request waits for the database."
     )
     audit_rate: float = Field(
-        0.02, ge=0, le=1, description="The chance that an accepted image also goes to review."
+        0.02, ge=0, le=1, description="The usual chance that an accepted image is also reviewed."
     )
     lease_seconds: float = Field(
         300, gt=0, le=86_400, description="How soon an abandoned case returns to the queue."

@@ -40,7 +40,7 @@ def test_a_missing_file_is_named(store, name):
     [
         ({"seed": 1}, "fitted for model version"),
         ({"samples": 50}, "fitted for 100 draws"),
-        ({"format_version": 3}, "upgrade Demur"),
+        ({"format_version": 4}, "upgrade Demur"),
         ({"classes": ["a", "a", "b"]}, "same name"),
         ({"files": {"../trunk.onnx": "0"}}, "manifest.json is damaged: files"),
     ],
