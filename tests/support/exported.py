@@ -71,6 +71,8 @@ def write_onnx(
     if ending == "spelled out":
         powers = graph.add("Exp", logits)
         graph.add("Div", powers, graph.add("ReduceL1", powers, axes=[1]), output="scores")
+    elif ending == "squashed":
+        graph.add("Mul", graph.add("Tanh", logits), graph.constant(5), output="scores")
     else:
         graph.add(ending or "Identity", logits, output="scores")
 

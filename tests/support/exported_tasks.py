@@ -10,7 +10,7 @@ from demur_training.graphs.builder import Builder
 UNITS = 8
 
 
-def _save(path, graph, shape, outputs, opset=17):
+def save(path, graph, shape, outputs, opset=17):
     pixels = helper.make_tensor_value_info("image", TensorProto.FLOAT, shape)
     ends = [helper.make_tensor_value_info(n, TensorProto.FLOAT, s) for n, s in outputs.items()]
     whole = helper.make_graph(graph.nodes, "exported", [pixels], ends, graph.weights)
@@ -48,7 +48,7 @@ def write_segmenter(
     graph.add(ending or "Identity", scores, output="scores", **axis)
     sides = [side or "H", side or "W"]
     shapes = [[batch, *sides, n] if last else [batch, n, *sides] for n in (3, outputs)]
-    return _save(path, graph, shapes[0], {"scores": shapes[1] if enlarge else None})
+    return save(path, graph, shapes[0], {"scores": shapes[1] if enlarge else None})
 
 
 def write_regressor(path, *, second=None, squash=False, opset=17):
@@ -60,13 +60,13 @@ def write_regressor(path, *, second=None, squash=False, opset=17):
     value = graph.add("Tanh", value) if squash else value
     graph.add("Mul", value, graph.constant(10), output="value")
     if second is None:
-        return _save(path, graph, ["N", 3, 8, 8], {"value": None}, opset)
+        return save(path, graph, ["N", 3, 8, 8], {"value": None}, opset)
     power = {"log-variance": 2, "variance": 2, "deviation": 1}[second]
     log = graph.add(
         "Gemm", means, graph.constant([[0], [0], [3 * power]]), graph.constant([-3 * power])
     )
     graph.add("Identity" if second == "log-variance" else "Exp", log, output="noise")
-    return _save(path, graph, ["N", 3, 8, 8], {"value": None, "noise": None}, opset)
+    return save(path, graph, ["N", 3, 8, 8], {"value": None, "noise": None}, opset)
 
 
 def deviation(blue):

@@ -76,7 +76,9 @@ class ImportOptions(NetworkOptions):
     draws: Method | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
-    bgr: bool = False
+    bgr: bool | None = None
     output: str | None = None
+    values: Literal["probabilities", "percentages", "logits"] | None = None
+    allow_odd_data: bool = False
     second_output: SecondOutput | None = None
     sweep_images: int = field(default=100, kw_only=True)

@@ -70,7 +70,9 @@ def import_model(
         str | None, Option(metavar="R,G,B", help="Subtracted from pixels in [0, 1].")
     ] = None,
     std: Annotated[str | None, Option(metavar="R,G,B", help="Divides them after that.")] = None,
-    bgr: Annotated[bool, Option("--bgr", help="The model takes blue first, as in OpenCV.")] = False,
+    bgr: Annotated[
+        bool | None, Option("--bgr/--rgb", help="Whether the model takes blue first, as in OpenCV.")
+    ] = None,
     resize: Annotated[
         Resize | None, Option(help="For images of another shape. Default: stretch.")
     ] = None,
@@ -83,7 +85,7 @@ def import_model(
     ] = None,
     values: Annotated[
         Literal["probabilities", "percentages", "logits"] | None,
-        Option(help="What a table's numbers are, where that is not evident."),
+        Option(help="What a table's or a graph's numbers are, where that is not evident."),
     ] = None,
     samples: Annotated[
         int | None,
@@ -142,6 +144,8 @@ def import_model(
         resize=resize,
         intensity_range=intensity_range,
         output=output,
+        values=values,
+        allow_odd_data=data.allow_odd_data,
         skip_unreadable=skip_unreadable,
         show_images=not no_images,
         keep_examples=keep_examples,
@@ -151,10 +155,8 @@ def import_model(
     )
     settings, metrics = read_settings(device=device), None
     if tables:
-        metrics = import_table(data, options, values, settings)
+        metrics = import_table(data, options, settings)
         data = replace(data, paths=tuple(tables))
-    elif values:
-        raise OptionError("--values is for a table of scores.")
     else:
         metrics = models.import_model(options, open_source(data) if data.paths else None, settings)
     remember_import(out, data, options.show_images)

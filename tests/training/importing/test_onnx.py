@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
+from scipy import special
 
 import demur
 from demur.models.loading import with_noise_rate
@@ -36,6 +37,7 @@ def served(model, **options):
         ({}, IMAGENET),
         ({"ending": "Softmax", "layer": "matmul"}, ()),
         ({"ending": "LogSoftmax"}, ()),
+        ({"ending": "spelled out"}, ()),
         ({"layer": "conv"}, ()),
         ({"layer": "one number", "ending": "Sigmoid"}, ()),
         ({"layer": "one number"}, ()),
@@ -51,6 +53,7 @@ def served(model, **options):
         ({"external": True}, ()),
         ({"ending": "Softmax", "outputs": ("scores", "logits")}, ()),
         ({"outputs": ("embedding", "scores", "maps")}, ("--output", "scores")),
+        ({"outputs": ("embedding", "scores", "maps")}, ()),
     ],
     ids=str,
 )
@@ -76,9 +79,10 @@ def test_without_draws_the_scores_that_need_them_are_null(tmp_path, capsys):
 
 
 def test_a_graph_with_no_last_layer_to_find_has_no_draws(tmp_path, capsys):
-    model = imported(tmp_path, "--draws", "dropout", ending="spelled out")
+    model = imported(tmp_path, "--draws", "dropout", ending="squashed")
     assert "so there are no draws" in capsys.readouterr().err
-    assert served(model) == pytest.approx(exported.probabilities(PIXELS), abs=1e-5)
+    logits = 5 * np.tanh(exported.hidden(PIXELS) @ exported.WEIGHTS + exported.BIAS)
+    assert served(model) == pytest.approx(special.softmax(logits, axis=1), abs=1e-5)
     assert model.predict(PIXELS[0]).uncertainty.sigma_pred is None
 
 
@@ -119,8 +123,7 @@ def without_its_weights(path):
     ("write", "flags", "cause"),
     [
         (text_model, (), "no network for images: that takes one batch of images"),
-        (lambda p: write_onnx(p, outputs=("maps", "scores")), (), "as a detector"),
-        (lambda p: write_onnx(p, outputs=("embedding", "scores")), (), "as --output"),
+        (lambda p: write_onnx(p, outputs=("maps",)), (), "as a detector"),
         (lambda p: write_onnx(p, ending="Sigmoid"), (), "several labels an image"),
         (lambda p: write_onnx(p, ending="NoSuchOperator"), (), "ONNX Runtime cannot run"),
         (lambda p: write_onnx(p, side="any"), (), "as --size"),

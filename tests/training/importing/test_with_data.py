@@ -103,7 +103,8 @@ def test_stored_draws(tmp_path, colours, draws):
 
 @pytest.mark.usefixtures("no_report")
 def test_a_wrong_order_of_classes_is_named_with_the_right_one(tmp_path, colours, capsys):
-    import_with(tmp_path, colours, *QUICK, "--draws", "none")
+    # On these images, swapping red and blue mends the order too.
+    import_with(tmp_path, colours, *QUICK, "--draws", "none", "--rgb")
     said = capsys.readouterr().err
     assert "alphabetical order: blue, green, red" in said
     assert "The likely cause is the preprocessing" in said

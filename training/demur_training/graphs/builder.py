@@ -44,6 +44,19 @@ def tensors_read(node: NodeProto) -> Iterator[str]:
             yield from tensors_read(inner)
 
 
+def values_read(node: NodeProto) -> Sequence[str]:
+    return () if node.op_type in ("Shape", "Size") else node.input
+
+
+def descendants(nodes: Sequence[NodeProto], origins: set[str]) -> set[str]:
+    """The tensors whose values depend on those of `origins`, and these themselves."""
+    reached = set(origins)
+    for node in nodes:
+        if reached.intersection(values_read(node)):
+            reached.update(node.output)
+    return reached
+
+
 def needed_nodes(
     nodes: Sequence[NodeProto], outputs: Sequence[str], given: Collection[str]
 ) -> list[NodeProto]:

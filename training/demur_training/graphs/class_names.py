@@ -29,6 +29,10 @@ def choose_classes(
             )
         return distinct_names(options.classes)
     if len(stored) == count:
+        if any("\0" in name for name in stored):
+            raise OptionError(
+                "A class's name in the model holds a NUL; rename them with --classes."
+            )
         return distinct_names(stored)
     if data_classes is None:
         notes.append(f"The classes are numbered from 0 to {count - 1:,}; name them with --classes.")

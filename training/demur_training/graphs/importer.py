@@ -17,7 +17,7 @@ from demur.core.arrays import Indices
 from demur.core.errors import DataError, OptionError
 from demur.core.settings import Settings
 from demur.runtime.draws import open_draws
-from demur_training.data import Split
+from demur_training.data import Dataset, Split
 from demur_training.data.dealing import SplitData, some_rows
 from demur_training.graphs import laplace
 from demur_training.graphs.assembly import Assembler
@@ -95,6 +95,10 @@ class Importer(ABC):
         notes: list[str],
     ) -> Answer:
         """Add the nodes that lead from an ONNX file's outputs to `LOGITS`."""
+
+    @abstractmethod
+    def error_of(self, logits: Matrix, dataset: Dataset, row: int) -> float:
+        """How wrong the plain network's answer for an image is, or for its first tile."""
 
     @abstractmethod
     def write(self, folder: Path, data: SplitData | None, settings: Settings) -> Bundle:

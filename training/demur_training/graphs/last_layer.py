@@ -7,16 +7,14 @@ cut at the last product, and what follows is run on unit vectors.
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 
 from demur.runtime.draws.reference import relative_difference
-from demur.runtime.session import open_session
 from demur.runtime.trunk import PIXELS
-from demur_training.graphs.builder import cut_model, needed_nodes
+from demur_training.graphs.builder import needed_nodes
 from demur_training.graphs.network import LOGITS, Network, probe_planes
+from demur_training.graphs.probing import PRODUCTS, open_part, run_part
 
-PRODUCTS = ("Gemm", "MatMul", "Conv")
 MOST_INPUTS = 2**15
 ROWS_AT_ONCE = 256
 # Wide enough for a graph that computes in float16.
@@ -40,33 +38,23 @@ def find_last_layer(network: Network, answer: str = LOGITS) -> LastLayer | None:
         return None
     tensor = products[-1].input[0]
     planes = probe_planes(network.preprocessing, network.fixed_batch or 2)
-    both = cut_model(
-        model,
-        graph.node,
-        graph.input,
-        [onnx.ValueInfoProto(name=name) for name in (tensor, answer)],
-    )
-    inputs, logits = open_session(both.SerializeToString(), "cpu", None).run(None, {PIXELS: planes})
-    del both
+    inputs, logits = run_part(model, {PIXELS: planes}, [tensor, answer])
     width = inputs.size // len(planes)
     if inputs.ndim < 2 or len(inputs) != len(planes) or width > MOST_INPUTS:
         return None
 
-    kind = onnx.helper.np_dtype_to_tensor_dtype(inputs.dtype)
-    start = onnx.helper.make_tensor_value_info(tensor, kind, [None, *inputs.shape[1:]])
     # The pixels may be needed still, but only for the size of their batch.
-    tail = cut_model(model, graph.node, [start], [onnx.ValueInfoProto(name=answer)])
-    if any(PIXELS in node.input for node in tail.graph.node):
-        tail.graph.input.append(graph.input[0])
-    session = open_session(tail.SerializeToString(), "cpu", None)
-    needs_pixels = len(tail.graph.input) > 1
+    needs_pixels = any(
+        PIXELS in node.input for node in needed_nodes(graph.node, [answer], [tensor])
+    )
+    blank = {PIXELS: np.zeros_like(planes)} if needs_pixels else {}
+    session = open_part(model, blank | {tensor: inputs}, [answer])
     step = len(planes) if network.fixed_batch or needs_pixels else ROWS_AT_ONCE
     parts = []
     # Row 0 is all zeros, and row d + 1 has a one in column d.
     for first in range(0, width + 1, step):
         units = np.eye(step, width, first - 1, dtype=inputs.dtype).reshape(-1, *inputs.shape[1:])
-        feed = {tensor: units, PIXELS: np.zeros_like(planes)} if needs_pixels else {tensor: units}
-        parts.append(session.run(None, feed)[0])
+        parts.append(session.run(None, blank | {tensor: units})[0])
     measured = np.concatenate(parts)[: width + 1]
     layer = LastLayer(tensor, measured[1:] - measured[0], measured[0])
     rebuilt = inputs.reshape(len(planes), width).astype(np.float32) @ layer.weights + layer.bias

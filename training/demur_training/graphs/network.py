@@ -2,16 +2,54 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from demur.core.arrays import Floats
 from demur.images import Preprocessing
 from demur.tasks import TaskName
 
 LOGITS = "logits"
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A graph gets (pixels - mean) / std, for pixels in [0, 1] and in RGB order."""
+
+    name: str = field(compare=False)
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    @property
+    def flags(self) -> str:
+        mean, std = (",".join(f"{x:.4g}" for x in each) for each in (self.mean, self.std))
+        return f"--mean {mean} --std {std}"
+
+
+UNIT = Levels("values from 0 to 1", (0,), (1,))
+BYTES = Levels("values from 0 to 255", (0,), (1 / 255,))
+SIGNED = Levels("values from -1 to 1", (0.5,), (0.5,))
+IMAGENET = Levels("ImageNet's normalisation", (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+CAFFE = Levels("bytes less ImageNet's mean", (0.485, 0.458, 0.408), (1 / 255,))
+USUAL_LEVELS = (UNIT, BYTES, IMAGENET, SIGNED, CAFFE)
+
+
+@dataclass(frozen=True)
+class Feed:
+    """What an ONNX file's own graph is given for Demur's pixels."""
+
+    levels: Levels
+    bgr: bool
+    takes_integers: bool
+
+    def imitate(self, other: "Feed", pixels: Floats) -> NDArray[np.float32]:
+        """The (H, W, C) pixels from which this feed makes what `other` makes from `pixels`."""
+        wanted = (pixels - other.levels.mean) / other.levels.std
+        wanted = wanted if other.bgr == self.bgr else wanted[..., ::-1]
+        return np.asarray(wanted * self.levels.std + self.levels.mean, np.float32)
 
 
 @dataclass(frozen=True)
@@ -25,6 +63,8 @@ class Network:
     task: TaskName
     # What had to be assumed, for the user to check.
     notes: tuple[str, ...] = ()
+    # None if the model's library says how its images are prepared.
+    feed: Feed | None = None
     error_limit: float | None = None
 
     @property

@@ -1,71 +1,119 @@
-"""Reading what an ONNX graph takes, and adding the nodes that make it from Demur's pixels."""
+"""Reading what an ONNX graph takes, and adding the nodes that make it from Demur's pixels.
+
+A flag comes first, then the file's metadata, then what the graph is seen to do.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from numpy.typing import NDArray
+from onnx import TensorProto
 
 from demur.core.errors import ExportError, OptionError
 from demur.images import TILE_STEP, Preprocessing
+from demur.images.preprocessing import Scaling
 from demur.runtime.trunk import PIXELS
 from demur_training.data.survey import TILE_SIDE, usual_margin
-from demur_training.graphs.builder import Builder
+from demur_training.graphs.builder import Builder, descendants
+from demur_training.graphs.network import BYTES, SIGNED, UNIT, Feed, Levels, probe_planes
+from demur_training.graphs.probing import is_layer, run_part
 from demur_training.options import ImportOptions
 
-IMAGE_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UINT8)
+FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+# The value of black in each type. White is 255 more.
+INTEGERS: dict[int, int] = {
+    TensorProto.UINT8: 0,
+    TensorProto.INT8: -128,
+    TensorProto.INT32: 0,
+    TensorProto.INT64: 0,
+}
+# The values of ONNX's key Image.NominalPixelRange.
+NOMINAL_RANGES = {
+    "nominalrange_0_255": BYTES,
+    "normalized_0_1": UNIT,
+    "normalized_1_1": SIGNED,
+    "nominalrange_16_235": Levels("values from 16 to 235", (-16 / 219,), (1 / 219,)),
+}
 LONGEST_SIDE = 4_096
-# In a graph's first arithmetic, a divisor or an offset this large is meant for bytes.
-BYTE_SCALE = 20
+# A first layer that gets less of an image's contrast than this was meant to get larger values.
+FAINT = 1 / 20
 
 
 def read_input(
-    model: onnx.ModelProto, options: ImportOptions, tiled: bool, builder: Builder, notes: list[str]
-) -> tuple[Preprocessing, int | None]:
-    """Return how to prepare an image, and the batch size if the graph fixes one."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = [info for info in model.graph.input if info.name not in weights]
-    tensor = inputs[0].type.tensor_type if len(inputs) == 1 else None
-    if tensor is None or tensor.elem_type not in IMAGE_TYPES or len(tensor.shape.dim) != 4:
-        found = ", ".join(onnx.helper.printable_type(info.type) for info in inputs) or "nothing"
-        ranks = ", ".join(str(len(info.type.tensor_type.shape.dim)) for info in inputs)
-        raise ExportError(
-            "This is no network for images: that takes one batch of images with four axes, and "
-            f"this model takes {found} with {ranks or 0} axes."
-        )
-    batch, *axes = (max(axis.dim_value, 0) for axis in tensor.shape.dim)
+    model: onnx.ModelProto,
+    metadata: Mapping[str, str],
+    options: ImportOptions,
+    tiled: bool,
+    builder: Builder,
+    notes: list[str],
+) -> tuple[Preprocessing, Feed, int | None]:
+    """Return how to prepare an image, how it is fed, and the batch size if the graph fixes one."""
+    image = _image_input(model.graph)
+    kind = image.type.tensor_type.elem_type
+    batch, *axes = (max(axis.dim_value, 0) for axis in image.type.tensor_type.shape.dim)
     channels_last = axes[0] not in (1, 3) and axes[2] in (1, 3)
     channels, height, width = (axes[2], *axes[:2]) if channels_last else axes
     if channels not in (0, 1, 3):
         raise ExportError(f"The model takes images of shape {axes}, with neither 1 nor 3 channels.")
-    preprocessing = _preprocessing(channels, height, width, options, tiled)
-    others = f"others are resized by {preprocessing.resize} (--resize)"
+    form = _preprocessing(channels, height, width, metadata, options, tiled)
+    order = [0, 2, 3, 1] if channels_last else [0, 1, 2, 3]
+    stripes = probe_planes(form, batch or 1).transpose(order)
+    levels = _levels(model, image, stripes, metadata, options, notes)
+    if not {len(levels.mean), len(levels.std)} <= {1, form.shape[2]}:
+        raise OptionError("--mean and --std take one number, or one for each channel.")
+    says_bgr = metadata.get("image.bitmappixelformat", "").lower().startswith("bgr")
+    bgr = channels != 1 and (says_bgr if options.bgr is None else options.bgr)
+
+    others = f"others are resized by {form.resize} (--resize)"
     if tiled:
         others = "an image keeps its scale, and is cut into tiles of up to that size"
     notes.append(
-        f"It takes {'grey' if channels == 1 else 'BGR' if options.bgr else 'RGB'} images of "
-        f"{preprocessing.width} by {preprocessing.height}, channels "
-        f"{'last' if channels_last else 'first'}; {others}."
+        f"It takes {'BGR' if bgr else 'grey' if channels == 1 else 'RGB'} images of {form.width} "
+        f"by {form.height}, channels {'last' if channels_last else 'first'}; {others}."
     )
-
-    values = PIXELS
-    mean, std = _normalisation(model, inputs[0], options, notes)
-    if not {len(mean), len(std)} <= {1, preprocessing.shape[2]}:
-        raise OptionError("--mean and --std take one number, or one for each channel.")
-    values = builder.add("Sub", values, builder.constant(np.reshape(mean, (-1, 1, 1))))
-    values = builder.add("Div", values, builder.constant(np.reshape(std, (-1, 1, 1))))
-    if options.bgr and channels != 1:
+    values = builder.add("Sub", PIXELS, builder.constant(np.reshape(levels.mean, (-1, 1, 1))))
+    values = builder.add("Div", values, builder.constant(np.reshape(levels.std, (-1, 1, 1))))
+    if bgr:
         values = builder.add("Gather", values, builder.constant([2, 1, 0], np.int64), axis=1)
     if channels_last:
-        values = builder.add("Transpose", values, perm=[0, 2, 3, 1])
-    if tensor.elem_type == TensorProto.UINT8:
-        # A cast drops the fraction, so this rounds.
-        values = builder.add("Add", values, builder.constant(0.5))
-    builder.add("Cast", values, output=inputs[0].name, to=tensor.elem_type)
-    return preprocessing, batch or None
+        values = builder.add("Transpose", values, perm=order)
+    if kind in INTEGERS:
+        values = builder.add("Add", values, builder.constant(INTEGERS[kind] + 0.5))
+        values = builder.add("Floor", values)
+    builder.add("Cast", values, output=image.name, to=kind)
+    return form, Feed(levels, bgr, takes_integers=kind in INTEGERS), batch or None
+
+
+def _image_input(graph: onnx.GraphProto) -> onnx.ValueInfoProto:
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs: list[onnx.ValueInfoProto] = [info for info in graph.input if info.name not in weights]
+    ranks = [len(info.type.tensor_type.shape.dim) for info in inputs]
+    found = ", ".join(onnx.helper.printable_type(info.type) for info in inputs) or "nothing"
+    if ranks != [4]:
+        raise ExportError(
+            "This is no network for images: that takes one batch of images with four axes, and "
+            f"this model takes {found} with {', '.join(map(str, ranks)) or 0} axes."
+        )
+    if inputs[0].type.tensor_type.elem_type not in (*FLOATS, *INTEGERS):
+        raise ExportError(f"The model takes pixels as {found}; export it to take floats or bytes.")
+    return inputs[0]
 
 
 def _preprocessing(
-    channels: int, height: int, width: int, options: ImportOptions, tiled: bool
+    channels: int,
+    height: int,
+    width: int,
+    metadata: Mapping[str, str],
+    options: ImportOptions,
+    tiled: bool,
 ) -> Preprocessing:
+    is_ultralytics = metadata.get("author") == "Ultralytics" and not tiled
+    if is_ultralytics and not (height or width or options.size):
+        with suppress(KeyError, TypeError, ValueError):
+            height, width = map(int, json.loads(metadata["imgsz"]))
     if not (height and width) and not options.size and not tiled:
         raise OptionError("The graph takes images of any size; give the one it learned as --size.")
     if options.size and not {height, width} <= {0, options.size}:
@@ -85,54 +133,69 @@ def _preprocessing(
             f"Tiles of {width} by {height} pixels will not do. A side must be at least "
             f"{TILE_STEP}, and --size a multiple of that."
         )
+    scaling = None
+    if is_ultralytics and not options.resize:
+        # Like timm, it scales with torchvision and cuts out the centre.
+        scaling = Scaling(library="timm", width=width, height=height, interpolation="bilinear")
     return Preprocessing(
         width=width,
         height=height,
         colour="grey" if channels == 1 else "rgb",
-        resize=options.resize or "stretch",
+        resize=options.resize or ("crop" if scaling else "stretch"),
+        scaling=scaling,
         intensity_range=options.intensity_range,
         tile_margin=usual_margin(min(height, width)) if tiled else None,
         fixed_tiles=tiled and fixed,
     )
 
 
-def _normalisation(
-    model: onnx.ModelProto, image: onnx.ValueInfoProto, options: ImportOptions, notes: list[str]
-) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """The mean and deviation that turn pixels in [0, 1] into what the graph expects."""
-    flags = options.mean or options.std
-    if image.type.tensor_type.elem_type == TensorProto.UINT8:
-        if flags:
+def _levels(
+    model: onnx.ModelProto,
+    image: onnx.ValueInfoProto,
+    stripes: NDArray[np.float32],
+    metadata: Mapping[str, str],
+    options: ImportOptions,
+    notes: list[str],
+) -> Levels:
+    kind, has_flags = image.type.tensor_type.elem_type, options.mean or options.std
+    if kind in INTEGERS:
+        if has_flags:
             raise OptionError(
                 "The graph takes bytes and scales them itself; drop --mean and --std."
             )
-        return (0,), (1 / 255,)
-    if flags:
-        return options.mean or (0,), options.std or (1,)
-    if _scales_bytes(model.graph, image.name):
+        return BYTES
+    if has_flags:
+        return Levels("the given --mean and --std", options.mean or (0,), options.std or (1,))
+    stated = NOMINAL_RANGES.get(metadata.get("image.nominalpixelrange", "").lower())
+    if metadata.get("author") == "Ultralytics":
+        stated = UNIT
+    if stated:
+        notes.append(f"By its metadata, it takes {stated.name}.")
+        return stated
+    stripes = stripes.astype(onnx.helper.tensor_dtype_to_np_dtype(kind))
+    if _loses_contrast(model, image.name, stripes):
         notes.append("The graph starts by scaling its input down, so it gets values from 0 to 255.")
-        return (0,), (1 / 255,)
+        return BYTES
     notes.append(
         "Assuming that it takes values from 0 to 1. If it was trained on normalised images, give "
         "--mean and --std (for ImageNet's: --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225)."
     )
-    return (0,), (1,)
+    return UNIT
 
 
-def _scales_bytes(graph: onnx.GraphProto, image: str) -> bool:
-    """Whether the first arithmetic on the image is one that suits values from 0 to 255."""
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    for node in graph.node:
-        if node.op_type == "Constant":
-            constants[node.output[0]] = node.attribute[0].t
-        elif image not in node.input or node.op_type == "Shape":
-            continue
-        elif node.op_type in ("Cast", "Transpose", "Identity", "Gather"):
-            image = node.output[0]
-        else:
-            operands = [constants[name] for name in node.input if name in constants]
-            if node.op_type not in ("Mul", "Div", "Sub", "Add") or not operands:
-                return False
-            size = float(np.abs(numpy_helper.to_array(operands[0])).mean())
-            return size < 1 / BYTE_SCALE if node.op_type == "Mul" else size > BYTE_SCALE
-    return False
+def _loses_contrast(model: onnx.ModelProto, image: str, stripes: NDArray[np.float32]) -> bool:
+    """Whether images with values under 1 all look nearly the same to the first layer.
+
+    They do if the graph divides them by 255, subtracts a mean of bytes, or rounds them to bytes.
+    """
+    nodes = model.graph.node
+    from_image = descendants(nodes, {image})
+    # Dynamic quantisation stretches any contrast, so it counts as part of the layer.
+    layers = (node for node in nodes if is_layer(node) or node.op_type == "DynamicQuantizeLinear")
+    entry = next((name for node in layers for name in node.input if name in from_image), image)
+    dim, dimmer = stripes * 0.4, stripes * 0.1
+    seen, seen_dimmer = (
+        run_part(model, {image: each}, [entry])[0].astype(float) for each in (dim, dimmer)
+    )
+    contrast = np.abs(seen - seen_dimmer).mean() / (dim - dimmer).mean(dtype=float)
+    return bool(contrast < FAINT * max(1, np.abs(seen).mean()))

@@ -1,40 +1,56 @@
-"""Finding the class scores among an ONNX graph's outputs, and turning them into logits."""
+"""Telling what an ONNX graph's output is, and turning it into logits.
 
-from collections.abc import Mapping, Sequence
+The nodes after the last layer are run on values from tiny to huge. Probabilities stay between 0
+and 1 whatever goes in, and logits do not.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto
+from scipy.special import expit
 
-from demur.core.errors import ExportError, OptionError
+from demur.core.arrays import Floats
+from demur.core.errors import ExportError
 from demur.tasks.classification import softmax
 from demur_training.graphs.builder import Builder
-from demur_training.graphs.class_names import choose_classes
-from demur_training.graphs.network import LOGITS
-from demur_training.options import ImportOptions
+from demur_training.graphs.probing import Tensors, ending_of, open_part
 
-# They pass their first input's values on unchanged.
-RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "Dropout")
 # Added to a probability, so that its logarithm is finite.
 TINY = 1e-30
+# Multiples of what the last layer really gave.
+STRENGTHS = np.outer(np.geomspace(1e-3, 30, 6), [1, -1]).ravel()
+MOST_ROWS_A_RUN = 256
+# Wide enough for probabilities that are rounded to bytes.
+ROUNDING = 0.01
+# Of a map of probabilities that is enlarged with a cubic filter.
+OVERSHOOT = 0.5
+# What certainty is written as: a probability, a percentage or a byte.
+FULL_SCALES = (1, 100, 255)
+# No two of one choice's probabilities can both be above this.
+LIKELY = 0.6
 
 
 @dataclass(frozen=True)
 class Probed:
-    """A graph, and what it gave for some images of stripes."""
+    """A model, and what it gave for some images of stripes."""
 
-    graph: onnx.GraphProto
+    model: onnx.ModelProto
     images: int
     # Their height and width.
     size: tuple[int, int]
     # The outputs that could be the answer.
-    floats: Mapping[str, NDArray[Any]]
+    floats: Tensors
+    # What the last layers gave on the way to those.
+    of_last_layers: Tensors
     # All the outputs with their shapes, for a message.
     listed: str
-    # Class names from the file's metadata.
+    # Class names from the file.
     classes: list[str]
 
 
@@ -46,85 +62,123 @@ class Answer(NamedTuple):
     shape: tuple[int | str, ...]
 
 
-def read_scores(
+def add_logits(
     probed: Probed,
+    output: str,
+    as_rows: Callable[[NDArray[Any]], NDArray[Any]],
+    stated: str | None,
+    each: str,
     builder: Builder,
-    options: ImportOptions,
-    data_classes: Sequence[str] | None,
     notes: list[str],
-) -> Answer:
-    """Add the nodes that give a classifier's (N, K) `LOGITS`."""
-    name = _choose_output(probed)
-    values = probed.floats[name].reshape(probed.images, -1)
-    count = _add_logits(builder, probed.graph, name, values, notes)
-    classes = choose_classes(count, probed.classes, options, data_classes, notes)
-    return Answer((name,), classes, (count,))
+) -> str:
+    """Return a tensor of logits in the shape of `output`.
 
-
-def last_operation(graph: onnx.GraphProto, output: str, passing: Sequence[str]) -> onnx.NodeProto:
-    """The node that computes `output`, apart from any of the `passing` kinds after it."""
-    producers = {name: node for node in graph.node for name in node.output}
-    last: onnx.NodeProto = producers[output]
-    while last.op_type in passing and last.input[0] in producers:
-        last = producers[last.input[0]]
-    return last
-
-
-def _choose_output(probed: Probed) -> str:
-    """The name of the output that holds one score a class."""
-    floats, images, listed = probed.floats, probed.images, probed.listed
-    if not floats or not all(_is_one_vector_each(values, images) for values in floats.values()):
+    `as_rows` gives that shape a column for each class and a row for `each` thing that is
+    classified. `stated` is what --values says the numbers are.
+    """
+    real = as_rows(probed.floats[output])
+    responses, shapes = _responses(probed, output, as_rows)
+    values, count = responses[output], real.shape[1]
+    full = next((top for top in FULL_SCALES if abs(values.max() / top - 1) < ROUNDING), 1)
+    full = 100 if stated == "percentages" else full
+    values = values / full
+    slack = OVERSHOOT if values.max() > 1 else ROUNDING
+    is_bounded = values.min() > -slack and values.max() < 1 + slack
+    # Such as a softmax whose classes a further layer merges.
+    sums_to_one = count > 1 and real.min() >= 0 and np.allclose(real.sum(axis=1), 1, atol=1e-3)
+    are_probabilities = stated != "logits" if stated else is_bounded or sums_to_one
+    if are_probabilities and not is_bounded and not sums_to_one and real.min() < 0:
+        raise ExportError(f"The model gives negative numbers, which are no {stated}.")
+    if count == 1 and values.min() == 1:
+        raise ExportError("The model always gives 1, as a softmax over one value does.")
+    if is_bounded and not stated and ((values > LIKELY).sum(axis=1) > 1).any():
         raise ExportError(
-            f"This is no image classifier: it gives {listed}, as a detector or a "
-            "segmentation model would, and not one score for each class. For masks, pass "
-            "--task segmentation."
+            f"The model gives {count} separate probabilities, so it allows several labels {each}. "
+            "Demur takes models that choose one class. If this one does, say with --values "
+            "whether it gives probabilities or logits."
         )
-    rows = {name: values.reshape(images, -1) for name, values in floats.items()}
-    for name, values in rows.items():
-        # Logits are often exported beside their probabilities.
-        others = (other for other in rows.values() if other is not values)
-        if all(
-            o.shape == values.shape and np.allclose(softmax(values), o, atol=1e-3) for o in others
-        ):
-            return name
-    raise OptionError(f"The graph gives {listed}; name the one with the classes as --output.")
 
-
-def _is_one_vector_each(values: NDArray[Any], images: int) -> bool:
-    long_axes = sum(length != 1 for length in values.shape[1:])
-    return values.size > 0 and (values.ndim <= 1 or (len(values) == images and long_axes <= 1))
-
-
-def _add_logits(
-    builder: Builder, graph: onnx.GraphProto, output: str, values: NDArray[Any], notes: list[str]
-) -> int:
-    """Add the nodes from `output` to (N, K) `LOGITS`, and return K. `values` is a sample of it."""
-    last = last_operation(graph, output, RESHAPING)
-    count, operator = values.shape[1], last.op_type
-    if operator == "Sigmoid" and count > 1:
-        raise ExportError(
-            f"The model ends in {count} separate sigmoids, so it allows several labels an image. "
-            "Demur takes models that choose one class."
-        )
-    if operator == "Softmax" and count == 1:
-        raise ExportError("The model ends in a softmax over one value, so it always gives 1.")
-
-    # Starting before the last activation keeps small probabilities, and exposes the last layer.
-    activated = operator in ("Softmax", "LogSoftmax", "Sigmoid")
-    scores = builder.add("Cast", last.input[0] if activated else output, to=TensorProto.FLOAT)
-    scores = builder.reshape(scores, -1, count)
-    sums_to_one = (values >= 0).all() and np.allclose(values.sum(axis=1), 1, atol=0.02)
+    kind = "probability" if are_probabilities else "logit"
     if count == 1:
         notes.append(
-            "It gives one number, taken as the evidence for the second of two classes. If it is "
-            "a measurement, pass --task regression."
+            f"It gives one number {each}, taken as the {kind} of the second of two classes."
         )
-        zeros = builder.add("Mul", scores, builder.constant(0))
-        builder.add("Concat", zeros, scores, output=LOGITS, axis=1)
-        return 2
-    if sums_to_one and not activated:
-        scores = builder.add("Log", builder.add("Add", scores, builder.constant(TINY)))
-    kind = "probabilities" if activated or sums_to_one else "logits"
-    notes.append(f"It gives {kind} for {count:,} classes.")
-    builder.add("Identity", scores, output=LOGITS)
-    return int(count)
+    elif are_probabilities:
+        notes.append(f"It gives probabilities for {count:,} classes.")
+    else:
+        notes.append(
+            f"It gives logits for {count:,} classes. Assuming one class {each}: the answers are "
+            "wrong if it was trained to give several labels at once."
+        )
+
+    # Starting before the activation keeps small probabilities, and exposes the last layer.
+    if are_probabilities:
+        source = _earliest_source(responses, softmax if count > 1 else expit, values)
+    else:
+        source = _earliest_source(responses, _log_softmax, responses[output])
+    scores = builder.add("Cast", source or output, to=TensorProto.FLOAT)
+    if source and shapes[source] != shapes[output]:
+        return builder.add("Reshape", scores, builder.add("Shape", output))
+    if source or not are_probabilities:
+        return scores
+    if count > 1:
+        return _logarithm(builder, scores)
+    against = builder.add("Sub", builder.constant(full), scores)
+    return builder.add("Sub", _logarithm(builder, scores), _logarithm(builder, against))
+
+
+def _log_softmax(rows: Floats) -> Floats:
+    return np.asarray(rows - np.logaddexp.reduce(rows, axis=1, keepdims=True))
+
+
+def _logarithm(builder: Builder, tensor: str) -> str:
+    return builder.add(
+        "Log", builder.add("Add", builder.add("Relu", tensor), builder.constant(TINY))
+    )
+
+
+def _earliest_source(
+    responses: Mapping[str, Floats], activation: Callable[[Floats], Floats], result: Floats
+) -> str | None:
+    """The first of the tensors from which `activation` best makes `result`, if any does."""
+    misfits = {name: np.abs(activation(rows) - result).max() for name, rows in responses.items()}
+    close_enough = min(ROUNDING, min(misfits.values()) + ROUNDING / 10)
+    return next((name for name, misfit in misfits.items() if misfit <= close_enough), None)
+
+
+def _responses(
+    probed: Probed, output: str, as_rows: Callable[[NDArray[Any]], NDArray[Any]]
+) -> tuple[dict[str, Floats], dict[str, tuple[int, ...]]]:
+    """Rows and shapes of `output` and of the tensors of its size before it, earliest first."""
+    starts, made = ending_of(probed.model.graph, [output])
+    real, like = {name: probed.of_last_layers[name] for name in starts}, probed.floats[output]
+    names, generator = [*starts, *made], np.random.default_rng(0)
+    session = open_part(probed.model, real, names)
+    feeds = (
+        {name: _noise_like(values, strength, generator) for name, values in real.items()}
+        for strength in STRENGTHS
+    )
+    rows: dict[str, list[Floats]] = {}
+    shapes = {}
+    for feed in chain([real], feeds):
+        seen = dict(zip(names, session.run(names, feed), strict=True))
+        # A softmax that is spelled out may overflow.
+        if feed is not real and not np.isfinite(seen[output]).all():
+            continue
+        for name, values in seen.items():
+            is_floats = isinstance(values, np.ndarray) and values.dtype.kind == "f"
+            if is_floats and values.size == like.size:
+                shapes[name] = values.shape
+                some = as_rows(values.reshape(like.shape))[:MOST_ROWS_A_RUN]
+                rows.setdefault(name, []).append(np.nan_to_num(some).astype(float))
+    return {name: np.concatenate(parts) for name, parts in rows.items()}, shapes
+
+
+def _noise_like(
+    real: NDArray[Any], strength: float, generator: np.random.Generator
+) -> NDArray[Any]:
+    """Its mean is not zero, so that pooling does not cancel it."""
+    limits = np.finfo(real.dtype) if real.dtype.kind == "f" else np.iinfo(real.dtype)
+    size = strength * max(1, np.abs(real.astype(float)).max())
+    noise = size * generator.normal(1, 1, real.shape)
+    return np.asarray(noise.clip(limits.min, limits.max), real.dtype)

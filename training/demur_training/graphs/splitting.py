@@ -8,7 +8,14 @@ from onnx import NodeProto, helper
 
 from demur.core.errors import ExportError
 from demur.runtime.trunk import FEATURES, PIXELS
-from demur_training.graphs.builder import Builder, cut_model, float_tensor, needed_nodes
+from demur_training.graphs.builder import (
+    Builder,
+    cut_model,
+    descendants,
+    float_tensor,
+    needed_nodes,
+    values_read,
+)
 from demur_training.graphs.features import Shapes, add_features, float_shapes
 
 LOGITS = "logits"
@@ -25,13 +32,13 @@ def split_graph(model: onnx.ModelProto, masks: Sequence[str]) -> Graphs:
     """The trunk is all that depends on the pixels and on no mask; the head is the rest."""
     graph = model.graph
     described = {info.name: info for info in (*graph.value_info, *graph.input, *graph.output)}
-    from_pixels, noisy = _descendants(graph.node, {PIXELS}), _descendants(graph.node, set(masks))
+    from_pixels, noisy = descendants(graph.node, {PIXELS}), descendants(graph.node, set(masks))
     if masks and LOGITS not in noisy:
         raise ExportError("No dropout of the network affects its output.")
     in_trunk = from_pixels - noisy
 
     reads = (
-        name for node in needed_nodes(graph.node, [LOGITS], in_trunk) for name in _values_read(node)
+        name for node in needed_nodes(graph.node, [LOGITS], in_trunk) for name in values_read(node)
     )
     crossing = [name for name in dict.fromkeys([*reads, LOGITS]) if name in in_trunk]
     if not crossing:
@@ -73,18 +80,6 @@ def _shapes(model: onnx.ModelProto) -> Shapes:
                 for axis in info.type.tensor_type.shape.dim[2:]
             ]
     return shapes
-
-
-def _values_read(node: NodeProto) -> Sequence[str]:
-    return () if node.op_type in ("Shape", "Size") else node.input
-
-
-def _descendants(nodes: Sequence[NodeProto], origins: set[str]) -> set[str]:
-    reached = set(origins)
-    for node in nodes:
-        if reached.intersection(_values_read(node)):
-            reached.update(node.output)
-    return reached
 
 
 def _batch_size_from(tensor: str, graph: onnx.GraphProto) -> list[NodeProto]:

@@ -18,7 +18,7 @@ from demur_training.options import ImportOptions
 from demur_training.tasks import USUAL_TASK
 
 PREFIXES = ("hf:", "timm:")
-ONNX_ONLY = ("size", "mean", "std", "bgr", "resize", "output")
+ONNX_ONLY = ("size", "mean", "std", "bgr", "resize", "output", "values")
 
 
 def is_hub_model(model: str) -> bool:
@@ -27,7 +27,7 @@ def is_hub_model(model: str) -> bool:
 
 def open_hub(options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
     for flag in ONNX_ONLY:
-        if getattr(options, flag):
+        if getattr(options, flag) is not None:
             raise OptionError(
                 f"--{flag} is for ONNX files; a model of transformers or timm says itself what it "
                 "takes and gives."

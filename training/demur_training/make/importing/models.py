@@ -26,6 +26,7 @@ from demur_training.graphs.quantising import refuse_unsuited
 from demur_training.make.finishing import finish
 from demur_training.make.importing.hub import is_hub_model, open_hub
 from demur_training.make.importing.onnx_file import open_onnx
+from demur_training.make.importing.other_preprocessing import check_preprocessing
 from demur_training.make.views import join_members
 from demur_training.options import ImportOptions
 from demur_training.progress import say, warn
@@ -134,6 +135,8 @@ def _write_networks(
             place = Path(scratch, str(len(bundles))) if bundles else folder
             place.mkdir(exist_ok=True)
             bundles.append(importers[0].write(place, data, settings))
+            if data:
+                check_preprocessing(importers[0], data, settings)
             warnings += importers.pop(0).warnings
         return join_members(bundles[0], bundles[1:]), warnings
 

@@ -1,7 +1,7 @@
 """Opening an ONNX network as people export it, and giving it Demur's input and output."""
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,9 @@ from demur.runtime.trunk import PIXELS
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
 from demur_training.graphs.class_names import names_in
 from demur_training.graphs.network import LOGITS, Network, probe_planes
-from demur_training.graphs.onnx_input import read_input
+from demur_training.graphs.onnx_input import FLOATS, read_input
 from demur_training.graphs.onnx_output import Answer, Probed
+from demur_training.graphs.probing import ending_of
 from demur_training.options import ImportOptions
 from demur_training.tasks import TASKS, USUAL_TASK
 
@@ -28,6 +29,8 @@ OLDEST_OPSET = 7
 # A graph is one protobuf message, which ends at 2 GiB. This leaves room for a posterior.
 MOST_BYTES = 1_800_000_000
 CLASS_KEYS = ("names", "classes", "class_names", "labels")
+RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+WRAPPING = ("QuantizeLinear", "Cast", "ZipMap")
 # Put before the name of each of the file's tensors, so that none clashes with Demur's.
 THEIRS = "model/"
 
@@ -38,17 +41,20 @@ def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | 
         (each.name for each in TASKS.values() if each.importer.recognises(model)), USUAL_TASK
     )
     importer = TASKS[task].importer
+    metadata = {entry.key.lower(): entry.value for entry in model.metadata_props}
     with _blaming(f"ONNX Runtime cannot run {path.name}"):
         onnx.compose.add_prefix(model, THEIRS, rename_functions=False, inplace=True)
         builder, notes = Builder("imported"), list[str]()
-        form, batch = read_input(model, options, importer.in_tiles, builder, notes)
-        named = [onnx.ValueInfoProto(name=output.name) for output in model.graph.output]
+        form, feed, batch = read_input(model, metadata, options, importer.in_tiles, builder, notes)
+        outputs = {info.name: _unwrapped(model.graph, info) for info in model.graph.output}
+        starts, _ = ending_of(model.graph, list(outputs.values()))
+        named = [onnx.ValueInfoProto(name=name) for name in {*outputs.values(), *starts}]
         nodes = [*builder.nodes, *model.graph.node]
         whole = cut_model(model, nodes, [_pixels(form, batch)], named, builder.weights)
         session = open_session(whole.SerializeToString(), "cpu", None)
         del whole
         planes = probe_planes(form, batch or 2)
-        probed = _probe(model, session, planes[: batch or 1], options)
+        probed = _probe(model, session, planes[: batch or 1], outputs, options)
         ending = Builder("to_logits")
         answer = importer.read_output(probed, ending, options, data_classes, notes)
         first = probed.floats[answer.outputs[0]]
@@ -69,10 +75,13 @@ def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | 
             form = form.model_copy(update={"fixed_tiles": True})
         del session
 
+    if len(probed.floats) > len(answer.outputs):
+        taken = next(name for name, tensor in outputs.items() if tensor in answer.outputs)
+        notes.append(f"Of its outputs, '{taken.removeprefix(THEIRS)}' is taken (--output).")
     if batch:
         notes.append(f"The graph takes batches of exactly {batch}.")
     if probed.classes and len(probed.classes) == len(answer.classes) and not options.classes:
-        notes.append("The class names are those in the file's metadata.")
+        notes.append("The class names are those in the file.")
     graph = cut_model(
         model,
         [*builder.nodes, *model.graph.node, *ending.nodes],
@@ -80,7 +89,8 @@ def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | 
         [float_tensor(LOGITS, batch or "batch", *answer.shape)],
         builder.weights + ending.weights,
     )
-    return Network(graph, answer.classes, form, f"the ONNX file {path.name}", task, tuple(notes))
+    origin = f"the ONNX file {path.name}"
+    return Network(graph, answer.classes, form, origin, task, tuple(notes), feed)
 
 
 def _pixels(form: Preprocessing, batch: int | None) -> onnx.ValueInfoProto:
@@ -89,20 +99,45 @@ def _pixels(form: Preprocessing, batch: int | None) -> onnx.ValueInfoProto:
     return float_tensor(PIXELS, batch or "batch", channels, *size)
 
 
+def _unwrapped(graph: onnx.GraphProto, output: onnx.ValueInfoProto) -> str:
+    """The tensor that an output of integers or a ZipMap was made from, or else the output."""
+    makers = {name: node for node in graph.node for name in node.output}
+    node = makers.get(output.name)
+    while node and node.op_type in RESHAPING:
+        node = makers.get(node.input[0])
+    is_wrapped = output.type.tensor_type.elem_type not in FLOATS
+    return str(node.input[0] if node and is_wrapped and node.op_type in WRAPPING else output.name)
+
+
 def _probe(
-    model: onnx.ModelProto, session: Session, planes: NDArray[np.float32], options: ImportOptions
+    model: onnx.ModelProto,
+    session: Session,
+    planes: NDArray[np.float32],
+    outputs: Mapping[str, str],
+    options: ImportOptions,
 ) -> Probed:
-    outputs = zip(model.graph.output, session.run(None, {PIXELS: planes}), strict=True)
-    arrays = {info.name: values for info, values in outputs if isinstance(values, np.ndarray)}
-    listed = ", ".join(f"{name.removeprefix(THEIRS)} {list(a.shape)}" for name, a in arrays.items())
-    floats = {name: values for name, values in arrays.items() if values.dtype.kind == "f"}
-    if options.output:
-        if THEIRS + options.output not in floats:
-            raise OptionError(f"--output must name numbers among the graph's outputs: {listed}.")
-        floats = {THEIRS + options.output: floats[THEIRS + options.output]}
+    """`outputs` maps each of the graph's outputs to the tensor with its numbers."""
+    names = [each.name for each in session.get_outputs()]
+    seen = dict(zip(names, session.run(names, {PIXELS: planes}), strict=True))
+    arrays = {
+        name.removeprefix(THEIRS): tensor
+        for name, tensor in outputs.items()
+        if isinstance(seen[tensor], np.ndarray)
+    }
+    listed = ", ".join(f"{name} {list(seen[tensor].shape)}" for name, tensor in arrays.items())
+    of_floats = {name: tensor for name, tensor in arrays.items() if seen[tensor].dtype.kind == "f"}
+    if not of_floats:
+        types = ", ".join(str(seen[tensor].dtype) for tensor in arrays.values()) or "no array"
+        raise ExportError(
+            f"The graph gives {types}, and Demur needs scores. Export it with an output of floats, "
+            "and without any ArgMax."
+        )
+    if options.output and options.output not in of_floats:
+        raise OptionError(f"--output must name numbers among the graph's outputs: {listed}.")
+    chosen = [of_floats[options.output]] if options.output else of_floats.values()
+    floats = {tensor: seen[tensor] for tensor in chosen}
     images, _, height, width = planes.shape
-    size, classes = (height, width), _stored_classes(model)
-    return Probed(model.graph, images, size, floats, listed or "no array", classes)
+    return Probed(model, images, (height, width), floats, seen, listed, _stored_classes(model))
 
 
 def _follows_size(
@@ -161,6 +196,9 @@ def _load(path: Path) -> onnx.ModelProto:
 
 def _stored_classes(model: onnx.ModelProto) -> list[str]:
     """Exporters write a list of names, or a mapping from numbers to names, as Python or JSON."""
+    for node in model.graph.node:
+        if node.op_type == "ZipMap" and node.attribute[0].strings:
+            return [name.decode() for name in node.attribute[0].strings]
     for entry in model.metadata_props:
         if entry.key in CLASS_KEYS:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError):

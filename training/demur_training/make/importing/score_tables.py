@@ -9,7 +9,7 @@ from demur.core.settings import Settings
 from demur_training.data import DataRequest
 from demur_training.data.dealing import TABLE_SHARES, deal_for_import
 from demur_training.data.history import History
-from demur_training.data.score_columns import Kind, usual_decimals
+from demur_training.data.score_columns import usual_decimals
 from demur_training.data.score_tables import ImportedTable, ScoreSource, read_scores
 from demur_training.make.finishing import finish
 from demur_training.options import ImportOptions
@@ -34,14 +34,12 @@ FOR_IMAGES = (
 )
 
 
-def import_table(
-    request: DataRequest, options: ImportOptions, kind: Kind | None, settings: Settings
-) -> Metrics:
+def import_table(request: DataRequest, options: ImportOptions, settings: Settings) -> Metrics:
     """Write the bundle, and return its figures."""
     _refuse_what_needs_images(options, request)
     request = replace(request, paths=(options.model,))
     refuse_to_overwrite(options.out)
-    table = read_scores(request, options.classes, kind)
+    table = read_scores(request, options.classes, options.values)
     dataset = table.load(History.empty(), table.classes)
     data = deal_for_import(dataset, options.seed, TABLE_SHARES)
     notes = [*table.notes, *_what_to_send(table)]

@@ -7,6 +7,7 @@ import numpy as np
 from demur.bundles import FAMILIARITY, Bundle
 from demur.core.settings import Settings
 from demur_training.calibration.unfamiliar import LabelledFeatures, fit_familiarity
+from demur_training.data import Dataset
 from demur_training.data.dealing import SplitData
 from demur_training.graphs import assembly
 from demur_training.graphs.importer import (
@@ -17,13 +18,13 @@ from demur_training.graphs.importer import (
     measure_plain,
     near_chance_advice,
 )
-from demur_training.graphs.laplace import Curvature, fit_prior
+from demur_training.graphs.laplace import Curvature, Matrix, fit_prior
 from demur_training.graphs.last_layer import find_last_layer
 from demur_training.graphs.network import Network
-from demur_training.graphs.onnx_output import read_scores
 from demur_training.options import ImportOptions
 from demur_training.progress import say
 from demur_training.tasks.classification.last_layer import fit_layer, sample_last_layer
+from demur_training.tasks.classification.outputs import read_scores
 
 # SGLD stores fewer than T samples if they would hold more weights than this.
 MOST_STORED_WEIGHTS = 2**25
@@ -45,6 +46,9 @@ class Classifier(Importer):
     def layer_fitter() -> LayerFitter:
         return fit_layer
 
+    def error_of(self, logits: Matrix, dataset: Dataset, row: int) -> float:
+        return float(logits.argmax() != dataset.labels[row])
+
     def write(self, folder: Path, data: SplitData | None, settings: Settings) -> Bundle:
         assembler, seed = assembly.Assembler(self.network, self.layer), self.options.seed
         if data is None:
@@ -53,7 +57,7 @@ class Classifier(Importer):
         labels = np.concatenate([fitting.labels, validation.labels])
         predicted = np.concatenate([fitting.logits, validation.logits]).argmax(axis=1)
         cause = "the preprocessing (--mean, --std, --bgr, --size, --resize)"
-        if self.network.preprocessing.scaling:  # A hub model brings its own preprocessing.
+        if self.network.feed is None:  # A hub model brings its own preprocessing.
             cause = "that the model learned from other kinds of image,"
         self.advise(near_chance_advice(self.network, labels, predicted, "images", cause))
         draws = self._draws(fitting, validation)

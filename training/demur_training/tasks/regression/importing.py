@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from demur.bundles import Bundle
 from demur.core.errors import OptionError
 from demur.core.settings import Settings
+from demur_training.data import Dataset
 from demur_training.data.dealing import SplitData
 from demur_training.graphs import assembly
 from demur_training.graphs.assembly import LAYER_INPUT, MASK, DrawNodes
@@ -20,7 +21,7 @@ from demur_training.graphs.importer import (
     describe_prior,
     measure_plain,
 )
-from demur_training.graphs.laplace import PRIOR_DEVIATIONS, Curvature
+from demur_training.graphs.laplace import PRIOR_DEVIATIONS, Curvature, Matrix
 from demur_training.graphs.last_layer import LastLayer, find_last_layer
 from demur_training.graphs.network import LOGITS, Network
 from demur_training.options import ImportOptions, SecondOutput
@@ -55,6 +56,9 @@ class Regressor(Importer):
         self.layer = find_last_layer(network, VALUE)
         self.method = self.choose_method(len(self.layer.weights) if self.layer else None)
         self.gives_two = any(SECOND in node.output for node in network.graph.graph.node)
+
+    def error_of(self, logits: Matrix, dataset: Dataset, row: int) -> float:
+        return float(abs(logits[0] - dataset.truths(np.array([row]))[0]))
 
     def write(self, folder: Path, data: SplitData | None, settings: Settings) -> Bundle:
         assembler, layer = assembly.Assembler(self.network, self.layer), self.layer

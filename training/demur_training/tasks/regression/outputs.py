@@ -37,6 +37,8 @@ def read_numbers(
     """Add the nodes that give (N, 2) `LOGITS`: the value, and the second number or zero."""
     if options.classes:
         raise OptionError("--classes does not go with regression, which has no classes.")
+    if options.values:
+        raise OptionError("--values does not go with regression, which has no probabilities.")
     widths = {name: values.size // probed.images for name, values in probed.floats.items()}
     widths = {name: width for name, width in widths.items() if width in (1, 2)}
     if not widths:

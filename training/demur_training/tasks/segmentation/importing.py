@@ -25,7 +25,7 @@ from demur_training.graphs.importer import (
     describe_prior,
     near_chance_advice,
 )
-from demur_training.graphs.laplace import Curvature, fit_prior
+from demur_training.graphs.laplace import Curvature, Matrix, fit_prior
 from demur_training.graphs.network import LOGITS, Network
 from demur_training.options import ImportOptions
 from demur_training.progress import progress
@@ -57,6 +57,15 @@ class Segmenter(Importer):
         self.layer = layer = find_last_convolution(network)
         unsuited = "a last convolution of 1 by 1" if layer and not layer.is_pointwise else None
         self.method = self.choose_method(layer.kernel.shape[1] if layer else None, unsuited)
+
+    def error_of(self, logits: Matrix, dataset: Dataset, row: int) -> float:
+        """The share of wrong pixels."""
+        tile = next(cut_tiles(dataset.pixels[row], self.network.preprocessing))
+        truth = dataset.mask(row)[tile.rows, tile.columns]
+        y, x = np.nonzero(truth != IGNORED)
+        height, width, _ = tile.pixels.shape
+        predicted = _values_at(logits, (y + 0.5) / height, (x + 0.5) / width).argmax(axis=1)
+        return float((predicted != truth[y, x]).sum() / max(len(y), 1))
 
     def write(self, folder: Path, data: SplitData | None, settings: Settings) -> Bundle:
         layer, draws = self.layer, assembly.no_draws(self.network.answer_shape)

@@ -8,18 +8,17 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import TensorProto
 from PIL import Image
 
 from demur.core.errors import ExportError, OptionError
 from demur.images import IGNORED
-from demur.runtime.session import open_session
 from demur.runtime.trunk import PIXELS
-from demur_training.graphs.builder import Builder, cut_model, needed_nodes
+from demur_training.graphs.builder import Builder, needed_nodes
 from demur_training.graphs.class_names import choose_classes
 from demur_training.graphs.last_layer import TOLERANCE
 from demur_training.graphs.network import LOGITS, Network, probe_planes
-from demur_training.graphs.onnx_output import RESHAPING, TINY, Answer, Probed, last_operation
+from demur_training.graphs.onnx_output import Answer, Probed, add_logits
+from demur_training.graphs.probing import run_part
 from demur_training.options import ImportOptions
 
 STRIDES = (1, 2, 4, 8, 16, 32)
@@ -55,43 +54,31 @@ def read_maps(
     if len(maps) > 1:
         raise OptionError(f"The graph gives {probed.listed}; name the mask's scores as --output.")
     ((name, values),) = maps.items()
-    last = last_operation(probed.graph, name, (*RESHAPING, "Transpose", "Resize"))
-    scores = builder.add("Cast", name, to=TensorProto.FLOAT)
-    if values.ndim == 3:
-        axes = builder.add(
-            "Gather", builder.add("Shape", scores), builder.constant([1, 2], np.int64)
-        )
-        shape = builder.add("Concat", builder.constant([-1, 1], np.int64), axes, axis=0)
-        scores, values = builder.add("Reshape", scores, shape), values[:, None]
-    elif not _covers(values.shape[2:], probed.size):
-        scores = builder.add("Transpose", scores, perm=[0, 3, 1, 2])
-        values = values.transpose(0, 3, 1, 2)
-    count = values.shape[1]
-    if not _covers(values.shape[2:], probed.size) or count > IGNORED:
+    is_flat = values.ndim == 3
+    channels_last = not is_flat and not _covers(values.shape[2:], probed.size)
+    grid = values.shape[1:3] if is_flat or channels_last else values.shape[2:]
+    count = 1 if is_flat else values.shape[3 if channels_last else 1]
+    if not _covers(grid, probed.size) or count > IGNORED:
         raise ExportError(
             f"The graph gives {probed.listed} for {probed.size[1]} by {probed.size[0]} pixels, "
             f"which is no map of the whole image with at most {IGNORED} classes."
         )
-    if last.op_type == "Sigmoid" and count > 1:
-        raise ExportError(
-            f"The model ends in {count} separate sigmoids, so it allows several labels a pixel. "
-            "Demur takes models that choose one class."
+
+    def as_rows(maps: NDArray[Any]) -> NDArray[Any]:
+        return (maps if channels_last else np.moveaxis(maps, 1, -1)).reshape(-1, count)
+
+    scores = add_logits(probed, name, as_rows, options.values, "a pixel", builder, notes)
+    if is_flat:
+        axes = builder.add(
+            "Gather", builder.add("Shape", scores), builder.constant([1, 2], np.int64)
         )
-    activated = last.op_type in ("Softmax", "LogSoftmax", "Sigmoid")
-    if activated:
-        # Leaving the activation out keeps small probabilities, and exposes the last layer.
-        last.op_type = "Identity"
-        del last.attribute[:]
-    sums_to_one = (values >= 0).all() and np.allclose(values.sum(axis=1), 1, atol=0.02)
+        shape = builder.add("Concat", builder.constant([-1, 1], np.int64), axes, axis=0)
+        scores = builder.add("Reshape", scores, shape)
+    elif channels_last:
+        scores = builder.add("Transpose", scores, perm=[0, 3, 1, 2])
     if count == 1:
-        notes.append("It gives one number a pixel, taken as the evidence for the second class.")
         zeros = builder.add("Mul", scores, builder.constant(0))
         scores, count = builder.add("Concat", zeros, scores, axis=1), 2
-    else:
-        if sums_to_one and not activated:
-            scores = builder.add("Log", builder.add("Add", scores, builder.constant(TINY)))
-        kind = "probabilities" if activated or sums_to_one else "logits"
-        notes.append(f"It gives {kind} for {count:,} classes at each pixel.")
     builder.add("Identity", scores, output=LOGITS)
 
     stored = probed.classes
@@ -144,11 +131,9 @@ def find_last_convolution(network: Network) -> LastConvolution | None:
         return None
     node = nodes[-1]
     wanted = [node.input[0], node.input[1], node.output[0], LOGITS]
-    part = cut_model(model, graph.node, graph.input, [onnx.ValueInfoProto(name=n) for n in wanted])
     planes = probe_planes(network.preprocessing, network.fixed_batch or 1)
-    session = open_session(part.SerializeToString(), "cpu", None)
     inputs, kernel, coarse, logits = (
-        np.asarray(values, np.float32) for values in session.run(wanted, {PIXELS: planes})
+        np.asarray(values, np.float32) for values in run_part(model, {PIXELS: planes}, wanted)
     )
     gives_one_number = len(kernel) == 1
     if gives_one_number:
@@ -161,6 +146,8 @@ def find_last_convolution(network: Network) -> LastConvolution | None:
         Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in coarse[0]
     ]
     error = np.array(enlarged) - logits[0]
+    # Adding one number to all of a pixel's logits changes nothing.
+    error -= error[0].copy()
     if error.std() > LOOSE_TOLERANCE * logits[0].std():
         return None
     return LastConvolution(
