@@ -58,6 +58,16 @@ def add_file(bundle: Bundle, name: str, content: bytes) -> Bundle:
     return write_bundle(bundle.folder, files, **bundle.manifest.model_dump(exclude={"files"}))
 
 
+def rewrite(bundle: Bundle, folder: Path, graphs: Mapping[str, bytes], **changes: Any) -> Bundle:
+    """Write the model to `folder`, which may be its own, with other graphs or manifest fields.
+
+    Its draws then differ, so it gets a new reference, and the policies are not copied.
+    """
+    files = {name: bundle.read(name) for name in bundle.manifest.files if name != REFERENCE}
+    fields = bundle.manifest.model_dump(exclude={"files"}) | changes
+    return add_reference(write_bundle(folder, files | dict(graphs), **fields))
+
+
 def reopen(bundle: Bundle) -> Bundle:
     """The bundle with the policies that it has now, if its folder still holds the same model."""
     current = Bundle.open(bundle.folder)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from demur.bundles import REFERENCE, TRUNK, Bundle, member_file
+from demur.bundles import TRUNK, Bundle, member_file
 from demur.core.arrays import Answers
 from demur.core.settings import Settings
 from demur.images import Images, Preprocessing
@@ -18,7 +18,7 @@ from demur_training.data.dataset import Rows
 from demur_training.data.splits import shuffled
 from demur_training.graphs.quantising import quantise
 from demur_training.progress import say, warn
-from demur_training.writing import add_reference, write_bundle
+from demur_training.writing import rewrite
 
 # Of the images that set the ranges, on which the two forms are also compared.
 MOST_IMAGES, FEWEST_IMAGES, MOST_PIXELS = 256, 16, 2**22
@@ -32,13 +32,13 @@ def to_int8(
     manifest, form = bundle.manifest, bundle.manifest.preprocessing
     count = np.clip(MOST_PIXELS // math.prod(form.shape[:2]), FEWEST_IMAGES, MOST_IMAGES)
     images = dataset.pixels[shuffled(validation, dataset.fingerprints)[:count]]
-    files = {name: bundle.read(name) for name in manifest.files if name != REFERENCE}
+    trunks = {}
     for name in (member_file(TRUNK, number) for number in range(len(manifest.members))):
-        trunk = onnx.load_from_string(files[name])
-        files[name] = quantise(trunk, _planes(images, form)).SerializeToString()
+        trunk = onnx.load_from_string(bundle.read(name))
+        trunks[name] = quantise(trunk, _planes(images, form)).SerializeToString()
 
     in_float = _answers(open_predictor(bundle, settings, require_noise=False), images)
-    int8 = add_reference(write_bundle(folder, files, **manifest.model_dump(exclude={"files"})))
+    int8 = rewrite(bundle, folder, trunks)
     predictor = open_predictor(int8, settings, require_noise=False)
     changed = predictor.task.is_wrong(_answers(predictor, images), in_float).mean()
     message = f"int8 changes the answer for {changed:.1%} of {len(images):,} validation images."

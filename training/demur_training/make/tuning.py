@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.bundles import EXAMPLES, MODEL_CARD, REFERENCE, Bundle, Member, View
+from demur.bundles import EXAMPLES, MODEL_CARD, Bundle, Member, View
 from demur.core.errors import DataError, OptionError
 from demur.core.files import write_atomically
 from demur.core.policy import ScoreName
@@ -26,7 +26,7 @@ from demur_training.options import FinishOptions
 from demur_training.reports.metrics import Metrics
 from demur_training.reports.model_card import tuned_card
 from demur_training.reports.selection import compare_scores
-from demur_training.writing import add_reference, staging, write_bundle
+from demur_training.writing import rewrite, staging
 
 RATES = tuple(tenths / 10 for tenths in range(10))
 # A smaller T is good enough while its AURC is at most this many times that of the full T.
@@ -104,14 +104,10 @@ def write_tuned(bundle: Bundle, advice: Advice, history: History, out: Path) -> 
         Member(draws=each.draws, noise=tuple(site.model_copy(update=change) for site in each.noise))
         for each in manifest.members
     )
-    fields = manifest.model_dump(exclude={"files"}) | {
-        "noise": first.noise,
-        "further_members": others,
-        "samples": advice.samples,
-    }
     with staging(out) as folder:
-        files = {name: bundle.read(name) for name in manifest.files if name != REFERENCE}
-        add_reference(write_bundle(folder, files, **fields))
+        rewrite(
+            bundle, folder, {}, noise=first.noise, further_members=others, samples=advice.samples
+        )
         history.write(folder)
 
 

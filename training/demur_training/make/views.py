@@ -3,10 +3,11 @@
 from collections.abc import Collection, Sequence
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from demur.bundles import FORMAT_VERSION, REFERENCE, UNCHANGED, Bundle, View, member_file
+from demur.bundles import FORMAT_VERSION, UNCHANGED, Bundle, View, member_file
 from demur.core.arrays import Flags, Indices
 from demur.core.settings import Settings
 from demur.core.stats import FEWEST_IMAGES, p_value
@@ -16,7 +17,7 @@ from demur.tasks.task import summarise
 from demur_training.data.dataset import Dataset, Rows
 from demur_training.data.dealing import some_rows
 from demur_training.progress import progress, say, warn
-from demur_training.writing import add_reference, write_bundle
+from demur_training.writing import rewrite
 
 # Named as in `--augment`.
 KINDS = {
@@ -132,7 +133,7 @@ def join_members(first: Bundle, others: Sequence[Bundle]) -> Bundle:
     }
     manifests = [bundle.manifest for bundle in (first, *others)]
     methods = dict.fromkeys(manifest.method for manifest in manifests if manifest.method)
-    return _rewrite(
+    return _with_passes(
         first,
         first.folder,
         graphs,
@@ -144,14 +145,13 @@ def join_members(first: Bundle, others: Sequence[Bundle]) -> Bundle:
 
 def with_views(bundle: Bundle, views: Sequence[View], folder: Path) -> Bundle:
     """Write the model to `folder`, which may be its own, with these views in place of its own."""
-    return _rewrite(bundle, folder, {}, further_views=tuple(views[1:]))
+    return _with_passes(bundle, folder, {}, further_views=tuple(views[1:]))
 
 
-def _rewrite(bundle: Bundle, folder: Path, graphs: dict[str, bytes], **changes: object) -> Bundle:
-    changed = bundle.manifest.model_copy(update=changes | {"format_version": FORMAT_VERSION})
+def _with_passes(bundle: Bundle, folder: Path, graphs: dict[str, bytes], **changes: Any) -> Bundle:
+    """`rewrite`, with enough draws for every pass."""
+    changed = bundle.manifest.model_copy(update=changes)
     passes = len(changed.members) * len(changed.views)
     # Without noise, a pass has just one answer to give.
-    samples = passes if changed.method == "none" else max(changed.samples, passes)
-    files = {name: bundle.read(name) for name in bundle.manifest.files if name != REFERENCE}
-    fields = changed.model_dump(exclude={"files"}) | {"samples": samples}
-    return add_reference(write_bundle(folder, files | graphs, **fields))
+    changes["samples"] = passes if changed.method == "none" else max(changed.samples, passes)
+    return rewrite(bundle, folder, graphs, format_version=FORMAT_VERSION, **changes)

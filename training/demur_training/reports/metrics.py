@@ -14,9 +14,8 @@ from demur.core.stats import FEWEST_IMAGES, Ranking
 from demur.models.predictor import Predictor
 from demur.tasks import TaskName
 from demur_training.calibration.observations import Observations
-from demur_training.data import Dataset
+from demur_training.data import Dataset, dealing
 from demur_training.data.dataset import Rows
-from demur_training.data.splits import one_per_cluster
 from demur_training.reports.outcomes import PolicyOutcome, policy_outcome
 from demur_training.reports.selection import Selection, compare_scores
 
@@ -108,7 +107,7 @@ def rank_scores(predictor: Predictor, seen: Observations) -> dict[str, Ranking]:
 
 def independent_rows(dataset: Dataset, rows: Rows) -> Flags:
     """Flags that keep one of `rows` from each group or set of duplicates."""
-    return np.isin(rows, one_per_cluster(rows, dataset.clusters, dataset.fingerprints))
+    return np.isin(rows, dealing.independent(dataset, rows))
 
 
 def common_figures(

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from demur.bundles import MODEL_CARD, TRUNK, Bundle
 from demur.cells import clean_text
@@ -15,6 +14,7 @@ from demur.runtime.draws.stored import ALL_DRAWS, PLAIN_DRAW
 from demur.runtime.trunk import FEATURES, PIXELS
 from demur_training.calibration.requests import USUAL_SCORE, risk_request
 from demur_training.data.source import check_distinct
+from demur_training.graphs.assembly import EMPTY_MODEL
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
 from demur_training.make.retraining.origin import Origin
 from demur_training.writing import add_policies, staging, write_bundle
@@ -67,7 +67,7 @@ def _even_graph(classes: int) -> bytes:
     draws = [graph.reshape(logits, -1, 1, classes, output=name) for name in (ALL_DRAWS, PLAIN_DRAW)]
     outputs = [float_tensor(name, "batch", 1, classes) for name in draws]
     model = cut_model(
-        onnx.ModelProto(ir_version=8, opset_import=[onnx.helper.make_opsetid("", 18)]),
+        EMPTY_MODEL,
         graph.nodes,
         [float_tensor(PIXELS, "batch", 3, SIDE, SIDE)],
         [*outputs, float_tensor(FEATURES, "batch", 3)],
