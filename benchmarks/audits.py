@@ -11,7 +11,7 @@ import numpy as np
 
 from demur.core.stats import Tally, judge
 from demur.monitor.ledger.counts import Unit
-from demur.monitor.ledger.group_units import GROWING_GROUPS, GroupUnit
+from demur.monitor.ledger.groups import GROWING_GROUPS, GroupUnit
 from tests.support.audits import entry
 from tests.support.simulated_audits import boundary, chance_shown, one_look_rule, sequence_rule
 

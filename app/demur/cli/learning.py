@@ -57,7 +57,7 @@ def retrain(
     from demur.models.discovery import home_of
     from demur.models.loading import open_predictor
     from demur.models.versions import writing_to
-    from demur.monitor.attempts import read_attempts
+    from demur.monitor.retraining import read_attempts
     from demur.review.retraining import read_verdicts, reorder
     from demur_training.make.retraining import next_version
     from demur_training.make.retraining.origin import Origin

@@ -12,7 +12,7 @@ from demur.core.errors import StorageError
 from demur.monitor.drift import Detector, DriftState, Observation
 from demur.monitor.ledger import streams, tables
 from demur.monitor.ledger.entries import LedgerEntry
-from demur.monitor.ledger.group_units import first_images
+from demur.monitor.ledger.groups import first_images
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import Stream
 from demur.monitor.schemas import DriftEvent

@@ -12,7 +12,7 @@ from demur.core.errors import DataError, OptionError
 from demur.core.files import replacing, write_atomically
 from demur.images.reader import file_type
 from demur.monitor.ledger.fair_sample import FairSample, even_sample
-from demur.monitor.ledger.group_sizes import images_since
+from demur.monitor.ledger.groups import images_since
 from demur.monitor.ledger.streams import Stream, read_streams
 from demur.monitor.ledger.tables import streams
 from demur.review.cases import HAS_IMAGE, read_assessments

@@ -9,7 +9,7 @@ from demur.access.keys import sessions
 from demur.core.settings import Settings
 from demur.monitor.ledger.counts import DAY, GROUP_PREFIX, HOUR, is_group_part
 from demur.monitor.ledger.tables import EXPIRES, counts, group_units, ledger, streams
-from demur.monitor.webhooks.tables import outbox
+from demur.monitor.webhooks.outbox import outbox
 from demur.review import tables
 from demur.review.cases import remove_locked
 from demur.review.stored_cases import StoredCase

@@ -18,7 +18,7 @@ from demur.monitor.ledger.fair_sample import FairSample, kept_apart_sample, lot_
 from demur.monitor.ledger.measures import Measure
 from demur.monitor.ledger.streams import read_streams
 from demur.monitor.ledger.tables import ledger
-from demur.monitor.shift import find_shift
+from demur.monitor.retraining import find_shift
 from demur.review import added_classes
 from demur.review.cases import HAS_IMAGE
 from demur.review.intake import GIVEN_DRAWS

@@ -14,7 +14,7 @@ MODULES_WITH_TABLES = (
     "models.known_versions",
     "monitor.guard.state",
     "monitor.ledger.tables",
-    "monitor.webhooks.tables",
+    "monitor.webhooks.outbox",
     "review.tables",
 )
 

@@ -7,7 +7,7 @@ from sqlalchemy import select, update
 from demur.core.assessment import Guarantee, ModelIdentity, Target
 from demur.core.policy import Budget
 from demur.monitor.ledger.counts import DAY, Counts, Unit
-from demur.monitor.ledger.group_units import GroupUnit
+from demur.monitor.ledger.groups import GroupUnit
 from demur.monitor.ledger.measures import Measure
 from demur.monitor.ledger.streams import Stream
 from demur.monitor.ledger.tables import group_units, streams

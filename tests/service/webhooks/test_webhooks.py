@@ -4,7 +4,7 @@ import pytest
 from standardwebhooks import Webhook
 
 from demur.core.errors import OptionError
-from demur.monitor.webhooks import outbox
+from demur.monitor.webhooks import outbox as outbox
 from demur.review import retention
 from tests.support.postgres import free_port
 from tests.support.review import (

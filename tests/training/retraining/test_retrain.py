@@ -13,8 +13,8 @@ from demur.core.assessment import Guarantee, Target
 from demur.core.retraining import SCOUTS
 from demur.core.settings import read_settings
 from demur.models.version_record import open_version
-from demur.monitor.attempts import read_attempts
 from demur.monitor.ledger.fair_sample import lot_of
+from demur.monitor.retraining import read_attempts
 from demur_training.data import Split, load_dataset
 from demur_training.data.history import History
 from demur_training.make.retraining.next_version import open_last_layer

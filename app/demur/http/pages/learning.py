@@ -16,7 +16,7 @@ from demur.http.rendering import render
 from demur.http.routes import learning
 from demur.models.predictor import Predictor
 from demur.monitor.ledger.fair_sample import kept_apart_sample
-from demur.monitor.shift import find_shift
+from demur.monitor.retraining import find_shift
 from demur.review.cases import HAS_IMAGE
 from demur.review.new_classes import without_class
 from demur.review.retraining import read_progress

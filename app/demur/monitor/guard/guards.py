@@ -18,9 +18,10 @@ from demur.monitor.guard.state import (
     GuardKey,
     GuardState,
     change_state,
+    find_lost_states,
     lock_state,
     read_states,
-    rebuild_lost_states,
+    restore_states,
 )
 from demur.monitor.guard.steering import next_state
 from demur.monitor.ledger import events
@@ -143,10 +144,10 @@ class Guards:
     def _rebuild(self) -> None:
         with self._database.reading() as connection:
             self._check_schema(connection)
-            is_needed = not read_states(connection) and events.has_any(connection)
-        if is_needed:
+            lost = find_lost_states(connection)
+        if lost:
             with self._database.writing() as connection:
-                rebuild_lost_states(connection)
+                restore_states(connection, lost)
         self._has_rebuilt = True
 
     def _check_schema(self, connection: Connection) -> None:

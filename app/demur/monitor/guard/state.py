@@ -4,7 +4,7 @@ Every decision is also an event in the ledger, from which a lost row is rebuilt.
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from pydantic import BaseModel, ConfigDict
 from sqlalchemy import JSON, Column, Connection, Table, select, update
@@ -120,12 +120,19 @@ def _decisions(state: GuardState) -> dict[str, object]:
     return state.model_dump(exclude={"courses": {"__all__": {"concern", "least_audit_rate"}}})
 
 
-def rebuild_lost_states(connection: Connection) -> None:
+def find_lost_states(connection: Connection) -> dict[GuardKey, GuardState]:
+    """The last logged state of each guard that has no row."""
     query = select(events.c.model, events.c.details).filter_by(action=DECIDED)
-    latest = {
+    logged = {
         (model, details["part"]): details["state"]
         for model, details in connection.execute(query.order_by(events.c.at, events.c.id))
     }
+    lost = logged.keys() - read_states(connection).keys()
+    return {key: GuardState.model_validate(logged[key]) for key in lost}
+
+
+def restore_states(connection: Connection, states: Mapping[GuardKey, GuardState]) -> None:
     insert = insert_into(connection.dialect.name, guards).on_conflict_do_nothing()
-    for (model, part), state in sorted(latest.items()):
-        connection.execute(insert, {"model": model, "part": part, "state": state})
+    for (model, part), state in sorted(states.items()):
+        row = {"model": model, "part": part, "state": state.model_dump(mode="json")}
+        connection.execute(insert, row)

@@ -20,7 +20,7 @@ class Unit(StrEnum):
     """What counts once. Groups are counted only under a policy that was calibrated by group."""
 
     IMAGE = "image"
-    # `group_units.py` explains the difference.
+    # `groups.py` explains the difference.
     GROUP = "group"
     SURPLUS_GROUP = "surplus_group"
 

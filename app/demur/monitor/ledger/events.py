@@ -43,10 +43,6 @@ def read_events(connection: Connection, model: str, actions: Collection[str]) ->
     return [_event(row) for row in connection.execute(query.order_by(events.c.at))]
 
 
-def has_any(connection: Connection) -> bool:
-    return connection.scalar(select(events.c.id).limit(1)) is not None
-
-
 def has_unannounced(connection: Connection) -> bool:
     return connection.scalar(select(events.c.id).where(UNANNOUNCED).limit(1)) is not None
 

@@ -17,8 +17,7 @@ from sqlalchemy import Connection, Row, case, func, select
 
 from demur.core.retraining import SCOUTS
 from demur.monitor.ledger.entries import Result
-from demur.monitor.ledger.group_sizes import group_sizes, images_since, smallest_group
-from demur.monitor.ledger.group_units import chance_of_lowest
+from demur.monitor.ledger.groups import chance_of_lowest, group_sizes, images_since, smallest_group
 from demur.monitor.ledger.tables import KEPT_APART, ledger, streams
 
 # The share of a model's traffic that is kept apart never exceeds this.

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from sqlalchemy import Connection, update
 
-from demur.monitor.ledger import group_units
+from demur.monitor.ledger import groups
 from demur.monitor.ledger.counts import ALL_TIME, ALL_TRAFFIC, DAY, HOUR, Unit, group_part, start_of
 from demur.monitor.ledger.entries import EntryState, LedgerEntry
-from demur.monitor.ledger.group_units import GroupKey, GroupUnit
+from demur.monitor.ledger.groups import GroupKey, GroupUnit
 from demur.monitor.ledger.measures import (
     Measure,
     Measures,
@@ -113,17 +113,17 @@ class Posting:
                 )
 
     def _count_groups(self, connection: Connection) -> None:
-        growing = group_units.growing_groups(connection, {key[0] for key in self._joining})
+        growing = groups.growing_groups(connection, {key[0] for key in self._joining})
         begun = [
             GroupUnit(*key, first_at=entries[0].at, first_image=entries[0].id)
             for key, entries in sorted(self._joining.items())
         ]
-        groups = group_units.lock_groups(connection, self._in_groups, begun)
-        for key, group in groups.items():
+        locked = groups.lock_groups(connection, self._in_groups, begun)
+        for key, group in locked.items():
             self._daily(group.stream_id, group.unit, group.first_at, group.counts_as(), -1)
             if key in growing or not group.images:
                 for entry in self._joining[key]:
                     group.add(entry)
             group.measures = self._in_groups[key].get(group.entry_id or "", group.measures)
             self._daily(group.stream_id, group.unit, group.first_at, group.counts_as())
-        group_units.save_groups(connection, list(groups.values()))
+        groups.save_groups(connection, list(locked.values()))

@@ -9,12 +9,39 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from pydantic import BaseModel
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import (
+    Column,
+    Connection,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    Table,
+    Text,
+    delete,
+    func,
+    insert,
+    select,
+    update,
+)
 
 from demur.monitor.schemas import Deliveries
-from demur.monitor.webhooks.tables import outbox
 from demur.storage.database import Database, insert_into
-from demur.storage.schema import new_id
+from demur.storage.schema import Id, metadata, new_id
+
+outbox = Table(
+    "outbox",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("case_id", Id, ForeignKey("review_cases.id", ondelete="CASCADE")),
+    Column("body", Text, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("due_at", Double, nullable=False),
+    Column("last_error", Text),
+    Index("outbox_by_due", "due_at"),
+    Index("outbox_by_case", "case_id"),
+)
+
 
 FIRST_RETRY_SECONDS = 1
 LONGEST_RETRY_SECONDS = 3_600

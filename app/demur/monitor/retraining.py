@@ -1,15 +1,24 @@
-"""Whether the monitor has seen that traffic is unlike a version's calibration images."""
+"""What a retraining's certificate must allow for: a change of the images, and earlier attempts."""
 
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from sqlalchemy import Connection, select
 
 from demur.bundles.bundle import Bundle
+from demur.core.errors import BundleError
+from demur.core.retraining import Attempts
+from demur.core.settings import Settings
+from demur.models.version_record import Record, has_versions, open_version
+from demur.models.versions import folder_of, user
 from demur.monitor.drift import DriftState
 from demur.monitor.guard.state import NO_STATE, read_states
+from demur.monitor.ledger.events import read_events, record_event
 from demur.monitor.ledger.streams import read_streams
 from demur.monitor.ledger.tables import streams
 from demur.monitor.promises import broken_limits
+from demur.storage.database import Database
 
 
 def find_shift(connection: Connection, bundle: Bundle) -> tuple[str | None, float]:
@@ -36,3 +45,29 @@ def find_shift(connection: Connection, bundle: Bundle) -> tuple[str | None, floa
                 signs.append((alarm.raised_at.timestamp(), "a drift alarm is raised"))
     since, sign = max(signs, key=lambda found: found[0])
     return sign, since
+
+
+RETRAINED = "retrain"
+
+
+def read_attempts(database: Database, model: str, settings: Settings) -> Attempts:
+    def record_another() -> None:
+        with database.writing() as connection:
+            record_event(connection, user(), RETRAINED, model)
+
+    with database.reading() as connection:
+        moments = [event.at for event in read_events(connection, model, [RETRAINED])]
+    return Attempts(moments, _certified_at(folder_of(model, settings)), record_another)
+
+
+def _certified_at(home: Path) -> dict[str, float]:
+    first_promotions: dict[int, float] = {}
+    for change in Record.read(home).history if has_versions(home) else ():
+        if change.action == "promote":
+            first_promotions.setdefault(change.version, change.at.timestamp())
+    moments: dict[str, float] = {}
+    for number, moment in first_promotions.items():
+        with suppress(BundleError):
+            policies = open_version(home, number).policies
+            moments |= {name: moment for name, policy in policies.items() if policy.certified}
+    return moments
