@@ -90,3 +90,12 @@ def test_a_category_that_is_not_listed_is_named(write, read):
     write(["0.png"], {"all.json": coco({9: SQUARE})})
     with pytest.raises(DataError, match="category 9"):
         read()
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [(" ", "no name"), ("Road", "one class"), ("a\0", "NUL")]
+)
+def test_a_category_needs_a_name_of_its_own(write, read, name, cause):
+    write(["0.png"], {"all.json": coco({3: SQUARE, 7: WIDE}).replace('"car"', json.dumps(name))})
+    with pytest.raises(DataError, match=cause):
+        read()

@@ -307,3 +307,9 @@ def test_boxes_do_not_make_folders_the_classes(write, read, ending, content):
     with pytest.raises(DataError, match="has boxes, and no task learns from those"):
         read(task="segmentation")
     assert read(layout="folders").classes == ("day1", "day2")
+
+
+def test_a_chosen_layout_leaves_other_arguments_their_own(write, read):
+    write(["a/cat/1.png", "a/dog/2.png", "b/3.png"], {"a/cat/1.json": "{}", "a/dog/2.json": "{}"})
+    write({"b/labels.csv": "path,label\n3.png,cat"})
+    assert read("a", "b", layout="folders").labels.tolist() == [0, 1, 0]

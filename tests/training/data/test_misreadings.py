@@ -82,6 +82,7 @@ def test_masks_that_number_objects_stop_and_can_be_merged(write, read):
     merged = read(mask_values="objects").with_classes(["background", "cell"])
     assert np.array_equal(first_mask(merged), objects > 0)
     assert len(read(allow_odd_data=True).classes) == 48
+    assert (first_mask(read(mask_values="objects", ignore_value="47"))[objects == 47] == 255).all()
 
 
 def test_three_levels_in_jpeg_need_a_legend(write, read):

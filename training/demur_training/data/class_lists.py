@@ -68,7 +68,7 @@ def _listed(cells: list[str], header: list[str]) -> Listed:
     headed = {header[i]: number for i, number in numbers.items() if i < len(header)}
     own = [headed[heading] for heading in NUMBER_HEADINGS if heading in headed]
     channels = [headed[word] for both in CHANNEL_HEADINGS for word in both if word in headed]
-    if not own and len(channels) < 3:
+    if not own and not channels:
         own = list(numbers.values())[:1] if len(numbers) in (1, 2, 4) else []
         channels = list(numbers.values())[-3:]
         channels = channels[::-1] if any("bgr" in heading for heading in header) else channels

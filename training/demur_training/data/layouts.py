@@ -52,12 +52,8 @@ def read_samples(inventory: Inventory) -> tuple[Reading, list[Sample]]:
     samples = reading.read()
     if not samples:
         raise DataError(f"No image of {inventory.name} can be used. {some(findings.problems)}")
-    if (
-        reading.layout == "folders"
-        and not inventory.listings
-        and request.images
-        and len(request.paths) == 1
-    ):
+    lists_images = inventory.listings or reading.layout != "folders"
+    if request.images and not lists_images and len(request.paths) == 1:
         raise OptionError("--images says where a table's images are, but no table lists any.")
     level = _folder_level(inventory, "group_column")
     places = read_tree(sample.name for sample in samples).places if level else {}
@@ -70,12 +66,22 @@ def read_samples(inventory: Inventory) -> tuple[Reading, list[Sample]]:
             label = sample.truth if reading.holds == "classes" else ""
             original = COPY_SUFFIX.sub("", sample.name.rpartition("/")[2])
             sample.group = sample.group or f"{COPIES}{label}/{original}"
-    if not inventory.named:
-        used = {sample.name for sample in samples}
-        unused = [name for name in inventory.matcher.images if name not in used]
-        if unused and reading.layout != "masks":
-            findings.note_unlabelled(unused)
+    if not inventory.named and reading.layout != "masks":
+        _note_unused(inventory, reading, samples)
     return reading, samples
+
+
+def _note_unused(inventory: Inventory, reading: Reading, samples: list[Sample]) -> None:
+    findings, images = inventory.findings, inventory.matcher.images
+    if len(samples) < len(images):
+        findings.note_unlabelled(sorted(set(images).difference(each.name for each in samples)))
+    if reading.holds != "masks" and 0 < len(images) < len(inventory.matcher.files.images):
+        findings.notes.append("The images have masks too; --task segmentation uses those.")
+    used = {listing.table.name.partition(":")[0] for listing in inventory.listings}
+    used.update(sample.origin for sample in samples)
+    ignored = [name for name in inventory.documents if name not in used]
+    if ignored and reading.holds != "masks":
+        findings.notes.append(f"Ignored files: {some(ignored, 5)}.")
 
 
 def _readings(inventory: Inventory) -> list[Reading]:
@@ -87,16 +93,21 @@ def _readings(inventory: Inventory) -> list[Reading]:
         return [table]
     readings = [table] if table else []
     for layout, read in outlines.READERS.items():
-        if not findings.request.masks and findings.request.layout in (None, layout):
+        if not findings.request.masks and _only_layout(inventory) in (None, layout):
             readings += _drawn(inventory, layout, list(read(inventory)))
     if table and wanted in (None, table.holds) and not is_chosen and _table_is_plain(inventory):
         return readings
     masks = _mask_files(inventory)
     folders = _class_folders(inventory, beside_masks=masks is not None)
     if masks and folders and not wanted and not is_chosen:
-        findings.notes.append("The images have masks too; --task segmentation uses those.")
         masks = None
     return [*readings, *filter(None, (masks, folders))]
+
+
+def _only_layout(inventory: Inventory) -> str | None:
+    """Of several DATA arguments, those that lack the layout of --layout keep their own."""
+    request = inventory.findings.request
+    return request.layout if len(request.paths) == 1 else None
 
 
 def _table_is_plain(inventory: Inventory) -> bool:
@@ -114,7 +125,7 @@ def _choose(inventory: Inventory, readings: list[Reading]) -> Reading:
     if _folder_level(inventory, "label_column"):
         layout = layout or "folders"
     chosen = [reading for reading in readings if reading.layout == layout]
-    if chosen or findings.request.layout:
+    if chosen or _only_layout(inventory):
         readings = chosen
     fitting = [reading for reading in readings if wanted in (None, reading.holds)]
     # No task takes boxes, so they only cast doubt on folders being the classes.
@@ -128,21 +139,22 @@ def _choose(inventory: Inventory, readings: list[Reading]) -> Reading:
     _ask_for_label(inventory)
     if readings:
         raise OtherTruthsError(inventory.name, readings[0].holds)
-    seen = findings.tables_seen[:3]
-    if seen:
-        cause = (
-            "holds labels" if inventory.listings else "names a file that is there (see --images)"
-        )
-        seen.append(f"No column {cause}.")
+    raise DataError(_what_was_found(inventory))
+
+
+def _what_was_found(inventory: Inventory) -> str:
+    """For data that has no layout."""
+    seen = inventory.findings.tables_seen[:3]
+    if inventory.listings:
+        seen.append("No column holds labels.")
+    elif seen:
+        seen.append("No column names a file that is there (see --images).")
     if inventory.whole:
-        raise DataError(f"{inventory.name} gives no image a label. {' '.join(seen)}")
-    images = inventory.files.images
+        return f"{inventory.name} gives no image a label. {' '.join(seen)}"
+    images, command = inventory.files.images, inventory.findings.request.command(layout="folders")
     seen += [f"It has images in {by_folder(images)}."] if images else []
-    if read_tree(images).places:
-        seen.append(
-            f"If folders are the classes, run `{findings.request.command(layout='folders')}`."
-        )
-    raise DataError(
+    seen += [f"If folders are the classes, run `{command}`."] if read_tree(images).places else []
+    return (
         f"{inventory.name} has no class folders, no table of labels, no annotations of a known "
         f"tool, and no mask that could be paired with an image (see --masks). {' '.join(seen)}"
     )

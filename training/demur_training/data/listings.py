@@ -292,7 +292,7 @@ class Inventory:
             holds = "masks" if '"points"' in first or '"rle"' in first else "boxes"
         elif PICTURE_NAME.search(first) or truth[0] in table.usual("mask"):
             holds, is_named = "masks", True
-        elif self.wanted == "values" or (not self.wanted and truth[0] in table.usual("value")):
+        elif self.wanted == "values" or (truth[0] in table.usual("value") and self.wanted != holds):
             holds = "values"
         return replace(listing, truth=tuple(truth), holds=holds, is_named=is_named)
 

@@ -61,10 +61,15 @@ class _CocoAnnotation(BaseModel):
     segmentation: list[list[FiniteFloat]] | Runs | None = None
 
 
+class _CocoCategory(BaseModel):
+    id: int
+    name: str
+
+
 class _Coco(BaseModel):
     images: list[_CocoImage]
     annotations: list[_CocoAnnotation]
-    categories: list[dict[str, Any]]
+    categories: list[_CocoCategory]
 
 
 @contextmanager
@@ -91,7 +96,7 @@ def read_coco(inventory: Inventory) -> Iterator[Drawing]:
     for name in filter(inventory.is_coco, inventory.documents):
         with _reading(inventory, name, "COCO") as text:
             coco = _Coco.model_validate_json(text)
-            classes = {category["id"]: str(category["name"]) for category in coco.categories}
+        classes = {category.id: category.name for category in coco.categories}
         shapes: dict[str, list[Shape]] = {str(image.id): [] for image in coco.images}
         if len(shapes) < len(coco.images):
             raise DataError(f"{name} gives one id to several images.")

@@ -283,6 +283,8 @@ def check_distinct(classes: Sequence[str]) -> None:
     seen: dict[str, str] = {}
     for name in classes:
         key = loose_spelling(name)
+        if "\0" in name:
+            raise DataError(f"The class {name!r} holds a NUL character, which cannot be stored.")
         if key in seen:
             raise DataError(
                 f"The labels '{seen[key]}' and '{name}' may or may not be one class. "

@@ -44,8 +44,8 @@ def find_source(request: DataRequest, model: Bundle | None = None) -> Source:
             raise DataError(f"{error}, and no task learns from those. A box is no mask.") from None
         if model:
             raise DataError(
-                f"Model '{model.name}' is for {task}, and {error}, which are for a model made "
-                f"with --task {fitting[0]}."
+                f"Model '{model.name}' is for {task}, and {request.name} has {error.holds}, which "
+                f"are for a model made with --task {fitting[0]}."
             ) from None
         raise DataError(f"{error}, which are for --task {fitting[0]} and not for {task}.") from None
 

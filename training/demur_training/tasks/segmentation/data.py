@@ -20,7 +20,7 @@ from demur_training.data.opening import Reader
 from demur_training.data.outlines import Drawing
 from demur_training.data.pairing import MaskFiles, mask_marks
 from demur_training.data.request import NO_COLUMN, Findings
-from demur_training.data.source import Frame, Sample, Source, natural_order
+from demur_training.data.source import Frame, Sample, Source, check_distinct, natural_order
 from demur_training.tasks.segmentation import mask_pixels
 from demur_training.tasks.segmentation.legend import (
     BACKGROUND,
@@ -59,14 +59,19 @@ def _from_drawings(drawings: Sequence[Drawing], findings: Findings) -> list[Anno
     """The classes are `background` and those in use, in the order of their numbers or names."""
     used = {(shape.number, shape.label) for drawing in drawings for shape in drawing.shapes}
     in_order = sorted(used, key=lambda each: (each[0], natural_order(each[1])))
-    named = [(-1, BACKGROUND), *((number, class_name(label)) for number, label in in_order)]
+    named = [(0, BACKGROUND), *((number, class_name(label)) for number, label in in_order)]
     classes = list(dict.fromkeys(name for _, name in named))
+    if "" in classes:
+        raise DataError(f"A class in {drawings[0].origin} has no name.")
+    check_distinct(classes)
     numbers = {label: classes.index(class_name(label)) for _, label in used}
-    # A number means the format's own, and a name the class.
-    said = _ignored(findings, [(-2 - classes.index(name), name) for _, name in named]) or ()
-    ignored = {classes.index(n) for own, n in named if own in said or -2 - classes.index(n) in said}
+    # COCO numbers its classes beside the background. Otherwise a number is a class's place here.
+    if len(dict(named)) < len(named):
+        named = list(enumerate(classes))
+    ignored = _ignored(findings, named) or set()
+    void = {classes.index(name) for number, name in named if number in ignored}
     values = [tuple(sorted({0, *(numbers[s.label] for s in each.shapes)})) for each in drawings]
-    legend = Legend.of(values, ignored).declaring(dict(enumerate(classes)))
+    legend = Legend.of(values, void).declaring(dict(enumerate(classes)))
     orientation = findings.flag("mask_orientation", always=True)
     outside = [each.image for each in drawings if _reaches_outside(each, orientation)]
     if outside:
@@ -147,14 +152,13 @@ def _from_files(
     listed = _class_list(inventory, samples[0], findings)
     declared = _declared(listed, contents.values()) or _remembered(findings, listed, contents)
     by_colour = _colours_count(list(contents.values()), declared)
-    held = {
-        n: each.colours if by_colour and each.colours else each.values
-        for n, each in contents.items()
-    }
+    held = {name: each.values for name, each in contents.items()}
+    if by_colour:
+        held |= {name: each.colours for name, each in contents.items() if each.colours}
     levels = _levels(held, contents, declared, findings)
-    if levels:
-        held = {name: tuple(_nearest(np.array(own), levels).tolist()) for name, own in held.items()}
     ignored = _ignored(findings, declared.items() or enumerate(each.name for each in listed))
+    nearest = partial(_nearest, levels=levels, kept=ignored or set())
+    held = {name: tuple(nearest(np.array(own)).tolist()) for name, own in held.items()}
     legend = _legend(Legend.of(held.values(), ignored), declared, listed, findings)
     findings.notes.append(legend.describe())
     if ignored:
@@ -171,7 +175,7 @@ def _from_files(
             if layer.values.shape != values.shape:
                 raise DataError(f"Its masks {some(files.names)} differ in size.")
             values = np.maximum(values, layer.values)
-        return Drawn(_nearest(values, levels) if levels else values, says_orientation)
+        return Drawn(nearest(values), says_orientation)
 
     annotations = []
     for files in (sample.truth for sample in samples):
@@ -210,10 +214,9 @@ def _declared(listed: list[Listed], contents: Iterable[Contents]) -> dict[int, s
     shown = held.union(*(each.colours for each in contents))
     colours = [colour_value(*each.colour) for each in listed if each.colour]
     numbers = [each.number for each in listed if each.number is not None]
-    by_colour = len(shown.intersection(colours)) >= len(
-        held.intersection(numbers or range(len(listed)))
-    )
-    values = colours if colours and by_colour else numbers or range(len(listed))
+    numbers = numbers or list(range(len(listed)))
+    by_colour = len(shown.intersection(colours)) >= len(held.intersection(numbers))
+    values = colours if colours and by_colour else numbers
     declared = {value: each.name for value, each in zip(values, listed, strict=True)}
     if any(declared[value] != each.name for value, each in zip(values, listed, strict=True)):
         raise DataError("The legend gives one value or colour to two classes.")
@@ -235,13 +238,9 @@ def _colours_count(contents: Sequence[Contents], declared: Mapping[int, str]) ->
     """A palette's indices are the classes, unless each file has a palette of its own."""
     pairs = {p for c in contents if c.colours for p in zip(c.values, c.colours, strict=True)}
     indices, colours = {index for index, _ in pairs}, {colour for _, colour in pairs}
-    return (
-        len(pairs) > len(indices)
-        or any(
-            max(values, default=0) >= COLOUR for values in (declared, *(c.values for c in contents))
-        )
-        or (len(colours) == len(pairs) and all(colour < COLOUR for colour in colours))
-    )
+    highest = max([*declared, *(each.values[-1] for each in contents)])
+    is_grey = len(colours) == len(pairs) and all(colour < COLOUR for colour in colours)
+    return len(pairs) > len(indices) or highest >= COLOUR or is_grey
 
 
 def _levels(
@@ -259,7 +258,7 @@ def _levels(
     if not (is_jpeg or is_smooth) or max(values) > WHITE or values <= declared.keys():
         return []
     midtones = np.mean([each.midtones for each in contents.values()])
-    if len(declared) > 1 and np.diff(sorted(declared)).min() >= 32:
+    if len(declared) > 1 and max(declared) <= WHITE and np.diff(sorted(declared)).min() >= 32:
         levels = sorted(declared)
     elif max(values) >= 224 and midtones < (0.001 if is_jpeg else 0.02):
         levels = [0, WHITE]
@@ -274,9 +273,12 @@ def _levels(
     return levels
 
 
-def _nearest(values: np.ndarray, levels: list[int]) -> np.ndarray:
+def _nearest(values: np.ndarray, levels: list[int], kept: set[int]) -> np.ndarray:
+    if not levels:
+        return values
     bounds = np.convolve(levels, [0.5, 0.5], "valid")
-    return np.array(levels, dtype=np.uint8)[np.searchsorted(bounds, values, side="right")]
+    rounded = np.array(levels, dtype=np.uint8)[np.searchsorted(bounds, values, side="right")]
+    return np.where(np.isin(values, list(kept)), values, rounded)
 
 
 def _legend(
