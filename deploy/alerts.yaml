@@ -17,6 +17,11 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.model }} is held, so every image goes to a person; /models says why."
+      - alert: DemurTagsHeld
+        expr: max by (model, tags) (demur_tags_held) == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.model }} is held for {{ $labels.tags }}, so those images go to a person."
       - alert: DemurPromiseBroken
         expr: max by (model, policy) (demur_promises_broken) > 0
         labels: { severity: critical }

@@ -35,7 +35,10 @@ def guarded_replies(client, images, part="", store=True):
     """The default model's replies as its guard lets them out. Each image is predicted once."""
     review = review_of(client)
     predictor = client.app.state.service.models.get(None)
-    predicted = {image: predictor.predict(image) for image in set(images)}
+    predicted = {
+        image: next(predictor.assess_with_pauses([predictor.read(image)], None, None, (), part))
+        for image in set(images)
+    }
     replies = [predicted[image].model_copy(update={"id": uuid.uuid4().hex}) for image in images]
     replies = review.guards.apply(predictor.bundle, replies, review.settings.audit_rate, part)
     if not store:

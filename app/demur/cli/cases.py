@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Option, Typer
 
-from demur.cli.options import DatabaseOption, opened
+from demur.cli.options import DatabaseOption, TagFilterOption, opened
+from demur.core.tags import read_part
 
 app = Typer(help="Work with the cases of the review queue.", no_args_is_help=True)
 
@@ -24,6 +25,7 @@ def export(
     since: Annotated[
         datetime | None, Option(help="Only images that came from then on, in UTC.")
     ] = None,
+    tag: TagFilterOption = None,
     database: DatabaseOption = None,
 ) -> None:
     """Write reviewed cases as labels.csv, images/ and any masks/, which `demur train` reads."""
@@ -32,7 +34,9 @@ def export(
     start = since.replace(tzinfo=UTC).timestamp() if since else 0
     console = Console(stderr=True)
     with opened(database) as store, store.reading() as connection:
-        chosen = exporting.choose(connection, model=model, since=start, random_sample=random_sample)
+        chosen = exporting.choose(
+            connection, model=model, since=start, random_sample=random_sample, part=read_part(tag)
+        )
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
             task = progress.add_task("Exporting", total=len(chosen.labelled))
             exporting.write(connection, chosen, out, lambda: progress.advance(task))

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
-from demur.cli.options import DatabaseOption, ModelStoreOption, opened
+from demur.cli.options import DatabaseOption, ModelStoreOption, TagFilterOption, opened
 from demur.core.errors import BundleError, NotFoundError, StorageError
 from demur.core.settings import read_settings
+from demur.core.tags import describe_part, read_part
 from demur.core.text import NOTE_LENGTH, repaired
 from demur.models import versions
 from demur.models.discovery import list_bundles
@@ -107,6 +108,7 @@ def hold(
         datetime | None,
         Option(help="When the trouble began, in UTC. Default: as the audits suggest."),
     ] = None,
+    tag: TagFilterOption = None,
     model_store: ModelStoreOption = None,
     database: DatabaseOption = None,
 ) -> None:
@@ -120,8 +122,9 @@ def hold(
         if not stream_ids_of(connection, name):
             versions.folder_of(name, settings)  # It refuses a mistyped name.
         note = note and repaired(note)[:NOTE_LENGTH]
-        held = report(connection, holds.hold(connection, name, versions.user(), note, began))
-    print(f"{name} is held, in the database {store.name}.")
+        placed = holds.hold(connection, name, versions.user(), note, began, read_part(tag))
+        held = report(connection, placed)
+    print(f"{held.what()} is held, in the database {store.name}.")
     print(
         f"{held.answered_alone:,} answers went out alone since {held.since:%Y-%m-%d %H:%M} UTC, "
         "when the trouble probably began. /models lists them."
@@ -130,15 +133,19 @@ def hold(
 
 @app.command()
 def resume(
-    name: NameArgument, model_store: ModelStoreOption = None, database: DatabaseOption = None
+    name: NameArgument,
+    tag: TagFilterOption = None,
+    model_store: ModelStoreOption = None,
+    database: DatabaseOption = None,
 ) -> None:
     """Let a held model answer alone again."""
     from demur.monitor.guard import holds
 
     bundle = versions.in_service(name, read_settings(model_store=model_store))
+    part = read_part(tag)
     with opened(database) as store, store.writing() as connection:
-        holds.resume(connection, bundle, versions.user())
-    print(f"{name} answers alone again.")
+        holds.resume(connection, bundle, versions.user(), part)
+    print(f"{name} answers alone again{f', for {describe_part(part)}' if part else ''}.")
 
 
 @app.command()

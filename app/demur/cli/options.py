@@ -22,6 +22,9 @@ DeviceOption = Annotated[
     Device | None,
     Option(envvar="DEMUR_DEVICE", help="The default, auto, takes CUDA when it works."),
 ]
+TagFilterOption = Annotated[
+    list[str] | None, Option(metavar="NAME:VALUE", help="Only images with this tag. Repeatable.")
+]
 BundleArgument = Annotated[str, Argument(help="A bundle's folder, or its name in the store.")]
 SkipUnreadableOption = Annotated[
     bool, Option("--skip-unreadable", help="Go on without images that are missing or damaged.")

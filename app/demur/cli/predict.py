@@ -21,6 +21,7 @@ from demur.bundles.bundle import Bundle
 from demur.cli.options import DeviceOption, ModelStoreOption
 from demur.core.errors import DemurError, ImageError, OptionError
 from demur.core.settings import Settings, read_settings
+from demur.core.tags import read_part
 from demur.images.folders import walk_images
 from demur.models.bulk import FILES_A_BATCH, Outcomes, assess_files
 from demur.models.discovery import find_bundle
@@ -45,6 +46,10 @@ def predict(
     ] = None,
     policy: Annotated[str | None, Option(help="Default: the model's default.")] = None,
     samples: Annotated[int | None, Option(help="Draws an image. Default: the model's.")] = None,
+    tag: Annotated[
+        list[str] | None,
+        Option(metavar="NAME:VALUE", help="A tag of every image, such as site:north. Repeatable."),
+    ] = None,
     format: Annotated[Literal["table", "jsonl", "csv"], Option(help="How to print.")] = "table",
     out: Annotated[
         Path | None,
@@ -69,12 +74,13 @@ def predict(
     if url and ray:
         raise OptionError("Give --url or --ray, not both.")
     settings = read_settings(model_store=model_store, device=device)
+    part = read_part(tag)
     if url:
-        assessing = _by_service(url, model, policy, samples, queue=not no_queue)
+        assessing = _by_service(url, model, policy, samples, part, queue=not no_queue)
     elif ray:
-        assessing = _on_ray(ray, settings, model, policy, samples, ray_gpus)
+        assessing = _on_ray(ray, settings, model, policy, samples, part, ray_gpus)
     else:
-        assessing = _locally(settings, model, policy, samples)
+        assessing = _locally(settings, model, policy, samples, part)
     stdout = sys.stdout  # Taken now, because --ray redirects sys.stdout.
     total = failed = 0
 
@@ -217,20 +223,20 @@ def _find_image_model(model: str | None, settings: Settings) -> Bundle:
 
 @contextmanager
 def _locally(
-    settings: Settings, model: str | None, policy: str | None, samples: int | None
+    settings: Settings, model: str | None, policy: str | None, samples: int | None, part: str
 ) -> Iterator[Assessor]:
     predictor = open_predictor(_find_image_model(model, settings), settings)
     predictor.check_options(policy, samples)
     yield Assessor(
         predictor.bundle.manifest.task,
         predictor.classes,
-        lambda files, include: assess_files(predictor, files, policy, samples, include),
+        lambda files, include: assess_files(predictor, files, policy, samples, include, part),
     )
 
 
 @contextmanager
 def _by_service(
-    url: str, model: str | None, policy: str | None, samples: int | None, *, queue: bool
+    url: str, model: str | None, policy: str | None, samples: int | None, part: str, *, queue: bool
 ) -> Iterator[Assessor]:
     from demur.client import Client
 
@@ -238,7 +244,13 @@ def _by_service(
         size = FILES_A_BATCH_WITH_PICTURES if include else FILES_A_BATCH
         while batch := list(islice(files, size)):
             outcomes = client.predict_many(
-                batch, model=model, policy=policy, samples=samples, include=include, queue=queue
+                batch,
+                model=model,
+                policy=policy,
+                samples=samples,
+                include=include,
+                tags=part,
+                queue=queue,
             )
             yield from zip(batch, outcomes, strict=True)
 
@@ -254,6 +266,7 @@ def _on_ray(
     model: str | None,
     policy: str | None,
     samples: int | None,
+    part: str,
     gpus: float,
 ) -> Iterator[Assessor]:
     if find_spec("ray") is None:
@@ -267,7 +280,9 @@ def _on_ray(
     bundle = _find_image_model(model, settings)
     on_cpu = settings.model_copy(update={"device": "cpu"})
     open_predictor(bundle, on_cpu).check_options(policy, samples)
-    job = scoring.Job(bundle.folder.absolute(), bundle.policy_versions, settings, policy, samples)
+    job = scoring.Job(
+        bundle.folder.absolute(), bundle.policy_versions, settings, policy, samples, part=part
+    )
     with scoring.connected(address):
         yield Assessor(
             bundle.manifest.task,

@@ -19,6 +19,7 @@ from pydantic import BaseModel, RootModel
 
 from demur.client.exchange import Call, Plan, Problem, exchange, fetch
 from demur.core.errors import DemurError, LimitError, OptionError, ServiceError
+from demur.core.tags import GivenTags, read_part, single_tags
 from demur.images import ImageInput, ImageLimits, decode
 from demur.images.decoded import DeepPixels
 from demur.images.reader import read_file
@@ -51,6 +52,7 @@ class Options(TypedDict, total=False):
     include: str | Sequence[str]
     include_draws: bool
     group: str | None
+    tags: GivenTags
     queue: bool
 
 
@@ -61,6 +63,7 @@ class LabelOptions(TypedDict, total=False):
     reference: str
     model: str
     group: str
+    tags: GivenTags
     value: float
     mask: str
     outcome: Outcome
@@ -194,7 +197,7 @@ class Plans:
         return (yield from fetch(call, self.retry_seconds)).content
 
     def label(self, label: str | None, options: LabelOptions) -> Plan[RecordedLabel]:
-        call = Call("POST", "/v1/labels", {"json": {"label": label, **options}})
+        call = Call("POST", "/v1/labels", {"json": _with_tag_list({"label": label, **options})})
         return exchange(call, RecordedLabel, self.retry_seconds)
 
     def wait_for_verdict(self, case: str, timeout: float | None) -> Plan[Case]:
@@ -208,6 +211,12 @@ class Plans:
                 raise ServiceError(f"Case {case} is still {found.state}.", code="no_verdict")
             yield min(pause, left)
             pause = min(1.5 * pause, LONGEST_POLL_SECONDS)
+
+
+def _with_tag_list(options: dict[str, Any]) -> dict[str, Any]:
+    """The options with `tags` as the service takes them."""
+    tags = single_tags([read_part(options.pop("tags", None))])
+    return options | {"tag": tags} if tags else options
 
 
 def _scores_json(scores: ScoresInput, classes: Sequence[str] | None) -> bytes:
@@ -245,7 +254,7 @@ def _upload(path: str, parts: Sequence[_Part], options: Options, key: str | None
     if extras:
         query["include"] = ",".join(extras)
     request = {
-        "params": query,
+        "params": _with_tag_list(query),
         # Made once, so that every retry carries the same one.
         "headers": {"Idempotency-Key": key or uuid.uuid4().hex},
         "files": [("file", (part.file.name, part.file.content)) for part in parts],

@@ -37,6 +37,7 @@ class Job:
     policy: str | None
     samples: int | None
     include: tuple[str, ...] = ()
+    part: str = ""
 
 
 class _Worker:
@@ -55,7 +56,9 @@ class _Worker:
     def __call__(self, block: dict[str, Any]) -> dict[str, Any]:
         files = [Path(json.loads(name)) for name in block["item"]]
         job = self._job
-        outcomes = assess_files(self._predictor, files, job.policy, job.samples, job.include)
+        outcomes = assess_files(
+            self._predictor, files, job.policy, job.samples, job.include, job.part
+        )
         return {"outcome": np.array([_to_json(outcome) for _, outcome in outcomes], object)}
 
 

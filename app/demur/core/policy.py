@@ -12,7 +12,7 @@ from demur.core.assessment import (
     Unit,
     describe_population,
 )
-from demur.core.tags import narrowed
+from demur.core.tags import describe_part, narrowed
 
 Rule = Literal["mean", "median", "budget", "risk", "none"]
 ScoreName = Literal[
@@ -32,6 +32,7 @@ ALL_SCORES: tuple[ScoreName, ...] = get_args(ScoreName)
 SIX_SCORES = ALL_SCORES[:6]
 # These depend only on the mean of the draws, so a few draws give their standard error.
 STOPPABLE: tuple[ScoreName, ...] = ("predictive_entropy", "least_confidence")
+PARTS_NAMED = 8
 
 
 class _Stored(BaseModel):
@@ -178,6 +179,10 @@ class Policy(_Stored):
     def _check_score(self) -> Self:
         if self.score not in self.thresholds:
             raise ValueError(f"there is no threshold for the deciding score {self.score}")
+        if any(rule.thresholds.get(self.score) is None for rule in self.parts.values()):
+            raise ValueError(f"a part has no threshold for the deciding score {self.score}")
+        if self.parts and not self.certified:
+            raise ValueError("a policy with parts needs a threshold of its own")
         if self.stopping and self.score not in STOPPABLE:
             raise ValueError(f"{self.score} cannot stop early")
         if self.stopping and self.screening:
@@ -230,6 +235,8 @@ class Policy(_Stored):
             "guarantee": self.guarantee.model_copy(update={"targets": targets}),
             "evidence": self.evidence.model_copy(update={**counts, "sets": sets}),
             "shortfall": None,
+            # Their thresholds were certified for the old target.
+            "parts": {},
         }
         return self.model_copy(update=changes)
 
@@ -242,11 +249,25 @@ class Policy(_Stored):
             return f"Refers every image. {self.shortfall or ''}".strip()
         early = " It stops drawing once acceptance is clear." if self.stopping else ""
         if self.guarantee:
+            if self.tags:
+                return f"{self.guarantee.describe()} {self._describe_parts()}{early}"
             screening = f" {self.screening.describe()}" if self.screening else ""
             return self.guarantee.describe() + screening + early
         if self.budget:
             return self.budget.describe(self.unit) + early
         return f"Refers above the {self.rule} score of misclassified images; promises nothing."
+
+    def _describe_parts(self) -> str:
+        names = " and ".join(self.tags)
+        if not self.parts:
+            return f"No {names} is certified, so each is held until verdicts earn it a threshold."
+        certified = [describe_part(part) for part in self.parts]
+        if len(certified) > PARTS_NAMED:
+            certified[PARTS_NAMED:] = [f"and {len(certified) - PARTS_NAMED} more"]
+        return (
+            f"That is for each of these by itself: {'; '.join(certified)}. Any other {names} is "
+            "held until verdicts earn it a threshold."
+        )
 
 
 UNCALIBRATED_NAME = "uncalibrated"

@@ -24,6 +24,8 @@ class Example:
     is_known: bool = True
     # For a model that runs elsewhere: the (T, K) probabilities that were sent.
     scores: list[list[float]] | None = None
+    # Its tags, as `core/tags.py` writes them.
+    part: str = ""
 
 
 @dataclass(frozen=True)

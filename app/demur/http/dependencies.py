@@ -9,6 +9,7 @@ from fastapi.routing import APIRoute
 
 from demur.access.keys import Caller, Role, checked_name
 from demur.core.errors import ForbiddenError, NotFoundError, OptionError
+from demur.core.tags import read_part
 from demur.serving.capacity import Reservation
 from demur.serving.service import Service
 from demur.serving.stored_state import StoredState
@@ -95,6 +96,17 @@ async def _reviewer(
 
 
 Reviewer = Annotated[str, Depends(_reviewer)]
+
+
+async def _part(
+    tag: Annotated[
+        list[str] | None, Query(description="NAME:VALUE. Only images that have each of these tags.")
+    ] = None,
+) -> str:
+    return read_part(tag)
+
+
+Part = Annotated[str, Depends(_part)]
 
 
 def refuse_unknown(kind: str, given: Iterable[str], known: Collection[str]) -> None:

@@ -23,6 +23,7 @@ def assess_files(
     policy: str | None,
     samples: int | None,
     include: tuple[str, ...] = (),
+    part: str = "",
 ) -> Outcomes:
     """Yield each file with its assessment, or with the reason why it cannot be read."""
 
@@ -43,7 +44,7 @@ def assess_files(
             batch = list(islice(remaining, size))
             decoding = pool.map(read, batch)
             good = [pixels for pixels in readings if not isinstance(pixels, DemurError)]
-            assessments = iter(predictor.assess(good, policy, samples, include=include))
+            assessments = iter(predictor.assess(good, policy, samples, include=include, tags=part))
             for file, reading in zip(current, readings, strict=True):
                 yield file, reading if isinstance(reading, DemurError) else next(assessments)
     finally:

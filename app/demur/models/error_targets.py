@@ -33,6 +33,9 @@ def alternative_policies(bundle: Bundle) -> dict[float, Policy]:
     base = bundle.policies[_base_name(bundle)]
     if base.guarantee is None or base.evidence is None:
         return {}
+    if base.tags or bundle.policy(None)[1].tags:
+        # An alternative is certified for all images together, and for no part by itself.
+        return {}
     return {step.max_error: base.moved_to(step) for step in base.alternatives}
 
 

@@ -13,11 +13,12 @@ import numpy as np
 from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import EXAMPLES, FAMILIARITY
 from demur.core.arrays import Floats
-from demur.core.assessment import ModelIdentity, Novelty, Referral, finite_or_none
+from demur.core.assessment import ModelIdentity, Novelty, Referral, finite_or_none, held_back
 from demur.core.decision import ACCEPTED, EXPLANATIONS, Decision, Looks, decide
 from demur.core.errors import OptionError
 from demur.core.policy import Policy, ScoreName
 from demur.core.settings import Settings
+from demur.core.tags import GivenTags, read_part
 from demur.images import ImageInput, ImageLimits
 from demur.runtime.draws.source import DrawSource
 from demur.runtime.familiarity import Examples, Familiarity
@@ -29,6 +30,7 @@ from demur.tasks.totals import TotalsOfClasses
 
 # The most numbers that are drawn at once. With many classes or draws, it makes the steps smaller.
 STEP_VALUES = 2**20
+UNCOVERED = "No threshold is certified for images with these tags, so a person should look."
 
 # One array with a row for each image, or an array each, since images may differ in size.
 Inputs = InputArray | Sequence[InputArray]
@@ -73,11 +75,12 @@ class Predictor:
         samples: int | None = None,
         include_draws: bool = False,
         include: Collection[str] = (),
+        tags: GivenTags = None,
     ) -> AnyAssessment:
         """Assess a path, a file's bytes, a Pillow image or an (H, W) or (H, W, C) array."""
         self.check_options(policy, samples, include)
         inputs = self.read(image)[None]
-        return self.assess(inputs, policy, samples, include_draws, include=include)[0]
+        return self.assess(inputs, policy, samples, include_draws, include=include, tags=tags)[0]
 
     def read(self, image: ImageInput) -> InputArray:
         return self.input.read(image, self.limits)
@@ -103,20 +106,39 @@ class Predictor:
         include_draws: bool = False,
         *,
         include: Collection[str] = (),
+        tags: GivenTags = None,
     ) -> list[AnyAssessment]:
-        """One reply for each image, with the task's extras that `include` names."""
+        """One reply for each image, with the task's extras that `include` names.
+
+        Images with tags that the policy does not cover are held, since only a service's guard can
+        earn them a threshold.
+        """
         include = {*include, "draws"} if include_draws else include
         self.check_options(policy, samples, include)
-        return list(filter(None, self.assess_with_pauses(inputs, policy, samples, include)))
+        part, (_, rule) = read_part(tags), self.bundle.policy(policy)
+        replies = filter(None, self.assess_with_pauses(inputs, policy, samples, include, part))
+        if rule.covers(part) or not rule.certified:
+            return list(replies)
+        return [
+            reply.model_copy(update={"referral": held_back(reply.referral, UNCOVERED)})
+            for reply in replies
+        ]
 
     def assess_with_pauses(
-        self, inputs: Inputs, policy: str | None, samples: int | None, include: Collection[str]
+        self,
+        inputs: Inputs,
+        policy: str | None,
+        samples: int | None,
+        include: Collection[str],
+        part: str = "",
     ) -> Iterator[AnyAssessment | None]:
         """Yield the replies, and None between two tiles, where other work may have a turn.
 
-        The options must have passed `check_options`.
+        The options must have passed `check_options`. The caller must hold back the replies of a
+        part that the policy does not cover.
         """
-        name, rule = self.bundle.policy(policy)
+        name, stored = self.bundle.policy(policy)
+        rule = stored.for_part(part)
         as_fitted = samples in (None, self.bundle.manifest.samples)
         calibrated = as_fitted and rule.rule != "none"
         fitted = rule if as_fitted else None
@@ -137,7 +159,7 @@ class Predictor:
                     model=ModelIdentity(name=self.name, version=self.bundle.version),
                     samples=count,
                     novelty=_novelty(rule, step.unfamiliarity, row),
-                    referral=self._referral(name, decision, row, calibrated),
+                    referral=self._referral(name, rule, decision, row, calibrated),
                 )
 
     def step_size(self, samples: int) -> int:
@@ -215,8 +237,9 @@ class Predictor:
         plain = task.to_draws(batch.plain()) if with_plain else None
         return Sampled(totals.summary(), totals.counts, draws, unfamiliarity, plain)
 
-    def _referral(self, name: str, decision: Decision, row: int, calibrated: bool) -> Referral:
-        policy = self.bundle.policies[name]
+    def _referral(
+        self, name: str, policy: Policy, decision: Decision, row: int, calibrated: bool
+    ) -> Referral:
         reasons = tuple(reason for reason, flags in decision.reasons.items() if flags[row])
         return Referral(
             refer=bool(decision.referred[row]),

@@ -8,6 +8,7 @@ from demur.bundles.bundle import Bundle, read_document
 from demur.bundles.manifest import METRICS
 from demur.core.assessment import Guarantee
 from demur.core.policy import Policy, PredictionSets
+from demur.core.tags import describe_part
 from demur.runtime.inputs import input_of
 
 CLASSES_NAMED = 5
@@ -39,6 +40,8 @@ def objections(old: Bundle, new: Bundle, in_use: Collection[str] | None = None) 
             found.append(f"The policy '{name}' would vanish.")
         elif not _keeps_promise(policy, new.policies[name]):
             found.append(f"The policy '{name}' would lose its guarantee.")
+        else:
+            found += _lost_parts(name, policy, new.policies[name])
     old_default, new_default = old.policy(None)[1], new.policy(None)[1]
     if new.default_policy != old.default_policy and not _keeps_promise(old_default, new_default):
         found.append(
@@ -49,7 +52,19 @@ def objections(old: Bundle, new: Bundle, in_use: Collection[str] | None = None) 
         new.default_was_asked_for or _has_no_limit(old_default)
     ):
         found.append(f"The default policy would be '{new.default_policy}', with no limit on error.")
-    return found + _broken_promises(new)
+    if new.default_policy != old.default_policy:
+        found += _lost_parts(new.default_policy, old_default, new_default)
+    return list(dict.fromkeys(found)) + _broken_promises(new)
+
+
+def _lost_parts(name: str, old: Policy, new: Policy) -> list[str]:
+    if not (old.certified and new.certified):
+        return []
+    if old.tags != new.tags:
+        before, after = (" and ".join(each.tags) or "no tag" for each in (old, new))
+        return [f"The policy '{name}' would be certified by {after}, and not by {before}."]
+    lost = [describe_part(part) for part in old.parts if part not in new.parts]
+    return [f"The policy '{name}' would start held for {'; '.join(lost)}."] if lost else []
 
 
 def _has_no_limit(policy: Policy) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from sqlalchemy import Connection, select
 
 from demur.bundles.bundle import Bundle
-from demur.core.tags import tags_of
+from demur.core.tags import enclosing, tags_of
 from demur.monitor.drift import LIMIT, DriftState
 from demur.monitor.guard.state import NO_STATE, read_states
 from demur.monitor.guard.status import guard_stats
@@ -42,11 +42,14 @@ def gather(
     audit_rate: float,
     served: Mapping[str, Bundle],
     waiting: Backlog,
+    within: str = "",
 ) -> Stats:
+    """`within` is a part of the traffic, and leaves out the images that lack its tags."""
     now, since, states = time.time(), first_of_days(days), read_states(connection, model)
     query = select(tables.streams).order_by(tables.streams.c.model, tables.streams.c.id)
     rows = connection.execute(query.filter_by(model=model) if model else query).all()
-    stream_ids = [row.id for row in rows] if model else None
+    rows = [row for row in rows if within in enclosing(row.part)]
+    stream_ids = [row.id for row in rows] if model or within else None
     counts = read_counts(connection, stream_ids, since=since)
     streams = [Stream.stored(row.description) for row in rows]
     guards = {
@@ -78,7 +81,12 @@ def gather(
         mean_wait_seconds=_mean_wait(total),
         backlog=waiting,
         webhook=deliveries(connection),
-        holds=[state.hold for state in states.values() if state.hold],
+        holds=[
+            state.hold
+            for (_, part), state in states.items()
+            if state.hold
+            if within in enclosing(part) or (state.requested_hold and part in enclosing(within))
+        ],
         policies=sorted(policies, key=lambda policy: (not policy.served, -policy.images)),
         step_seconds=step,
         timeline=timeline,

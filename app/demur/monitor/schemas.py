@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from demur.core.assessment import Guard, ModelIdentity, Target
-from demur.core.tags import describe_tags
+from demur.core.tags import describe_part, part_of
 from demur.core.text import Note
 
 Signal = Literal["more_referrals", "fewer_referrals", "higher_scores", "lower_scores"]
@@ -38,7 +38,9 @@ class Hold(BaseModel):
     since: datetime = Field(description="When the trouble probably began.")
 
     def what(self) -> str:
-        return f"{self.model} ({describe_tags(self.tags)})" if self.tags else self.model
+        if self.tags or self.cause == "new_tag":
+            return f"{self.model} ({describe_part(part_of(self.tags))})"
+        return self.model
 
     def why(self) -> str:
         if self.cause == "request":

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, delete, exists, func, select
 
 from demur.core.errors import NotFoundError
+from demur.core.tags import tags_of
 from demur.monitor.ledger.entries import entry_of_case
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import Stream, read_stream, read_streams
@@ -62,6 +63,7 @@ def describe(
                 created_at=case.created_at,
                 reference=case.reference,
                 group=case.group_name,
+                tags=tags_of(stream.part),
                 file=case.file_name,
                 has_image=case.id in with_image,
                 model=stream.model,

@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, func, select, true, update
 
 from demur.core.errors import ConflictError
+from demur.core.tags import read_part
 from demur.monitor.ledger.entries import entry_of_case
 from demur.monitor.ledger.streams import read_stream
 from demur.review import added_classes, tables
@@ -21,6 +22,7 @@ from demur.review.stored_cases import (
     read_for_review,
     read_history,
     standing,
+    within,
 )
 from demur.review.tables import KEPT_APART, PENDING, TEACHES, backlog, cases
 from demur.storage.database import insert_into
@@ -133,6 +135,7 @@ def _conditions(wanted: ClaimRequest, reviewer: str) -> list[ColumnElement[bool]
             group_name=wanted.group,
             predicted=wanted.predicted,
         ),
+        *within(read_part(wanted.tag)),
     ]
 
 
@@ -155,7 +158,7 @@ def _next_case(
 
 
 def _count_left(connection: Connection, wanted: ClaimRequest, reviewer: str) -> int:
-    if wanted.reference or wanted.group:
+    if wanted.reference or wanted.group or wanted.tag:
         query = select(func.count()).where(PENDING, *_conditions(wanted, reviewer))
     else:
         query = select(func.sum(backlog.c.amount)).where(backlog.c.first_reviewer != reviewer)

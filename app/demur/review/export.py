@@ -6,19 +6,21 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, and_, func, select
 
 from demur.core.errors import DataError, OptionError
 from demur.core.files import replacing, write_atomically
+from demur.core.tags import tags_of
 from demur.images.reader import file_type
 from demur.monitor.ledger.fair_sample import FairSample, even_sample
 from demur.monitor.ledger.groups import images_since
 from demur.monitor.ledger.streams import Stream, read_streams
 from demur.monitor.ledger.tables import streams
 from demur.review.cases import HAS_IMAGE, read_assessments
-from demur.review.stored_cases import StoredCase, read_truth
+from demur.review.stored_cases import StoredCase, read_truth, within
 from demur.review.tables import cases, originals
 from demur.tables import Cell, csv_lines
+from demur.tasks import TRUTH_FIELDS
 
 LABELS = "labels.csv"
 CLASSES = "classes.json"
@@ -29,6 +31,8 @@ COLUMNS = (
     *("group", "sampling", "case", "reference", "file", "created_at", "audit"),
     *("predicted", "model", "model_version", "policy", "policy_version"),
 )
+# A tag with such a name has the column `tag:NAME`, since the plain one means something else.
+TAKEN_NAMES = {"path", "split", *TRUTH_FIELDS, *COLUMNS}
 CASES_AT_ONCE = 1_000
 
 
@@ -39,18 +43,26 @@ class Selection:
     sampling: str
     # The ids of cases, in order.
     labelled: list[str]
+    tag_names: list[str]
     unknown: list[str] = field(default_factory=list)
     lost: int = 0
     # What the person exporting should know about what was left out.
     remarks: list[str] = field(default_factory=list)
 
+    @property
+    def tag_columns(self) -> list[str]:
+        return [f"tag:{name}" if name.lower() in TAKEN_NAMES else name for name in self.tag_names]
+
+    def tag_cells(self, stream: Stream) -> list[Cell]:
+        return list(map(tags_of(stream.part).get, self.tag_names))
+
 
 def choose(
-    connection: Connection, *, model: str | None, since: float, random_sample: bool
+    connection: Connection, *, model: str | None, since: float, random_sample: bool, part: str = ""
 ) -> Selection:
     model = _one_model(connection, model)
     known = read_streams(connection, model=model)
-    ours = (cases.c.model == model) & (cases.c.created_at >= since)
+    ours = and_(cases.c.model == model, cases.c.created_at >= since, *within(part))
     has_verdict, has_truth = cases.c.outcome.is_not(None), cases.c.outcome == "label"
     newest = select(cases.c.stream_id).where(ours, has_truth).order_by(cases.c.id.desc())
     latest = known[connection.scalar(newest.limit(1)) or min(known)]
@@ -59,7 +71,9 @@ def choose(
         [key for key, stream in known.items() if stream.open_task().shares_truths_with(task)]
     )
     usable = _ids(connection, ours, alike, HAS_IMAGE)
-    selection = Selection(latest, "reviewed", _ids(connection, ours, alike, HAS_IMAGE, has_truth))
+    labelled = _ids(connection, ours, alike, HAS_IMAGE, has_truth)
+    tag_names = sorted({name for stream in known.values() for name in tags_of(stream.part)})
+    selection = Selection(latest, "reviewed", labelled, tag_names)
     if random_sample:
         _narrow(selection, even_sample(connection, model, since), usable, since)
     elif _count(connection, ours, has_verdict) == images_since(connection, model, since):
@@ -129,7 +143,8 @@ def write(
         _write_unknown(connection, selection, folder)
     # The table appears only once all its images are there.
     with replacing(folder / LABELS) as file:
-        file.write(csv_lines([("path", task.truth_field, *COLUMNS)]).encode())
+        header = ("path", task.truth_field, *COLUMNS, *selection.tag_columns)
+        file.write(csv_lines([header]).encode())
         for case, path in _write_images(connection, selection.labelled, folder, "images"):
             stream = known[case.stream_id]
             reply = read_assessments(connection, [case.id])[case.id]
@@ -139,7 +154,7 @@ def write(
                 *(path, truth_cell, case.group_name, selection.sampling, case.id, case.reference),
                 *(case.file_name, _moment(case.created_at), str(case.audit).lower()),
                 *(predicted, case.model, stream.model.version),
-                *(stream.policy, stream.policy_version),
+                *(stream.policy, stream.policy_version, *selection.tag_cells(stream)),
             )
             file.write(csv_lines([cells]).encode())
             advance()
@@ -147,10 +162,11 @@ def write(
 
 def _write_unknown(connection: Connection, selection: Selection, folder: Path) -> None:
     (folder / "unknown").mkdir()
-    rows: list[Sequence[Cell]] = [("path", "group", "case")]
+    rows: list[Sequence[Cell]] = [("path", "group", "case", *selection.tag_columns)]
+    known = read_streams(connection)
     for case, path in _write_images(connection, selection.unknown, folder, "unknown"):
-        rows.append((path, case.group_name, case.id))
-    rows += [(None, None, "deleted")] * selection.lost
+        rows.append((path, case.group_name, case.id, *selection.tag_cells(known[case.stream_id])))
+    rows += [(None, None, "deleted", *(None for _ in selection.tag_names))] * selection.lost
     write_atomically(folder / UNKNOWN, csv_lines(rows))
 
 

@@ -7,9 +7,10 @@ from sqlalchemy import ColumnElement, Connection, select, update
 
 from demur.cells import loose_spelling, squashed
 from demur.core.errors import ConflictError, NotFoundError
+from demur.core.tags import read_part
 from demur.monitor.ledger.entries import LedgerEntry, Result, entry_of_case
 from demur.monitor.ledger.posting import Posting
-from demur.monitor.ledger.streams import read_stream
+from demur.monitor.ledger.streams import read_stream, streams_within
 from demur.monitor.ledger.tables import ledger
 from demur.monitor.webhooks.outbox import Outbox
 from demur.review import verdicts
@@ -90,6 +91,8 @@ def _find(connection: Connection, label: Label, *, lock: bool = False) -> Ledger
         conditions = [column.reference == label.reference]
         if label.group:
             conditions.append(column.group_name == label.group)
+        if label.tag:
+            conditions.append(column.stream_id.in_(streams_within(read_part(label.tag))))
     if label.model:
         conditions.append(column.model == label.model)
     # The entry of a deleted case has neither.

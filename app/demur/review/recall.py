@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, delete, false, func, or_, sele
 from demur.core.tags import part_of
 from demur.monitor.ledger.entries import LedgerEntry
 from demur.monitor.ledger.posting import Posting
-from demur.monitor.ledger.streams import read_streams
+from demur.monitor.ledger.streams import read_streams, streams_within
 from demur.monitor.ledger.tables import ledger, streams
 from demur.monitor.schemas import Hold, HoldReport
 from demur.review.intake import ForReview, new_case, open_cases
@@ -25,9 +25,11 @@ ANSWERS_AT_ONCE = 500
 
 def _went_out_alone(hold: Hold) -> ColumnElement[bool]:
     found = (ledger.c.model == hold.model) & (ledger.c.at >= hold.since.timestamp())
-    if hold.tags or hold.cause != "request":
-        of_part = select(streams.c.id).filter_by(part=part_of(hold.tags))
-        found &= ledger.c.stream_id.in_(of_part)
+    part = part_of(hold.tags)
+    if hold.cause != "request":
+        found &= ledger.c.stream_id.in_(select(streams.c.id).filter_by(part=part))
+    elif part:
+        found &= ledger.c.stream_id.in_(streams_within(part))
     return found & ~ledger.c.referred & ~ledger.c.held
 
 

@@ -95,17 +95,18 @@ def _examples(
     connection: Connection, bundle: Bundle, sample: FairSample, since: float
 ) -> Iterator[Example]:
     manifest, fair = bundle.manifest, {drawn.case_id: drawn for drawn in sample.inside}
-    alike = [
-        stream.id
+    parts = {
+        stream.id: stream.part
         for stream in read_streams(connection, model=bundle.name).values()
         if stream.open_task().shares_truths_with(bundle.task)
-    ]
+    }
     has_verdict = cases.c.outcome.in_(["label", "none_of_these"])
     query = (
         select(cases.c.id, cases.c.group_name, cases.c.truth, has_verdict.label("has_verdict"))
         .add_columns((ledger.c.kept_apart & (ledger.c.at > since)).label("kept_apart"))
+        .add_columns(cases.c.stream_id)
         .join_from(cases, ledger, ledger.c.case_id == cases.c.id)
-        .where(cases.c.stream_id.in_(alike), has_verdict | ledger.c.kept_apart)
+        .where(cases.c.stream_id.in_(parts), has_verdict | ledger.c.kept_apart)
         .order_by(cases.c.id)
     )
     if manifest.takes_images:
@@ -125,6 +126,7 @@ def _examples(
                 fair=drawn is not None,
                 is_known=drawn is None or drawn.is_known,
                 scores=scores,
+                part=parts[case.stream_id],
             )
 
 

@@ -18,6 +18,7 @@ State = Literal["open", "disputed", "closed"]
 Action = Literal["verdict", "second_opinion", "correction", "undo"]
 MOST_SKIPPED = 1_000
 MOST_RELABELLED = 1_000
+HAVING_TAGS = "NAME:VALUE. Only images that have each of these tags."
 # "a label, a value or a mask"
 ANY_TRUTH = f"a {', a '.join(TRUTH_FIELDS[:-1])} or a {TRUTH_FIELDS[-1]}"
 
@@ -43,6 +44,7 @@ class Case(BaseModel):
     created_at: datetime
     reference: str | None
     group: str | None
+    tags: dict[str, str] = Field({}, examples=[{"site": "north"}])
     file: str | None = Field(examples=["cat.jpg"])
     has_image: bool = Field(description="False when the case was sent without its image.")
     model: ModelIdentity
@@ -105,6 +107,7 @@ class Search(_Request):
     model: Storable | None = None
     reference: Tag | None = None
     group: Tag | None = None
+    tag: list[str] = Field([], description=HAVING_TAGS)
     cursor: str | None = Field(None, description="The `next` of the page before.")
     limit: int = Field(50, ge=1, le=500)
 
@@ -114,6 +117,7 @@ class ClaimRequest(_Request):
     model: Storable | None = None
     reference: Tag | None = None
     group: Tag | None = None
+    tag: list[str] | str = Field([], description=HAVING_TAGS)
     predicted: Storable | None = Field(None, description="Counts as seeing the model's opinion.")
     skip: list[Tag] = Field([], max_length=MOST_SKIPPED, description="Cases to pass over.")
     case: Tag | None = Field(None, description="Take this one, or renew your lease on it.")
@@ -153,6 +157,9 @@ class Label(Verdict):
     reference: Tag | None = Field(None, examples=[None])
     model: Storable | None = Field(None, description="Only this model's images.", examples=[None])
     group: Tag | None = Field(None, description="Narrows a `reference`.", examples=[None])
+    tag: list[str] | str = Field(
+        [], description="NAME:VALUE. Narrows a `reference`.", examples=[[]]
+    )
 
     @model_validator(mode="after")
     def _check_image(self) -> Self:

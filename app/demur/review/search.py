@@ -7,13 +7,14 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Select, func, or_, select, tuple_
 
 from demur.core.errors import NotFoundError, OptionError
+from demur.core.tags import read_part
 from demur.monitor.ledger.counts import GROUP_PREFIX, Counts, group_part, is_group_part, read_counts
 from demur.monitor.ledger.measures import GroupMeasure
 from demur.monitor.ledger.streams import stream_ids_of
 from demur.monitor.ledger.tables import counts, streams
 from demur.review.cases import describe
 from demur.review.schemas import CaseList, Group, Search, State
-from demur.review.stored_cases import ID_PATTERN, StoredCase
+from demur.review.stored_cases import ID_PATTERN, StoredCase, within
 from demur.review.tables import cases
 
 AFTER_EVERY_ID = "g"
@@ -62,6 +63,7 @@ def _page_query(wanted: Search, state: State | None) -> Select[*tuple[Any, ...]]
     conditions = column_conditions(
         audit=wanted.audit, model=wanted.model, reference=wanted.reference, group_name=wanted.group
     )
+    conditions += within(read_part(wanted.tag))
     query = select(cases).where(*conditions).limit(wanted.limit + 1)
     before = wanted.cursor or AFTER_EVERY_ID
     if state and not (wanted.reference or wanted.group):

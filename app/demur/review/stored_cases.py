@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from demur.core.errors import NotFoundError
 from demur.monitor.ledger.entries import Result
+from demur.monitor.ledger.streams import streams_within
 from demur.monitor.schemas import Backlog
 from demur.review import tables
 from demur.review.schemas import Action, State
@@ -137,6 +138,11 @@ def result_of(case: StoredCase, verdicts: Sequence[StoredEntry]) -> Result | Non
     return "prompted" if last.opinion_seen else "right"
 
 
+def within(part: str) -> list[ColumnElement[bool]]:
+    """The condition that a case has all of that part's tags, if there are any."""
+    return [cases.c.stream_id.in_(streams_within(part))] if part else []
+
+
 def read_case(connection: Connection, case_id: str, *, lock: bool = False) -> StoredCase:
     query = select(tables.cases).where(tables.cases.c.id == case_id)
     if re.fullmatch(ID_PATTERN, case_id):
@@ -190,13 +196,16 @@ def recount_backlog(
     add_amounts(connection, backlog, amounts)
 
 
-def read_backlog(connection: Connection, model: str | None) -> Backlog:
-    """Count the cases that await a person, without reading them."""
-    query = select(backlog.c.first_reviewer, func.sum(backlog.c.amount))
-    oldest = select(cases.c.created_at).where(PENDING)
-    if model:
-        query, oldest = query.where(backlog.c.model == model), oldest.where(cases.c.model == model)
-    rows = connection.execute(query.group_by(backlog.c.first_reviewer))
+def read_backlog(connection: Connection, model: str | None, part: str = "") -> Backlog:
+    """Count the cases that await a person. Only those of a part have to be read for that."""
+    wanted = [cases.c.model == model, *within(part)] if model else within(part)
+    oldest = select(cases.c.created_at).where(PENDING, *wanted)
+    if part:
+        query = select(cases.c.first_reviewer, func.count()).where(PENDING, *wanted)
+    else:
+        query = select(backlog.c.first_reviewer, func.sum(backlog.c.amount))
+        query = query.where(backlog.c.model == model) if model else query
+    rows = connection.execute(query.group_by("first_reviewer"))
     by_reviewer = {reviewer: int(amount) for reviewer, amount in rows}
     waits = any(by_reviewer.values())
     unanswered = by_reviewer.pop("", 0)

@@ -37,7 +37,8 @@ class _Job:
     @property
     def options(self) -> tuple[object, ...]:
         """What the jobs of one batch must share."""
-        return self.predictor, self.request.policy, self.request.samples, self.extras
+        request = self.request
+        return self.predictor, request.policy, request.samples, self.extras, request.part
 
     def fail(self, error: Exception) -> None:
         if not self.answered.done():
@@ -123,7 +124,7 @@ class Batcher:
     ) -> Iterator[list[AnyAssessment] | None]:
         """Yield None at the end of each turn but the last, which gives all the replies."""
         predictor, replies, started = job.predictor, [], time.perf_counter()
-        asked = (job.request.policy, job.request.samples, job.extras)
+        asked = (job.request.policy, job.request.samples, job.extras, job.request.part)
         for reply in predictor.assess_with_pauses(inputs, *asked):
             if reply is not None:
                 replies.append(reply)

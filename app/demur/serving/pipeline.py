@@ -66,6 +66,8 @@ class Pipeline:
             raise type(error)(f"Image {index}: {error}", code=error.code)
 
         stores = request.queue and self._state.stores
+        if stores and inputs:
+            self._state.guards.admit(predictor.bundle, request.part)
         extras = request.extras(predictor.task.name)
         # Any image may become a case, and its reviewer needs more than the caller asked for.
         computed = extras.union(predictor.task.for_review) if stores else extras
@@ -76,7 +78,7 @@ class Pipeline:
 
         # Asked last, so that a hold also reaches the images that were waiting for the model.
         audit_rate = self._state.settings.audit_rate if stores else None
-        replies = self._state.guards.apply(predictor.bundle, replies, audit_rate)
+        replies = self._state.guards.apply(predictor.bundle, replies, audit_rate, request.part)
         if stores and replies:
             prepare = partial(self._submission, predictor, request, errors, replies, attempt)
             is_quick = count == 1 and request.is_small
@@ -138,6 +140,7 @@ class Pipeline:
                 upload.reference or request.reference,
                 request.group,
                 upload.scores,
+                request.part,
             )
             for upload, reply in zip(uploads, replies, strict=True)
         ]

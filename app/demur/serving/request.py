@@ -64,6 +64,8 @@ class PredictionRequest:
     # For every upload that has none of its own.
     reference: str | None = None
     group: str | None = None
+    # Its tags, as `core/tags.py` writes them.
+    part: str = ""
     # False stores and counts nothing.
     queue: bool = True
     # The caller's name and their Idempotency-Key.

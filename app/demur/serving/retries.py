@@ -49,6 +49,8 @@ class Attempt:
         options += sorted(extras - {"draws"})
         hashes = [None if index in unreadable else each for index, each in enumerate(self._hashes)]
         asked = [options, hashes, self._references, request.group]
+        if request.part:
+            asked.append(request.part)
         return Receipt(self.key, digest([asked, self._scores] if self._scores else asked))
 
 

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from fastapi.responses import Response, StreamingResponse
 
+from demur.core.tags import describe_tags
 from demur.monitor.ledger.entries import LedgerEntry
 from demur.review.schemas import Case, CaseList, Group, RowFate
 from demur.tables import Cell, csv_lines
@@ -16,6 +17,7 @@ BYTE_ORDER_MARK = "\ufeff"
 CASE_COLUMNS = (
     *("case", "reference", "file", "group", "created_at", "model", "model_version", "policy"),
     *("state", "outcome", "label", "note", "reviewer", "decided_at", "opinion_seen", "value"),
+    "tags",
 )
 COUNT_COLUMNS = ("group", "model", "outcome", "label", "images", "accepted", "reviewed")
 ANSWER_COLUMNS = ("id", "reference", "group", "answered_at", "answer", "case", "truth")
@@ -88,7 +90,8 @@ def _case_row(case: Case) -> list[Cell]:
     if verdict:
         row += [verdict.outcome, verdict.label, verdict.note, verdict.reviewer]
         row += [verdict.at.isoformat(timespec="seconds"), verdict.opinion_seen, verdict.value]
-    return row + [None] * (len(CASE_COLUMNS) - len(row))
+    row += [None] * (CASE_COLUMNS.index("tags") - len(row))
+    return [*row, describe_tags(case.tags)]
 
 
 def _count_rows(model: str, group: Group) -> Iterator[list[Cell]]:

@@ -9,8 +9,9 @@ from fastapi.responses import HTMLResponse, Response
 from sqlalchemy import Connection
 
 from demur.core.errors import NotFoundError
+from demur.core.tags import single_tags
 from demur.core.text import FILE_NAME_LENGTH, NOTE_LENGTH, Storable, Tag, repaired
-from demur.http.dependencies import ReviewDependency, caller_of, needs
+from demur.http.dependencies import Part, ReviewDependency, caller_of, needs
 from demur.http.pages import downloads
 from demur.http.rendering import render
 from demur.monitor.ledger.streams import read_streams
@@ -43,6 +44,7 @@ async def show_review(
         return {
             "models": sorted({stream.model.name for stream in streams}),
             "classes": sorted({label for stream in streams for label in stream.labels}),
+            "known_tags": single_tags(stream.part for stream in streams),
             "served_tasks": sorted({stream.task for stream in streams}),
             "unknown_filter": unknown,
         }
@@ -57,6 +59,7 @@ async def find_cases(
     review: ReviewDependency,
     reference: NamePart = "",
     group: Annotated[Tag, Query()] = "",
+    part: Part = "",
     state: StateFilter = "",
     cursor: str | None = None,
 ) -> HTMLResponse:
@@ -67,13 +70,18 @@ async def find_cases(
         if group and len(names) != 1:
             return {"found": CaseList(items=[], next=None), "counts": {}, "group_names": names}
         name = names[0] if names else ""
-        wanted = Search(group=name, state=state or None, cursor=cursor)
+        wanted = Search(group=name, tag=single_tags([part]), state=state or None, cursor=cursor)
         # Blind even for an admin, who may be about to review these.
         found = search.find_cases(connection, wanted, _reviewer_name(request), reference.strip())
         return {"found": found, "counts": _counts(connection, name), "group_names": names}
 
     filters = {"reference": reference, "group": group, "state": state}
-    return render(request, "cases.html", filters=filters, **await review.read(work))
+    if part:
+        filters["tag"] = part
+    streams = await review.read(read_streams)
+    known_tags = single_tags(stream.part for stream in streams.values())
+    found = await review.read(work)
+    return render(request, "cases.html", filters=filters, known_tags=known_tags, **found)
 
 
 @router.get("/review/verdicts.csv")
@@ -82,13 +90,20 @@ async def download_verdicts(
     review: ReviewDependency,
     reference: NamePart = "",
     group: Annotated[Tag, Query()] = "",
+    part: Part = "",
     state: StateFilter = "",
 ) -> Response:
     """Every case that the list would show, and as blind. `group` is the exact name."""
     reviewer, name_part = _reviewer_name(request), reference.strip()
 
     def read_page(cursor: str | None) -> Awaitable[CaseList]:
-        wanted = Search(group=group, state=state or None, cursor=cursor, limit=CASES_READ_AT_ONCE)
+        wanted = Search(
+            group=group,
+            tag=single_tags([part]),
+            state=state or None,
+            cursor=cursor,
+            limit=CASES_READ_AT_ONCE,
+        )
         return review.read(
             lambda connection: search.find_cases(connection, wanted, reviewer, name_part)
         )

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 
 from demur.core.errors import DemurError, ImageError, LimitError, NotFoundError, OptionError
+from demur.core.tags import read_part, single_tags, tags_of
 from demur.http.bodies import Form, many_images
 from demur.http.dependencies import ServiceDependency, caller_of, needs
 from demur.http.pages.result_card import (
@@ -87,11 +88,12 @@ async def show(
 async def submit(
     request: Request, service: ServiceDependency, model: str | None = None, cards_only: bool = False
 ) -> HTMLResponse:
-    policy = None
+    policy, part = None, ""
     try:
         shown = _predictor(service, model)
         async with many_images(request) as form:
             policy = str(form.fields.get("policy", "")) or None
+            part = read_part(str(tag).strip() for tag in form.fields.getlist("tag"))
             sample = SAMPLES.get(str(form.fields.get("sample")))
             # A sample may be meant for another model, which then decides by its own default.
             predictor = service.models.get(sample.model) if sample and sample.model else shown
@@ -106,6 +108,7 @@ async def submit(
                 version=predictor.bundle.version,
                 policy=rule,
                 include=include,
+                part=part,
                 # A sample is no part of the user's traffic: it is neither queued nor counted.
                 queue=not sample,
                 return_inputs=True,
@@ -116,13 +119,13 @@ async def submit(
                 lambda: _previews(predictor, uploads, form.reservation)
             )
             ids = await service.workers.run(
-                lambda: [_result_id(predictor, rule, upload) for upload in uploads]
+                lambda: [_result_id(predictor, rule, part, upload) for upload in uploads]
             )
             if sample:
                 outcomes = await service.pipeline.answer(asked, form.reservation)
             else:
                 # An answer from before a hold must not be shown again as accepted.
-                sent = [*ids, service.review.guards.is_held(predictor.bundle)]
+                sent = [*ids, service.review.guards.course(predictor.bundle, rule, part).is_held]
                 outcomes = await _queue_once(service, caller_of(request).name, asked, form, sent)
             cards = await service.workers.run(
                 lambda: _cards(predictor, ids, uploads, previews, outcomes)
@@ -131,7 +134,7 @@ async def submit(
         return _failure(request, service, error, model, policy, cards_only)
     if cards_only:
         return render(request, "results.html", cards=cards, is_sample=bool(sample))
-    return _page(request, service, shown, cards, policy, is_sample=bool(sample))
+    return _page(request, service, shown, cards, policy, is_sample=bool(sample), part=part)
 
 
 def _predictor(service: Service, name: str | None) -> Predictor:
@@ -141,9 +144,9 @@ def _predictor(service: Service, name: str | None) -> Predictor:
     return store.get(name or usual)
 
 
-def _result_id(predictor: Predictor, policy: str, upload: Upload) -> str:
-    """The same for the same file, model and policy, so that the page gives them one row."""
-    rule = [predictor.name, policy, predictor.bundle.policy_versions[policy]]
+def _result_id(predictor: Predictor, policy: str, part: str, upload: Upload) -> str:
+    """The same for the same file, model, policy and tags, so that the page gives them one row."""
+    rule = [predictor.name, policy, predictor.bundle.policy_versions[policy], part]
     return digest([rule, upload.name, upload.content_hash()])
 
 
@@ -241,8 +244,11 @@ def _page(
     policy: str | None = None,
     status: int = 200,
     is_sample: bool = False,
+    part: str = "",
 ) -> HTMLResponse:
-    known = policy in predictor.bundle.policies
+    known, policies = policy in predictor.bundle.policies, predictor.bundle.policies.values()
+    parts = service.review.guards.parts_of(predictor.name).union(*(each.parts for each in policies))
+    names = {name for each in policies for name in each.tags}.union(*map(tags_of, parts))
     return render(
         request,
         "upload.html",
@@ -252,6 +258,9 @@ def _page(
         model_names=list(service.models.predictors),
         chosen_policy=policy if known else None,
         missing_policy=None if known else policy,
+        tag_names=sorted(names),
+        known_tags=single_tags(parts),
+        chosen_tags=tags_of(part),
         visit=secrets.token_hex(16),
         max_image_mb=service.settings.max_image_mb,
         samples=samples_for(predictor.name, service.models.predictors),

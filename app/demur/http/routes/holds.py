@@ -4,8 +4,9 @@ from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection
 
 from demur.core.errors import NotFoundError
+from demur.core.tags import describe_part
 from demur.http.bodies import SmallBodyRoute
-from demur.http.dependencies import ServiceDependency, caller_of, needs
+from demur.http.dependencies import Part, ServiceDependency, caller_of, needs
 from demur.http.pages.downloads import answers_file
 from demur.http.problems import problem_responses
 from demur.monitor.guard import holds
@@ -24,28 +25,32 @@ router = APIRouter(
 
 @router.post("", summary="Refer every image until the model is resumed")
 async def hold(
-    name: str, request: Request, service: ServiceDependency, asked: HoldRequest | None = None
+    name: str,
+    request: Request,
+    service: ServiceDependency,
+    asked: HoldRequest | None = None,
+    part: Part = "",
 ) -> HoldReport:
     """This replica obeys before it replies, and the others within two seconds."""
     model, by = service.models.get(name).name, caller_of(request).name
     wanted = asked or HoldRequest()
 
     def work(connection: Connection) -> None:
-        holds.hold(connection, model, by, wanted.note, wanted.since)
+        holds.hold(connection, model, by, wanted.note, wanted.since, part)
 
     await service.review.change_holds(work)
-    return await get_hold(name, service)
+    return await get_hold(name, service, part)
 
 
 @router.delete("", summary="Let the model answer alone again", status_code=204)
-async def resume(name: str, request: Request, service: ServiceDependency) -> None:
+async def resume(name: str, request: Request, service: ServiceDependency, part: Part = "") -> None:
     bundle, by = service.models.get(name).bundle, caller_of(request).name
-    await service.review.change_holds(lambda connection: holds.resume(connection, bundle, by))
+    await service.review.change_holds(lambda connection: holds.resume(connection, bundle, by, part))
 
 
 @router.get("", summary="See why a model is held, and since when it was in trouble")
-async def get_hold(name: str, service: ServiceDependency) -> HoldReport:
-    placed = _hold_of(name, service)
+async def get_hold(name: str, service: ServiceDependency, part: Part = "") -> HoldReport:
+    placed = _hold_of(name, service, part)
     return await service.review.read(lambda connection: recall.report(connection, placed))
 
 
@@ -55,8 +60,8 @@ async def get_hold(name: str, service: ServiceDependency) -> HoldReport:
     response_class=Response,
     responses={200: {"content": {"text/csv": {"schema": {"type": "string"}}}}},
 )
-async def get_answers(name: str, service: ServiceDependency) -> Response:
-    placed = _hold_of(name, service)
+async def get_answers(name: str, service: ServiceDependency, part: Part = "") -> Response:
+    placed = _hold_of(name, service, part)
     return await answers_file(
         lambda last: service.review.read(
             lambda connection: recall.read_answers(connection, placed, last)
@@ -64,8 +69,9 @@ async def get_answers(name: str, service: ServiceDependency) -> Response:
     )
 
 
-def _hold_of(name: str, service: Service) -> Hold:
-    placed = service.review.guards.holds.get((service.models.get(name).name, ""))
+def _hold_of(name: str, service: Service, part: str) -> Hold:
+    placed = service.review.guards.hold_on(service.models.get(name).name, part)
     if placed is None:
-        raise NotFoundError(f"'{name}' is not held.", code="not_held")
+        which = f" for {describe_part(part)}" if part else ""
+        raise NotFoundError(f"'{name}' is not held{which}.", code="not_held")
     return placed

@@ -13,6 +13,7 @@ from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import REPORT
 from demur.core.assessment import Guarantee
 from demur.core.errors import NotFoundError
+from demur.core.tags import tags_of
 from demur.http.dependencies import ServiceDependency, caller_of
 from demur.http.problems import Problem, problem_responses
 from demur.images import Preprocessing
@@ -35,6 +36,11 @@ PICTURE_OF_DATA = re.compile(rb'src="data:image/(?!svg)')
 CASE_NAME = re.compile(rb"case [0-9a-f]{32}")
 
 
+class PartDescription(BaseModel):
+    tags: dict[str, str] = Field(examples=[{"site": "north"}])
+    threshold: float | None = Field(examples=[0.31])
+
+
 class PolicyDescription(BaseModel):
     version: str = Field(examples=["b81d02c4"])
     rule: str = Field(examples=["risk"])
@@ -44,6 +50,10 @@ class PolicyDescription(BaseModel):
     checks_unfamiliar: bool
     always_refer: tuple[str, ...] = Field(examples=[[]])
     guarantee: Guarantee | None
+    tags: tuple[str, ...] = Field(description="The names that it is certified by.", examples=[[]])
+    parts: list[PartDescription] = Field(
+        description="The tags that are certified. Others start held, and can earn `threshold`."
+    )
 
 
 class ModelDescription(BaseModel):
@@ -99,6 +109,11 @@ def describe(predictor: Predictor, request: Request) -> ModelDescription:
                 checks_unfamiliar=policy.unfamiliar_above is not None,
                 always_refer=policy.always_refer,
                 guarantee=policy.guarantee if policy.certified else None,
+                tags=policy.tags,
+                parts=[
+                    PartDescription(tags=tags_of(part), threshold=own.thresholds[policy.score])
+                    for part, own in policy.parts.items()
+                ],
             )
             for name, policy in bundle.policies.items()
         },

@@ -14,12 +14,13 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_late
 from pydantic import BaseModel
 
 from demur.core.errors import StorageError
+from demur.core.tags import describe_tags, tags_of
 from demur.http.dependencies import ServiceDependency
 from demur.http.problems import problem_responses
 from demur.http.routes.stats import get_stats
 from demur.models.model_store import ModelStore
 from demur.monitor.guard.guards import Guards
-from demur.monitor.schemas import Stats
+from demur.monitor.schemas import PolicyStats, Stats
 from demur.serving.service import Service
 
 # Within Prometheus's usual 10 seconds, so that a hung database cannot hide the other figures.
@@ -118,6 +119,17 @@ def _models(store: ModelStore, guards: Guards) -> Iterator[Metric]:
         (((name,), guards.is_held(each.bundle)) for name, each in served.items()),
     )
     yield _gauge(
+        "tags_held",
+        "1 while the model is held for the images with these tags.",
+        ("model", "tags"),
+        (
+            ((name, describe_tags(tags_of(part))), guards.hold_on(name, part) is not None)
+            for name in served
+            for part in sorted(guards.parts_of(name))
+            if part
+        ),
+    )
+    yield _gauge(
         "bundle_refused",
         "1 if the bundle now in the store could not be loaded.",
         ("model",),
@@ -135,8 +147,8 @@ def _review(stats: Stats) -> Iterator[Metric]:
     )
     yield _one("review_oldest_seconds", "Age of the oldest open case.", waiting.oldest_seconds or 0)
     yield _one("webhook_waiting", "Messages not yet delivered.", stats.webhook.waiting)
-    labels = ("model", "policy")
-    live = {(p.model.name, p.policy): p for p in stats.policies if p.served and p.calibrated}
+    labels = ("model", "policy", "tags")
+    live = {_labels(each): each for each in stats.policies if each.served and each.calibrated}
     drifts = [(names, policy.drift) for names, policy in live.items() if policy.drift]
     yield _gauge(
         "drift_level",
@@ -156,6 +168,12 @@ def _review(stats: Stats) -> Iterator[Metric]:
         labels,
         ((names, sum(p.status == "broken" for p in live[names].promises)) for names in live),
     )
+
+
+def _labels(policy: PolicyStats) -> tuple[str, ...]:
+    """A series about images without tags lacks that label."""
+    names = (policy.model.name, policy.policy)
+    return (*names, describe_tags(policy.tags)) if policy.tags else names
 
 
 def _gauge(name: str, meaning: str, labels: Sequence[str], series: Series) -> Metric:

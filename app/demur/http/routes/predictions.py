@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from demur.core.errors import DemurError, OptionError
 from demur.core.given_scores import Scores
+from demur.core.tags import read_part
 from demur.core.text import Tag, checked_tag
 from demur.http.bodies import many_images, one_image, require_images, scores_and_image
 from demur.http.dependencies import (
@@ -53,6 +54,9 @@ class _Options(BaseModel):
     )
     reference: Tag | None = Field(None, description="Your own name for the image.")
     group: Tag | None = Field(None, description="What it is part of: a slide, a lot.")
+    tag: list[str] = Field(
+        [], description="NAME:VALUE, such as `site:north`. Each set of tags has its own guard."
+    )
     queue: bool = Field(True, description="False: store and count nothing.")
     retry_key: str | None = Field(None, alias=RETRY_HEADER, **RETRY_KEY)
 
@@ -184,9 +188,14 @@ def _read_options(request: Request) -> PredictionRequest:
     """Return the request without its uploads, or refuse it before they are sent."""
     require_role(request, "predict")
     check_query(request)
-    given = {**request.query_params, RETRY_HEADER: request.headers.get(RETRY_HEADER)}
+    given: dict[str, object] = {
+        **request.query_params,
+        RETRY_HEADER: request.headers.get(RETRY_HEADER),
+    }
     if "include" in given:
         given["include"] = ",".join(request.query_params.getlist("include"))
+    if "tag" in given:
+        given["tag"] = request.query_params.getlist("tag")
     try:
         options = _Options.model_validate(given)
     except ValidationError as error:
@@ -199,6 +208,7 @@ def _read_options(request: Request) -> PredictionRequest:
         include=frozenset(options.include.split(",") if options.include else ()),
         reference=options.reference or None,
         group=options.group or None,
+        part=read_part(options.tag),
         queue=options.queue,
         retry_key=retry_key_of(request, options.retry_key),
     )

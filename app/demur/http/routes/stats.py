@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query
 from sqlalchemy import Connection
 
 from demur.core.text import Storable
-from demur.http.dependencies import ReviewDependency, ServiceDependency, needs
+from demur.http.dependencies import Part, ReviewDependency, ServiceDependency, needs
 from demur.http.problems import problem_responses
 from demur.monitor import overview
 from demur.monitor.schemas import Stats
@@ -27,12 +27,13 @@ async def get_stats(
     service: ServiceDependency,
     days: Days = USUAL_DAYS,
     model: Storable | None = None,
+    part: Part = "",
 ) -> Stats:
     rate = review.settings.audit_rate
     served = {name: each.bundle for name, each in service.models.predictors.items()}
 
     def gather(connection: Connection) -> Stats:
-        waiting = read_backlog(connection, model)
-        return overview.gather(connection, days, model, rate, served, waiting)
+        waiting = read_backlog(connection, model, part)
+        return overview.gather(connection, days, model, rate, served, waiting, part)
 
     return await review.read(gather)

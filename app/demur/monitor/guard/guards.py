@@ -10,7 +10,8 @@ from sqlalchemy import Connection
 
 from demur.bundles.bundle import Bundle
 from demur.core.assessment import Guard, held_back
-from demur.core.errors import StorageError
+from demur.core.errors import OptionError, StorageError
+from demur.core.tags import MOST_PARTS, describe_part, enclosing
 from demur.monitor.guard.course import Course
 from demur.monitor.guard.state import (
     DEMUR,
@@ -60,15 +61,19 @@ def describe_course(course: Course, usual_audit_rate: float | None) -> Guard:
     return Guard(state="checking" if is_checking else "normal", audit_rate=rate)
 
 
+def requested_hold(states: Mapping[GuardKey, GuardState], model: str, part: str) -> Hold | None:
+    """A request holds every image that has its tags, whatever others it has."""
+    holds = (states.get((model, each), NO_STATE).requested_hold for each in enclosing(part))
+    return next(filter(None, holds), None)
+
+
 def course_for(
     states: Mapping[GuardKey, GuardState], bundle: Bundle, policy_name: str, part: str
 ) -> Course:
     """A network in doubt is held from the moment that it returns to service."""
     state, policy = states.get((bundle.name, part), NO_STATE), bundle.policies[policy_name]
-    if (
-        state.requested_hold
-        or states.get((bundle.name, ALL_TRAFFIC), NO_STATE).requested_hold
-        or state.is_in_doubt(bundle.version, bundle.policy_versions.values())
+    if requested_hold(states, bundle.name, part) or state.is_in_doubt(
+        bundle.version, bundle.policy_versions.values()
     ):
         return HELD
     if policy.guarantee is None or not policy.certified:
@@ -85,6 +90,8 @@ class Guards:
         self._streams: dict[str, Stream] = {}
         # For each guard: all that its last decision rested on.
         self._grounds: dict[GuardKey, object] = {}
+        # By model: the parts that this replica has let in, which may have no state yet.
+        self._admitted = defaultdict[str, set[str]](set)
         self._has_rebuilt = False
         # Set when a newer Demur has migrated the database, so that no hold can be read any more.
         self._is_outdated = False
@@ -95,6 +102,26 @@ class Guards:
 
     def parts_of(self, model: str) -> set[str]:
         return {part for name, part in self._states if name == model}
+
+    def hold_on(self, model: str, part: str) -> Hold | None:
+        own = self._states.get((model, part), NO_STATE).hold
+        return own or requested_hold(self._states, model, part)
+
+    def admit(self, bundle: Bundle, part: str) -> None:
+        """Refuse a part that would be one too many. Certified ones always have their places."""
+        admitted = self._admitted[bundle.name]
+        if part == ALL_TRAFFIC or part in admitted:
+            return
+        certified = {each for policy in bundle.policies.values() for each in policy.parts}
+        known = (self.parts_of(bundle.name) | admitted | certified) - {ALL_TRAFFIC}
+        if part not in known and len(known) >= MOST_PARTS:
+            raise OptionError(
+                f"A model takes at most {MOST_PARTS} combinations of tags, and "
+                f"'{describe_part(part)}' would be one more for '{bundle.name}'. Tags are for "
+                "sites or lines; send a patient or a lot as `group`.",
+                code="too_many_tags",
+            )
+        admitted.add(part)
 
     def resumed_at(self, bundle: Bundle, part: str) -> float:
         return self._states.get((bundle.name, part), NO_STATE).resumed.get(bundle.version, 0)

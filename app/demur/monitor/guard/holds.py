@@ -10,7 +10,8 @@ from sqlalchemy import Connection
 
 from demur.bundles.bundle import Bundle
 from demur.core.errors import ConflictError
-from demur.core.tags import tags_of
+from demur.core.tags import enclosing, tags_of
+from demur.monitor.guard.guards import requested_hold
 from demur.monitor.guard.onset import find_onset
 from demur.monitor.guard.state import GuardState, change_state, lock_state, read_states
 from demur.monitor.guard.steering import broken_limit
@@ -33,7 +34,7 @@ def hold(
         placed = state.requested_hold.model_copy(update={"since": since} if since else {})
     else:
         streams = read_streams(connection, model=model).values()
-        covered = [each for each in streams if part in (ALL_TRAFFIC, each.part)]
+        covered = [each for each in streams if part in enclosing(each.part)]
         since = since or find_onset(connection, list(filter(state.is_current, covered)))
         placed = Hold(
             model=model,
@@ -49,18 +50,21 @@ def hold(
     return placed
 
 
-def resume(connection: Connection, bundle: Bundle, by: str, part: str | None = None) -> None:
-    """Go back to the stored thresholds of the version in service, for one part or for all.
+def resume(connection: Connection, bundle: Bundle, by: str, part: str = ALL_TRAFFIC) -> None:
+    """Go back to the stored thresholds of the version in service, for images with these tags.
 
     Another network that was doubted stays so. A part that calibration never saw has no stored
     threshold, and must still earn one.
     """
     streams = list(read_streams(connection, model=bundle.name).values())
-    known = {each.part for each in streams} | {
-        key[1] for key in read_states(connection, bundle.name)
-    }
+    states = read_states(connection, bundle.name)
+    others = {key: state for key, state in states.items() if key[1] != part}
+    wider = requested_hold(others, bundle.name, part)
+    if wider is not None:
+        raise ConflictError(f"All of {wider.what()} is held, so resume that.", code="held_whole")
+    known = {each.part for each in streams} | {key[1] for key in states}
     has_changed = False
-    for each in sorted(known) if part is None else [part]:
+    for each in sorted(each for each in known if part in enclosing(each)):
         before = lock_state(connection, bundle.name, each)
         after = before.model_copy(update={"requested_hold": None})
         own = [stream for stream in streams if stream.part == each and before.is_current(stream)]
@@ -71,7 +75,8 @@ def resume(connection: Connection, bundle: Bundle, by: str, part: str | None = N
             has_changed = True
     if not has_changed:
         raise ConflictError(
-            f"'{bundle.name}' is not held, but for any tags that must earn a threshold first.",
+            f"'{bundle.name}' is not held{' for these tags' if part else ''}, "
+            "but for any tags that must earn a threshold first.",
             code="not_held",
         )
 

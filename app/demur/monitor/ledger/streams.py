@@ -6,11 +6,12 @@ from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Select, func, select
 
 from demur.bundles.bundle import Bundle
 from demur.core.assessment import Guarantee, ModelIdentity, Referral, Screening, Target
 from demur.core.policy import Budget, Evidence
+from demur.core.tags import SEPARATOR, single_tags
 from demur.monitor.ledger import tables
 from demur.storage.database import insert_into
 from demur.tasks import TaskName, open_task
@@ -130,6 +131,15 @@ def read_streams(
 def stream_ids_of(connection: Connection, model: str | None = None) -> list[str]:
     query = select(tables.streams.c.id)
     return list(connection.scalars(query.filter_by(model=model) if model else query))
+
+
+def streams_within(part: str) -> Select[str]:
+    """A query for the ids of the streams that have all of that part's tags."""
+    query, tags = select(tables.streams.c.id), SEPARATOR + tables.streams.c.part + SEPARATOR
+    for tag in single_tags([part]):
+        # SQLite's LIKE would ignore case.
+        query = query.where(func.replace(tags, SEPARATOR + tag + SEPARATOR, "") != tags)
+    return query
 
 
 def read_stream(connection: Connection, stream_id: str) -> Stream:

@@ -128,7 +128,7 @@ class _Runner:
         seconds, answers = self._settings.database_seconds, {}
         with within(seconds), self._database.reading() as connection:
             waiting = self._waiting(connection)
-        for case_id, policy in waiting.items():
+        for case_id, (policy, part) in waiting.items():
             if not wait_for_quiet():
                 break
             if self._predictor is None:
@@ -138,14 +138,14 @@ class _Runner:
                 if image is None:
                     continue
                 served = read_for_review(connection, case_id)
-            answers[case_id] = _answer(self._predictor, policy, image, served)
+            answers[case_id] = _answer(self._predictor, policy, part, image, served)
         if answers:
             with within(seconds), self._database.writing() as connection:
                 self._store(connection, answers)
         return bool(answers)
 
-    def _waiting(self, connection: Connection) -> dict[str, str]:
-        """The oldest cases without an answer, each with the challenger's policy for it."""
+    def _waiting(self, connection: Connection) -> dict[str, tuple[str, str]]:
+        """The oldest cases without an answer, each with the challenger's policy, and its part."""
         trial, streams = self.trial, self.trial.streams(connection)
         query = trial.sample(list(streams)).where(
             ledger.c.at >= self._done_until,
@@ -157,8 +157,13 @@ class _Runner:
         if rows:
             answered = select(func.count()).where(shadow_answers.c.trial == trial.id)
             self._ended = connection.execute(answered).scalar_one() >= MOST_CASES
-        policies = {row.case_id: trial.policy_for(streams[row.stream_id]) for row in rows}
-        return {case_id: policy for case_id, policy in policies.items() if policy}
+        waiting = {}
+        for row in rows:
+            stream = streams[row.stream_id]
+            policy = trial.policy_for(stream)
+            if policy:
+                waiting[row.case_id] = policy, stream.part
+        return waiting
 
     def _store(self, connection: Connection, answers: dict[str, Columns]) -> None:
         """Another replica may have answered a case meanwhile, or an admin deleted it."""
@@ -172,20 +177,26 @@ class _Runner:
             connection.execute(statement.on_conflict_do_nothing(), rows)
 
 
-def _answer(predictor: Predictor, policy: str, image: bytes, served: AnyAssessment) -> Columns:
+def _answer(
+    predictor: Predictor, policy: str, part: str, image: bytes, served: AnyAssessment
+) -> Columns:
     """An image that it cannot read would need a person too."""
     answer = None
     with suppress(ImageError, LimitError):
         stored = predictor.input.read_case(image, served, predictor.limits)
         samples, extras = predictor.input.samples_in_a_case, predictor.task.for_review
-        (reply,) = predictor.assess([stored], policy, samples, include=extras)
-        answer = None if reply.referral.refer else reply.answer
-    was_referred = any(reason != "held" for reason in served.referral.reasons)
+        (reply,) = predictor.assess([stored], policy, samples, include=extras, tags=part)
+        answer = None if _policy_refers(reply) else reply.answer
     return {
         "accepted": answer is not None,
-        "alike": answer == (None if was_referred else served.answer),
+        "alike": answer == (None if _policy_refers(served) else served.answer),
         "answer": None if answer is None else json.dumps(answer),
     }
+
+
+def _policy_refers(reply: AnyAssessment) -> bool:
+    """Versions are compared by what their policies decide, as if neither were held."""
+    return any(reason != "held" for reason in reply.referral.reasons)
 
 
 def _due_for_judging(connection: Connection, trial_id: str, limit: int) -> list[str]:

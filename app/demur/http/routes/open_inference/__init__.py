@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Header, Request, Response
 
 from demur.core.errors import DemurError
+from demur.core.tags import read_part
 from demur.http.bodies import whole_body
 from demur.http.dependencies import (
     ServiceDependency,
@@ -152,6 +153,7 @@ async def _infer(
         include_if_offered=outputs.extras_for(outputs.choose(message, task) or outputs.OF_ANY_TASK),
         reference=given.reference or None,
         group=given.group or None,
+        part=read_part(given.tag),
         queue=given.queue,
         retry_key=retry_key_of(request, idempotency_key),
     )

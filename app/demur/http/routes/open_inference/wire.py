@@ -56,6 +56,7 @@ class Parameters(_Given):
     samples: StrictInt | None = None
     reference: Tag | None = None
     group: Tag | None = None
+    tag: list[str] | str = Field([], description="NAME:VALUE: one, a list, or one on each line.")
     queue: StrictBool = True
     binary_data_output: StrictBool = False
 

@@ -41,8 +41,10 @@ export function withoutImage(shown) {
   return Object.assign(element("p", ...lines), { className: "no-image" });
 }
 
+const tagsOf = (shown) => Object.entries(shown.tags).map((tag) => tag.join(":"));
+
 export const about = (shown) =>
-  [caseName(shown), shown.group, shown.model.name, moment(shown.created_at)].filter(Boolean).join(" · ");
+  [caseName(shown), shown.group, ...tagsOf(shown), shown.model.name, moment(shown.created_at)].filter(Boolean).join(" · ");
 
 // `maskUrl` is where the case's masks are.
 export function historyItem(entry, maskUrl) {

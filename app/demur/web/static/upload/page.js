@@ -37,7 +37,8 @@ const waitingFor = (job) => ({ ...unassessed("waiting", job.name, ""), job, sour
 
 function assess(items) {
   if (!items.length || form.inert) return;
-  const entries = items.map((item) => waitingFor({ ...item, policy: policy.value, visit: visit.value }));
+  const tags = [...form.querySelectorAll("[name=tag]")].map((field) => field.value);
+  const entries = items.map((item) => waitingFor({ ...item, policy: policy.value, tags, visit: visit.value }));
   firstAdded = entries[0];
   results.add(entries);
   showResults();

@@ -50,9 +50,10 @@ export class Sender {
     }
   }
 
-  #post({ field, value, policy, visit }) {
+  #post({ field, value, policy, tags, visit }) {
     const body = new FormData();
     for (const pair of Object.entries({ policy, visit, [field]: value })) body.set(...pair);
+    for (const tag of tags) body.append("tag", tag);
     const url = new URL(this.form.action);
     url.searchParams.set("cards_only", "true");
     const signal = AbortSignal.timeout(Math.round(PATIENCE_MS + (value.size ?? 0) / SLOW_BYTES_A_MS));
