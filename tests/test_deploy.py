@@ -102,8 +102,9 @@ def test_compose_needs_a_key_and_its_first_start_prints_one(service, make_client
 
 
 def test_every_alert_watches_a_metric_that_is_served(client):
-    send(client)
+    send(client, tag="site:north")
     review_of(client).writer.traffic.flush()
+    eventually(lambda: review_of(client).guards.parts_of("colours"))
     (group,) = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())["groups"]
     figures = client.get("/metrics")
     for rule in group["rules"]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sqlalchemy import ColumnElement, Connection, and_, func, select
 
+from demur.cells import squashed
 from demur.core.errors import DataError, OptionError
 from demur.core.files import replacing, write_atomically
 from demur.core.tags import tags_of
@@ -19,8 +20,7 @@ from demur.monitor.ledger.tables import streams
 from demur.review.cases import HAS_IMAGE, read_assessments
 from demur.review.stored_cases import StoredCase, read_truth, within
 from demur.review.tables import cases, originals
-from demur.tables import Cell, csv_lines
-from demur.tasks import TRUTH_FIELDS
+from demur.tables import USUAL_NAMES, Cell, csv_lines
 
 LABELS = "labels.csv"
 CLASSES = "classes.json"
@@ -32,7 +32,7 @@ COLUMNS = (
     *("predicted", "model", "model_version", "policy", "policy_version"),
 )
 # A tag with such a name has the column `tag:NAME`, since the plain one means something else.
-TAKEN_NAMES = {"path", "split", *TRUTH_FIELDS, *COLUMNS}
+TAKEN_NAMES = {*USUAL_NAMES, *map(squashed, COLUMNS)}
 CASES_AT_ONCE = 1_000
 
 
@@ -51,7 +51,7 @@ class Selection:
 
     @property
     def tag_columns(self) -> list[str]:
-        return [f"tag:{name}" if name.lower() in TAKEN_NAMES else name for name in self.tag_names]
+        return [f"tag:{name}" if squashed(name) in TAKEN_NAMES else name for name in self.tag_names]
 
     def tag_cells(self, stream: Stream) -> list[Cell]:
         return list(map(tags_of(stream.part).get, self.tag_names))
