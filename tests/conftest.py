@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import shutil
@@ -6,12 +7,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import typer.main
 from fastapi.testclient import TestClient
 from hypothesis import settings
 
 from demur.core.settings import Settings
 from demur.http.app import create_app
 from tests.support import postgres
+from tests.support.quick_schema import quick_upgrade
 from tests.support.toy import toy_bundle
 
 # `demur train` would fetch pretrained weights. The library reads these when it is imported.
@@ -21,13 +24,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 # These start first, so that no worker is left with one when the others have finished.
-LONGEST_FILES = {"test_train", "test_review_page", "test_frozen", "test_report", "test_noise"}
+LONGEST_FILES = {"test_train", "test_review_page", "test_frozen", "test_manual", "test_deploy"}
 # The tests make many small objects, and few cycles.
 gc.set_threshold(20_000)
 
 
+def starting_order(item):
+    if item.path.stem in LONGEST_FILES:
+        return 0
+    # The service's files are mostly shorter than those of training.
+    return 1 if item.nodeid.startswith("tests/training/") else 2
+
+
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
+    items.sort(key=starting_order)
     # Otherwise each full garbage collection scans all of torch, and stalls the servers under test.
     gc.freeze()
 
@@ -39,6 +49,16 @@ def _isolated_environment(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("DEMUR_")]:
             patch.delenv(name)
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data-home")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_repeated_setting_up():
+    with pytest.MonkeyPatch.context() as patch:
+        # PostgreSQL, a database that is not empty, and every process of its own still migrate.
+        patch.setattr("demur.storage.migrations.upgrade", quick_upgrade)
+        # Typer would read every command's signature anew for each call of `demur`.
+        patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
         yield
 
 
@@ -90,7 +110,8 @@ def browser():
         with sync_playwright() as playwright:
             yield playwright.firefox.launch(channel="moz-firefox", executable_path=firefox)
         return
-    names = ("chromium", "chromium-browser", "google-chrome")
+    # The headless shell is the same engine, and opens a page with a fraction of the work.
+    names = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
     path = next(filter(None, map(shutil.which, names)), None)
     if path is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on the PATH")

@@ -9,7 +9,8 @@ import subprocess
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
-from tests.releases.clock import clock_at
+import time_machine
+
 from tests.releases.making_traffic import use_the_service
 from tests.releases.running import demur, environment
 from tests.support import postgres
@@ -24,7 +25,7 @@ def write_database(release, scratch):
     # On the hour, so that no test runs into the next hour of the monitor's timeline.
     start = datetime.now(UTC).replace(hour=9, minute=0, second=0) - timedelta(days=4)
     with (
-        clock_at(start) as clock,
+        time_machine.travel(start) as clock,
         environment(
             DEMUR_MODEL_STORE=scratch / "models",
             DEMUR_DEFAULT_MODEL=DEFAULT_MODEL,
@@ -36,7 +37,7 @@ def write_database(release, scratch):
         backup = scratch / "database.backup"
         demur("backup", backup)
         # By then each unsent webhook is due again.
-        frozen_at = datetime.fromtimestamp(clock.time(), UTC) + timedelta(hours=2)
+        frozen_at = datetime.now(UTC) + timedelta(hours=2)
 
     compact = scratch / "database.sqlite3"
     with closing(sqlite3.connect(live)) as connection:

@@ -15,9 +15,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import psycopg
+import time_machine
 from fastapi.testclient import TestClient
 
-from tests.releases.clock import clock_at
 from tests.releases.private import Settings, create_app, main
 
 RELEASES = Path(__file__).parent
@@ -165,7 +165,7 @@ def installed(release, scratch, database=None):
     facts = read_json(release / "release.json")
     database = database or f"sqlite:///{scratch / 'cases.sqlite3'}"
     with (
-        clock_at(datetime.fromisoformat(facts["frozen_at"])),
+        time_machine.travel(datetime.fromisoformat(facts["frozen_at"])),
         environment(
             DEMUR_MODEL_STORE=shutil.copytree(release / "models", scratch / "models"),
             DEMUR_DEFAULT_MODEL=facts["default_model"],

@@ -26,6 +26,21 @@ def _no_wasted_work():
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _few_resamples(request):
+    """Only the tests of reports look at the bootstrap's intervals."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name != "reports":
+            patch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
+        yield
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """A new bundle is finished without its report, whose plots take a while."""
+    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
+
+
 @pytest.fixture
 def rendered(monkeypatch):
     """Reports get their real figures."""

@@ -6,6 +6,7 @@ from fastapi.testclient import TestClient
 from demur.access import keys
 from demur.cli import main
 from demur.core.errors import OptionError
+from tests.support.both_databases import on_sqlite
 from tests.support.review import answer, eventually, ok, post, problem, review_of, send
 from tests.support.toy import SURE
 
@@ -150,6 +151,7 @@ def test_an_exposed_service_makes_one_admin_key_and_prints_it_once(make_client, 
     assert make_client(storage="off").get("/v1/models").status_code == 401
 
 
+@on_sqlite
 def test_a_key_file_or_keys_off_takes_its_place(make_client, tmp_path, capsys):
     file = tmp_path / "key"
     file.write_text("k" * 32 + "\n")
@@ -166,6 +168,7 @@ def test_a_key_file_or_keys_off_takes_its_place(make_client, tmp_path, capsys):
             make_client(admin_key_file=unusable)
 
 
+@on_sqlite
 def test_a_proxy_or_another_server_does_not_expose_an_open_service(make_client):
     client = make_client(allowed_hosts="demur.example")
     for headers in ({"x-forwarded-for": "192.0.2.1"}, {"host": "demur.example"}):
@@ -174,6 +177,7 @@ def test_a_proxy_or_another_server_does_not_expose_an_open_service(make_client):
     assert elsewhere.get("/v1/cases", headers={"host": "localhost"}).status_code == 401
 
 
+@on_sqlite
 def test_only_known_host_names_are_answered(make_client):
     client = make_client(keys="off", allowed_hosts="Demur, *.lab.example")
     for host in ("localhost:8000", "[::1]:8000", "192.0.2.1", "DEMUR:80", "a.lab.example"):
@@ -182,6 +186,7 @@ def test_only_known_host_names_are_answered(make_client):
         assert problem(client.get("/v1/cases", headers={"host": host})) == (400, "unknown_host")
 
 
+@on_sqlite
 def test_another_site_cannot_post_through_a_browser(client):
     for headers in (
         {"sec-fetch-site": "cross-site"},
@@ -239,7 +244,7 @@ def test_a_reviewer_is_their_key_and_sees_no_opinion(issued, make_client):
     assert ok(post(admin, f"{own}/undo"))["state"] == "open"
 
 
-@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+@on_sqlite
 def test_a_report_shows_data_only_to_who_may_see_images_and_cases_to_none(
     issued, make_client, store
 ):

@@ -14,7 +14,7 @@ from demur import AsyncClient, Client, OptionError, load
 from demur.core.policy import SIX_SCORES
 from demur.images import decode_mask
 from tests.support.data import demur
-from tests.support.server import serving
+from tests.support.server import serving_forked
 from tests.support.tasks import (
     SURE_MASK,
     SURE_NUMBER,
@@ -38,7 +38,7 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def url(models):
     # So few pixels that a client has to split its batches.
-    with serving("--model-store", models, DEMUR_MAX_MEGAPIXELS="0.005") as server:
+    with serving_forked("--model-store", models, DEMUR_MAX_MEGAPIXELS="0.005") as server:
         yield server.url
 
 

@@ -7,13 +7,16 @@ import pytest
 
 import demur
 from tests.support.elsewhere import UNSURE_SCORES, scores_bundle
-from tests.support.server import serving
+from tests.support.server import serving_forked
 from tests.support.toy import CLASSES, UNSURE
 
 
 def test_both_clients_send_mappings_arrays_and_images(tmp_path):
     bundle = scores_bundle(tmp_path / "remote")
-    with serving("--model-store", bundle.folder) as server, demur.Client(server.url) as client:
+    with (
+        serving_forked("--model-store", bundle.folder) as server,
+        demur.Client(server.url) as client,
+    ):
         first = client.assess(UNSURE_SCORES, image=UNSURE, reference="cell", idempotency_key="a")
         assert first.probabilities == pytest.approx(UNSURE_SCORES)
         assert client.case(first.referral.case).reference == "cell"

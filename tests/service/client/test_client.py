@@ -22,7 +22,7 @@ from demur.client import exchange
 from tests.support import data
 from tests.support.postgres import free_port
 from tests.support.review import answer, ok
-from tests.support.server import serving
+from tests.support.server import serving_forked
 from tests.support.toy import CLASSES, SURE, UNSURE, toy_bundle
 
 KEY = "k" * 32
@@ -39,7 +39,7 @@ def service(bundle, tmp_path_factory):
     key.write_text(KEY)
     limits = {"DEMUR_MAX_BATCH_IMAGES": "20", "DEMUR_MAX_REQUEST_MB": "0.1"}
     with (
-        serving("--model-store", bundle, DEMUR_ADMIN_KEY_FILE=str(key), **limits) as server,
+        serving_forked("--model-store", bundle, DEMUR_ADMIN_KEY_FILE=str(key), **limits) as server,
         httpx.Client(base_url=server.url, headers={"Authorization": f"Bearer {KEY}"}) as plain,
     ):
         yield plain

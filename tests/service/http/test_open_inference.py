@@ -12,7 +12,7 @@ from PIL import Image
 
 import demur
 from tests.support.review import ok
-from tests.support.server import serving
+from tests.support.server import serving_forked
 from tests.support.toy import SURE, UNSURE
 
 ROOT = Path(__file__).parents[3]
@@ -35,7 +35,9 @@ def test_tritons_own_client_gets_the_librarys_answers_in_all_four_forms(store, t
         (pytest.fail if os.environ.get("CI") else pytest.skip)("tritonclient is not installed")
     for name, content in {"key": KEY.encode(), "a": SURE, "b": UNSURE}.items():
         (tmp_path / name).write_bytes(content)
-    with serving("--model-store", store, DEMUR_ADMIN_KEY_FILE=str(tmp_path / "key")) as server:
+    with serving_forked(
+        "--model-store", store, DEMUR_ADMIN_KEY_FILE=str(tmp_path / "key")
+    ) as server:
         address = server.url.removeprefix("http://")
         command = [python, ROOT / "tests/support/triton_caller.py", address, KEY, "a", "b"]
         report = json.loads(subprocess.check_output(command, cwd=tmp_path))

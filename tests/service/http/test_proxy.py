@@ -9,7 +9,7 @@ from tests.support.data import demur
 from tests.support.postgres import free_port
 from tests.support.proxy import nginx
 from tests.support.review import eventually, ok, problem, send
-from tests.support.server import serving
+from tests.support.server import serving_forked
 
 PRIVATE = "/v1/predict?reference=private&group=private"
 
@@ -21,7 +21,7 @@ def test_a_reviewer_signs_in_and_judges_behind_tls(store, tmp_path, browser, cap
     options = ("--model-store", store, "--database", database)
     with (
         # As under compose, the proxy is not one whose X-Forwarded-Proto is believed.
-        serving(*options, FORWARDED_ALLOW_IPS="") as server,
+        serving_forked(*options, FORWARDED_ALLOW_IPS="") as server,
         nginx(server.url, tls=True) as url,
         httpx.Client(base_url=url, verify=False) as program,
         browser.new_context(ignore_https_errors=True) as context,
@@ -50,7 +50,7 @@ def test_a_reviewer_signs_in_and_judges_behind_tls(store, tmp_path, browser, cap
 
 def test_a_proxy_with_no_settings_does_not_expose_an_open_service(store):
     with (
-        serving("--model-store", store) as server,
+        serving_forked("--model-store", store) as server,
         nginx(server.url, without="proxy_(set_header|http_version) .*") as url,
     ):
         ok(httpx.get(f"{server.url}/v1/cases"))

@@ -28,7 +28,7 @@ from tests.support.review import (
     send,
     send_many,
 )
-from tests.support.server import metric, serving
+from tests.support.server import metric, serving_forked
 from tests.support.toy import SURE, UNSURE, toy_bundle
 
 PREFIX = "/lab/demur"
@@ -62,7 +62,7 @@ def site(postgres_cluster, tmp_path_factory):
         }
         make_key("first", "admin")
         options = ("--model-store", store, "--database", url)
-        servers = [stack.enter_context(serving(*options, **settings)) for _ in range(2)]
+        servers = [stack.enter_context(serving_forked(*options, **settings)) for _ in range(2)]
         yield SimpleNamespace(
             url=url,
             servers=servers,

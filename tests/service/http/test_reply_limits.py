@@ -14,7 +14,7 @@ from demur.serving.reply_size import ReplySize
 from demur.serving.request import PredictionRequest
 from tests.support.bad_uploads import head
 from tests.support.review import eventually, ok, problem, send
-from tests.support.server import metric, serving
+from tests.support.server import metric, serving_forked
 from tests.support.toy import SURE, UNSURE, many_classes_bundle, picture
 
 
@@ -83,7 +83,7 @@ def test_replies_that_nobody_reads_fill_the_backlog_until_they_are_cut_off(store
     large = UNSURE + np.random.default_rng(0).bytes(20_000_000)
     limits = {"DEMUR_MAX_BACKLOG_MB": "50", "DEMUR_MAX_STALL_SECONDS": "3"}
     with (
-        serving("--model-store", store, **limits) as server,
+        serving_forked("--model-store", store, **limits) as server,
         httpx.Client(base_url=server.url, timeout=60) as client,
         ExitStack() as stack,
     ):

@@ -10,6 +10,7 @@ from demur.monitor.ledger.fair_sample import Drawn, even_sample, kept_apart_samp
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import Stream, register
 from tests.support.audits import entry
+from tests.support.both_databases import on_sqlite
 from tests.support.review import review_of
 from tests.support.toy import SURE
 
@@ -91,7 +92,7 @@ def answered(chance, wrong, rate, **fields):
     return replace(found, case_id=found.id, result="wrong" if wrong else "right", **verdict)
 
 
-@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+@on_sqlite
 @pytest.mark.parametrize("read", [kept_apart_sample, even_sample])
 def test_large_groups_are_no_likelier_to_be_drawn_than_small_ones(post, read):
     """Half of the groups have 2 images, and half have 12."""
@@ -110,7 +111,7 @@ def test_large_groups_are_no_likelier_to_be_drawn_than_small_ones(post, read):
     assert sum(name.startswith("2 ") for name in with_any_audit) < 0.25 * len(with_any_audit)
 
 
-@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+@on_sqlite
 def test_small_groups_count_even_if_none_of_them_was_drawn(post):
     chance = random.Random(0)
     slides = [answered(chance, False, 0.1, group_name=str(n // 50)) for n in range(5_000)]

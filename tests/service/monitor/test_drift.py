@@ -12,6 +12,7 @@ from demur.monitor.ledger.counts import DAY
 from demur.monitor.ledger.streams import read_streams
 from demur.monitor.traffic import SeenImage, TrafficRecorder
 from tests.support.audits import arrive, entry
+from tests.support.both_databases import on_sqlite
 from tests.support.review import (
     WEBHOOK_SECRET,
     eventually,
@@ -102,6 +103,7 @@ def test_each_group_counts_once_however_many_interleave(store, make_client):
     assert stats(client)["policies"][0]["drift"]["images"] == 301
 
 
+@on_sqlite
 def test_an_alarm_is_shown_whatever_the_period(client, skip_ahead):
     send_many(client, [UNSURE] * 40)
     stats(client)
@@ -112,7 +114,7 @@ def test_an_alarm_is_shown_whatever_the_period(client, skip_ahead):
     assert 'demur_drift_alarm{model="colours",policy="risk-2"} 1.0' in client.get("/metrics").text
 
 
-@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+@on_sqlite
 @pytest.mark.parametrize("flushes_fail", [True, False])
 def test_an_outage_is_not_drift_and_nor_are_the_retries_after_it(client, monkeypatch, flushes_fail):
     review, chance = review_of(client), np.random.default_rng(0)

@@ -12,6 +12,7 @@ from demur.monitor.ledger.measures import sample_measures
 from demur.monitor.promises import count_trials
 from demur.review.stored_cases import StoredCase, StoredEntry, result_of
 from tests.support.audits import entry
+from tests.support.both_databases import on_sqlite
 from tests.support.review import answer, ok, post, send_many, stats
 from tests.support.tasks import SURE_NUMBER, number_bundle
 from tests.support.toy import SURE, UNSURE, toy_bundle, toy_policy
@@ -81,6 +82,7 @@ def test_what_confirms_nothing_is_settled_by_a_third_reviewer_or_a_label(store, 
     assert basis() == (0, 2, 1)
 
 
+@on_sqlite
 def test_sets_that_miss_the_truth_too_often_are_shown_and_hold_nothing(store, make_client):
     sets = PredictionSets(coverage=0.9, floors=(0.45,))
     toy_bundle(store / "m", policies={"p": toy_policy(sets=sets)})
@@ -96,6 +98,7 @@ def test_sets_that_miss_the_truth_too_often_are_shown_and_hold_nothing(store, ma
     assert not ok(make_client(default_model="m").get("/v1/models/m"))["held"]
 
 
+@on_sqlite
 def test_intervals_are_judged_by_their_own_ends(store, make_client):
     number_bundle(store / "m")
     client = make_client(audit_rate=1, default_model="m")

@@ -6,11 +6,10 @@ import io
 import random
 from datetime import datetime
 
-import pytest
-
 from demur.core.policy import Alternative, Budget
 from demur.monitor.guard.onset import last_good_moment
 from tests.support.audits import arrive
+from tests.support.both_databases import on_sqlite
 from tests.support.data import demur
 from tests.support.elsewhere import SURE_SCORES, scores_bundle
 from tests.support.review import answer, claim, eventually, ok, problem, send, send_many, stats
@@ -19,7 +18,6 @@ from tests.support.toy import SURE, UNSURE, WEIGHTS, toy_bundle, toy_policy
 
 MODEL = "/v1/models/colours"
 HOLD = f"{MODEL}/hold"
-on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 
 
 def referral(client, image=SURE, **query):

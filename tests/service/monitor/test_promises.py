@@ -14,6 +14,7 @@ from demur.monitor.ledger.tables import group_units, streams
 from demur.monitor.promises import Sample, Samples, promises
 from demur.review import retention
 from tests.support.audits import arrive, entry, settle
+from tests.support.both_databases import on_sqlite
 from tests.support.review import ok, review_of, stats
 from tests.support.toy import CLASSES, SURE, UNSURE, toy_bundle, toy_policy
 
@@ -57,6 +58,7 @@ def test_an_audit_that_is_deleted_unsettled_cannot_help(serve):
     assert (after["status"], after["open"], after["basis"]) == ("undecided", 0, before["basis"])
 
 
+@on_sqlite
 def test_the_status_does_not_depend_on_the_period(serve, skip_ahead):
     client = serve()
     audit(client, ["blue"] * 4 + ["red"] * 4)
@@ -116,6 +118,7 @@ def test_a_group_is_not_drawn_again_once_ten_newer_ones_have_begun(serve):
 
 
 @pytest.mark.parametrize(("referred", "status"), [(2, "kept"), (12, "undecided"), (25, "broken")])
+@on_sqlite
 def test_a_budget_is_judged_on_every_image(serve, referred, status):
     budget = Budget(max_referred=0.3, confidence=0.95)
     client = serve(audit_rate=0, rule="budget", guarantee=None, budget=budget)

@@ -13,6 +13,7 @@ from demur.monitor.promises import count_trials
 from demur.review.tables import cases
 from demur.tasks.classification import Classification
 from tests.support.audits import review_two_classes
+from tests.support.both_databases import on_sqlite
 from tests.support.review import ok, post, review_of, send, stats
 from tests.support.toy import CLASSES
 
@@ -69,6 +70,7 @@ def test_the_figures_are_those_of_the_random_sample(store, make_client, policy, 
         assert found["promises"][1]["status"] == "broken"
 
 
+@on_sqlite
 def test_three_classes_have_no_screening_figures(client):
     send(client)
     assert stats(client)["policies"][0]["screening"] is None

@@ -13,6 +13,7 @@ from demur.monitor.ledger.counts import DAY, HOUR
 from demur.monitor.ledger.tables import streams
 from demur.review.tables import originals, receipts
 from tests.support.audits import arrive
+from tests.support.both_databases import on_sqlite
 from tests.support.review import answer, eventually, ok, post, review_of, send, send_many, stats
 from tests.support.toy import CLASSES, SURE, UNSURE, picture, toy_bundle, toy_policy
 
@@ -70,6 +71,7 @@ def test_running_counts_equal_a_recount_after_any_sequence_of_changes(make_clien
     assert (error["low"], error["high"]) == pytest.approx(interval)
 
 
+@on_sqlite
 def test_a_disputed_audit_counts_until_it_is_overturned(make_client):
     client = make_client(audit_rate=1)
     slip, mistake, dropped, unanswered = send_many(client, [SURE] * 4, group="g")
@@ -91,6 +93,7 @@ def test_a_disputed_audit_counts_until_it_is_overturned(make_client):
     assert report["backlog"] == {"open": 0, "disputed": 0, "oldest_seconds": None}
 
 
+@on_sqlite
 def test_each_policy_and_each_kind_of_target_has_its_own_figure(store, make_client):
     targets = (
         Target(kind="error", label="red", max=0.1),
@@ -134,6 +137,7 @@ def test_the_timeline_follows_volume_backlog_and_waiting(client, skip_ahead):
     assert [period["backlog"] for period in month["timeline"][-3:]] == [1, 1, 0]
 
 
+@on_sqlite
 def test_the_headline_follows_the_versions_in_use(make_client, tmp_path):
     def headline(client):
         stats(client)
@@ -206,6 +210,7 @@ def test_the_page_names_an_unknown_model_and_takes_the_nearest_period(client):
     assert "<title>The address or the form has a mistake" in mistaken.text
 
 
+@on_sqlite
 def test_the_page_says_when_it_was_made_counts_in_words_and_draws_no_empty_plot(client):
     page = client.get("/monitor").text
     assert (page.count("None in this period"), page.count("<svg")) == (4, 0)
@@ -216,6 +221,7 @@ def test_the_page_says_when_it_was_made_counts_in_words_and_draws_no_empty_plot(
     assert "1 images" not in page
 
 
+@on_sqlite
 def test_the_drift_figure_is_that_of_the_latest_images(make_client):
     client = make_client(default_model="colours")
     arrive(client, [(SURE, None)] * 500 + [(UNSURE, None)] * 50)

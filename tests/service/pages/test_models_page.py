@@ -3,7 +3,7 @@ from playwright.sync_api import expect
 from demur.core.policy import Alternative
 from demur.core.settings import Settings
 from demur.models.versions import add_version
-from tests.support.server import serving
+from tests.support.server import serving_forked
 from tests.support.toy import UNSURE, toy_bundle, toy_policy
 
 STEPS = [
@@ -18,7 +18,7 @@ def test_an_admin_moves_the_target_promotes_rolls_back_and_retrains(browser, tmp
     second = toy_bundle(tmp_path / "second", ("red", "green", "<b>blue"))
     (second.folder / "report.html").write_text("Of the second")
     add_version("colours", second.folder, Settings(model_store=store))
-    with serving("--model-store", store) as server, browser.new_context() as context:
+    with serving_forked("--model-store", store) as server, browser.new_context() as context:
         page, stale = context.new_page(), context.new_page()
 
         def reply():

@@ -13,7 +13,7 @@ from demur import Client
 from demur.images import encode_mask
 from tests.support.pages import intercept_next, watched_page
 from tests.support.review import ok, post, send
-from tests.support.server import serving
+from tests.support.server import serving_forked
 from tests.support.tasks import (
     UNSURE_MASK,
     UNSURE_NUMBER,
@@ -35,7 +35,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(store):
-    with serving("--model-store", store) as server:
+    with serving_forked("--model-store", store) as server:
         yield server
 
 
@@ -274,7 +274,7 @@ def test_a_hidden_mask_cannot_be_saved(page, api):
 
 def test_a_case_of_the_random_share_opens_without_the_models_mask(browser, store):
     with (
-        serving("--model-store", store / "cells", DEMUR_AUDIT_RATE="1") as server,
+        serving_forked("--model-store", store / "cells", DEMUR_AUDIT_RATE="1") as server,
         httpx.Client(base_url=server.url, timeout=30) as api,
         watched_page(browser, server.url) as page,
     ):

@@ -26,7 +26,7 @@ from tests.support.review import (
     receiving,
     send,
 )
-from tests.support.server import serving
+from tests.support.server import serving_forked
 from tests.support.toy import HIDDEN, SURE, UNSURE, picture, toy_bundle, toy_policy
 
 MARKUP = '<img src=x onerror="document.title=1">'
@@ -65,7 +65,7 @@ def server(models, receiver, data_dir):
         "DEMUR_WEBHOOK_SECRET": WEBHOOK_SECRET,
         "DEMUR_AUDIT_RATE": "1",
     }
-    with serving("--model-store", models, **variables) as server:
+    with serving_forked("--model-store", models, **variables) as server:
         yield server
 
 
@@ -482,7 +482,7 @@ def test_a_reviewer_signs_in_with_their_key(page, models, tmp_path):
         with database.writing() as connection:
             made = {role: keys.create(connection, role, role) for role in ("predict", "review")}
     with (
-        serving("--model-store", models / "colours", DEMUR_DATA_DIR=str(tmp_path)) as locked,
+        serving_forked("--model-store", models / "colours", DEMUR_DATA_DIR=str(tmp_path)) as locked,
         httpx.Client(base_url=locked.url) as api,
     ):
         api.headers["authorization"] = f"Bearer {made['predict']}"

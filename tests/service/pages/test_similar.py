@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from demur.review import new_classes as unknown
 from tests.support.familiar import familiar_bundle
 from tests.support.review import answer, ok, problem, send
-from tests.support.server import serving
+from tests.support.server import serving_forked
 from tests.support.toy import SURE, picture, toy_bundle
 
 MARKUP = '"><img src=x onerror="document.title=1">'
@@ -99,7 +99,7 @@ def test_scattered_images_make_no_group():
 
 def test_both_pages_show_the_pictures(browser, models):
     with (
-        serving("--model-store", models, DEMUR_DEFAULT_MODEL="colours") as server,
+        serving_forked("--model-store", models, DEMUR_DEFAULT_MODEL="colours") as server,
         httpx.Client(base_url=server.url, timeout=30) as client,
         browser.new_context(base_url=server.url) as context,
     ):

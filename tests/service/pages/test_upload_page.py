@@ -12,7 +12,7 @@ from demur.http.pages.upload import SAMPLES
 from demur_training.writing import add_policies
 from tests.support.pages import intercept_next, watched_page
 from tests.support.review import answer, eventually, ok
-from tests.support.server import serving
+from tests.support.server import serving_forked
 from tests.support.toy import SURE, UNSURE, toy_bundle, toy_policy
 
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -32,13 +32,13 @@ def toy_url(tmp_path_factory):
     toy_bundle(store / "colours", (HOSTILE, "green", "blue"))
     (toy_bundle(store / "twin").folder / REPORT).write_text("<main></main>")
     toy_bundle(store / "strict", policies={"none-pass": toy_policy(0.0)})
-    with serving("--model-store", store, DEMUR_DEFAULT_MODEL="colours") as server:
+    with serving_forked("--model-store", store, DEMUR_DEFAULT_MODEL="colours") as server:
         yield server.url
 
 
 @pytest.fixture(scope="module")
 def shipped_url():
-    with serving() as server:
+    with serving_forked() as server:
         yield server.url
 
 
@@ -186,7 +186,7 @@ def test_the_model_and_its_policy_stay_chosen_by_every_way_back(page):
 def test_default_follows_the_default_while_the_page_stays_open(browser, tmp_path):
     bundle = toy_bundle(tmp_path / "colours")
     with (
-        serving("--model-store", bundle.folder, DEMUR_RELOAD_SECONDS="0.1") as server,
+        serving_forked("--model-store", bundle.folder, DEMUR_RELOAD_SECONDS="0.1") as server,
         watched_page(browser, server.url) as page,
     ):
         page.goto("/")

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from demur.tasks.regression.evidence import NumberLine
 from tests.support.pages import watched_page
-from tests.support.server import serving
+from tests.support.server import serving_forked
 from tests.support.tasks import (
     SURE_MASK,
     UNSURE_NUMBER,
@@ -31,7 +31,7 @@ def url(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     mask_bundle(store / "nuclei")
     number_bundle(store / "sizes")
-    with serving("--model-store", store) as server:
+    with serving_forked("--model-store", store) as server:
         yield server.url
 
 

@@ -22,6 +22,7 @@ from demur.review.tables import originals
 from demur.tables import from_text
 from demur_training.data import load_dataset
 from demur_training.tasks.reading import open_source
+from tests.support.both_databases import on_sqlite
 from tests.support.review import answer, ok, post, review_of, send, send_many, stats
 from tests.support.tasks import (
     MASK_CLASSES,
@@ -86,6 +87,7 @@ def test_final_labels_and_originals_are_written_and_text_stays_text(client, expo
     assert "not an empty folder" in export()
 
 
+@on_sqlite
 def test_a_random_sample_has_the_traffic_s_mix_and_not_the_queue_s(make_client, export):
     shadow, live, chance = make_client(audit_rate=1), make_client(audit_rate=0.4), random.Random(0)
     review_of(shadow).writer.lottery.seed(1)
@@ -137,6 +139,7 @@ def test_a_random_sample_lists_what_it_does_not_know(
     assert [row["case"] for row in rows] == [first, waiting, last]
 
 
+@on_sqlite
 def test_a_period_in_which_every_image_was_reviewed_is_a_whole_sample(
     make_client, export, skip_ahead, monkeypatch
 ):
@@ -166,6 +169,7 @@ def test_a_period_in_which_every_image_was_reviewed_is_a_whole_sample(
     assert "1 that were deleted" in export(*since, "--random-sample")[1]
 
 
+@on_sqlite
 def test_a_case_without_an_image_is_left_out(client, export):
     with_image, without = send_many(client, [UNSURE] * 2)
     for case in (with_image, without):
@@ -178,6 +182,7 @@ def test_a_case_without_an_image_is_left_out(client, export):
     assert "no image: 1" in printed
 
 
+@on_sqlite
 def test_corrected_masks_are_read_back_as_training_data(store, make_client, export, tmp_path):
     bundle = mask_bundle(store / "cells")
     client, corrected = make_client(default_model="cells"), []

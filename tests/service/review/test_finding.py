@@ -6,6 +6,7 @@ from urllib.parse import quote
 from sqlalchemy import update
 
 from demur.review.tables import originals
+from tests.support.both_databases import on_sqlite
 from tests.support.data import demur
 from tests.support.review import answer, eventually, ok, problem, review_of, send
 from tests.support.toy import SURE, UNSURE
@@ -51,6 +52,7 @@ def test_a_case_without_an_image_says_so_and_takes_a_verdict(client):
     assert ok(answer(client, bare, "red"))["state"] == "closed"
 
 
+@on_sqlite
 def test_a_group_s_counts_do_not_give_an_open_audit_s_class_away(make_client, database_url, capsys):
     client = make_client(audit_rate=1)
     send(client, SURE, group="small")

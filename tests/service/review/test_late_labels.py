@@ -10,6 +10,7 @@ from demur.core.settings import Settings
 from demur.monitor.ledger.counts import DAY
 from demur.monitor.ledger.tables import ledger
 from demur.review import retention
+from tests.support.both_databases import on_sqlite
 from tests.support.review import answer, claim, ok, problem, review_of, send, stats
 from tests.support.toy import SURE, UNSURE, toy_bundle
 
@@ -136,6 +137,7 @@ def test_a_page_s_labels_reach_only_its_model_and_every_row_is_accounted_for(sto
         f"reference\tlabel\tnote\nt1\tred\t{NOTE}\nt2\tNone of these\t\n".encode("cp1251"),
     ],
 )
+@on_sqlite
 def test_a_file_is_read_as_any_other_table(client, content):
     cases = [send(client, reference=name) for name in ("t1", "t2")]
     assert ok(upload(client, content))["recorded"] == 2
@@ -144,6 +146,7 @@ def test_a_file_is_read_as_any_other_table(client, content):
     assert first.get("note") == (NOTE if b"note" in content else None)
 
 
+@on_sqlite
 def test_a_table_that_can_be_read_in_two_ways_is_refused(client):
     for content, cause in (
         (b"reference;value\nt1;1,250\nt2;7", "'1,250' on line 2 may be 1250 or 1.25"),

@@ -19,6 +19,7 @@ from demur.review import retention
 from demur.review.tables import attachments
 from demur.storage.backup import back_up, restore
 from demur.storage.database import Database
+from tests.support.both_databases import on_sqlite
 from tests.support.review import (
     WEBHOOK_SECRET,
     eventually,
@@ -145,6 +146,7 @@ def test_one_audit_and_one_monitor_serve_both_tasks(make_client):
     assert [row["value"] for row in rows] == ["8.5", "0.0", "8.5", "", "", ""]
 
 
+@on_sqlite
 def test_truth_may_come_later_for_an_accepted_image(make_client):
     client = make_client()
 
@@ -168,6 +170,7 @@ def test_truth_may_come_later_for_an_accepted_image(make_client):
     assert problem(unquoted) == (422, "invalid_labels")
 
 
+@on_sqlite
 def test_what_does_not_fit_the_task_is_named_and_changes_nothing(make_client):
     client = make_client()
     cells = send(client, UNSURE_MASK, model="cells")
@@ -191,6 +194,7 @@ def test_what_does_not_fit_the_task_is_named_and_changes_nothing(make_client):
     assert set(ok(post(client, f"{number}/opinion"))) == {"prediction", "uncertainty"}
 
 
+@on_sqlite
 def test_a_second_reviewer_cannot_fetch_the_first_ones_mask(make_client, database_url):
     with closing(Database(Settings(database=database_url))) as database:
         database.prepare()

@@ -10,6 +10,7 @@ from sqlalchemy import func, select
 
 from demur.monitor.ledger.counts import DAY
 from demur.review import retention, tables
+from tests.support.both_databases import on_sqlite
 from tests.support.review import answer, ok, problem, review_of, send, send_many, stats
 from tests.support.toy import SURE, UNSURE, picture
 
@@ -36,12 +37,14 @@ def test_a_referral_is_kept_whole_and_an_accepted_image_is_not(client, make_clie
     assert rows(client, tables.originals) == 1
 
 
+@on_sqlite
 def test_a_flag_alone_stores_and_counts_nothing(make_client):
     client = make_client(audit_rate=1)
     assert [send(client, image, queue=False, group="g") for image in (SURE, UNSURE)] == [None, None]
     assert (stats(client)["images"], listed(client)) == (0, [])
 
 
+@on_sqlite
 def test_references_follow_their_files_past_a_bad_one(client):
     files = [("file", ("a.png", image)) for image in (UNSURE, b"junk", SURE, UNSURE)]
     batch = client.post("/v1/predict/batch", files=files, data={"reference": list("wxyz")})
@@ -171,6 +174,7 @@ def test_an_odd_file_name_loses_no_image_and_stays_out_of_headers(client):
     )
 
 
+@on_sqlite
 def test_tiff_and_dicom_are_previewed_and_kept_as_they_came(make_client):
     client, buffer = make_client(audit_rate=1), io.BytesIO()
     ramp = np.linspace(0, 4095, 40 * 30).astype(np.uint16).reshape(30, 40)

@@ -1,12 +1,11 @@
 """`python -m benchmarks.review_at_random` does the same for much longer, and on PostgreSQL too."""
 
-import pytest
-
+from tests.support.both_databases import on_sqlite
 from tests.support.review_machine import review_at_random
 from tests.support.toy import toy_bundle, toy_policy
 
 
-@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+@on_sqlite
 def test_no_verdict_changes_unasked_and_every_count_equals_a_recount(store, make_client):
     # With a promise, all these wrong answers would soon put the model on hold.
     toy_bundle(store / "m", policies={"p": toy_policy(rule="mean", guarantee=None)})

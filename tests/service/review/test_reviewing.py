@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from scipy.stats import mannwhitneyu
 
+from tests.support.both_databases import on_sqlite
 from tests.support.review import answer, claim, ok, post, problem, review_of, send, send_many
 from tests.support.toy import SURE, UNSURE, picture, toy_bundle
 
@@ -96,6 +97,7 @@ def test_a_verdict_records_whether_its_author_saw_the_opinion(client):
     assert ok(answer(client, filtered, "red"))["verdict"]["opinion_seen"] is True
 
 
+@on_sqlite
 def test_an_audit_looks_like_any_other_case(make_client):
     client = make_client(audit_rate=1)
     reply = ok(client.post("/v1/predict", content=SURE))["referral"]
@@ -108,6 +110,7 @@ def test_an_audit_looks_like_any_other_case(make_client):
 
 
 @pytest.mark.parametrize("order", ["oldest", "doubtful"])
+@on_sqlite
 def test_audits_are_spread_through_the_queue(make_client, order):
     client, chance = make_client(audit_rate=1), random.Random(1)
     random.seed(1)
@@ -119,6 +122,7 @@ def test_audits_are_spread_through_the_queue(make_client, order):
     assert mannwhitneyu(audits, list(set(range(60)) - set(audits))).pvalue > 0.05
 
 
+@on_sqlite
 def test_the_share_audited_is_the_setting(make_client):
     client = make_client(audit_rate=0.2)
     review_of(client).writer.lottery.seed(0)
@@ -141,6 +145,7 @@ def test_a_second_reviewer_settles_an_audit_without_seeing_the_first(make_client
     assert ok(post(client, f"{disputed}/undo", "b"))["state"] == "disputed"
 
 
+@on_sqlite
 def test_a_case_outlives_its_model(store, tmp_path, make_client):
     case = send(make_client())
     renamed = toy_bundle(tmp_path / "new" / "colours", classes=("x", "y", "z")).folder.parent

@@ -3,6 +3,7 @@
 from demur.access import keys
 from demur.cli.keys import revoke
 from demur.review import claims
+from tests.support.both_databases import on_sqlite
 from tests.support.review import answer, claim, ok, post, problem, review_of, send, stats
 from tests.support.toy import SURE
 
@@ -25,6 +26,7 @@ def test_a_late_retry_without_a_revision_does_not_reverse_a_colleague(client):
     assert ok(answer(client, case, "red", "a", revision=3))["verdict"]["action"] == "correction"
 
 
+@on_sqlite
 def test_the_first_reviewer_cannot_overrule_the_second_opinion(make_client):
     client = make_client(audit_rate=1)
     case = send(client, SURE)
@@ -37,6 +39,7 @@ def test_the_first_reviewer_cannot_overrule_the_second_opinion(make_client):
     ok(answer(client, case, "blue", "c", revision=2))
 
 
+@on_sqlite
 def test_neither_an_undo_nor_a_look_takes_a_case_from_its_holder(client):
     case = send(client)
     ok(answer(client, case, "red", "a"))

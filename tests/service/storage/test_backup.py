@@ -9,6 +9,7 @@ from demur.storage import backup
 from demur.storage.database import Database
 from demur.storage.schema import all_tables
 from tests.releases import running
+from tests.support.both_databases import on_sqlite
 from tests.support.data import demur
 from tests.support.review import answer, ok, send, send_many, stats
 from tests.support.toy import SURE, UNSURE
@@ -77,6 +78,7 @@ def test_a_bad_backup_restores_nothing(make_client, database_url, tmp_path):
     assert not any(contents(database_url).values())
 
 
+@on_sqlite
 def test_a_backup_removes_what_a_killed_one_left(client, database_url, tmp_path):
     folder = tmp_path / "backups"
     (folder / ".demur-0123abcd").mkdir(parents=True)

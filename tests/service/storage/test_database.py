@@ -15,6 +15,7 @@ from demur.review import tables
 from demur.storage.database import LARGE_TRANSFER, VERSION_TABLE, Database
 from demur.storage.schema import all_tables
 from tests.support import postgres
+from tests.support.both_databases import on_sqlite
 from tests.support.review import answer, eventually, ok, problem, review_of, send, stats
 from tests.support.toy import SURE, UNSURE
 
@@ -93,7 +94,7 @@ def test_a_failure_to_open_names_the_place_and_not_the_password(tmp_path):
             database.prepare()
 
 
-@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+@on_sqlite
 class TestTheDefaultFile:
     def test_it_is_in_the_data_folder_and_private(self, make_client, tmp_path, monkeypatch):
         monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))

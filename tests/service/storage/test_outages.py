@@ -18,6 +18,7 @@ from demur.core.settings import Settings
 from demur.review import writer
 from demur.storage.database import Database
 from demur.storage.deadlines import within
+from tests.support.both_databases import on_sqlite
 from tests.support.data import demur
 from tests.support.outages import all_at_once, fill, locked, small_disk, writers
 from tests.support.review import answer, eventually, ok, problem, send, stats
@@ -111,7 +112,7 @@ class TestFrozenPostgresql:
             server.process.wait(30)
 
 
-@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+@on_sqlite
 def test_a_large_request_has_twice_the_time(make_client, database_url, monkeypatch):
     monkeypatch.setattr(writer, "COMMIT_BYTES", 10_000)
     client = make_client(database_seconds=2)
@@ -132,7 +133,7 @@ def test_work_that_ends_after_its_deadline_is_undone(database_url):
             assert connection.scalar(select(func.count()).select_from(keys_table)) == 0
 
 
-@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+@on_sqlite
 def test_a_full_disk_is_reported_and_both_ways_out_work(make_client, tmp_path):
     with small_disk(tmp_path / "disk") as disk:
         url = f"sqlite:///{disk}/cases.sqlite3"

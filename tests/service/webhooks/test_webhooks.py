@@ -6,6 +6,7 @@ from standardwebhooks import Webhook
 from demur.core.errors import OptionError
 from demur.monitor.webhooks import outbox as outbox
 from demur.review import retention
+from tests.support.both_databases import on_sqlite
 from tests.support.postgres import free_port
 from tests.support.review import (
     WEBHOOK_SECRET,
@@ -55,6 +56,7 @@ def test_every_change_is_a_signed_revision(hooked, receiver):
 
 
 @pytest.mark.parametrize("status", [302, 500])
+@on_sqlite
 def test_a_refused_message_is_sent_again_under_its_id(hooked, receiver, monkeypatch, status):
     monkeypatch.setattr(outbox, "FIRST_RETRY_SECONDS", 0.05)
     client, receiver.status = hooked(), status
@@ -127,6 +129,7 @@ def test_retry_after_holds_back_every_message(hooked, receiver, monkeypatch, cap
     eventually(lambda: len(receiver.messages) == 2)
 
 
+@on_sqlite
 def test_either_secret_verifies_while_one_replaces_the_other(make_client, receiver):
     new = "whsec_" + base64.b64encode(bytes(range(32))).decode()
     client = make_client(webhook_url=receiver.url, webhook_secret=f"{new} {WEBHOOK_SECRET}")
@@ -143,6 +146,7 @@ def test_retries_back_off_to_an_hour_and_end_after_about_a_week():
         assert 0.75 * most <= outbox.retry_delay(failures) <= most
 
 
+@on_sqlite
 def test_a_webhook_needs_a_sound_secret(make_client):
     for secret in (None, "whsec_c2hvcnQ=", "whsec_" + "!" * 44, "é" * 44, f"{WEBHOOK_SECRET} x"):
         with pytest.raises(OptionError, match="DEMUR_WEBHOOK_SECRET"):

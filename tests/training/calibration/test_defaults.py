@@ -24,11 +24,6 @@ BUDGET = ("--rule", "budget", "--max-referred", "10%")
 SPLITS = ["val"] * 1_500 + ["test"] * 500
 
 
-@pytest.fixture(autouse=True)
-def _quick_intervals(monkeypatch):
-    monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
-
-
 def last_line(capsys):
     return capsys.readouterr().out.splitlines()[-1]
 

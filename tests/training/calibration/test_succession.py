@@ -112,9 +112,8 @@ def test_an_unknown_mask_or_value_is_wrong_whatever_stands_in_for_it(tmp_path, m
 
 
 @pytest.mark.parametrize("way", ["train", "last layer", "thresholds"])
+@pytest.mark.usefixtures("no_report")
 def test_each_way_of_retraining_takes_all_three(tmp_path, way, monkeypatch):
-    monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
     fitted = []
 
     def watched(request, guide, seen, *others):

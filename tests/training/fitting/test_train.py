@@ -16,7 +16,7 @@ from demur_training.make.training.checkpoints import CHECKPOINT, read_checkpoint
 from demur_training.make.training.choice import make_plan
 from demur_training.options import TrainOptions
 from tests.support.data import demur, write_colours, write_digits
-from tests.support.server import DEMUR, serving
+from tests.support.server import DEMUR, serving_forked
 
 QUICK = ("--augment", "shift", "--sweep-images", 0, "--device", "cpu")
 
@@ -45,7 +45,7 @@ def test_the_four_splits_are_disjoint_and_recorded(trained):
 
 def test_the_trained_bundle_is_served(trained, digits):
     file = min((digits / "3").iterdir())
-    with serving("--model-store", trained) as server:
+    with serving_forked("--model-store", trained) as server:
         reply = httpx.post(f"{server.url}/v1/predict", content=file.read_bytes()).json()
     assert reply["prediction"]["label"] == "3"
     local = package.load(trained).predict(file)
@@ -81,6 +81,7 @@ def test_calibrate_leaves_out_what_the_model_has_seen(trained, digits, tmp_path,
     assert policies["again"].threshold == pytest.approx(policies["risk-5"].threshold)
 
 
+@pytest.mark.usefixtures("no_report")
 def test_a_killed_run_resumes_to_the_same_model(tmp_path, capsys):
     data = write_digits(tmp_path / "data", lambda index, label: label < 3 and index < 900)
     command = ["train", data, "--epochs", 6, "--samples", 5, *QUICK, "--out"]

@@ -1,10 +1,12 @@
 """A model of timm gives its own answers in a bundle.
 
-timm needs torchvision, which the `dev` extra leaves out. Install the `timm` extra to run these.
+The `dev` extra leaves timm out. `scripts/test-timm` installs it and runs these.
 """
 
 import json
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,15 +19,21 @@ from demur_training.make.importing.hub_files import ModelFiles
 from tests.support import data
 from tests.support.hub_models import probabilities, refusal, write_photographs
 
-needs_timm = pytest.mark.usefixtures("working_timm")
+pytestmark = pytest.mark.timm
 
 
-@pytest.fixture(scope="module")
-def working_timm():
+@pytest.fixture(scope="module", autouse=True)
+def _importable_torchvision():
+    """Beside a CPU build of torch, PyPI's torchvision cannot load its compiled operators.
+
+    timm uses none of them, but torchvision imports only if these two have been declared.
+    """
     try:
-        import timm  # noqa: F401
-    except (ImportError, RuntimeError) as error:
-        pytest.skip(f"timm does not import: {error}")
+        torch.ops.load_library(Path(find_spec("torchvision").origin).with_name("_C.so"))
+    except OSError:
+        arguments = "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
+        for operator in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{operator}", arguments)
 
 
 def save(folder, classes=3, channels=3, labels=None, **settings):
@@ -50,7 +58,6 @@ def load(folder):
     return load_timm(ModelFiles.in_folder(folder), None)
 
 
-@needs_timm
 def test_a_saved_model_keeps_its_answers_and_names(tmp_path):
     model, transform = save(tmp_path / "model", labels=["nut", "bolt", "nut"])
     assert data.demur("import", tmp_path / "model", "--out", tmp_path / "out") is None
@@ -62,7 +69,6 @@ def test_a_saved_model_keeps_its_answers_and_names(tmp_path):
     assert np.abs(served - own.numpy()).max() < 1e-5 < 0.01 < served.std(0).max()
 
 
-@needs_timm
 @pytest.mark.parametrize("crop_mode", ["center", "squash", "border"])
 @pytest.mark.parametrize(
     ("size", "interpolation", "crop_pct"),
@@ -81,7 +87,6 @@ def test_pictures_get_timms_own_values(tmp_path, crop_mode, size, interpolation,
         assert np.abs(ours - theirs.numpy()).max() < 1e-5
 
 
-@needs_timm
 def test_a_thousand_unnamed_classes_are_assumed_to_be_imagenets(tmp_path):
     save(tmp_path, classes=1000)
     model = load(tmp_path)
@@ -89,7 +94,6 @@ def test_a_thousand_unnamed_classes_are_assumed_to_be_imagenets(tmp_path):
     assert "Assuming" in model.classes_note
 
 
-@needs_timm
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -108,7 +112,6 @@ def test_a_config_that_does_not_fit_the_weights_is_refused(tmp_path, changes, ca
     assert capfd.readouterr().err == ""
 
 
-@needs_timm
 def test_a_pickle_is_never_opened(tmp_path, monkeypatch):
     save(tmp_path / "model")
     (tmp_path / "model/pytorch_model.bin").write_bytes(b"not to be opened")
@@ -117,14 +120,12 @@ def test_a_pickle_is_never_opened(tmp_path, monkeypatch):
     assert "Demur opens no pickle" in refusal(tmp_path / "model", tmp_path)
 
 
-@needs_timm
 def test_names_are_those_that_timm_lists():
     from demur_training.make.importing.hub_timm import repository_of
 
     assert repository_of("resnet18") == "timm/resnet18.a1_in1k"
 
 
-@needs_timm
 @pytest.mark.parametrize("name", ["timm:resnet19", "timm:resnet18.no_tag", "timm:"])
 def test_an_unknown_name_is_refused(tmp_path, name):
     assert "has no trained model" in refusal(name, tmp_path)
@@ -139,7 +140,6 @@ def test_a_timm_that_does_not_import_is_named(tmp_path, monkeypatch):
     assert "torchvision that was built for your torch" in refusal("timm:resnet18", tmp_path)
 
 
-@needs_timm
 def test_a_backbone_of_timm_can_be_trained(tmp_path):
     save(tmp_path / "backbone")
     colours, out = data.write_colours(tmp_path / "data", 150, blur=5), tmp_path / "out"

@@ -23,13 +23,7 @@ from tests.support.exported_tasks import (
 )
 
 PIXELS, MASK = cell(np.random.default_rng(1), (64, 64))
-
-
-@pytest.fixture(autouse=True)
-def _no_report(monkeypatch):
-    """The plots and error bars take seconds."""
-    monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
+pytestmark = pytest.mark.usefixtures("no_report")
 
 
 @pytest.fixture(scope="module")

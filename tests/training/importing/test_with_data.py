@@ -25,14 +25,8 @@ def colours(tmp_path_factory):
     return data.write_colours(tmp_path_factory.mktemp("colours"), 900, blur=35)
 
 
-@pytest.fixture
-def no_report(monkeypatch):
-    """Drawing the plots takes seconds."""
-    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
-
-
-def import_with(tmp_path, folder, *flags):
-    file = write_onnx(tmp_path / "model.onnx", ending="Softmax", batch=1, flatten_to=1)
+def import_with(tmp_path, folder, *flags, **form):
+    file = write_onnx(tmp_path / "model.onnx", ending="Softmax", **form)
     assert data.demur("import", file, "--out", tmp_path / "out", "--data", folder, *flags) is None
     return demur.load(tmp_path / "out")
 
@@ -47,6 +41,8 @@ def test_two_commands_give_a_service_with_a_guarantee(tmp_path, colours, make_cl
         "--keep-examples",
         "--max-unfamiliar",
         "3%",
+        batch=1,
+        flatten_to=1,
     )
     assert model.bundle.manifest.method == "laplace"
     assert {"report.html", "MODEL_CARD.md"} <= {file.name for file in model.bundle.folder.iterdir()}

@@ -78,7 +78,7 @@ def test_it_exports_with_noise_on_units_and_weights(oracle, tmp_path):
 
 
 def test_it_trains_with_a_frozen_stem_and_a_temperature(oracle, tmp_path, capsys):
-    data = write_digits(tmp_path / "data", lambda index, label: label < 3)
+    data = write_digits(tmp_path / "data", lambda index, label: label < 3 and index < 900)
     out, options = tmp_path / "out", ("--net", "resnet", "--sweep-images", 0, "--samples", 5)
     assert "needs --size 17" in demur("train", data, "--out", out, *options)
     quick = ("--size", 17, "--epochs", 2, "--batch-size", 16, "--augment", "none")

@@ -82,11 +82,6 @@ def plain_pair(files, tmp_path):
 
 
 @pytest.fixture
-def no_report(monkeypatch):
-    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
-
-
-@pytest.fixture
 def trunk_rows(monkeypatch):
     """How many images each run of any trunk took."""
     counts, run = [], Trunk.run
@@ -185,8 +180,10 @@ def test_a_fast_policy_runs_further_passes_only_in_doubt(ensemble, colours, tmp_
     assert sum(trunk_rows) == np.take([1, 2, 4, 6], replay.look).sum() < 3 * 900
 
 
-def test_the_report_gives_each_source_without_running_it_again(ensemble, colours, trunk_rows):
-
+def test_the_report_gives_each_source_without_running_it_again(
+    ensemble, colours, trunk_rows, monkeypatch
+):
+    monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 200)
     dataset, rows = dataset_for(ensemble.bundle, colours), np.arange(0, 900, 2)
     metrics = (
         TASKS["classification"]

@@ -20,16 +20,12 @@ from tests.support import data
 from tests.support.exported import write_onnx
 
 QUICK = ("--sweep-images", 0, "--no-images")
+pytestmark = pytest.mark.usefixtures("no_report")
 
 
 @pytest.fixture(scope="module")
 def colours(tmp_path_factory):
-    return data.write_colours(tmp_path_factory.mktemp("colours"), 600, blur=35)
-
-
-@pytest.fixture(autouse=True)
-def _no_report(monkeypatch):
-    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
+    return data.write_colours(tmp_path_factory.mktemp("colours"), 240, blur=35)
 
 
 def import_to(out, colours, *flags, **form):

@@ -33,10 +33,8 @@ def made(request, tmp_path_factory):
         words = (data, "--net", "small", "--size", 16, "--epochs", 1)
     else:
         words = (write_onnx(folder / "m.onnx"), "--data", data, "--classes", "red,green,blue")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
-        assert demur(request.param, *words, "--out", out, *QUICK) is None
-        yield Bundle.open(out), data
+    assert demur(request.param, *words, "--out", out, *QUICK) is None
+    return Bundle.open(out), data
 
 
 def files_that_tell(bundle, *more):

@@ -28,12 +28,9 @@ QUICK = ("--sweep-images", 0, "--no-images", "--classes", "red,green,blue", "--s
 
 
 @pytest.fixture(autouse=True)
-def _same_every_time(monkeypatch, store, tmp_path):
+def _same_every_time(monkeypatch, store, tmp_path, no_report):
     ids = (f"{number:032x}" for number in itertools.count(1))
     monkeypatch.setattr("demur.review.intake.new_id", ids.__next__)
-    # The plots and error bars of the report take seconds.
-    monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
     monkeypatch.setenv("DEMUR_MODEL_STORE", str(store))
     monkeypatch.setenv("DEMUR_DATA_DIR", str(tmp_path / "data"))
 

@@ -23,13 +23,7 @@ from tests.support.tasks import mask_bundle
 from tests.support.verdicts import example, verdicts_of
 
 QUICK = ("--sweep-images", 0, "--no-images", "--samples", 4)
-
-
-@pytest.fixture(autouse=True)
-def _no_report(monkeypatch):
-    """The plots and error bars take seconds."""
-    monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
+pytestmark = pytest.mark.usefixtures("no_report")
 
 
 def valued(folder, count, kept_apart):
