@@ -2,25 +2,18 @@
 
 import re
 from collections import Counter
-from functools import cache
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from markdown_it import MarkdownIt
-
 from demur.core.settings import Settings
 from scripts import reference
+from tests.support.manual import tokens_of
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("benchmarks", "deploy", "docs", "model_store", "tests")
 PAGES = sorted(
     [*ROOT.glob("*.md"), *(page for name in FOLDERS for page in (ROOT / name).rglob("*.md"))]
 )
-
-
-@cache
-def tokens_of(page):
-    return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
 
 
 def links_in(page):
