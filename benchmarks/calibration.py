@@ -11,7 +11,7 @@ from demur.core.policy import Budget, Policy
 from demur_training.calibration.requests import Request, risk_request
 from demur_training.calibration.risk import Search, make_grid
 from demur_training.calibration.sweep import Sweep
-from tests.support.simulated import Screened, asking, simulate
+from tests.support.simulated import Screened, asking, certified_sites, simulate
 
 SCORE = "least_confidence"
 OPEN_POLICY = Policy(rule="risk", score=SCORE, thresholds={SCORE: None})
@@ -61,6 +61,9 @@ def main(runs: int) -> None:
         policies = list(world.calibrations(request, runs))
         accepted = [1 - world.true_rates(p)["referred"] if p.certified else 0 for p in policies]
         show(name, 2_000, [world.is_broken(policy) for policy in policies], accepted)
+
+    false = [bool(certified_sites(seed, [0.201] * 6, 400, 0.2)) for seed in range(runs)]
+    print(f"\nSix sites just over the limit: {np.mean(false):.1%} of runs certify any.")
 
 
 if __name__ == "__main__":

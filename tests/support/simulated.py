@@ -1,6 +1,6 @@
 """Observations whose true risk is known."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import expit, logit, ndtr
@@ -9,7 +9,8 @@ from demur.core.assessment import Guarantee, Target
 from demur.core.decision import Summary
 from demur.tasks.classification import Classification
 from demur_training.calibration.observations import Observations
-from demur_training.calibration.requests import Request
+from demur_training.calibration.parts import with_parts
+from demur_training.calibration.requests import Request, risk_request
 from demur_training.calibration.rules import fit_policy
 
 CLASSES = ("common", "rare")
@@ -34,6 +35,22 @@ def simulate(generator, count, slope=0.1, rare=0.0, rare_slope=0.0, steps=None, 
     scores, labels = generator.random(count), (generator.random(count) < rare).astype(int)
     wrong = generator.random(count) < floor + np.where(labels, rare_slope, slope) * scores
     return observations(np.ceil(scores * steps) / steps if steps else scores, wrong, labels)
+
+
+def certified_sites(seed, errors, images, limit):
+    """The sites that one calibration certifies. Each has its chance of an error at every score."""
+    generator, task = np.random.default_rng(seed), Classification(CLASSES)
+    # Each further score would get a search of its own.
+    task.scores = {task.usual_score: task.scores[task.usual_score]}
+
+    def sample(count):
+        sites = np.repeat(np.array([f"site:{n}" for n in range(len(errors))], object), count)
+        wrong = generator.random(len(sites)) < np.repeat(errors, count)
+        return replace(observations(generator.random(len(sites)), wrong), task=task, parts=sites)
+
+    guide, seen = sample(images // 4), sample(images)
+    request = replace(risk_request(limit), tags=("site",))
+    return set(with_parts(fit_policy(request, guide, seen), request, guide, seen).parts)
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,11 @@ class Bundle:
             )
         return name, self.policies[name]
 
+    @property
+    def tag_names(self) -> tuple[str, ...]:
+        """Those that any of its policies is certified by."""
+        return tuple(sorted({name for policy in self.policies.values() for name in policy.tags}))
+
     @cached_property
     def policy_versions(self) -> dict[str, str]:
         basis = [self.version, self.manifest.samples, self.manifest.files.get(FAMILIARITY)]

@@ -42,6 +42,14 @@ CHOICES = {
     "mask_values": Literal["classes", "objects"],
     "decimal": Literal["point", "comma"],
 }
+TagColumnOption = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="Certify each value of this column by itself, such as each site. Repeatable; or none. "
+        "Default: the bundle's own.",
+    ),
+]
 AllowOddOption = Annotated[
     bool, Option("--allow-odd-data", help="Go on with data that seems too good or odd to be true.")
 ]
@@ -68,6 +76,7 @@ def reads_data(form: Any = SEVERAL) -> Callable[[Command], Command]:
             from demur_training.data import DataRequest
 
             given = {name: arguments.pop(name) for name in (*flags, "allow_odd_data")}
+            given["tag_column"] = tuple(arguments.pop("tag_column") or ())
             paths = (data,) if isinstance(data, str) else tuple(data or ())
             command(data=DataRequest(paths, task=arguments.get("task"), **given), **arguments)
 
@@ -80,9 +89,10 @@ def reads_data(form: Any = SEVERAL) -> Callable[[Command], Command]:
             value: Any = CHOICES.get(name, str)
             option = Annotated[value | None, Option(metavar=metavar, help=text)]
             parameters.append(inspect.Parameter(name, kind, default=None, annotation=option))
-        parameters.append(
-            inspect.Parameter("allow_odd_data", kind, default=False, annotation=AllowOddOption)
-        )
+        parameters += [
+            inspect.Parameter("tag_column", kind, default=None, annotation=TagColumnOption),
+            inspect.Parameter("allow_odd_data", kind, default=False, annotation=AllowOddOption),
+        ]
         # Typer reads both.
         vars(run)["__signature__"] = inspect.Signature(parameters)
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

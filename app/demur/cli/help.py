@@ -58,7 +58,7 @@ SUBJECTS = {
         "int8",
     ),
     "Unfamiliar images": ("unfamiliar", "max_unfamiliar", "keep_examples"),
-    "Reading the data": (*FLAGS, "classes", "skip_unreadable"),
+    "Reading the data": (*FLAGS, "tag_column", "classes", "skip_unreadable"),
     "The report": ("no_images", "sweep_images"),
     "Deployment": ("host", "database", "workers"),
     "Assessing elsewhere": ("url", "no_queue", "ray", "ray_gpus"),

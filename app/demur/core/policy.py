@@ -167,7 +167,9 @@ class Policy(_Stored):
     # What was asked for. It is promised only if `certified`.
     guarantee: Guarantee | None = None
     budget: Budget | None = None
-    shortfall: str | None = Field(None, description="Why there is no threshold, if there is none.")
+    shortfall: str | None = Field(
+        None, description="Why it has no threshold, or which parts have none."
+    )
     evidence: Evidence | None = None
     # These hold all together with the guarantee's confidence, so any may be chosen after looking.
     alternatives: tuple[Alternative, ...] = Field((), exclude_if=lambda steps: not steps)
@@ -221,6 +223,9 @@ class Policy(_Stored):
         """For a part that it does not cover, its own threshold is the most that can be earned."""
         own = self.parts.get(narrowed(part, self.tags))
         return self if own is None else self.model_copy(update=dict(own))
+
+    def without_tags(self) -> Self:
+        return self.model_copy(update={"tags": (), "parts": {}})
 
     def moved_to(self, step: Alternative) -> Self:
         """The policy for the error target of one of its alternatives."""

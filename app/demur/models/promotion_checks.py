@@ -79,7 +79,7 @@ def _broken_promises(bundle: Bundle) -> list[str]:
     return [
         f"Its own test images broke the promise of '{name}'."
         for name, policy in bundle.policies.items()
-        if policy.guarantee and policy.certified and name in outcomes
+        if policy.guarantee and policy.certified and not policy.tags and name in outcomes
         if outcomes[name].threshold == policy.threshold
         and any(promise.status == "broken" for promise in outcomes[name].promises)
     ]

@@ -22,6 +22,7 @@ from demur_training.tasks.reading import open_source
 from tests.support.data import demur, write_colours
 from tests.support.exported import BIAS, WEIGHTS, write_onnx
 from tests.support.review import claim, eventually, ok, review_of, stats
+from tests.support.score_tables import write_scores
 from tests.support.toy import picture, toy_bundle, toy_policy
 
 QUICK = ("--sweep-images", 0, "--no-images", "--classes", "red,green,blue", "--samples", 10)
@@ -261,3 +262,19 @@ def test_only_a_first_promotion_gives_a_policy_its_whole_risk_again(store, clien
         shares.append(share())
         assert demur("models", *command) is None
     assert [*shares, share()] == [1 / 2, 1 / 6, 1 / 6, 1 / 12, 1 / 12]
+
+
+def test_a_successor_keeps_the_tags_and_certifies_a_new_site_from_its_cases(store, serve, tmp_path):
+    generator = np.random.default_rng(0)
+    table = write_scores(tmp_path / "scores.csv", generator, np.full(1_000, 0.005), site="old")
+    assert demur("import", table, "--tag-column", "site", "--out", store / "m") is None
+    client, query = serve(), {"tag": ["site:new", "shift:night"]}
+    cases = []
+    for sure in generator.uniform(0.9, 1, 300):
+        scores = {"probabilities": {"a": sure, "b": 1 - sure}}
+        cases.append(ok(client.post("/v1/assess", json=scores, params=query))["referral"]["case"])
+    give(client, dict.fromkeys(cases, "a"))
+    assert demur("retrain", "m") is None
+    before, after = (version(store, number).policies["risk-5"] for number in (1, 2))
+    assert list(before.parts) == ["site:old"]
+    assert (after.tags, list(after.parts)) == (("site",), ["site:new", "site:old"])

@@ -6,6 +6,7 @@ from demur.core.arrays import Flags, Floats
 from demur.core.assessment import Unit
 from demur.core.policy import Evidence, Policy
 from demur.core.stats import upper_bound
+from demur.core.tags import describe_part
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 from demur_training.calibration.prediction_sets import set_evidence
@@ -68,11 +69,21 @@ def _missed_rates(policy: Policy, seen: Observations) -> dict[str, float] | None
 
 
 def outcome(name: str, policy: Policy) -> str:
-    """A policy and what to expect of it, in a line."""
-    seen = policy.evidence
-    if policy.threshold is None or seen is None:
-        return f"{name}: {policy.describe()}"
+    """A policy and what to expect of it, in a line, and one more for each of its parts."""
     line = f"{name}: {policy.describe()}"
+    if not (policy.tags and policy.certified):
+        return line + _expectation(policy)
+    parts = [
+        f"{describe_part(part)}:{_expectation(policy.for_part(part))}" for part in policy.parts
+    ]
+    return "\n  ".join(filter(None, [line, *parts, policy.shortfall]))
+
+
+def _expectation(policy: Policy) -> str:
+    """Sentences, each with a space before it."""
+    seen, line = policy.evidence, ""
+    if policy.threshold is None or seen is None:
+        return line
     if policy.screening is None or policy.threshold < 1:
         line += f" Threshold {policy.threshold:.4g} on {policy.score}."
     accepted = seen.images - seen.referred

@@ -1,16 +1,18 @@
 """What a model says of labelled images, through the same predictor that serves it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from demur.core.arrays import Answers, Flags, Floats
 from demur.core.assessment import Target
 from demur.core.decision import Decision, Looks, Summary, decide, failures_and_trials
 from demur.core.policy import STOPPABLE, Policy, ScoreName, Stopping
+from demur.core.tags import narrowed
 from demur.images import Pixels
 from demur.models.predictor import Predictor
 from demur.tasks.task import Sampled, Task, summarise
@@ -33,6 +35,8 @@ class Observations:
     unknown: Flags | None = None
     # How many more belong to the sample, but have no image. `take` leaves them behind.
     lost: int = 0
+    # Each image's tags. None if no image has any.
+    parts: NDArray[np.object_] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -74,10 +78,26 @@ class Observations:
             return Looks.join([self.early[stopping, score], final], axis=1)
         return final
 
+    def rows_by_part(self, names: Collection[str] | None = None) -> dict[str, Rows]:
+        """The images of each part, going by the tags with these names, or else by all."""
+        parts = [""] * len(self) if self.parts is None else self.parts.tolist()
+        narrow = {part: part if names is None else narrowed(part, names) for part in set(parts)}
+        rows: dict[str, list[int]] = {part: [] for part in sorted(narrow.values())}
+        for row, part in enumerate(parts):
+            rows[narrow[part]].append(row)
+        return {part: np.array(own, dtype=np.int64) for part, own in rows.items()}
+
     def decide(self, policy: Policy) -> Decision:
-        """What serving would have decided under this policy."""
+        """What serving would have decided under this policy, before any verdict."""
         looks = self.looks(policy.stopping, policy.score)
-        return decide(policy, looks, self.unfamiliarity, self.classes)
+        if not (policy.tags and policy.certified and len(self)):
+            return decide(policy, looks, self.unfamiliarity, self.classes)
+        by_part, decisions = self.rows_by_part(policy.tags), []
+        for part, rows in by_part.items():
+            unfamiliarity = None if self.unfamiliarity is None else self.unfamiliarity[rows]
+            own = decide(policy.for_part(part), looks.take(rows), unfamiliarity, self.classes)
+            decisions.append(_held_if(not policy.covers(part), own))
+        return _in_order(decisions, np.argsort(np.concatenate(list(by_part.values()))))
 
     def take(self, index: Rows | Flags) -> "Observations":
         scores = {name: values[index] for name, values in self.summary.scores.items()}
@@ -88,9 +108,37 @@ class Observations:
             None if self.unfamiliarity is None else self.unfamiliarity[index],
             {key: looks.take(index) for key, looks in self.early.items()},
             self.is_unknown[index],
+            parts=None if self.parts is None else self.parts[index],
         )
         vars(taken)["wrong"] = self.wrong[index]
         return taken
+
+
+def _held_if(is_held: bool, decision: Decision) -> Decision:
+    held = np.full(len(decision.referred), is_held)
+    return replace(
+        decision,
+        referred=decision.referred | held,
+        reasons={"held": held, **decision.reasons},
+        accepting=decision.accepting & ~held[:, None],
+    )
+
+
+def _in_order(decisions: Sequence[Decision], order: Rows) -> Decision:
+    """The decisions one after another, and then rearranged."""
+
+    def joined(arrays: Iterable[NDArray[Any]]) -> NDArray[Any]:
+        return np.concatenate(list(arrays))[order]
+
+    reasons = decisions[0].reasons
+    return Decision(
+        referred=joined(each.referred for each in decisions),
+        reasons={name: joined(each.reasons[name] for each in decisions) for name in reasons},
+        look=joined(each.look for each in decisions),
+        values=joined(each.values for each in decisions),
+        predicted=joined(each.predicted for each in decisions),
+        accepting=joined(each.accepting for each in decisions),
+    )
 
 
 class Collector:
@@ -115,16 +163,18 @@ class Collector:
             looks = [task.early_look(stopping, score, summarise(task, d), d) for d in firsts]
             steps.append(Looks.join(looks, axis=1))
 
-    def observations(self, labels: Answers) -> Observations:
-        parts = self._summaries
+    def observations(
+        self, labels: Answers, parts: NDArray[np.object_] | None = None
+    ) -> Observations:
+        steps = self._summaries
         summary = Summary(
-            np.concatenate([part.predicted for part in parts]),
-            np.concatenate([part.mean for part in parts]),
-            {name: np.concatenate([p.scores[name] for p in parts]) for name in parts[0].scores},
+            np.concatenate([step.predicted for step in steps]),
+            np.concatenate([step.mean for step in steps]),
+            {name: np.concatenate([s.scores[name] for s in steps]) for name in steps[0].scores},
         )
         unfamiliarity = np.concatenate(self._unfamiliarity) if self._unfamiliarity else None
         early = {key: Looks.join(looks, axis=0) for key, looks in self._early.items()}
-        return Observations(self._task, labels, summary, unfamiliarity, early)
+        return Observations(self._task, labels, summary, unfamiliarity, early, parts=parts)
 
 
 def sample_rows(
@@ -154,7 +204,8 @@ def observe(
     collector = Collector(predictor.task, stoppings)
     for sampled in sample_rows(predictor, dataset.pixels, rows, description, samples, change):
         collector.add(sampled)
-    return replace(collector.observations(dataset.truths(rows)), unknown=dataset.unknown[rows])
+    seen = collector.observations(dataset.truths(rows), dataset.parts[rows])
+    return replace(seen, unknown=dataset.unknown[rows])
 
 
 def with_fewer_samples(
@@ -167,4 +218,7 @@ def with_fewer_samples(
         for count, collector in collectors.items():
             collector.add(sampled, count)
     labels = dataset.truths(rows)
-    return {n: collector.observations(labels) for n, collector in collectors.items()}
+    return {
+        n: collector.observations(labels, dataset.parts[rows])
+        for n, collector in collectors.items()
+    }

@@ -12,6 +12,7 @@ from demur.core.policy import Alternative, Policy
 from demur.models.predictor import Predictor
 from demur_training.calibration.evidence import gather_evidence
 from demur_training.calibration.observations import Observations, observe
+from demur_training.calibration.parts import with_parts
 from demur_training.calibration.promises import withdraw_broken
 from demur_training.calibration.requests import Request, Succession, TaskCalibration
 from demur_training.calibration.rules import fit_policy, search_for
@@ -72,8 +73,11 @@ def fit_policies(
         limit = choose_limit(request, predictor.familiarity, guiding, len(fitting))
         policy = fit_policy(request, guiding, fitting, limit, unit, task.cover)
         promised = {"guarantee": asked.guarantee, "budget": asked.budget}
-        policy = with_alternatives(policy, guiding, fitting).model_copy(update=promised)
-        policies[name] = policy.stating_unit()
+        if request.tags and request.guarantee:
+            policy = with_parts(policy, request, guiding, fitting)
+        else:
+            policy = with_alternatives(policy, guiding, fitting)
+        policies[name] = policy.model_copy(update=promised).stating_unit()
     return policies
 
 
@@ -96,7 +100,9 @@ def calibrate(
     make_default: bool,
 ) -> tuple[Bundle, str]:
     """Fit a policy and store it. Return the bundle, and the name that the policy got there."""
-    bundle = predictor.bundle
+    bundle, request = predictor.bundle, replace(request, tags=dataset.source.tag_names)
+    if request.tags and not request.guarantee:
+        say("Only --rule risk is certified by tag, so this policy is for all images together.")
     guide, rows, test = choose_calibration_rows(dataset, History.of(bundle), request.needs_guide)
     policies = fit_policies(predictor, task, dataset, guide, rows, {name: request})
     if len(test) and policies[name].certified and (request.guarantee or request.budget):

@@ -1,12 +1,13 @@
 """Judging promises on test images, and withdrawing those that they break."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from demur.core.arrays import Flags
 from demur.core.assessment import describe_population
 from demur.core.policy import Policy
 from demur.core.stats import Status, Tally, judge, lower_bound, upper_bound
+from demur.core.tags import describe_part
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 
@@ -27,6 +28,8 @@ class Promise:
     lower_bound: float
     upper_bound: float
     status: Status
+    # The tags that it is about, in words. None if it is about all images.
+    part: str | None = None
 
 
 def judge_promise(
@@ -42,6 +45,8 @@ def judge_promise(
 def judge_promises(policy: Policy, seen: Observations) -> list[Promise]:
     if not policy.certified:
         return []
+    if policy.tags:
+        return _judge_parts(policy, seen)
     served, population = seen.decide(policy), Population.draw(seen, policy.prevalence)
     claims, counting = [], describe_population(None, policy.unit)
     for target in policy.guarantee.targets if policy.guarantee else ():
@@ -55,8 +60,44 @@ def judge_promises(policy: Policy, seen: Observations) -> list[Promise]:
     return [judge_promise(*claim, promises=len(claims)) for claim in claims]
 
 
+def _judge_parts(policy: Policy, seen: Observations) -> list[Promise]:
+    promises = []
+    for part, rows in seen.rows_by_part(policy.tags).items():
+        if policy.covers(part):
+            words = describe_part(part)
+            for promise in judge_promises(policy.for_part(part).without_tags(), seen.take(rows)):
+                promises.append(replace(promise, text=f"{promise.text}, for {words}", part=words))
+    return promises
+
+
 def withdraw_broken(policies: Mapping[str, Policy], seen: Observations) -> dict[str, Policy]:
     """The policies, with no certificate that these independent test images speak against.
+
+    A policy with tags loses only the parts whose own images do.
+    """
+    plain = {name: policy for name, policy in policies.items() if not policy.tags}
+    standing = {**policies, **_withdraw_together(plain, seen)}
+    for tags in {policy.tags for policy in policies.values() if policy.tags}:
+        for part, rows in seen.rows_by_part(tags).items():
+            of_part = {
+                name: policy.for_part(part).without_tags()
+                for name, policy in policies.items()
+                if policy.tags == tags and policy.covers(part)
+            }
+            for name, judged in _withdraw_together(of_part, seen.take(rows)).items():
+                if not judged.certified:
+                    standing[name] = _without_part(standing[name], part, judged.shortfall)
+    return standing
+
+
+def _without_part(policy: Policy, part: str, reason: str | None) -> Policy:
+    parts = {each: rule for each, rule in policy.parts.items() if each != part}
+    shortfall = f"{policy.shortfall or ''} It starts held for {describe_part(part)}. {reason}"
+    return policy.model_copy(update={"parts": parts, "shortfall": shortfall.strip()})
+
+
+def _withdraw_together(policies: Mapping[str, Policy], seen: Observations) -> dict[str, Policy]:
+    """For policies that were certified on the same images.
 
     One broken limit on error shows that the calibration images are unlike these. The other limits
     rest on the same images, so they then lose the benefit of the doubt, and their alternatives.

@@ -62,6 +62,8 @@ class Request:
     set_per_class: bool = False
     # The share of ordinary images to refer as unfamiliar. None: the bundle's own limit.
     max_unfamiliar: float | None = None
+    # The names of the tags by which limits on error are certified.
+    tags: tuple[str, ...] = ()
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -268,6 +270,7 @@ def inherited_requests(
             max_unfamiliar=policy.max_unfamiliar,
             set_coverage=covering.coverage if covering else None,
             set_per_class=bool(policy.sets and policy.sets.per_class),
+            tags=policy.tags,
         )
         try:
             if policy.stopping:

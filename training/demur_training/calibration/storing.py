@@ -42,7 +42,9 @@ def store_usual_policies(
     usual = [name for name in calibration.defaults if name in policies]
     if not usual:
         return add_policies(bundle, {**policies, **referring_all(bundle)}, UNCALIBRATED_NAME)
-    default = next((name for name in usual if policies[name].certified), usual[0])
+    certified = [name for name in usual if policies[name].certified]
+    with_parts = [name for name in certified if policies[name].parts]
+    default = (with_parts or certified or usual)[0]
     return add_policies(bundle, policies, default)
 
 

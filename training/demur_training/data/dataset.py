@@ -131,6 +131,11 @@ class Dataset:
         return np.isin(self.source_rows, self.source.unknown)
 
     @cached_property
+    def parts(self) -> NDArray[np.object_]:
+        """Each row's tags."""
+        return np.array(self.source.part_of_each, dtype=object)[self.source_rows]
+
+    @cached_property
     def group_hashes(self) -> NDArray[np.uint64]:
         """A hash of the name of each row's group, or `NO_GROUP`."""
         names = [self.source.groups[row] for row in self.source_rows.tolist()]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from demur.core.errors import DataError
 from demur.core.stats import upper_bound
+from demur.core.tags import describe_part
 from demur_training.data.dataset import Dataset, load_dataset, report_problems
 from demur_training.data.source import Source
 from demur_training.data.splits import SPLITS, Split, find_clusters, make_splits
@@ -54,6 +55,7 @@ def inspect_source(
     labels, given, reviewed = source.labels[rows], source.given_splits[rows], source.reviewed[rows]
     overview = source.overview(rows, masks)
     findings = [*overview.findings, _describe_sizes(source), _describe_groups(source), copies]
+    findings += _describe_tags(source)
     splits = given
     if source.classes and not 2 <= len(source.classes) <= MOST_CLASSES_SPLIT:
         findings.append(f"Training takes 2 to {MOST_CLASSES_SPLIT:,} classes.")
@@ -90,6 +92,13 @@ def _describe_groups(source: Source) -> str:
     rest = f"; {alone:,} images have none" if alone else ""
     span = " to ".join(f"{size:,}" for size in sorted({min(sizes), max(sizes)}))
     return f"Groups: {len(sizes):,}, of {span} images each{rest}."
+
+
+def _describe_tags(source: Source) -> list[str]:
+    sizes = [
+        f"{describe_part(part)} ({size:,})" for part, size in Counter(source.parts).most_common()
+    ]
+    return [f"Tags: {'; '.join(sizes)}."] if source.tag_names else []
 
 
 def _describe_copies(dataset: Dataset) -> str:

@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from demur.cells import NO_VALUE, loose_spelling, some, squashed, words
-from demur.core.errors import DataError
+from demur.cells import NO_VALUE, clean_text, loose_spelling, some, squashed, words
+from demur.core.errors import DataError, OptionError
+from demur.core.tags import read_part
 from demur.tables import (
     JSON_ENDINGS,
     WORKBOOK_ENDINGS,
@@ -152,6 +153,29 @@ def find_column(
     return only_one(table, role, table.usual(role, taken))
 
 
+def tag_columns(table: Table, findings: Findings) -> dict[str, int]:
+    """By the tag's name. An export heads one `tag:NAME` where the name alone means another role."""
+    columns = {}
+    for name in findings.request.tag_names:
+        marked = f"tag:{name}"
+        columns[name] = table.called(marked if marked in table.header else name)
+    return {name: index for name, index in columns.items() if index is not None}
+
+
+def read_parts(table: Table, columns: dict[str, int]) -> list[str]:
+    """Each row's tags. An empty cell is no tag, but `NA` may well be a site."""
+    if not columns:
+        return [""] * len(table.lines)
+    rows, parts = list(zip(*map(table.cells, columns.values()), strict=True)), {}
+    for row in dict.fromkeys(rows):
+        values = zip(columns, map(clean_text, row), strict=True)
+        try:
+            parts[row] = read_part({name: value for name, value in values if value})
+        except OptionError as error:
+            raise DataError(f"{table.name}, line {table.lines[rows.index(row)]}: {error}") from None
+    return [parts[row] for row in rows]
+
+
 def only_one(table: Table, role: str, found: Sequence[int]) -> int | None:
     if len(found) > 1:
         first, second = (table.header[index] for index in found[:2])
@@ -186,12 +210,14 @@ class Roles:
     split: int | None
     group: int | None
     sampling: int | None
+    tags: dict[str, int]
 
     @staticmethod
     def columns(
         table: Table, findings: Findings, taken: Collection[int | None]
     ) -> tuple[int | None, int | None, int | None]:
         """The split, the group and the sampling, as far as flags and names tell."""
+        taken = [*taken, *tag_columns(table, findings).values()]
         split, group, sampling = (
             find_column(table, role, findings, taken) for role in ("split", "group", "sampling")
         )
@@ -209,13 +235,15 @@ class Roles:
         An ID that repeats in one table is the group in all that have it and no other.
         """
         roles = [
-            cls(table, *cls.columns(table, findings, [image, *truths]))
+            cls(
+                table, *cls.columns(table, findings, [image, *truths]), tag_columns(table, findings)
+            )
             for table, image, truths in tables
         ]
         ids: dict[str, set[str]] = {}
         for own, (table, image, truths) in zip(roles, tables, strict=True):
             if own.group is None and findings.flag("group_column") != NO_COLUMN:
-                for column in _repeating_ids(table, image, truths):
+                for column in set(_repeating_ids(table, image, truths)) - set(own.tags.values()):
                     ids.setdefault(table.header[column], set()).update(table.cells(column))
         if not ids:
             return roles
@@ -234,8 +262,8 @@ class Roles:
         )
         return [replace(r, group=r.table.called(name)) if r.group is None else r for r in roles]
 
-    def rows(self) -> Iterator[tuple[int, Split, str, bool]]:
-        """Each row's line, split and group, and whether it is a reviewed case."""
+    def rows(self) -> Iterator[tuple[int, Split, str, bool, str]]:
+        """Each row's line, split and group, whether it is a reviewed case, and its tags."""
         table = self.table
         splits, groups, samplings = (
             [""] * len(table.lines) if column is None else table.cells(column)
@@ -245,19 +273,23 @@ class Roles:
         meanings = {cell: _split_in(cell, heading) for cell in set(splits)}
         # Joining two groups by mistake is harmless, and parting one is a leak.
         spellings = {cell: "" if cell in NO_VALUE else loose_spelling(cell) for cell in set(groups)}
-        for line, cell, group, sampling in zip(table.lines, splits, groups, samplings, strict=True):
+        rows = zip(
+            table.lines, splits, groups, samplings, read_parts(table, self.tags), strict=True
+        )
+        for line, cell, group, sampling, part in rows:
             split = meanings[cell]
             if split is None:
                 raise DataError(
                     f"{table.name}, line {line}: the split {cell[:40]!r} is none of train, val, "
                     "calibration and test. Name another column, or none, with --split-column."
                 )
-            yield line, split, spellings[group], sampling.casefold() == "reviewed"
+            yield line, split, spellings[group], sampling.casefold() == "reviewed", part
 
     def describe(self, own: dict[str, Sequence[int | None]]) -> list[str]:
         """Which columns are used for what, starting with the caller's `own`."""
         table = self.table
         roles = {**own, "splits": [self.split], "groups": [self.group], "reviews": [self.sampling]}
+        roles["tags"] = list(self.tags.values())
         used = []
         for role, columns in roles.items():
             names = [f"'{table.header[index]}'" for index in columns if index is not None]

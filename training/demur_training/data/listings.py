@@ -22,6 +22,7 @@ from demur_training.data.label_tables import (
     is_id,
     only_one,
     open_tables,
+    tag_columns,
     yes_or_no,
 )
 from demur_training.data.matching import Matcher, plain_path, stem_of
@@ -88,7 +89,7 @@ class Listing:
         named_split = split_of_file(table.name)
         is_first = True
         rows = zip(roles.rows(), table.cells(self.path), self.truths(), strict=True)
-        for (line, split, group, reviewed), cell, truth in rows:
+        for (line, split, group, reviewed, part), cell, truth in rows:
             if is_clutter(cell.replace("\\", "/").rpartition("/")[2]):
                 continue
             if "\n" in cell + truth + group:
@@ -112,7 +113,7 @@ class Listing:
                         f"{table.name}: files were found by name; '{cell}' is {names[0]}."
                     )
                 is_first, files = False, self.matcher.files
-                yield Sample(files, names[0], truth, split, group, reviewed, table.name, line)
+                yield Sample(files, names[0], truth, split, group, reviewed, table.name, line, part)
 
 
 @dataclass
@@ -268,16 +269,17 @@ class Inventory:
             return listing
         names = [asked] if table.called(asked) is not None else asked.split(",")
         truth = [index for index in map(table.called, names) if index is not None]
+        spoken_for = [listing.path, *tag_columns(table, findings).values()]
         if len(truth) == len(names):
             findings.flags_used.add("label_column")
         else:
             usual = [table.called(REGIONS)] if table.form == "Label Studio" else []
             for role in TRUTH_ROLES.get(self.wanted, ("label",)):
-                usual.append(only_one(table, role, table.usual(role, [listing.path])))
+                usual.append(only_one(table, role, table.usual(role, spoken_for)))
             truth = [index for index in usual if index is not None][:1]
         is_named, others = bool(truth), []
         if not truth:
-            taken = [listing.path, *Roles.columns(table, findings, [listing.path])]
+            taken = [*spoken_for, *Roles.columns(table, findings, [listing.path])]
             others = [i for i, name in enumerate(table.header) if name and not is_id(name)]
             others = [index for index in others if index not in taken and any(table.cells(index))]
             marks = (yes_or_no(cells[index]) for cells in table.sample for index in others)
@@ -307,7 +309,7 @@ class Inventory:
         for listing, own in zip(listings, roles, strict=True):
             table = listing.table
             says = (own.split, own.group, own.sampling, split_of_file(table.name))
-            if listing.truth or self.whole or any(each is not None for each in says):
+            if listing.truth or self.whole or own.tags or any(each is not None for each in says):
                 findings.notes += own.describe({"files": [listing.path], "labels": listing.truth})
                 listed += listing.samples(own, findings)
         origins = {sample.origin for sample in (*listed, *found)}
@@ -351,15 +353,17 @@ def _merged(listed: list[Sample]) -> dict[str, Sample]:
             {first.truth, sample.truth} - {""},
             {first.split, sample.split} - {Split.UNASSIGNED},
             {first.group, sample.group} - {""},
+            {first.part, sample.part} - {""},
         )
         if any(len(values) > 1 for values in said):
             raise DataError(
                 f"{sample.origin}, line {sample.line}: '{sample.name}' is listed before, in "
-                f"{first.origin} on line {first.line}, with another label, split or group."
+                f"{first.origin} on line {first.line}, with another label, split, group or tag."
             )
         if not first.truth:
             first.truth, first.origin, first.line = sample.truth, sample.origin, sample.line
         first.split, first.group = max(first.split, sample.split), first.group or sample.group
+        first.part = first.part or sample.part
         first.reviewed &= sample.reviewed
     return merged
 

@@ -14,7 +14,7 @@ from demur.images import ImageInput
 from demur_training.data import arrays
 from demur_training.data.files import DOCUMENT_ENDINGS, TAR_ENDINGS, Files, Folder, open_files
 from demur_training.data.folders import splits_among
-from demur_training.data.label_tables import open_tables
+from demur_training.data.label_tables import open_tables, read_parts, tag_columns
 from demur_training.data.layouts import read_samples
 from demur_training.data.listings import Inventory
 from demur_training.data.request import NO_COLUMN, Findings
@@ -39,6 +39,7 @@ def read_data(findings: Findings, readers: Sequence[Reader]) -> Source:
     sources = {path: _open(path, findings, readers) for path in findings.request.paths}
     source = _joined(sources, findings)
     findings.check_flags()
+    findings.check_tags(source.parts)
     if findings.flag("split_column") == NO_COLUMN:
         source = replace(source, given_splits=np.full(len(source), Split.UNASSIGNED, np.int8))
     return replace(
@@ -46,6 +47,7 @@ def read_data(findings: Findings, readers: Sequence[Reader]) -> Source:
         notes=tuple(findings.notes),
         problems=tuple(findings.problems),
         reading=findings.to_remember,
+        tag_names=findings.request.tag_names,
     )
 
 
@@ -84,30 +86,34 @@ def _open(data: str, findings: Findings, readers: Sequence[Reader]) -> Source:
     return _with_unknown_cases(replace(source, names=names), inventory.files, unknown)
 
 
-def _take_unknown_cases(inventory: Inventory) -> list[tuple[str, str]]:
-    """Each one's file, or empty text if it was deleted, and its group. Hides those files."""
+def _take_unknown_cases(inventory: Inventory) -> list[tuple[str, str, str]]:
+    """Each one's file, or empty text if it was deleted; its group; its tags. Hides those files."""
     files, cases, hidden = inventory.files, [], set()
     # Beside a table that was named, the files are not listed unless that is needed.
     names = [files.locate(UNKNOWN) or ""] if inventory.named else files.names
     for name in (name for name in names if posixpath.basename(name) == UNKNOWN):
         (table,), _ = open_tables(files, name, inventory.findings)
-        if table.header == ["path", "group", "case"]:
+        if table.header[:3] == ["path", "group", "case"]:
             hidden.add(name)
-            for _, (path, group, _) in table.rows():
-                cases.append((path and posixpath.join(posixpath.dirname(name), path), group))
+            parts = read_parts(table, tag_columns(table, inventory.findings))
+            for (_, (path, group, *_)), part in zip(table.rows(), parts, strict=True):
+                cases.append((path and posixpath.join(posixpath.dirname(name), path), group, part))
     if hidden:
-        hidden.update(path for path, _ in cases)
+        hidden.update(path for path, *_ in cases)
         files.names = [name for name in files.names if name not in hidden]
     return cases
 
 
-def _with_unknown_cases(source: Source, files: Files, cases: list[tuple[str, str]]) -> Source:
+def _with_unknown_cases(source: Source, files: Files, cases: list[tuple[str, str, str]]) -> Source:
     if not cases:
         return source
-    paths = [path for path, _ in cases if path]
-    groups = [loose_spelling(group) for path, group in cases if path]
+    paths = [path for path, *_ in cases if path]
+    groups = [loose_spelling(group) for path, group, _ in cases if path]
+    parts = [part for path, _, part in cases if path]
     source = replace(source, lost=len(cases) - len(paths))
-    return source.with_unknown(paths, groups, lambda row: files.image(paths[row]), Split.UNASSIGNED)
+    return source.with_unknown(
+        paths, groups, parts, lambda row: files.image(paths[row]), Split.UNASSIGNED
+    )
 
 
 def _joined(sources: Mapping[str, Source], findings: Findings) -> Source:
@@ -151,6 +157,7 @@ def _joined(sources: Mapping[str, Source], findings: Findings) -> Source:
         fetch,
         in_arrays=all(part.in_arrays for part in parts),
         numbered=all(part.numbered for part in parts),
+        parts=[tags for part in parts for tags in part.part_of_each],
         unknown=unknown,
         cases=unknown,
         lost=sum(part.lost for part in parts),

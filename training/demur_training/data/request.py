@@ -13,6 +13,7 @@ from pydantic import BaseModel, field_serializer
 
 from demur.cells import some
 from demur.core.errors import DataError, OptionError
+from demur.core.tags import MOST_PARTS, tags_of
 from demur.tables import CODE_PAGES, Table, decode
 from demur.tasks import TaskName
 
@@ -61,6 +62,9 @@ class DataRequest:
     mask_values: Literal["classes", "objects"] | None = None
     decimal: Literal["point", "comma"] | None = None
     allow_odd_data: bool = False
+    tag_column: tuple[str, ...] = ()
+    # The tags that a model is certified by. Unlike those asked for, the data may lack them.
+    known_tags: tuple[str, ...] | None = None
     # Data that the caller has put together already. `paths` then only names it.
     source: "Source | None" = field(default=None, compare=False, repr=False)
 
@@ -75,6 +79,11 @@ class DataRequest:
         return {name: value for name, value in given.items() if value and name != "task"}
 
     @property
+    def tag_names(self) -> tuple[str, ...]:
+        names = {name.strip() for name in self.tag_column or self.known_tags or ()}
+        return tuple(sorted(names - {NO_COLUMN}))
+
+    @property
     def name(self) -> str:
         """For a model card, which is passed on and so holds no paths."""
         return ", ".join(map(_last_name, self.paths))
@@ -85,11 +94,14 @@ class DataRequest:
         words = list(map(_last_name, self.paths))
         for name, value in self.flags.items():
             words += [as_flag(name), _last_name(value) if name in PATH_FLAGS else value]
+        for name in self.tag_column:
+            words += ["--tag-column", name]
         return words + ["--allow-odd-data"] * self.allow_odd_data
 
     def command(self, **settling: str) -> str:
         """The command that shows the data with these flags too."""
         flags = [f"{as_flag(name)}={value}" for name, value in (self.flags | settling).items()]
+        flags += [f"--tag-column={name}" for name in self.tag_column]
         return shlex.join(["demur", "inspect", *self.paths, *flags])
 
 
@@ -165,6 +177,24 @@ class Findings:
             if name.endswith("_column") and name not in self.flags_used and not is_none:
                 seen = " ".join(self.tables_seen) or "The data has no table."
                 raise OptionError(f"{as_flag(name)}: there is no column '{value}'. {seen}")
+
+    def check_tags(self, parts: Sequence[str]) -> None:
+        """`parts` has each image's tags."""
+        found = set(parts)
+        if len(found) > MOST_PARTS:
+            raise DataError(
+                f"--tag-column gives {len(found):,} combinations of tags, and a model takes at "
+                f"most {MOST_PARTS}. For a patient or a lot, use --group-column."
+            )
+        present = {name for part in found for name in tags_of(part)}
+        for name in sorted(set(self.request.tag_names) - present):
+            if self.request.tag_column:
+                seen = " ".join(self.tables_seen) or "The data has no table."
+                raise OptionError(f"--tag-column: no image has a value for '{name}'. {seen}")
+            self.notes.append(
+                f"The model is certified by '{name}', and these images have no such tag, so they "
+                "speak for no value of it. To do without, pass --tag-column none."
+            )
 
 
 def by_folder(names: Iterable[str]) -> str:

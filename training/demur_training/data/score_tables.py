@@ -28,7 +28,13 @@ from demur_training.data import score_columns as kinds
 from demur_training.data.dataset import Dataset
 from demur_training.data.files import TABLE_ENDINGS, Folder
 from demur_training.data.history import Fingerprints, History
-from demur_training.data.label_tables import Roles, asked_column, find_column, open_tables
+from demur_training.data.label_tables import (
+    Roles,
+    asked_column,
+    find_column,
+    open_tables,
+    tag_columns,
+)
 from demur_training.data.request import DataRequest, Findings, Remembered
 from demur_training.data.score_columns import Kind
 from demur_training.data.source import Source, check_distinct
@@ -148,7 +154,7 @@ def read_scores(
     findings.saw(tables)
     labelled = []
     for table in tables:
-        label = find_column(table, "label", findings)
+        label = find_column(table, "label", findings, tag_columns(table, findings).values())
         label = table.called("y") if label is None else label
         labelled += [] if label is None else [(table, label)]
     if len(labelled) != 1:
@@ -196,6 +202,7 @@ def _read(
     spellings = set(map(loose_spelling, known or by_count))
     taken = [
         label,
+        *tag_columns(table, findings).values(),
         *(i for i, name in enumerate(table.header) if loose_spelling(name) in spellings),
     ]
     images = [
@@ -208,7 +215,16 @@ def _read(
     (roles,) = Roles.of_all(findings, [(table, image, taken)])
     if model is not None and len(set(table.cells(model))) > 1:
         raise DataError(f"It holds several models ({some(sorted(set(table.cells(model))))}).")
-    used = {label, image, draw, model, roles.split, roles.group, roles.sampling}
+    used = {
+        label,
+        image,
+        draw,
+        model,
+        roles.split,
+        roles.group,
+        roles.sampling,
+        *roles.tags.values(),
+    }
     named = kinds.find_classes(table, used, known or by_count, are_known=known is not None)
     own, columns = _in_order(named, known, by_count)
     check_distinct(own)
@@ -227,7 +243,8 @@ def _read(
     if draw is not None:
         rows = _rows_by_image(ids, table.cells(draw), numbers, table.lines)
     first, details = rows[:, 0].tolist(), list(roles.rows())
-    lines, splits, groups, reviewed = zip(*(details[row] for row in first), strict=True)
+    lines, splits, groups, reviewed, parts = zip(*(details[row] for row in first), strict=True)
+    findings.check_tags(parts)
     scores = f"the {kind} of '{own[1]}'" if len(columns) == 1 else kind
     notes = roles.describe({"labels": [label], scores: columns, "ids": [image], "draws": [draw]})
     return ScoreSource(
@@ -241,6 +258,8 @@ def _read(
         classes_fixed=True,
         notes=[*notes, *findings.notes],
         reading=findings.to_remember,
+        parts=parts,
+        tag_names=findings.request.tag_names,
         kind=kind,
         probabilities=probabilities[rows],
         lines=list(lines),

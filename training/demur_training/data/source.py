@@ -66,6 +66,8 @@ class Sample:
     reviewed: bool = False
     origin: str = ""
     line: int = 0
+    # Its tags, as `demur/core/tags.py` writes them.
+    part: str = ""
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,9 @@ class Source:
     cases: Sequence[int] = ()
     # Each row's truth, where that is more than its label.
     annotations: Sequence[Any] = ()
+    # Each row's tags, or nothing if no row has any; and the names to certify by.
+    parts: Sequence[str] = ()
+    tag_names: tuple[str, ...] = ()
     # What a bundle is to remember of how the data was read.
     reading: Remembered = field(default_factory=Remembered)
 
@@ -121,6 +126,10 @@ class Source:
     def biased(self) -> bool:
         """Whether every row is a reviewed case, so that no promise can rest on any."""
         return bool(self.reviewed.all())
+
+    @property
+    def part_of_each(self) -> Sequence[str]:
+        return self.parts or [""] * len(self)
 
     @classmethod
     def of_samples(cls, samples: Sequence[Sample], labels: Sequence[str] | None = None) -> "Source":
@@ -138,6 +147,7 @@ class Source:
             [sample.group for sample in samples],
             np.array([sample.reviewed for sample in samples], dtype=bool),
             lambda row: homes[row].image(paths[row]),
+            parts=[sample.part for sample in samples],
         )
 
     @classmethod
@@ -186,6 +196,7 @@ class Source:
         self,
         names: Sequence[str],
         groups: Sequence[str],
+        parts: Sequence[str],
         fetch: Callable[[int], ImageInput],
         split: Split,
     ) -> Self:
@@ -197,6 +208,7 @@ class Source:
             labels=np.append(self.labels, np.zeros(len(added), dtype=np.int64)),
             given_splits=np.append(self.given_splits, np.full(len(added), split, dtype=np.int8)),
             groups=[*self.groups, *groups],
+            parts=[*self.part_of_each, *parts],
             reviewed=np.append(self.reviewed, np.zeros(len(added), dtype=bool)),
             fetch=lambda row: self.fetch(row) if row < known else fetch(row - known),
             unknown=[*self.unknown, *added],

@@ -118,6 +118,11 @@ def certify(
     requests = usual_requests(predictor, task, may_promise=not dataset.source.biased)
     if succeeds:
         requests |= inherited_requests(succeeds.bundle, predictor, task)
+    tags = dataset.source.tag_names
+    # A policy that is inherited keeps its own tags, or its lack of them, unless others are asked.
+    inherited = succeeds.bundle.policies if succeeds and succeeds.bundle.tag_names == tags else {}
+    for name in requests.keys() - inherited.keys():
+        requests[name] = replace(requests[name], tags=tags)
     guide, rows = data.rows(Split.VALIDATION), data.rows(Split.CALIBRATION)
     policies = fit_policies(predictor, task, dataset, guide, rows, requests, succeeds)
     for name, policy in policies.items():

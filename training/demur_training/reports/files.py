@@ -14,6 +14,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from demur.bundles import METRICS, REPORT
 from demur.core.files import replacing, write_atomically
 from demur.core.stats import STATUS_WORDS, Estimate
+from demur.core.tags import tags_of
 from demur.tables import as_text
 from demur_training.reports import plots, summary
 from demur_training.reports.differences import differences
@@ -88,7 +89,7 @@ def _prediction_columns(evaluation: Evaluation) -> list[Columns]:
     ]
     return [
         {"model": [as_text(evaluation.metrics.model)] * images},
-        {"file": [as_text(file) for file in evaluation.files]},
+        {"file": [as_text(file) for file in evaluation.files]} | _tag_columns(evaluation),
         answers | {"correct": ~seen.judge(served.predicted)} | details,
         {str(name): values for name, values in seen.summary.scores.items()},
         {"unfamiliarity": [""] * images if seen.unfamiliarity is None else seen.unfamiliarity},
@@ -96,6 +97,13 @@ def _prediction_columns(evaluation: Evaluation) -> list[Columns]:
         {f"refer_{name}": seen.decide(each).referred for name, each in bundle.policies.items()},
         by_class,
     ]
+
+
+def _tag_columns(evaluation: Evaluation) -> Columns:
+    parts = evaluation.seen.parts
+    tags = [] if parts is None else [tags_of(part) for part in parts]
+    names = sorted({name for each in tags for name in each})
+    return {f"tag:{name}": [as_text(each.get(name, "")) for each in tags] for name in names}
 
 
 def _cell(value: str | np.bool_ | float) -> str:

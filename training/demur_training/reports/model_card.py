@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from demur.bundles import Bundle
 from demur_training.data import Split
 from demur_training.reports.metrics import Metrics
-from demur_training.reports.summary import status_words
+from demur_training.reports.summary import part_rows, status_words
 
 LIMITS = """\
 ## Limits
@@ -112,9 +112,19 @@ def _figures(metrics: Metrics) -> str:
         f"{status_words(outcome)} |\n"
         for name, outcome in metrics.policies.items()
     )
+    parts = "".join(
+        f"| `{name}` | {_text(tags)} | {part.images:,} | {percent(part.accepted)} | "
+        f"{percent(part.error_among_accepted)} | {words} |\n"
+        for name, tags, part, words in part_rows(metrics)
+    )
+    by_tag = (
+        "| Policy | Tags | Images | Accepted | Error among accepted | Promise |\n"
+        f"|---|---|---|---|---|---|\n{parts}\n"
+    )
     overall = ", ".join(f"{name} {value}" for name, value in metrics.overall.items())
     return (
         f"## Figures\n\nOn the {metrics.images:,} test images, through the served path: "
         f"{overall}. `report.html` has the rest.\n\n"
         f"| Policy | Accepted | Error among accepted | Promise |\n|---|---|---|---|\n{policies}\n"
+        f"{by_tag if parts else ''}"
     )

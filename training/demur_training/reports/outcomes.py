@@ -7,6 +7,7 @@ import numpy as np
 from demur.core.arrays import Flags
 from demur.core.policy import Policy
 from demur.core.stats import Estimate, exact_interval
+from demur.core.tags import describe_part
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 from demur_training.calibration.prediction_sets import covered_and_sizes
@@ -66,6 +67,15 @@ class ClassOutcome:
 
 
 @dataclass(frozen=True)
+class PartOutcome:
+    images: int
+    # None if the part starts held.
+    threshold: float | None
+    accepted: float
+    error_among_accepted: float | None
+
+
+@dataclass(frozen=True)
 class PolicyOutcome:
     description: str
     score: str
@@ -79,6 +89,16 @@ class PolicyOutcome:
     # Empty, unless the task fills it in.
     by_class: dict[str, ClassOutcome]
     sets: SetOutcome | None
+    # The names that it is certified by, and the images by their tags, if they have any.
+    tags: tuple[str, ...]
+    parts: dict[str, PartOutcome]
+
+    @property
+    def withdrawn_parts(self) -> list[str]:
+        promised = {promise.part for promise in self.promises}
+        return [
+            name for name, part in self.parts.items() if part.threshold is None and name in promised
+        ]
 
     @property
     def is_withdrawn(self) -> bool:
@@ -100,7 +120,16 @@ def policy_outcome(
     referred, wrong = served.referred, seen.judge(served.predicted)
     draws_by_look = np.array([*(policy.stopping.after if policy.stopping else ()), samples])
     slipped = wrong & ~referred
-
+    by_part = seen.rows_by_part(policy.tags or None)
+    parts = {
+        describe_part(part): PartOutcome(
+            images=len(rows),
+            threshold=policy.for_part(part).threshold if policy.covers(part) else None,
+            accepted=float((~referred[rows]).mean()),
+            error_among_accepted=share(slipped[rows].sum(), (~referred[rows]).sum()),
+        )
+        for part, rows in by_part.items()
+    }
     return PolicyOutcome(
         description=policy.describe(),
         score=policy.score,
@@ -113,4 +142,6 @@ def policy_outcome(
         promises=judge_promises(policy, seen.take(independent)),
         by_class={},
         sets=set_outcome(policy, seen.take(independent)),
+        tags=policy.tags,
+        parts=parts if policy.tags or any(by_part) else {},
     )

@@ -1,9 +1,11 @@
 """An evaluation in plain words, for the report, the terminal and the model card."""
 
+from dataclasses import replace
+
 from demur.core.stats import STATUS_WORDS, Status
 from demur_training.calibration.promises import Promise
 from demur_training.reports.metrics import Metrics
-from demur_training.reports.outcomes import PolicyOutcome
+from demur_training.reports.outcomes import PartOutcome, PolicyOutcome
 
 
 def headline(metrics: Metrics) -> str:
@@ -33,12 +35,23 @@ def verdict(promise: Promise) -> str:
 def withdrawal(metrics: Metrics) -> str | None:
     """What the test images cost a bundle, if they broke a promise of its own report."""
     names = [name for name, outcome in metrics.policies.items() if outcome.is_withdrawn]
-    if not names:
+    parts = [
+        f"{name} for {part}"
+        for name, outcome in metrics.policies.items()
+        for part in outcome.withdrawn_parts
+    ]
+    losses = []
+    if names:
+        losses.append(
+            f"these are stored as not certified and refer every image: {', '.join(names)}"
+        )
+    if parts:
+        losses.append(f"these start held: {'; '.join(parts)}")
+    if not losses:
         return None
     return (
-        f"The test images broke a promise, so these are stored as not certified and refer every "
-        f"image: {', '.join(names)}. Calibrate on a random sample of the images that the model "
-        "will see."
+        f"The test images broke a promise, so {'; and '.join(losses)}. Calibrate on a random "
+        "sample of the images that the model will see."
     )
 
 
@@ -53,7 +66,7 @@ def warning_lines(metrics: Metrics) -> list[str]:
             f"These images broke the promise of {', '.join(broken)}. Before the model answers "
             "such images, calibrate it on a random sample of them."
         ]
-    if metrics.default.threshold is None:
+    if metrics.default.threshold is None or (metrics.default.tags and not metrics.default.accepted):
         return [f"The default policy is {metrics.default_policy}. {metrics.default.description}"]
     return []
 
@@ -72,10 +85,28 @@ def status_words(outcome: PolicyOutcome) -> str:
     return STATUS_WORDS[worst] if worst else "None made"
 
 
+def part_rows(metrics: Metrics) -> list[tuple[str, str, PartOutcome, str]]:
+    """Each part under the default and under any policy with tags, with its promise's status."""
+    rows = []
+    for name, outcome in metrics.policies.items():
+        if outcome.tags or name == metrics.default_policy:
+            for tags, part in outcome.parts.items():
+                promises = [promise for promise in outcome.promises if promise.part == tags]
+                words = status_words(replace(outcome, threshold=part.threshold, promises=promises))
+                is_held = part.threshold is None and outcome.threshold is not None
+                if is_held:
+                    words = f"{words}; starts held" if promises else "Starts held"
+                rows.append((name, tags, part, words))
+    return rows
+
+
 def summary_lines(metrics: Metrics) -> list[str]:
     figure, value = next(iter(metrics.overall.items()))
     lines = [f"{metrics.model}: {figure} {value}. {headline(metrics)}"]
     for name, outcome in metrics.policies.items():
         shown = outcome.promises if name == metrics.default_policy else outcome.broken
         lines += [f"{name}: {verdict(promise)}" for promise in shown]
+    held = [tags for tags, part in metrics.default.parts.items() if part.threshold is None]
+    if held and metrics.default.threshold is not None:
+        lines.append(f"{metrics.default_policy}: these start held: {'; '.join(held)}.")
     return lines + metrics.remarks + metrics.notes

@@ -30,6 +30,7 @@ def find_source(request: DataRequest, model: Bundle | None = None) -> Source:
     if request.source is not None:
         return request.source
     task = model.manifest.task if model else request.task
+    request = _knowing_tags(request, [model] if model else [])
     for owner, each in TASKS.items():
         for flag in filter(request.flags.get, each.reader.flags):
             task = task or each.name
@@ -50,6 +51,12 @@ def find_source(request: DataRequest, model: Bundle | None = None) -> Source:
         raise DataError(f"{error}, which are for --task {fitting[0]} and not for {task}.") from None
 
 
+def _knowing_tags(request: DataRequest, bundles: Sequence[Bundle]) -> DataRequest:
+    if request.known_tags is not None:
+        return request
+    return replace(request, known_tags=tuple(name for each in bundles for name in each.tag_names))
+
+
 def _remembered(bundle: Bundle | None) -> Remembered:
     if bundle is None or not (bundle.folder / READING).exists():
         return Remembered()
@@ -61,7 +68,7 @@ def _remembered(bundle: Bundle | None) -> Remembered:
 
 def open_source_for(bundles: Sequence[Bundle], request: DataRequest) -> Source:
     """Find the data, and refuse it in one line if it is of the other kind."""
-    bundle = bundles[0]
+    bundle, request = bundles[0], _knowing_tags(request, bundles)
     if len({each.manifest.takes_images for each in bundles}) > 1:
         raise DataError(
             "A model that takes images and one that runs elsewhere cannot be measured on the same "

@@ -248,7 +248,7 @@ def _page(
 ) -> HTMLResponse:
     known, policies = policy in predictor.bundle.policies, predictor.bundle.policies.values()
     parts = service.review.guards.parts_of(predictor.name).union(*(each.parts for each in policies))
-    names = {name for each in policies for name in each.tags}.union(*map(tags_of, parts))
+    names = set(predictor.bundle.tag_names).union(*map(tags_of, parts))
     return render(
         request,
         "upload.html",

@@ -8,6 +8,7 @@ import numpy as np
 from demur.bundles import Bundle
 from demur.core.errors import DataError
 from demur.core.retraining import Verdicts
+from demur.core.tags import narrowed
 from demur.images import ImageInput
 from demur.runtime.draws.given import normalise
 from demur_training.data import DataRequest, Dataset, Source, Split, load_dataset
@@ -40,18 +41,20 @@ def combine(
     classes: tuple[str, ...],
     task: OfflineTask,
     verdicts: Verdicts,
+    tag_names: tuple[str, ...] = (),
 ) -> Source:
     """One source of the original images and the verdicts.
 
     The original rows come first. `classes` starts with the old version's, in their order.
     """
-    names, groups, labels, splits = [], [], [], []
+    names, groups, parts, labels, splits = [], [], [], [], []
     rows: list[int] = []
     if original:
         dataset, used = original.dataset, original.splits != Split.LEFT_OUT
         rows = dataset.source_rows[used].tolist()
         names = [dataset.source.names[row] for row in rows]
         groups = [dataset.source.groups[row] for row in rows]
+        parts = dataset.parts[used].tolist()
         labels, splits = dataset.labels[used].tolist(), original.splits[used].tolist()
     unknown = [each.example for each in dealt if not each.example.is_known]
     dealt = [each for each in dealt if each.example.is_known]
@@ -80,10 +83,13 @@ def combine(
         lost=verdicts.lost,
         reading=source.reading if source is not None else Remembered(),
         cases=range(len(rows), len(rows) + len(examples)),
+        parts=[*parts, *(narrowed(each.part, tag_names) for each in examples)],
+        tag_names=tag_names,
     )
     return task.with_verdicts(images, source, rows, examples, verdicts).with_unknown(
         [f"case {each.case}" for each in unknown],
         [each.group or "" for each in unknown],
+        [narrowed(each.part, tag_names) for each in unknown],
         lambda row: verdicts.read_image(unknown[row]),
         Split.CALIBRATION,
     )

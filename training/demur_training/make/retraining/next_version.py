@@ -64,7 +64,7 @@ def retrain(old: Bundle, origin: Origin, verdicts: Verdicts, out: Path, settings
     sizes = used + Counter(map(Split, original.splits.tolist() if original else ()))
     taught = classes_taught(dealt, task) if trains and not original else None
     check_enough(old, sizes, taught, verdicts, has_verdicts=bool(dealt))
-    source = combine(original, dealt, classes, task, verdicts)
+    source = combine(original, dealt, classes, task, verdicts, origin.tag_names(old))
     say(
         f"Of {len(verdicts.examples):,} verdicts, {used[Split.TRAINING]:,} teach, "
         f"{used[Split.CALIBRATION]:,} certify, {used[Split.VALIDATION]:,} validate "
@@ -125,7 +125,7 @@ def _original_data(
     objection = next((words for words, holds in objections.items() if holds), None)
     if origin.request is None:
         return None, objection is None
-    original = read_original(old, origin.request)
+    original = read_original(old, replace(origin.request, known_tags=origin.tag_names(old)))
     if objection:
         warn(f"The original data will certify nothing: {objection}.")
         # A run that continues another would put its held-out images back where they were.

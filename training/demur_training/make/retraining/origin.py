@@ -7,11 +7,11 @@ import hashlib
 import json
 import os
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from demur.bundles import Bundle
 from demur.core.errors import DataError, OptionError
@@ -55,6 +55,8 @@ class Origin(BaseModel):
     fair_since: float = 0
     # If the bundle has more calibration images by now, a policy is about some other data.
     calibration_images: int | None = None
+    # As `demur retrain` was given it. Otherwise the bundle's policies say what its tags are.
+    tag_column: tuple[str, ...] = Field((), exclude=True)
 
     @classmethod
     def of(cls, bundle: Bundle) -> "Origin":
@@ -79,7 +81,8 @@ class Origin(BaseModel):
         return DataRequest(tuple(self.data["paths"]), **flags)
 
     def with_data(self, request: DataRequest) -> "Origin":
-        data = {name: value for name, value in vars(request).items() if value and name != "source"}
+        untagged = replace(request, tag_column=(), known_tags=None, source=None)
+        data = {name: value for name, value in vars(untagged).items() if value}
         # `cifar10` may be a name to download.
         data["paths"] = [_absolute(path) for path in request.paths]
         data |= {name: _absolute(data[name]) for name in PATH_FLAGS if name in data}
@@ -87,9 +90,9 @@ class Origin(BaseModel):
 
     def with_flags(self, bundle: Bundle, data: DataRequest, flags: dict[str, Any]) -> "Origin":
         """This origin, changed as the flags of `demur retrain` ask."""
-        origin, manifest = self, bundle.manifest
+        origin, manifest = self.model_copy(update={"tag_column": data.tag_column}), bundle.manifest
         if data.paths:
-            origin = self.with_data(data).model_copy(update={"calibration_images": None})
+            origin = origin.with_data(data).model_copy(update={"calibration_images": None})
         if data.paths and self.training is None and manifest.takes_images and not manifest.method:
             form = manifest.preprocessing
             kept = {"colour": form.colour, "intensity_range": form.intensity_range}
@@ -107,6 +110,10 @@ class Origin(BaseModel):
         if given.keys() & LENGTHS:
             training = {name: value for name, value in training.items() if name not in LENGTHS}
         return origin.model_copy(update={"training": training | given})
+
+    def tag_names(self, bundle: Bundle) -> tuple[str, ...]:
+        """Those that the bundle's successor is to be certified by."""
+        return DataRequest((), tag_column=self.tag_column, known_tags=bundle.tag_names).tag_names
 
     def was_calibrated_since(self, bundle: Bundle) -> bool:
         return self.calibration_images not in (None, _calibration_images(bundle))

@@ -134,17 +134,18 @@ def observe_sources(predictor: Predictor, dataset: Dataset, rows: Rows, swept: I
                 collector.add(sampled, count)
         done += len(sampled.draws)
 
-    labels = dataset.labels[rows]
-    seen = full.observations(labels)
-    by_source = {name: each.observations(labels) for name, each in partial.items()}
+    labels, tags = dataset.labels[rows], dataset.parts[rows]
+    seen = full.observations(labels, tags)
+    by_source = {name: each.observations(labels, tags) for name, each in partial.items()}
     by_count = {
-        n: each.observations(labels[kept]).take(is_swept[kept]) for n, each in fewer.items()
+        n: each.observations(labels[kept], tags[kept]).take(is_swept[kept])
+        for n, each in fewer.items()
     }
     if len(swept) and predictor.has_draws:
         by_count[samples] = seen.take(swept)
     if not has_plain:
         return Observed(seen, seen, {}, by_count)
-    return Observed(seen, plain.observations(labels), by_source | {whole: seen}, by_count)
+    return Observed(seen, plain.observations(labels, tags), by_source | {whole: seen}, by_count)
 
 
 def source_gains(

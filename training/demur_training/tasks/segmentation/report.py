@@ -94,7 +94,8 @@ def measure_masks(
         dices[index] = dice(of_image, counted_classes(classes))
         _count_greys(greys, step, mask != truth, truth != IGNORED)
 
-    seen, by_class = collector.observations(dataset.truths(rows)), _overlaps(classes, counts)
+    seen = collector.observations(dataset.truths(rows), dataset.parts[rows])
+    by_class = _overlaps(classes, counts)
     absent = [name for name, found in by_class.items() if not found.true_share]
     notes = {f"{len(absent)} of the classes have no pixel here.": absent}
     mean_dice = resample(dataset.clusters[rows], lambda copies: np.average(dices, weights=copies))
