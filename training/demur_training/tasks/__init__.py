@@ -15,10 +15,6 @@ TASKS: dict[str, OfflineTask] = {
 }
 
 
-# For a model and data that say nothing of their task.
-USUAL_TASK = Classification.name
-
-
 def task_of_options(asked: TaskName | None, given: Collection[str]) -> TaskName | None:
     """The task that was named, or that a given option implies. Another task's option is refused."""
     for task in TASKS.values():

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from demur.core.errors import DemurError, ExportError, OptionError
+from demur.tasks import DEFAULT_TASK
 from demur_training.extras import require_extra
 from demur_training.graphs.class_names import choose_classes
 from demur_training.graphs.network import Network
 from demur_training.make.importing.hub_files import ModelFiles
 from demur_training.options import ImportOptions
-from demur_training.tasks import USUAL_TASK
 
 PREFIXES = ("hf:", "timm:")
 ONNX_ONLY = ("size", "mean", "std", "bgr", "resize", "output", "values")
@@ -57,7 +57,7 @@ def open_hub(options: ImportOptions, data_classes: Sequence[str] | None) -> Netw
     )
     with _one_line(f"{options.model} cannot be exported to ONNX"):
         graph = export_graph(model)
-    task = options.task or USUAL_TASK
+    task = options.task or DEFAULT_TASK
     return Network(graph, classes, preprocessing, files.origin, task, tuple(notes))
 
 

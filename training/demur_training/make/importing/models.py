@@ -11,6 +11,7 @@ from demur.bundles import MODEL_CARD, Bundle
 from demur.core.errors import OptionError
 from demur.core.files import write_atomically
 from demur.core.settings import Settings
+from demur.tasks import DEFAULT_TASK
 from demur_training.data import Source, Split, load_dataset
 from demur_training.data.dealing import (
     AS_GIVEN,
@@ -32,7 +33,7 @@ from demur_training.options import ImportOptions
 from demur_training.progress import say, warn
 from demur_training.reports.metrics import Metrics
 from demur_training.reports.model_card import imported_card
-from demur_training.tasks import TASKS, USUAL_TASK
+from demur_training.tasks import TASKS
 from demur_training.writing import refuse_to_overwrite, staging
 
 
@@ -44,7 +45,7 @@ def import_model(
     if source is None:
         _refuse_what_needs_data(options)
     # Any data can pass for the usual task, so only another one says what the graph is for.
-    elif source.task != USUAL_TASK:
+    elif source.task != DEFAULT_TASK:
         options = replace(options, task=source.task)
     classes = source.classes if source and not source.numbered else None
     return import_networks(_open_networks(options, classes), options, source, settings)

@@ -15,6 +15,7 @@ from demur.core.errors import DemurError, ExportError, OptionError
 from demur.images import TILE_STEP, Preprocessing
 from demur.runtime.session import Session, open_session
 from demur.runtime.trunk import PIXELS
+from demur.tasks import DEFAULT_TASK
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
 from demur_training.graphs.class_names import names_in
 from demur_training.graphs.network import LOGITS, Network, probe_planes
@@ -22,7 +23,7 @@ from demur_training.graphs.onnx_input import FLOATS, read_input
 from demur_training.graphs.onnx_output import Answer, Probed
 from demur_training.graphs.probing import ending_of
 from demur_training.options import ImportOptions
-from demur_training.tasks import TASKS, USUAL_TASK
+from demur_training.tasks import TASKS
 
 # The oldest that ONNX Runtime runs.
 OLDEST_OPSET = 7
@@ -38,7 +39,7 @@ THEIRS = "model/"
 def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
     model = _load(path)
     task = options.task or next(
-        (each.name for each in TASKS.values() if each.importer.recognises(model)), USUAL_TASK
+        (each.name for each in TASKS.values() if each.importer.recognises(model)), DEFAULT_TASK
     )
     importer = TASKS[task].importer
     metadata = {entry.key.lower(): entry.value for entry in model.metadata_props}

@@ -6,6 +6,7 @@ from demur.bundles import MODEL_CARD, TABLE
 from demur.core.errors import OptionError
 from demur.core.files import write_atomically
 from demur.core.settings import Settings
+from demur.tasks import DEFAULT_TASK
 from demur_training.data import DataRequest
 from demur_training.data.dealing import TABLE_SHARES, deal_for_import
 from demur_training.data.history import History
@@ -16,7 +17,7 @@ from demur_training.options import ImportOptions
 from demur_training.progress import say, warn
 from demur_training.reports.metrics import Metrics
 from demur_training.reports.model_card import imported_card
-from demur_training.tasks import TASKS, USUAL_TASK
+from demur_training.tasks import TASKS
 from demur_training.writing import refuse_to_overwrite, staging, write_bundle
 
 COARSE_DECIMALS = 3
@@ -71,7 +72,7 @@ def import_table(request: DataRequest, options: ImportOptions, settings: Setting
 
 
 def _refuse_what_needs_images(options: ImportOptions, request: DataRequest) -> None:
-    task = options.task or USUAL_TASK
+    task = options.task or DEFAULT_TASK
     given = {
         f"task {task}": "table" not in TASKS[task].importer.model_kinds,
         "data": request.paths,

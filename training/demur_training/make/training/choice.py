@@ -93,7 +93,7 @@ def make_plan(options: TrainOptions) -> Plan:
 def _refuse_other_tasks_options(options: TrainOptions, task: OfflineTask) -> None:
     others = [each for each in TASKS.values() if each is not task]
     refused = [each.limit_option for each in others if each.given_limit(options) is not None]
-    given = {"views": options.views > 1, "resize": options.resize}
+    given = vars(options) | {"views": options.views > 1}
     refused += [name for name in task.refused_options if given.get(name)]
     if refused:
         flag = str(refused[0]).replace("_", "-")

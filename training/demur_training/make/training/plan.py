@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from demur.core.errors import OptionError
+from demur.tasks import DEFAULT_TASK
 from demur_training.data import DataRequest, Split
 from demur_training.data.dataset import Rows
 from demur_training.data.survey import LARGEST_DEFAULT_SIDE
@@ -24,7 +25,7 @@ from demur_training.networks.layers import Noise, Normalise
 from demur_training.networks.recipes import BACKBONE_PREFIXES, Recipe, without_path
 from demur_training.options import TrainOptions
 from demur_training.progress import say
-from demur_training.tasks import TASKS, USUAL_TASK
+from demur_training.tasks import TASKS
 from demur_training.tasks.task import OfflineTask
 
 USUAL_NET = "compact"
@@ -37,7 +38,7 @@ IMAGENET_SIDE = 224
 def recipe_with(options: TrainOptions) -> Recipe:
     """The network's recipe, changed as the options ask. What does not go together is refused."""
     net = options.net or USUAL_NET
-    usual = TASKS[options.task or USUAL_TASK].fitting(()).recipe(net, options.freeze)
+    usual = TASKS[options.task or DEFAULT_TASK].fitting(()).recipe(net, options.freeze)
     recipe = replace(
         usual,
         noise=options.noise or usual.noise,
@@ -84,7 +85,7 @@ class Plan:
 
     @property
     def task(self) -> OfflineTask:
-        return TASKS[self.options.task or USUAL_TASK]
+        return TASKS[self.options.task or DEFAULT_TASK]
 
     @property
     def net(self) -> str:
