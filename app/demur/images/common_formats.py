@@ -49,7 +49,9 @@ def decode_still(opener: Opener, data: bytes, limits: ImageLimits) -> Decoded:
     image = opener(io.BytesIO(data))
     pixel_bytes = PIXEL_BYTES.get(image.format, PLAIN_PIXEL_BYTES)
     limits.check_pixels(*image.size, pixel_bytes, 2 * len(data))
-    check_one_frame(2 if getattr(image, "is_animated", False) else 1, image.format or "image")
+    # A HEIC file names its primary picture, and opens at that one.
+    is_several = getattr(image, "is_animated", False) and image.format != "HEIF"
+    check_one_frame(2 if is_several else 1, image.format or "image")
     return from_pillow(image)
 
 

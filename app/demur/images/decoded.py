@@ -156,6 +156,17 @@ class Decoded:
     # A reviewer may choose another.
     before_window: DeepPixels | None = None
     own_window: IntensityRange | None = None
+    # A pixel's height over its width.
+    pixel_aspect: float = 1
+
+    def with_square_pixels(self, picture: Picture) -> Picture:
+        """Its picture in true proportions. The finer axis shrinks, so that no memory is added."""
+        if self.pixel_aspect == 1:
+            return picture
+        width, height = picture.image.size
+        scales = min(1, 1 / self.pixel_aspect), min(1, self.pixel_aspect)
+        size = max(1, round(width * scales[0])), max(1, round(height * scales[1]))
+        return Picture(picture.image.resize(size, Image.Resampling.BICUBIC), (0, 0, *size))
 
     def picture(self, intensity_range: IntensityRange | None) -> Picture:
         content = self.content

@@ -1,7 +1,10 @@
 """Single-frame DICOM: opening the file, within the limits, and taking out its stored values."""
 
 import io
+import math
 import zlib
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -19,6 +22,8 @@ PIXEL_BYTES = 40
 LARGEST_STORED_PIXEL = 12
 # pydicom unpacks a whole RLE segment, up to 64 times as long, into a buffer with room to spare.
 RLE_GROWTH = 72
+# A pixel that claims to be more oblong than this is taken as square.
+MOST_OBLONG = 20
 # By (implicit value representations, little endian), for a file that does not name its own.
 PLAIN_SYNTAXES: dict[tuple[bool | None, bool | None], uid.UID] = {
     (True, True): uid.ImplicitVRLittleEndian,
@@ -44,7 +49,26 @@ def decode_dicom(data: bytes, limits: ImageLimits) -> Decoded:
     if dataset.file_meta.TransferSyntaxUID == uid.RLELossless:
         held += RLE_GROWTH * len(data)
     limits.check_pixels(dataset.Columns, dataset.Rows, PIXEL_BYTES, held)
-    return displayed(_stored_values(dataset), dataset)
+    decoded = displayed(_stored_values(dataset), dataset)
+    return replace(decoded, icc_profile=_icc_profile(dataset), pixel_aspect=_pixel_aspect(dataset))
+
+
+def _icc_profile(dataset: Dataset) -> bytes | None:
+    """Microscopy keeps it with the optical path."""
+    for place in (dataset, *(dataset.get("OpticalPathSequence") or ())[:1]):
+        if profile := place.get("ICCProfile"):
+            return bytes(profile)
+    return None
+
+
+def _pixel_aspect(dataset: Dataset) -> float:
+    """Each of these elements gives the vertical size first (PS3.3 10.7.1.3 and C.7.6.3.1.7)."""
+    for name in ("PixelAspectRatio", "PixelSpacing", "ImagerPixelSpacing"):
+        with suppress(TypeError, ValueError, ZeroDivisionError):
+            height, width = map(float, dataset.get(name) or ())
+            if 1 / MOST_OBLONG <= height / width <= MOST_OBLONG:
+                return 1 if math.isclose(height, width, rel_tol=0.01) else height / width
+    return 1
 
 
 def _stored_values(dataset: Dataset) -> NDArray[Any]:

@@ -110,7 +110,9 @@ class Preprocessing(BaseModel):
         """The picture to `apply` this to. With `scaling`, a colour profile is ignored."""
         if self.scaling:
             decoded = replace(decoded, icc_profile=None)
-        return decoded.picture(self.intensity_range)
+        picture = decoded.picture(self.intensity_range)
+        # A mask must fit the file's own rows and columns.
+        return picture if self.tiled else decoded.with_square_pixels(picture)
 
     def apply(self, picture: Picture) -> Pixels:
         """Return an array of `shape`, or of the picture's own size if it is to be tiled."""

@@ -5,7 +5,7 @@ import imagecodecs
 import numpy as np
 import pydicom
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 from pydicom import uid
 from pydicom.data import get_testdata_file
 
@@ -190,3 +190,28 @@ def test_a_file_without_its_preamble_is_read(syntax, start):
     meta_end = 144 + int.from_bytes(data[140:144], "little")
     bare = data[{"DICM": 128, "file meta": 132, "dataset": meta_end}[start] :]
     assert np.abs(seen(bare) - RAMP / 4095 * 255).max() < 0.51
+
+
+@pytest.mark.parametrize(
+    ("element", "value", "bars"),
+    [
+        ("PixelSpacing", [2, 1], "sides"),
+        ("PixelAspectRatio", [1, 2], "ends"),
+        ("PixelSpacing", [0, 1], ""),
+    ],
+)
+def test_oblong_pixels_are_made_square_except_for_a_mask(element, value, bars):
+    dataset = dicom(np.full((64, 64), 200, np.uint8), **{element: value})
+    padded = shown(dataset, resize="pad")
+    assert (padded[32, 8] == 0, padded[8, 32] == 0) == (bars == "sides", bars == "ends")
+    assert shown(dataset, tile_margin=0).shape == (64, 64)
+
+
+def test_a_colour_profile_is_applied():
+    pixels = np.full((8, 8, 3), (200, 60, 30), np.uint8)
+    # The sRGB profile, with its red and blue primaries swapped.
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = profile.replace(b"rXYZ", b"swap").replace(b"bXYZ", b"rXYZ").replace(b"swap", b"bXYZ")
+    dataset = dicom(pixels, ICCProfile=profile)
+    found = read_pixels(dicom_bytes(dataset), Preprocessing(width=8, height=8))
+    assert found[0, 0] == pytest.approx((30, 60, 200), abs=2)

@@ -180,6 +180,10 @@ def test_heic_and_its_missing_extra(monkeypatch):
     buffer = io.BytesIO()
     pillow_heif.from_pillow(CAT).save(buffer, quality=90)
     assert distance(buffer.getvalue()) < LOSSY
+    several, file = pillow_heif.from_pillow(CAT.rotate(180)), io.BytesIO()
+    several.add_from_pillow(CAT)
+    several.save(file, quality=90, primary_index=1)
+    assert distance(file.getvalue()) < LOSSY
     monkeypatch.setitem(sys.modules, "pillow_heif.as_plugin", None)
     with pytest.raises(ImageError, match="'heic' extra"):
         read_pixels(buffer.getvalue(), FORM)
