@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
+from demur.http.hold_notices import hold_notices
 from demur.tasks import TASKS
 
 STATIC = Path(__file__).parents[1] / "web" / "static"
@@ -89,7 +90,7 @@ def render(request: Request, template: str, status: int = 200, **values: Any) ->
     root = request.scope.get("root_path", "")
     caller = request.scope.get("demur.caller")
     # Someone who has not signed in is told of no model.
-    holds = request.app.state.service.review.guards.holds.values() if caller else ()
+    holds = hold_notices(request.app.state.service.review.guards) if caller else []
     return HTMLResponse(
         TEMPLATES.get_template(template).render(root=root, caller=caller, holds=holds, **values),
         status,

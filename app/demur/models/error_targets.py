@@ -1,8 +1,8 @@
-"""Moving a model to another error target, among those that calibration certified together."""
+"""Changing a model's default: to another of its policies, or to another certified error target."""
 
 from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import FAMILIARITY, THRESHOLDS, Thresholds
-from demur.core.errors import OptionError
+from demur.core.errors import ConflictError, OptionError
 from demur.core.files import write_atomically
 from demur.core.policy import Policy
 from demur.core.settings import Settings
@@ -54,12 +54,32 @@ def set_error_target(
             code="not_certified",
         )
     default = f"target-{max_error * 100:g}"
+    serve_as_default(bundle, default, policies[max_error], settings, by=by)
+
+
+def set_default_policy(
+    name: str, policy: str, settings: Settings, *, by: str, revision: int | None = None
+) -> None:
+    bundle = in_service(name, settings)
+    check_revision(name, settings, revision)
+    default, chosen = bundle.policy(policy)
+    if default == bundle.default_policy:
+        raise ConflictError(f"'{default}' is the default already.", code="in_service")
+    serve_as_default(bundle, default, chosen, settings, by=by)
+
+
+def serve_as_default(
+    bundle: Bundle, name: str, policy: Policy, settings: Settings, *, by: str, why: str = ""
+) -> None:
+    """Put a version in service that has this policy, under that name, as its default."""
     thresholds = Thresholds(
         model_version=bundle.version,
         samples=bundle.manifest.samples,
         familiarity=bundle.manifest.files.get(FAMILIARITY),
-        default=default,
-        policies=bundle.policies | {default: policies[max_error]},
+        default=name,
+        default_was_asked_for=policy.guarantee is None,
+        policies=bundle.policies | {name: policy},
     )
-    with recalibrating(bundle, settings, by=by, note=f"The default is {default}.") as draft:
+    note = f"The default is {name}. {why}".strip()
+    with recalibrating(bundle, settings, by=by, note=note) as draft:
         write_atomically(draft.folder / THRESHOLDS, thresholds.model_dump_json(indent=2) + "\n")

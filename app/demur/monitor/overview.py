@@ -21,6 +21,7 @@ from demur.monitor.schemas import (
     Audits,
     Backlog,
     Drift,
+    ErrorEstimate,
     GuardStats,
     Period,
     PolicyStats,
@@ -33,6 +34,7 @@ from demur.monitor.webhooks.outbox import deliveries
 
 MOST_HOURS_SHOWN = 72
 FEWEST_HOURS_SHOWN = 12
+IMAGES = (Measure.ACCEPTED, Measure.REFERRED)
 
 
 def gather(
@@ -51,6 +53,7 @@ def gather(
     rows = [row for row in rows if within in enclosing(row.part)]
     stream_ids = [row.id for row in rows] if model or within else None
     counts = read_counts(connection, stream_ids, since=since)
+    recent = read_counts(connection, stream_ids, since=now - DAY, measures=IMAGES)
     streams = [Stream.stored(row.description) for row in rows]
     guards = {
         guarded.streams[-1].id: guard_stats(connection, states, served[name], guarded, audit_rate)
@@ -65,9 +68,9 @@ def gather(
         if not (bundle and is_current and stream.policy_version in bundle.policy_versions.values()):
             bundle = None
         # A version in use is listed even with no traffic, since its alarm and statuses still hold.
-        if row.id in counts or (bundle and stream.calibrated):
+        if row.id in counts or row.id in guards or (bundle and stream.calibrated):
             drift = DriftState.model_validate(row.drift or {})
-            found = counts[row.id], bundle, guards.get(row.id)
+            found = counts[row.id], recent[row.id].total(*IMAGES), bundle, guards.get(row.id)
             policies.append(_policy(connection, days, stream, drift, *found))
     hours = read_periods(connection, stream_ids, FLOW, HOUR, since)
     step, timeline = _timeline(hours, waiting.open + waiting.disputed, since, now)
@@ -76,7 +79,7 @@ def gather(
         as_of=now,
         since=since,
         audit_rate=audit_rate,
-        images=total.total(Measure.ACCEPTED, Measure.REFERRED),
+        images=total.total(*IMAGES),
         referred=total.total(Measure.REFERRED),
         mean_wait_seconds=_mean_wait(total),
         backlog=waiting,
@@ -99,6 +102,7 @@ def _policy(
     stream: Stream,
     drift: DriftState,
     counts: Counts,
+    recent_images: int,
     served_by: Bundle | None,
     guard: GuardStats | None,
 ) -> PolicyStats:
@@ -114,8 +118,10 @@ def _policy(
         resumed_at=stream.since or None,
         calibrated=stream.calibrated,
         wrong_means=stream.open_task().wrong_means,
-        images=counts.total(Measure.ACCEPTED, Measure.REFERRED),
+        images=counts.total(*IMAGES),
         referred=counts.total(Measure.REFERRED),
+        recent_images=recent_images,
+        error=_error(counts),
         audits=_audits(counts),
         late_labels=samples.late_labels.summary() if samples.late_labels else None,
         guard=guard,
@@ -124,6 +130,21 @@ def _policy(
         drift=_drift(stream, drift),
         agreement=_agreement(stream.labels, counts),
         screening=screening(connection, stream, first_of_days(days), waiting),
+    )
+
+
+def _error(counts: Counts) -> ErrorEstimate:
+    """The guard audits more when errors come, so a plain share of the checks would be too high."""
+
+    def answers_like(found: Measure) -> float:
+        return sum(amount / float(chance) for chance, amount in counts[found].items())
+
+    wrong, right = answers_like(Measure.FOUND_WRONG), answers_like(Measure.FOUND_RIGHT)
+    checked = counts.total(Measure.FOUND_WRONG, Measure.FOUND_RIGHT)
+    return ErrorEstimate(
+        rate=wrong / (wrong + right) if checked else None,
+        wrong=counts.total(Measure.FOUND_WRONG),
+        checked=checked,
     )
 
 
@@ -183,8 +204,10 @@ def _timeline(
         periods.append(
             Period(
                 start=index * step,
-                images=counts.total(Measure.ACCEPTED, Measure.REFERRED),
+                images=counts.total(*IMAGES),
                 referred=counts.total(Measure.REFERRED),
+                held=counts.total(Measure.HELD),
+                error=_error(counts),
                 backlog=waiting,
                 answered=counts.total(Measure.ANSWERED),
                 mean_wait_seconds=_mean_wait(counts),

@@ -37,6 +37,10 @@ class Hold(BaseModel):
     at: datetime
     since: datetime = Field(description="When the trouble probably began.")
 
+    @property
+    def ends_by_itself(self) -> bool:
+        return self.cause != "request"
+
     def what(self) -> str:
         if self.tags or self.cause == "new_tag":
             return f"{self.model} ({describe_part(part_of(self.tags))})"
@@ -129,7 +133,7 @@ class Audits(BaseModel):
 
 
 class LateLabels(BaseModel):
-    """Labels that came later for accepted images with no audit, over this version's whole time."""
+    """Late labels, and audits beyond the usual rate, over this version's whole time."""
 
     error: Share = Field(description="Among the labelled images, which need not be typical.")
     unlabelled: int
@@ -220,10 +224,18 @@ class GuardStats(Guard):
     )
     threshold: float | None = Field(description="Set while it is tighter than the stored one.")
     verdicts_needed: int | None = Field(
-        description="While Demur holds it: about how many more would let it answer again. Null if "
-        "those so far give no hope of that."
+        description="About how many more would end a hold by Demur, or the `concern`. Null if "
+        "there is neither, or if those so far give no hope of that."
     )
     bound: ErrorBound
+
+
+class ErrorEstimate(BaseModel):
+    """From every check of an answer given alone, each weighed by 1 / its chance of a check."""
+
+    rate: float | None
+    wrong: int
+    checked: int = Field(description="Those that have a verdict.")
 
 
 class PolicyStats(BaseModel):
@@ -240,9 +252,13 @@ class PolicyStats(BaseModel):
     wrong_means: str = Field(examples=["A mask is wrong if its Dice is under 0.8."])
     images: int
     referred: int
+    recent_images: int = Field(description="In the last 24 hours, whatever the period.")
+    error: ErrorEstimate
     audits: Audits
     late_labels: LateLabels | None = Field(None, description="Null if there are none.")
-    guard: GuardStats | None = Field(description="Null unless it is served and limits errors.")
+    guard: GuardStats | None = Field(
+        description="On the latest figures of a policy version in service that limits errors."
+    )
     promises: list[Promise]
     coverage: Promise | None = Field(description="Null unless the policy has sets or intervals.")
     drift: Drift | None = Field(description="Null when calibration left no figures to compare.")
@@ -254,6 +270,8 @@ class Period(BaseModel):
     start: datetime
     images: int
     referred: int
+    held: int = Field(description="The referred images that came during a hold.")
+    error: ErrorEstimate
     backlog: int = Field(description="Open and disputed cases at its end.")
     answered: int = Field(description="Cases that had their first verdict in it.")
     mean_wait_seconds: float | None

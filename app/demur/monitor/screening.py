@@ -39,7 +39,7 @@ def screening(
     second, scores, *whole_numbers = rows.reshape(-1, 5).T
     was_accepted, answers, truths = np.array(whole_numbers, dtype=np.int64)
 
-    task, label = stream.open_task(), _positive_class(stream)
+    task, label = stream.open_task(), _positive_class(stream, truths)
     number = stream.classes.index(label)
     probability, positive = second if number else 1 - second, truths == number
     likelier = (second > 0.5).astype(np.int64)
@@ -72,8 +72,14 @@ def screening(
     )
 
 
-def _positive_class(stream: Stream) -> str:
-    """The class that the policy screens for, or first names, or else the second one."""
+def _positive_class(stream: Stream, truths: Indices) -> str:
+    """As in a report: the class that the policy screens for, or first names, or else the rarer."""
     if stream.screening:
         return stream.screening.label
-    return next((target.label for target in stream.targets if target.label), stream.classes[1])
+    first, second = stream.classes
+    share_of_first = float(np.mean(truths == 0)) if len(truths) else 1
+    promise = stream.guarantee or stream.budget
+    if promise and promise.prevalence:
+        share_of_first = promise.prevalence.get(first) or 1 - promise.prevalence[second]
+    rarer = first if share_of_first < 0.5 else second
+    return next((target.label for target in stream.targets if target.label), rarer)

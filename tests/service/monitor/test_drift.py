@@ -110,7 +110,9 @@ def test_an_alarm_is_shown_whatever_the_period(client, skip_ahead):
     skip_ahead(40 * DAY)
     (policy,) = stats(client, days=1)["policies"]
     assert (policy["images"], policy["drift"]["alarm"]) == (0, True)
-    assert "changed since calibration: colours under risk-2" in client.get("/monitor?days=1").text
+    assert (
+        "changed since calibration</h2>colours under risk-2" in client.get("/monitor?days=1").text
+    )
     assert 'demur_drift_alarm{model="colours",policy="risk-2"} 1.0' in client.get("/metrics").text
 
 

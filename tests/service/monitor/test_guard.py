@@ -3,64 +3,17 @@
 import pytest
 from sqlalchemy import delete
 
-from demur.core.assessment import Guarantee, Target
+from demur.core.assessment import Target
 from demur.core.policy import PartRule
 from demur.monitor.guard.state import guards, read_states
 from demur.monitor.ledger.fair_sample import even_sample, kept_apart_sample
 from tests.support.audits import guarded_replies, settle
+from tests.support.guarded import LESS_SURE, calibration, guard, send, send_until_held
 from tests.support.review import ok, review_of, stats
-from tests.support.toy import SURE, UNSURE, picture, toy_bundle, toy_policy
+from tests.support.toy import SURE, UNSURE, toy_policy
 
-# Both are answered "red", and accepted under the stored threshold.
-LESS_SURE = picture((200, 90, 90))
 HOLD = "/v1/models/m/hold"
 on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
-
-
-@pytest.fixture
-def serve(store, make_client):
-    def start(target=Target(kind="error", max=0.2), audit_rate=0.02, **policy):  # noqa: B008
-        if not (store / "m").exists():
-            guarantee = Guarantee(confidence=0.95, targets=(target,))
-            policy = {"threshold": 0.9, "evidence": calibration(), **policy}
-            toy_bundle(store / "m", policies={"p": toy_policy(guarantee=guarantee, **policy)})
-        client = make_client(default_model="m", audit_rate=audit_rate)
-        review_of(client).writer.lottery.seed(0)
-        return client
-
-    return start
-
-
-def calibration():
-    """So few images that no drift alarm is raised."""
-    few = {"images": 2, "referred": 1, "score_edges": (0.3, 0.9), "score_counts": (1, 0, 1)}
-    return toy_policy().evidence.model_copy(update=few)
-
-
-def send(client, images, truths=None, part=""):
-    """Answer the cases by `truths`, let the guard see that, and return the referrals."""
-    referrals = [reply.referral for reply in guarded_replies(client, images, part)]
-    if truths:
-        pairs = zip(referrals, images, strict=True)
-        settle(client, {each.case: truths[image] for each, image in pairs if each.case})
-    review_of(client).writer.traffic.flush()
-    service = client.app.state.service
-    review_of(client).guards.refresh({"m": service.models.get("m").bundle})
-    return referrals
-
-
-def guard(client, part=""):
-    found = guarded_replies(client, [SURE], part, store=False)[0].referral.guard
-    return found.state, found.audit_rate
-
-
-def send_until_held(client, truths, part=""):
-    rates = []
-    while (found := guard(client, part))[0] != "held":
-        rates.append(found[1])
-        send(client, list(truths) * 5, truths, part)
-        assert len(rates) < 100
-    return rates
 
 
 @on_sqlite

@@ -28,9 +28,14 @@ FOR_RED = {
         ),
     ),
 }
+FOR_GREEN = {
+    "guarantee": Guarantee(confidence=0.95, targets=(Target(kind="error", label="green", max=0.5),))
+}
 
 
-@pytest.mark.parametrize(("policy", "positive"), [({}, "green"), (FOR_RED, "red")])
+@pytest.mark.parametrize(
+    ("policy", "positive"), [({}, "red"), (FOR_GREEN, "green"), (FOR_RED, "red")]
+)
 def test_the_figures_are_those_of_the_random_sample(store, make_client, policy, positive):
     client, truths = review_two_classes(store, make_client, 50, **policy)
     with review_of(client).database.reading() as connection:
@@ -64,7 +69,9 @@ def test_the_figures_are_those_of_the_random_sample(store, make_client, policy, 
     rest = np.argsort(doubt)[: round(len(doubt) * (1 - curve["referred"][-1]))]
     assert curve["accuracy"][-1] == pytest.approx(((probability > 0.5) == truth)[rest].mean())
     assert f"screening test for “{positive}”" in client.get("/monitor").text
-    if policy:
+    if not policy:
+        assert truth.mean() < 0.5
+    if policy is FOR_RED:
         promised = [1 - promise["observed"]["rate"] for promise in found["promises"]]
         assert promised == pytest.approx([sensitivity, specificity])
         assert found["promises"][1]["status"] == "broken"

@@ -144,16 +144,15 @@ def test_the_headline_follows_the_versions_in_use(make_client, tmp_path):
         return re.search("<h2>(.*?)</h2>", client.get("/monitor").text)[1]
 
     client = make_client(audit_rate=1)
-    assert "no images" in headline(client)
+    assert "nothing wrong" in headline(client)
     audits = send_many(client, [SURE] * 3)
-    assert "not settled" in headline(client)
     send_many(client, [UNSURE] * 40)
     assert "changed since calibration" in headline(client)
     for case in audits:
         ok(answer(client, case, "blue"))
-    eventually(lambda: headline(client) == "On hold: colours")
+    eventually(lambda: "too many answers were wrong" in headline(client))
     ok(client.delete("/v1/models/colours/hold"))
-    assert "no images" in headline(client)
+    assert "nothing wrong" in headline(client)
 
     lenient = Guarantee(confidence=0.95, targets=(Target(kind="error", max=0.75),))
     policies = {"risk-2": toy_policy(guarantee=lenient)}
@@ -161,7 +160,7 @@ def test_the_headline_follows_the_versions_in_use(make_client, tmp_path):
     client = make_client(audit_rate=1, model_store=recalibrated)
     for case in send_many(client, [SURE] * 4):
         ok(answer(client, case, "red"))
-    assert "is confirmed" in headline(client)
+    assert "confirm every promise" in headline(client)
     assert [policy["served"] for policy in stats(client)["policies"]] == [True, False]
 
 
@@ -213,7 +212,7 @@ def test_the_page_names_an_unknown_model_and_takes_the_nearest_period(client):
 @on_sqlite
 def test_the_page_says_when_it_was_made_counts_in_words_and_draws_no_empty_plot(client):
     page = client.get("/monitor").text
-    assert (page.count("None in this period"), page.count("<svg")) == (4, 0)
+    assert (page.count("No image came in this period"), page.count("<svg")) == (1, 0)
     assert re.search(r"As of \d+ \w+ \d+, \d\d:\d\d UTC", page)
     send(client)
     page = client.get("/monitor").text

@@ -3,10 +3,11 @@ import html
 import pytest
 
 import demur
-from demur.core.assessment import Novelty, Screening
+from demur.core.assessment import Guard, Novelty, Screening, held_back
 from demur.http.access import ANYONE
 from demur.http.pages.result_card import Preview, checks, other_scores, result_card
 from demur.http.rendering import TEMPLATES
+from demur.monitor.guard.guards import TIGHTENED
 from tests.support import data
 from tests.support.exported import write_onnx
 from tests.support.review import ok, stats
@@ -50,6 +51,22 @@ def test_a_held_models_card_shows_no_threshold_and_no_promise(tmp_path, image):
     assert ",TRUE,held" in page
     for claim in ("Accepted", "threshold", "refers it", "confidence", "intervals hold"):
         assert claim not in page
+
+
+def test_a_card_under_a_tightened_threshold_shows_that_threshold(store):
+    model = demur.load(store / "colours")
+    reply = model.predict(SURE)
+    tighter = {
+        "threshold": reply.referral.value / 2,
+        "guard": Guard(state="checking", audit_rate=1),
+    }
+    referral = held_back(reply.referral.model_copy(update=tighter), TIGHTENED)
+    reply = reply.model_copy(update={"referral": referral})
+    card = result_card("id", "a.png", Preview(), model.read(SURE), reply, model)
+    template = TEMPLATES.get_template("results.html")
+    page = template.render(cards=[card], is_sample=False, root="", caller=ANYONE)
+    assert all(words in page for words in (TIGHTENED, "tighter than usual", "refers it"))
+    assert "on hold" not in page
 
 
 def test_a_form_sent_twice_makes_one_case_and_a_sample_none(client):

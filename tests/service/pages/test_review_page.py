@@ -465,7 +465,7 @@ def test_the_monitor_sets_the_audits_beside_the_promise(page, api):
     expect(policy).to_contain_text("4 of 4; 95% interval 39.8% to 100.0%")
     expect(policy).to_contain_text("No promise")
     expect(page.locator(".policy", has_text="risk-2")).to_contain_text("at most 2% of accepted")
-    expect(page.locator(".plot svg")).to_have_count(4)
+    expect(page.locator(".plot svg")).to_have_count(2)
 
 
 def test_the_api_page_runs_under_its_policy(page):

@@ -114,3 +114,5 @@ def test_both_pages_show_the_pictures(browser, models):
         page.goto("/monitor")
         expect(page.locator(".alike h3")).to_have_text("5 alike", timeout=30_000)
         expect(page.locator(".alike img").first).to_have_attribute("alt", MARKUP)
+        page.get_by_role("link", name="Make a class of these").click()
+        expect(page.locator("#new-class :checked")).to_have_count(5)

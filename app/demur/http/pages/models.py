@@ -1,39 +1,78 @@
-"""`/models`: an admin's page. Its forms do what the routes in `routes/versions.py` do."""
+"""`/models`: an admin's page for versions, holds and the default policy."""
 
 import asyncio
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Literal
 from urllib.parse import urlencode
 
 from fastapi import APIRouter, Form, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 from pydantic import BaseModel
+from sqlalchemy import Connection
 
-from demur.core.errors import DemurError, NotFoundError, StorageError
+from demur.bundles.bundle import Bundle
+from demur.core.errors import ConflictError, DemurError, StorageError
+from demur.core.policy import Policy
+from demur.core.tags import describe_tags, parse_tags, part_of
 from demur.core.text import Note, Storable
 from demur.http.bodies import SmallBodyRoute
-from demur.http.dependencies import ServiceDependency, needs
+from demur.http.dependencies import ServiceDependency, caller_of, needs
+from demur.http.pages.advice import Standing, advise, describe_verdicts, find_standings
 from demur.http.problems import Problem
 from demur.http.rendering import render
 from demur.http.routes import holds, versions
 from demur.http.routes.models import report_of
+from demur.http.routes.stats import get_stats
 from demur.models.discovery import list_bundles
+from demur.models.error_targets import serve_as_default, set_default_policy
 from demur.models.jobs import latest_job
-from demur.models.versions import numbered
-from demur.monitor.schemas import HoldReport, HoldRequest
+from demur.models.versions import check_revision, numbered
+from demur.monitor.guard.holds import resume
+from demur.monitor.guard.looser import LooserOffer, find_looser_offer
+from demur.monitor.schemas import Hold, HoldRequest
+from demur.review import recall
 from demur.serving.service import Service
 
 router = APIRouter(include_in_schema=False, dependencies=[needs()], route_class=SmallBodyRoute)
 
 
 class PressedButton(BaseModel):
-    action: Literal["promote", "rollback", "dismiss", "target", "retrain", "stop", "hold", "resume"]
+    action: Literal[
+        "promote",
+        "rollback",
+        "dismiss",
+        "target",
+        "default",
+        "loosen",
+        "retrain",
+        "stop",
+        "hold",
+        "resume",
+    ]
     revision: int | None = None
     version: int | None = None
     force: bool = False
     max_error: float = 0
+    policy: Storable = ""
+    threshold: float | None = None
+    tag: list[Storable] = []
     note: Note = ""
     minutes: versions.Minutes | Literal[""] = ""
+
+
+@dataclass
+class Findings:
+    """What the database says of the version in service. The page must also open without it."""
+
+    holds: list[Hold]
+    standings: list[Standing] = field(default_factory=list)
+    offer: LooserOffer | None = None
+
+    def verdicts_for(self, hold: Hold) -> str:
+        held = [each for each in self.standings if each.part == part_of(hold.tags)]
+        return describe_verdicts(held[:1]) if held else ""
 
 
 @router.get("/models")
@@ -87,6 +126,13 @@ async def _do(pressed: PressedButton, name: str, request: Request, service: Serv
         case "target":
             target = versions.NewErrorTarget(max_error=pressed.max_error, **dict(seen))
             await versions.move_error_target(name, request, service, target)
+        case "default":
+            change = partial(
+                set_default_policy, name, pressed.policy, service.settings, **dict(seen)
+            )
+            await versions.apply_change(name, request, service, change)
+        case "loosen":
+            await _loosen(pressed, name, request, service)
         case "retrain":
             time_allowed = versions.Retraining(minutes=pressed.minutes or None)
             await versions.retrain(name, request, service, time_allowed)
@@ -95,14 +141,47 @@ async def _do(pressed: PressedButton, name: str, request: Request, service: Serv
         case "hold":
             await holds.hold(name, request, service, HoldRequest(note=pressed.note.strip() or None))
         case "resume":
-            await holds.resume(name, request, service)
+            bundle, by = service.models.get(name).bundle, caller_of(request).name
+            part = part_of(parse_tags(pressed.tag))
+            await service.review.change_holds(partial(resume, bundle=bundle, by=by, part=part))
 
 
-async def _hold_of(name: str, service: Service) -> HoldReport | None:
-    """The page must open while the database is down too, for a rollback."""
-    with suppress(NotFoundError, StorageError):
-        return await holds.get_hold(name, service)
-    return None
+async def _loosen(pressed: PressedButton, name: str, request: Request, service: Service) -> None:
+    bundle = service.models.get(name).bundle
+    await asyncio.to_thread(check_revision, name, service.settings, pressed.revision)
+    offer = await service.review.read(partial(find_looser_offer, bundle=bundle))
+    if offer is None or offer.policy.threshold != pressed.threshold:
+        raise ConflictError(
+            "Later verdicts have changed that offer, so nothing was done. Look again.",
+            code="changed_meanwhile",
+        )
+    why = f"{offer.verdicts:,} verdicts certified its threshold."
+    change = partial(serve_as_default, bundle, offer.name, offer.policy, service.settings, why=why)
+    await versions.apply_change(name, request, service, change)
+
+
+async def _find(name: str, bundle: Bundle | None, service: Service) -> Findings:
+    review = service.review
+    found = Findings([hold for hold in review.guards.holds.values() if hold.model == name])
+
+    def with_what_went_out(connection: Connection) -> list[Hold]:
+        return [
+            hold if hold.cause == "new_tag" else recall.report(connection, hold)
+            for hold in found.holds
+        ]
+
+    with suppress(StorageError):
+        if found.holds:
+            found.holds = await review.read(with_what_went_out)
+        if bundle and review.stores and review.reachable:
+            stats = await get_stats(review, service, 1, name)
+            found.standings = find_standings(stats, {name: bundle}, review.guards)
+            found.offer = await review.read(partial(find_looser_offer, bundle=bundle))
+    return found
+
+
+def _other_policies(bundle: Bundle) -> dict[str, Policy]:
+    return {name: each for name, each in bundle.policies.items() if name != bundle.default_policy}
 
 
 async def _page(
@@ -111,6 +190,9 @@ async def _page(
     names = list(await asyncio.to_thread(list_bundles, service.settings))
     name = name or (service.models.default if service.models.default in names else None) or names[0]
     predictor = service.models.predictors.get(name)
+    bundle = predictor.bundle if predictor else None
+    found = await _find(name, bundle, service)
+    job = await asyncio.to_thread(latest_job, service.settings)
     return render(
         request,
         "models.html",
@@ -119,9 +201,15 @@ async def _page(
         names=names,
         wrong_means=predictor and predictor.task.wrong_means,
         model=await versions.list_versions(name, service),
-        hold=await _hold_of(name, service),
+        other_policies=_other_policies(bundle) if bundle else {},
+        own_holds=found.holds,
+        verdicts_for=found.verdicts_for,
+        describe_tags=describe_tags,
+        advice=advise(found.standings, waiting=0),
+        offer=found.offer,
         not_loaded=service.models.failures.get(name),
-        job=await asyncio.to_thread(latest_job, service.settings),
+        job=job if job and job.model == name else None,
+        busy_with=job.model if job and job.model != name and job.state == "running" else None,
         keeps_images=service.settings.keep_image_hours > 0,
         audit_rate=service.settings.audit_rate,
     )

@@ -122,7 +122,10 @@ def result_card(
         checks(assessment, predictor.task),
         other_scores(assessment, predictor.task),
     )
-    if "held" in assessment.referral.reasons:
+    guard = assessment.referral.guard
+    # A tightened threshold gives the same reason, and then a score did decide.
+    is_checking = guard is not None and guard.state == "checking"
+    if "held" in assessment.referral.reasons and not is_checking:
         # The image is referred whatever its scores, so none is shown against a threshold.
         deciding, others = [], [replace(gauge, threshold=None) for gauge in deciding] + others
     _, policy = predictor.bundle.policy(assessment.referral.policy)

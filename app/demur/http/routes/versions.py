@@ -79,7 +79,7 @@ async def add_version(
         except BundleError as error:  # It is the caller's bundle, so trying again would not help.
             raise OptionError(str(error), code=error.code) from error
 
-    return await _change(name, request, service, add)
+    return await apply_change(name, request, service, add)
 
 
 @router.post("/models/{name}/promote", summary="Put a version in service")
@@ -96,7 +96,7 @@ async def promote(
         in_use=await _read_if_possible(service, partial(policies_in_use, name)),
         revision=asked.revision,
     )
-    return await _change(name, request, service, change)
+    return await apply_change(name, request, service, change)
 
 
 @router.post("/models/{name}/rollback", summary="Go back to the version that served before")
@@ -105,7 +105,7 @@ async def rollback(
 ) -> ModelVersions:
     revision = asked.revision if asked else None
     change = partial(versions.rollback, name, service.settings, revision=revision)
-    return await _change(name, request, service, change)
+    return await apply_change(name, request, service, change)
 
 
 @router.post("/models/{name}/dismiss", summary="End the challenger's trial")
@@ -114,7 +114,7 @@ async def dismiss(
 ) -> ModelVersions:
     revision = asked.revision if asked else None
     change = partial(versions.dismiss, name, service.settings, revision=revision)
-    return await _change(name, request, service, change)
+    return await apply_change(name, request, service, change)
 
 
 @router.post("/models/{name}/error-target", summary="Make another error target the default")
@@ -124,7 +124,7 @@ async def move_error_target(
     change = partial(
         set_error_target, name, asked.max_error, service.settings, revision=asked.revision
     )
-    return await _change(name, request, service, change)
+    return await apply_change(name, request, service, change)
 
 
 @router.post("/models/{name}/retrain", summary="Start a retraining", status_code=202)
@@ -148,7 +148,7 @@ async def stop_job(service: ServiceDependency) -> None:
     await asyncio.to_thread(jobs.stop_job, service.settings)
 
 
-async def _change(
+async def apply_change(
     name: str, request: Request, service: Service, change: Callable[..., object]
 ) -> ModelVersions:
     """This worker serves the result before it replies. The others follow at their next look."""

@@ -13,6 +13,11 @@ class Measure(StrEnum):
     BACKLOG_CHANGE = "backlog_change"
     ANSWERED = "answered"
     WAITED_MS = "waited_ms"
+    # The referred images that came during a hold.
+    HELD = "held"
+    # Checked answers that went out alone, by their chance of a check, in the hour when they came.
+    FOUND_RIGHT = "found_right"
+    FOUND_WRONG = "found_wrong"
 
     # The rest are counted on the day when the image came, and by the model's class if at all.
     # The policy's own decisions, without those that an outage made untypical.
@@ -78,6 +83,7 @@ class GroupMeasure(StrEnum):
 FLOW = (
     *(Measure.ACCEPTED, Measure.REFERRED),
     *(Measure.BACKLOG_CHANGE, Measure.ANSWERED, Measure.WAITED_MS),
+    *(Measure.HELD, Measure.FOUND_RIGHT, Measure.FOUND_WRONG),
 )
 # Each measure with its class, which is empty if it has none.
 Measures = Sequence[tuple[str, str]]
@@ -129,6 +135,18 @@ def guard_measures(entry: LedgerEntry) -> Measures:
         if entry.checked and entry.result != "right":
             measures.append((Measure.SUSPECT, repr(float(entry.audit_rate))))
     return measures
+
+
+def hourly_measures(entry: LedgerEntry) -> Measures:
+    """What it adds to the plot of errors and holds."""
+    if entry.guard == "held":
+        return [(Measure.HELD, "")]
+    if entry.guard is None or not (entry.went_out_alone and entry.checked):
+        return []
+    chance = repr(float(entry.audit_rate))
+    if entry.result == "wrong":
+        return [(Measure.FOUND_WRONG, chance)]
+    return [(Measure.FOUND_RIGHT, chance)] if entry.result in AGREEING else []
 
 
 def verdict_measures(entry: LedgerEntry, true_class: str | None) -> Measures:

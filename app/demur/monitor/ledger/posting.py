@@ -15,6 +15,7 @@ from demur.monitor.ledger.measures import (
     Measures,
     group_measures,
     guard_measures,
+    hourly_measures,
     sample_measures,
     verdict_measures,
 )
@@ -68,11 +69,12 @@ class Posting:
             measure = Measure.POLICY_REFERRED if entry.referred else Measure.POLICY_ACCEPTED
             self._daily(stream.id, Unit(stream.unit), entry.at, [(measure, "")])
 
-    def flow(self, stream: Stream, measure: Measure, at: float, amount: int = 1) -> None:
+    def flow(
+        self, stream: Stream, measure: str, at: float, amount: int = 1, label: str = ""
+    ) -> None:
         for period in (ALL_TIME, start_of(at, HOUR)):
-            self._amounts[ALL_TRAFFIC, period, stream.id, Unit.IMAGE.value, measure.value, ""] += (
-                amount
-            )
+            key = (ALL_TRAFFIC, period, stream.id, Unit.IMAGE.value, str(measure), label)
+            self._amounts[key] += amount
 
     def write(self, connection: Connection) -> None:
         """The tables go in one order, so that replicas cannot deadlock."""
@@ -92,6 +94,8 @@ class Posting:
         of_sample = sample_measures(entry, true_class)
         measures = [*of_sample, *verdict_measures(entry, true_class), *guard_measures(entry)]
         self._daily(stream.id, Unit.IMAGE, entry.at, measures, sign)
+        for measure, label in hourly_measures(entry):
+            self.flow(stream, measure, entry.at, sign, label)
         if entry.is_waiting:
             self.flow(stream, Measure.BACKLOG_CHANGE, now, sign)
         if entry.group_name is not None:
