@@ -2,13 +2,16 @@ import csv
 import json
 import re
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from demur.core.decision import Decision
 from demur.images import Preprocessing
 from demur_training.data import load_dataset
 from demur_training.data.dealing import choose_test_rows
 from demur_training.data.history import History
+from demur_training.reports.selection import trade_off
 from demur_training.tasks.reading import open_source
 from tests.support.data import demur, write_colours
 from tests.support.exported import write_onnx
@@ -44,11 +47,25 @@ def test_the_three_files_agree_and_the_page_works_alone(tmp_path, browser):
     expect(page.locator("h1")).to_contain_text(f"handles {len(accepted) / 300:.1%} of 300 images")
     page.set_viewport_size({"width": 360, "height": 4_000})
     expect(page.locator("td .status").first).to_be_in_viewport(ratio=1)
+    expect(page.get_by_role("heading", name="Which score finds the errors")).to_be_hidden()
+    page.get_by_text("For researchers").click()
+    expect(page.get_by_role("heading", name="Which score finds the errors")).to_be_visible()
+    error = metrics["policies"]["risk-2"]["error_among_accepted"]
+    expect(page.locator("[data-shows=error]")).to_have_text(f"{error:.2%}")
     page.get_by_role("slider").press("End")
     expect(page.locator("[data-shows=error]")).to_have_text(f"{1 - metrics['accuracy']:.2%}")
     assert page.locator(".gallery img").count() > 12
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert len([url for url in requests if not url.startswith("data:")]) == 1
+
+
+def test_the_slider_starts_at_the_policy_and_takes_unfamiliar_images_last():
+    scores, unfamiliar = np.linspace(0, 1, 1_000), np.arange(1_000) < 33
+    reasons = {"uncertain": scores > 0.8, "unfamiliar": unfamiliar}
+    served = Decision(unfamiliar | (scores > 0.8), reasons, None, scores, None, None)
+    found = trade_off(served, wrong=unfamiliar | (np.arange(1_000) == 500))
+    assert (found.accepted[found.own_step], found.error[found.own_step]) == (0.767, 1 / 767)
+    assert (found.error[found.accepted.index(0.96)], found.error[-1]) == (1 / 960, 0.034)
 
 
 def test_a_broken_promise_is_said_plainly_and_no_images_means_none(store, tmp_path, capsys):

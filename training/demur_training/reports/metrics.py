@@ -17,7 +17,7 @@ from demur_training.calibration.observations import Observations
 from demur_training.data import Dataset, dealing
 from demur_training.data.dataset import Rows
 from demur_training.reports.outcomes import PolicyOutcome, policy_outcome
-from demur_training.reports.selection import Selection, compare_scores
+from demur_training.reports.selection import Selection, TradeOff, compare_scores, trade_off
 
 # Columns of `predictions.csv` by name, each with one text or number an image.
 Columns = dict[str, Any]
@@ -84,6 +84,11 @@ class Evaluation:
     columns: tuple[Columns, Columns, Columns]
     # By title. What an exhibit holds is up to the task's template.
     galleries: Mapping[str, list[Any]]
+
+    @property
+    def trade_off(self) -> TradeOff:
+        served = self.seen.decide(self.bundle.policy(None)[1])
+        return trade_off(served, self.seen.judge(served.predicted))
 
     @classmethod
     def of(

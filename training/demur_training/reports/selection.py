@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from demur.core.arrays import Floats, Indices
+from demur.core.arrays import Flags, Floats, Indices
+from demur.core.decision import Decision
 from demur.core.stats import Estimate, Ranking, RiskCurve, resample
 
 SOFTMAX = "softmax"
@@ -57,6 +58,28 @@ def _resampled_areas(ranking: Ranking, clusters: Indices) -> Floats:
         return [curve.aurc(), curve.augrc(), np.nan if auroc is None else auroc]
 
     return resample(clusters, areas)
+
+
+@dataclass(frozen=True)
+class TradeOff:
+    """The error among accepted images at about each of COVERAGES, as a policy would choose them."""
+
+    accepted: list[float]
+    error: list[float]
+    # The step at which the policy itself stands.
+    own_step: int
+
+
+def trade_off(served: Decision, wrong: Flags) -> TradeOff:
+    """Images that another check refers, such as unfamiliar ones, are the last to be accepted."""
+    other_checks = [flags for reason, flags in served.reasons.items() if reason != "uncertain"]
+    order = np.lexsort((served.values, np.any(other_checks, axis=0), served.referred))
+    counts = np.maximum(np.round(COVERAGES * len(order)).astype(np.int64), 1)
+    own_count = max(int((~served.referred).sum()), 1)
+    counts = np.union1d(counts, [own_count])
+    errors = np.cumsum(wrong[order])[counts - 1]
+    own_step = int(np.searchsorted(counts, own_count))
+    return TradeOff((counts / len(order)).tolist(), (errors / counts).tolist(), own_step)
 
 
 @dataclass(frozen=True)

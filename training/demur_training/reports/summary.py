@@ -28,7 +28,7 @@ def verdict(promise: Promise) -> str:
         f"and it allows {promise.promised * 100:g}%."
     )
     if promise.status == "undecided":
-        return f"{found} These images are too few to tell that from chance."
+        return f"{found} On this many images, chance alone could explain the gap."
     return found
 
 

@@ -1,10 +1,7 @@
 for (const section of document.querySelectorAll(".trade-off")) {
-  const risk = JSON.parse(section.dataset.risk);
-  const show = (name, text) => { section.querySelector(`[data-shows=${name}]`).value = text; };
+  const steps = JSON.parse(section.dataset.steps);
   section.querySelector("input").addEventListener("input", ({ target }) => {
-    const accepted = target.valueAsNumber;
-    show("accepted", `${accepted}%`);
-    show("error", `${(100 * risk[accepted - 1]).toFixed(2)}%`);
-    show("referred", 10 * (100 - accepted));
+    const figures = steps[target.valueAsNumber];
+    section.querySelectorAll("output").forEach((output, index) => (output.value = figures[index]));
   });
 }
