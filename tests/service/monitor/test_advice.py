@@ -148,7 +148,7 @@ def test_another_models_retraining_is_not_shown_as_this_ones(store, make_client,
 
 def test_an_existing_policy_becomes_the_default(client):
     assert "mean, with no limit on error" in client.get("/models").text
-    form = {"action": "default", "policy": "mean", "revision": 0}
+    form = {"action": "make_default", "policy": "mean", "revision": 0}
     assert "The default is mean." in client.post("/models?model=colours", data=form).text
     assert ok(client.post("/v1/predict", content=SURE))["referral"]["policy"] == "mean"
     for changes, status in (

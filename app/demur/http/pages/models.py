@@ -44,7 +44,7 @@ class PressedButton(BaseModel):
         "rollback",
         "dismiss",
         "target",
-        "default",
+        "make_default",
         "loosen",
         "retrain",
         "stop",
@@ -126,7 +126,7 @@ async def _do(pressed: PressedButton, name: str, request: Request, service: Serv
         case "target":
             target = versions.NewErrorTarget(max_error=pressed.max_error, **dict(seen))
             await versions.move_error_target(name, request, service, target)
-        case "default":
+        case "make_default":
             change = partial(
                 set_default_policy, name, pressed.policy, service.settings, **dict(seen)
             )
