@@ -64,6 +64,16 @@ def test_each_part_is_decided_by_its_own_threshold_even_in_one_batch(sites, make
     assert "site:strict; site:lax. Any other site is held" in policy["description"]
 
 
+def test_images_that_lack_the_tag_are_held_but_the_model_is_not(sites, make_client):
+    client = make_client(default_model="sites")
+    send(client, SURE)
+    (hold,) = eventually(lambda: stats(client)["holds"])
+    assert (hold["tags"], hold["cause"]) == ({}, "new_tag")
+    series = 'demur_tags_held{model="sites",tags="images without tags"} 1.0'
+    eventually(lambda: series in client.get("/metrics").text)
+    assert not ok(client.get("/v1/models/sites"))["held"]
+
+
 def test_outside_a_service_a_part_that_is_not_certified_is_held(sites, tmp_path, capsys):
     model = demur.load(sites.folder)
     assert model.predict(UNSURE, tags={"site": "lax"}).referral.refer is False

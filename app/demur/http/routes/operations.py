@@ -14,7 +14,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4, generate_late
 from pydantic import BaseModel
 
 from demur.core.errors import StorageError
-from demur.core.tags import describe_tags, tags_of
+from demur.core.tags import describe_part, describe_tags
 from demur.http.dependencies import ServiceDependency
 from demur.http.problems import problem_responses
 from demur.http.routes.stats import get_stats
@@ -123,10 +123,10 @@ def _models(store: ModelStore, guards: Guards) -> Iterator[Metric]:
         "1 while the model is held for the images with these tags.",
         ("model", "tags"),
         (
-            ((name, describe_tags(tags_of(part))), guards.hold_on(name, part) is not None)
-            for name in served
+            ((name, describe_part(part)), guards.hold_on(name, part) is not None)
+            for name, each in served.items()
             for part in sorted(guards.parts_of(name))
-            if part
+            if part or each.bundle.tag_names
         ),
     )
     yield _gauge(

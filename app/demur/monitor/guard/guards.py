@@ -132,10 +132,11 @@ class Guards:
         return course_for(self._states, bundle, policy or bundle.default_policy, part)
 
     def is_held(self, bundle: Bundle) -> bool:
-        """For images with no tags."""
+        """For images with no tags. That a policy wants tags of them is no hold of the model."""
         state = self._states.get((bundle.name, ALL_TRAFFIC), NO_STATE)
         is_in_doubt = state.is_in_doubt(bundle.version, bundle.policy_versions.values())
-        return self._is_outdated or is_in_doubt or state.hold is not None
+        has_hold = state.hold is not None and state.hold.cause != "new_tag"
+        return self._is_outdated or is_in_doubt or has_hold
 
     def apply(
         self,
