@@ -62,7 +62,7 @@ def with_parts(pooled: Policy, request: Request, guide: Observations, seen: Obse
 
 
 def parts_to_try(sizes: Mapping[str, int], guarantee: Guarantee) -> list[str]:
-    """As many of the largest parts as would be certified if they had no error at all."""
+    """As many of the largest parts as could be certified if they had no error at all."""
     strictest = min(target.max for target in guarantee.targets)
     risk = MAIN_SHARE * (1 - guarantee.confidence)
     tried = sorted(sizes, key=sizes.__getitem__, reverse=True)
