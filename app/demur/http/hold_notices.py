@@ -1,10 +1,12 @@
 """The banner that every page shows for a held model, however many of its parts are held."""
 
+import time
 from dataclasses import dataclass
 from itertools import groupby
 
 from demur.core.tags import describe_tags
 from demur.monitor.guard.guards import Guards
+from demur.monitor.ledger.counts import DAY
 from demur.monitor.schemas import Hold
 
 PARTS_NAMED = 3
@@ -36,9 +38,14 @@ def some_of(names: list[str]) -> str:
     return "; ".join(names[:PARTS_NAMED]) + (f"; and {others} more" if others > 0 else "")
 
 
+def _is_news(hold: Hold) -> bool:
+    """A mistyped tag never earns a threshold, and must not leave a banner for ever."""
+    return hold.cause != "new_tag" or time.time() - hold.at.timestamp() < DAY
+
+
 def hold_notices(guards: Guards) -> list[HoldNotice]:
     notices = []
-    in_order = [hold for _, hold in sorted(guards.holds.items())]
+    in_order = [hold for _, hold in sorted(guards.holds.items()) if _is_news(hold)]
     for model, found in groupby(in_order, key=lambda hold: hold.model):
         holds = list(found)
         first, has_parts = holds[0], any(guards.parts_of(model))

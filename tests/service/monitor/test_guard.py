@@ -111,7 +111,7 @@ def test_further_audits_are_in_no_count_or_sample(serve):
 
 
 @on_sqlite
-def test_each_part_has_its_own_guard_and_a_new_one_starts_held(serve):
+def test_each_part_has_its_own_guard_and_a_new_one_starts_held(serve, skip_ahead):
     rule = PartRule(thresholds={"predictive_entropy": 0.9}, evidence=calibration())
     client = serve(tags=("site",), parts={"site:a": rule, "site:b": rule})
     send_until_held(client, {SURE: "blue"}, "site:a")
@@ -122,6 +122,9 @@ def test_each_part_has_its_own_guard_and_a_new_one_starts_held(serve):
 
     ok(client.delete(HOLD))
     assert [guard(client, f"site:{site}")[0] for site in "ac"] == ["checking", "held"]
+    assert "on hold for site:c" in client.get("/").text
+    skip_ahead(2 * 86_400)
+    assert "on hold" not in client.get("/").text
     send(client, [SURE] * 60, {SURE: "red"}, "site:c")
     assert guard(client, "site:c")[0] != "held"
 
