@@ -23,5 +23,5 @@ def write_scores(path, generator, errors, **columns):
 
 def import_scores(folder, errors, seed=0, **columns):
     table = write_scores(folder.with_suffix(".csv"), np.random.default_rng(seed), errors, **columns)
-    assert demur("import", table, "--out", folder) is None
+    assert demur("import", table, "--label-column", "label", "--out", folder) is None
     return Bundle.open(folder)

@@ -30,7 +30,8 @@ def certified(model, tmp_path):
         for seed in range(1, runs + 1):
             table = write_scores(tmp_path / "t.csv", np.random.default_rng(seed), errors, **columns)
             copy = shutil.copytree(model, tmp_path / "copy", dirs_exist_ok=True)
-            assert demur("calibrate", copy, table, "--rule", "risk", "--max-error", "2%") is None
+            flags = ("--label-column", "label", "--rule", "risk", "--max-error", "2%")
+            assert demur("calibrate", copy, table, *flags) is None
             policies.append(Bundle.open(copy).policies["risk-2"])
         return [policy for policy in policies if policy.certified]
 

@@ -26,6 +26,8 @@ from tests.support.score_tables import write_scores
 from tests.support.toy import picture, toy_bundle, toy_policy
 
 QUICK = ("--sweep-images", 0, "--no-images", "--classes", "red,green,blue", "--samples", 10)
+# A table without a wrong row is taken only if its truth is named.
+TRUTH = ("--label-column", "label")
 
 
 @pytest.fixture(autouse=True)
@@ -181,7 +183,7 @@ def import_scores(store, tmp_path, sureness):
         for draw in range(2)
     ]
     (tmp_path / "scores.csv").write_text("\n".join(["id,draw,label,a,b", *rows]))
-    assert demur("import", tmp_path / "scores.csv", "--out", store / "m") is None
+    assert demur("import", tmp_path / "scores.csv", *TRUTH, "--out", store / "m") is None
 
 
 def send_scores(client, sureness):
@@ -267,7 +269,7 @@ def test_only_a_first_promotion_gives_a_policy_its_whole_risk_again(store, clien
 def test_a_successor_keeps_the_tags_and_certifies_a_new_site_from_its_cases(store, serve, tmp_path):
     generator = np.random.default_rng(0)
     table = write_scores(tmp_path / "scores.csv", generator, np.full(1_000, 0.005), site="old")
-    assert demur("import", table, "--tag-column", "site", "--out", store / "m") is None
+    assert demur("import", table, *TRUTH, "--tag-column", "site", "--out", store / "m") is None
     client, query = serve(), {"tag": ["site:new", "shift:night"]}
     cases = []
     for sure in generator.uniform(0.9, 1, 300):
