@@ -25,12 +25,7 @@ from tests.support.toy import UNSURE, picture, toy_bundle, toy_policy
 
 SIZES = {"good": 1_500, "bad": 1_500, "tiny": 20}
 RISK = ("--rule", "risk", "--max-error", "5%")
-
-
-@pytest.fixture(autouse=True)
-def _quick(monkeypatch):
-    monkeypatch.setattr("demur.core.stats.bootstrap.RESAMPLES", 2)
-    monkeypatch.setenv("DEMUR_WRITE_REPORTS", "false")
+pytestmark = pytest.mark.usefixtures("no_report")
 
 
 def table(path, errors, seed=0, column="site", **columns):

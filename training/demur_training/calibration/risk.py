@@ -9,6 +9,7 @@ The grid and the shares come from other images, the guide, and do not depend on 
 A looser target only lowers each p-value, so it passes every threshold that a stricter one does.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -95,12 +96,21 @@ def risk_shortfall(guarantee: Guarantee, searches: Sequence[Search]) -> str:
     unjudged = seen.lost + int(seen.is_unknown.sum())
     gaps = f" {unjudged:,} without a verdict count as wrong, unless referred." if unjudged else ""
     risk = (1 - guarantee.confidence) * MAIN_SHARE / len(searches)
-    enough = np.array(True)
+    rates: list[tuple[Target, Floats, Floats]] = []
+
+    def would_certify(size: float) -> bool:
+        """Whether so many images at these rates pass every target so far, at one threshold."""
+        passed = [
+            p_value(failures * size, trials * size, target.max) <= risk
+            for target, failures, trials in rates
+        ]
+        return bool(np.all(passed, axis=0).any())
+
     for target in guarantee.targets:
-        rates = np.concatenate([search.pooled_rates(target) for search in searches], axis=1)
-        failures, trials = rates[:, None] * SIZES_TRIED[:, None]
-        enough = enough & (p_value(failures, trials, target.max) <= risk)
-        if not enough.any():
+        pooled = np.concatenate([search.pooled_rates(target) for search in searches], axis=1)
+        failures, trials = pooled
+        rates.append((target, failures, trials))
+        if not would_certify(SIZES_TRIED[-1]):
             least = fewest_trials(target.max, 1 - risk)
             cause = (
                 "at no threshold were these images that good, so more of them are unlikely to help"
@@ -108,7 +118,9 @@ def risk_shortfall(guarantee: Guarantee, searches: Sequence[Search]) -> str:
                 else f"there is no image that counts towards it, and it takes {least:,} or more"
             )
             return f"{images:,} images cannot certify that {target.describe()}: {cause}.{gaps}"
-    needed = max(SIZES_TRIED[enough.any(axis=1)][0], 1.5 * images)
+    # What passes with some images passes with more.
+    first_enough = bisect_left(SIZES_TRIED, True, key=would_certify)
+    needed = max(SIZES_TRIED[first_enough], 1.5 * images)
     return (
         f"{images:,} images cannot certify that "
         f"{', and '.join(target.describe() for target in guarantee.targets)}; "
