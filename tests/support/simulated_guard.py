@@ -48,6 +48,7 @@ def checks_of(scores, wrong, answered=True, at=None, chance=1.0):
         chance=np.broadcast_to(chance, len(scores)),
         score=scores,
         is_answered=answered,
+        is_open=~answered,
         can_confirm=answered,
         fails_if_accepted=(wrong & answered)[:, None],
         counts_if_accepted=every,

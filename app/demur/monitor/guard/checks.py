@@ -28,6 +28,8 @@ class Checks:
     # The deciding score. Infinite if the policy refers the image.
     score: Floats
     is_answered: Flags
+    # One that was deleted or unusable is neither answered nor open.
+    is_open: Flags
     # Whether it has a verdict that may count for the model, and not only against it.
     can_confirm: Flags
     fails_if_accepted: Flags

@@ -85,7 +85,7 @@ class Course(BaseModel):
 
     @property
     def checks_needed(self) -> int:
-        """The latest ones; but under a hold the earliest, which a long queue answers first."""
+        """The latest ones; but on trial the earliest, which a long queue answers first."""
         return TRIAL_CHECKS if self.on_trial else WATCHED_CHECKS
 
     def reads_after(self, alarms: Alarms) -> float:
@@ -109,7 +109,8 @@ def thresholds_up_to(stored: float, evidence: Evidence | None) -> list[float]:
 def steer(course: Course, checks: Checks, terms: Terms, alarms: Alarms, now: float) -> Course:
     """The course from now on, given the checks that `checks_needed` and `reads_after` ask for."""
     if course.on_trial:
-        course = _go_on_with_trial(course, checks.after(course.since), terms)
+        trial = checks.after(course.since).take(slice(TRIAL_CHECKS))
+        course = _go_on_with_trial(course, trial, terms)
     if course.lacks_threshold:
         return course
     checks = checks.after(course.since)
@@ -169,9 +170,11 @@ def _go_on_with_trial(course: Course, trial: Checks, terms: Terms) -> Course:
             return Course(since=course.since)
         return course.model_copy(update={"threshold": certified})
     has_improved = improvement(trial, stored) >= RESTARTING_IMPROVEMENT
-    if trial.is_answered.any() and (has_improved or len(trial) >= TRIAL_CHECKS):
+    # A long queue alone must not end a trial, or each verdict would begin a new one.
+    is_spent = len(trial) >= TRIAL_CHECKS and trial.is_open.mean() <= 0.5
+    if has_improved or is_spent:
         # Only checks that have had no say in this may be in the next trial.
-        return course.model_copy(update={"since": float(trial.at[trial.is_answered].max())})
+        return course.model_copy(update={"since": float(trial.at[~trial.is_open].max())})
     return course
 
 

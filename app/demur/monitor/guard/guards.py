@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from demur.bundles.bundle import Bundle
 from demur.core.assessment import Guard, held_back
 from demur.core.errors import OptionError, StorageError
-from demur.core.tags import MOST_PARTS, describe_part, enclosing
+from demur.core.tags import MOST_PARTS, describe_part, enclosing, narrowed
 from demur.monitor.guard.course import Course
 from demur.monitor.guard.state import (
     DEMUR,
@@ -67,11 +67,26 @@ def requested_hold(states: Mapping[GuardKey, GuardState], model: str, part: str)
     return next(filter(None, holds), None)
 
 
+def state_of(states: Mapping[GuardKey, GuardState], bundle: Bundle, part: str) -> GuardState:
+    """A new part starts with the doubts about a wider one that rests on the same certificate.
+
+    Otherwise, adding a tag to the same images would end their hold.
+    """
+    if (bundle.name, part) in states:
+        return states[bundle.name, part]
+    certified_by = {policy.tags for policy in bundle.policies.values() if policy.guarantee}
+    doubted: dict[str, float] = {}
+    for wider in enclosing(part)[1:]:
+        if any(narrowed(wider, names) == narrowed(part, names) for names in certified_by):
+            doubted |= states.get((bundle.name, wider), NO_STATE).doubted
+    return GuardState(doubted=doubted) if doubted else NO_STATE
+
+
 def course_for(
     states: Mapping[GuardKey, GuardState], bundle: Bundle, policy_name: str, part: str
 ) -> Course:
     """A network in doubt is held from the moment that it returns to service."""
-    state, policy = states.get((bundle.name, part), NO_STATE), bundle.policies[policy_name]
+    state, policy = state_of(states, bundle, part), bundle.policies[policy_name]
     if requested_hold(states, bundle.name, part) or state.is_in_doubt(
         bundle.version, bundle.policy_versions.values()
     ):
@@ -79,7 +94,8 @@ def course_for(
     if policy.guarantee is None or not policy.certified:
         return HELD if state.own_hold and state.own_hold.cause != "new_tag" else UNGUARDED
     version = bundle.policy_versions[policy_name]
-    return state.course_of(bundle.version, version, is_certified=policy.covers(part))
+    course = state.course_of(bundle.version, version, is_certified=policy.covers(part))
+    return course.model_copy(update={"awaits_answers": True}) if state.awaits_answers else course
 
 
 class Guards:
@@ -195,12 +211,18 @@ class Guards:
         by_guard = defaultdict[GuardKey, list[Stream]](list, {key: [] for key in self._states})
         for stream in map(self._streams.__getitem__, sorted(ids)):
             by_guard[stream.model.name, stream.part].append(stream)
-        counts = read_counts(connection, measures=EVIDENCE)
+        networks = {(name, bundle.version) for name, bundle in served.items()}
+        in_service = [
+            stream.id
+            for stream in self._streams.values()
+            if (stream.model.name, stream.model.version) in networks
+        ]
+        counts = read_counts(connection, in_service, measures=EVIDENCE)
         changes, grounds = {}, dict[GuardKey, object]()
         for (model, part), streams in by_guard.items():
             if model not in served:
                 continue
-            bundle, state = served[model], self._states.get((model, part), NO_STATE)
+            bundle, state = served[model], state_of(self._states, served[model], part)
             evidence = [counts[stream.id] for stream in streams]
             grounds[model, part] = (bundle.identity, state, evidence, time.time() // DAY)
             if grounds[model, part] != self._grounds.get((model, part)):

@@ -68,7 +68,7 @@ def resume(connection: Connection, bundle: Bundle, by: str, part: str = ALL_TRAF
         before = lock_state(connection, bundle.name, each)
         after = before.model_copy(update={"requested_hold": None})
         own = [stream for stream in streams if stream.part == each and before.is_current(stream)]
-        if _is_distrusted(before, bundle) or broken_limit(connection, own, bundle.version):
+        if _is_distrusted(before, bundle, each) or broken_limit(connection, own, bundle.version):
             after = _starting_anew(after, bundle)
         if after != before:
             change_state(connection, (bundle.name, each), before, after, by)
@@ -81,9 +81,12 @@ def resume(connection: Connection, bundle: Bundle, by: str, part: str = ALL_TRAF
         )
 
 
-def _is_distrusted(state: GuardState, bundle: Bundle) -> bool:
-    awaits_answers = any(course.awaits_answers for course in state.courses.values())
-    return awaits_answers or state.doubted_since(bundle.version) is not None
+def _is_distrusted(state: GuardState, bundle: Bundle, part: str) -> bool:
+    """A policy may still be on trial after another has cleared the network."""
+    covering = [name for name, policy in bundle.policies.items() if policy.covers(part)]
+    courses = [state.courses.get(bundle.policy_versions[name]) for name in covering]
+    is_on_trial = any(course.on_trial for course in courses if course)
+    return is_on_trial or state.awaits_answers or state.doubted_since(bundle.version) is not None
 
 
 def _starting_anew(state: GuardState, bundle: Bundle) -> GuardState:

@@ -54,6 +54,11 @@ class GuardState(BaseModel):
     def hold(self) -> Hold | None:
         return self.requested_hold or self.own_hold
 
+    @property
+    def awaits_answers(self) -> bool:
+        """Under any policy, in service or not. That holds them all."""
+        return any(course.awaits_answers for course in self.courses.values())
+
     def is_current(self, stream: Stream) -> bool:
         return stream.since >= self.resumed.get(stream.model.version, 0)
 

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, Select, Subquery, and_, func, select
 
 from demur.bundles.bundle import Bundle
 from demur.core.decision import failures_and_trials
@@ -16,7 +16,15 @@ from demur.core.policy import Policy
 from demur.core.tags import tags_of
 from demur.monitor.drift import DriftState
 from demur.monitor.guard.checks import Checks
-from demur.monitor.guard.course import Alarms, Course, Terms, steer, thresholds_up_to
+from demur.monitor.guard.course import (
+    FEWEST_ANSWERS,
+    WATCHED_CHECKS,
+    Alarms,
+    Course,
+    Terms,
+    steer,
+    thresholds_up_to,
+)
 from demur.monitor.guard.onset import find_onset
 from demur.monitor.guard.state import DEMUR, EVERY_NETWORK, GuardState
 from demur.monitor.ledger import tables
@@ -32,6 +40,10 @@ NOTES: dict[HoldCause, str] = {
 }
 # The only reasons to refer that another threshold would take away.
 BY_THRESHOLD = ("", "uncertain")
+# Outside a trial, the latest groups are sought among so many checks.
+MOST_CHECKS_OF_GROUPS = 20_000
+
+Rows = list[Row[*tuple[Any, ...]]]
 
 
 @dataclass(frozen=True)
@@ -101,7 +113,7 @@ def next_state(
         if after.lacks_threshold and not before.lacks_threshold:
             trouble = trouble or _describe_errors(each, checks.after(before.since))
         elif before.on_trial and not after.on_trial:
-            state = state.trusting(network)
+            state = _trusting(state, bundle, part)
 
     if trouble is not None:
         since = find_onset(connection, current)
@@ -112,8 +124,8 @@ def next_state(
     is_in_doubt = state.is_in_doubt(network, versions)
     if was_in_doubt and not is_in_doubt:
         state = state.model_copy(update={"resumed": state.resumed | {network: now}})
-    courses = [each.course_in(state) for each in guarded]
-    cause = "errors" if is_in_doubt else _other_cause(courses)
+    state = _ending_answered_waits(connection, state, streams, guarded)
+    cause = "errors" if is_in_doubt else _other_cause(state, guarded)
     if cause is None:
         return state.model_copy(update={"own_hold": None})
     if state.own_hold is not None and state.own_hold.cause == cause:
@@ -123,10 +135,40 @@ def next_state(
     return state.model_copy(update={"own_hold": _new_hold(bundle, part, cause, since)})
 
 
-def _other_cause(courses: Sequence[Course]) -> HoldCause | None:
-    if any(course.awaits_answers for course in courses):
+def _trusting(state: GuardState, bundle: Bundle, part: str) -> GuardState:
+    """A trial says nothing of another policy's promise, so the others stay on trial."""
+    courses = {}
+    for name, policy in bundle.policies.items():
+        if policy.guarantee and policy.certified:
+            version, is_certified = bundle.policy_versions[name], policy.covers(part)
+            courses[version] = state.course_of(bundle.version, version, is_certified=is_certified)
+    return state.trusting(bundle.version).model_copy(update={"courses": state.courses | courses})
+
+
+def _ending_answered_waits(
+    connection: Connection, state: GuardState, streams: Sequence[Stream], guarded: Sequence[Guarded]
+) -> GuardState:
+    """A policy that left service while it awaited answers takes those to any other instead."""
+    in_service = {each.version for each in guarded}
+    ended = {
+        version: course.model_copy(update={"awaits_answers": False})
+        for version, course in state.courses.items()
+        if course.awaits_answers and version not in in_service
+    }
+    if ended and state.own_hold is not None:
+        column = ledger.c
+        answered = select(column.id).where(CHECKED, column.result != "unusable")
+        answered = answered.where(column.stream_id.in_([each.id for each in streams]))
+        answered = answered.where(column.at > state.own_hold.at.timestamp())
+        if len(connection.scalars(answered.limit(FEWEST_ANSWERS)).all()) < FEWEST_ANSWERS:
+            return state
+    return state.model_copy(update={"courses": state.courses | ended})
+
+
+def _other_cause(state: GuardState, guarded: Sequence[Guarded]) -> HoldCause | None:
+    if state.awaits_answers:
         return "unanswered"
-    if courses and all(course.lacks_threshold for course in courses):
+    if guarded and all(each.course_in(state).lacks_threshold for each in guarded):
         return "new_tag"
     return None
 
@@ -157,25 +199,46 @@ def _describe_errors(guarded: Guarded, checks: Checks) -> str:
 def read_checks(connection: Connection, guarded: Guarded, course: Course, alarms: Alarms) -> Checks:
     """Those that the course asks for. Under a promise about groups, one stands for each group."""
     stream, column = guarded.streams[-1], ledger.c
-    query = select(*column["at", "audit_rate", "score", "reasons", "result", "predicted"])
-    query = query.add_columns(column.truth, column.group_name, column.lottery)
     # Entries from before revision 0003 have no reasons, and few have a score.
-    query = query.where(
-        CHECKED, column.at > course.reads_after(alarms), column.reasons.is_not(None)
-    )
-    query = query.order_by(column.at if course.is_held else column.at.desc())
-    rows: list[Row[*tuple[Any, ...]]] = []
-    # A query for each stream can follow the index, and need not sort.
-    for each in guarded.streams if course.is_held else reversed(guarded.streams):
-        own = query.where(column.stream_id == each.id).limit(course.checks_needed - len(rows))
-        rows += connection.execute(own)
+    wanted = and_(CHECKED, column.at > course.reads_after(alarms), column.reasons.is_not(None))
+    query = select(*column["id", "at", "audit_rate", "score", "reasons", "result", "predicted"])
+    query = query.add_columns(column.truth, column.state, column.case_id).where(wanted)
     if stream.unit == "group":
-        by_luck = sorted(rows, key=lambda row: -row.lottery)
-        rows = list({row.group_name or id(row): row for row in by_luck}.values())
-    return _as_checks(stream, sorted(rows, key=lambda row: row.at))
+        checks = select(column.id, column.group_name, column.lottery).where(wanted)
+        checks = checks.where(column.stream_id.in_([each.id for each in guarded.streams]))
+        if not course.on_trial:
+            checks = checks.order_by(column.at.desc()).limit(MOST_CHECKS_OF_GROUPS)
+        query = query.where(column.id.in_(_one_of_each_group(checks.subquery())))
+
+    def read(query: Select[*tuple[Any, ...]], count: int, *, earliest: bool = False) -> Rows:
+        in_order = query.order_by(column.at if earliest else column.at.desc())
+        rows: Rows = []
+        # A query for each stream can follow the index, and need not sort.
+        for each in guarded.streams if earliest else reversed(guarded.streams):
+            own = in_order.where(column.stream_id == each.id).limit(count - len(rows))
+            rows += connection.execute(own)
+        return rows
+
+    rows = read(query, course.checks_needed, earliest=course.on_trial)
+    if len(rows) == course.checks_needed and not course.lacks_threshold:
+        # Answers are going out alone, so no queue may hide the latest checks or verdicts.
+        if course.on_trial:
+            rows += read(query, WATCHED_CHECKS)
+        if course.on_trial or sum(row.result is None for row in rows) > len(rows) / 2:
+            rows += read(query.where(column.result != "unusable"), WATCHED_CHECKS)
+    distinct = {row.id: row for row in rows}.values()
+    return _as_checks(stream, sorted(distinct, key=lambda row: row.at))
 
 
-def _as_checks(stream: Stream, rows: Sequence[Row[*tuple[Any, ...]]]) -> Checks:
+def _one_of_each_group(checks: Subquery) -> Select[str]:
+    """A query for the ids of those with the lowest lottery number in their group."""
+    group = func.coalesce(checks.c.group_name, checks.c.id)
+    place = func.row_number().over(partition_by=group, order_by=checks.c.lottery)
+    ranked = select(checks.c.id, place.label("place")).subquery()
+    return select(ranked.c.id).where(ranked.c.place == 1)
+
+
+def _as_checks(stream: Stream, rows: Rows) -> Checks:
     numbers = {name: number for number, name in enumerate(stream.classes)}
     results = np.array([row.result or "" for row in rows], dtype=str)
     answers = np.array([numbers.get(row.predicted, -1) for row in rows])
@@ -191,13 +254,18 @@ def _as_checks(stream: Stream, rows: Sequence[Row[*tuple[Any, ...]]]) -> Checks:
         return failures.T, trials.T
 
     fails_if_accepted, counts_if_accepted = judged(is_accepted=True)
+    can_confirm = np.isin(results, ["right", "wrong"])
+    if stream.unit == "group":
+        # A deleted case loses its group, whose images would then each confirm by themselves.
+        can_confirm &= np.array([row.case_id is not None for row in rows], dtype=bool)
     scores = [row.score if row.reasons in BY_THRESHOLD else None for row in rows]
     return Checks(
         at=np.array([row.at for row in rows]),
         chance=np.array([row.audit_rate for row in rows]),
         score=np.array([np.inf if score is None else score for score in scores]),
         is_answered=~np.isin(results, ["", "unusable"]),
-        can_confirm=np.isin(results, ["right", "wrong"]),
+        is_open=np.array([row.state == "open" for row in rows], dtype=bool),
+        can_confirm=can_confirm,
         fails_if_accepted=fails_if_accepted,
         counts_if_accepted=counts_if_accepted,
         counts_if_referred=judged(is_accepted=False)[1],
