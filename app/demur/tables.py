@@ -49,6 +49,8 @@ SPELLINGS = {
 }
 USUAL_NAMES = {name for lines in SPELLINGS.values() for line in lines for name in line.split()}
 
+# What pandas and readr call a column that had no heading, such as the rows' numbers.
+_NO_HEADING = re.compile(r"Unnamed: [\d.]+|\.\.\.\d+")
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+\-@])")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 
@@ -249,7 +251,8 @@ def _below_header(
     first = [cells for line, cells in head if line > start]
     row_names = {cells[0] for cells in first if len(cells) == len(header) + 1}
     has_row_names = delimiter != "," and bool(delimiter) and len(row_names) == len(first) > 1
-    return Table(name, form, ["", *header] if has_row_names else header, below, delimiter, start)
+    headings = ["" if _NO_HEADING.fullmatch(cell) else cell for cell in header]
+    return Table(name, form, [""] * has_row_names + headings, below, delimiter, start)
 
 
 def workbook_tables(name: str, content: bytes) -> list[Table]:
@@ -270,8 +273,11 @@ def workbook_tables(name: str, content: bytes) -> list[Table]:
     return tables
 
 
-def json_rows(name: str, text: str) -> list[dict[str, Any]]:
-    """From one object a line, a list of objects, or an object of files and their labels."""
+def json_rows(name: str, text: str) -> dict[str, list[dict[str, Any]]]:
+    """Each table's rows by its name. Several lists in one object are as a workbook's sheets.
+
+    A table is one object a line, a list of objects, or an object of files and their labels.
+    """
     try:
         if name.lower().endswith("l") or re.match(r"\s*\{.*\}\s*\n\{", text):
             found = [json.loads(line) for line in text.split("\n") if line.strip()]
@@ -280,12 +286,15 @@ def json_rows(name: str, text: str) -> list[dict[str, Any]]:
     except (ValueError, RecursionError) as error:
         raise DataError(f"{name} is not valid JSON: {error}.") from error
     if isinstance(found, dict):
-        lists = [rows for rows in found.values() if isinstance(rows, list) and rows]
-        if lists and isinstance(lists[0][0], dict):
-            found = lists[0]
-        else:
-            found = [{"path": key, **_as_row("label", value)} for key, value in found.items()]
-    return [_as_row("path", row) for row in found] if isinstance(found, list) else []
+        lists = {
+            f"{name}:{key}": rows
+            for key, rows in found.items()
+            if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)
+        }
+        if lists:
+            return lists if len(lists) > 1 else {name: lists.popitem()[1]}
+        found = [{"filename": key, **_as_row("label", value)} for key, value in found.items()]
+    return {name: [_as_row("path", row) for row in found] if isinstance(found, list) else []}
 
 
 def _as_row(column: str, value: Any) -> dict[str, Any]:
@@ -309,11 +318,6 @@ def cell_text(value: object) -> str:
 def as_text(cell: str) -> str:
     """Put an apostrophe before anything that a spreadsheet would run."""
     return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
-
-
-def as_list(names: Iterable[str] | None) -> str:
-    """Several names in one cell."""
-    return as_text("; ".join(names or ()))
 
 
 def from_text(cell: str) -> str:

@@ -191,6 +191,8 @@ LAYOUTS = {
             "addresses": ("url,class", "https://example.org/a/{s}.png?size=9,{c}"),
             "uploads": ("annotator,choice,id,image", "1,{c},{n},/data/upload/1/0a1b2c3d-{s}.png"),
             "a stray zero byte": ("path,label", "img/{s}.png,{c}\0"),
+            "pandas's index, saved twice": (",Unnamed: 0,file,species", "{n},{n},{s}.png,{c}"),
+            "the files as pandas's index": (",label", "{s}.png,{c}"),
             "one-hot": ("image,ant,bee,fly", "{s},{h}"),
             "the label first, with no header": ("", "{c};img/{s}.png"),
             "spaces": ("", "img/{s}.png   {c}"),
@@ -204,6 +206,18 @@ LAYOUTS = {
         {"metadata.jsonl": table("", each('{{"file_name": "img/{s}.png", "label": "{c}"}}'))},
     ),
     "a json object": (NONE, FLAT, {"truth.json": json.dumps(TRUTH)}),
+    "a json list for each split": (
+        TEST,
+        FLAT,
+        {
+            "truth.json": json.dumps(
+                {
+                    split: [{"file": s, "label": c} for s, c in list(TRUTH.items())[part]]
+                    for split, part in (("train", FIRST), ("test", LAST))
+                }
+            )
+        },
+    ),
     "a workbook with a sheet for each split": (
         TEST,
         FLAT,
@@ -262,6 +276,12 @@ DOUBTS = {
         {"layout": "folders"},
         BY_CLASS,
         {"guesses.csv": table("path,label", each("{c}/{s}.png,sure", LAST))},
+    ),
+    "predictions in the folders' own names": (
+        "(?s)2 ways.*'guess'.*--layout=folders",
+        {"layout": "folders"},
+        BY_CLASS,
+        {"guesses.csv": table("path,guess", each("{c}/{s}.png,ant"))},
     ),
     "a list that numbers the folders": (
         "(?s)2 ways.*x.txt.*--layout=folders",
@@ -343,6 +363,24 @@ def test_numbered_files_beside_many_unlabelled_namesakes(write, read):
     write(each("train/{n}.png"), [f"test/{n}.png" for n in range(100)])
     write({"trainLabels.csv": table("id,label", each("{n},{c}"))})
     assert sorted(read().names) == sorted(each("train/{n}.png"))
+
+
+def test_the_numbers_of_rows_are_not_taken_for_those_of_files(write, read, labels):
+    truth = {str(23 - n): CLASSES[n % 3] for n in range(24)}
+    rows = [f"{n},{stem},{label}" for n, (stem, label) in enumerate(truth.items())]
+    by_row = {n: {"file": f"{s}.png", "label": c} for n, (s, c) in enumerate(truth.items())}
+    write(each("{n}.png"), {"a.csv": table("index,image_id,label", rows)})
+    write({"b.csv": table("Unnamed: 0,id,label", rows), "c.json": json.dumps(by_row)})
+    with pytest.raises(DemurError, match=r"both 'index' and 'image_id'.*--path-column"):
+        read("a.csv")
+    assert labels(read("a.csv", path_column="image_id")) == truth
+    assert labels(read("b.csv")) == labels(read("c.json")) == truth
+
+
+def test_a_printed_command_keeps_the_task(write, read):
+    write(FLAT, {"labels.csv": table("path,age,kind", each("{s},{n},{c}"))})
+    with pytest.raises(DemurError, match="--task=regression --label-column=age`"):
+        read(task="regression")
 
 
 def test_a_list_whose_paths_hold_spaces(write, read):

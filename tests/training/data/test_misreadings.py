@@ -52,7 +52,58 @@ def test_pascal_voc_takes_its_classes_and_its_own_lists(write, read, given):
     lists = {"train": range(5), "val": range(5, 8), "trainval": range(8), "../Main/val": range(3)}
     for name, numbers in lists.items():
         write({f"ImageSets/Segmentation/{name}.txt": "\n".join(f"p{n}" for n in numbers)})
+    write({"ImageSets/Main/bolt_train.txt": "p0  1\np1 -1\np7  1"})
     assert (given(read()), read().problems) == ({"training": 5, "validation": 3}, ())
+
+
+def test_cvat_s_masks_without_their_images_ask_for_those(write, read):
+    for kind, values in (("Class", MASK), ("Object", MASK * 2)):
+        write(each(f"export/Segmentation{kind}/p{{}}.png", saved(values)))
+    write(photographs())
+    with pytest.raises(DataError, match=r"only masks.*--images"):
+        read("export")
+    assert np.array_equal(first_mask(read("export", images="images")), MASK)
+
+
+def test_yolo_s_classes_are_spelt_as_in_the_file_that_is_meant(write, read):
+    write(photographs(), each("labels/p{}.txt", "0 0 0 .5 0 0 .5\n1 1 1 .5 1 1 .5"))
+    write({"classes.txt": "10 cent\n2 euro\n"})
+    assert read().classes == ("background", "10 cent", "2 euro")
+    write({"parts.yml": "names: [no, 010]", "coco.yaml": "names:\n  0: person\n  1: bicycle"})
+    with pytest.raises(DataError, match="Pass the right one as DATA"):
+        read()
+    assert read("parts.yml").classes == ("background", "no", "010")
+
+
+def test_labelme_s_files_may_lie_apart_and_mark_pixels_to_ignore(write, read):
+    shapes = [
+        {"label": "bolt", "points": [[8, 8], [24, 8], [24, 24], [8, 24]]},
+        {"label": "__ignore__", "points": [[32, 24], [56, 24], [56, 40], [32, 40]]},
+    ]
+    drawn = {"shapes": shapes, "imagePath": "p.png", "imageWidth": 64, "imageHeight": 48}
+    write(photographs(), each("drawn/p{}.json", json.dumps(drawn)))
+    source = read("drawn", images="images")
+    assert source.classes == ("background", "bolt")
+    assert np.array_equal(first_mask(source), np.uint8([0, 1, 255])[MASK])
+
+
+def test_an_export_with_classes_and_outlines_serves_both_tasks(write, read):
+    shapes = '<tag label="day"/><polygon label="bolt" points="1,1;9,1;1,9"/>'
+    image = f'<image name="p0.png" width="64" height="48">{shapes}</image>'
+    result = [
+        {"value": {"choices": ["day"]}},
+        {"value": {"points": [[1, 1], [50, 1], [1, 50]], "polygonlabels": ["bolt"]}},
+        {"type": "relation", "from_id": "a", "to_id": "b"},
+    ]
+    tasks = [
+        {"data": {"image": "p0.png"}, "annotations": [{"result": result}]},
+        {"data": {"image": "p1.png", "label": "a guess"}, "annotations": []},
+    ]
+    write(photographs(count=2), {"cvat.xml": f"<annotations>{image}</annotations>"})
+    write({"studio.json": json.dumps(tasks)})
+    for name in ("cvat.xml", "studio.json"):
+        assert read(name, task="classification").classes == ("day",)
+        assert read(name, task="segmentation").classes == ("background", "bolt")
 
 
 @pytest.mark.parametrize(
@@ -186,6 +237,18 @@ def test_scores_as_r_writes_them(scores, table):
     assert [name.removeprefix("hex ") for name in source.classes] == list(CLASSES)
     assert np.array_equal(source.labels, TRUTHS)
     assert np.array_equal(source.probabilities[:, 0], SCORES)
+
+
+def test_scikit_learn_s_y_score_is_no_class_called_y(write):
+    path = write({"s.csv": "y_true,y_pred,y_score\n0,0,0.25\n1,0,0.375\n1,1,0.75"}) / "s.csv"
+    source = read_scores(DataRequest((str(path),)))
+    assert source.classes == ("0", "1")
+    assert source.probabilities[:, 0, 1].tolist() == [0.25, 0.375, 0.75]
+
+
+def test_ids_that_are_folds_are_pointed_out(scores):
+    source = read_scores(scores("id,label,bolt,nut,washer", "Fold{lesion},{truth},{p}"))
+    assert any(note.startswith("300 rows have 30 ids") for note in source.notes)
 
 
 def test_a_list_in_a_cell_gets_a_plain_answer(scores):

@@ -130,6 +130,11 @@ class Dataset:
     def unknown(self) -> NDArray[np.bool_]:
         return np.isin(self.source_rows, self.source.unknown)
 
+    @property
+    def originals(self) -> Rows:
+        """For each row, the first that shows the same picture."""
+        return np.unique(self.pictures, return_index=True)[1][self.pictures]
+
     @cached_property
     def parts(self) -> NDArray[np.object_]:
         """Each row's tags."""
@@ -247,8 +252,7 @@ def load_dataset(
         pictures=find_clusters(fingerprints, [""] * len(kept), copies),
         masks=masks or None,
     )
-    first = np.unique(dataset.pictures, return_index=True)[1][dataset.pictures]
-    for warning in source.warnings(rows, rows[first]):
+    for warning in source.warnings(rows, rows[dataset.originals]):
         warn(warning)
     return dataset
 

@@ -25,7 +25,8 @@ from demur.images import ImageLimits, is_clutter, may_be_image
 from demur.tables import JSON_ENDINGS, WORKBOOK_ENDINGS
 
 TABLE_ENDINGS = (".csv", ".tsv", ".tab", ".txt", ".parquet", *JSON_ENDINGS, *WORKBOOK_ENDINGS)
-DOCUMENT_ENDINGS = (*TABLE_ENDINGS, ".xml", ".yaml", ".yml", ".names")
+YAML_ENDINGS = (".yaml", ".yml")
+DOCUMENT_ENDINGS = (*TABLE_ENDINGS, *YAML_ENDINGS, ".xml", ".names")
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 LARGEST_PACKED_TABLE = 2**30
 UTF8_NAME_FLAG = 0x800
@@ -68,6 +69,10 @@ class Files(ABC):
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()
+
+    def has_marks(self, name: str, *marks: bytes) -> bool:
+        content = self.read(name)
+        return all(mark in content for mark in marks)
 
 
 class Folder(Files):

@@ -102,7 +102,7 @@ def _describe_tags(source: Source) -> list[str]:
 
 
 def _describe_copies(dataset: Dataset) -> str:
-    first = np.unique(dataset.pictures, return_index=True)[1][dataset.pictures]
+    first = dataset.originals
     copies = np.flatnonzero(first != np.arange(len(dataset))).tolist()
     if not copies:
         return "Duplicates: none."

@@ -7,7 +7,7 @@ never chooses between two columns.
 import io
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -50,22 +50,26 @@ def open_tables(files: Files, name: str, findings: Findings) -> tuple[list[Table
         return [table for table in workbook_tables(name, files.read(name)) if table.header], None
     text, encoding = findings.decode(name, files.read(name))
     if name.lower().endswith(JSON_ENDINGS):
-        rows = json_rows(name, text)
-        if not (rows and _is_from_label_studio(rows[0])):
-            return [table_of_rows(name, encoding, rows)], None
-    else:
-        table = text_table(name, text, encoding)
-        if not any(
-            _is_from_label_studio(dict(zip(table.header, row, strict=True)))
-            for row in table.sample[:1]
-        ):
-            return [table], None
-        rows = [dict(zip(table.header, cells, strict=True)) for _, cells in table.rows()]
+        parts = json_rows(name, text).items()
+        return [
+            _label_studio_table(n, rows) or table_of_rows(n, encoding, rows) for n, rows in parts
+        ], None
+    table = text_table(name, text, encoding)
+    rows = (dict(zip(table.header, cells, strict=True)) for _, cells in table.rows())
+    return [_label_studio_table(name, rows) or table], None
+
+
+def _label_studio_table(name: str, rows: Iterable[dict[str, Any]]) -> Table | None:
+    """None unless the first row is a task of Label Studio's."""
+    tasks = iter(rows)
+    first = next(tasks, {})
+    if not _is_from_label_studio(first):
+        return None
     try:
-        annotations = [each for row in rows for each in _label_studio_rows(row)]
+        annotations = [each for task in (first, *tasks) for each in _label_studio_rows(task)]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(f"{name} is not as Label Studio exports it: {error!r}.") from error
-    return [table_of_rows(name, LABEL_STUDIO, annotations)], None
+    return table_of_rows(name, LABEL_STUDIO, annotations)
 
 
 def _is_from_label_studio(row: dict[str, Any]) -> bool:
@@ -78,8 +82,10 @@ def _label_studio_rows(task: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """A row for each annotation, from JSON, JSON-MIN or CSV. Predictions give no label."""
     if "annotations" in task:
         done = [each for each in task["annotations"] if not each.get("was_cancelled")]
+        # What was uploaded with the image is not what the annotator said.
+        data = {name: cell for name, cell in task["data"].items() if name not in ("label", "value")}
         for annotation in done or [{"result": []}]:
-            yield task["data"] | _label_studio_cells([r["value"] for r in annotation["result"]])
+            yield data | _label_studio_cells([r.get("value", {}) for r in annotation["result"]])
         return
     row: dict[str, Any] = {}
     for name, cell in task.items():

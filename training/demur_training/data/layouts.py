@@ -23,7 +23,8 @@ from demur_training.data.folders import (
     splits_among,
 )
 from demur_training.data.label_tables import REGIONS
-from demur_training.data.listings import Inventory, Listing
+from demur_training.data.listings import VOC_MASKS, Inventory, Listing
+from demur_training.data.matching import folder_of
 from demur_training.data.outlines import Drawing
 from demur_training.data.pairing import MaskFiles, Pairs, mask_marks, pair, pair_by_name
 from demur_training.data.request import NO_COLUMN, by_folder
@@ -51,7 +52,11 @@ def read_samples(inventory: Inventory) -> tuple[Reading, list[Sample]]:
     reading = _choose(inventory, _readings(inventory))
     samples = reading.read()
     if not samples:
-        raise DataError(f"No image of {inventory.name} can be used. {some(findings.problems)}")
+        causes = " ".join(findings.problems[:3])
+        raise DataError(
+            f"No image of {inventory.name} can be used. {causes} If the images are elsewhere, "
+            "name their folder with --images."
+        )
     lists_images = inventory.listings or reading.layout != "folders"
     if request.images and not lists_images and len(request.paths) == 1:
         raise OptionError("--images says where a table's images are, but no table lists any.")
@@ -111,11 +116,13 @@ def _only_layout(inventory: Inventory) -> str | None:
 
 
 def _table_is_plain(inventory: Inventory) -> bool:
-    """A short table beside class folders, such as one of predictions, may not be the labels."""
-    if inventory.whole or _folders_of_same_classes(inventory):
+    """A table beside class folders may hold something else, such as a model's predictions."""
+    if inventory.whole:
         return True
-    rows = sum(len(each.table.lines) for each in inventory.listings if each.is_named)
     found = _in_class_folders(inventory)
+    rows = sum(len(each.table.lines) for each in inventory.listings if each.is_named)
+    if _folders_of_same_classes(inventory):
+        return rows > 0 or not any(each.contradicts(found) for each in inventory.listings)
     return rows > 0 and (2 * rows >= len(found) or len({each.truth for each in found}) < 2)
 
 
@@ -151,9 +158,14 @@ def _what_was_found(inventory: Inventory) -> str:
         seen.append("No column names a file that is there (see --images).")
     if inventory.whole:
         return f"{inventory.name} gives no image a label. {' '.join(seen)}"
-    images, command = inventory.files.images, inventory.findings.request.command(layout="folders")
-    seen += [f"It has images in {by_folder(images)}."] if images else []
-    seen += [f"If folders are the classes, run `{command}`."] if read_tree(images).places else []
+    seen += inventory.findings.notes[:3]
+    if inventory.files.images:
+        seen.append(f"It has images in {by_folder(inventory.files.images)}.")
+    # Folders that make no sense as classes raise their own error here.
+    places = read_tree(inventory.matcher.images).places.values()
+    if len({place.levels[0] for place in places if place.levels}) > 1:
+        command = inventory.findings.request.command(layout="folders")
+        seen.append(f"If folders are the classes, run `{command}`.")
     return (
         f"{inventory.name} has no class folders, no table of labels, no annotations of a known "
         f"tool, and no mask that could be paired with an image (see --masks). {' '.join(seen)}"
@@ -242,7 +254,8 @@ def _class_folders(inventory: Inventory, *, beside_masks: bool) -> Reading | Non
     # Beside annotations, a folder may as well hold a split, or one image with its mask.
     is_annotated = beside_masks or inventory.sidecars or any(x.truth for x in inventory.listings)
     are_plain = 1 < len(set(classes).difference(splits_among(classes))) < len(found)
-    if not found or (not is_meant and (has_wrapper or (is_annotated and not are_plain))):
+    is_unlikely = has_wrapper or inventory.is_voc or (is_annotated and not are_plain)
+    if not found or (is_unlikely and not is_meant):
         return None
     tree = _tree(inventory)
 
@@ -289,12 +302,17 @@ def _check_class_folders(inventory: Inventory, tree: Tree, classes: list[str]) -
 
 
 def _drawn(inventory: Inventory, layout: str, drawings: list[Drawing]) -> list[Reading]:
-    shapes = [shape for drawing in drawings for shape in drawing.shapes]
-    if not shapes:
+    kinds = {shape.kind for drawing in drawings for shape in drawing.shapes}
+    if not kinds:
         return []
-    kinds = {shape.outline if isinstance(shape.outline, str) else "outline" for shape in shapes}
     holds: Kind = "masks" if kinds & {"outline", "mask"} else "boxes"
-    holds = "classes" if kinds == {"tag"} else holds
+    if "tag" in kinds and (len(kinds) == 1 or inventory.wanted == "classes"):
+        holds = "classes"
+    # A tag is a class of the whole image, and no part of its mask.
+    drawings = [
+        each._replace(shapes=[s for s in each.shapes if (s.kind == "tag") == (holds == "classes")])
+        for each in drawings
+    ]
     findings, matcher = inventory.findings, inventory.matchers[0]
 
     def read() -> list[Sample]:
@@ -302,7 +320,7 @@ def _drawn(inventory: Inventory, layout: str, drawings: list[Drawing]) -> list[R
         for drawing in drawings:
             # A file for one image was paired with it already, and names no split.
             origin = drawing.origin if drawing.origin in inventory.documents else ""
-            folder, split = origin[: origin.rfind("/") + 1], split_of_file(origin)
+            folder, split = folder_of(origin), split_of_file(origin)
             names = matcher.find(drawing.image, folder, split)
             if len(names) > 1 or found.keys() & names:
                 raise DataError(
@@ -315,10 +333,10 @@ def _drawn(inventory: Inventory, layout: str, drawings: list[Drawing]) -> list[R
                 found[names[0]] = Sample(matcher.files, names[0], truth, origin=origin)
             else:
                 findings.problems.append(f"{drawing.origin}: there is no file {drawing.image}.")
-        empty = sum(not drawing.shapes for drawing in drawings)
+        counts = [len(drawing.shapes) for drawing in drawings]
         findings.notes.append(
-            f"{layout}: {len(shapes):,} shapes on {len(drawings):,} images, of which {empty:,} "
-            f"have none. The images are in {by_folder(found)}."
+            f"{layout}: {sum(counts):,} shapes on {len(counts):,} images, of which "
+            f"{counts.count(0):,} have none. The images are in {by_folder(found)}."
         )
         return inventory.complete(_only_splits_and_groups(inventory), list(found.values()))
 
@@ -350,16 +368,14 @@ def _mask_files(inventory: Inventory) -> Reading | None:
     findings, own = inventory.findings, inventory.matchers[0].files
     if inventory.named and not inventory.listings:
         return None
-    is_voc = all(
-        any(f"/{folder}/" in f"/{name}" for name in own.images)
-        for folder in ("JPEGImages", "SegmentationClass")
-    )
-    given = findings.request.masks or ("SegmentationClass/" if is_voc else None)
+    given = findings.request.masks or (VOC_MASKS if inventory.is_voc else None)
     if given:
         home, masks = mask_place(inventory, given)
         images = sorted(set(own.images).difference(masks if home is own else ()))
         # Masks of another kind, such as one of objects beside one of classes, are no images.
         plainest = min(map(mask_marks, images), default=0)
+        if not findings.request.masks and plainest >= min(map(mask_marks, masks)):
+            raise DataError(f"{inventory.name} has only masks. Name the images with --images.")
         pairs = pair([name for name in images if mask_marks(name) == plainest], masks, given)
     else:
         home, pairs = own, pair_by_name(own.images)
@@ -371,25 +387,21 @@ def _mask_files(inventory: Inventory) -> Reading | None:
     def read() -> list[Sample]:
         pairs.check_one_mask_each()
         findings.notes.append(f"{found}.")
-        _report_lone_files(inventory, pairs, is_voc)
-        listings = _only_splits_and_groups(inventory)
-        # VOC's other lists are for its other tasks.
-        voc = [each for each in listings if "ImageSets/Segmentation/" in each.table.name]
-        listings = [x for x in listings if x in voc or not (voc and "ImageSets/" in x.table.name)]
+        _report_lone_files(inventory, pairs)
         samples = [Sample(own, name, MaskFiles(home, masks)) for name, masks in pairs.masks.items()]
-        return inventory.complete(listings, samples)
+        return inventory.complete(_only_splits_and_groups(inventory), samples)
 
     return Reading("masks", "masks", f"{found}:", read)
 
 
-def _report_lone_files(inventory: Inventory, pairs: Pairs, is_voc: bool) -> None:
+def _report_lone_files(inventory: Inventory, pairs: Pairs) -> None:
     """A folder that mostly lacks masks is unlabelled. Elsewhere, a missing one is a mistake."""
     findings, unlabelled = inventory.findings, []
     paired = Counter(map(posixpath.dirname, pairs.masks))
     lone = Counter(map(posixpath.dirname, pairs.lone_images))
     for name in pairs.lone_images:
         folder = posixpath.dirname(name)
-        if is_voc or inventory.whole or lone[folder] > paired[folder]:
+        if inventory.is_voc or inventory.whole or lone[folder] > paired[folder]:
             unlabelled.append(name)
         else:
             findings.problems.append(f"{name}: It has no mask.")

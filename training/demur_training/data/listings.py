@@ -16,6 +16,7 @@ from demur_training.data import class_lists
 from demur_training.data.files import TABLE_ENDINGS, Files, open_files
 from demur_training.data.folders import split_of_file, splits_among, splits_of_paths
 from demur_training.data.label_tables import (
+    LABEL_STUDIO,
     REGIONS,
     Roles,
     asked_column,
@@ -25,7 +26,7 @@ from demur_training.data.label_tables import (
     tag_columns,
     yes_or_no,
 )
-from demur_training.data.matching import Matcher, plain_path, stem_of
+from demur_training.data.matching import Matcher, folder_of, plain_path, stem_of
 from demur_training.data.pairing import mask_marks, without_masks
 from demur_training.data.request import Findings
 from demur_training.data.source import Kind, Sample
@@ -34,6 +35,8 @@ from demur_training.data.splits import Split
 # Deeper files, or more in one folder, describe single images or classes.
 DEEPEST_TABLE = 2
 MOST_TABLES_IN_A_FOLDER = 30
+VOC_MASKS = "SegmentationClass/"
+VOC_MASK_LISTS = "ImageSets/Segmentation/"
 # The columns that can hold each kind of truth, the preferred one first.
 TRUTH_ROLES: dict[Kind | None, tuple[str, ...]] = {
     None: ("label", "mask", "value"),
@@ -57,10 +60,6 @@ class Listing:
     # Columns with no role, any of which might be the label.
     others: tuple[int, ...] = ()
 
-    @property
-    def folder(self) -> str:
-        return self.table.name[: self.table.name.rfind("/") + 1]
-
     def without_truth(self) -> "Listing":
         return replace(self, truth=(), holds=None, others=())
 
@@ -83,9 +82,18 @@ class Listing:
             classes.append("".join(marked))
         return classes
 
+    def contradicts(self, found: list[Sample]) -> bool:
+        """Whether a row gives one of these images another truth."""
+        known, folder = {sample.name: sample.truth for sample in found}, folder_of(self.table.name)
+        for cell, truth in zip(self.table.cells(self.path), self.truths(), strict=True):
+            others = {known.get(name, truth) for name in self.matcher.find(cell, folder)}
+            if truth and others and truth not in others:
+                return True
+        return False
+
     def samples(self, roles: Roles, findings: Findings) -> Iterator[Sample]:
         """A row that lacks its file or its truth becomes a problem."""
-        table, folder = self.table, self.folder
+        table, folder = self.table, folder_of(self.table.name)
         named_split = split_of_file(table.name)
         is_first = True
         rows = zip(roles.rows(), table.cells(self.path), self.truths(), strict=True)
@@ -160,7 +168,7 @@ class Inventory:
         if self.named:
             return []
         stems = set(map(stem_of, self.files.documents))
-        shared = stems.intersection(map(stem_of, self.files.images)) if stems else stems
+        shared = stems.intersection(map(stem_of, self.matchers[0].files.images)) if stems else stems
         return [name for name in self.files.documents if stem_of(name) in shared]
 
     @cached_property
@@ -170,6 +178,9 @@ class Inventory:
             return [self.named] if self.named else []
         wrapper = posixpath.commonprefix([self.files.names[0], self.files.names[-1]]).count("/")
         names = sorted(set(self.files.documents).difference(self.sidecars))
+        if any(VOC_MASK_LISTS in name for name in names):
+            # Pascal VOC's other lists are for its other tasks.
+            names = [name for name in names if VOC_MASK_LISTS in name or "ImageSets/" not in name]
         crowding = Counter(map(posixpath.dirname, names))
         return [
             name
@@ -180,9 +191,14 @@ class Inventory:
             and "submission" not in stem_of(name).lower()
         ]
 
+    @cached_property
+    def is_voc(self) -> bool:
+        """Whether it has the folder in which Pascal VOC, CVAT and LabelMe keep masks of classes."""
+        return any(f"/{VOC_MASKS}" in f"/{name}" for name in self.files.images)
+
     def is_coco(self, name: str) -> bool:
         marks = (b'"images"', b'"annotations"', b'"categories"')
-        return name.lower().endswith(".json") and all(map(self.files.read(name).count, marks))
+        return name.lower().endswith(".json") and self.files.has_marks(name, *marks)
 
     @cached_property
     def whole(self) -> str | None:
@@ -226,16 +242,18 @@ class Inventory:
 
     def _listing(self, table: Table, matcher: Matcher) -> Listing | None:
         """None unless a column names files that are there."""
-        folder = table.name[: table.name.rfind("/") + 1]
+        folder = folder_of(table.name)
         table = table.without_header(lambda cell: bool(matcher.find(cell, folder)))
 
-        def files_in(column: int) -> list[str]:
+        def files_in(column: int) -> list[list[str]]:
+            """For some rows in turn, so that two columns are equal only if they agree in each."""
             cells = table.cells(column)
-            sample = set(cells[:: max(1, len(cells) // ROWS_SAMPLED)])
-            found = {name for cell in sample for name in matcher.find(cell, folder)[:1]}
+            sample = cells[:: max(1, len(cells) // ROWS_SAMPLED)]
+            rows = [matcher.find(cell, folder)[:1] for cell in sample]
+            found = len({name for names in rows for name in names})
             # Class numbers may be the stems of a few files by chance.
             is_plain = any(map(PICTURE_NAME.search, sample)) or column in table.usual("path")
-            return sorted(found) if is_plain or 4 * len(found) >= min(len(cells), 100) else []
+            return rows if found and (is_plain or 4 * found >= min(len(cells), 100)) else []
 
         def plainness(column: int) -> tuple[bool, int]:
             cell = table.sample[0][column]
@@ -247,19 +265,21 @@ class Inventory:
             columns = [asked] if files_in(asked) else []
         elif not columns:
             free = set(range(len(table.header))).difference(table.usual("mask"))
-            columns = [index for index in sorted(free) if table.header[index] and files_in(index)]
+            # Under no heading, numbers only count the rows.
+            columns = [
+                i for i in sorted(free) if files_in(i) and (table.header[i] or plainness(i)[0])
+            ]
         best = [index for index in columns if plainness(index) == max(map(plainness, columns))]
         if not best:
             return None
-        only_one(
-            table, "path", [i for i in best if i == best[0] or files_in(i) != files_in(best[0])]
-        )
         # The numbers 0 and 1 in a list of the classes are not the files 0.png and 1.png.
         is_short = not self.whole and 3 * len(table.lines) < len(matcher.images)
         is_class_list = table.name.rpartition("/")[2] in class_lists.USUAL_NAMES
         are_numbers = all(class_lists.WHOLE_NUMBER.fullmatch(row[best[0]]) for row in table.sample)
         if are_numbers and (is_class_list or (is_short and split_of_file(table.name) is None)):
             return None
+        differing = [index for index in best[1:] if files_in(index) != files_in(best[0])]
+        only_one(table, "path", [best[0], *differing])
         return Listing(table, matcher, best[0])
 
     def _with_truth(self, listing: Listing) -> Listing:
@@ -273,9 +293,10 @@ class Inventory:
         if len(truth) == len(names):
             findings.flags_used.add("label_column")
         else:
-            usual = [table.called(REGIONS)] if table.form == "Label Studio" else []
-            for role in TRUTH_ROLES.get(self.wanted, ("label",)):
-                usual.append(only_one(table, role, table.usual(role, spoken_for)))
+            roles = TRUTH_ROLES.get(self.wanted, ("label",))
+            usual = [only_one(table, role, table.usual(role, spoken_for)) for role in roles]
+            if table.form == LABEL_STUDIO:
+                usual.insert(0 if self.wanted == "masks" else len(usual), table.called(REGIONS))
             truth = [index for index in usual if index is not None][:1]
         is_named, others = bool(truth), []
         if not truth:

@@ -107,6 +107,11 @@ def plain_path(cell: str) -> str:
     return "/" * path.startswith("/") + "/".join(parts)
 
 
+def folder_of(name: str) -> str:
+    """With its final slash, or empty text for a file at the top."""
+    return name[: name.rfind("/") + 1]
+
+
 def stem_of(name: str) -> str:
     return ENDING.sub("", name.rpartition("/")[2])
 

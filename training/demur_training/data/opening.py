@@ -12,7 +12,14 @@ from demur.cells import loose_spelling, some
 from demur.core.errors import DataError
 from demur.images import ImageInput
 from demur_training.data import arrays
-from demur_training.data.files import DOCUMENT_ENDINGS, TAR_ENDINGS, Files, Folder, open_files
+from demur_training.data.files import (
+    DOCUMENT_ENDINGS,
+    TAR_ENDINGS,
+    YAML_ENDINGS,
+    Files,
+    Folder,
+    open_files,
+)
 from demur_training.data.folders import splits_among
 from demur_training.data.label_tables import open_tables, read_parts, tag_columns
 from demur_training.data.layouts import read_samples
@@ -58,7 +65,7 @@ def _open(data: str, findings: Findings, readers: Sequence[Reader]) -> Source:
     if data == "cifar10" and not source:
         path = arrays.download_cifar10()
     # YOLO's data.yaml stands for its folder.
-    files = None if source else open_files(path.parent if path.suffix == ".yaml" else path)
+    files = None if source else open_files(path.parent if path.suffix in YAML_ENDINGS else path)
     if files and path.is_file() and arrays.holds_cifar(files.names):
         source = arrays.read_cifar(files)
     if source:

@@ -7,16 +7,24 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 from xml.etree import ElementTree
 
 import yaml
-from pydantic import BaseModel, FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    TypeAdapter,
+)
 
+from demur.cells import some
 from demur.core.errors import DataError
-from demur_training.data.class_lists import read_class_list
+from demur_training.data.files import YAML_ENDINGS
 from demur_training.data.listings import Inventory
-from demur_training.data.matching import stem_of
 from demur_training.data.pairing import pair
 
 YOLO_LINES = re.compile(rb"\s*(\d+([ \t]+[-+.\de]+){4,}\s*)+")
@@ -37,6 +45,10 @@ class Shape(NamedTuple):
     outline: list[list[float]] | Runs | str
     # Of its class, if the format numbers them.
     number: int = 0
+
+    @property
+    def kind(self) -> str:
+        return self.outline if isinstance(self.outline, str) else "outline"
 
 
 class Drawing(NamedTuple):
@@ -72,6 +84,15 @@ class _Coco(BaseModel):
     categories: list[_CocoCategory]
 
 
+def _numbered(names: Any) -> Any:
+    return dict(enumerate(names)) if isinstance(names, list) else names
+
+
+class _YoloSettings(BaseModel):
+    names: Annotated[dict[int, str], BeforeValidator(_numbered)]
+    kpt_shape: Any = None
+
+
 @contextmanager
 def _reading(inventory: Inventory, name: str, form: str) -> Iterator[str]:
     """The file's text. Whatever does not fit the format is reported in one line."""
@@ -82,10 +103,13 @@ def _reading(inventory: Inventory, name: str, form: str) -> Iterator[str]:
         raise DataError(f"{name} is not in {form}'s format ({cause}).") from error
 
 
-def _marked(inventory: Inventory, names: Sequence[str], ending: str, *marks: bytes) -> list[str]:
-    """The files with that ending, if the first of them holds all the marks."""
-    found = [name for name in names if name.lower().endswith(ending)]
-    return found if found and all(map(inventory.files.read(found[0]).count, marks)) else []
+def _described(inventory: Inventory, ending: str, *marks: bytes) -> list[tuple[str, str]]:
+    """Each image with its own file of that ending, if the first such file holds all the marks."""
+    names = [name for name in inventory.sidecars if name.lower().endswith(ending)]
+    if not names or not inventory.files.has_marks(names[0], *marks):
+        return []
+    pairs = pair(inventory.matchers[0].images, names)
+    return [(image, own[0]) for image, own in pairs.masks.items()]
 
 
 def _corners(numbers: Sequence[Any]) -> list[list[float]]:
@@ -117,9 +141,8 @@ def read_yolo(inventory: Inventory) -> Iterator[Drawing]:
     first = next(filter(None, (files.read(name).strip() for name in texts)), b"")
     if not YOLO_LINES.fullmatch(first[:10_000].removeprefix(b"\xef\xbb\xbf").partition(b"\n")[0]):
         return
-    classes, pairs = _yolo_classes(inventory), pair(inventory.matchers[0].images, texts)
-    settings = (name for name in files.documents if name.endswith((".yaml", ".yml")))
-    has_key_points = any(b"kpt_shape" in files.read(name) for name in settings)
+    settings, pairs = _yolo_settings(inventory), pair(inventory.matchers[0].images, texts)
+    classes, has_key_points = settings.names, settings.kpt_shape is not None
     for image, (name, *_) in pairs.masks.items():
         shapes = []
         with _reading(inventory, name, "YOLO") as text:
@@ -136,24 +159,27 @@ def read_yolo(inventory: Inventory) -> Iterator[Drawing]:
             yield Drawing(image, image, [])
 
 
-def _yolo_classes(inventory: Inventory) -> dict[int, str]:
-    for name in sorted(inventory.files.documents, key=lambda name: stem_of(name) != "data"):
-        if name.endswith((".yaml", ".yml")) and b"names" in inventory.files.read(name):
+def _yolo_settings(inventory: Inventory) -> _YoloSettings:
+    """Those of the YAML file that is DATA, else of the only one, else a list's names."""
+    files, found = inventory.files, {}
+    for name in (name for name in files.documents if name.endswith(YAML_ENDINGS)):
+        if re.search(rb"(?m)^\W*names\W*:", files.read(name)):
             with _reading(inventory, name, "YOLO") as text:
-                names = yaml.safe_load(text)["names"]
-                numbered = names.items() if isinstance(names, dict) else enumerate(names)
-                return {int(number): str(label) for number, label in numbered}
+                # Any other loader reads the class `no` as False, and `010` as 8.
+                found[name] = _YoloSettings.model_validate(yaml.load(text, yaml.BaseLoader))
+            if files.place / name in map(Path, inventory.findings.request.paths):
+                return found[name]
+    if len({str(each.names) for each in found.values()}) > 1:
+        raise DataError(f"{some(list(found))} name other classes. Pass the right one as DATA.")
+    for name in files.documents:
         if name.rpartition("/")[2] in YOLO_LISTS:
             with _reading(inventory, name, "YOLO") as text:
-                return dict(enumerate(each.name for each in read_class_list(name, text)))
-    return {}
+                found[name] = _YoloSettings(names=dict(enumerate(text.strip().splitlines())))
+    return next(iter(found.values()), _YoloSettings(names={}))
 
 
 def read_labelme(inventory: Inventory) -> Iterator[Drawing]:
-    names = _marked(inventory, inventory.sidecars, ".json", b'"shapes"', b'"imagePath"')
-    for image, (name, *_) in (
-        pair(inventory.matchers[0].images, names).masks.items() if names else ()
-    ):
+    for image, name in _described(inventory, ".json", b'"shapes"', b'"imagePath"'):
         with _reading(inventory, name, "LabelMe") as text:
             drawn, shapes = json.loads(text), []
             for shape in drawn["shapes"]:
@@ -165,8 +191,8 @@ def read_labelme(inventory: Inventory) -> Iterator[Drawing]:
 
 
 def read_cvat(inventory: Inventory) -> Iterator[Drawing]:
-    for name in inventory.documents:
-        if not _marked(inventory, [name], ".xml", b"<annotations>", b"<image "):
+    for name in (name for name in inventory.documents if name.lower().endswith(".xml")):
+        if not inventory.files.has_marks(name, b"<annotations>", b"<image "):
             continue
         with _reading(inventory, name, "CVAT") as text:
             for image in ElementTree.fromstring(text).iter("image"):
@@ -181,10 +207,7 @@ def read_cvat(inventory: Inventory) -> Iterator[Drawing]:
 
 
 def read_voc_boxes(inventory: Inventory) -> Iterator[Drawing]:
-    names = _marked(inventory, inventory.sidecars, ".xml", b"<annotation", b"<size>")
-    for image, (name, *_) in (
-        pair(inventory.matchers[0].images, names).masks.items() if names else ()
-    ):
+    for image, name in _described(inventory, ".xml", b"<annotation", b"<size>"):
         with _reading(inventory, name, "Pascal VOC") as text:
             objects = ElementTree.fromstring(text).findall("object")
         yield Drawing(name, image, [Shape(each.findtext("name", ""), "box") for each in objects])

@@ -100,7 +100,8 @@ class DataRequest:
 
     def command(self, **settling: str) -> str:
         """The command that shows the data with these flags too."""
-        flags = [f"{as_flag(name)}={value}" for name, value in (self.flags | settling).items()]
+        given = {"task": self.task, **self.flags, **settling}
+        flags = [f"{as_flag(name)}={value}" for name, value in given.items() if value]
         flags += [f"--tag-column={name}" for name in self.tag_column]
         return shlex.join(["demur", "inspect", *self.paths, *flags])
 

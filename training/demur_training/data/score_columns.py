@@ -27,9 +27,7 @@ CLASS_IN_NAME = (
 )
 LONE_SCORE = re.compile(r"(y|pred|predicted)?(p|prob|proba|probability|logit|score)")
 # What programs write beside the scores, also after a word such as `pred`.
-NO_CLASS = re.compile(
-    r"|unnamed\d+|index|row|fold|y?pred|prediction|predicted|confidence|correct|class|label"
-)
+NO_CLASS = re.compile(r"|index|row|fold|y?pred|prediction|predicted|confidence|correct|class|label")
 NO_AND_YES = (("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"))
 
 
@@ -43,9 +41,13 @@ def find_classes(
     by_word: dict[str, dict[int, str]] = {}
     for index, heading in enumerate(map(clean_text, table.header)):
         match = next(filter(None, (form.fullmatch(heading) for form in CLASS_IN_NAME)), None)
+        has_other_job = LONE_SCORE.fullmatch(squashed(heading)) or NO_CLASS.fullmatch(
+            squashed(heading)
+        )
         for word, name in [("", heading), *([(match["word"], match["name"])] if match else [])]:
             name = in_r.get(name, name) if len(in_r) == len(classes) else name
-            is_class = loose_spelling(name) in wanted or not NO_CLASS.fullmatch(squashed(name))
+            is_other = has_other_job or NO_CLASS.fullmatch(squashed(name))
+            is_class = loose_spelling(name) in wanted or not is_other
             if is_class and index not in used:
                 by_word.setdefault(folded(word), {})[index] = name
     numbers = [str(number) for number in range(len(classes))] if are_known else []

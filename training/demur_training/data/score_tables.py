@@ -247,6 +247,12 @@ def _read(
     findings.check_tags(parts)
     scores = f"the {kind} of '{own[1]}'" if len(columns) == 1 else kind
     notes = roles.describe({"labels": [label], scores: columns, "ids": [image], "draws": [draw]})
+    named_rows = list(filter(None, (ids[row] for row in first)))
+    if len(set(named_rows)) < len(named_rows):
+        notes.append(
+            f"{len(named_rows):,} rows have {len(set(named_rows)):,} ids, and each id counts as "
+            "one image. If another column names the images, pass --path-column."
+        )
     return ScoreSource(
         classes,
         [ids[row] or f"line {table.lines[row]}" for row in first],

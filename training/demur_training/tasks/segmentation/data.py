@@ -15,7 +15,7 @@ from demur_training.data.dataset import for_each
 from demur_training.data.files import IMAGE_LIMITS
 from demur_training.data.layouts import mask_place
 from demur_training.data.listings import Inventory
-from demur_training.data.matching import Matcher, plain_path
+from demur_training.data.matching import Matcher, folder_of, plain_path
 from demur_training.data.opening import Reader
 from demur_training.data.outlines import Drawing
 from demur_training.data.pairing import MaskFiles, mask_marks
@@ -42,6 +42,8 @@ from demur_training.tasks.segmentation.source import Annotation, SegmentationSou
 DOZENS = 24
 # Tools let a corner slip over the edge, but not by this share of the image's side.
 FARTHEST_OUTSIDE = 0.1
+# LabelMe's name for pixels that do not count. Its lists start with it, as that of the value -1.
+VOID = "__ignore__"
 
 
 def read_masks(samples: list[Sample], inventory: Inventory) -> Source:
@@ -69,7 +71,7 @@ def _from_drawings(drawings: Sequence[Drawing], findings: Findings) -> list[Anno
     if len(dict(named)) < len(named):
         named = list(enumerate(classes))
     ignored = _ignored(findings, named) or set()
-    void = {classes.index(name) for number, name in named if number in ignored}
+    void = {classes.index(name) for number, name in named if number in ignored or name == VOID}
     values = [tuple(sorted({0, *(numbers[s.label] for s in each.shapes)})) for each in drawings]
     legend = Legend.of(values, void).declaring(dict(enumerate(classes)))
     orientation = findings.flag("mask_orientation", always=True)
@@ -115,7 +117,7 @@ def _with_listed_masks(samples: list[Sample], inventory: Inventory) -> list[Samp
     place, masks = mask_place(inventory, given) if given else (inventory.files, [])
     among_given = Matcher(place, masks.copy)
     for sample in samples:
-        cell, folder = sample.truth, sample.origin[: sample.origin.rfind("/") + 1]
+        cell, folder = sample.truth, folder_of(sample.origin)
         is_beside = inventory.files.locate(folder + plain_path(cell))
         matcher = among_given if given else matchers[inventory.files if is_beside else sample.files]
         names = [] if given else [n for n in matcher.find(cell, folder) if n != sample.name]
@@ -202,8 +204,7 @@ def _class_list(inventory: Inventory, sample: Sample, findings: Findings) -> lis
     name, content = found[0]
     findings.notes.append(f"The classes are named in {name}.")
     listed = read_class_list(name, findings.decode(name, content)[0])
-    # LabelMe's lists start with the name of the value -1.
-    return [x._replace(name=class_name(x.name)) for x in listed if x.name not in ("", "__ignore__")]
+    return [x._replace(name=class_name(x.name)) for x in listed if x.name not in ("", VOID)]
 
 
 def _declared(listed: list[Listed], contents: Iterable[Contents]) -> dict[int, str]:

@@ -120,7 +120,7 @@ def paint(drawing: Drawing, numbers: Mapping[str, int], width: int, height: int)
 def _runs_of(shape: Shape, scale: tuple[int, int], width: int, height: int) -> list[int]:
     outline = shape.outline
     if isinstance(outline, str):
-        raise DataError(f"Its '{shape.label}' is a {outline}, and only outlines make a mask.")
+        raise DataError(f"Its '{shape.label}' is a {outline}, and only polygons are read.")
     if isinstance(outline, Runs):
         if outline.size != (height, width):
             raise DataError(
