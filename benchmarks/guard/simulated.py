@@ -32,7 +32,7 @@ def lots(generator, count):
 
 def harder(generator, count):
     scores, chances = usual_images(generator, count, harder=1.5)
-    return scores, np.minimum(1.9 * chances, 0.8)
+    return scores, np.minimum(2.15 * chances, 0.8)
 
 
 def unnoticed(generator, count):
@@ -102,7 +102,7 @@ def measure(method, stream, seed, sites=1):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=40)
+    parser.add_argument("--runs", type=int, default=60)
     runs = range(parser.parse_args().runs)
     rows = [(name, stream, 1) for name, stream in STREAMS.items()]
     rows += [("One site in five: that site", unnoticed, SITES)]

@@ -19,14 +19,14 @@ from demur.monitor.guard.checks import (
 )
 
 # Each doubling of the likelihood ratio doubles the audits, until this one holds the model.
-HOLDING_SUSPICION = math.log(250)
-RATE_AT_NO_SUSPICION = 0.02
+HOLDING_SUSPICION = math.log(400)
+RATE_AT_NO_SUSPICION = 0.04
 # Suspicion rests on this many of the latest checks, and a trial starts anew after that many.
 WATCHED_CHECKS, TRIAL_CHECKS = 500, 5_000
 
 NEW_CHECKS, NEW_RATE = 100, 0.16
 # Alarms that come again and again share these checks, so harmless changes cost ever less.
-ALARM_CHECKS, ALARM_RATE = 160, 0.32
+ALARM_CHECKS, ALARM_RATE = 220, 0.5
 # While an alarm lasts, or a trial that more checks would hardly help.
 WARY_RATE = 0.04
 # So many images into an alarm, the model is held unless there are so many verdicts.
@@ -125,7 +125,6 @@ def steer(course: Course, checks: Checks, terms: Terms, alarms: Alarms, now: flo
         rates["trial"] = 1 if _more_checks_pay(checks, threshold, terms) else WARY_RATE
     elif len(checks) < NEW_CHECKS:
         rates["new"] = NEW_RATE
-    # One error alone, which a kept promise allows, doubles the rate.
     if (doublings := math.floor(level / math.log(2))) > 0:
         rates["errors"] = min(1, RATE_AT_NO_SUSPICION * 2**doublings)
     if alarms.is_raised:
