@@ -302,9 +302,21 @@ def _as_row(column: str, value: Any) -> dict[str, Any]:
 
 
 def table_of_rows(name: str, form: str, rows: Sequence[dict[str, Any]]) -> Table:
+    rows = list(map(_flat, rows))
     header = list(dict.fromkeys(column for row in rows for column in row))
     cells = (tidy(cell_text(row.get(column)) for column in header) for row in rows)
     return Table(name, form, header, list(enumerate(cells, start=1)).copy)
+
+
+def _flat(row: dict[str, Any]) -> dict[str, Any]:
+    """An object in a cell gives a column for each of its fields, such as `meta.label`."""
+    flat = {}
+    for column, cell in row.items():
+        if isinstance(cell, dict):
+            flat.update({f"{column}.{key}": value for key, value in cell.items()})
+        else:
+            flat[column] = cell
+    return flat
 
 
 def cell_text(value: object) -> str:

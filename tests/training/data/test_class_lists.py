@@ -36,6 +36,7 @@ def test_names_come_in_the_order_of_the_outputs(write, name, text, names):
     ("name", "text", "cause"),
     [
         ("a.txt", "bolt\n\nnut", "empty name"),
+        ("a.csv", ",name,code\n0,nut,1\n1,bolt,0", "own numbers 'id'"),
         ("a.json", '{"0": "bolt", "2": "nut"}', "without a gap"),
         ("a.json", '{"model_type": "resnet"}', "no list of names"),
         ("a.json", '["bolt", "n\\u0000ut"]', "NUL"),

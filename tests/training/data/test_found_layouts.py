@@ -205,6 +205,11 @@ LAYOUTS = {
         FLAT,
         {"metadata.jsonl": table("", each('{{"file_name": "img/{s}.png", "label": "{c}"}}'))},
     ),
+    "json with an object in a cell": (
+        NONE,
+        FLAT,
+        {"a.jsonl": table("", each('{{"file": "{s}", "label": {{"name": "{c}", "id": {k}}}}}'))},
+    ),
     "a json object": (NONE, FLAT, {"truth.json": json.dumps(TRUTH)}),
     "a json list for each split": (
         TEST,

@@ -19,6 +19,8 @@ FORMS = "Write one class a line, as 'road', 'road,3', 'road,128,64,128' or 'road
 WHOLE_NUMBER = re.compile(r"-?[0-9]{1,9}(\.0+)?")
 HEX_COLOUR = re.compile("#[0-9a-fA-F]{6}")
 
+NUMBER_OR_COLOUR = re.compile(f"{WHOLE_NUMBER.pattern}|{HEX_COLOUR.pattern}")
+
 
 class Listed(NamedTuple):
     name: str
@@ -43,7 +45,7 @@ def read_class_list(name: str, text: str) -> list[Listed]:
     rows = [cells for _, cells in split_rows(name, content, ",") if not cells[0].startswith("# ")]
     if rows and squashed(rows[-1][0]) == "total" and len(rows[-1]) > 1:
         del rows[-1], lines[-1]
-    described = [row for row in rows if any(_listed(row, []).form)]
+    described = [row for row in rows if any(map(NUMBER_OR_COLOUR.fullmatch, row))]
     if 2 * len(described) < len(rows) or len({_listed(row, []).name for row in described}) < 2:
         lines = lines[1:] if lines and squashed(lines[0]) in NAME_HEADINGS else lines
         if name.lower().endswith(".csv") and len(rows) > 1 and all(len(row) > 1 for row in rows):
@@ -53,6 +55,8 @@ def read_class_list(name: str, text: str) -> list[Listed]:
     start = rows.index(described[0])
     header = list(map(squashed, rows[start - 1])) if start else []
     listed = [_listed(row, header) for row in rows[start:]]
+    if not any(listed[0].form):
+        raise DataError(f"{name}: head the column of the classes' own numbers 'id'. {FORMS}")
     for row, each in zip(rows[start:], listed, strict=True):
         if not each.name or each.form != listed[0].form:
             raise DataError(f"{name}: '{','.join(row)}' is unlike the lines above it. {FORMS}")
@@ -69,7 +73,7 @@ def _listed(cells: list[str], header: list[str]) -> Listed:
     own = [headed[heading] for heading in NUMBER_HEADINGS if heading in headed]
     channels = [headed[word] for both in CHANNEL_HEADINGS for word in both if word in headed]
     if not own and not channels:
-        own = list(numbers.values())[:1] if len(numbers) in (1, 2, 4) else []
+        own = list(numbers.values())[:1] if len(numbers) in (1, 4) else []
         channels = list(numbers.values())[-3:]
         channels = channels[::-1] if any("bgr" in heading for heading in header) else channels
     is_colour = len(channels) == 3 and all(0 <= level < 256 for level in channels)
