@@ -95,6 +95,6 @@ def test_it_costs_little_while_all_is_well_and_holds_soon_if_not(more_errors):
         run = guarded(generator, scores, wrong, stored, evidence)
         assert run.held[-1] == bool(more_errors)
         beyond.append((run.alone * (wrong - LIMIT))[3_000:].sum())
-        extra_looks.append((run.seen & (scores <= stored)).mean() - 0.02 * 0.83)
+        extra_looks.append((run.seen & (scores <= stored))[3_000:].mean() - 0.02 * 0.83)
     assert np.median(beyond) < 250
-    assert more_errors or np.median(extra_looks) < 0.02
+    assert more_errors or np.median(extra_looks) < 0.015

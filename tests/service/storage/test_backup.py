@@ -11,7 +11,7 @@ from demur.storage.schema import all_tables
 from tests.releases import running
 from tests.support.both_databases import on_sqlite
 from tests.support.data import demur
-from tests.support.review import answer, ok, send, send_many, stats
+from tests.support.review import answer, eventually, ok, send, send_many, stats
 from tests.support.toy import SURE, UNSURE
 
 
@@ -31,6 +31,7 @@ def test_a_live_database_is_restored_whole_into_either_database(
     cases = send_many(client, [UNSURE] * 9 + [SURE], group="lot é")
     ok(answer(client, cases[0], "blue", note="torn"))
     stats(client)
+    eventually(lambda: contents(database_url)["guards"])
     demur("keys", "create", "boss", "--role", "admin", "--database", database_url)
     key = {"Authorization": f"Bearer {capsys.readouterr().out.strip()}"}
     url = f"sqlite:///{tmp_path}/new/db" if into == "sqlite" else postgres_cluster.new_database()

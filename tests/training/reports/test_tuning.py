@@ -47,7 +47,8 @@ def test_too_few_errors_are_named(store, tmp_path):
 def test_validation_images_that_guided_a_calibration_can_still_tune(tmp_path):
     colours, out = data.write_colours(tmp_path / "colours", 200, blur=20), tmp_path / "out"
     model = write_onnx(tmp_path / "model.onnx")
-    data.demur("import", model, "--data", colours, "--draws", "none", "--out", out)
+    options = ("--classes", "red,green,blue", "--draws", "none", "--out", out)
+    assert data.demur("import", model, "--data", colours, *options) is None
     assert data.demur("calibrate", out, colours, "--rule", "risk", "--max-error", "50%") is None
     # It gets past choosing images, as far as finding that this model has no rate.
     assert "no rate to tune" in data.demur("tune", out, colours)
