@@ -1,6 +1,10 @@
 """Stored DICOM values as a viewer shows them: rescaled, windowed, and with white as bright.
 
 The steps are those of PS3.3 C.11. An element that is empty counts as absent.
+
+A grey image goes through its modality table or rescaling, and then its first lookup table or
+window. MONOCHROME1 is inverted. An impossible value counts as absent too, and padding
+(`PixelPaddingValue`) is shown as the nearer of black and white.
 """
 
 from dataclasses import dataclass

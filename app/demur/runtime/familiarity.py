@@ -2,6 +2,8 @@
 
 Two things make it unfamiliar: lying far from all of them, as a blank or noisy image does, and
 pointing towards none of their classes, as an image of a new class does.
+
+The features' square roots are whitened with the training images' covariance.
 """
 
 import io

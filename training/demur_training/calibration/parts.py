@@ -2,6 +2,8 @@
 
 The parts share the risk of a false promise equally, so the chance that any of their promises is
 false is at most that risk. Which parts are tried depends on their sizes, and on no label.
+
+A group's one image counts for the part that it is in, and a deleted case counts against every part.
 """
 
 from collections.abc import Mapping

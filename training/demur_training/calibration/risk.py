@@ -7,6 +7,9 @@ does, which needs no correction.
 
 The grid and the shares come from other images, the guide, and do not depend on the targets' rates.
 A looser target only lowers each p-value, so it passes every threshold that a stricter one does.
+
+Of the six starts, one has 85% of the risk, and lies a little before the threshold where the error
+can be bounded best.
 """
 
 from bisect import bisect_left

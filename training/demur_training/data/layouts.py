@@ -1,6 +1,10 @@
 """Telling which layout a folder, an archive or a table is in, and reading its samples.
 
 Each layout is known by its own marks. Data that matches none, or two, is never guessed at.
+
+A table with a column of labels wins over folders and masks, unless it lists under half of the
+images in class folders and has other classes, or its column has no usual name and disagrees with
+the folders.
 """
 
 import posixpath

@@ -1,4 +1,9 @@
-"""Giving a bundle further views and members, and choosing the views that suit its images."""
+"""Giving a bundle further views and members, and choosing the views that suit its images.
+
+Mirrors and turns come first, and then shifts of a 32nd or a 16th of the side. Each kind is tried on
+up to 500 validation images, and left out if it makes more errors than chance explains. So is one
+that lets over 70% of the images be told from their changed copy.
+"""
 
 from collections.abc import Collection, Sequence
 from itertools import product

@@ -1,4 +1,8 @@
-"""When a model's trouble probably began."""
+"""When a model's trouble probably began.
+
+A hold dates the trouble from the earliest moment at which the audits make a rise in errors at least
+a twentieth as likely as at the likeliest one, or from a drift alarm if that is earlier.
+"""
 
 import math
 import time

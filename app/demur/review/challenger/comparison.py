@@ -1,4 +1,9 @@
-"""Comparing a challenger with the version in service, case by case."""
+"""Comparing a challenger with the version in service, case by case.
+
+Each case counts with its first verdict, or a later label, since a second opinion is only sought
+against the version in service. The challenger uses its default policy where the caller used the
+default, and otherwise the policy of the same name.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,10 @@
-"""The sources of draws. A draw is one of several answers that a model gives for an image."""
+"""The sources of draws. A draw is one of several answers that a model gives for an image.
+
+A new source is a class that meets `DrawSource`, such as the short `StoredSource`. Name it in
+`SOURCES` and in the manifest's `DrawSourceName`. `PassSource` adds views and members to any source.
+Noise that a graph can apply needs no new source: Laplace draws are a head that takes Gaussian
+noise.
+"""
 
 from collections.abc import Callable
 

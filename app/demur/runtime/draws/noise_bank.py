@@ -1,6 +1,9 @@
 """The masks of every draw, fixed by the bundle's seed.
 
 This is part of the bundle format: stored thresholds hold only while these numbers stay the same.
+Block b of site i is SHAKE-256 of `demur noise SEED i b`, read as 65,536 little-endian 32-bit
+numbers n, with u = (n + 0.5) / 2**32. Bernoulli noise keeps u >= rate, and Gaussian noise applies
+Box-Muller to pairs.
 """
 
 import hashlib

@@ -1,4 +1,10 @@
-"""The uncertainty scores of a classifier, and the running totals that they are computed from."""
+"""The uncertainty scores of a classifier, and the running totals that they are computed from.
+
+A new score is an entry in its task's table, such as `SCORES`: a sentence for people, and a function
+from the totals to one number an image, where higher is more doubtful. Add its name to `ScoreName`,
+since policies store it. Calibration and reports then offer it. If it may stop early, give it an
+`influence` function and list it in `STOPPABLE`.
+"""
 
 from typing import Literal
 

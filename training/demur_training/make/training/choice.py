@@ -1,4 +1,11 @@
-"""Making a plan: choosing the network, size, length and augmentation that options leave open."""
+"""Making a plan: choosing the network, size, length and augmentation that options leave open.
+
+Each candidate gets the largest size at which half of its usual epochs fit. If not even two epochs
+do, or the network is frozen, it learns from fewer images. The best Brier score on 250 validation
+images wins the trial, and with fewer than 50 there are no trials. A frozen network is nearly done
+after its trial, so its score must be a quarter lower. A mirror or turn is used if the trial keeps
+85% of its lead over guessing on images so changed.
+"""
 
 import time
 from dataclasses import dataclass, replace
