@@ -134,3 +134,14 @@ def test_an_answer_that_is_not_stored_says_that_nothing_watches_it(make_client):
     for client, query in ((make_client(storage="off"), {}), (make_client(), {"queue": False})):
         reply = ok(client.post("/v1/predict", content=SURE, params=query))
         assert reply["referral"]["guard"] == {"state": "unwatched", "audit_rate": 0}
+
+
+@on_sqlite
+def test_parts_take_turns_when_steering_them_all_would_take_long(serve, monkeypatch):
+    monkeypatch.setattr("demur.monitor.guard.guards.STEERING_SECONDS", 0)
+    client, parts = serve(audit_rate=1), ["site:a", "site:b", "site:c"]
+    send(client, [SURE] * 10, {SURE: "blue"}, parts[2])
+    for _ in range(4):
+        for busy in parts[:2]:
+            send(client, [SURE], {SURE: "red"}, busy)
+    assert guard(client, parts[2])[0] == "held"

@@ -98,3 +98,10 @@ def test_it_costs_little_while_all_is_well_and_holds_soon_if_not(more_errors):
         extra_looks.append((run.seen & (scores <= stored))[3_000:].mean() - 0.02 * 0.83)
     assert np.median(beyond) < 250
     assert more_errors or np.median(extra_looks) < 0.015
+
+
+@pytest.mark.parametrize(("checks", "holds"), [(400, False), (500, True)])
+def test_unanswered_audits_hold_it_also_when_every_image_is_audited(checks, holds):
+    unanswered = checks_of(np.zeros(checks), np.zeros(checks, dtype=bool), answered=False)
+    course = steer(Course(), unanswered, Terms(LIMITS, 0.05, [1.0]), Alarms([0], True), checks)
+    assert course.is_held == holds

@@ -155,7 +155,9 @@ def verdicts_to_resume(trial: Checks, terms: Terms) -> int | None:
 
 
 def _is_unanswered(checks: Checks, was_unanswered: bool) -> bool:
-    is_long = was_unanswered or (1 / checks.chance).sum() >= UNANSWERED_IMAGES
+    # At a high audit rate, all the checks that are read stand for fewer images than that.
+    is_full = len(checks) >= WATCHED_CHECKS
+    is_long = was_unanswered or is_full or (1 / checks.chance).sum() >= UNANSWERED_IMAGES
     return bool(is_long and checks.is_answered.sum() < FEWEST_ANSWERS)
 
 

@@ -42,6 +42,8 @@ EVIDENCE = (
     Measure.LATE_RIGHT,
     Measure.TRUE,
 )
+# Guards that one refresh does not reach go first in the next, so that holds are still read in time.
+STEERING_SECONDS = 0.3
 UNGUARDED = Course(concern=None, least_audit_rate=0)
 HELD = Course(on_trial=True)
 ON_HOLD = "The model is on hold, so every image goes to a person."
@@ -104,7 +106,7 @@ class Guards:
         self._refreshing = threading.Lock()
         self._states: dict[GuardKey, GuardState] = {}
         self._streams: dict[str, Stream] = {}
-        # For each guard: all that its last decision rested on.
+        # For each guard: all that its last decision rested on. The longest unsteered come first.
         self._grounds: dict[GuardKey, object] = {}
         # By model: the parts that this replica has let in, which may have no state yet.
         self._admitted = defaultdict[str, set[str]](set)
@@ -218,17 +220,25 @@ class Guards:
             if (stream.model.name, stream.model.version) in networks
         ]
         counts = read_counts(connection, in_service, measures=EVIDENCE)
-        changes, grounds = {}, dict[GuardKey, object]()
-        for (model, part), streams in by_guard.items():
+        changes, grounds = {}, dict(self._grounds)
+        turns = {key: turn for turn, key in enumerate(grounds)}
+        deadline = time.thread_time() + STEERING_SECONDS
+        for model, part in sorted(by_guard, key=lambda key: turns.get(key, -1)):
             if model not in served:
                 continue
             bundle, state = served[model], state_of(self._states, served[model], part)
+            streams = by_guard[model, part]
             evidence = [counts[stream.id] for stream in streams]
-            grounds[model, part] = (bundle.identity, state, evidence, time.time() // DAY)
-            if grounds[model, part] != self._grounds.get((model, part)):
-                after = next_state(connection, bundle, part, streams, state)
-                if after != state or (model, part) not in self._states:
-                    changes[model, part] = after
+            latest = (bundle.identity, state, evidence, time.time() // DAY)
+            if latest == grounds.get((model, part)):
+                continue
+            after = next_state(connection, bundle, part, streams, state)
+            if after != state or (model, part) not in self._states:
+                changes[model, part] = after
+            grounds.pop((model, part), None)
+            grounds[model, part] = latest
+            if time.thread_time() >= deadline:
+                break
         return changes, grounds
 
     def _store(self, connection: Connection, changes: Mapping[GuardKey, GuardState]) -> None:
