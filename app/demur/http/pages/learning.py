@@ -27,6 +27,9 @@ from demur.serving.service import Service
 CASES_SHOWN = 120
 ROWS_SHOWN = 50
 
+# Reading every case that would certify would make the page slower as the cases grow.
+MOST_COUNTED = 2_000
+
 router = APIRouter(include_in_schema=False, dependencies=[needs("review")])
 small = APIRouter(route_class=SmallBodyRoute)
 
@@ -109,7 +112,8 @@ async def _page(
     def read(connection: Connection) -> dict[str, Any]:
         progress = read_progress(connection, name, known)
         classless = without_class(name, progress.removed)
-        sample = kept_apart_sample(connection, name, find_shift(connection, predictor.bundle)[1])
+        _, changed_at = find_shift(connection, predictor.bundle)
+        sample = kept_apart_sample(connection, name, changed_at, MOST_COUNTED)
         shown = select(cases.c.id, cases.c.reference, cases.c.file_name, HAS_IMAGE.label("image"))
         shown = shown.where(classless).order_by(cases.c.id.desc())
         if ticked:
@@ -119,6 +123,7 @@ async def _page(
         rows = connection.execute(shown).all()
         return {
             "progress": progress,
+            "most_counted": MOST_COUNTED,
             "certifying": sum(each.is_known and not each.is_scout for each in sample.inside),
             "held_back": sum(each.is_known for each in sample.outside),
             "classless": rows,
