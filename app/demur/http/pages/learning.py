@@ -27,8 +27,8 @@ from demur.serving.service import Service
 CASES_SHOWN = 120
 ROWS_SHOWN = 50
 
-# Reading every case that would certify would make the page slower as the cases grow.
-MOST_COUNTED = 2_000
+# Finding those that would certify reads them all, so with more the page leaves that to retraining.
+MOST_COUNTED = 1_000
 
 router = APIRouter(include_in_schema=False, dependencies=[needs("review")])
 small = APIRouter(route_class=SmallBodyRoute)
@@ -112,8 +112,12 @@ async def _page(
     def read(connection: Connection) -> dict[str, Any]:
         progress = read_progress(connection, name, known)
         classless = without_class(name, progress.removed)
-        _, changed_at = find_shift(connection, predictor.bundle)
-        sample = kept_apart_sample(connection, name, changed_at, MOST_COUNTED)
+        certifying, held_back = None, 0
+        if progress.kept_apart.total() <= MOST_COUNTED:
+            _, changed_at = find_shift(connection, predictor.bundle)
+            sample = kept_apart_sample(connection, name, changed_at)
+            certifying = sum(each.is_known and not each.is_scout for each in sample.inside)
+            held_back = sum(each.is_known for each in sample.outside)
         shown = select(cases.c.id, cases.c.reference, cases.c.file_name, HAS_IMAGE.label("image"))
         shown = shown.where(classless).order_by(cases.c.id.desc())
         if ticked:
@@ -123,9 +127,8 @@ async def _page(
         rows = connection.execute(shown).all()
         return {
             "progress": progress,
-            "most_counted": MOST_COUNTED,
-            "certifying": sum(each.is_known and not each.is_scout for each in sample.inside),
-            "held_back": sum(each.is_known for each in sample.outside),
+            "certifying": certifying,
+            "held_back": held_back,
             "classless": rows,
             "older": rows[-1].id if not ticked and len(rows) == CASES_SHOWN else None,
         }

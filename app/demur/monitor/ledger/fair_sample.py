@@ -81,14 +81,12 @@ def lot_of(case_id: str, group: str | None) -> float:
     return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) / 2**64
 
 
-def kept_apart_sample(
-    connection: Connection, model: str, since: float, most: int = MOST_CERTIFYING
-) -> FairSample:
+def kept_apart_sample(connection: Connection, model: str, since: float) -> FairSample:
     """Of the cases that never train a model. The times of a hold weigh more."""
     start = _start(connection, model, since)
     query = select(*_COLUMNS).where(KEPT_APART, ledger.c.model == model, ledger.c.at > start)
-    rows = connection.execute(query.order_by(ledger.c.lottery).limit(most)).all()
-    ceiling = rows[-1].lottery if len(rows) == most else MOST_KEPT_APART
+    rows = connection.execute(query.order_by(ledger.c.lottery).limit(MOST_CERTIFYING)).all()
+    ceiling = rows[-1].lottery if len(rows) == MOST_CERTIFYING else MOST_KEPT_APART
     chance = min([ceiling, *(row.chance for row in rows)])
     drawn = [Drawn.of(row) for row in rows]
     if any(image.group for image in drawn):
