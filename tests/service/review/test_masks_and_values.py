@@ -226,3 +226,25 @@ def test_an_outage_holds_only_the_newest_masks_in_memory(make_client, monkeypatc
     )
     assert (problem(old), ok(new)["changed"]) == ((404, "unknown_image"), True)
     assert stats(client)["images"] == 2
+
+
+@on_sqlite
+@pytest.mark.parametrize("model", TRUTHS)
+def test_the_guard_holds_both_tasks_and_resumes_them_by_itself(make_client, model):
+    client, (image, right, wrong) = make_client(audit_rate=1), TRUTHS[model]
+    bundle = client.app.state.service.models.get(model).bundle
+
+    def answer_until(verdict, *, held):
+        for _ in range(400):
+            reply = ok(client.post("/v1/predict", content=image, params={"model": model}))
+            referral = reply["referral"]
+            if (referral["guard"]["state"] == "held") == held:
+                return referral
+            ok(post(client, f"{referral['case']}/verdict", **verdict))
+            review_of(client).guards.refresh({model: bundle})
+        pytest.fail("The guard did not change its state.")
+
+    held = answer_until(wrong, held=True)
+    assert (held["reasons"], held["guarantee"]) == (["held"], None)
+    resumed = answer_until(right, held=False)
+    assert (resumed["refer"], bool(resumed["guarantee"])) == (False, True)
