@@ -63,18 +63,27 @@ def toy_policy(threshold=0.5, **fields):
     return Policy(**usual | fields)
 
 
-def toy_bundle(folder, classes=CLASSES, rate=0.3, weights=WEIGHTS, policies=None):
-    """`policies={}` leaves it uncalibrated."""
+def toy_bundle(folder, classes=CLASSES, rate=0.3, weights=WEIGHTS, policies=None, with_map=False):
+    """`policies={}` leaves it uncalibrated. A trunk's `map` is each pixel's strongest channel."""
     folder.mkdir(parents=True)
     node = helper.make_node
+    further = (
+        [
+            node("Constant", [], ["channels"], value_ints=[1]),
+            node("ReduceMax", ["pixels", "channels"], ["map"], keepdims=0),
+        ]
+        if with_map
+        else []
+    )
     trunk = _graph(
         [
             node("GlobalAveragePool", ["pixels"], ["pooled"]),
             node("Flatten", ["pooled"], ["features"]),
             node("MatMul", ["features", "spread"], ["hidden"]),
+            *further,
         ],
         {"pixels": (3, 8, 8)},
-        {"hidden": (HIDDEN,), "features": (3,)},
+        {"hidden": (HIDDEN,), "features": (3,)} | ({"map": (8, 8)} if with_map else {}),
         spread=2 * WEIGHTS.T,
     )
     head = _graph(

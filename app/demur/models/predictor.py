@@ -235,7 +235,10 @@ class Predictor:
                 if len(undecided) == 0:
                     break
         plain = task.to_draws(batch.plain()) if with_plain else None
-        return Sampled(totals.summary(), totals.counts, draws, unfamiliarity, plain)
+        outputs = batch.trunk_outputs
+        further = {name: outputs[name]() for name in task.further_outputs if name in outputs}
+        summary = totals.summary()
+        return Sampled(summary, totals.counts, draws, unfamiliarity, plain, further=further)
 
     def _referral(
         self, name: str, policy: Policy, decision: Decision, row: int, calibrated: bool

@@ -69,6 +69,7 @@ class Graph:
         self._session = open_session(graph, device, threads, gpu, records=self.records)
         self.provider = str(self._session.get_providers()[0])
         self._place = ("cuda", gpu) if self.provider == CUDA else HOST
+        self.input_names = {each.name for each in self._session.get_inputs()}
         self._outputs = [output.name for output in self._session.get_outputs()]
         self._options = _run_options(NOT_RECORDED)
 

@@ -1,7 +1,9 @@
 """The trunk: the part of a network that is the same in every draw, and so runs once an image."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx
@@ -76,7 +78,12 @@ class Trunk:
         return Activations(values, values.pop(FEATURES).numpy()[:count].copy())
 
     def download(self, activations: Activations, name: str) -> NDArray[np.float32]:
-        return self._graph.download(activations.values[name])
+        """Return one output on the host, without the rows that only filled the batch."""
+        return self._graph.download(activations.values[name])[: len(activations.features)]
+
+    def outputs(self, activations: Activations) -> dict[str, Callable[[], NDArray[np.float32]]]:
+        """Return a way to fetch each output, so that one that nobody wants is not copied."""
+        return {name: partial(self.download, activations, name) for name in activations.values}
 
 
 def take_bytes(trunk: bytes) -> bytes:

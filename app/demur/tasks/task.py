@@ -49,6 +49,8 @@ class Sampled:
     maps: dict[ScoreName, Pixels] = field(default_factory=dict)
     # The images' height and width, where the answer has them too.
     size: tuple[int, ...] = ()
+    # Those of the task's `further_outputs` that the trunk has, each with a row for every image.
+    further: dict[str, NDArray[np.float32]] = field(default_factory=dict)
 
 
 # Runs the network on (N, H, W, C) bytes, and folds their draws into the task's totals.
@@ -80,6 +82,8 @@ class Task(ABC):
     preview_side: ClassVar[int] = 384
     # How many axes a network's output has, with the one for images.
     output_rank: ClassVar[int] = 2
+    # What a reply uses of a trunk beside the draws, if the trunk has an output of that name.
+    further_outputs: ClassVar[tuple[str, ...]] = ()
     # Of one draw of one image. Empty where draws are too large to keep.
     draw_shape: tuple[int, ...] = ()
     # The classes that a whole image can have, by which policies and counts can go.

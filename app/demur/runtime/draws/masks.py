@@ -86,7 +86,7 @@ class MaskSource:
         plain = partial(self._draw, self._plain_head, activations, np.arange(len(pixels)), 0, 1)
         draw = partial(self._draw, self._head, activations)
         sums = partial(self._sums, activations) if self._summing else None
-        return Batch(activations.features, draw, plain, sums)
+        return Batch(activations.features, draw, plain, sums, self.trunk.outputs(activations))
 
     def take_less(self) -> bool:
         tuning, values = self.trunk.tuning, self.trunk.values_an_image
@@ -125,11 +125,12 @@ class MaskSource:
         runs = count if self._masks_weights else math.ceil(count / most_rows)
         draws_a_run = math.ceil(count / runs)
         images_a_run = tuning.largest_batch(most_rows // draws_a_run)
+        shared = {name: v for name, v in activations.values.items() if name in graph.input_names}
         for first in range(start, stop, draws_a_run):
             last = min(first + draws_a_run, stop)
             upload = partial(_upload_masks, head, graph, first, last)
             masks = self.cache.get((head, first, last), upload)
-            inputs: dict[str, Any] = activations.values | masks | {DRAWS: np.array([last - first])}
+            inputs: dict[str, Any] = shared | masks | {DRAWS: np.array([last - first])}
             for row in range(0, len(images), images_a_run):
                 wanted = images[row : row + images_a_run]
                 padded = np.resize(wanted, tuning.padded(len(wanted)))

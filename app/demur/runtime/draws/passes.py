@@ -46,7 +46,7 @@ class PassSource:
             runs = self._runs(start, stop)
             return np.concatenate([draw_from(each, images, *span) for each, span in runs], axis=1)
 
-        return Batch(first.features, draw, first.plain)
+        return Batch(first.features, draw, first.plain, trunk_outputs=first.trunk_outputs)
 
     def take_less(self) -> bool:
         shrunk = [member.take_less() for member in self.members]

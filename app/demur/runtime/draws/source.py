@@ -1,7 +1,7 @@
 """What the predictor needs from a source of draws."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,6 +25,9 @@ class Batch:
     # Where draws are large and on a GPU: sums(stop) folds every image's first draws there, and
     # gives the images and the sums of each run.
     sums: Callable[[int], Iterator[tuple[Indices, ClassSums]]] | None = None
+    # Fetches each (N, ...) output of the first pass's trunk, by name. A trunk may have further
+    # ones than the draws need, such as a detector's boxes.
+    trunk_outputs: Mapping[str, Callable[[], NDArray[np.float32]]] = field(default_factory=dict)
 
 
 class DrawSource(Protocol):

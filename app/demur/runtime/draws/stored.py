@@ -36,10 +36,8 @@ class StoredSource:
             # A network without noise gives its one answer for every draw of its pass.
             return outputs[images].take(np.arange(start, stop), axis=1, mode="wrap")
 
-        def plain() -> NDArray[np.float32]:
-            return self._trunk.download(activations, PLAIN_DRAW)[: len(pixels)]
-
-        return Batch(activations.features, draw, plain)
+        fetch = self._trunk.outputs(activations)
+        return Batch(activations.features, draw, fetch[PLAIN_DRAW], trunk_outputs=fetch)
 
     def take_less(self) -> bool:
         before = self.batch_size
