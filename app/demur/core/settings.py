@@ -120,6 +120,12 @@ class Settings(BaseSettings):
     audit_rate: float = Field(
         0.02, ge=0, le=1, description="The usual chance that an accepted image is also reviewed."
     )
+    readers: int = Field(
+        1,
+        ge=1,
+        le=2,
+        description="With 2, two people answer each case, and a third if they disagree.",
+    )
     lease_seconds: float = Field(
         300, gt=0, le=86_400, description="How soon an abandoned case returns to the queue."
     )

@@ -13,7 +13,7 @@ from demur.monitor.guard.status import guard_stats
 from demur.monitor.guard.steering import find_guarded
 from demur.monitor.ledger import tables
 from demur.monitor.ledger.counts import DAY, HOUR, Counts, read_counts, read_periods
-from demur.monitor.ledger.measures import FLOW, Measure
+from demur.monitor.ledger.measures import ACCEPTED, FLOW, REFERRED, Measure
 from demur.monitor.ledger.streams import Stream
 from demur.monitor.promises import coverage, first_of_days, promises, read_samples
 from demur.monitor.schemas import (
@@ -25,6 +25,7 @@ from demur.monitor.schemas import (
     GuardStats,
     Period,
     PolicyStats,
+    Readers,
     Share,
     Stats,
 )
@@ -129,6 +130,7 @@ def _policy(
         coverage=coverage(stream, samples),
         drift=_drift(stream, drift),
         agreement=_agreement(stream.labels, counts),
+        readers=_readers(stream, counts),
         screening=screening(connection, stream, first_of_days(days), waiting),
     )
 
@@ -174,6 +176,22 @@ def _agreement(classes: tuple[str, ...], counts: Counts) -> list[Agreement]:
         for label in classes
     )
     return [row for row in rows if row.audits.of or row.referrals.of]
+
+
+def _readers(stream: Stream, counts: Counts) -> Readers | None:
+    differ = counts[Measure.READERS_DIFFER]
+    read_twice = differ + counts[Measure.READERS_AGREE]
+    if not read_twice:
+        return None
+    accepted = share(differ[ACCEPTED], read_twice[ACCEPTED])
+    overall = share(differ.total(), read_twice.total())
+    limit = min((target.max for target in stream.targets), default=1)
+    return Readers(
+        accepted=accepted,
+        referred=share(differ[REFERRED], read_twice[REFERRED]),
+        # The promise is about accepted images, and people disagree more about the referred ones.
+        too_often=accepted.low > limit or min(overall.low, accepted.high) > limit,
+    )
 
 
 def _drift(stream: Stream, state: DriftState) -> Drift | None:

@@ -171,6 +171,17 @@ class Agreement(BaseModel):
     referrals: Share
 
 
+class Readers(BaseModel):
+    """How often the two readers of a case disagreed, by the policy's decision on its image."""
+
+    accepted: Share
+    referred: Share
+    too_often: bool = Field(
+        description="More often than the promise allows the model to be wrong: on accepted images, "
+        "or on all while the accepted ones are too few to tell."
+    )
+
+
 class Roc(BaseModel):
     """Empty, with no area, until both classes occur."""
 
@@ -263,6 +274,7 @@ class PolicyStats(BaseModel):
     coverage: Promise | None = Field(description="Null unless the policy has sets or intervals.")
     drift: Drift | None = Field(description="Null when calibration left no figures to compare.")
     agreement: list[Agreement]
+    readers: Readers | None = Field(None, description="Null unless a case has had two readers.")
     screening: ScreeningStats | None = Field(description="Null unless there are two classes.")
 
 

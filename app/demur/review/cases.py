@@ -40,7 +40,7 @@ def describe(
     """The cases as the API shows them.
 
     The reviewer named by `blind_for` is not shown the assessment, whether a case is an audit, or
-    the verdict on which they would give the second opinion.
+    the verdicts of others on a case that awaits another reader.
     """
     ids = [case.id for case in stored]
     streams = read_streams(connection, {case.stream_id for case in stored})
@@ -50,10 +50,12 @@ def describe(
     described = []
     for case in stored:
         stream, history, state = streams[case.stream_id], histories[case.id], case.state
+        shows_verdict = case.shows_verdict
         if blind_for and state == "disputed":
-            own = case.first_reviewer == blind_for
-            state, history = ("closed", history) if own else ("open", [])
-        verdicts = standing(history)
+            shows_verdict = case.was_read_by(blind_for)
+            history = _own_entries(history, blind_for) if shows_verdict else []
+            state = "closed" if shows_verdict else "open"
+        verdicts = standing(history) if shows_verdict else []
         described.append(
             Case(
                 id=case.id,
@@ -76,6 +78,20 @@ def describe(
             )
         )
     return described
+
+
+def _own_entries(history: Sequence[StoredEntry], reviewer: str) -> list[StoredEntry]:
+    """The reviewer's verdicts, and the undos that took those back."""
+    own, authors = [], list[str]()
+    for entry in history:
+        if entry.action == "undo":
+            author = authors.pop()
+        else:
+            author = entry.reviewer
+            authors.append(author)
+        if author == reviewer:
+            own.append(entry)
+    return own
 
 
 def _entry(entry: StoredEntry, stream: Stream) -> Entry:

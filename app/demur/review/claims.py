@@ -18,6 +18,7 @@ from demur.review.search import column_conditions
 from demur.review.stored_cases import (
     StoredCase,
     StoredEntry,
+    read_by,
     read_case,
     read_for_review,
     read_history,
@@ -39,7 +40,9 @@ RANDOM: Queue = KEPT_APART, [cases.c.lottery.asc()]
 INSTRUCTIVE: Queue = TEACHES, [cases.c.worth.desc(), cases.c.lottery.asc()]
 
 
-def claim(connection: Connection, wanted: ClaimRequest, reviewer: str, seconds: float) -> Claim:
+def claim(
+    connection: Connection, wanted: ClaimRequest, reviewer: str, seconds: float, readers: int = 1
+) -> Claim:
     case = _choose(connection, wanted, reviewer)
     left = _count_left(connection, wanted, reviewer)
     if case is None:
@@ -54,7 +57,7 @@ def claim(connection: Connection, wanted: ClaimRequest, reviewer: str, seconds: 
         case=describe(connection, [case], blind_for=reviewer)[0],
         classes=added_classes.classes_for(connection, read_stream(connection, case.stream_id)),
         lease_seconds=seconds,
-        blind=is_in_random_share(connection, case.id),
+        blind=max(readers, case.readers) > 1 or is_in_random_share(connection, case.id),
         left=left,
         locked=_why_locked(connection, case, reviewer) if wanted.look else None,
     )
@@ -94,8 +97,9 @@ def refuse_if_held(case: StoredCase, reviewer: str) -> None:
         raise ConflictError(f"This case is with {case.held_by}.", code="case_held")
 
 
-def refuse_if_settled(case: StoredCase, history: list[StoredEntry], reviewer: str) -> None:
+def refuse_if_settled(history: list[StoredEntry], reviewer: str) -> None:
     """No reviewer overrules a later truth, nor the second opinion on their own verdict."""
+    has_answered = False
     for verdict in standing(history):
         if verdict.final:
             raise ConflictError(
@@ -103,17 +107,18 @@ def refuse_if_settled(case: StoredCase, history: list[StoredEntry], reviewer: st
                 "so only another label can correct it.",
                 code="label_is_final",
             )
-        if verdict.action == "second_opinion" and reviewer == case.first_reviewer:
+        if verdict.action == "second_opinion" and has_answered:
             raise ConflictError(
                 f"{verdict.reviewer} gave a second opinion on your verdict, "
                 "so only another reviewer can correct this case.",
                 code="second_opinion_given",
             )
+        has_answered = has_answered or verdict.reviewer == reviewer
 
 
 def _why_locked(connection: Connection, case: StoredCase, reviewer: str) -> str | None:
     try:
-        refuse_if_settled(case, read_history(connection, [case.id])[case.id], reviewer)
+        refuse_if_settled(read_history(connection, [case.id])[case.id], reviewer)
         refuse_if_held(case, reviewer)
     except ConflictError as error:
         return str(error)
@@ -126,9 +131,9 @@ def record_opinion_seen(connection: Connection, case_id: str, reviewer: str) -> 
 
 
 def _conditions(wanted: ClaimRequest, reviewer: str) -> list[ColumnElement[bool]]:
-    """Conditions for the request's filters, leaving out audits that this reviewer disputed."""
+    """Conditions for the request's filters, leaving out cases that this reviewer has answered."""
     return [
-        cases.c.first_reviewer != reviewer,
+        ~read_by(reviewer),
         *column_conditions(
             model=wanted.model,
             reference=wanted.reference,
@@ -159,13 +164,17 @@ def _next_case(
 
 def _count_left(connection: Connection, wanted: ClaimRequest, reviewer: str) -> int:
     if wanted.reference or wanted.group or wanted.tag:
-        query = select(func.count()).where(PENDING, *_conditions(wanted, reviewer))
-    else:
-        query = select(func.sum(backlog.c.amount)).where(backlog.c.first_reviewer != reviewer)
-        for name, value in (("model", wanted.model), ("predicted", wanted.predicted)):
-            if value:
-                query = query.where(backlog.c[name] == value)
-    return int(connection.scalar(query) or 0)
+        return (
+            connection.scalar(select(func.count()).where(PENDING, *_conditions(wanted, reviewer)))
+            or 0
+        )
+    waiting = select(func.sum(backlog.c.amount)).where(backlog.c.first_reviewer != reviewer)
+    read_second = select(func.count()).where(cases.c.second_reviewer == reviewer)
+    for name, value in (("model", wanted.model), ("predicted", wanted.predicted)):
+        if value:
+            waiting = waiting.where(backlog.c[name] == value)
+            read_second = read_second.where(cases.c[name] == value)
+    return int(connection.scalar(waiting) or 0) - (connection.scalar(read_second) or 0)
 
 
 def _queues(order: str) -> list[Queue]:

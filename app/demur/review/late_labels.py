@@ -30,6 +30,8 @@ class Source:
     # False for someone's verdict from another tool, which may need a second opinion as any other.
     is_truth: bool = True
     opinion_seen: bool = False
+    # How many people must answer a case, if the label is no truth.
+    readers: int = 1
 
 
 def read_answer(connection: Connection, label: Label) -> tuple[Label, ModelAnswer]:
@@ -126,15 +128,24 @@ def _label_case(
     if source.is_truth:
         is_settled = case.state == "closed" and entry.result not in ("prompted", "contested")
     else:
-        # Agreeing with a disputed audit is a second opinion, unless it comes from the same person.
-        is_settled = case.state == "closed" or case.first_reviewer == source.author
+        # Agreeing with a disputed case is a second opinion, unless it comes from the same person.
+        is_settled = case.state == "closed" or case.was_read_by(source.author)
     if is_settled and Finding.of(case) == judged.finding:
         return False
     # A reviewer who has the case open is told that it was answered meanwhile.
     connection.execute(update(cases).where(cases.c.id == case.id).values(NO_LEASE))
     if source.opinion_seen:
         record_opinion_seen(connection, case.id, source.author)
-    verdicts.give(connection, outbox, case.id, label, source.author, judged, final=source.is_truth)
+    verdicts.give(
+        connection,
+        outbox,
+        case.id,
+        label,
+        source.author,
+        judged,
+        final=source.is_truth,
+        readers=source.readers,
+    )
     return True
 
 

@@ -39,7 +39,7 @@ class Entry(ShownTruth):
 class Case(BaseModel):
     id: str
     task: str = Field(examples=["classification"])
-    state: State = Field(description="`disputed`: an audit's verdict awaits a second opinion.")
+    state: State = Field(description="`disputed`: it has a verdict, and awaits another reader.")
     revision: int = Field(description="Grows by one with each entry in the history.")
     created_at: datetime
     reference: str | None
@@ -52,7 +52,9 @@ class Case(BaseModel):
     policy_version: str = Field(examples=["b81d02c4"])
     audit: bool | None = Field(description="Null for reviewers.")
     assessment: AnyAssessment | None = Field(description="Null for reviewers. It has no extras.")
-    verdict: Entry | None = Field(description="The one that holds now.")
+    verdict: Entry | None = Field(
+        description="The one that holds now. A referred image has none until it is closed."
+    )
     history: list[Entry]
 
 
@@ -72,8 +74,8 @@ class Claim(BaseModel):
     lease_seconds: float
     blind: bool = Field(
         False,
-        description="The case is in the random share. A verdict given after seeing the model's "
-        "answer cannot confirm a promise, so show that answer only on request.",
+        description="The case is in the random share, or has two readers. A verdict given after "
+        "seeing the model's answer cannot confirm a promise, so show that answer only on request.",
     )
     left: int = Field(description="Cases that match and await you, held or not.")
     locked: str | None = Field(description="With `look`: why you may not answer it now.")

@@ -14,7 +14,7 @@ from demur.monitor.ledger.streams import stream_ids_of
 from demur.monitor.ledger.tables import counts, streams
 from demur.review.cases import describe
 from demur.review.schemas import CaseList, Group, Search, State
-from demur.review.stored_cases import ID_PATTERN, StoredCase, within
+from demur.review.stored_cases import ID_PATTERN, StoredCase, read_by, within
 from demur.review.tables import cases
 
 AFTER_EVERY_ID = "g"
@@ -33,8 +33,8 @@ def find_cases(
         raise OptionError("The cursor is not the `next` of a page.", code="invalid_cursor")
     queries = [_page_query(wanted, wanted.state)]
     if blind_for and wanted.state:
-        # A disputed audit is closed to its first reviewer, and open to the others.
-        own = cases.c.first_reviewer == blind_for
+        # A disputed case is closed to those who have answered it, and open to the others.
+        own = read_by(blind_for)
         queries.append(
             _page_query(wanted, "disputed").where(own if wanted.state == "closed" else ~own)
         )

@@ -65,6 +65,18 @@ class StoredCase:
     # How much a verdict would teach, from 0 to 1. None if the case is kept apart for certifying.
     worth: float | None = None
     truth: Answer = None
+    # How many people must answer it. That is settled when the first one does.
+    readers: int = 1
+    # Set only while it awaits a third.
+    second_reviewer: str | None = None
+
+    @property
+    def shows_verdict(self) -> bool:
+        """A caller acts on a verdict, so waits for all readers; but an audit's answer is out."""
+        return self.state == "closed" or (self.state == "disputed" and self.audit)
+
+    def was_read_by(self, reviewer: str) -> bool:
+        return reviewer in (self.first_reviewer, self.second_reviewer)
 
     def held_by_another(self, reviewer: str) -> bool:
         return self.held_by != reviewer and self.held_until > time.time()
@@ -86,6 +98,8 @@ class StoredEntry:
     covered: bool | None = None
     # Truth that came later needs no second opinion, and no reviewer overrules it.
     final: bool = False
+    # In a case with two readers: whether it agrees with the first, if it is by someone else.
+    confirms: bool | None = None
 
 
 def standing(history: Sequence[StoredEntry]) -> list[StoredEntry]:
@@ -99,24 +113,45 @@ def standing(history: Sequence[StoredEntry]) -> list[StoredEntry]:
     return verdicts
 
 
+def readings(history: Sequence[StoredEntry]) -> list[StoredEntry]:
+    """Each reviewer's latest standing verdict, in the order in which they first answered."""
+    return list({verdict.reviewer: verdict for verdict in standing(history)}.values())
+
+
+def readers_agree(history: Sequence[StoredEntry]) -> bool | None:
+    """Whether the two readers of a case did. None unless it has had two."""
+    given = readings(history)
+    return given[1].confirms if len(given) > 1 else None
+
+
+def _awaits_another(case: StoredCase, given: Sequence[StoredEntry]) -> bool:
+    """When two opinions differ, a third decides. With one reader, the model has the first."""
+    if len(given) > case.readers or any(reading.final for reading in given):
+        return False
+    if len(given) < case.readers:
+        return True
+    if case.readers == 1:
+        return case.audit and not given[0].agrees
+    return not given[1].confirms
+
+
 def replay(case: StoredCase, history: Sequence[StoredEntry]) -> StoredCase:
     """The case with its state worked out from its whole history, and with no lease."""
-    case = replace(case, revision=len(history), held_by=None, held_until=0)
-    verdicts = standing(history)
+    case = replace(case, revision=len(history), held_by=None, held_until=0, second_reviewer=None)
+    verdicts, given = standing(history), readings(history)
     if not verdicts:
         return replace(
             case, state="open", outcome=None, truth=None, decided_at=None, first_reviewer=""
         )
-    last = verdicts[-1]
-    has_one_reviewer = all(verdict.reviewer == last.reviewer for verdict in verdicts)
-    is_disputed = case.audit and has_one_reviewer and not (last.agrees or last.final)
+    waits = _awaits_another(case, given)
     return replace(
         case,
-        state="disputed" if is_disputed else "closed",
-        outcome=last.outcome,
-        truth=last.truth,
+        state="disputed" if waits else "closed",
+        outcome=verdicts[-1].outcome,
+        truth=verdicts[-1].truth,
         decided_at=history[-1].at,
-        first_reviewer=verdicts[0].reviewer,
+        first_reviewer=given[0].reviewer,
+        second_reviewer=given[1].reviewer if waits and len(given) > 1 else None,
     )
 
 
@@ -129,13 +164,19 @@ def result_of(case: StoredCase, verdicts: Sequence[StoredEntry]) -> Result | Non
         return "unusable" if last.outcome == "unusable" else "wrong"
     if last.final:
         return "right"
-    # Only a verdict against the model gets a second look. If one reviewer's word were enough to
-    # undo another's, every error that reviewers do not always see would be undercounted.
-    latest = {verdict.reviewer: verdict for verdict in verdicts}.values()
+    # With one reader, only a verdict against the model gets a second look. If one reviewer's word
+    # were enough to undo another's, errors that reviewers do not always see would be undercounted.
+    latest = readings(verdicts)
     against = sum(not each.agrees and each.outcome != "unusable" for each in latest)
     if case.audit and against >= sum(each.agrees for each in latest):
         return "contested"
     return "prompted" if last.opinion_seen else "right"
+
+
+def read_by(reviewer: str) -> ColumnElement[bool]:
+    """The condition that a case which still waits has a verdict of this reviewer."""
+    is_second = cases.c.second_reviewer.is_not_distinct_from(reviewer)
+    return (cases.c.first_reviewer == reviewer) | is_second
 
 
 def within(part: str) -> list[ColumnElement[bool]]:

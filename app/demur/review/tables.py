@@ -50,6 +50,11 @@ cases = Table(
     Column("held_until", Double, nullable=False),
     Column("worth", Double),
     Column("truth", StoredTruth),
+    Column("readers", Integer, nullable=False, server_default="1"),
+    Column("second_reviewer", Text),
+    Index(
+        "cases_for_a_third", "second_reviewer", **only_where(text("second_reviewer IS NOT NULL"))
+    ),
     Index("cases_oldest", "id", **only_where(PENDING)),
     Index("cases_doubtful", text("doubt DESC"), "id", **only_where(PENDING)),
     Index("cases_kept_apart", "lottery", **only_where(text("state <> 'closed' AND worth IS NULL"))),
@@ -91,6 +96,7 @@ history = Table(
     Column("truth", StoredTruth),
     Column("covered", Boolean),
     Column("final", Boolean, nullable=False),
+    Column("confirms", Boolean),
 )
 
 attachments = Table(

@@ -13,7 +13,7 @@ from sqlalchemy import Connection, insert, select, update
 
 from demur.core.errors import ConflictError, ForbiddenError, OptionError
 from demur.monitor.ledger.entries import entry_of_case
-from demur.monitor.ledger.measures import Measure
+from demur.monitor.ledger.measures import ACCEPTED, REFERRED, Measure
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import read_stream
 from demur.monitor.webhooks.outbox import Outbox
@@ -29,6 +29,9 @@ from demur.review.stored_cases import (
     read_case,
     read_for_review,
     read_history,
+    read_truth,
+    readers_agree,
+    readings,
     recount_backlog,
     replay,
     result_of,
@@ -47,6 +50,8 @@ class Judged:
     # The truth, if it is too large for the finding, which then names it.
     attachment: str | None = None
     covered: bool | None = None
+    # The first reader's finding, if it agrees with that.
+    confirmed: Finding | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class ModelAnswer:
     answer: Answer
     # None for an image with no case, of which only the answer is kept.
     reply: AnyAssessment | None = None
+    # In a case with two readers: what the first one found, and that truth in full.
+    first_reading: tuple[Finding, Answer] | None = None
 
     @property
     def pixels(self) -> int:
@@ -74,7 +81,15 @@ class ModelAnswer:
         truth = task.check_truth(verdict.truth, self.answer)
         stored, attachment = task.split_truth(truth)
         finding = Finding(verdict.outcome, stored)
-        return Judged(finding, not self.is_wrong(truth), attachment, self._covers(truth))
+        agrees, covered = not self.is_wrong(truth), self._covers(truth)
+        return Judged(finding, agrees, attachment, covered, self._confirmed_by(truth))
+
+    def _confirmed_by(self, truth: Answer) -> Finding | None:
+        """Two readers agree if the second's verdict would pass as an answer under the first's."""
+        if self.first_reading is None:
+            return None
+        finding, first_truth = self.first_reading
+        return None if ModelAnswer(self.task, truth).is_wrong(first_truth) else finding
 
     def _covers(self, truth: Answer) -> bool | None:
         return None if self.reply is None else self.task.covers(self.reply, truth)
@@ -115,7 +130,11 @@ def read_answer(connection: Connection, case_id: str) -> ModelAnswer:
     stream = read_stream(connection, case.stream_id)
     task = added_classes.open_task(connection, stream)
     reply = read_for_review(connection, case_id)
-    return ModelAnswer(task, task.answer_of(reply), reply)
+    first_reading = None
+    if case.readers > 1 and case.state != "open":
+        first = readings(read_history(connection, [case_id])[case_id])[0]
+        first_reading = Finding.of(first), read_truth(connection, case_id, task, first.truth)
+    return ModelAnswer(task, task.answer_of(reply), reply, first_reading)
 
 
 def give(
@@ -127,29 +146,38 @@ def give(
     judged: Judged | None = None,
     *,
     final: bool = False,
+    readers: int = 1,
 ) -> StoredCase:
-    """`judged` is given if the verdict was judged before the transaction began."""
+    """`judged` is given if the verdict was judged before the transaction began.
+
+    `readers` is how many must answer the case, if this is the first.
+    """
     case = read_case(connection, case_id, lock=True)
     history = read_history(connection, [case_id])[case_id]
     judged = judged or read_answer(connection, case_id).judge(verdict)
     said = _Said(judged.finding, verdict.note or None, reviewer, final)
     verdicts = standing(history)
-    if verdicts and said.matches(verdicts[-1]):
-        # This verdict already holds, as when a request is sent again.
+    waiting = readings(history) if case.state == "disputed" else []
+    if any(map(said.matches, [*verdicts[-1:], *waiting])):
+        # This verdict already stands, as when a request is sent again.
         release(connection, case_id, reviewer)
         return case
     refuse_if_held(case, reviewer)
     _refuse_if_stale(case, history, verdict, said)
     if not final:
-        refuse_if_settled(case, history, reviewer)
+        refuse_if_settled(history, reviewer)
     action: Action = "verdict" if case.state == "open" else "correction"
-    if case.state == "disputed" and reviewer != case.first_reviewer:
+    if case.state == "disputed" and not case.was_read_by(reviewer):
         action = "second_opinion"
+    confirms = None
+    if case.readers > 1 and verdicts and reviewer != case.first_reviewer and not final:
+        confirms = Finding.of(readings(history)[0]) in (judged.finding, judged.confirmed)
     entry = said.entry(connection, case, action)
-    history.append(replace(entry, agrees=judged.agrees, covered=judged.covered))
+    history.append(replace(entry, agrees=judged.agrees, covered=judged.covered, confirms=confirms))
     if judged.attachment:
         attach(connection, case_id, str(entry.truth), judged.attachment)
-    return _append(connection, outbox, case, replay(case, history), history)
+    after = replay(case if verdicts else replace(case, readers=readers), history)
+    return _append(connection, outbox, case, after, history)
 
 
 def undo(
@@ -195,8 +223,8 @@ def _append(
     changed = {name: value for name, value in vars(after).items() if value != vars(before)[name]}
     connection.execute(insert(tables.history), vars(history[-1]))
     connection.execute(update(tables.cases).where(tables.cases.c.id == after.id), changed)
-    if outbox.enabled:
-        kind = "case.reopened" if after.state == "open" else "case.decided"
+    if outbox.enabled and (before.shows_verdict or after.shows_verdict):
+        kind = "case.decided" if after.shows_verdict else "case.reopened"
         outbox.add(connection, kind, describe(connection, [after])[0], after.id)
     _post_to_ledger(connection, after, history)
     recount_backlog(connection, [before], [after])
@@ -220,6 +248,13 @@ def _post_to_ledger(connection: Connection, case: StoredCase, history: list[Stor
         at = history[0].at
         posting.flow(stream, Measure.ANSWERED, at)
         posting.flow(stream, Measure.WAITED_MS, at, max(0, round(1_000 * (at - case.created_at))))
+    for sign, entries in ((-1, history[:-1]), (1, history)):
+        agree = readers_agree(entries)
+        if agree is not None:
+            measure = Measure.READERS_AGREE if agree else Measure.READERS_DIFFER
+            posting.flow(
+                stream, measure, before.at, sign, REFERRED if before.referred else ACCEPTED
+            )
     posting.write(connection)
 
 

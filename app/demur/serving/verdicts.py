@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 from demur.core.errors import NotFoundError
 from demur.review import late_labels
@@ -38,6 +39,7 @@ class LabelRecorder:
 
     async def record(self, label: Label, source: late_labels.Source) -> RecordedLabel:
         review = self._review
+        source = replace(source, readers=review.settings.readers)
         named, answer = await self._read_answer(label)
         judged = await judge_verdict(self._reservation, answer, named)
         return await review.write(

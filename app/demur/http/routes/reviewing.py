@@ -31,8 +31,12 @@ router = APIRouter(
 async def claim(
     review: ReviewDependency, reviewer: Reviewer, wanted: ClaimRequest | None = None
 ) -> Claim:
-    asked, seconds = wanted or ClaimRequest(), review.settings.lease_seconds
-    return await review.write(lambda connection: claims.claim(connection, asked, reviewer, seconds))
+    asked, settings = wanted or ClaimRequest(), review.settings
+    return await review.write(
+        lambda connection: claims.claim(
+            connection, asked, reviewer, settings.lease_seconds, settings.readers
+        )
+    )
 
 
 @router.post("/{id}/release", summary="Hand a case back unanswered", status_code=204)
@@ -53,7 +57,10 @@ async def give_verdict(
     judged = await judge_verdict(reservation_of(request), answer, verdict)
 
     def work(connection: Connection) -> Case:
-        case = verdicts.give(connection, review.outbox, id, verdict, reviewer, judged)
+        readers = review.settings.readers
+        case = verdicts.give(
+            connection, review.outbox, id, verdict, reviewer, judged, readers=readers
+        )
         return cases.describe(connection, [case], blind_for(request))[0]
 
     return await review.write(work)

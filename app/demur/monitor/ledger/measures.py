@@ -18,6 +18,9 @@ class Measure(StrEnum):
     # Checked answers that went out alone, by their chance of a check, in the hour when they came.
     FOUND_RIGHT = "found_right"
     FOUND_WRONG = "found_wrong"
+    # Cases with two readers, by what the policy decided, in the hour when they came.
+    READERS_AGREE = "readers_agree"
+    READERS_DIFFER = "readers_differ"
 
     # The rest are counted on the day when the image came, and by the model's class if at all.
     # The policy's own decisions, without those that an outage made untypical.
@@ -80,6 +83,7 @@ class GroupMeasure(StrEnum):
     OPEN_AUDITS = "open_audits"
 
 
+ACCEPTED, REFERRED = "accepted", "referred"
 FLOW = (
     *(Measure.ACCEPTED, Measure.REFERRED),
     *(Measure.BACKLOG_CHANGE, Measure.ANSWERED, Measure.WAITED_MS),

@@ -19,7 +19,7 @@ from demur.monitor.ledger.entries import AGREEING
 from demur.monitor.ledger.streams import Stream
 from demur.review.challenger.trial import MOST_CASES, ChallengerTrial
 from demur.review.stored_cases import StoredEntry, read_history, standing
-from demur.review.tables import history
+from demur.review.tables import cases, history
 
 
 @dataclass(frozen=True)
@@ -75,10 +75,10 @@ def count_pairs(pairs: list[Pair]) -> PairedCounts:
     )
 
 
-def _independent(cases: list[Row[Any]], streams: dict[str, Stream]) -> Iterator[Row[Any]]:
+def _independent(rows: list[Row[Any]], streams: dict[str, Stream]) -> Iterator[Row[Any]]:
     """Where a policy's promises are about groups, only the first case of each group counts."""
     seen = set()
-    for case in cases:
+    for case in rows:
         if case.group_name is not None and streams[case.stream_id].unit == "group":
             if case.group_name in seen:
                 continue
@@ -89,11 +89,17 @@ def _independent(cases: list[Row[Any]], streams: dict[str, Stream]) -> Iterator[
 def first_opinions(connection: Connection, audits: list[str]) -> dict[str, StoredEntry]:
     """The verdicts that a second opinion followed, which are the ones that count here.
 
-    Only a verdict against the version in service gets a second opinion. To go by that would
-    forgive reviewers' slips for one version and not for the other.
+    With one reader, only a verdict against the version in service gets a second opinion. To go by
+    that would forgive reviewers' slips for one version and not for the other.
     """
-    reviewed_twice = select(history.c.case_id).where(
-        history.c.action == "second_opinion", history.c.case_id.in_(audits)
+    reviewed_twice = (
+        select(history.c.case_id)
+        .join_from(history, cases)
+        .where(
+            history.c.action == "second_opinion",
+            history.c.case_id.in_(audits),
+            cases.c.readers == 1,
+        )
     )
     histories = read_history(connection, connection.scalars(reviewed_twice.distinct()).all())
     return {

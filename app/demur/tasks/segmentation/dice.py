@@ -21,12 +21,14 @@ def confusion(answer: Pixels, truth: Pixels, classes: int) -> Indices:
     if answer.shape != truth.shape:
         raise ValueError(f"Masks of {answer.shape} and {truth.shape} cannot be compared.")
     answer, truth = answer.ravel(), truth.ravel()
-    counts = np.zeros((IGNORED + 1) * classes, dtype=np.int64)
+    # A reader's mask, compared with another's, can have ignored pixels too.
+    columns = classes + 1
+    counts = np.zeros((IGNORED + 1) * columns, dtype=np.int64)
     for start in range(0, len(truth), PIXELS_AT_ONCE):
         part = slice(start, start + PIXELS_AT_ONCE)
-        pairs = truth[part].astype(np.intp) * classes + answer[part]
+        pairs = truth[part].astype(np.intp) * columns + np.minimum(answer[part], classes)
         counts += np.bincount(pairs, minlength=len(counts))
-    return counts.reshape(-1, classes)[:classes]
+    return counts.reshape(-1, columns)[:classes, :classes]
 
 
 def dice(counts: Indices, counted: Flags) -> float:

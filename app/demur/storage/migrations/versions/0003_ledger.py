@@ -12,6 +12,8 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
+from demur.storage.migrations import readers
+
 revision = "0003"
 down_revision = "0002"
 
@@ -111,6 +113,7 @@ def upgrade() -> None:
     for column in ("label", "value", "mask_sha256", "agrees", "overturned", "audit_rate"):
         op.drop_column("review_cases", column)
     _index("cases_without_class", "review_cases", ["model", "id"], "outcome = 'none_of_these'")
+    readers.upgrade()
 
 
 def _required(name: str, kind: Any) -> sa.Column[Any]:
