@@ -1,4 +1,4 @@
-"""Real but tiny bundles of the other two tasks, which need no training.
+"""Real but tiny bundles of the other tasks, which need no training.
 
 The mask bundle calls a pixel a cell where it is bright, and is unsure where it is mid grey. The
 number bundle gives ten times an image's redness, and is the less sure the bluer the image is.
@@ -54,6 +54,7 @@ def graph(nodes, inputs, outputs, **constants):
     return helper.make_model(whole, opset_imports=opset, ir_version=10).SerializeToString()
 
 
+FINDINGS = ("rust", "moss", "crack")
 FEATURES = [
     node("GlobalAveragePool", ["pixels"], ["pooled"]),
     node("Flatten", ["pooled"], ["features"]),
@@ -142,5 +143,36 @@ def number_bundle(folder, policies=None):
         task="regression",
         classes=(),
         error_limit=1.0,
+        preprocessing=Preprocessing(width=8, height=8),
+    )
+
+
+def findings_bundle(folder, policies=None, classes=FINDINGS, cuts=()):
+    """Finding k is there if colour channel k % 3 is bright, and in doubt if it is half bright."""
+    count = len(classes)
+    spread = np.zeros((3, UNITS * count))
+    for number in range(count):
+        spread[number % 3, number * UNITS : (number + 1) * UNITS] = 1
+    trunk = graph(
+        [*FEATURES, node("Gemm", ["features", "spread", "centre"], ["hidden"])],
+        {"pixels": (3, 8, 8)},
+        {"hidden": (UNITS * count,), "features": (3,)},
+        spread=spread,
+        centre=np.full(UNITS * count, -0.5),
+    )
+    head = graph(
+        [
+            node("Mul", ["hidden", "mask"], ["kept"]),
+            node("MatMul", ["kept", "weights"], ["logits"]),
+        ],
+        {"hidden": (UNITS * count,), "mask": (UNITS * count,)},
+        {"logits": (count,)},
+        weights=np.repeat(np.eye(count), UNITS, axis=0) * 16 / UNITS,
+    )
+    return _bundle(
+        *(folder, trunk, head, (UNITS * count,), 0.2, policies, {}),
+        task="multilabel",
+        classes=classes,
+        task_settings={"cuts": list(cuts)} if cuts else {},
         preprocessing=Preprocessing(width=8, height=8),
     )

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
@@ -90,6 +90,9 @@ class Manifest(_Stored):
         description="What makes an answer wrong: a mask's least Dice, or a number's tolerance.",
         exclude_if=lambda limit: limit is None,
     )
+    task_settings: dict[str, Any] = Field(
+        {}, description="Its task says what they are.", exclude_if=lambda settings: not settings
+    )
     # None for a model that runs elsewhere. Code that needs images reads `preprocessing` below.
     image_input: Preprocessing | None = Field(alias="preprocessing")
     draws: DrawSourceName = "masks"
@@ -130,7 +133,7 @@ class Manifest(_Stored):
         return self
 
     def open_task(self) -> Task:
-        return open_task(self.task, self.classes, self.error_limit)
+        return open_task(self.task, self.classes, self.error_limit, self.task_settings)
 
     @property
     def members(self) -> tuple[Member, ...]:
@@ -177,7 +180,8 @@ class Manifest(_Stored):
 
     @property
     def version(self) -> str:
-        deciding = {"task", "error_limit", "classes", "image_input", "draws", "noise", "seed"}
+        deciding = {"task", "error_limit", "task_settings", "classes"}
+        deciding |= {"image_input", "draws", "noise", "seed"}
         if len(self.passes) > 1:
             # T then decides which pass each draw comes from.
             deciding |= {"further_members", "further_views", "samples"}

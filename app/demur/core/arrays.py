@@ -8,5 +8,5 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Indices = NDArray[np.int64]
-# One answer or truth an image: a class, a number, or a mask as `encode_mask` writes it.
+# One answer or truth an image: a class, a number, a mask as text, or a tuple of classes.
 Answers = NDArray[Any]

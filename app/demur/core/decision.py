@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -19,6 +20,16 @@ EXPLANATIONS = {
     "uncertain": "The model is too unsure of this image to decide alone.",
 }
 ACCEPTED = "The model is sure enough of this image to decide alone."
+
+
+class Labelling(Protocol):
+    """What rules by class ask of a task, which explains these."""
+
+    classes: tuple[str, ...]
+
+    def has_label(self, truths: Answers, label: str) -> Flags: ...
+
+    def lacks_label(self, truths: Answers, label: str) -> Flags: ...
 
 
 @dataclass(frozen=True)
@@ -90,13 +101,11 @@ class Decision:
     accepting: Flags
 
 
-def decide(
-    policy: Policy, looks: Looks, unfamiliarity: Floats | None, classes: Sequence[str]
-) -> Decision:
+def decide(policy: Policy, looks: Looks, unfamiliarity: Floats | None, task: Labelling) -> Decision:
     reasons = {"non_finite": ~np.isfinite(looks.bounds)}
     predicted, inconclusive = looks.predicted, None
     if policy.screening:
-        predicted, inconclusive = _screen(policy.screening, looks, classes)
+        predicted, inconclusive = _screen(policy.screening, looks, task.classes)
     if policy.threshold is None:
         reasons["uncertified"] = np.ones(looks.bounds.shape, dtype=bool)
     if policy.unfamiliar_above is not None:
@@ -106,8 +115,8 @@ def decide(
         reasons["non_finite"] |= ~np.isfinite(at_each_look)
         reasons["unfamiliar"] = at_each_look > policy.unfamiliar_above
     if policy.always_refer:
-        listed = np.array([name in policy.always_refer for name in classes])
-        reasons["class_always_referred"] = listed[predicted]
+        listed = [task.has_label(predicted, label) for label in policy.always_refer]
+        reasons["class_always_referred"] = np.logical_or.reduce(listed)
     if inconclusive is not None:
         reasons["inconclusive"] = inconclusive
     if policy.threshold is not None:
@@ -136,7 +145,7 @@ def _screen(screening: Screening, looks: Looks, classes: Sequence[str]) -> tuple
 
 def failures_and_trials(
     target: Target,
-    classes: Sequence[str],
+    task: Labelling,
     accepted: Flags,
     wrong: Flags,
     answers: Answers,
@@ -144,22 +153,22 @@ def failures_and_trials(
 ) -> tuple[Flags, Flags]:
     """Mark the images that fail a target, and all those that its rate is a share of.
 
-    The arrays have one shape. `answers` are those that the policy decided on; classes are given by
-    number. Only `missed` has referred images among its trials.
+    The arrays have one shape. `answers` are those that the policy decided on. Only `missed` has
+    referred images among its trials. A target with a label is about that label alone, whatever
+    else is wrong. Where a truth leaves the label open, the image counts only if it could fail.
     """
     wrongly_accepted = accepted & wrong
     if target.label is None:
         return wrongly_accepted, accepted
-    label = classes.index(target.label)
+    said = task.has_label(answers, target.label)
+    present, absent = task.has_label(truths, target.label), task.lacks_label(truths, target.label)
+    overlooked, imagined = wrongly_accepted & ~said & ~absent, wrongly_accepted & said & ~present
     match target.kind:
         case "error":
-            trials = accepted & (answers == label)
+            return imagined, accepted & said
         case "missed":
-            trials = np.asarray(truths == label)
+            return overlooked, overlooked | present
         case "false_negative":
-            trials = accepted & (truths == label)
+            return overlooked, overlooked | (accepted & present)
         case "false_positive":
-            trials = accepted & (truths != label)
-            # Mixing up two other classes does not lower this class's specificity.
-            wrongly_accepted &= answers == label
-    return wrongly_accepted & trials, trials
+            return imagined, imagined | (accepted & absent)

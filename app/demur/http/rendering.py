@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from demur.http.hold_notices import hold_notices
-from demur.tasks import TASKS
+from demur.tasks import SMALL_TRUTH_FIELDS, TASKS
 
 STATIC = Path(__file__).parents[1] / "web" / "static"
 # Each task's folder has its own templates and static files.
@@ -81,6 +81,7 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.globals["tasks"] = tuple(TASKS)
+TEMPLATES.globals["truth_fields"] = SMALL_TRUTH_FIELDS
 TEMPLATES.filters |= {
     show.__name__: show for show in (percent, number, duration, count, counted, moment)
 }

@@ -147,7 +147,7 @@ class Predictor:
                 yield None
                 continue
             looks = Looks.final(step.summary, rule.score)
-            decision = decide(rule, looks, step.unfamiliarity, self.classes)
+            decision = decide(rule, looks, step.unfamiliarity, self.task)
             decided = replace(step, summary=replace(step.summary, predicted=decision.predicted))
             for row, count in enumerate(step.counts.tolist()):
                 yield self.task.reply(
@@ -230,7 +230,7 @@ class Predictor:
                 draws[undecided, start:stop] = chunk
             if policy and stopping and stop in stops:
                 look = task.early_look(stopping, policy.score, totals.summary(), draws[:, :stop])
-                referred = decide(policy, look, unfamiliarity, self.classes).referred
+                referred = decide(policy, look, unfamiliarity, self.task).referred
                 undecided = undecided[referred[undecided]]
                 if len(undecided) == 0:
                     break

@@ -49,7 +49,7 @@ def screening(
             """One minus the rate that such a target would limit."""
             target = Target(kind=kind, label=about, max=0.5)
             failed, tried = failures_and_trials(
-                target, task.classes, counted, task.is_wrong(given, truths), given, truths
+                target, task, counted, task.is_wrong(given, truths), given, truths
             )
             return share(int((tried & ~failed).sum()), int(tried.sum()))
 

@@ -19,8 +19,7 @@ Action = Literal["verdict", "second_opinion", "correction", "undo"]
 MOST_SKIPPED = 1_000
 MOST_RELABELLED = 1_000
 HAVING_TAGS = "NAME:VALUE. Only images that have each of these tags."
-# "a label, a value or a mask"
-ANY_TRUTH = f"a {', a '.join(TRUTH_FIELDS[:-1])} or a {TRUTH_FIELDS[-1]}"
+ANY_TRUTH = f"one of {', '.join(TRUTH_FIELDS[:-1])} or {TRUTH_FIELDS[-1]}"
 
 
 class Entry(ShownTruth):

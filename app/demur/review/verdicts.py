@@ -75,7 +75,7 @@ class ModelAnswer:
             return Judged(Finding(verdict.outcome), agrees=False, covered=covered)
         if getattr(verdict, task.truth_field) is None:
             raise OptionError(
-                f"This is a {task.name} model, so a verdict gives a {task.truth_field}.",
+                f"This is a {task.name} model, so a verdict gives '{task.truth_field}'.",
                 code="wrong_task",
             )
         truth = task.check_truth(verdict.truth, self.answer)

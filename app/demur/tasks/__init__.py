@@ -4,13 +4,20 @@ A folder holds the `Task`, its `schemas.py`, the templates `card.html` and `edit
 `static/editor.js` and `static/style.css`. The client imports all tasks, so none may load a runtime.
 """
 
-from collections.abc import Sequence
-from typing import Annotated, Literal, cast
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field, TypeAdapter
 
 from demur.tasks.classification import Classification
 from demur.tasks.classification.schemas import Assessment, GivenLabel, Opinion, ShownLabel
+from demur.tasks.multilabel import Multilabel
+from demur.tasks.multilabel.schemas import (
+    GivenLabels,
+    MultilabelAssessment,
+    MultilabelOpinion,
+    ShownLabels,
+)
 from demur.tasks.regression import Regression
 from demur.tasks.regression.schemas import (
     GivenValue,
@@ -27,9 +34,9 @@ from demur.tasks.segmentation.schemas import (
 )
 from demur.tasks.task import Task
 
-TaskName = Literal["classification", "segmentation", "regression"]
+TaskName = Literal["classification", "segmentation", "regression", "multilabel"]
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Classification, Segmentation, Regression)
+    task.name: task for task in (Classification, Segmentation, Regression, Multilabel)
 }
 # That of a manifest that names none.
 DEFAULT_TASK: TaskName = "classification"
@@ -37,25 +44,33 @@ DEFAULT_TASK: TaskName = "classification"
 # Besides its fields, each reply has `classes` and `error_limit`, as its bundle does; `answer`;
 # `label`, the predicted class if there is one; and `only`, which drops extras.
 AnyAssessment = Annotated[
-    Assessment | SegmentationAssessment | RegressionAssessment, Field(discriminator="task")
+    Assessment | SegmentationAssessment | RegressionAssessment | MultilabelAssessment,
+    Field(discriminator="task"),
 ]
-AnyOpinion = Opinion | SegmentationOpinion | RegressionOpinion
+AnyOpinion = Opinion | SegmentationOpinion | RegressionOpinion | MultilabelOpinion
 
 
-class GivenTruth(GivenMask, GivenValue, GivenLabel):
+class GivenTruth(GivenLabels, GivenMask, GivenValue, GivenLabel):
     """The fields in which a verdict gives the truth. Each task takes one of them."""
 
 
-class ShownTruth(ShownMask, ShownValue, ShownLabel):
+class ShownTruth(ShownLabels, ShownMask, ShownValue, ShownLabel):
     """The fields in which a case's history shows it."""
 
 
 REPLIES: TypeAdapter[AnyAssessment] = TypeAdapter(AnyAssessment)
 TRUTH_FIELDS = tuple(GivenTruth.model_fields)
+# Those that a history shows as they were given.
+SMALL_TRUTH_FIELDS = tuple(field for field in TRUTH_FIELDS if field in ShownTruth.model_fields)
 
 
-def open_task(name: str, classes: Sequence[str], error_limit: float | None = None) -> Task:
-    return TASKS[name](tuple(classes), error_limit)
+def open_task(
+    name: str,
+    classes: Sequence[str],
+    error_limit: float | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Task:
+    return TASKS[name](tuple(classes), error_limit, settings)
 
 
 def task_of(reply: AnyAssessment) -> Task:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
-from demur.core.arrays import Flags, Floats, Indices
+from demur.core.arrays import Answers, Flags, Floats, Indices
 from demur.core.assessment import Referral
 from demur.core.decision import Looks, Summary
 from demur.core.errors import OptionError
@@ -32,6 +32,13 @@ Answer = str | float | tuple[str, ...] | None
 # `label` is for any truth that a task takes.
 Outcome = Literal["label", "none_of_these", "unusable"]
 WIDEST_NAME = 40
+CLASSES_IN_A_MESSAGE = 12
+
+
+class TaskSettings(BaseModel):
+    """A manifest's `task_settings`: what else decides a model's answers. Most tasks have none."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 @dataclass(frozen=True)
@@ -63,6 +70,7 @@ class Task(ABC):
     class_counts: ClassVar[range]
     # The largest `error_limit`, or None if "wrong" needs no limit.
     largest_limit: ClassVar[float | None] = None
+    settings_form: ClassVar[type[TaskSettings]] = TaskSettings
     scores: ClassVar[Mapping[ScoreName, Score[Any]]]
     # The one that decides unless a policy names another, and those that every reply shows.
     usual_score: ClassVar[ScoreName]
@@ -84,13 +92,22 @@ class Task(ABC):
     output_rank: ClassVar[int] = 2
     # What a reply uses of a trunk beside the draws, if the trunk has an output of that name.
     further_outputs: ClassVar[tuple[str, ...]] = ()
+    # If so, a GPU can sum up large draws itself, and the totals must be able to `merge` those sums.
+    draws_are_softmax: ClassVar[bool] = False
     # Of one draw of one image. Empty where draws are too large to keep.
     draw_shape: tuple[int, ...] = ()
     # The classes that a whole image can have, by which policies and counts can go.
     labels: tuple[str, ...] = ()
 
-    def __init__(self, classes: tuple[str, ...], error_limit: float | None = None) -> None:
+    def __init__(
+        self,
+        classes: tuple[str, ...],
+        error_limit: float | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Only making replies needs the settings. All that reads a reply must work without."""
         self.classes, self.error_limit = classes, error_limit
+        self.settings = self.settings_form.model_validate(settings or {})
 
     # What a bundle and a request may hold.
 
@@ -176,6 +193,14 @@ class Task(ABC):
     def is_wrong(self, answers: ArrayLike, truths: ArrayLike) -> Flags:
         """Whether each answer counts as an error. Every promise and audit is about this."""
 
+    def has_label(self, truths: Answers, label: str) -> Flags:
+        """Whether each truth or answer surely has that one of `labels`."""
+        return np.zeros(truths.shape, dtype=bool)
+
+    def lacks_label(self, truths: Answers, label: str) -> Flags:
+        """Whether it surely has not. A truth may leave that open."""
+        return ~self.has_label(truths, label)
+
     def answer_of(self, reply: Reply) -> Answer:
         """What a verdict is compared with. The reply must have the extras `for_review`."""
         answer: Answer = reply.answer
@@ -244,6 +269,12 @@ class Task(ABC):
         return self.doubt(reply)
 
     # Tables, files and pages.
+
+    @property
+    def some_classes(self) -> str:
+        """For a message."""
+        more = ", ..." if len(self.classes) > CLASSES_IN_A_MESSAGE else ""
+        return ", ".join(self.classes[:CLASSES_IN_A_MESSAGE]) + more
 
     @cached_property
     def name_width(self) -> int:

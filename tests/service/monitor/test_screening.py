@@ -102,7 +102,7 @@ def test_counts_by_class_agree_with_calibration_s_definition(kind, images):
     accepted, answers, truths, waiting = np.array(images, dtype=int).reshape(-1, 4).T
     task, known = Classification(CLASSES), waiting == 0
     failed, tried = failures_and_trials(
-        target, task.classes, accepted == 1, task.is_wrong(answers, truths), answers, truths
+        target, task, accepted == 1, task.is_wrong(answers, truths), answers, truths
     )
     tally = count_trials(target, counts)
     assert (tally.failures, tally.trials) == (failed[known].sum(), tried[known].sum())

@@ -15,7 +15,7 @@ def test_each_kind_of_target_counts_what_scikit_learn_does():
     def success(kind, label="b"):
         target, task = Target(kind=kind, label=label, max=0.1), Classification(tuple("abc"))
         failures, trials = failures_and_trials(
-            target, task.classes, accepted, task.is_wrong(answers, truths), answers, truths
+            target, task, accepted, task.is_wrong(answers, truths), answers, truths
         )
         return pytest.approx(1 - failures.sum() / trials.sum())
 

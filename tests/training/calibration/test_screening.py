@@ -42,7 +42,7 @@ def rate(target, seen, policy):
     served = seen.decide(policy)
     flags = failures_and_trials(
         target,
-        seen.task.classes,
+        seen.task,
         ~served.referred,
         seen.task.is_wrong(served.predicted, seen.labels),
         served.predicted,

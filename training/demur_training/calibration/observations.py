@@ -67,7 +67,7 @@ class Observations:
     ) -> tuple[Flags, Flags]:
         truths = np.broadcast_to(self.labels, answers.T.shape).T
         failures, trials = failures_and_trials(
-            target, self.task.classes, accepted, self.judge(answers), answers, truths
+            target, self.task, accepted, self.judge(answers), answers, truths
         )
         unknown = accepted & np.broadcast_to(self.is_unknown, answers.T.shape).T
         return failures | unknown, trials | unknown
@@ -91,11 +91,11 @@ class Observations:
         """What serving would have decided under this policy, before any verdict."""
         looks = self.looks(policy.stopping, policy.score)
         if not (policy.tags and policy.certified and len(self)):
-            return decide(policy, looks, self.unfamiliarity, self.classes)
+            return decide(policy, looks, self.unfamiliarity, self.task)
         by_part, decisions = self.rows_by_part(policy.tags), []
         for part, rows in by_part.items():
             unfamiliarity = None if self.unfamiliarity is None else self.unfamiliarity[rows]
-            own = decide(policy.for_part(part), looks.take(rows), unfamiliarity, self.classes)
+            own = decide(policy.for_part(part), looks.take(rows), unfamiliarity, self.task)
             decisions.append(_held_if(not policy.covers(part), own))
         return _in_order(decisions, np.argsort(np.concatenate(list(by_part.values()))))
 

@@ -247,7 +247,7 @@ def _as_checks(stream: Stream, rows: Rows) -> Checks:
     def judged(is_accepted: bool) -> tuple[Any, Any]:
         accepted, wrong = np.full(len(rows), is_accepted), results == "wrong"
         by_target = [
-            failures_and_trials(target, stream.classes, accepted, wrong, answers, truths)
+            failures_and_trials(target, stream.open_task(), accepted, wrong, answers, truths)
             for target in stream.targets
         ]
         failures, trials = np.array(by_target, dtype=bool).swapaxes(0, 1)

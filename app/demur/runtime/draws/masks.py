@@ -77,7 +77,8 @@ class MaskSource:
         """Return a graph that sums up draws on the device, if they are too many to send back."""
         manifest = self._bundle.manifest
         rank = self._bundle.task.output_rank
-        if rank == 2 and len(manifest.classes) * manifest.samples < LARGE_DRAWS:
+        is_small = rank == 2 and len(manifest.classes) * manifest.samples < LARGE_DRAWS
+        if is_small or not self._bundle.task.draws_are_softmax:
             return None
         return open_graph(summing_graph(rank), self.trunk.settings, self.trunk.tuning)
 

@@ -1,13 +1,13 @@
 """Naming one class for the whole image. A draw is a probability for each class."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from demur.core.arrays import Flags, Floats
+from demur.core.arrays import Answers, Flags, Floats
 from demur.core.assessment import Uncertainty, finite_or_none
 from demur.core.errors import OptionError
 from demur.core.policy import SIX_SCORES, Policy
@@ -19,8 +19,6 @@ from demur.tasks.classification.schemas import Assessment, ClassProbability, Dra
 from demur.tasks.classification.scores import SCORES, ClassTotals
 from demur.tasks.showing import REFERRAL_OUTPUTS, Output, score_outputs
 from demur.tasks.task import Answer, Sampled, Task, rescaled_score
-
-CLASSES_IN_A_MESSAGE = 12
 
 
 def softmax(logits: NDArray[np.floating]) -> Floats:
@@ -55,9 +53,15 @@ class Classification(Task):
     opinion = Opinion
     truth_field = "label"
     outputs = OUTPUTS
+    draws_are_softmax = True
 
-    def __init__(self, classes: tuple[str, ...], error_limit: float | None = None) -> None:
-        super().__init__(classes, error_limit)
+    def __init__(
+        self,
+        classes: tuple[str, ...],
+        error_limit: float | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(classes, error_limit, settings)
         self.draw_shape = (len(classes),)
         self.labels = classes
 
@@ -88,9 +92,7 @@ class Classification(Task):
                 fitted.sets, summary.mean[row], first, self.classes
             )
         if "draws" in include:
-            draws = step.draws[row, : step.counts[row]]
-            values = [[finite_or_none(value) for value in draw] for draw in draws.tolist()]
-            common["draws"] = Draws(classes=self.classes, values=values)
+            common["draws"] = Draws.of(self.classes, step.draws[row, : step.counts[row]])
         scores = {name: finite_or_none(summary.scores[name][row]) for name in SIX_SCORES}
         return Assessment(
             prediction=ClassProbability(label=self.classes[first], probability=mean[first]),
@@ -108,6 +110,12 @@ class Classification(Task):
         """Classes may be given by number or by name."""
         return np.asarray(answers != truths)
 
+    def has_label(self, truths: Answers, label: str) -> Flags:
+        """Classes may be given by number or by name."""
+        return np.asarray(
+            truths == (label if truths.dtype == object else self.classes.index(label))
+        )
+
     def answer_of(self, reply: Assessment) -> str:
         return self.predicted_class(reply)
 
@@ -116,10 +124,9 @@ class Classification(Task):
 
     def check_truth(self, truth: Answer, answer: Answer) -> Answer:
         if truth not in self.classes:
-            named = ", ".join(self.classes[:CLASSES_IN_A_MESSAGE])
-            more = ", ..." if len(self.classes) > CLASSES_IN_A_MESSAGE else ""
             raise OptionError(
-                f"The label is not one of this case's classes: {named}{more}.", code="unknown_label"
+                f"The label is not one of this case's classes: {self.some_classes}.",
+                code="unknown_label",
             )
         return truth
 

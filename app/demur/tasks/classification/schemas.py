@@ -5,7 +5,15 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from demur.core.assessment import ModelIdentity, Novelty, Referral, Result, Uncertainty
+from demur.core.arrays import Floats
+from demur.core.assessment import (
+    ModelIdentity,
+    Novelty,
+    Referral,
+    Result,
+    Uncertainty,
+    finite_or_none,
+)
 from demur.core.text import Storable
 
 
@@ -17,6 +25,11 @@ class ClassProbability(Result):
 class Draws(Result):
     classes: tuple[str, ...]
     values: list[list[float | None]] = Field(description="T rows of K probabilities.")
+
+    @classmethod
+    def of(cls, classes: tuple[str, ...], draws: Floats) -> Self:
+        values = [[finite_or_none(value) for value in draw] for draw in draws.tolist()]
+        return cls(classes=classes, values=values)
 
 
 class Assessment(Result):

@@ -74,6 +74,7 @@ class Segmentation(Task):
     opinion = SegmentationOpinion
     truth_field = "mask"
     outputs = OUTPUTS
+    draws_are_softmax = True
     page_columns = ("areas",)
     preview_side = PREVIEW_SIDE
     output_rank = 4

@@ -121,7 +121,7 @@ def screening_figures(policy: Policy, seen: Observations) -> ScreeningFigures:
             counted = accepted & population.rows_for(target)
             failed, tried = failures_and_trials(
                 target,
-                seen.task.classes,
+                seen.task,
                 counted,
                 seen.task.is_wrong(answers, seen.labels),
                 answers,

@@ -1,9 +1,9 @@
 // The answer is one of the classes.
 
 import { NUMBER_KEYS } from "../../review/choices.js";
+import { ClassList, probabilityRows } from "../../review/class_list.js";
 import { Editor, registerEditor } from "../../review/editor.js";
 import { byId, element } from "../../review/text.js";
-import { ClassList } from "./class_list.js";
 import { showSimilar } from "./similar.js";
 
 const MOST_LISTED = 12;
@@ -16,11 +16,7 @@ function shortList(labels) {
 
 function opinionRows(probabilities) {
   const known = Object.entries(probabilities).filter(([, value]) => value !== null);
-  if (!known.length) return [element("tr", element("td", "The model gave no usable numbers."))];
-  return known.sort(([, a], [, b]) => b - a).slice(0, 3).map(([label, value]) => {
-    const bar = Object.assign(element("progress"), { value, ariaHidden: true });
-    return element("tr", element("td", label), element("td", bar), element("td", `${(100 * value).toFixed(1)}%`));
-  });
+  return probabilityRows(known.sort(([, a], [, b]) => b - a).slice(0, 3));
 }
 
 class Classification extends Editor {

@@ -7,7 +7,7 @@ export const registerEditor = (task, editorClass) => EDITORS.set(task, editorCla
 export class Editor {
   // Further keys, by `event.key`, "Shift+" and a key, or "Ctrl+" and a letter.
   keys = {};
-  // Keys that act while the focus is in one of its text fields.
+  // Keys that act while the focus is in one of its text fields. Each is passed the key's usual action.
   fieldKeys = {};
 
   // Takes the page's `choices` and `viewer`.

@@ -47,7 +47,10 @@ export function listenForKeys({ choices, viewer, editor, run }) {
     // Enter presses the control that has the focus, unless that is an answer already chosen.
     if (key === "Enter" && target.matches('a, summary, button:not([aria-pressed="true"]), .picks-tool button')) return null;
     if (target.id === "note") return inField[key];
-    if (target.matches(".answer .field")) return inField[key] ?? editor()?.fieldKeys[key];
+    if (target.matches(".answer .field")) {
+      const ownAction = editor()?.fieldKeys[key];
+      return ownAction ? () => ownAction(inField[key]) : inField[key];
+    }
     return (event.shiftKey && own[`Shift+${key}`]) || own[key] || elsewhere[key];
   }
 

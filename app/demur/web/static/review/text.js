@@ -21,8 +21,14 @@ export function readNumber(field) {
   return Number.isFinite(value) ? value : null;
 }
 
-export const answerName = ({ outcome, label, value }) =>
-  label ?? value?.toString() ?? { label: "a mask", none_of_these: "none of these", unusable: "unusable" }[outcome];
+// The fields that hold a truth which can be put in words. One that is drawn is in none of them.
+const TRUTH_FIELDS = document.documentElement.dataset.truthFields.split(" ");
+
+export function answerName(answer) {
+  const truth = TRUTH_FIELDS.map((field) => answer[field] ?? null).find((value) => value !== null);
+  if (Array.isArray(truth)) return [...truth].sort().join(", ") || "no findings";
+  return truth?.toString() ?? { label: "a mask", none_of_these: "none of these", unusable: "unusable" }[answer.outcome];
+}
 
 export const sameAnswer = (one, other) => one.outcome === other.outcome && answerName(one) === answerName(other);
 
