@@ -25,7 +25,7 @@ from demur.cli.options import (
 )
 from demur.core.errors import OptionError
 from demur.core.settings import read_settings
-from demur.images.preprocessing import Resize
+from demur.images.scaling import Resize
 
 if TYPE_CHECKING:
     from demur_training.data import DataRequest

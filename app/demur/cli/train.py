@@ -21,7 +21,7 @@ from demur.cli.options import (
     check_limits,
     read_rate,
 )
-from demur.images.preprocessing import Resize
+from demur.images.scaling import Resize
 
 if TYPE_CHECKING:
     from demur_training.data import DataRequest

@@ -152,12 +152,23 @@ class Decoded:
     icc_profile: bytes | None = None
     # A JPEG reduced by its decoder ends in a part of a pixel.
     exact_size: tuple[float, float] | None = None
+    # And this is its size in the file.
+    full_size: tuple[int, int] | None = None
     # For a deep file that was shown through its own window: its values, and that window.
     # A reviewer may choose another.
     before_window: DeepPixels | None = None
     own_window: IntensityRange | None = None
     # A pixel's height over its width.
     pixel_aspect: float = 1
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        """The file's own width and height, once it is turned upright."""
+        content = self.content
+        size = content.values.shape[1::-1] if isinstance(content, DeepPixels) else content.size
+        width, height = self.full_size or size
+        is_turned = self.orientation in ORIENTATIONS and ORIENTATIONS[self.orientation][0]
+        return (height, width) if is_turned else (width, height)
 
     def with_square_pixels(self, picture: Picture) -> Picture:
         """Its picture in true proportions. The finer axis shrinks, so that no memory is added."""

@@ -57,9 +57,11 @@ def decode_jpeg(data: bytes, limits: ImageLimits, wanted_side: int | None) -> De
 
 def _decode(data: bytes, limits: ImageLimits, wanted_side: int | None) -> Decoded:
     image = JpegImageFile(io.BytesIO(data))
+    full_size = image.size
     draft = image.draft(None, (wanted_side * OVERSAMPLING,) * 2) if wanted_side else None
     limits.check_pixels(*image.size, other_bytes=len(data))
-    return replace(from_pillow(image), exact_size=draft[1][2:] if draft else None)
+    exact_size = draft[1][2:] if draft else None
+    return replace(from_pillow(image), exact_size=exact_size, full_size=full_size)
 
 
 def read_header(data: bytes) -> Header:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Annotated, Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,45 +11,23 @@ from PIL import Image
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
 from demur.images.decoded import Box, Decoded, Picture
+from demur.images.scaling import FreeShape, Resize, Scaling, Side, Size, resize_as_opencv
 
 Pixels = NDArray[np.uint8]
 # An (N, H, W, C) array, or (H, W, C) arrays that may differ in size.
 Images = Pixels | Sequence[Pixels]
-Side = Annotated[int, Field(ge=1, le=4096)]
-Resize = Literal["crop", "pad", "stretch"]
-Byte = Annotated[int, Field(ge=0, le=255)]
 # A picture this many times longer than wide would take too much memory to scale whole.
 MOST_ELONGATED = 20
 # Tiles start, and are padded, at multiples of this: the largest stride of usual networks.
 TILE_STEP = 32
 
 
-class Scaling(BaseModel):
-    """How a library scales the whole picture, before the model's pixels are cut from its centre."""
+class Layout(NamedTuple):
+    """A picture is scaled whole, and laid on a canvas that may cut it off or pad it."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    library: Literal["transformers", "timm"] = Field(description="Whose rounding is followed.")
-    width: Side
-    height: Side
-    interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
-    fill: tuple[Byte, ...] = Field((0,), description="The colour around a picture too small.")
-
-    def size_for(self, width: int, height: int, resize: Resize) -> tuple[int, int]:
-        """The size of a scaled picture, which covers this size, fits in it, or is stretched."""
-        if resize == "stretch":
-            return self.width, self.height
-        if resize == "crop" and self.width == self.height:
-            shorter = min(width, height)
-            return int(self.width * width / shorter), int(self.width * height / shorter)
-        ratio = (min if resize == "crop" else max)(width / self.width, height / self.height)
-        return max(1, round(width / ratio)), max(1, round(height / ratio))
-
-    def margin(self, spare: int) -> int:
-        """How many of `spare` pixels are cut from the left or top. A negative number are added."""
-        if self.library == "transformers":
-            return spare // 2
-        return round(spare / 2) if spare > 0 else -(-spare // 2)
+    scaled: Size
+    corner: tuple[int, int]
+    canvas: Size
 
 
 class Preprocessing(BaseModel):
@@ -63,7 +41,7 @@ class Preprocessing(BaseModel):
         None, description="The values that are black and white in files of more than 8 bits."
     )
     scaling: Scaling | None = Field(
-        None, description="Set for a model that takes its pixels as transformers or timm make them."
+        None, description="Set for a model that takes its pixels as its library makes them."
     )
     tile_margin: int | None = Field(
         None,
@@ -84,6 +62,8 @@ class Preprocessing(BaseModel):
             raise ValueError("intensity_range must rise from black to white")
         if self.scaling and len(self.scaling.fill) not in (1, self.shape[2]):
             raise ValueError("fill must have one value, or one for each channel")
+        if self.free_shape and (self.resize != "pad" or self.tiled):
+            raise ValueError("only a picture that is padded can have a free shape")
         if self.tiled and min(self.width, self.height) < 2 * (self.tile_margin or 0) + TILE_STEP:
             raise ValueError(f"a tile must be {TILE_STEP} pixels larger than its two margins")
         return self
@@ -93,9 +73,14 @@ class Preprocessing(BaseModel):
         return self.tile_margin is not None
 
     @property
+    def free_shape(self) -> FreeShape | None:
+        """Set if each picture gets a shape of its own, which `shape` only bounds."""
+        return self.scaling.free_shape if self.scaling else None
+
+    @property
     def takes_any_size(self) -> bool:
         """Whether the network is given arrays of other shapes than `shape`."""
-        return self.tiled and not self.fixed_tiles
+        return (self.tiled and not self.fixed_tiles) or self.free_shape is not None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -115,39 +100,71 @@ class Preprocessing(BaseModel):
         return picture if self.tiled else decoded.with_square_pixels(picture)
 
     def apply(self, picture: Picture) -> Pixels:
-        """Return an array of `shape`, or of the picture's own size if it is to be tiled."""
+        """Return an array of `shape`, unless the picture is to be tiled or has a free shape."""
         mode = "RGB" if self.colour == "rgb" else "L"
         image = picture.image.convert("L") if mode == "L" else picture.image
         if self.tiled:
             whole = image if image.mode == mode else image.convert(mode)
             return np.asarray(whole).reshape(image.height, image.width, -1)
         if self.scaling:
-            return np.asarray(self._scale_and_crop(image, mode, self.scaling)).reshape(self.shape)
-        left, top, right, bottom = box = picture.box
-        scales = (self.width / (right - left), self.height / (bottom - top))
-        size = (self.width, self.height)
-        if self.resize == "crop":
-            spare_x = max(0.0, right - left - self.width / max(scales)) / 2
-            spare_y = max(0.0, bottom - top - self.height / max(scales)) / 2
-            box = (left + spare_x, top + spare_y, right - spare_x, bottom - spare_y)
-        elif self.resize == "pad":
-            size = scaled_size(box, min(scales))
-
+            canvas = self._scale_and_crop(image, mode, self.scaling, self._layout(picture))
+            return np.asarray(canvas).reshape(canvas.height, canvas.width, -1)
+        box, (size, corner, _) = self._kept(picture), self._layout(picture)
         canvas = Image.new(mode, (self.width, self.height))
-        corner = ((self.width - size[0]) // 2, (self.height - size[1]) // 2)
         canvas.paste(resample(image, size, box), corner)
         return np.asarray(canvas).reshape(self.shape)
 
-    def _scale_and_crop(self, image: Image.Image, mode: str, scaling: Scaling) -> Image.Image:
-        width, height = scaling.size_for(*image.size, self.resize)
-        left, top = scaling.margin(width - self.width), scaling.margin(height - self.height)
+    def reach(self, picture: Picture) -> Box:
+        """The edges of what `apply` gives, in shares of the picture's width and height."""
+        if self.tiled:
+            return 0, 0, 1, 1
+        left, top, right, bottom = self._kept(picture)
+        (width, height), corner, canvas = self._layout(picture)
+        # What is kept lies in the middle, and this much of the picture is one of its new pixels.
+        kept_x = (right - left) / (picture.box[2] - picture.box[0])
+        kept_y = (bottom - top) / (picture.box[3] - picture.box[1])
+        step_x, step_y = kept_x / width, kept_y / height
+        left, top = (1 - kept_x) / 2 - corner[0] * step_x, (1 - kept_y) / 2 - corner[1] * step_y
+        return left, top, left + canvas[0] * step_x, top + canvas[1] * step_y
+
+    def _kept(self, picture: Picture) -> Box:
+        """The part that is scaled. A library scales the whole picture, and crops it later."""
+        if self.scaling or self.resize != "crop":
+            return picture.box
+        left, top, right, bottom = picture.box
+        scale = max(self.width / (right - left), self.height / (bottom - top))
+        spare_x = max(0.0, right - left - self.width / scale) / 2
+        spare_y = max(0.0, bottom - top - self.height / scale) / 2
+        return left + spare_x, top + spare_y, right - spare_x, bottom - spare_y
+
+    def _layout(self, picture: Picture) -> Layout:
+        size = canvas = (self.width, self.height)
+        if self.scaling:
+            size = self.scaling.size_for(*picture.image.size, self.resize)
+            if self.free_shape:
+                canvas = self.free_shape.padded(size[0]), self.free_shape.padded(size[1])
+            x, y = (-self.scaling.margin(size[axis] - canvas[axis]) for axis in (0, 1))
+            return Layout(size, (x, y), canvas)
+        if self.resize == "pad":
+            left, top, right, bottom = picture.box
+            scale = min(self.width / (right - left), self.height / (bottom - top))
+            size = scaled_size(picture.box, scale)
+        return Layout(size, ((self.width - size[0]) // 2, (self.height - size[1]) // 2), canvas)
+
+    def _scale_and_crop(
+        self, image: Image.Image, mode: str, scaling: Scaling, layout: Layout
+    ) -> Image.Image:
+        (width, height), corner, size = layout
         interpolation = Image.Resampling[scaling.interpolation.upper()]
-        if max(image.size) <= MOST_ELONGATED * min(image.size):
-            scaled, corner = image.resize((width, height), interpolation), (-left, -top)
+        if scaling.library == "ultralytics":
+            scaled = resize_as_opencv(image, (width, height))
+        elif max(image.size) <= MOST_ELONGATED * min(image.size):
+            scaled = image.resize((width, height), interpolation)
         else:
             # Only the part that is kept is scaled, so it differs a little from the library's.
-            x0, x1 = max(left, 0), min(left + self.width, width)
-            y0, y1 = max(top, 0), min(top + self.height, height)
+            left, top = -corner[0], -corner[1]
+            x0, x1 = max(left, 0), min(left + size[0], width)
+            y0, y1 = max(top, 0), min(top + size[1], height)
             box = (
                 x0 * image.width / width,
                 y0 * image.height / height,
@@ -157,7 +174,7 @@ class Preprocessing(BaseModel):
             scaled = image.resize((x1 - x0, y1 - y0), interpolation, box, reducing_gap=4)
             corner = (x0 - left, y0 - top)
         fill = scaling.fill * (self.shape[2] // len(scaling.fill))
-        canvas = Image.new(mode, (self.width, self.height), fill)
+        canvas = Image.new(mode, size, fill)
         canvas.paste(scaled, corner)
         return canvas
 

@@ -16,6 +16,7 @@ from demur.images.decoded import Decoded, DeepPixels
 from demur.images.jpeg import decode_jpeg
 from demur.images.limits import ImageLimits, missing_extra
 from demur.images.netpbm import decode_netpbm, netpbm_kind
+from demur.images.placement import Placement, with_placement
 from demur.images.preprocessing import Pixels, Preprocessing
 
 ImageInput = bytes | str | os.PathLike[str] | Image.Image | NDArray[Any]
@@ -40,9 +41,11 @@ DEFAULT_LIMITS = ImageLimits()
 def read_pixels(
     image: ImageInput, preprocessing: Preprocessing, limits: ImageLimits = DEFAULT_LIMITS
 ) -> Pixels:
-    """What the model sees: an (H, W, C) array of bytes."""
+    """What the model sees: an (H, W, C) array of bytes, whose place `placement_of` tells."""
     decoded = decode(image, limits, preprocessing.wanted_side)
-    return preprocessing.apply(preprocessing.picture(decoded))
+    picture = preprocessing.picture(decoded)
+    placement = Placement(*decoded.upright_size, preprocessing.reach(picture))
+    return with_placement(preprocessing.apply(picture), placement)
 
 
 def decode(

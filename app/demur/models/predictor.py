@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import cast
 
 import numpy as np
@@ -19,7 +19,7 @@ from demur.core.errors import OptionError
 from demur.core.policy import Policy, ScoreName
 from demur.core.settings import Settings
 from demur.core.tags import GivenTags, read_part
-from demur.images import ImageInput, ImageLimits
+from demur.images import ImageInput, ImageLimits, placement_of
 from demur.runtime.draws.source import DrawSource
 from demur.runtime.familiarity import Examples, Familiarity
 from demur.runtime.inputs import InputArray, input_of
@@ -79,7 +79,7 @@ class Predictor:
     ) -> AnyAssessment:
         """Assess a path, a file's bytes, a Pillow image or an (H, W) or (H, W, C) array."""
         self.check_options(policy, samples, include)
-        inputs = self.read(image)[None]
+        inputs = [self.read(image)]
         return self.assess(inputs, policy, samples, include_draws, include=include, tags=tags)[0]
 
     def read(self, image: ImageInput) -> InputArray:
@@ -142,6 +142,7 @@ class Predictor:
         as_fitted = samples in (None, self.bundle.manifest.samples)
         calibrated = as_fitted and rule.rule != "none"
         fitted = rule if as_fitted else None
+        placements = map(placement_of, inputs)
         for step in self._steps(inputs, samples, fitted, "draws" in include, False, include):
             if step is None:
                 yield None
@@ -149,6 +150,7 @@ class Predictor:
             looks = Looks.final(step.summary, rule.score)
             decision = decide(rule, looks, step.unfamiliarity, self.task)
             decided = replace(step, summary=replace(step.summary, predicted=decision.predicted))
+            decided = replace(decided, placements=list(islice(placements, len(step.counts))))
             for row, count in enumerate(step.counts.tolist()):
                 yield self.task.reply(
                     decided,

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import TRUNK
 from demur.core.settings import Settings
-from demur.images import Pixels
+from demur.images import Images
 from demur.runtime.replays import open_graph
 from demur.runtime.session import Values, chosen_device
 from demur.runtime.tuning import Tuning, tuning_for
@@ -63,8 +63,9 @@ class Trunk:
         padded = {self.tuning.padded(size) for size in range(1, self.batch_size + 1)}
         return sorted(padded) if self.tuning.pad_batches and not self._fixed_batch else [1]
 
-    def run(self, pixels: Pixels) -> Activations:
-        """Run on (N, H, W, C) bytes."""
+    def run(self, images: Images) -> Activations:
+        """Run on (N, H, W, C) bytes, or on a list of images of one shape."""
+        pixels = np.asarray(images)
         count, height, width, channels = pixels.shape
         rows = self._fixed_batch or self.tuning.padded(count)
         if self.tuning.few_transfers:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from demur.core.assessment import Referral
 from demur.core.decision import Looks, Summary
 from demur.core.errors import OptionError
 from demur.core.policy import Policy, ScoreName, Stopping
-from demur.images import Images, Pixels, Preprocessing
+from demur.images import Images, Pixels, Placement, Preprocessing
 from demur.tables import Cell
 from demur.tasks.showing import Evidence, Output
 from demur.tasks.totals import Score, Totals
@@ -58,6 +58,8 @@ class Sampled:
     size: tuple[int, ...] = ()
     # Those of the task's `further_outputs` that the trunk has, each with a row for every image.
     further: dict[str, NDArray[np.float32]] = field(default_factory=dict)
+    # Where each image's pixels lie in its upload. Only a reply is given these.
+    placements: Sequence[Placement] = ()
 
 
 # Runs the network on (N, H, W, C) bytes, and folds their draws into the task's totals.

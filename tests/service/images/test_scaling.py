@@ -6,7 +6,7 @@ from PIL import Image
 from pydantic import ValidationError
 
 from demur.images import Preprocessing, read_pixels
-from demur.images.preprocessing import Scaling
+from demur.images.scaling import Scaling
 
 
 def scaled(resize, library="timm", side=36, **more):

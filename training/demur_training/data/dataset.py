@@ -244,7 +244,7 @@ def load_dataset(
     dataset = Dataset(
         source,
         rows,
-        images if preprocessing.tiled else images.stacked(),
+        images if preprocessing.tiled or preprocessing.free_shape else images.stacked(),
         source.labels[rows],
         source.given_splits[rows],
         fingerprints,

@@ -14,7 +14,7 @@ from onnx import TensorProto
 
 from demur.core.errors import ExportError, OptionError
 from demur.images import TILE_STEP, Preprocessing
-from demur.images.preprocessing import Scaling
+from demur.images.scaling import Scaling
 from demur.runtime.trunk import PIXELS
 from demur_training.data.survey import TILE_SIDE, usual_margin
 from demur_training.graphs.builder import Builder, descendants

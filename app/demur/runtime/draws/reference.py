@@ -28,6 +28,8 @@ def probe(bundle: Bundle, count: int = 1) -> Pixels:
     """`count` copies of a fixed pattern, as the model's input."""
     form = bundle.manifest.preprocessing
     shape = (*SMALL_TILE, form.shape[2]) if form.takes_any_size else form.shape
+    if form.free_shape:
+        shape = (form.free_shape.least, min(form.width, form.height), form.shape[2])
     pattern = (np.arange(math.prod(shape)) * 37 % 251).astype(np.uint8)
     return np.tile(pattern.reshape(shape), (count, 1, 1, 1))
 

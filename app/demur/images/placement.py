@@ -1,0 +1,43 @@
+"""Where a model's pixels lie in the upload, so that what it finds in them can be shown there."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.core.arrays import Floats
+from demur.images.decoded import Box
+
+
+@dataclass(frozen=True)
+class Placement:
+    # Of the upright upload, at its full size.
+    width: int
+    height: int
+    # The edges of the model's pixels, in shares of those. Padding reaches past 0 and 1.
+    reach: Box = (0, 0, 1, 1)
+
+    def in_upload(self, boxes: NDArray[np.floating]) -> Floats:
+        """From (N, 4) edges in shares of the model's pixels, to the upload's pixels."""
+        left, top, right, bottom = self.reach
+        shares = np.tile([left, top], 2) + boxes * np.tile([right - left, bottom - top], 2)
+        return np.asarray(shares.clip(0, 1) * np.tile([self.width, self.height], 2), np.float64)
+
+
+class _Placed(np.ndarray[Any, np.dtype[np.uint8]]):
+    """It travels as any other input does. An array that is made from it has no placement."""
+
+    placement: Placement | None = None
+
+
+def with_placement(pixels: NDArray[np.uint8], placement: Placement) -> NDArray[np.uint8]:
+    placed = pixels.view(_Placed)
+    placed.placement = placement
+    return placed
+
+
+def placement_of(pixels: NDArray[Any]) -> Placement:
+    """Pixels that no reader made are taken for the upload itself."""
+    known = pixels.placement if isinstance(pixels, _Placed) else None
+    return known or Placement(pixels.shape[1], pixels.shape[0])
