@@ -46,7 +46,9 @@ class Keyring:
 
     @property
     def lacks_admin(self) -> bool:
-        had_one = self._from_file or any(key.role == "admin" for key in self.stored)
+        had_one = self._from_file or any(
+            key.role == "admin" and not key.part for key in self.stored
+        )
         return self.always_required and not had_one
 
     def refresh(self) -> None:

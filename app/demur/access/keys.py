@@ -38,6 +38,9 @@ keys = Table(
     Column("role", Text, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("revoked_at", Double),
+    Column("part", Text, nullable=False, server_default=""),
+    Column("issuer", Text),
+    Column("subject", Text),
     Index("keys_by_name", "name", unique=True, **only_where(NOT_REVOKED)),
 )
 
@@ -57,6 +60,11 @@ class Key:
     role: Role
     created_at: float
     revoked_at: float | None = None
+    # The tags that it is limited to, as `core/tags.py` writes them.
+    part: str = ""
+    # Set for an account: who vouches for it, and its id there.
+    issuer: str | None = None
+    subject: str | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,13 @@ class Caller:
     role: Role
     # `open`: the service asks for no key.
     by: Literal["key", "session", "open"]
+    # The caller sees only the images that have all these tags.
+    limit: str = ""
+
+    @property
+    def manages_models(self) -> bool:
+        """A model's versions and classes are those of every site."""
+        return self.role == "admin" and not self.limit
 
     def may(self, *roles: Role) -> bool:
         return self.role == "admin" or self.role in roles
@@ -83,9 +98,9 @@ def checked_name(name: str) -> str:
     return name
 
 
-def create(connection: Connection, name: str, role: Role) -> str:
+def create(connection: Connection, name: str, role: Role, part: str = "") -> str:
     secret = f"demur_{secrets.token_urlsafe(32)}"
-    key = Key(digest(secret), checked_name(name), role, time.time())
+    key = Key(digest(secret), checked_name(name), role, time.time(), part=part)
     statement = insert_into(connection.dialect.name, keys).on_conflict_do_nothing()
     if connection.scalar(statement.returning(keys.c.name), vars(key)) is None:
         raise OptionError(f"There is already a key named '{name}'.", code="name_taken")

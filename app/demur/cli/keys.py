@@ -10,6 +10,8 @@ from rich.text import Text
 from typer import Argument, Option, Typer
 
 from demur.cli.options import DatabaseOption, opened
+from demur.core.errors import OptionError
+from demur.core.tags import describe_tags, read_part, tags_of
 
 app = Typer(help="Make, list and revoke the keys that open the service.", no_args_is_help=True)
 
@@ -20,14 +22,24 @@ NameArgument = Annotated[str, Argument(help="Whose key it is. Verdicts are signe
 def create(
     name: NameArgument,
     role: Annotated[Literal["predict", "review", "admin"], Option(help="What it may do.")],
+    tag: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME:VALUE",
+            help="It sees only images with this tag, and its own get it. Repeatable.",
+        ),
+    ] = None,
     database: DatabaseOption = None,
 ) -> None:
     """Make a key and print it. It cannot be shown again."""
     from demur.access import keys
 
+    part = read_part(tag)
+    if "" in (tag or ()):  # An unset shell variable must not make a key that sees everything.
+        raise OptionError("A tag is NAME:VALUE, and cannot be empty.", code="invalid_tag")
     with opened(database, create=True) as store, store.writing() as connection:
         first = not keys.read_all(connection)
-        secret = keys.create(connection, name, role)
+        secret = keys.create(connection, name, role, part)
     print(secret)
     print("Keep it now; it is not shown again.", file=sys.stderr)
     if first:
@@ -36,13 +48,15 @@ def create(
 
 @app.command("list")
 def show(database: DatabaseOption = None) -> None:
-    """Show every key's name and role."""
+    """Show every key's name, role and tags."""
     from demur.access import keys
 
-    table = Table("Name", "Role", "Made", "Revoked", box=None, pad_edge=False)
+    table = Table("Name", "Role", "Tags", "Made", "Revoked", box=None, pad_edge=False)
     with opened(database) as store, store.reading() as connection:
         for key in keys.read_all(connection):
-            table.add_row(Text(key.name), key.role, _day(key.created_at), _day(key.revoked_at))
+            tags = Text(describe_tags(tags_of(key.part)))
+            days = _day(key.created_at), _day(key.revoked_at)
+            table.add_row(Text(key.name), key.role, tags, *days)
     Console().print(table if table.rows else "There are no keys.")
 
 

@@ -17,6 +17,7 @@ from demur.access.keyring import is_loopback
 from demur.access.keys import Caller
 from demur.core.errors import DemurError, ForbiddenError
 from demur.http.dependencies import CALLER
+from demur.http.limits import admit_limited
 from demur.http.problems import Problem, route_path, wants_page
 from demur.serving.service import Service
 from demur.serving.stored_state import StoredState
@@ -79,6 +80,8 @@ async def _admit(request: Request, *, public: bool) -> None:
         if by_cookie or request.headers.get("origin") not in service.settings.cors_origins:
             _refuse_other_sites(request, header, by_cookie=by_cookie)
     request.scope[CALLER] = caller
+    if caller and caller.limit:
+        await admit_limited(request)
 
 
 @functools.lru_cache(maxsize=64)
@@ -115,11 +118,11 @@ async def _identify(request: Request, review: StoredState, host: str) -> Caller:
         key = keyring.find(digest) or await review.readers.run(lambda: keyring.find_afresh(digest))
         if key is None:
             raise DemurError("The key is unknown or revoked.", code="invalid_key")
-        return Caller(key.name, key.role, "key")
+        return Caller(key.name, key.role, "key", key.part)
     token = request.cookies.get(COOKIE)
     key = await review.readers.run(lambda: keyring.find_by_session(token)) if token else None
     if key:
-        return Caller(key.name, key.role, "session")
+        return Caller(key.name, key.role, "session", key.part)
     raise DemurError(
         "Send a key as 'Authorization: Bearer KEY'; `demur keys create` makes one.",
         code="key_required",

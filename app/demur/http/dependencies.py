@@ -9,7 +9,7 @@ from fastapi.routing import APIRoute
 
 from demur.access.keys import Caller, Role, checked_name
 from demur.core.errors import ForbiddenError, NotFoundError, OptionError
-from demur.core.tags import read_part
+from demur.core.tags import GivenTags, describe_part, read_part, tags_of
 from demur.serving.capacity import Reservation
 from demur.serving.service import Service
 from demur.serving.stored_state import StoredState
@@ -58,6 +58,22 @@ def caller_of(request: Request) -> Caller:
     return caller
 
 
+def limit_of(request: Request) -> str:
+    """The part of the traffic that the caller may see. It is empty for all traffic."""
+    return caller_of(request).limit
+
+
+def part_for(request: Request, tags: GivenTags) -> str:
+    """The part that these tags name, together with those that the caller is limited to."""
+    asked, limit = read_part(tags), limit_of(request)
+    if not limit:
+        return asked
+    own = tags_of(limit)
+    if any(own.get(name, value) != value for name, value in tags_of(asked).items()):
+        raise ForbiddenError(f"You are limited to {describe_part(limit)}.", code="beyond_limit")
+    return read_part([asked, limit])
+
+
 def retry_key_of(request: Request, idempotency_key: str | None) -> tuple[str, str] | None:
     """Each caller has keys of their own."""
     return (caller_of(request).name, idempotency_key) if idempotency_key else None
@@ -67,7 +83,7 @@ def require_role(request: Request, *roles: Role) -> None:
     caller = caller_of(request)
     if not caller.may(*roles):
         wanted = " or ".join([*roles, "admin"])
-        raise ForbiddenError(f"This needs the role {wanted}; your key has {caller.role}.")
+        raise ForbiddenError(f"This needs the role {wanted}; you have {caller.role}.")
 
 
 def needs(*roles: Role) -> Any:
@@ -99,11 +115,12 @@ Reviewer = Annotated[str, Depends(_reviewer)]
 
 
 async def _part(
+    request: Request,
     tag: Annotated[
         list[str] | None, Query(description="NAME:VALUE. Only images that have each of these tags.")
     ] = None,
 ) -> str:
-    return read_part(tag)
+    return part_for(request, tag)
 
 
 Part = Annotated[str, Depends(_part)]

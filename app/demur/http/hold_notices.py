@@ -43,9 +43,11 @@ def _is_news(hold: Hold) -> bool:
     return hold.cause != "new_tag" or time.time() - hold.at.timestamp() < DAY
 
 
-def hold_notices(guards: Guards) -> list[HoldNotice]:
+def hold_notices(guards: Guards, limit: str) -> list[HoldNotice]:
     notices = []
-    in_order = [hold for _, hold in sorted(guards.holds.items()) if _is_news(hold)]
+    in_order = [
+        hold for _, hold in sorted(guards.holds.items()) if _is_news(hold) and hold.concerns(limit)
+    ]
     for model, found in groupby(in_order, key=lambda hold: hold.model):
         holds = list(found)
         first, has_parts = holds[0], any(guards.parts_of(model))

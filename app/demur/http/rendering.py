@@ -91,7 +91,7 @@ def render(request: Request, template: str, status: int = 200, **values: Any) ->
     root = request.scope.get("root_path", "")
     caller = request.scope.get("demur.caller")
     # Someone who has not signed in is told of no model.
-    holds = hold_notices(request.app.state.service.review.guards) if caller else []
+    holds = hold_notices(request.app.state.service.review.guards, caller.limit) if caller else []
     return HTMLResponse(
         TEMPLATES.get_template(template).render(root=root, caller=caller, holds=holds, **values),
         status,

@@ -86,10 +86,7 @@ def gather(
         backlog=waiting,
         webhook=deliveries(connection),
         holds=[
-            state.hold
-            for (_, part), state in states.items()
-            if state.hold
-            if within in enclosing(part) or (state.requested_hold and part in enclosing(within))
+            state.hold for state in states.values() if state.hold and state.hold.concerns(within)
         ],
         policies=sorted(policies, key=lambda policy: (not policy.served, -policy.images)),
         step_seconds=step,

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from demur.core.assessment import Guard, ModelIdentity, Target
-from demur.core.tags import describe_part, part_of
+from demur.core.tags import describe_part, enclosing, part_of, tags_of
 from demur.core.text import Note
 
 Signal = Literal["more_referrals", "fewer_referrals", "higher_scores", "lower_scores"]
@@ -40,6 +40,15 @@ class Hold(BaseModel):
     @property
     def ends_by_itself(self) -> bool:
         return self.cause != "request"
+
+    def concerns(self, part: str) -> bool:
+        """Whether it is about some of that part's images alone, or was asked for all of them."""
+        held = part_of(self.tags)
+        return part in enclosing(held) or (self.cause == "request" and held in enclosing(part))
+
+    def within(self, part: str) -> "Hold":
+        """For those of its images that have the part's tags."""
+        return self.model_copy(update={"tags": self.tags | tags_of(part)})
 
     def what(self) -> str:
         if self.tags or self.cause == "new_tag":
@@ -309,7 +318,7 @@ class Stats(BaseModel):
     referred: int
     mean_wait_seconds: float | None
     backlog: Backlog
-    webhook: Deliveries
+    webhook: Deliveries = Field(description="Empty for a caller who is limited to tags.")
     holds: list[Hold]
     policies: list[PolicyStats] = Field(description="One a model version, policy version and tags.")
     step_seconds: int

@@ -18,6 +18,7 @@ from demur.review.search import column_conditions
 from demur.review.stored_cases import (
     StoredCase,
     StoredEntry,
+    first_of_each_stream,
     read_by,
     read_case,
     read_for_review,
@@ -140,7 +141,6 @@ def _conditions(wanted: ClaimRequest, reviewer: str) -> list[ColumnElement[bool]
             group_name=wanted.group,
             predicted=wanted.predicted,
         ),
-        *within(read_part(wanted.tag)),
     ]
 
 
@@ -155,21 +155,29 @@ def _next_case(
     )
     if wanted.skip:
         query = query.where(cases.c.id.not_in(wanted.skip))
+    part = read_part(wanted.tag)
     for among, order in _queues(wanted.order):
-        row = connection.execute(query.where(among).order_by(*order)).first()
+        if part and not (wanted.reference or wanted.group):
+            firsts = first_of_each_stream(
+                query.where(among), order, part, model=wanted.model, predicted=wanted.predicted
+            )
+            found = select(cases).where(cases.c.id.in_(connection.scalars(firsts).all())).limit(1)
+        else:
+            found = query.where(among, *within(part))
+        row = connection.execute(found.order_by(*order)).first()
         if row is not None:
             return StoredCase(*row)
     return None
 
 
 def _count_left(connection: Connection, wanted: ClaimRequest, reviewer: str) -> int:
-    if wanted.reference or wanted.group or wanted.tag:
-        return (
-            connection.scalar(select(func.count()).where(PENDING, *_conditions(wanted, reviewer)))
-            or 0
-        )
+    part = read_part(wanted.tag)
+    if wanted.reference or wanted.group:
+        query = select(func.count()).where(PENDING, *_conditions(wanted, reviewer), *within(part))
+        return connection.scalar(query) or 0
     waiting = select(func.sum(backlog.c.amount)).where(backlog.c.first_reviewer != reviewer)
-    read_second = select(func.count()).where(cases.c.second_reviewer == reviewer)
+    waiting = waiting.where(*within(part, backlog))
+    read_second = select(func.count()).where(cases.c.second_reviewer == reviewer, *within(part))
     for name, value in (("model", wanted.model), ("predicted", wanted.predicted)):
         if value:
             waiting = waiting.where(backlog.c[name] == value)

@@ -35,9 +35,10 @@ def config(classes: Sequence[str]) -> str:
     return ElementTree.tostring(view, "unicode") + "\n"
 
 
-def next_cases(connection: Connection, model: str, limit: int) -> list[str]:
+def next_cases(connection: Connection, model: str, limit: int, part: str = "") -> list[str]:
     # An earlier version of the model may have had another task.
-    with_labels = [key for key, stream in read_streams(connection).items() if stream.labels]
+    streams = read_streams(connection, within=part)
+    with_labels = [key for key, stream in streams.items() if stream.labels]
     waiting = (cases.c.model == model, cases.c.state == "open", HAS_IMAGE)
     return most_instructive(connection, limit, cases.c.stream_id.in_(with_labels), *waiting)
 

@@ -10,14 +10,14 @@ from demur.core.errors import ConflictError, NotFoundError
 from demur.core.tags import read_part
 from demur.monitor.ledger.entries import LedgerEntry, Result, entry_of_case
 from demur.monitor.ledger.posting import Posting
-from demur.monitor.ledger.streams import read_stream, streams_within
+from demur.monitor.ledger.streams import read_stream
 from demur.monitor.ledger.tables import ledger
 from demur.monitor.webhooks.outbox import Outbox
 from demur.review import verdicts
 from demur.review.added_classes import open_task
 from demur.review.claims import NO_LEASE, record_opinion_seen
 from demur.review.schemas import Label, RecordedLabel
-from demur.review.stored_cases import Finding, read_case
+from demur.review.stored_cases import Finding, read_case, within
 from demur.review.tables import cases
 from demur.review.verdicts import Judged, ModelAnswer
 
@@ -34,9 +34,12 @@ class Source:
     readers: int = 1
 
 
-def read_answer(connection: Connection, label: Label) -> tuple[Label, ModelAnswer]:
-    """The model's answer, and the label with its image's id, so that it cannot come to another."""
-    entry = _find(connection, label)
+def read_answer(connection: Connection, label: Label, limit: str = "") -> tuple[Label, ModelAnswer]:
+    """The model's answer, and the label with its image's id, so that it cannot come to another.
+
+    An image that lacks the tags of `limit` is not found.
+    """
+    entry = _find(connection, label, limit)
     if entry.case_id is not None:
         answer = verdicts.read_answer(connection, entry.case_id)
     else:
@@ -84,7 +87,9 @@ def _in_words(entry: LedgerEntry) -> str:
     return str(entry.outcome if entry.truth is None else entry.truth)
 
 
-def _find(connection: Connection, label: Label, *, lock: bool = False) -> LedgerEntry:
+def _find(
+    connection: Connection, label: Label, limit: str = "", *, lock: bool = False
+) -> LedgerEntry:
     column = ledger.c
     conditions: list[ColumnElement[bool]]
     if label.id:
@@ -93,8 +98,8 @@ def _find(connection: Connection, label: Label, *, lock: bool = False) -> Ledger
         conditions = [column.reference == label.reference]
         if label.group:
             conditions.append(column.group_name == label.group)
-        if label.tag:
-            conditions.append(column.stream_id.in_(streams_within(read_part(label.tag))))
+        conditions += within(read_part(label.tag), ledger)
+    conditions += within(limit, ledger)
     if label.model:
         conditions.append(column.model == label.model)
     # The entry of a deleted case has neither.

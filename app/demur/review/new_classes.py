@@ -11,7 +11,7 @@ from demur.core.errors import ConflictError
 from demur.monitor.webhooks.outbox import Outbox
 from demur.review import late_labels
 from demur.review.schemas import Label, RecordedLabel
-from demur.review.stored_cases import StoredCase, read_case
+from demur.review.stored_cases import StoredCase, read_case, within
 from demur.review.tables import WITHOUT_CLASS, cases, originals
 
 # Each one costs a pass through its model when it is first shown.
@@ -45,7 +45,7 @@ def relabel(
 
 
 def read_unknown(
-    connection: Connection, since: float, model: str | None
+    connection: Connection, since: float, model: str | None, part: str = ""
 ) -> dict[str, list[StoredCase]]:
     """The latest such cases that have an image, by model."""
     query = (
@@ -53,7 +53,7 @@ def read_unknown(
         .join(originals)
         # A disputed audit's answer must stay hidden from its second reviewer.
         .where(cases.c.outcome == "none_of_these", cases.c.state == "closed")
-        .where(cases.c.decided_at >= since, func.length(originals.c.image) > 0)
+        .where(cases.c.decided_at >= since, func.length(originals.c.image) > 0, *within(part))
         .order_by(cases.c.decided_at.desc())
         .limit(MOST_CASES)
     )

@@ -16,7 +16,7 @@ from demur.models.predictor import Predictor
 from demur.monitor.ledger.counts import Counts, read_counts
 from demur.monitor.ledger.fair_sample import FairSample, kept_apart_sample, lot_of
 from demur.monitor.ledger.measures import Measure
-from demur.monitor.ledger.streams import read_streams
+from demur.monitor.ledger.streams import read_streams, stream_ids_of
 from demur.monitor.ledger.tables import ledger
 from demur.monitor.retraining import find_shift
 from demur.review import added_classes
@@ -49,17 +49,19 @@ class Progress:
     without_class: int
 
 
-def read_progress(connection: Connection, model: str, known: Sequence[str]) -> Progress:
+def read_progress(
+    connection: Connection, model: str, known: Sequence[str], part: str = ""
+) -> Progress:
     """`known` are the classes of the version in service."""
     by_stream = read_counts(
-        connection, list(read_streams(connection, model=model)), measures=ABOUT_VERDICTS
+        connection, stream_ids_of(connection, model, part), measures=ABOUT_VERDICTS
     )
     counts = sum(by_stream.values(), Counts())
     added = [name for name in added_classes.read(connection, model) if name not in known]
     named = counts[Measure.TEACHING] + counts[Measure.KEPT_APART]
     removed = sorted(named.keys() - {"", *known, *added})
     return Progress(
-        waiting=read_backlog(connection, model).open,
+        waiting=read_backlog(connection, model, part).open,
         teaching=counts[Measure.TEACHING],
         kept_apart=counts[Measure.KEPT_APART],
         kept_apart_without_truth=counts.total(Measure.KEPT_APART_WITHOUT_TRUTH),

@@ -10,7 +10,7 @@ from demur.core.errors import NotFoundError, OptionError
 from demur.core.tags import read_part
 from demur.monitor.ledger.counts import GROUP_PREFIX, Counts, group_part, is_group_part, read_counts
 from demur.monitor.ledger.measures import GroupMeasure
-from demur.monitor.ledger.streams import stream_ids_of
+from demur.monitor.ledger.streams import stream_ids_of, streams_within
 from demur.monitor.ledger.tables import counts, streams
 from demur.review.cases import describe
 from demur.review.schemas import CaseList, Group, Search, State
@@ -77,10 +77,15 @@ def _page_query(wanted: Search, state: State | None) -> Select[*tuple[Any, ...]]
 
 
 def read_group(
-    connection: Connection, name: str, model: str | None = None, *, blind: bool = False
+    connection: Connection,
+    name: str,
+    model: str | None = None,
+    *,
+    blind: bool = False,
+    part: str = "",
 ) -> Group:
     """With `blind`, an open audit is shown like any open case, and not under the model's class."""
-    stream_ids = stream_ids_of(connection, model) if model else None
+    stream_ids = stream_ids_of(connection, model, part) if model or part else None
     by_stream = read_counts(connection, stream_ids, since=0, part=group_part(name))
     if not by_stream:
         raise NotFoundError("No image has been sent with that group.", code="unknown_group")
@@ -107,20 +112,22 @@ def read_group(
     )
 
 
-def models_of(connection: Connection, name: str) -> list[str]:
+def models_of(connection: Connection, name: str, part: str = "") -> list[str]:
     """The models that saw the group. There are none if no group has this name."""
     saw_it = select(counts.c.stream_id).where(counts.c.part == group_part(name))
-    query = select(streams.c.model).where(streams.c.id.in_(saw_it))
+    query = streams_within(part).with_only_columns(streams.c.model).where(streams.c.id.in_(saw_it))
     return sorted(connection.scalars(query.distinct()))
 
 
-def find_group_names(connection: Connection, text: str, limit: int) -> list[str]:
+def find_group_names(connection: Connection, text: str, limit: int, part: str = "") -> list[str]:
     """The group with exactly this name, or else those whose names contain it, in any case."""
     for name in (text, text.strip()):
-        if models_of(connection, name):
+        if models_of(connection, name, part):
             return [name]
     names = func.substr(counts.c.part, len(GROUP_PREFIX) + 1, type_=counts.c.part.type)
-    query = select(counts.c.part).where(is_group_part())
+    query = select(counts.c.part).where(
+        is_group_part(), counts.c.stream_id.in_(streams_within(part))
+    )
     query = query.where(names.icontains(text.strip(), autoescape=True)).distinct()
-    parts = connection.scalars(query.order_by(counts.c.part).limit(limit))
-    return [part.removeprefix(GROUP_PREFIX) for part in parts]
+    found = connection.scalars(query.order_by(counts.c.part).limit(limit))
+    return [each.removeprefix(GROUP_PREFIX) for each in found]

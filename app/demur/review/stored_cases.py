@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, func, select
+from sqlalchemy import ColumnElement, Connection, Select, Table, func, select
 
 from demur.core.errors import NotFoundError
 from demur.monitor.ledger.entries import Result
 from demur.monitor.ledger.streams import streams_within
+from demur.monitor.ledger.tables import streams
 from demur.monitor.schemas import Backlog
 from demur.review import tables
 from demur.review.schemas import Action, State
@@ -179,18 +180,46 @@ def read_by(reviewer: str) -> ColumnElement[bool]:
     return (cases.c.first_reviewer == reviewer) | is_second
 
 
-def within(part: str) -> list[ColumnElement[bool]]:
+def within(part: str, table: Table = cases) -> list[ColumnElement[bool]]:
     """The condition that a case has all of that part's tags, if there are any."""
-    return [cases.c.stream_id.in_(streams_within(part))] if part else []
+    return [table.c.stream_id.in_(streams_within(part))] if part else []
 
 
-def read_case(connection: Connection, case_id: str, *, lock: bool = False) -> StoredCase:
-    query = select(tables.cases).where(tables.cases.c.id == case_id)
+def read_case(
+    connection: Connection, case_id: str, *conditions: ColumnElement[bool], lock: bool = False
+) -> StoredCase:
+    query = select(tables.cases).where(tables.cases.c.id == case_id, *conditions)
     if re.fullmatch(ID_PATTERN, case_id):
         row = connection.execute(query.with_for_update() if lock else query).first()
         if row is not None:
             return StoredCase(*row)
     raise NotFoundError("There is no such case; it may have been deleted.", code="unknown_case")
+
+
+def require_within(connection: Connection, case_id: str, part: str) -> None:
+    """A case that lacks the part's tags is refused just as one that does not exist."""
+    read_case(connection, case_id, *within(part))
+
+
+def first_of_each_stream(
+    query: Select[*tuple[Any, ...]],
+    order: Sequence[ColumnElement[Any]],
+    part: str,
+    **columns: str | None,
+) -> Select[str]:
+    """The ids of the cases that `query` would give first, one for each stream of the part.
+
+    Each comes from the start of an index, however many cases other streams have. `columns` are
+    what the query asks of `model` and `predicted`, so that no stream is searched in vain.
+    """
+    wanted = {name: value for name, value in columns.items() if value}
+    is_waiting = select(backlog.c.stream_id).filter_by(**wanted).where(backlog.c.amount > 0)
+    # Given `stream_id = ...`, PostgreSQL would walk the index of all streams.
+    in_stream = cases.c.stream_id.between(streams.c.id, streams.c.id)
+    first = query.with_only_columns(cases.c.id).where(in_stream).correlate(streams)
+    first = first.order_by(cases.c.stream_id, *order).limit(1)
+    ours = streams_within(part).where(streams.c.id.in_(is_waiting))
+    return ours.with_only_columns(first.scalar_subquery()).select_from(streams)
 
 
 def read_history(connection: Connection, case_ids: Sequence[str]) -> dict[str, list[StoredEntry]]:
@@ -229,23 +258,24 @@ def recount_backlog(
     connection: Connection, before: Iterable[StoredCase], after: Iterable[StoredCase]
 ) -> None:
     """Call this last in a transaction that changed cases, so that replicas cannot deadlock."""
-    amounts: Counter[tuple[str, str, str]] = Counter()
+    amounts: Counter[tuple[str, ...]] = Counter()
     for sign, some in ((-1, before), (1, after)):
         for case in some:
             if case.state != "closed":
-                amounts[case.model, case.predicted, case.first_reviewer] += sign
+                amounts[case.stream_id, case.model, case.predicted, case.first_reviewer] += sign
     add_amounts(connection, backlog, amounts)
 
 
 def read_backlog(connection: Connection, model: str | None, part: str = "") -> Backlog:
-    """Count the cases that await a person. Only those of a part have to be read for that."""
-    wanted = [cases.c.model == model, *within(part)] if model else within(part)
-    oldest = select(cases.c.created_at).where(PENDING, *wanted)
+    """Count the cases that await a person."""
+    query = select(backlog.c.first_reviewer, func.sum(backlog.c.amount))
+    query = query.where(*within(part, backlog))
+    oldest = select(cases.c.created_at).where(PENDING)
+    if model:
+        query, oldest = query.filter_by(model=model), oldest.filter_by(model=model)
     if part:
-        query = select(cases.c.first_reviewer, func.count()).where(PENDING, *wanted)
-    else:
-        query = select(backlog.c.first_reviewer, func.sum(backlog.c.amount))
-        query = query.where(backlog.c.model == model) if model else query
+        firsts = first_of_each_stream(oldest, [cases.c.id], part, model=model)
+        oldest = select(cases.c.created_at).where(cases.c.id.in_(firsts))
     rows = connection.execute(query.group_by("first_reviewer"))
     by_reviewer = {reviewer: int(amount) for reviewer, amount in rows}
     waits = any(by_reviewer.values())

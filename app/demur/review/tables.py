@@ -19,6 +19,8 @@ from demur.storage.schema import Id, StoredTruth, metadata, only_where
 
 # Literal SQL, because a query planner cannot match a bound parameter to a partial index.
 PENDING = text("state <> 'closed'")
+PENDING_KEPT_APART = text(f"{PENDING} AND worth IS NULL")
+PENDING_TEACHING = text(f"{PENDING} AND worth IS NOT NULL")
 WITHOUT_CLASS = text("outcome = 'none_of_these'")
 KEPT_APART, TEACHES = literal_column("worth").is_(None), literal_column("worth").is_not(None)
 
@@ -57,12 +59,18 @@ cases = Table(
     ),
     Index("cases_oldest", "id", **only_where(PENDING)),
     Index("cases_doubtful", text("doubt DESC"), "id", **only_where(PENDING)),
-    Index("cases_kept_apart", "lottery", **only_where(text("state <> 'closed' AND worth IS NULL"))),
+    Index("cases_kept_apart", "lottery", **only_where(PENDING_KEPT_APART)),
+    Index("cases_that_teach", text("worth DESC"), "lottery", **only_where(PENDING_TEACHING)),
+    # The same four queues for each stream, so that one site's cases are not in another's way.
+    Index("stream_oldest", "stream_id", "id", **only_where(PENDING)),
+    Index("stream_doubtful", "stream_id", text("doubt DESC"), "id", **only_where(PENDING)),
+    Index("stream_kept_apart", "stream_id", "lottery", **only_where(PENDING_KEPT_APART)),
     Index(
-        "cases_that_teach",
+        "stream_teaching",
+        "stream_id",
         text("worth DESC"),
         "lottery",
-        **only_where(text("state <> 'closed' AND worth IS NOT NULL")),
+        **only_where(PENDING_TEACHING),
     ),
     Index("cases_by_state", "state", "id"),
     Index("cases_by_reference", "reference", "id", **only_where(text("reference IS NOT NULL"))),
@@ -146,6 +154,7 @@ kept_images = Table(
 backlog = Table(
     "backlog",
     metadata,
+    Column("stream_id", Id, primary_key=True),
     Column("model", Id, primary_key=True),
     Column("predicted", Id, primary_key=True),
     Column("first_reviewer", Id, primary_key=True),

@@ -33,8 +33,8 @@ async def judge_verdict(reservation: Reservation, answer: ModelAnswer, verdict: 
 class LabelRecorder:
     """Records the labels of one request."""
 
-    def __init__(self, reservation: Reservation, review: StoredState) -> None:
-        self._reservation, self._review = reservation, review
+    def __init__(self, reservation: Reservation, review: StoredState, limit: str) -> None:
+        self._reservation, self._review, self._limit = reservation, review, limit
         self._all_stored_at = time.monotonic() + STORED_WITHIN_SECONDS
 
     async def record(self, label: Label, source: late_labels.Source) -> RecordedLabel:
@@ -51,7 +51,7 @@ class LabelRecorder:
             is_last_try = time.monotonic() > self._all_stored_at
             try:
                 return await self._review.read(
-                    lambda connection: late_labels.read_answer(connection, label)
+                    lambda connection: late_labels.read_answer(connection, label, self._limit)
                 )
             except NotFoundError:
                 if is_last_try:

@@ -50,7 +50,7 @@ def test_replicas_that_start_together_build_exactly_the_declared_schema(database
             differences = compare_metadata(context, all_tables()[0].metadata)
         indexes = {index["name"] for index in inspect(db).get_indexes("review_cases")}
     # SQLite does not report an index's direction, so those are compared by name alone.
-    descending = ("cases_doubtful", "cases_that_teach")
+    descending = ("cases_doubtful", "cases_that_teach", "stream_doubtful", "stream_teaching")
     assert [each for each in differences if not any(n in str(each) for n in descending)] == []
     assert indexes == {index.name for index in tables.cases.indexes}
 

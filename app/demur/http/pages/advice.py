@@ -8,7 +8,7 @@ from demur.bundles.bundle import Bundle
 from demur.core.assessment import Guard
 from demur.core.policy import Policy
 from demur.core.stats import Tally, judge
-from demur.core.tags import describe_tags, narrowed, part_of, tags_of
+from demur.core.tags import describe_tags, enclosing, narrowed, part_of, tags_of
 from demur.http.hold_notices import some_of
 from demur.monitor.guard.guards import Guards, describe_course
 from demur.monitor.ledger.counts import ALL_TRAFFIC
@@ -229,10 +229,15 @@ class Advice:
     bounded: Standing | None
 
 
-def find_standings(stats: Stats, served: Mapping[str, Bundle], guards: Guards) -> list[Standing]:
+def find_standings(
+    stats: Stats, served: Mapping[str, Bundle], guards: Guards, limit: str = ""
+) -> list[Standing]:
     """The most urgent first. A default policy is listed even before its first image."""
     found = [
-        standing for bundle in served.values() for standing in _standings_of(bundle, stats, guards)
+        standing
+        for bundle in served.values()
+        for standing in _standings_of(bundle, stats, guards)
+        if limit in enclosing(standing.part)
     ]
     return sorted(found, key=lambda each: (MOST_URGENT_FIRST.index(each.state), each.name))
 

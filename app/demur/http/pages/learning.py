@@ -10,7 +10,8 @@ from sqlalchemy import Connection, select
 from demur.core.errors import LimitError, OptionError
 from demur.core.text import Storable, Tag
 from demur.http.bodies import SmallBodyRoute
-from demur.http.dependencies import ReviewDependency, Reviewer, ServiceDependency, needs
+from demur.http.dependencies import ReviewDependency, Reviewer, ServiceDependency, limit_of, needs
+from demur.http.limits import same_for_all, within_limit
 from demur.http.pages.downloads import fates_address
 from demur.http.rendering import render
 from demur.http.routes import learning
@@ -21,6 +22,7 @@ from demur.review.cases import HAS_IMAGE
 from demur.review.new_classes import without_class
 from demur.review.retraining import read_progress
 from demur.review.schemas import MOST_RELABELLED, NewClass
+from demur.review.stored_cases import within
 from demur.review.tables import cases
 from demur.serving.service import Service
 
@@ -35,6 +37,7 @@ small = APIRouter(route_class=SmallBodyRoute)
 
 
 @router.get("/learning")
+@within_limit
 async def show_learning(
     request: Request,
     review: ReviewDependency,
@@ -48,6 +51,7 @@ async def show_learning(
 
 @router.get("/learning/labels")
 @router.get("/learning/classes")
+@same_for_all
 async def return_to_learning(request: Request, model: Storable = "") -> Response:
     """A browser asks for these when the page that a form led to is opened again."""
     root = request.scope.get("root_path", "")
@@ -55,6 +59,7 @@ async def return_to_learning(request: Request, model: Storable = "") -> Response
 
 
 @router.post("/learning/labels")
+@within_limit
 async def upload_labels(
     request: Request,
     review: ReviewDependency,
@@ -107,19 +112,20 @@ async def _page(
     **outcome: Any,
 ) -> Response:
     predictor = _model(service, model)
-    name, known = predictor.name, predictor.task.labels
+    name, known, limit = predictor.name, predictor.task.labels, limit_of(request)
 
     def read(connection: Connection) -> dict[str, Any]:
-        progress = read_progress(connection, name, known)
+        progress = read_progress(connection, name, known, limit)
         classless = without_class(name, progress.removed)
         certifying, held_back = None, 0
-        if progress.kept_apart.total() <= MOST_COUNTED:
+        # The sample that certifies is drawn from all sites.
+        if not limit and progress.kept_apart.total() <= MOST_COUNTED:
             _, changed_at = find_shift(connection, predictor.bundle)
             sample = kept_apart_sample(connection, name, changed_at)
             certifying = sum(each.is_known and not each.is_scout for each in sample.inside)
             held_back = sum(each.is_known for each in sample.outside)
         shown = select(cases.c.id, cases.c.reference, cases.c.file_name, HAS_IMAGE.label("image"))
-        shown = shown.where(classless).order_by(cases.c.id.desc())
+        shown = shown.where(classless, *within(limit)).order_by(cases.c.id.desc())
         if ticked:
             shown = shown.where(cases.c.id.in_(ticked))
         else:

@@ -13,6 +13,7 @@ from demur.core.errors import OptionError
 from demur.core.text import Storable
 from demur.http.bodies import verdict_body
 from demur.http.dependencies import ReviewDependency, needs, reservation_of
+from demur.http.limits import own_case_only, same_for_all
 from demur.http.routes.cases import get_mask
 from demur.images.masks import colour_mask
 from demur.review import cases, verdicts
@@ -26,6 +27,7 @@ router = APIRouter(include_in_schema=False)
 
 
 @router.get("/review/cases/{id}/empty-mask", dependencies=[needs("review")])
+@own_case_only
 async def get_empty_mask(id: str, review: ReviewDependency) -> Response:
     """What the editor starts from. It tells nothing of the model's opinion."""
     case = await review.read(lambda connection: cases.get(connection, id))
@@ -35,6 +37,7 @@ async def get_empty_mask(id: str, review: ReviewDependency) -> Response:
 
 
 @router.post("/review/cases/{id}/mask", dependencies=[needs("review")])
+@own_case_only
 async def check_mask(id: str, request: Request, review: ReviewDependency) -> Response:
     """A reviewer's file as it would be stored. A browser cannot read a palette's numbers."""
     verdict = Verdict(mask=base64.b64encode(await verdict_body(request)).decode())
@@ -44,6 +47,7 @@ async def check_mask(id: str, request: Request, review: ReviewDependency) -> Res
 
 
 @router.get("/review/cases/{id}/mask", dependencies=[needs("review")])
+@own_case_only
 async def download_mask(
     id: str, request: Request, review: ReviewDependency, revision: int | None = None
 ) -> Response:
@@ -55,6 +59,7 @@ async def download_mask(
 
 
 @router.post("/masks.zip", dependencies=[needs("predict")])
+@same_for_all
 async def pack_masks(request: Request) -> Response:
     """The upload page's masks as one file. Only the page has them all, so it sends them."""
     try:

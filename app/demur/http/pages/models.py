@@ -15,16 +15,17 @@ from sqlalchemy import Connection
 from demur.bundles.bundle import Bundle
 from demur.core.errors import ConflictError, DemurError, StorageError
 from demur.core.policy import Policy
-from demur.core.tags import describe_tags, parse_tags, part_of
+from demur.core.tags import describe_tags, parse_tags, part_of, tags_of
 from demur.core.text import Note, Storable
 from demur.http.bodies import SmallBodyRoute
-from demur.http.dependencies import ServiceDependency, caller_of, needs
+from demur.http.dependencies import ServiceDependency, caller_of, limit_of, needs, part_for
+from demur.http.limits import beyond_limit, within_limit
 from demur.http.pages.advice import Standing, advise, describe_verdicts, find_standings
 from demur.http.problems import Problem
 from demur.http.rendering import render
 from demur.http.routes import holds, versions
 from demur.http.routes.models import report_of
-from demur.http.routes.stats import get_stats
+from demur.http.routes.stats import read_stats
 from demur.models.discovery import list_bundles
 from demur.models.error_targets import serve_as_default, set_default_policy
 from demur.models.jobs import latest_job
@@ -76,6 +77,7 @@ class Findings:
 
 
 @router.get("/models")
+@within_limit
 async def show_models(
     request: Request, service: ServiceDependency, model: Storable | None = None
 ) -> HTMLResponse:
@@ -98,6 +100,7 @@ async def show_report(
 
 
 @router.post("/models")
+@within_limit
 async def act(
     request: Request,
     service: ServiceDependency,
@@ -114,6 +117,9 @@ async def act(
 
 
 async def _do(pressed: PressedButton, name: str, request: Request, service: Service) -> None:
+    limit = limit_of(request)
+    if limit and pressed.action not in ("hold", "resume"):
+        raise beyond_limit(limit)
     seen = versions.ExpectedRevision(revision=pressed.revision)
     match pressed.action:
         case "promote":
@@ -139,10 +145,11 @@ async def _do(pressed: PressedButton, name: str, request: Request, service: Serv
         case "stop":
             await versions.stop_job(service)
         case "hold":
-            await holds.hold(name, request, service, HoldRequest(note=pressed.note.strip() or None))
+            reason = HoldRequest(note=pressed.note.strip() or None)
+            await holds.hold(name, request, service, reason, limit)
         case "resume":
             bundle, by = service.models.get(name).bundle, caller_of(request).name
-            part = part_of(parse_tags(pressed.tag))
+            part = part_for(request, parse_tags(pressed.tag))
             await service.review.change_holds(partial(resume, bundle=bundle, by=by, part=part))
 
 
@@ -160,9 +167,10 @@ async def _loosen(pressed: PressedButton, name: str, request: Request, service: 
     await versions.apply_change(name, request, service, change)
 
 
-async def _find(name: str, bundle: Bundle | None, service: Service) -> Findings:
+async def _find(name: str, bundle: Bundle | None, service: Service, limit: str) -> Findings:
     review = service.review
-    found = Findings([hold for hold in review.guards.holds.values() if hold.model == name])
+    placed = [hold for hold in review.guards.holds.values() if hold.model == name]
+    found = Findings([hold.within(limit) for hold in placed if hold.concerns(limit)])
 
     def with_what_went_out(connection: Connection) -> list[Hold]:
         return [
@@ -174,8 +182,8 @@ async def _find(name: str, bundle: Bundle | None, service: Service) -> Findings:
         if found.holds:
             found.holds = await review.read(with_what_went_out)
         if bundle and review.stores and review.reachable:
-            stats = await get_stats(review, service, 1, name)
-            found.standings = find_standings(stats, {name: bundle}, review.guards)
+            stats = await read_stats(service, 1, name, limit)
+            found.standings = find_standings(stats, {name: bundle}, review.guards, limit)
             found.offer = await review.read(partial(find_looser_offer, bundle=bundle))
     return found
 
@@ -191,7 +199,7 @@ async def _page(
     name = name or (service.models.default if service.models.default in names else None) or names[0]
     predictor = service.models.predictors.get(name)
     bundle = predictor.bundle if predictor else None
-    found = await _find(name, bundle, service)
+    found = await _find(name, bundle, service, limit_of(request))
     job = await asyncio.to_thread(latest_job, service.settings)
     return render(
         request,
@@ -203,6 +211,7 @@ async def _page(
         model=await versions.list_versions(name, service),
         other_policies=_other_policies(bundle) if bundle else {},
         own_holds=found.holds,
+        own_tags=tags_of(limit_of(request)),
         verdicts_for=found.verdicts_for,
         describe_tags=describe_tags,
         advice=advise(found.standings, waiting=0),

@@ -1,5 +1,7 @@
 """`/monitor`: whether to carry on, and the figures behind that."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse
 
@@ -7,7 +9,8 @@ from demur.core.errors import NotFoundError
 from demur.core.stats import STATUS_WORDS
 from demur.core.tags import describe_tags
 from demur.core.text import Storable
-from demur.http.dependencies import ReviewDependency, ServiceDependency, needs
+from demur.http.dependencies import ReviewDependency, ServiceDependency, limit_of, needs
+from demur.http.limits import within_limit
 from demur.http.pages.advice import advise, find_standings, having_a_say
 from demur.http.pages.timeline import FEWEST_FIRM_CHECKS, lay_out
 from demur.http.rendering import render
@@ -27,6 +30,7 @@ SIGNALS: dict[Signal, str] = {
 
 
 @router.get("/monitor")
+@within_limit
 async def show_monitor(
     request: Request,
     review: ReviewDependency,
@@ -34,19 +38,20 @@ async def show_monitor(
     days: int = USUAL_DAYS,
     model: Storable | None = None,
 ) -> HTMLResponse:
-    streams = (await review.read(read_streams)).values()
+    limit = limit_of(request)
+    streams = (await review.read(partial(read_streams, within=limit))).values()
     models, predictors = {stream.model.name for stream in streams}, service.models.predictors
     if model and model not in {*models, *predictors}:
         raise NotFoundError(f"No model named '{model}' has been served.", code="unknown_model")
     days = min(max(days, 1), MOST_DAYS)
-    stats = await get_stats(review, service, days, model)
+    stats = await get_stats(request, review, service, days, model, limit)
 
     used = {*models, *(hold.model for hold in stats.holds)}
     if service.models.default:
         used.add(service.models.default)
     shown = {model} if model else used or set(predictors)
     served = {name: each.bundle for name, each in predictors.items() if name in shown}
-    standings = find_standings(stats, served, review.guards)
+    standings = find_standings(stats, served, review.guards, limit)
     limits = {each.max_error for each in having_a_say(standings)}
     max_error = limits.pop() if len(limits) == 1 else None
     return render(

@@ -11,6 +11,7 @@ from demur.access import keys
 from demur.http.access import COOKIE, SIGN_IN, SIGN_OUT
 from demur.http.bodies import SmallBodyRoute
 from demur.http.dependencies import ServiceDependency, caller_of
+from demur.http.limits import same_for_all
 from demur.http.rendering import render
 from demur.review import claims
 
@@ -46,6 +47,7 @@ async def sign_in(
 
 
 @router.post(SIGN_OUT)
+@same_for_all
 async def sign_out(request: Request, service: ServiceDependency) -> Response:
     review, root = service.review, request.scope.get("root_path", "")
     token = request.cookies.get(COOKIE)

@@ -14,9 +14,11 @@ from demur.http.dependencies import (
     ReviewDependency,
     Reviewer,
     ServiceDependency,
+    limit_of,
     needs,
     reservation_of,
 )
+from demur.http.limits import own_case_only, within_limit
 from demur.http.rendering import render
 from demur.http.routes.stats import MOST_DAYS, USUAL_DAYS
 from demur.monitor.ledger.counts import DAY
@@ -43,6 +45,7 @@ class UnknownCases:
 
 
 @router.post("/review/cases/{id}/similar")
+@own_case_only
 async def show_similar(
     id: str,
     request: Request,
@@ -56,7 +59,8 @@ async def show_similar(
         return read_case(connection, id).model
 
     predictor, shown = service.models.predictors.get(await review.write(work)), []
-    examples = predictor.examples if predictor else None
+    # Training images may be any site's.
+    examples = predictor.examples if predictor and not limit_of(request) else None
     if predictor and examples:
         direction = await direction_of(id, predictor, service, reservation_of(request))
         for row in [] if direction is None else examples.nearest(direction, EXAMPLES_SHOWN):
@@ -66,6 +70,7 @@ async def show_similar(
 
 
 @router.get("/monitor/unknown")
+@within_limit
 async def show_unknown(
     request: Request,
     review: ReviewDependency,
@@ -75,7 +80,7 @@ async def show_unknown(
 ) -> HTMLResponse:
     since = (time.time() // DAY - min(max(days, 1), MOST_DAYS) + 1) * DAY
     by_model = await review.read(
-        lambda connection: new_classes.read_unknown(connection, since, model)
+        lambda connection: new_classes.read_unknown(connection, since, model, limit_of(request))
     )
     found = [
         await group_cases(name, cases, service, reservation_of(request))

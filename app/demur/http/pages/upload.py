@@ -9,9 +9,10 @@ from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 
 from demur.core.errors import DemurError, ImageError, LimitError, NotFoundError, OptionError
-from demur.core.tags import read_part, single_tags, tags_of
+from demur.core.tags import enclosing, single_tags, tags_of
 from demur.http.bodies import Form, many_images
-from demur.http.dependencies import ServiceDependency, caller_of, needs
+from demur.http.dependencies import ServiceDependency, caller_of, limit_of, needs, part_for
+from demur.http.limits import within_limit
 from demur.http.pages.result_card import (
     CSV_COLUMNS,
     FailureCard,
@@ -70,6 +71,7 @@ def samples_for(model: str, served: Container[str]) -> dict[str, Sample]:
 
 
 @router.get("/")
+@within_limit
 async def show(
     request: Request,
     service: ServiceDependency,
@@ -85,6 +87,7 @@ async def show(
 
 
 @router.post("/", dependencies=[needs("predict")])
+@within_limit
 async def submit(
     request: Request, service: ServiceDependency, model: str | None = None, cards_only: bool = False
 ) -> HTMLResponse:
@@ -93,7 +96,7 @@ async def submit(
         shown = _predictor(service, model)
         async with many_images(request) as form:
             policy = str(form.fields.get("policy", "")) or None
-            part = read_part(str(tag).strip() for tag in form.fields.getlist("tag"))
+            part = part_for(request, [str(tag).strip() for tag in form.fields.getlist("tag")])
             sample = SAMPLES.get(str(form.fields.get("sample")))
             # A sample may be meant for another model, which then decides by its own default.
             predictor = service.models.get(sample.model) if sample and sample.model else shown
@@ -248,7 +251,10 @@ def _page(
 ) -> HTMLResponse:
     known, policies = policy in predictor.bundle.policies, predictor.bundle.policies.values()
     parts = service.review.guards.parts_of(predictor.name).union(*(each.parts for each in policies))
-    names = set(predictor.bundle.tag_names).union(*map(tags_of, parts))
+    limit = limit_of(request)
+    parts = {each for each in parts if limit in enclosing(each)}
+    # The tags that the caller is limited to are added to every upload, and so need no field.
+    names = set(predictor.bundle.tag_names).union(*map(tags_of, parts)) - tags_of(limit).keys()
     return render(
         request,
         "upload.html",

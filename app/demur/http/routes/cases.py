@@ -16,9 +16,12 @@ from demur.http.dependencies import (
     ReviewDependency,
     ServiceDependency,
     blind_for,
+    limit_of,
     needs,
+    part_for,
     reservation_of,
 )
+from demur.http.limits import own_case_only, within_limit
 from demur.http.problems import problem_responses
 from demur.images import ImageLimits, IntensityRange
 from demur.images.previews import read_windowed
@@ -40,6 +43,7 @@ IMAGE = {"content": {"image/*": {"schema": {"type": "string", "format": "binary"
 
 
 @router.get("/cases", summary="Search the cases", dependencies=READERS)
+@within_limit
 async def list_cases(
     request: Request,
     review: ReviewDependency,
@@ -50,11 +54,12 @@ async def list_cases(
     if reviewer and (wanted.audit is not None or wanted.state == "disputed"):
         raise ForbiddenError("A reviewer may not tell audits from other cases.")
     limit = reserve_page(reservation_of(request), service.models.predictors.values(), wanted.limit)
-    wanted = wanted.model_copy(update={"limit": limit})
+    wanted = wanted.model_copy(update={"limit": limit, "tag": [part_for(request, wanted.tag)]})
     return await review.read(lambda connection: search.find_cases(connection, wanted, reviewer))
 
 
 @router.get("/cases/{id}", summary="Read a case and its verdict", dependencies=READERS)
+@own_case_only
 async def get_case(id: str, request: Request, review: ReviewDependency) -> Case:
     return await review.read(lambda connection: cases.get(connection, id, blind_for(request)))
 
@@ -62,6 +67,7 @@ async def get_case(id: str, request: Request, review: ReviewDependency) -> Case:
 @router.delete(
     "/cases/{id}", summary="Delete a case and its image", status_code=204, dependencies=[needs()]
 )
+@own_case_only
 async def delete_case(id: str, review: ReviewDependency) -> None:
     await review.write(lambda connection: cases.remove(connection, review.outbox, id))
     await asyncio.to_thread(review.database.scrub)
@@ -84,6 +90,7 @@ async def _read_original(id: str, request: Request, review: ReviewDependency) ->
     response_class=Response,
     responses={200: IMAGE},
 )
+@own_case_only
 async def get_image(id: str, request: Request, review: ReviewDependency) -> Response:
     original = await _read_original(id, request, review)
     suffix, media_type = file_type(original.content)
@@ -102,6 +109,7 @@ async def get_image(id: str, request: Request, review: ReviewDependency) -> Resp
     response_class=Response,
     responses={200: IMAGE},
 )
+@own_case_only
 async def get_mask(
     id: str,
     request: Request,
@@ -122,6 +130,7 @@ async def get_mask(
     response_class=Response,
     responses={200: IMAGE},
 )
+@own_case_only
 async def get_preview(
     id: str,
     request: Request,
@@ -173,11 +182,14 @@ register_url_convertor("path", _AnyText())
 
 
 @router.get("/groups/{name:path}", summary="Count a group's final classes", dependencies=READERS)
+@within_limit
 async def get_group(
     name: Tag, request: Request, review: ReviewDependency, model: Storable | None = None
 ) -> Group:
     """For a reviewer, open audits are among the `open` cases, and in no class."""
     blind = blind_for(request) is not None
     return await review.read(
-        lambda connection: search.read_group(connection, name, model, blind=blind)
+        lambda connection: search.read_group(
+            connection, name, model, blind=blind, part=limit_of(request)
+        )
     )

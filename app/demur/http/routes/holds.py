@@ -6,7 +6,8 @@ from sqlalchemy import Connection
 from demur.core.errors import NotFoundError
 from demur.core.tags import describe_part
 from demur.http.bodies import SmallBodyRoute
-from demur.http.dependencies import Part, ServiceDependency, caller_of, needs
+from demur.http.dependencies import Part, ServiceDependency, caller_of, limit_of, needs
+from demur.http.limits import within_limit
 from demur.http.pages.downloads import answers_file
 from demur.http.problems import problem_responses
 from demur.monitor.guard import holds
@@ -24,6 +25,7 @@ router = APIRouter(
 
 
 @router.post("", summary="Refer every image until the model is resumed")
+@within_limit
 async def hold(
     name: str,
     request: Request,
@@ -39,18 +41,22 @@ async def hold(
         holds.hold(connection, model, by, wanted.note, wanted.since, part)
 
     await service.review.change_holds(work)
-    return await get_hold(name, service, part)
+    return await get_hold(name, request, service, part)
 
 
 @router.delete("", summary="Let the model answer alone again", status_code=204)
+@within_limit
 async def resume(name: str, request: Request, service: ServiceDependency, part: Part = "") -> None:
     bundle, by = service.models.get(name).bundle, caller_of(request).name
     await service.review.change_holds(lambda connection: holds.resume(connection, bundle, by, part))
 
 
 @router.get("", summary="See why a model is held, and since when it was in trouble")
-async def get_hold(name: str, service: ServiceDependency, part: Part = "") -> HoldReport:
-    placed = _hold_of(name, service, part)
+@within_limit
+async def get_hold(
+    name: str, request: Request, service: ServiceDependency, part: Part = ""
+) -> HoldReport:
+    placed = _hold_of(name, service, part).within(limit_of(request))
     return await service.review.read(lambda connection: recall.report(connection, placed))
 
 
@@ -60,8 +66,11 @@ async def get_hold(name: str, service: ServiceDependency, part: Part = "") -> Ho
     response_class=Response,
     responses={200: {"content": {"text/csv": {"schema": {"type": "string"}}}}},
 )
-async def get_answers(name: str, service: ServiceDependency, part: Part = "") -> Response:
-    placed = _hold_of(name, service, part)
+@within_limit
+async def get_answers(
+    name: str, request: Request, service: ServiceDependency, part: Part = ""
+) -> Response:
+    placed = _hold_of(name, service, part).within(limit_of(request))
     return await answers_file(
         lambda last: service.review.read(
             lambda connection: recall.read_answers(connection, placed, last)

@@ -17,9 +17,11 @@ from demur.http.dependencies import (
     ReviewDependency,
     Reviewer,
     ServiceDependency,
+    limit_of,
     needs,
     reservation_of,
 )
+from demur.http.limits import same_for_all, within_limit
 from demur.http.problems import problem_responses
 from demur.images import ImageLimits
 from demur.models.predictor import Predictor
@@ -44,11 +46,12 @@ MOST_TASKS = 1_000
 
 
 @verdicts.post("/labels", summary="Record truth that came later", dependencies=[needs("review")])
+@within_limit
 async def record_label(
     label: Label, request: Request, review: ReviewDependency, author: Reviewer
 ) -> RecordedLabel:
     await review.flush_traffic()
-    return await LabelRecorder(reservation_of(request), review).record(
+    return await LabelRecorder(reservation_of(request), review, limit_of(request)).record(
         label, late_labels.Source(author)
     )
 
@@ -59,6 +62,7 @@ async def record_label(
     dependencies=[needs("review")],
     openapi_extra={"requestBody": {"content": {"text/csv": FILE, "application/json": FILE}}},
 )
+@within_limit
 async def record_file(
     request: Request,
     review: ReviewDependency,
@@ -75,7 +79,7 @@ async def record_file(
             lambda: label_files.read_labels(form.uploads[0].read(), author, model)
         )
     await review.flush_traffic()
-    recorder = LabelRecorder(reservation_of(request), review)
+    recorder = LabelRecorder(reservation_of(request), review, limit_of(request))
     return await _record_rows(rows, recorder.record)
 
 
@@ -149,6 +153,7 @@ async def remove_class(
     response_class=Response,
     responses={200: {"content": {"application/xml": FILE}}},
 )
+@same_for_all
 async def get_config(name: str, review: ReviewDependency, service: ServiceDependency) -> Response:
     known = _classifier(service, name).classes
     added = await review.read(lambda connection: added_classes.read(connection, name))
@@ -161,6 +166,7 @@ async def get_config(name: str, review: ReviewDependency, service: ServiceDepend
     summary="The next waiting cases as Label Studio tasks",
     dependencies=[needs("review")],
 )
+@within_limit
 async def get_tasks(
     name: str,
     request: Request,
@@ -171,7 +177,9 @@ async def get_tasks(
     predictions: Annotated[bool, Query(description="Never for the random share.")] = True,
 ) -> StreamingResponse:
     model, reservation = _classifier(service, name).name, reservation_of(request)
-    ids = await review.read(lambda connection: label_studio.next_cases(connection, model, limit))
+    ids = await review.read(
+        lambda connection: label_studio.next_cases(connection, model, limit, limit_of(request))
+    )
     shown_to = reviewer if predictions else None
 
     def encode(case_id: str, original: Original, opinion: AnyAssessment | None) -> str:

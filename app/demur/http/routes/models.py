@@ -13,8 +13,10 @@ from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import REPORT
 from demur.core.assessment import Guarantee
 from demur.core.errors import NotFoundError
-from demur.core.tags import tags_of
-from demur.http.dependencies import ServiceDependency, caller_of
+from demur.core.policy import Policy
+from demur.core.tags import narrowed, tags_of
+from demur.http.dependencies import ServiceDependency, caller_of, limit_of
+from demur.http.limits import within_limit
 from demur.http.problems import Problem, problem_responses
 from demur.images import Preprocessing
 from demur.models.predictor import Predictor
@@ -86,9 +88,18 @@ class ModelList(BaseModel):
     )
 
 
+def _seen_within(policy: Policy, limit: str) -> Policy:
+    """Without the parts that no image with the limit's tags can be in."""
+    names, own = tags_of(limit), narrowed(limit, policy.tags)
+    parts = {part: rule for part, rule in policy.parts.items() if narrowed(part, names) == own}
+    return policy.model_copy(update={"parts": parts})
+
+
 def describe(predictor: Predictor, request: Request) -> ModelDescription:
     bundle, manifest = predictor.bundle, predictor.bundle.manifest
     report = f"{request.scope.get('root_path', '')}/v1/models/{quote(bundle.name)}/report"
+    limit = limit_of(request)
+    policies = {name: _seen_within(policy, limit) for name, policy in bundle.policies.items()}
     return ModelDescription(
         name=bundle.name,
         version=bundle.version,
@@ -115,14 +126,16 @@ def describe(predictor: Predictor, request: Request) -> ModelDescription:
                     for part, own in policy.parts.items()
                 ],
             )
-            for name, policy in bundle.policies.items()
+            for name, policy in policies.items()
         },
-        held=request.app.state.service.review.guards.is_held(bundle),
-        report=report if (bundle.folder / REPORT).is_file() else None,
+        held=request.app.state.service.review.guards.is_held(bundle, limit),
+        # It has the images and the figures of every site.
+        report=report if not limit and (bundle.folder / REPORT).is_file() else None,
     )
 
 
 @router.get("", summary="List the models")
+@within_limit
 async def list_models(request: Request, service: ServiceDependency) -> ModelList:
     store = service.models
     return ModelList(
@@ -133,6 +146,7 @@ async def list_models(request: Request, service: ServiceDependency) -> ModelList
 
 
 @router.get("/{name}", summary="Describe one model")
+@within_limit
 async def get_model(name: str, request: Request, service: ServiceDependency) -> ModelDescription:
     return describe(service.models.get(name), request)
 

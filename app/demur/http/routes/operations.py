@@ -17,7 +17,7 @@ from demur.core.errors import StorageError
 from demur.core.tags import describe_part, describe_tags
 from demur.http.dependencies import ServiceDependency
 from demur.http.problems import problem_responses
-from demur.http.routes.stats import get_stats
+from demur.http.routes.stats import read_stats
 from demur.models.model_store import ModelStore
 from demur.monitor.guard.guards import Guards
 from demur.monitor.schemas import PolicyStats, Stats
@@ -88,7 +88,7 @@ async def _stats(service: Service) -> Stats | None:
     if service.review.reachable:
         with suppress(StorageError, TimeoutError):
             async with asyncio.timeout(DATABASE_SECONDS):
-                return await get_stats(service.review, service)
+                return await read_stats(service)
     return None
 
 

@@ -10,16 +10,17 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from demur.core.errors import DemurError, OptionError
 from demur.core.given_scores import Scores
-from demur.core.tags import read_part
 from demur.core.text import Tag, checked_tag
 from demur.http.bodies import many_images, one_image, require_images, scores_and_image
 from demur.http.dependencies import (
     check_query,
+    part_for,
     require_role,
     reservation_of,
     retry_key_of,
     service_of,
 )
+from demur.http.limits import within_limit
 from demur.http.problems import Problem, problem_responses
 from demur.images import ImageLimits
 from demur.serving.request import PredictionRequest, Upload
@@ -115,6 +116,7 @@ def _openapi_scores() -> dict[str, object]:
     summary="Assess one image",
     openapi_extra=_openapi_inputs({"file": FILE}, **{"application/octet-stream": {"schema": FILE}}),
 )
+@within_limit
 async def predict(request: Request) -> AnyAssessment:
     """Send the image as the multipart field `file`, or as the raw body."""
     asked = _read_options(request)
@@ -132,6 +134,7 @@ async def predict(request: Request) -> AnyAssessment:
         }
     ),
 )
+@within_limit
 async def predict_batch(request: Request) -> Batch:
     """Send each image as a `file` part. One that cannot be read fails alone."""
     asked = _read_options(request)
@@ -153,6 +156,7 @@ async def predict_batch(request: Request) -> Batch:
     summary="Assess the probabilities of a model that runs elsewhere",
     openapi_extra={"parameters": OPENAPI_PARAMETERS, "requestBody": _openapi_scores()},
 )
+@within_limit
 async def assess(request: Request) -> AnyAssessment:
     """Send JSON, or the same in the multipart field `scores` beside a `file` for the reviewer."""
     asked, service = _read_options(request), service_of(request)
@@ -208,7 +212,7 @@ def _read_options(request: Request) -> PredictionRequest:
         include=frozenset(options.include.split(",") if options.include else ()),
         reference=options.reference or None,
         group=options.group or None,
-        part=read_part(options.tag),
+        part=part_for(request, options.tag),
         queue=options.queue,
         retry_key=retry_key_of(request, options.retry_key),
     )

@@ -1,5 +1,7 @@
 """What a reviewer does to a case: claim it, answer it, hand it back."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request
 from sqlalchemy import Connection
 
@@ -9,12 +11,16 @@ from demur.http.dependencies import (
     Reviewer,
     blind_for,
     caller_of,
+    limit_of,
     needs,
+    part_for,
     reservation_of,
 )
+from demur.http.limits import own_case_only, within_limit
 from demur.http.problems import problem_responses
 from demur.review import cases, claims, verdicts
 from demur.review.schemas import Case, Change, Claim, ClaimRequest, Verdict
+from demur.review.stored_cases import require_within
 from demur.serving.verdicts import judge_verdict
 from demur.tasks import AnyOpinion
 
@@ -28,10 +34,17 @@ router = APIRouter(
 
 
 @router.post("/claim", summary="Take the next case, for a while")
+@within_limit
 async def claim(
-    review: ReviewDependency, reviewer: Reviewer, wanted: ClaimRequest | None = None
+    request: Request,
+    review: ReviewDependency,
+    reviewer: Reviewer,
+    wanted: ClaimRequest | None = None,
 ) -> Claim:
     asked, settings = wanted or ClaimRequest(), review.settings
+    asked = asked.model_copy(update={"tag": part_for(request, asked.tag)})
+    if asked.case and limit_of(request):
+        await review.read(partial(require_within, case_id=asked.case, part=limit_of(request)))
     return await review.write(
         lambda connection: claims.claim(
             connection, asked, reviewer, settings.lease_seconds, settings.readers
@@ -40,16 +53,19 @@ async def claim(
 
 
 @router.post("/{id}/release", summary="Hand a case back unanswered", status_code=204)
+@own_case_only
 async def release(id: str, review: ReviewDependency, reviewer: Reviewer) -> None:
     await review.write(lambda connection: claims.release(connection, id, reviewer))
 
 
 @router.post("/{id}/opinion", summary="See what the model thought")
+@own_case_only
 async def reveal_opinion(id: str, review: ReviewDependency, reviewer: Reviewer) -> AnyOpinion:
     """Your later verdicts on this case record that you saw it."""
     return await review.write(lambda connection: claims.reveal_opinion(connection, id, reviewer))
 
 
+@own_case_only
 async def give_verdict(
     id: str, verdict: Verdict, request: Request, review: ReviewDependency, reviewer: Reviewer
 ) -> Case:
@@ -76,6 +92,7 @@ router.add_api_route(
 
 
 @router.post("/{id}/undo", summary="Take back the verdict that holds")
+@own_case_only
 async def undo(
     id: str,
     request: Request,

@@ -149,11 +149,11 @@ class Guards:
             return HELD
         return course_for(self._states, bundle, policy or bundle.default_policy, part)
 
-    def is_held(self, bundle: Bundle) -> bool:
-        """For images with no tags. That a policy wants tags of them is no hold of the model."""
-        state = self._states.get((bundle.name, ALL_TRAFFIC), NO_STATE)
+    def is_held(self, bundle: Bundle, part: str = ALL_TRAFFIC) -> bool:
+        """For images with just these tags. That they must earn a threshold first is no hold."""
+        state, hold = state_of(self._states, bundle, part), self.hold_on(bundle.name, part)
         is_in_doubt = state.is_in_doubt(bundle.version, bundle.policy_versions.values())
-        has_hold = state.hold is not None and state.hold.cause != "new_tag"
+        has_hold = hold is not None and hold.cause != "new_tag"
         return self._is_outdated or is_in_doubt or has_hold
 
     def apply(

@@ -118,9 +118,13 @@ def register(connection: Connection, stream: Stream) -> None:
 
 
 def read_streams(
-    connection: Connection, ids: Collection[str] | None = None, *, model: str | None = None
+    connection: Connection,
+    ids: Collection[str] | None = None,
+    *,
+    model: str | None = None,
+    within: str = "",
 ) -> dict[str, Stream]:
-    query = select(tables.streams.c.id, tables.streams.c.description)
+    query = streams_within(within).add_columns(tables.streams.c.description)
     if ids is not None:
         query = query.where(tables.streams.c.id.in_(ids))
     if model is not None:
@@ -128,8 +132,8 @@ def read_streams(
     return {row.id: Stream.stored(row.description) for row in connection.execute(query)}
 
 
-def stream_ids_of(connection: Connection, model: str | None = None) -> list[str]:
-    query = select(tables.streams.c.id)
+def stream_ids_of(connection: Connection, model: str | None = None, within: str = "") -> list[str]:
+    query = streams_within(within)
     return list(connection.scalars(query.filter_by(model=model) if model else query))
 
 

@@ -13,10 +13,12 @@ from demur.http.bodies import whole_body
 from demur.http.dependencies import (
     ServiceDependency,
     needs,
+    part_for,
     reservation_of,
     retry_key_of,
     service_of,
 )
+from demur.http.limits import same_for_all, within_limit
 from demur.http.routes import operations
 from demur.http.routes.open_inference import outputs, wire
 from demur.http.routes.open_inference.inputs import read_request
@@ -79,12 +81,14 @@ Versioned = Annotated[Predictor, Depends(_versioned)]
 
 
 @router.get("", summary="Describe the server")
+@same_for_all
 async def describe_server() -> wire.ServerMetadata:
     version = installed_version("demur")
     return wire.ServerMetadata(name="demur", version=version, extensions=["binary_tensor_data"])
 
 
 @router.get(MODEL, summary="Describe a model's tensors")
+@same_for_all
 async def describe_model(model: Model) -> wire.ModelMetadata:
     image = wire.Tensor(name=wire.IMAGE, datatype="BYTES", shape=[-1])
     with_sets = any(policy.sets for policy in model.bundle.policies.values())
@@ -99,27 +103,32 @@ async def describe_model(model: Model) -> wire.ModelMetadata:
 
 
 @router.get(VERSION, summary="Describe a model's tensors, if it is at this version")
+@same_for_all
 async def describe_version(model: Versioned) -> wire.ModelMetadata:
     return await describe_model(model)
 
 
 @router.get(f"{MODEL}/ready", summary="The model is served")
+@same_for_all
 async def model_ready(model: Model) -> wire.ModelReadiness:
     return wire.ModelReadiness(name=model.name, ready=True)
 
 
 @router.get(f"{VERSION}/ready", summary="This version of the model is served")
+@same_for_all
 async def version_ready(model: Versioned) -> wire.ModelReadiness:
     return await model_ready(model)
 
 
 @router.post(f"{MODEL}/infer", **_describe_infer("Assess images"))
+@within_limit
 async def infer(request: Request, name: str, idempotency_key: IdempotencyKey = None) -> Response:
     """One bad image fails the whole request, and then nothing is queued."""
     return await _infer(request, name, None, idempotency_key)
 
 
 @router.post(f"{VERSION}/infer", **_describe_infer("Assess images, if at this version"))
+@within_limit
 async def infer_at_version(
     request: Request, name: str, version: str, idempotency_key: IdempotencyKey = None
 ) -> Response:
@@ -153,7 +162,7 @@ async def _infer(
         include_if_offered=outputs.extras_for(outputs.choose(message, task) or outputs.OF_ANY_TASK),
         reference=given.reference or None,
         group=given.group or None,
-        part=read_part(given.tag),
+        part=part_for(request, given.tag),
         queue=given.queue,
         retry_key=retry_key_of(request, idempotency_key),
     )

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from demur.storage.migrations import readers
+from demur.storage.migrations import readers, sites
 
 revision = "0003"
 down_revision = "0002"
@@ -114,6 +114,7 @@ def upgrade() -> None:
         op.drop_column("review_cases", column)
     _index("cases_without_class", "review_cases", ["model", "id"], "outcome = 'none_of_these'")
     readers.upgrade()
+    sites.upgrade()
 
 
 def _required(name: str, kind: Any) -> sa.Column[Any]:
