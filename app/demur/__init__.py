@@ -6,6 +6,7 @@ The names below are the public interface; every module is private.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from demur import tasks
 from demur.core.errors import (
     BundleError,
     DataError,
@@ -18,16 +19,13 @@ from demur.core.errors import (
     OptionError,
     ServiceError,
 )
-from demur.tasks.classification.schemas import Assessment
-from demur.tasks.regression.schemas import RegressionAssessment
-from demur.tasks.segmentation.schemas import SegmentationAssessment
+from demur.tasks import *  # noqa: F403 (each task's type of reply)
 
 if TYPE_CHECKING:
     from demur.client import AsyncClient, Case, Client
     from demur.models.loading import load
 
 __all__ = [
-    "Assessment",
     "AsyncClient",
     "BundleError",
     "Case",
@@ -40,11 +38,10 @@ __all__ = [
     "LimitError",
     "NotFoundError",
     "OptionError",
-    "RegressionAssessment",
-    "SegmentationAssessment",
     "ServiceError",
     "load",
 ]
+__all__ += tasks.__all__
 
 
 def __getattr__(name: str) -> object:

@@ -13,7 +13,6 @@ from demur.core.errors import DemurError
 from demur.images import ImageInput
 from demur.review.schemas import Case, RecordedLabel
 from demur.tasks import AnyAssessment
-from demur.tasks.classification.schemas import Assessment
 
 
 class Client:
@@ -59,7 +58,7 @@ class Client:
         reference: str | None = None,
         idempotency_key: str | None = None,
         **options: Unpack[Options],
-    ) -> Assessment:
+    ) -> AnyAssessment:
         """Assess what a model that runs elsewhere said of one image.
 
         `scores` maps each class to its probability. With `classes`, it is instead an array of K
@@ -151,7 +150,7 @@ class AsyncClient:
         reference: str | None = None,
         idempotency_key: str | None = None,
         **options: Unpack[Options],
-    ) -> Assessment:
+    ) -> AnyAssessment:
         plan = self._plans.assess(scores, classes, image, reference, idempotency_key, options)
         return await self._run(plan)
 

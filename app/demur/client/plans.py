@@ -24,8 +24,7 @@ from demur.images import ImageInput, ImageLimits, decode
 from demur.images.decoded import DeepPixels
 from demur.images.reader import read_file
 from demur.review.schemas import Case, RecordedLabel
-from demur.tasks import AnyAssessment
-from demur.tasks.classification.schemas import Assessment
+from demur.tasks import AnyAssessment, TruthOptions
 from demur.tasks.task import Outcome
 
 IMAGES_PER_REQUEST = 32
@@ -56,7 +55,7 @@ class Options(TypedDict, total=False):
     queue: bool
 
 
-class LabelOptions(TypedDict, total=False):
+class LabelOptions(TruthOptions, total=False):
     """The fields of `/v1/labels` besides the label."""
 
     id: str
@@ -64,8 +63,6 @@ class LabelOptions(TypedDict, total=False):
     model: str
     group: str
     tags: GivenTags
-    value: float
-    mask: str
     outcome: Outcome
     note: str
 
@@ -119,12 +116,12 @@ class Plans:
         reference: str | None,
         key: str | None,
         options: Options,
-    ) -> Plan[Assessment]:
+    ) -> Plan[AnyAssessment]:
         parts = [] if image is None else [_Part(0, as_file(image), "")]
         call = _upload("/v1/assess", parts, options, key)
         call.options["files"].append(("scores", (None, _scores_json(scores, classes))))
         call.options["data"] = {"reference": reference or ""}
-        return exchange(call, Assessment, self.retry_seconds)
+        return (yield from exchange(call, _Reply, self.retry_seconds)).root
 
     def predict_many(
         self, images: Iterable[ImageInput], references: Sequence[str] | None, options: Options

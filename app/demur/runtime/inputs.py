@@ -20,7 +20,7 @@ from demur.core.errors import ImageError, LimitError, OptionError
 from demur.core.given_scores import Scores
 from demur.images import ImageInput, ImageLimits, Pixels, Preprocessing, cut_tiles, read_pixels
 from demur.images.reader import identify
-from demur.runtime.draws.given import are_probabilities, describe_fault, normalise
+from demur.runtime.draws.given import LEAST_TOLERANCE, are_probabilities, describe_fault, normalise
 from demur.tasks import AnyAssessment
 
 # One image as a model takes it: (H, W, C) bytes, or (T, K) probabilities.
@@ -156,6 +156,7 @@ class GivenScores(Input):
 
     def __init__(self, bundle: Bundle) -> None:
         self._model, self._manifest = bundle.name, bundle.manifest
+        self._sum_to_one = bundle.task.draws_are_softmax
 
     def describe(self) -> ScoresInput:
         return ScoresInput(scores="draws" if self._manifest.samples > 1 else "probabilities")
@@ -168,12 +169,15 @@ class GivenScores(Input):
         if scores is None:
             raise self._manifest.no_images_error()
         rows = self._in_order_of_classes(scores)
-        faulty = np.flatnonzero(~are_probabilities(rows, FEWEST_DECIMALS_SENT))
+        if self._sum_to_one:
+            faulty = np.flatnonzero(~are_probabilities(rows, FEWEST_DECIMALS_SENT))
+        else:
+            faulty = np.flatnonzero(((rows < 0) | (rows > 1 + LEAST_TOLERANCE)).any(axis=1))
         if len(faulty):
             which = f"The values of draw {faulty[0] + 1}" if scores.draws else "These"
             fault = describe_fault(rows[faulty[0]], self._manifest.classes)
             raise _invalid_scores(f"{which} are no probabilities: {fault}.")
-        return normalise(rows)
+        return normalise(rows) if self._sum_to_one else rows.clip(0, 1)
 
     def read_case(self, image: bytes, served: AnyAssessment, limits: ImageLimits) -> Floats:
         mean = Scores.model_validate(served.model_dump(include={"probabilities"}))

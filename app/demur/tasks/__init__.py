@@ -5,7 +5,7 @@ A folder holds the `Task`, its `schemas.py`, the templates `card.html` and `edit
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, TypedDict, cast
 
 from pydantic import Field, TypeAdapter
 
@@ -34,6 +34,9 @@ from demur.tasks.segmentation.schemas import (
 )
 from demur.tasks.task import Task
 
+# What the package `demur` offers its users.
+__all__ = ["Assessment", "MultilabelAssessment", "RegressionAssessment", "SegmentationAssessment"]
+
 TaskName = Literal["classification", "segmentation", "regression", "multilabel"]
 TASKS: dict[str, type[Task]] = {
     task.name: task for task in (Classification, Segmentation, Regression, Multilabel)
@@ -56,6 +59,14 @@ class GivenTruth(GivenLabels, GivenMask, GivenValue, GivenLabel):
 
 class ShownTruth(ShownLabels, ShownMask, ShownValue, ShownLabel):
     """The fields in which a case's history shows it."""
+
+
+class TruthOptions(TypedDict, total=False):
+    """The keywords in which a client gives any truth but a class."""
+
+    value: float
+    mask: str
+    labels: Sequence[str]
 
 
 REPLIES: TypeAdapter[AnyAssessment] = TypeAdapter(AnyAssessment)

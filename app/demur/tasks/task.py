@@ -94,7 +94,7 @@ class Task(ABC):
     output_rank: ClassVar[int] = 2
     # What a reply uses of a trunk beside the draws, if the trunk has an output of that name.
     further_outputs: ClassVar[tuple[str, ...]] = ()
-    # If so, a GPU can sum up large draws itself, and the totals must be able to `merge` those sums.
+    # If so, given scores must sum to 1, and the totals must `merge` what a GPU has summed up.
     draws_are_softmax: ClassVar[bool] = False
     # Of one draw of one image. Empty where draws are too large to keep.
     draw_shape: tuple[int, ...] = ()

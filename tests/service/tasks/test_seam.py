@@ -18,8 +18,7 @@ OWN_PLACES = ("tasks/__init__.py", "storage/migrations/", *(f"tasks/{name}/" for
 # Each way of asking, with the places where it is something else.
 ASKING = {
     rf"""["']({NAMES})["']""": (),
-    # These give users a task's own type of reply.
-    rf"\btasks[./]({NAMES})\b": ("__init__.py", "client/"),
+    rf"\btasks[./]({NAMES})\b": (),
     # Whether pictures are cut into tiles is a fact about the input, which these describe.
     r"\.tiled\b": ("images/preprocessing.py", "runtime/inputs.py"),
     r"answers_a_class": (),

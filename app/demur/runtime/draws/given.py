@@ -26,7 +26,7 @@ class GivenSource:
     batch_size = 256
 
     def __init__(self, bundle: Bundle, _: object, rate: float | None = None) -> None:
-        self._averaged = rate == 0
+        self._averaged, self._sum_to_one = rate == 0, bundle.task.draws_are_softmax
         self.warmed_sizes: list[int] = []
 
     def begin(self, probabilities: Floats) -> Batch:
@@ -34,6 +34,8 @@ class GivenSource:
             probabilities = probabilities.mean(axis=1, keepdims=True)
         with np.errstate(divide="ignore"):
             logits = np.log(probabilities)
+            if not self._sum_to_one:
+                logits -= np.log1p(-probabilities)
 
         def draw(images: Indices, start: int, stop: int) -> NDArray[Any]:
             return logits[images, start:stop]
