@@ -76,6 +76,10 @@ class Client:
     def case(self, case: str) -> Case:
         return self._run(self._plans.case(case))
 
+    def changed_cases(self, seconds: float) -> list[Case]:
+        """The cases whose verdict was given, changed or undone in so many last seconds."""
+        return self._run(self._plans.changed_cases(seconds))
+
     def mask(self, case: str) -> bytes:
         """The mask of the case's verdict, as a PNG file of class numbers."""
         return self._run(self._plans.mask(case))
@@ -162,6 +166,9 @@ class AsyncClient:
 
     async def case(self, case: str) -> Case:
         return await self._run(self._plans.case(case))
+
+    async def changed_cases(self, seconds: float) -> list[Case]:
+        return await self._run(self._plans.changed_cases(seconds))
 
     async def mask(self, case: str) -> bytes:
         return await self._run(self._plans.mask(case))

@@ -23,12 +23,13 @@ from demur.core.tags import GivenTags, read_part, single_tags
 from demur.images import ImageInput, ImageLimits, decode
 from demur.images.decoded import DeepPixels
 from demur.images.reader import read_file
-from demur.review.schemas import Case, RecordedLabel
+from demur.review.schemas import Case, CaseList, RecordedLabel
 from demur.tasks import AnyAssessment, TruthOptions
 from demur.tasks.task import Outcome
 
 IMAGES_PER_REQUEST = 32
 BYTES_PER_REQUEST = 32_000_000
+CASES_PER_PAGE = 500
 FIRST_POLL_SECONDS = 0.25
 LONGEST_POLL_SECONDS = 5
 
@@ -188,6 +189,18 @@ class Plans:
         if not case:
             raise OptionError("There is no case to look up: the image was not queued.")
         return exchange(Call("GET", f"/v1/cases/{quote(case, safe='')}"), Case, self.retry_seconds)
+
+    def changed_cases(self, seconds: float) -> Plan[list[Case]]:
+        found, started = [], time.monotonic()
+        query: dict[str, Any] = {"limit": CASES_PER_PAGE}
+        while True:
+            query["changed_within"] = seconds + time.monotonic() - started
+            call = Call("GET", "/v1/cases", {"params": query})
+            page = yield from exchange(call, CaseList, self.retry_seconds)
+            found += page.items
+            if page.next is None:
+                return found
+            query["cursor"] = page.next
 
     def mask(self, case: str) -> Plan[bytes]:
         call = Call("GET", f"/v1/cases/{quote(case, safe='')}/mask")

@@ -113,6 +113,15 @@ class Search(_Request):
     limit: int = Field(50, ge=1, le=500)
 
 
+class CaseSearch(Search):
+    changed_within: float | None = Field(
+        None,
+        ge=0,
+        allow_inf_nan=False,
+        description="Only cases with a verdict given, changed or undone in so many last seconds.",
+    )
+
+
 class ClaimRequest(_Request):
     order: Literal["oldest", "doubtful", "teaching"] = "oldest"
     model: Storable | None = None

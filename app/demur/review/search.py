@@ -1,6 +1,7 @@
 """Searching the cases and the groups, and reading a group's counts."""
 
 import re
+import time
 from collections import Counter
 from typing import Any
 
@@ -13,9 +14,9 @@ from demur.monitor.ledger.measures import GroupMeasure
 from demur.monitor.ledger.streams import stream_ids_of, streams_within
 from demur.monitor.ledger.tables import counts, streams
 from demur.review.cases import describe
-from demur.review.schemas import CaseList, Group, Search, State
+from demur.review.schemas import CaseList, CaseSearch, Group, Search, State
 from demur.review.stored_cases import ID_PATTERN, StoredCase, read_by, within
-from demur.review.tables import cases
+from demur.review.tables import cases, history
 
 AFTER_EVERY_ID = "g"
 
@@ -64,6 +65,9 @@ def _page_query(wanted: Search, state: State | None) -> Select[*tuple[Any, ...]]
         audit=wanted.audit, model=wanted.model, reference=wanted.reference, group_name=wanted.group
     )
     conditions += within(read_part(wanted.tag))
+    if isinstance(wanted, CaseSearch) and wanted.changed_within is not None:
+        is_recent = history.c.at >= time.time() - wanted.changed_within
+        conditions.append(cases.c.id.in_(select(history.c.case_id).where(is_recent)))
     query = select(cases).where(*conditions).limit(wanted.limit + 1)
     before = wanted.cursor or AFTER_EVERY_ID
     if state and not (wanted.reference or wanted.group):

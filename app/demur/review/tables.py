@@ -104,6 +104,7 @@ history = Table(
     Column("truth", StoredTruth),
     Column("covered", Boolean),
     Column("final", Boolean, nullable=False),
+    Index("history_by_time", "at"),
     Column("confirms", Boolean),
 )
 

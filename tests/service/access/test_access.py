@@ -240,6 +240,7 @@ def test_a_reviewer_is_their_key_and_sees_no_opinion(issued, make_client):
         (found,) = ok(reviewer.get(f"/v1/cases?state={state}"))["items"]
         assert (found["id"], found["state"]) == (case, state)
     assert problem(reviewer.get("/v1/cases?audit=true")) == (403, "forbidden")
+    assert problem(reviewer.get("/v1/cases?changed_within=60")) == (403, "forbidden")
     assert problem(post(reviewer, f"{others}/undo")) == (403, "forbidden")
     assert ok(post(admin, f"{own}/undo"))["state"] == "open"
 

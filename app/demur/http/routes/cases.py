@@ -27,7 +27,7 @@ from demur.images import ImageLimits, IntensityRange
 from demur.images.previews import read_windowed
 from demur.images.reader import file_type
 from demur.review import cases, search
-from demur.review.schemas import Case, CaseList, Group, Search
+from demur.review.schemas import Case, CaseList, CaseSearch, Group
 from demur.serving.capacity import Reservation
 from demur.serving.reply_size import reserve_page
 
@@ -48,10 +48,11 @@ async def list_cases(
     request: Request,
     review: ReviewDependency,
     service: ServiceDependency,
-    wanted: Annotated[Search, Query()],
+    wanted: Annotated[CaseSearch, Query()],
 ) -> CaseList:
     reviewer = blind_for(request)
-    if reviewer and (wanted.audit is not None or wanted.state == "disputed"):
+    is_telling = wanted.audit is not None or wanted.changed_within is not None
+    if reviewer and (is_telling or wanted.state == "disputed"):
         raise ForbiddenError("A reviewer may not tell audits from other cases.")
     limit = reserve_page(reservation_of(request), service.models.predictors.values(), wanted.limit)
     wanted = wanted.model_copy(update={"limit": limit, "tag": [part_for(request, wanted.tag)]})

@@ -92,6 +92,7 @@ def upgrade() -> None:
     op.add_column(
         "history", sa.Column("final", sa.Boolean(), nullable=False, server_default=sa.false())
     )
+    op.create_index("history_by_time", "history", ["at"])
     op.create_index("answers_by_case", "answers", ["case_id"])
     op.execute(ENTER_CASES)
     op.execute(ENTER_ANSWERS)
