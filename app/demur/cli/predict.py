@@ -5,7 +5,7 @@ import csv
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
@@ -19,6 +19,7 @@ from typer import Argument, Option
 
 from demur.bundles.bundle import Bundle
 from demur.cli.options import DeviceOption, ModelStoreOption
+from demur.core.assessment import HEATMAP
 from demur.core.errors import DemurError, ImageError, OptionError
 from demur.core.settings import Settings, read_settings
 from demur.core.tags import read_part
@@ -53,7 +54,7 @@ def predict(
     format: Annotated[Literal["table", "jsonl", "csv"], Option(help="How to print.")] = "table",
     out: Annotated[
         Path | None,
-        Option(metavar="DIR", help="For segmentation: a new folder for the masks and maps."),
+        Option(metavar="DIR", help="A new folder for the heatmaps, and any masks and maps."),
     ] = None,
     model_store: ModelStoreOption = None,
     device: DeviceOption = None,
@@ -101,7 +102,7 @@ def predict(
         if next(_files(paths), None) is None:
             raise ImageError(f"There is no image in {', '.join(map(str, paths))}.")
         task = open_task(assessor.task, assessor.classes)
-        folder = PictureFolder(out, paths, task.outputs) if out else None
+        folder = PictureFolder(out, paths, task) if out else None
         printer(rows(assessor, folder), task, stdout)
     if failed:
         raise ImageError(f"{failed:,} of {total:,} files could not be assessed.")
@@ -142,9 +143,7 @@ def _print_table(rows: Iterable[Row], task: Task, out: TextIO) -> None:
 
 
 def _print_jsonl(rows: Iterable[Row], task: Task, out: TextIO) -> None:
-    picture_fields = {
-        each.extra for each in task.outputs.values() if each.is_picture and each.extra
-    }
+    picture_fields = {each.extra for each in _pictures(task).values() if each.extra}
     for file, row, pictures in rows:
         fields: dict[str, Any]
         if isinstance(row, DemurError):
@@ -165,15 +164,18 @@ def _print_csv(rows: Iterable[Row], task: Task, out: TextIO) -> None:
         writer.writerow({column: as_cell(cell) for column, cell in named.items()})
 
 
+def _pictures(task: Task) -> dict[str, Output]:
+    own = {name: output for name, output in task.outputs.items() if output.is_picture}
+    return own | {HEATMAP: Output("BYTES", lambda reply: [reply.heatmap], extra=HEATMAP)}
+
+
 class PictureFolder:
     """Where `--out` writes: `a/b.jpg` gets `a/b_mask.png`. It overwrites nothing."""
 
-    def __init__(self, folder: Path, paths: Sequence[Path], outputs: Mapping[str, Output]) -> None:
+    def __init__(self, folder: Path, paths: Sequence[Path], task: Task) -> None:
         self._folder = folder
-        self._pictures = {name: output for name, output in outputs.items() if output.is_picture}
+        self._pictures = _pictures(task)
         self.include = tuple(sorted({each.extra for each in self._pictures.values() if each.extra}))
-        if not self._pictures:
-            raise OptionError("--out writes masks and maps, which only a segmentation model gives.")
         # A user's own masks are often named just as these are.
         if folder.exists() and not (folder.is_dir() and next(folder.iterdir(), None) is None):
             raise OptionError(f"--out must be a new or empty folder, and {folder} is not.")

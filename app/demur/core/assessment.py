@@ -1,10 +1,12 @@
 """The parts that every task's reply has, the same in Python, over HTTP and on the command line."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+HEATMAP = "heatmap"
 
 
 def finite_or_none(value: float) -> float | None:
@@ -14,6 +16,32 @@ def finite_or_none(value: float) -> float | None:
 
 class Result(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+class BaseReply(Result):
+    """What the reply of any task can include."""
+
+    heatmap: str | None = Field(
+        None,
+        description="On request: a base64 grey PNG of the upright upload's size. White is where "
+        "to look.",
+        exclude_if=lambda heatmap: heatmap is None,
+    )
+
+    def only(self, include: Collection[str]) -> Self:
+        """Without the extras that are not named."""
+        if HEATMAP in include or self.heatmap is None:
+            return self
+        return self.model_copy(update={"heatmap": None})
+
+
+class BaseOpinion(BaseModel):
+    why: str = Field(
+        "",
+        description="Why the image came to a person, and what the model doubts. A blind case "
+        "keeps back any reason that would tell it from an audit.",
+        examples=["The model is torn between 'cat' (48%) and 'dog' (41%)."],
+    )
 
 
 class ModelIdentity(Result):

@@ -13,7 +13,7 @@ from demur.core.settings import Settings
 from demur.http.access import AccessMiddleware
 from demur.http.dependencies import checked_query
 from demur.http.middleware import PathPrefixMiddleware, RequestLogMiddleware, ReservationMiddleware
-from demur.http.pages import docs, masks, monitor, sign_in, similar, upload
+from demur.http.pages import docs, heatmaps, masks, monitor, sign_in, similar, upload
 from demur.http.pages import learning as learning_page
 from demur.http.pages import models as models_page
 from demur.http.pages import review as review_page
@@ -37,7 +37,18 @@ from demur.serving.service import Service
 from demur.serving.stored_state import StoredState
 
 RESOURCES = (open_inference, reviewing, cases, learning, stats, models, versions, holds)
-PAGES = (upload, review_page, masks, learning_page, monitor, similar, models_page, sign_in, docs)
+PAGES = (
+    upload,
+    review_page,
+    masks,
+    heatmaps,
+    learning_page,
+    monitor,
+    similar,
+    models_page,
+    sign_in,
+    docs,
+)
 
 
 def create_app(

@@ -18,11 +18,24 @@ class Placement:
     # The edges of the model's pixels, in shares of those. Padding reaches past 0 and 1.
     reach: Box = (0, 0, 1, 1)
 
+    def reduced(self, longest_side: int) -> "Placement":
+        """The same on a smaller copy of the upload."""
+        scale = min(1, longest_side / max(self.width, self.height))
+        width, height = (max(1, round(side * scale)) for side in (self.width, self.height))
+        return Placement(width, height, self.reach)
+
     def in_upload(self, boxes: NDArray[np.floating]) -> Floats:
         """From (N, 4) edges in shares of the model's pixels, to the upload's pixels."""
         left, top, right, bottom = self.reach
         shares = np.tile([left, top], 2) + boxes * np.tile([right - left, bottom - top], 2)
         return np.asarray(shares.clip(0, 1) * np.tile([self.width, self.height], 2), np.float64)
+
+    def without_padding(self, shape: tuple[int, ...]) -> Box:
+        """The edges of what shows the upload, in an (h, w, ...) array over the model's pixels."""
+        near, far = np.reshape(self.reach, (2, 2))
+        shares = (np.array([[0, 0], [1, 1]]) - near) / (far - near)
+        left, top, right, bottom = (shares.clip(0, 1) * shape[1::-1]).ravel().tolist()
+        return left, top, right, bottom
 
 
 class _Placed(np.ndarray[Any, np.dtype[np.uint8]]):

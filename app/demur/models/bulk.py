@@ -29,7 +29,7 @@ def assess_files(
 
     def read(file: Path) -> Pixels | DemurError:
         try:
-            return predictor.read(file)
+            return predictor.read(file, include)
         except DemurError as error:
             return error.detached()
 

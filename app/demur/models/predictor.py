@@ -13,7 +13,14 @@ import numpy as np
 from demur.bundles.bundle import Bundle
 from demur.bundles.manifest import EXAMPLES, FAMILIARITY
 from demur.core.arrays import Floats
-from demur.core.assessment import ModelIdentity, Novelty, Referral, finite_or_none, held_back
+from demur.core.assessment import (
+    HEATMAP,
+    ModelIdentity,
+    Novelty,
+    Referral,
+    finite_or_none,
+    held_back,
+)
 from demur.core.decision import ACCEPTED, EXPLANATIONS, Decision, Looks, decide
 from demur.core.errors import OptionError
 from demur.core.policy import Policy, ScoreName
@@ -22,6 +29,7 @@ from demur.core.tags import GivenTags, read_part
 from demur.images import ImageInput, ImageLimits, placement_of
 from demur.runtime.draws.source import DrawSource
 from demur.runtime.familiarity import Examples, Familiarity
+from demur.runtime.heatmaps import find_heatmap
 from demur.runtime.inputs import InputArray, input_of
 from demur.runtime.session import OutOfMemoryError
 from demur.tasks import AnyAssessment
@@ -79,17 +87,20 @@ class Predictor:
     ) -> AnyAssessment:
         """Assess a path, a file's bytes, a Pillow image or an (H, W) or (H, W, C) array."""
         self.check_options(policy, samples, include)
-        inputs = [self.read(image)]
+        inputs = [self.read(image, include)]
         return self.assess(inputs, policy, samples, include_draws, include=include, tags=tags)[0]
 
-    def read(self, image: ImageInput) -> InputArray:
-        return self.input.read(image, self.limits)
+    def read(self, image: ImageInput, include: Collection[str] = ()) -> InputArray:
+        read = self.input.read(image, self.limits)
+        self.input.check_size(read, include, self.limits)
+        return read
 
     def check_options(
         self, policy: str | None, samples: int | None, include: Collection[str] = ()
     ) -> None:
         self.bundle.policy(policy)
         self.task.check_extras(include)
+        self.input.check_extras(include)
         most = min(self.settings.max_samples, self.source.count or self.settings.max_samples)
         least = self.input.least_samples if self.has_draws else 1
         if samples is not None and not least <= samples <= most:
@@ -132,11 +143,27 @@ class Predictor:
         include: Collection[str],
         part: str = "",
     ) -> Iterator[AnyAssessment | None]:
-        """Yield the replies, and None between two tiles, where other work may have a turn.
+        """Yield the replies, and None between the runs of one image, where others may have a turn.
 
         The options must have passed `check_options`. The caller must hold back the replies of a
         part that the policy does not cover.
         """
+        images = iter(inputs)
+        for reply in self._replies(inputs, policy, samples, include, part):
+            if reply is not None and HEATMAP in include and reply.heatmap is None:
+                heatmap = yield from find_heatmap(self.source, self.task, next(images), reply)
+                yield reply.model_copy(update={"heatmap": heatmap})
+            else:
+                yield reply
+
+    def _replies(
+        self,
+        inputs: Inputs,
+        policy: str | None,
+        samples: int | None,
+        include: Collection[str],
+        part: str,
+    ) -> Iterator[AnyAssessment | None]:
         name, stored = self.bundle.policy(policy)
         rule = stored.for_part(part)
         as_fitted = samples in (None, self.bundle.manifest.samples)

@@ -13,6 +13,7 @@ from demur.monitor.ledger.entries import entry_of_case
 from demur.monitor.ledger.streams import read_stream
 from demur.review import added_classes, tables
 from demur.review.cases import describe
+from demur.review.reasons import explain_referral
 from demur.review.schemas import Claim, ClaimRequest
 from demur.review.search import column_conditions
 from demur.review.stored_cases import (
@@ -28,7 +29,7 @@ from demur.review.stored_cases import (
 )
 from demur.review.tables import KEPT_APART, PENDING, TEACHES, backlog, cases
 from demur.storage.database import insert_into
-from demur.tasks import AnyOpinion, opinion_of
+from demur.tasks import AnyOpinion, opinion_of, task_of
 
 NO_LEASE = {"held_by": None, "held_until": 0}
 ORDERS = {"oldest": [cases.c.id.asc()], "doubtful": [cases.c.doubt.desc(), cases.c.id.asc()]}
@@ -58,10 +59,14 @@ def claim(
         case=describe(connection, [case], blind_for=reviewer)[0],
         classes=added_classes.classes_for(connection, read_stream(connection, case.stream_id)),
         lease_seconds=seconds,
-        blind=max(readers, case.readers) > 1 or is_in_random_share(connection, case.id),
+        blind=_is_blind(connection, case, readers),
         left=left,
         locked=_why_locked(connection, case, reviewer) if wanted.look else None,
     )
+
+
+def _is_blind(connection: Connection, case: StoredCase, readers: int) -> bool:
+    return max(readers, case.readers) > 1 or is_in_random_share(connection, case.id)
 
 
 def is_in_random_share(connection: Connection, case_id: str) -> bool:
@@ -87,10 +92,19 @@ def release_all(connection: Connection, reviewer: str) -> None:
     connection.execute(update(cases).where(cases.c.held_by == reviewer).values(NO_LEASE))
 
 
-def reveal_opinion(connection: Connection, case_id: str, reviewer: str) -> AnyOpinion:
-    read_case(connection, case_id, lock=True)
+def look_at_opinion(connection: Connection, case_id: str, reviewer: str) -> StoredCase:
+    """Call this before showing anything that tells what the model thought."""
+    case = read_case(connection, case_id, lock=True)
     record_opinion_seen(connection, case_id, reviewer)
-    return opinion_of(read_for_review(connection, case_id))
+    return case
+
+
+def reveal_opinion(connection: Connection, case_id: str, reviewer: str, readers: int) -> AnyOpinion:
+    case = look_at_opinion(connection, case_id, reviewer)
+    reply = read_for_review(connection, case_id)
+    opinion = opinion_of(reply)
+    reason = explain_referral(reply.referral, blind=_is_blind(connection, case, readers))
+    return opinion.model_copy(update={"why": f"{reason} {task_of(reply).describe_doubt(opinion)}"})
 
 
 def refuse_if_held(case: StoredCase, reviewer: str) -> None:

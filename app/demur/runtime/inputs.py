@@ -5,7 +5,7 @@ Everything that depends on which it is stands here, so that callers need not ask
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
@@ -16,9 +16,18 @@ from pydantic import BaseModel, Field
 
 from demur.bundles.bundle import Bundle
 from demur.core.arrays import Floats
+from demur.core.assessment import HEATMAP
 from demur.core.errors import ImageError, LimitError, OptionError
 from demur.core.given_scores import Scores
-from demur.images import ImageInput, ImageLimits, Pixels, Preprocessing, cut_tiles, read_pixels
+from demur.images import (
+    ImageInput,
+    ImageLimits,
+    Pixels,
+    Preprocessing,
+    cut_tiles,
+    placement_of,
+    read_pixels,
+)
 from demur.images.reader import identify
 from demur.runtime.draws.given import LEAST_TOLERANCE, are_probabilities, describe_fault, normalise
 from demur.tasks import AnyAssessment
@@ -59,6 +68,16 @@ class Input(ABC):
         self, image: ImageInput, limits: ImageLimits, scores: Scores | None = None
     ) -> InputArray:
         """Return the model's input for an image and the scores that came with it, if any."""
+
+    def check_extras(self, include: Collection[str]) -> None:
+        """Raise an `OptionError` if this kind of input cannot give one of them."""
+        return
+
+    def check_size(self, read: InputArray, include: Collection[str], limits: ImageLimits) -> None:
+        """A JPEG counts as it is decoded, but its heatmap has the file's full size."""
+        if HEATMAP in include:
+            placement = placement_of(read)
+            limits.check_size(placement.width, placement.height)
 
     def read_case(self, image: bytes, served: AnyAssessment, limits: ImageLimits) -> InputArray:
         """Return the model's input for a stored case, which may be another version's."""
@@ -164,6 +183,14 @@ class GivenScores(Input):
     def check_kind(self, *, has_scores: bool) -> None:
         if not has_scores:
             raise self._manifest.no_images_error()
+
+    def check_extras(self, include: Collection[str]) -> None:
+        if HEATMAP in include:
+            raise OptionError(
+                f"Model '{self._model}' runs elsewhere, so Demur cannot try it on parts of the "
+                "image, which a heatmap needs.",
+                code="model_takes_scores",
+            )
 
     def read(self, image: ImageInput, limits: ImageLimits, scores: Scores | None = None) -> Floats:
         if scores is None:

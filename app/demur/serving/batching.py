@@ -1,7 +1,7 @@
 """Letting concurrent requests share the engine's batches.
 
 No request waits for a batch to fill: a batch is whatever arrived while the one before it ran.
-An image of several tiles goes to the back of the queue after each.
+An image of several tiles, or with a heatmap, goes to the back of the queue after each run.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from demur.core.assessment import HEATMAP
 from demur.models.predictor import Predictor
 from demur.runtime.inputs import InputArray
 from demur.serving.capacity import CallerLeftError, HasLeft
@@ -45,7 +46,10 @@ class _Job:
             self.answered.set_exception(error)
 
 
-def _room(predictor: Predictor) -> int:
+def _room(predictor: Predictor, extras: frozenset[str]) -> int:
+    # Work that pauses must be alone in its batch, since batches are formed anew for each turn.
+    if HEATMAP in extras:
+        return 1
     return predictor.input.batch_size(max(predictor.source.batch_size, LEAST_ROOM))
 
 
@@ -67,7 +71,7 @@ class Batcher:
         inputs: Sequence[InputArray],
         has_left: HasLeft,
     ) -> list[AnyAssessment]:
-        assessments, room = [], _room(predictor)
+        assessments, room = [], _room(predictor, extras)
         # A large request joins the queue a batch at a time, so that small ones get their turns.
         for start in range(0, len(inputs), room):
             job = _Job(predictor, request, extras, inputs[start : start + room], has_left)
@@ -89,7 +93,7 @@ class Batcher:
     def _next_batch(self) -> list[_Job]:
         """The oldest job, and those after it that have the same options and fit."""
         oldest = self._waiting[0]
-        room, jobs = _room(oldest.predictor), list[_Job]()
+        room, jobs = _room(oldest.predictor, oldest.extras), list[_Job]()
         for job in self._waiting:
             if job.options == oldest.options and (len(job.inputs) <= room or not jobs):
                 jobs.append(job)

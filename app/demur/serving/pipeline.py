@@ -7,7 +7,11 @@ from collections.abc import Container, Sequence
 from contextlib import suppress
 from functools import partial
 
+from demur.core.assessment import HEATMAP
 from demur.core.errors import DemurError, ImageError, LimitError
+from demur.images import Pixels, placement_of
+from demur.images.heatmaps import colour_heatmap
+from demur.images.placement import with_placement
 from demur.models.model_store import ModelStore
 from demur.models.predictor import Predictor
 from demur.review.intake import Submission
@@ -55,7 +59,7 @@ class Pipeline:
         predictor = request.choose_model(self._models)
         reply_size, count = ReplySize(predictor, request), len(request.uploads)
         reservation.take(images=count, size=reply_size.memory(count))
-        readings = await self._read(predictor, request.uploads, reservation)
+        readings = await self._read(predictor, request, reservation)
         started = self._metrics.stage("decode", started)
         inputs = [reading for reading in readings if not isinstance(reading, DemurError)]
         errors = {
@@ -96,10 +100,34 @@ class Pipeline:
             for reading in readings
         ]
 
+    async def overlay(
+        self,
+        predictor: Predictor,
+        reply: AnyAssessment,
+        pixels: Pixels,
+        longest_side: int,
+        reservation: Reservation,
+    ) -> bytes:
+        """Return the heatmap of an earlier reply as a PNG in colours. It stores and counts nothing.
+
+        The image is assessed again, as it was then if the model still has that policy.
+        """
+        referral, extras = reply.referral, frozenset([HEATMAP])
+        policy = referral.policy if referral.policy in predictor.bundle.policies else None
+        asked = PredictionRequest(
+            policy=policy, samples=None if referral.calibrated else reply.samples, include=extras
+        )
+        inputs = [with_placement(pixels, placement_of(pixels).reduced(longest_side))]
+        reservation.take(size=ReplySize(predictor, asked).picture_memory(extras, inputs))
+        batcher = self._batchers[predictor.name]
+        (again,) = await batcher.assess(predictor, asked, extras, inputs, reservation.has_left)
+        return await self._workers.run(lambda: colour_heatmap(str(again.heatmap), longest_side))
+
     async def _read(
-        self, predictor: Predictor, uploads: Sequence[Upload], reservation: Reservation
+        self, predictor: Predictor, request: PredictionRequest, reservation: Reservation
     ) -> Readings:
         """Read the uploads within the memory that the backlog has room for."""
+        uploads = request.uploads
         model_input, limits, first = predictor.input, predictor.limits, uploads[0]
         model_input.check_kind(has_scores=first.scores is not None)
         reservation.take(size=len(uploads) * model_input.memory_before_reading())
@@ -113,9 +141,11 @@ class Pipeline:
         def read(upload: Upload) -> InputArray | DemurError:
             try:
                 with reservation.decoding(limits) as reserving:
-                    inputs.append(model_input.read(upload.read(), reserving, upload.scores))
+                    one = model_input.read(upload.read(), reserving, upload.scores)
+                model_input.check_size(one, request.include, limits)
             except (ImageError, LimitError) as error:
                 return error.detached()
+            inputs.append(one)
             reservation.take(size=model_input.memory_after_reading(inputs, limits))
             return inputs[-1]
 

@@ -1,10 +1,12 @@
 """How large a reply will be, known before any of it is computed."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
+from demur.core.assessment import HEATMAP
 from demur.core.errors import LimitError
 from demur.core.policy import SIX_SCORES
+from demur.images import placement_of
 from demur.models.predictor import Predictor
 from demur.runtime.inputs import InputArray
 from demur.serving.capacity import Reservation
@@ -16,9 +18,13 @@ FIXED_BYTES = 2_000
 # For each byte of JSON: Python's objects, the text of the reply, and the copies for a receipt.
 MEMORY_PER_BYTE = 8
 # How many pictures of the image's own size each extra adds.
-PICTURES = {"mask": 1, "doubt": 1, "maps": len(SIX_SCORES)}
+PICTURES = {"mask": 1, "doubt": 1, "maps": len(SIX_SCORES), HEATMAP: 1}
 # As a PNG in base64. Masks and maps usually take less; pure noise would take 1.34.
 PICTURE_BYTES_A_PIXEL = 0.5
+# A heatmap is enlarged to the upload's size, and what that adds is smooth.
+ENLARGED_BYTES_A_PIXEL = 0.05
+# While one is drawn: the enlarged part, the whole, and the copy that is encoded.
+DRAWING_BYTES_A_PIXEL = 4
 
 
 class ReplySize:
@@ -49,11 +55,12 @@ class ReplySize:
         self._check(self.bytes_an_image * images, advice)
         return self.bytes_an_image * images * MEMORY_PER_BYTE
 
-    def picture_memory(self, computed: Iterable[str], inputs: Sequence[InputArray]) -> int:
+    def picture_memory(self, computed: Collection[str], inputs: Sequence[InputArray]) -> int:
         """Return the memory for the extras that are computed. Raises past the limit."""
         advice = "send fewer images at once" if len(inputs) > 1 else "ask for fewer pictures"
         self._check(self.json_bytes(inputs), advice)
-        return _picture_bytes(computed, inputs) * MEMORY_PER_BYTE
+        drawing = DRAWING_BYTES_A_PIXEL * max(_heatmap_pixels(computed, inputs), default=0)
+        return _picture_bytes(computed, inputs) * MEMORY_PER_BYTE + drawing
 
     def _check(self, size: int, advice: str) -> None:
         if size > self._most_mb * 1e6:
@@ -64,10 +71,16 @@ class ReplySize:
             )
 
 
-def _picture_bytes(extras: Iterable[str], inputs: Sequence[InputArray]) -> int:
+def _heatmap_pixels(extras: Collection[str], inputs: Sequence[InputArray]) -> list[int]:
+    placements = map(placement_of, inputs if HEATMAP in extras else ())
+    return [each.width * each.height for each in placements]
+
+
+def _picture_bytes(extras: Collection[str], inputs: Sequence[InputArray]) -> int:
     pictures = sum(PICTURES.get(extra, 0) for extra in extras)
     pixels = sum(math.prod(image.shape[:2]) for image in inputs)
-    return math.ceil(PICTURE_BYTES_A_PIXEL * pictures * pixels)
+    enlarged = ENLARGED_BYTES_A_PIXEL * sum(_heatmap_pixels(extras, inputs))
+    return math.ceil(PICTURE_BYTES_A_PIXEL * pictures * pixels + enlarged)
 
 
 def reserve_page(reservation: Reservation, models: Iterable[Predictor], cases: int) -> int:

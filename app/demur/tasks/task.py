@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, ConfigDict
 
 from demur.core.arrays import Answers, Flags, Floats, Indices
-from demur.core.assessment import Referral
+from demur.core.assessment import HEATMAP, Referral
 from demur.core.decision import Looks, Summary
 from demur.core.errors import OptionError
 from demur.core.policy import Policy, ScoreName, Stopping
@@ -77,7 +77,8 @@ class Task(ABC):
     # The one that decides unless a policy names another, and those that every reply shows.
     usual_score: ClassVar[ScoreName]
     shown_scores: ClassVar[tuple[ScoreName, ...]]
-    # What a reply holds only on request; and which of that a reviewer and the upload page need.
+    # What a reply holds only on request, besides the heatmap that every task has; and which of
+    # that a reviewer and the upload page need.
     extras: ClassVar[tuple[str, ...]] = ()
     for_review: ClassVar[tuple[str, ...]] = ()
     for_page: ClassVar[tuple[str, ...]] = ()
@@ -131,11 +132,13 @@ class Task(ABC):
             raise ValueError(f"{self.name} has no tile_margin")
 
     def check_extras(self, include: Collection[str]) -> None:
-        unknown = sorted(set(include) - set(self.extras))
+        offered = (*self.extras, HEATMAP)
+        unknown = sorted(set(include) - set(offered))
         if unknown:
-            has = f"it can include {', '.join(self.extras)}" if self.extras else "it has no extras"
             raise OptionError(
-                f"A {self.name} reply cannot include '{unknown[0]}'; {has}.", code="wrong_task"
+                f"A {self.name} reply cannot include '{unknown[0]}'; it can include "
+                f"{', '.join(offered)}.",
+                code="wrong_task",
             )
 
     # From draws to a reply.
@@ -183,6 +186,17 @@ class Task(ABC):
 
         `fitted` is the policy, unless it was fitted for another number of draws.
         """
+
+    def moved(self, reply: Reply, before: Floats, after: Floats) -> Floats:
+        """How far each of (N, ...) draws has left the reply's answer, compared with one before.
+
+        A heatmap is made of this, unless `reply` has made one itself.
+        """
+        return np.asarray(np.abs(after - before).reshape(len(after), -1).sum(axis=1))
+
+    @abstractmethod
+    def describe_doubt(self, opinion: Any) -> str:
+        """A sentence for a reviewer. Given only the `opinion`, it cannot give an audit away."""
 
     # The truth, and what is wrong.
 

@@ -68,6 +68,7 @@ PAGES = {
     "GET /review/cases": REVIEW,
     "GET /review/cases/{id}/empty-mask": REVIEW,
     "POST /review/cases/{id}/mask": REVIEW,
+    "POST /review/cases/{id}/heatmap": REVIEW,
     "GET /review/cases/{id}/mask": REVIEW,
     "POST /masks.zip": PREDICT,
     "GET /learning": REVIEW,

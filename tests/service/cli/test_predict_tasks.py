@@ -68,7 +68,7 @@ def test_out_mirrors_the_folders_with_a_mask_and_six_maps_each(capsys, url, remo
     assert masks == ["out/a_mask.png", "out/a-2_mask.png", "out/inner/b_mask.png"]
     for file, size in zip(masks, [(48, 40), (64, 36), (48, 40)], strict=True):
         assert (np.asarray(Image.open(file)) == square_mask(size)).all()
-    assert len(list(Path("out").rglob("*.png"))) == 3 * (1 + len(SIX_SCORES))
+    assert len(list(Path("out").rglob("*.png"))) == 3 * (2 + len(SIX_SCORES))
     last, score = lines[-1], "predictive_entropy"
     assert "mask" not in last
     shades = np.asarray(Image.open(last["pictures"][f"{score}_map"]))
@@ -76,15 +76,26 @@ def test_out_mirrors_the_folders_with_a_mask_and_six_maps_each(capsys, url, remo
     assert mean == pytest.approx(last["uncertainty"][score], abs=0.002)
 
 
+@pytest.mark.parametrize("remote", [False, True], ids=["locally", "by the service"])
+def test_out_gives_any_model_a_heatmap(capsys, url, remote):
+    where = ("--url", url) if remote else ()
+    options = ("--model", "sizes", "--out", "out", "--format", "jsonl", *where)
+    assert demur("predict", "cells/inner", *options) is None
+    line = json.loads(capsys.readouterr().out)
+    assert line["pictures"] == {"heatmap": "out/b_heatmap.png"}
+    assert "heatmap" not in line
+    heatmap = np.asarray(Image.open("out/b_heatmap.png"))
+    assert heatmap[square_mask() == 1].mean() > 2 * heatmap[square_mask() == 0].mean()
+
+
 @pytest.mark.parametrize(
     ("model", "out", "cause"),
     [
-        ("sizes", "out", "only a segmentation model"),
         ("cells", "sizes", "new or empty folder"),
         ("cells", "cells/out", "inside a folder of images"),
     ],
 )
-def test_out_is_refused_where_it_would_do_harm_or_nothing(model, out, cause):
+def test_out_is_refused_where_it_would_do_harm(model, out, cause):
     before = set(Path().rglob("*"))
     assert cause in demur("predict", "cells", "--model", model, "--out", out)
     assert set(Path().rglob("*")) == before

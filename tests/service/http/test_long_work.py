@@ -13,9 +13,10 @@ import uvicorn
 
 from demur.core.settings import Settings
 from demur.http.app import create_app
+from demur.images import decode_mask
 from demur.serving import retries
 from tests.support.review import eventually, ok
-from tests.support.tasks import SURE_MASK, mask_bundle, square
+from tests.support.tasks import SURE_MASK, mask_bundle, number_bundle, square
 
 TILES = 9
 LARGE, OTHER_LARGE = square(135, (640, 640), "BMP"), square(255, (640, 640), "BMP")
@@ -25,7 +26,9 @@ KEY = {"Idempotency-Key": "7f3a"}
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     store = mask_bundle(tmp_path / "store/cells").folder.parent
-    app = create_app(Settings(model_store=store, data_dir=tmp_path, audit_rate=0))
+    number_bundle(store / "sizes")
+    settings = Settings(model_store=store, default_model="cells", data_dir=tmp_path, audit_rate=0)
+    app = create_app(settings)
     server, service = uvicorn.Server(uvicorn.Config(app, log_config=None)), app.state.service
     monkeypatch.setattr(retries, "LOOK_SECONDS", 0.02)
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(4) as pool:
@@ -83,6 +86,31 @@ def test_a_small_image_takes_its_turn_between_the_tiles_of_a_large_one(site):
     assert site.tiles == ["large", "small", *["large"] * (TILES - 1)]
     alone = ok(site.post(LARGE, "include=mask,maps", {}).result())
     assert all(shared[field] == alone[field] for field in ("mask", "maps", "uncertainty"))
+
+
+def test_a_plain_request_takes_its_turn_between_the_runs_of_a_heatmap(site, monkeypatch):
+    ok(site.post(SURE_MASK, "model=sizes", {}).result())
+    source, sizes = site.service.models.get("sizes").source, []
+    begin = source.begin
+
+    def held(pixels):
+        sizes.append(len(pixels))
+        assert site.release.wait(60)
+        return begin(pixels)
+
+    monkeypatch.setattr(source, "begin", held)
+    monkeypatch.setattr(source, "batch_size", 7)
+    first = site.post(SURE_MASK, "model=sizes&include=heatmap", {})
+    eventually(lambda: sizes)
+    second = site.post(LARGE, "model=sizes&include=heatmap", {})
+    plain = site.post(SURE_MASK, "model=sizes", {})
+    eventually(lambda: len(site.service.pipeline._batchers["sizes"]._waiting) == 2)
+    site.release.set()
+    maps = [decode_mask(ok(each.result())["heatmap"]).shape for each in (first, second)]
+    assert maps == [(40, 48), (640, 640)]
+    ok(plain.result())
+    # Three answers and two uncovered passes come before the first covers.
+    assert sizes == [1] * 5 + [7] * 14
 
 
 def test_the_other_tiles_are_dropped_when_a_caller_without_a_key_leaves(site):

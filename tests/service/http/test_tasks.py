@@ -119,7 +119,7 @@ def test_a_number_comes_with_its_interval_and_is_queued_when_in_doubt(client, st
         ("model=colours&include=mask", "wrong_task", "classification reply cannot include 'mask'"),
         ("model=cells&include=mask,draws", "wrong_task", "cannot include 'draws'"),
         ("model=sizes&include=maps", "wrong_task", "regression reply cannot include 'maps'"),
-        ("model=cells&include=masks", "invalid_request", "among doubt, draws, maps, mask"),
+        ("model=cells&include=masks", "invalid_request", "among doubt, draws, heatmap, maps, mask"),
     ],
 )
 def test_another_tasks_option_is_refused_in_one_line(client, query, code, cause):

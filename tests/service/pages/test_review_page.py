@@ -558,3 +558,35 @@ def test_a_dim_deep_image_is_stretched_and_its_window_can_be_set(page, api, grou
     press(page, "Enter")
     showing(page, plain)
     expect(page.locator("#levels")).to_be_hidden()
+
+
+def test_the_map_comes_on_request_and_a_late_one_stays_off_the_next_case(page, api, group):
+    first, second = (
+        send(api, picture((128, 126, 127), size=(n, 16)), group=group) for n in (24, 40)
+    )
+    page.goto(f"/review?group={group}")
+    showing(page, first)
+    heatmap, note, slow = page.locator("#stage .heatmap"), page.locator("#heatmap-note"), []
+    intercept_next(page, "**/heatmap?*", lambda route: slow.append(route))
+    press(page, "h")
+    expect(note).to_contain_text("Making the map")
+    expect(page.locator("#why")).to_contain_text("torn between")
+    idle(page)
+    with page.expect_event("requestfailed", lambda request: "/heatmap" in request.url):
+        press(page, "1", "Enter")
+    showing(page, second)
+    slow[0].fulfill(body=SURE, content_type="image/png")
+    expect(note).to_be_empty()
+    expect(page.locator("#why")).to_be_hidden()
+    assert ok(api.get(f"/v1/cases/{first}"))["verdict"]["opinion_seen"]
+
+    intercept_next(page, "**/heatmap?*")
+    press(page, "h")
+    expect(note).to_contain_text("There is no map. The service cannot be reached.")
+    expect(heatmap).to_have_count(0)
+    press(page, "h")
+    expect(heatmap).to_have_js_property("naturalWidth", 40)
+    press(page, "+")
+    assert heatmap.bounding_box() == page.get_by_alt_text("The image to review").bounding_box()
+    press(page, "h")
+    expect(heatmap).to_have_count(0)

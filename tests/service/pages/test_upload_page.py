@@ -255,3 +255,13 @@ def test_a_hung_request_holds_up_no_other_and_sending_it_again_makes_no_second_c
     upload(page, **{name: UNSURE})
     expect(page.get_by_role("status")).to_contain_text("In all, 2 accepted, 2 referred.")
     assert len(cases_named(toy_url, name)) == 1
+
+
+def test_a_file_sent_again_for_its_map_is_not_queued_twice(page, toy_url):
+    upload(page, mapped=UNSURE)
+    expect(page.locator(".card.referred")).to_be_visible()
+    expect(page.locator(".heatmap")).to_have_count(0)
+    page.get_by_label("Show where to look").check()
+    upload(page, mapped=UNSURE)
+    expect(page.locator(".card .heatmap")).to_have_js_property("naturalWidth", 24)
+    assert len(cases_named(toy_url, "mapped")) == 1

@@ -191,7 +191,7 @@ def test_what_does_not_fit_the_task_is_named_and_changes_nothing(make_client):
     ):
         assert problem(refusal) == (422, "wrong_task")
     assert stats(client)["backlog"]["open"] == 3
-    assert set(ok(post(client, f"{number}/opinion"))) == {"prediction", "uncertainty"}
+    assert set(ok(post(client, f"{number}/opinion"))) == {"prediction", "uncertainty", "why"}
 
 
 @on_sqlite

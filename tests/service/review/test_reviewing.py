@@ -89,7 +89,7 @@ def test_the_history_only_grows(client):
 def test_a_verdict_records_whether_its_author_saw_the_opinion(client):
     asked, filtered = send(client), send(client, picture((150, 120, 120)))
     assert set(ok(post(client, f"{asked}/opinion", "a"))) == {
-        *("prediction", "prediction_set", "probabilities", "uncertainty")
+        *("prediction", "prediction_set", "probabilities", "uncertainty", "why")
     }
     assert ok(answer(client, asked, "red", "b"))["verdict"]["opinion_seen"] is False
     assert ok(answer(client, asked, "red", "a"))["verdict"]["opinion_seen"] is True

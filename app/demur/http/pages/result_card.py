@@ -48,10 +48,11 @@ class Gauge:
 
 @dataclass(frozen=True)
 class Preview:
-    """The uploaded picture in two sizes, as data URLs."""
+    """The uploaded picture in two sizes, and any map to lay over it, as data URLs."""
 
     picture: str = ""
     thumbnail: str = ""
+    heatmap: str = ""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from demur.http.rendering import render
 from demur.http.routes.stats import MOST_DAYS, USUAL_DAYS
 from demur.monitor.ledger.counts import DAY
 from demur.review import claims, new_classes
-from demur.review.stored_cases import StoredCase, read_case
+from demur.review.stored_cases import StoredCase
 from demur.serving.capacity import Reservation
 from demur.serving.case_features import direction_of
 from demur.serving.service import Service
@@ -55,8 +55,7 @@ async def show_similar(
 ) -> HTMLResponse:
     def work(connection: Connection) -> str:
         # The classes of these images give the model's opinion away.
-        claims.reveal_opinion(connection, id, reviewer)
-        return read_case(connection, id).model
+        return claims.look_at_opinion(connection, id, reviewer).model
 
     predictor, shown = service.models.predictors.get(await review.write(work)), []
     # Training images may be any site's.

@@ -1,5 +1,6 @@
 """`/`: the upload page. Its script posts one image at a time; without it, the form posts all."""
 
+import base64
 import math
 import secrets
 from collections.abc import Container, Sequence
@@ -130,6 +131,12 @@ async def submit(
                 # An answer from before a hold must not be shown again as accepted.
                 sent = [*ids, service.review.guards.course(predictor.bundle, rule, part).is_held]
                 outcomes = await _queue_once(service, caller_of(request).name, asked, form, sent)
+            if form.fields.get("heatmap"):
+                # Apart from the request, so that a file sent again for its map is still a retry.
+                previews = [
+                    await _with_heatmap(service, predictor, preview, outcome, form.reservation)
+                    for preview, outcome in zip(previews, outcomes, strict=True)
+                ]
             cards = await service.workers.run(
                 lambda: _cards(predictor, ids, uploads, previews, outcomes)
             )
@@ -204,6 +211,20 @@ def _previews(
             return Preview()
 
     return [preview(upload) for upload in uploads]
+
+
+async def _with_heatmap(
+    service: Service,
+    predictor: Predictor,
+    preview: Preview,
+    outcome: Answered | DemurError,
+    reservation: Reservation,
+) -> Preview:
+    if isinstance(outcome, DemurError) or outcome.input is None:
+        return preview
+    reply, side = outcome.assessment, predictor.task.preview_side
+    file = await service.pipeline.overlay(predictor, reply, outcome.input, side, reservation)
+    return replace(preview, heatmap=f"data:image/png;base64,{base64.b64encode(file).decode()}")
 
 
 def _cards(

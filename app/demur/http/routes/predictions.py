@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
+from demur.core.assessment import HEATMAP
 from demur.core.errors import DemurError, OptionError
 from demur.core.given_scores import Scores
 from demur.core.text import Tag, checked_tag
@@ -26,7 +27,7 @@ from demur.images import ImageLimits
 from demur.serving.request import PredictionRequest, Upload
 from demur.tasks import TASKS, AnyAssessment
 
-EXTRAS = sorted({extra for task in TASKS.values() for extra in task.extras})
+EXTRAS = sorted({extra for task in TASKS.values() for extra in (*task.extras, HEATMAP)})
 RETRY_HEADER = "idempotency-key"
 RETRY_KEY: dict[str, Any] = {
     "max_length": 255,
@@ -51,7 +52,7 @@ class _Options(BaseModel):
     policy: str | None = Field(None, description="Default: the model's default.")
     samples: int | None = Field(None, description="T. Any but the model's own voids its guarantee.")
     include: str | None = Field(
-        None, description="For classification `draws`; for segmentation any of `mask,maps,doubt`."
+        None, description="`heatmap`; for classes `draws`; for segmentation `mask,maps,doubt`."
     )
     reference: Tag | None = Field(None, description="Your own name for the image.")
     group: Tag | None = Field(None, description="What it is part of: a slide, a lot.")

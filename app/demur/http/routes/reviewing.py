@@ -62,7 +62,10 @@ async def release(id: str, review: ReviewDependency, reviewer: Reviewer) -> None
 @own_case_only
 async def reveal_opinion(id: str, review: ReviewDependency, reviewer: Reviewer) -> AnyOpinion:
     """Your later verdicts on this case record that you saw it."""
-    return await review.write(lambda connection: claims.reveal_opinion(connection, id, reviewer))
+    readers = review.settings.readers
+    return await review.write(
+        lambda connection: claims.reveal_opinion(connection, id, reviewer, readers)
+    )
 
 
 @own_case_only

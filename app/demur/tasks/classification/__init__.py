@@ -20,6 +20,10 @@ from demur.tasks.classification.scores import SCORES, ClassTotals
 from demur.tasks.showing import REFERRAL_OUTPUTS, Output, score_outputs
 from demur.tasks.task import Answer, Sampled, Task, rescaled_score
 
+TINY = 1e-30
+# A second class with this share of the first one's probability is a real rival.
+TORN_SHARE = 1 / 3
+
 
 def softmax(logits: NDArray[np.floating]) -> Floats:
     with np.errstate(invalid="ignore"):
@@ -101,6 +105,22 @@ class Classification(Task):
             uncertainty=Uncertainty(**scores),
             **common,
         )
+
+    def moved(self, reply: Assessment, before: Floats, after: Floats) -> Floats:
+        """The fall in the answer's log-odds, which still move where a probability is all but 1."""
+        chosen, draws = self.classes.index(reply.label), np.vstack([before, after]).clip(TINY)
+        log_odds = np.log(draws[:, chosen] / np.delete(draws, chosen, axis=1).sum(axis=1))
+        return np.asarray(log_odds[0] - log_odds[1:])
+
+    def describe_doubt(self, opinion: Opinion) -> str:
+        known = {name: value for name, value in opinion.probabilities.items() if value is not None}
+        if len(set(known.values())) < 2:
+            return "The model favours no class."
+        first, second = sorted(known, key=known.__getitem__, reverse=True)[:2]
+        one, other = (f"'{name}' ({known[name]:.1%})" for name in (first, second))
+        if known[second] >= TORN_SHARE * known[first]:
+            return f"The model is torn between {one} and {other}."
+        return f"The model leans to {one}, and its next guess is {other}."
 
     @property
     def wrong_means(self) -> str:

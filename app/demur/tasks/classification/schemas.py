@@ -7,6 +7,8 @@ from pydantic import BaseModel, Field
 
 from demur.core.arrays import Floats
 from demur.core.assessment import (
+    BaseOpinion,
+    BaseReply,
     ModelIdentity,
     Novelty,
     Referral,
@@ -32,7 +34,7 @@ class Draws(Result):
         return cls(classes=classes, values=values)
 
 
-class Assessment(Result):
+class Assessment(BaseReply):
     id: str = Field(examples=["9b1c0e6f2a7d4c58b3e1f0a2d4c6e8b0"])
     task: Literal["classification"] = "classification"
     model: ModelIdentity
@@ -74,11 +76,11 @@ class Assessment(Result):
         return self.prediction.label
 
     def only(self, include: Collection[str]) -> Self:
-        """Without the extras that are not named."""
-        return self if "draws" in include else self.model_copy(update={"draws": None})
+        kept = super().only(include)
+        return kept if "draws" in include else kept.model_copy(update={"draws": None})
 
 
-class Opinion(BaseModel):
+class Opinion(BaseOpinion):
     prediction: ClassProbability
     probabilities: dict[str, float | None]
     prediction_set: tuple[str, ...] | None = None

@@ -44,6 +44,9 @@ from demur.tasks.task import Answer, Sampled, Task, TaskSettings
 PRESENT, ABSENT, UNKNOWN = 1, 0, -1
 USUAL_CUT = 0.5
 NO_FINDING = "no findings"
+# A heatmap also shows a finding whose probability is this share of its cut.
+SUSPECTED_SHARE = 0.25
+TINY = 1e-9
 Marks = NDArray[np.int8]
 
 
@@ -57,6 +60,11 @@ class PartlyKnown:
 
 class FindingSettings(TaskSettings):
     cuts: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = ()
+
+
+def _log_odds(probabilities: Floats) -> Floats:
+    within = probabilities.clip(TINY, 1 - TINY)
+    return np.asarray(np.log(within / (1 - within)))
 
 
 def _in_answer(reply: MultilabelAssessment) -> list[bool]:
@@ -133,6 +141,26 @@ class Multilabel(Task):
             cuts=dict(zip(self.classes, self.cuts.tolist(), strict=True)),
             uncertainty=Uncertainty(**scores),
             **common,
+        )
+
+    def moved(self, reply: MultilabelAssessment, before: Floats, after: Floats) -> Floats:
+        """The fall in the log-odds of the findings that it sees or suspects, or else the next."""
+        nearness = np.array(list(reply.probabilities.values()), np.float64) / self.cuts
+        chosen = nearness >= min(SUSPECTED_SHARE, nearness.max())
+        fall = _log_odds(before[chosen]) - _log_odds(after[:, chosen])
+        # One finding's rise must not hide another's fall.
+        return np.asarray(fall.clip(0).sum(axis=1))
+
+    def describe_doubt(self, opinion: MultilabelOpinion) -> str:
+        known = {name: value for name, value in opinion.probabilities.items() if value is not None}
+        if not known:
+            return "The model names no findings."
+        cuts = np.array([opinion.cuts[name] for name in known])
+        margins = np.abs(_log_odds(np.array(list(known.values()))) - _log_odds(cuts))
+        name = list(known)[margins.argmin()]
+        return (
+            f"The model is least sure of '{name}', which it puts at {known[name]:.1%} and reports "
+            f"above {opinion.cuts[name]:.1%}."
         )
 
     def truths_of(self, marks: ArrayLike) -> Answers:

@@ -5,14 +5,21 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from demur.core.assessment import ModelIdentity, Novelty, Referral, Result, Uncertainty
+from demur.core.assessment import (
+    BaseOpinion,
+    BaseReply,
+    ModelIdentity,
+    Novelty,
+    Referral,
+    Uncertainty,
+)
 from demur.core.text import Storable
 from demur.tasks.classification.schemas import Draws
 
 MOST_FINDINGS = 10_000
 
 
-class MultilabelAssessment(Result):
+class MultilabelAssessment(BaseReply):
     id: str = Field(examples=["9b1c0e6f2a7d4c58b3e1f0a2d4c6e8b0"])
     task: Literal["multilabel"] = "multilabel"
     model: ModelIdentity
@@ -53,11 +60,11 @@ class MultilabelAssessment(Result):
         return None
 
     def only(self, include: Collection[str]) -> Self:
-        """Without the extras that are not named."""
-        return self if "draws" in include else self.model_copy(update={"draws": None})
+        kept = super().only(include)
+        return kept if "draws" in include else kept.model_copy(update={"draws": None})
 
 
-class MultilabelOpinion(BaseModel):
+class MultilabelOpinion(BaseOpinion):
     labels: tuple[str, ...] | None
     probabilities: dict[str, float | None]
     cuts: dict[str, float]

@@ -109,6 +109,15 @@ class Regression(Task):
             **common,
         )
 
+    def moved(self, reply: RegressionAssessment, before: Floats, after: Floats) -> Floats:
+        return np.asarray(np.abs(after[:, VALUE] - before[VALUE]) / self.error_limit)
+
+    def describe_doubt(self, opinion: RegressionOpinion) -> str:
+        value, deviation = opinion.prediction.value, opinion.uncertainty.total
+        if value is None or deviation is None:
+            return "The model gives no value."
+        return f"The model says {value:.4g}, give or take {deviation:.2g}. {self.wrong_means}"
+
     @property
     def wrong_means(self) -> str:
         return f"A value is wrong if it is off by more than {self.error_limit:.6g}."

@@ -1,11 +1,10 @@
 """What is sent about a number: the reply, the opinion that a reviewer sees, and the truth."""
 
-from collections.abc import Collection
-from typing import Literal, Self
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from demur.core.assessment import ModelIdentity, Novelty, Referral, Result
+from demur.core.assessment import BaseOpinion, BaseReply, ModelIdentity, Novelty, Referral, Result
 
 
 class Estimate(Result):
@@ -25,7 +24,7 @@ class Deviations(Result):
     total: float | None = Field(description="Of both together.", examples=[0.114])
 
 
-class RegressionAssessment(Result):
+class RegressionAssessment(BaseReply):
     id: str = Field(examples=["9b1c0e6f2a7d4c58b3e1f0a2d4c6e8b0"])
     task: Literal["regression"] = "regression"
     model: ModelIdentity
@@ -54,12 +53,8 @@ class RegressionAssessment(Result):
     def label(self) -> None:
         return None
 
-    def only(self, include: Collection[str]) -> Self:
-        """It has no extras to leave out."""
-        return self
 
-
-class RegressionOpinion(BaseModel):
+class RegressionOpinion(BaseOpinion):
     prediction: Estimate
     uncertainty: Deviations
 

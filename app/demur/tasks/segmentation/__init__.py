@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from demur.core.arrays import Flags, Floats
-from demur.core.assessment import Uncertainty, finite_or_none
+from demur.core.assessment import HEATMAP, Uncertainty, finite_or_none
 from demur.core.decision import Summary
 from demur.core.policy import SIX_SCORES, Policy, ScoreName
 from demur.images import Images, Pixels, Preprocessing, decode_mask, encode_mask
@@ -20,7 +20,12 @@ from demur.tables import Cell
 from demur.tasks.segmentation.dice import MaskSums, confusion, counted_classes, dice
 from demur.tasks.segmentation.evidence import PREVIEW_SIDE, Layers, found_classes, mask_layers
 from demur.tasks.segmentation.mosaic import PIXEL_SCORES, Mosaic, TileTotals
-from demur.tasks.segmentation.schemas import SegmentationAssessment, SegmentationOpinion, maps_named
+from demur.tasks.segmentation.schemas import (
+    DOUBT,
+    SegmentationAssessment,
+    SegmentationOpinion,
+    maps_named,
+)
 from demur.tasks.segmentation.true_masks import mask_size, read_true_mask
 from demur.tasks.showing import REFERRAL_OUTPUTS, Output, score_outputs
 from demur.tasks.task import Answer, Fold, Sampled, Task
@@ -111,7 +116,8 @@ class Segmentation(Task):
         """One image, a tile at a time. It is as unfamiliar as its strangest tile."""
         (image,) = images
         assert form is not None
-        whites = {name: self.map_ranges[name] for name in maps_named(include)}
+        names = (*maps_named(include), DOUBT) if HEATMAP in include else maps_named(include)
+        whites = {name: self.map_ranges[name] for name in names}
         mosaic = Mosaic(image.shape[0], image.shape[1], counted_classes(self.classes), whites)
         strangeness = []
         for number, tile in enumerate(cut_tiles(image, form)):
@@ -165,8 +171,12 @@ class Segmentation(Task):
             mask=summary.predicted[row] if "mask" in include else None,
             maps={name: encode_mask(step.maps[name][row]) for name in names} or None,
             map_ranges={name: self.map_ranges[name] for name in names} or None,
+            heatmap=encode_mask(step.maps[DOUBT][row]) if HEATMAP in include else None,
             **common,
         )
+
+    def describe_doubt(self, opinion: SegmentationOpinion) -> str:
+        return f"The model's mask is least sure in the yellow regions. {self.wrong_means}"
 
     @property
     def wrong_means(self) -> str:

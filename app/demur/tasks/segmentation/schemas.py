@@ -5,7 +5,14 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
-from demur.core.assessment import ModelIdentity, Novelty, Referral, Result, Uncertainty
+from demur.core.assessment import (
+    BaseOpinion,
+    BaseReply,
+    ModelIdentity,
+    Novelty,
+    Referral,
+    Uncertainty,
+)
 from demur.core.policy import SIX_SCORES, ScoreName
 
 # The map that pages lay over an image.
@@ -22,7 +29,7 @@ def _absent(value: object) -> bool:
     return value is None
 
 
-class SegmentationAssessment(Result):
+class SegmentationAssessment(BaseReply):
     id: str = Field(examples=["9b1c0e6f2a7d4c58b3e1f0a2d4c6e8b0"])
     task: Literal["segmentation"] = "segmentation"
     model: ModelIdentity
@@ -70,7 +77,6 @@ class SegmentationAssessment(Result):
         return None
 
     def only(self, include: Collection[str]) -> Self:
-        """Without the extras that are not named."""
         maps, ranges = self.maps or {}, self.map_ranges or {}
         names = [name for name in maps_named(include) if name in maps]
         kept = {
@@ -78,10 +84,10 @@ class SegmentationAssessment(Result):
             "maps": {name: maps[name] for name in names} or None,
             "map_ranges": {name: ranges[name] for name in names} or None,
         }
-        return self.model_copy(update=kept)
+        return super().only(include).model_copy(update=kept)
 
 
-class SegmentationOpinion(BaseModel):
+class SegmentationOpinion(BaseOpinion):
     areas: dict[str, float | None]
     uncertainty: Uncertainty
     mask: str = Field(description="A base64 grey PNG of class numbers, counted from 0.")

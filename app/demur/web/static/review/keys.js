@@ -15,6 +15,7 @@ export function listenForKeys({ choices, viewer, editor, run }) {
     s: () => run("skip"),
     z: () => run("undo"),
     m: () => run("reveal"),
+    h: () => run("heatmap"),
     c: () => run("correct"),
     w: () => byId("window-slider").focus(),
     l: () => byId("level-slider").focus(),
@@ -67,7 +68,7 @@ export function listenForKeys({ choices, viewer, editor, run }) {
     event.preventDefault();
     // So that the next Enter saves, whichever button had the focus.
     if (target.matches("a, summary, button, [type=range], [type=checkbox]")) focusImage();
-    if (!event.repeat || !["Enter", "s", "z"].includes(key)) action();
+    if (!event.repeat || !["Enter", "s", "z", "h"].includes(key)) action();
   });
 
   // A button that was clicked with a pointer does not keep the focus, for the same reason.

@@ -2,7 +2,7 @@
 
 import { listenForKeys } from "./keys.js";
 import { Queue, Refusal } from "./queue.js";
-import { choices, clear, editor, editorOf, readAnswer, readDraft, showCase, showCount, showEmpty, showOpinion, viewer } from "./screen.js";
+import { choices, clear, editor, editorOf, heatmap, readAnswer, readDraft, showCase, showCount, showEmpty, showOpinion, viewer } from "./screen.js";
 import { answerName, byId, caseName, element, sameAnswer, storedState } from "./text.js";
 
 const POLL_MS = 3000;
@@ -238,6 +238,14 @@ async function reveal() {
   byId("opinion").scrollIntoView({ block: "nearest" });
 }
 
+// A map means little without the answer that it explains. Other keys work while it is being made.
+async function switchHeatmap() {
+  if (heatmap.on) return heatmap.hide();
+  if (!queue.current?.case.has_image) return;
+  if (byId("opinion").hidden) await loadOpinion();
+  if (queue.current) heatmap.show(queue);
+}
+
 function unskip() {
   queue.skipped = [];
   return advance();
@@ -272,7 +280,7 @@ async function poll() {
   if (!upToDate && queue.current === claim) await runAction(refresh, { keepError: true });
 }
 
-const actions = { save, skip, undo, correct, reveal, unskip };
+const actions = { save, skip, undo, correct, reveal, unskip, heatmap: switchHeatmap };
 const run = (id) => runAction(actions[id]);
 for (const id of Object.keys(actions)) byId(id).addEventListener("click", () => run(id));
 byId("zoom-in").addEventListener("click", () => viewer.zoomBy(1.5));

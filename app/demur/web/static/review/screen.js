@@ -2,12 +2,14 @@
 
 import { Choices, OUTCOMES } from "./choices.js";
 import { EDITORS } from "./editor.js";
+import { Heatmap } from "./heatmap.js";
 import { about, answerName, byId, element, historyItem, sameAnswer, withoutImage } from "./text.js";
 import { Viewer } from "./viewer.js";
 
 let shown = null;
 
 export const viewer = new Viewer(byId("stage"));
+export const heatmap = new Heatmap(viewer);
 export const choices = new Choices(document.querySelectorAll("[data-outcome]"));
 choices.addEventListener("choose", () => {
   byId("save").disabled = !choices.chosen;
@@ -38,6 +40,7 @@ export function readAnswer() {
 // Nothing of the case that was shown stays chosen.
 export function clear() {
   editor()?.close();
+  heatmap.forget();
   shown = null;
   choices.allow([]);
 }
@@ -93,6 +96,7 @@ export async function showCase(claim, draft, page) {
 
 export function showOpinion(opinion) {
   byId("opinion").querySelector("table").replaceChildren(...editor().showOpinion(opinion));
+  byId("why").textContent = opinion.why;
   byId("opinion").hidden = false;
   byId("reveal").hidden = byId("blind").hidden = true;
 }

@@ -19,6 +19,7 @@ export class Viewer {
   tool = null;
   #toolPointer = null;
   #layers = null;
+  #heatmap = null;
   #zoom = 1;
   #x = 0;
   #y = 0;
@@ -58,7 +59,15 @@ export class Viewer {
   setLayers(layers) {
     this.#layers?.remove();
     this.#layers = layers;
-    if (layers) this.#image?.after(layers);
+    if (layers && this.#image) (this.#heatmap ?? this.#image).after(layers);
+    this.#place();
+  }
+
+  // The same for a picture that lies between the image and those layers.
+  setHeatmap(heatmap) {
+    this.#heatmap?.remove();
+    this.#heatmap = heatmap;
+    if (heatmap) this.#image?.after(heatmap);
     this.#place();
   }
 
@@ -114,7 +123,7 @@ export class Viewer {
   }
 
   #draw(...remarks) {
-    this.stage.replaceChildren(this.#image, this.#layers ?? "", ...remarks);
+    this.stage.replaceChildren(this.#image, this.#heatmap ?? "", this.#layers ?? "", ...remarks);
   }
 
   #press(event) {
@@ -149,7 +158,7 @@ export class Viewer {
     const within = (offset, spare) => Math.max(-Math.max(0, spare), Math.min(Math.max(0, spare), offset));
     this.#x = within(this.#x, (scale * image.naturalWidth - width) / 2);
     this.#y = within(this.#y, (scale * image.naturalHeight - height) / 2);
-    for (const moved of [image, this.#layers].filter(Boolean)) {
+    for (const moved of [image, this.#heatmap, this.#layers].filter(Boolean)) {
       moved.style.transform = `translate(${this.#x}px, ${this.#y}px) scale(${this.#zoom})`;
       // A tiny picture is easier to read smoothed; someone who zooms in wants the true pixels.
       moved.classList.toggle("coarse", this.#zoom > 1 && scale > 4);

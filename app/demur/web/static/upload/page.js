@@ -38,7 +38,7 @@ const waitingFor = (job) => ({ ...unassessed("waiting", job.name, ""), job, sour
 function assess(items) {
   if (!items.length || form.inert) return;
   const tags = [...form.querySelectorAll("[name=tag]")].map((field) => field.value);
-  const entries = items.map((item) => waitingFor({ ...item, policy: policy.value, tags, visit: visit.value }));
+  const entries = items.map((item) => waitingFor({ ...item, policy: policy.value, tags, visit: visit.value, heatmap: form.elements.heatmap.checked }));
   firstAdded = entries[0];
   results.add(entries);
   showResults();

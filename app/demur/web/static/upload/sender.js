@@ -4,6 +4,7 @@ import { entriesIn, unassessed } from "./results.js";
 
 const AT_ONCE = 3;
 const PATIENCE_MS = 60_000;
+const HEATMAP_PATIENCE_MS = 10 * 60_000;
 // A larger file gets longer: as long as it takes at this rate.
 const SLOW_BYTES_A_MS = 20;
 
@@ -50,13 +51,14 @@ export class Sender {
     }
   }
 
-  #post({ field, value, policy, tags, visit }) {
+  #post({ field, value, policy, tags, visit, heatmap }) {
     const body = new FormData();
     for (const pair of Object.entries({ policy, visit, [field]: value })) body.set(...pair);
     for (const tag of tags) body.append("tag", tag);
+    if (heatmap) body.set("heatmap", "on");
     const url = new URL(this.form.action);
     url.searchParams.set("cards_only", "true");
-    const signal = AbortSignal.timeout(Math.round(PATIENCE_MS + (value.size ?? 0) / SLOW_BYTES_A_MS));
+    const signal = AbortSignal.timeout(Math.round((heatmap ? HEATMAP_PATIENCE_MS : PATIENCE_MS) + (value.size ?? 0) / SLOW_BYTES_A_MS));
     return fetch(url, { method: "POST", body, signal });
   }
 }
