@@ -35,6 +35,8 @@ FILES_AT_ONCE = 128
 # Images that keep their size may be large, so fewer of them wait in memory.
 WHOLE_IMAGES_AT_ONCE = 16
 NO_GROUP = 0
+# One picture may be filed under two patients. What looks alike in more is a scene that recurs.
+MOST_GROUPS_OF_A_COPY = 2
 # The disk may be the database's too, which must go on taking cases.
 SPARE_BYTES = 256 * 2**20
 CHECKED_EVERY = 256
@@ -226,7 +228,7 @@ def load_dataset(
             images.add(reading.pixels)
             if reading.mask is not None:
                 masks.add(reading.mask)
-            digests += _fingerprint(reading.pixels)
+            digests += _fingerprint(reading.pixels, source.groups[row])
             thumbnails += reading.thumbnail
             kept.append(row)
         if thumbnails and (row % FILES_AT_ONCE == 0 or row == len(source) - 1):
@@ -237,10 +239,11 @@ def load_dataset(
     rows = np.array(kept, dtype=np.int64)
     source = _without_empty_classes(source, rows)
     fingerprints = np.frombuffer(bytes(digests), dtype="<u8")
-    copies = None
+    groups, copies = [source.groups[row] for row in kept], None
     if not source.published:
         distinct = np.unique(fingerprints, return_index=True)[1]
         copies = find_copies(np.frombuffer(sketches, np.uint8).reshape(-1, SKETCH_BYTES), distinct)
+        copies = _without_lookalikes(copies, fingerprints, groups)
     dataset = Dataset(
         source,
         rows,
@@ -248,7 +251,7 @@ def load_dataset(
         source.labels[rows],
         source.given_splits[rows],
         fingerprints,
-        clusters=find_clusters(fingerprints, [source.groups[row] for row in kept], copies),
+        clusters=find_clusters(fingerprints, groups, copies),
         pictures=find_clusters(fingerprints, [""] * len(kept), copies),
         masks=masks or None,
     )
@@ -271,12 +274,30 @@ def read_again(
         if isinstance(reading, DemurError):
             raise DataError(f"{dataset.name(row)} could be read only once: {reading}")
         images.add(reading)
-        digests += _fingerprint(reading)
+        digests += _fingerprint(reading, source.groups[dataset.source_rows[row]])
     return images.stacked(), np.frombuffer(bytes(digests), dtype="<u8")
 
 
-def _fingerprint(pixels: Pixels) -> bytes:
-    return hashlib.blake2b(pixels.tobytes(), digest_size=8).digest()
+def _fingerprint(pixels: Pixels, group: str) -> bytes:
+    """Blank pictures are equal without being copies, so each group's has a hash of its own."""
+    content = pixels.tobytes()
+    if _group_hash(group) != NO_GROUP and pixels.min() == pixels.max():
+        content += _group_hash(group).to_bytes(8)
+    return hashlib.blake2b(content, digest_size=8).digest()
+
+
+def _without_lookalikes(copies: Rows, fingerprints: NDArray[np.uint64], groups: list[str]) -> Rows:
+    """The pairs of `copies`, but for those between the groups that a scene recurs in.
+
+    Every board of one design has the same tracks, and tying them would make one group of all.
+    """
+    pictures = find_clusters(fingerprints, [""] * len(groups), copies)
+    hashes = np.array([_group_hash(name) for name in groups], dtype=np.uint64)
+    shown_in = np.unique(np.column_stack([pictures.astype(np.uint64), hashes]), axis=0)
+    recurs = np.bincount(shown_in[:, 0].astype(np.int64)) > MOST_GROUPS_OF_A_COPY
+    first, second = hashes[copies.T]
+    between_groups = (first != second) & (first != NO_GROUP) & (second != NO_GROUP)
+    return np.asarray(copies[~(between_groups & recurs[pictures[copies[:, 0]]])])
 
 
 def _group_hash(name: str) -> int:

@@ -144,7 +144,7 @@ def _split_sample(
     pool[pool] = (splits[pool] <= Split.TRAINING) | (shares[splits[pool]] > 0)
     shares /= max(pool.sum(), shares.sum() / 0.4, 1)
     if shares[Split.CALIBRATION]:
-        wanted = min(0.25, fewest_calibrating / max(pool.sum(), 1))
+        wanted = min(0.25, fewest_calibrating / max(len(np.unique(clusters[pool])), 1))
         shares[Split.CALIBRATION] = max(shares[Split.CALIBRATION], wanted)
     shares[Split.TRAINING] = 1 - shares.sum()
     keys = shuffle_keys(fingerprints, seed)
