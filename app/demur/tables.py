@@ -39,6 +39,7 @@ SPELLINGS = {
         "choice choices dx tag tags labelname classlabel categoryname",
         "classid labelid categoryid",
     ),
+    "findings": ("findings findinglabels",),
     "value": ("value",),
     "mask": ("mask", "maskpath maskfile maskname"),
     "group": ("group", "groupid patient patientid lot lotid subject subjectid slide slideid"),

@@ -24,7 +24,7 @@ OPTION = Annotated[
 FLAGS = {
     "layout": ("NAME", f"Of two that fit: {', '.join(LAYOUTS)}."),
     "path_column": ("COLUMN", "The table's column of files, by name or by number from 1."),
-    "label_column": ("COLUMN", "The column of classes, masks or values; or folder1, folder2..."),
+    "label_column": ("COLUMN", "The column of labels, or several as A,B; or folder1, folder2..."),
     "group_column": ("COLUMN", "What must stay in one split, such as the patient; or none."),
     "split_column": ("COLUMN", "The column of splits; none ignores all the data's own splits."),
     "images": ("DIR", "The folder or archive that holds a table's images."),
@@ -55,7 +55,7 @@ AllowOddOption = Annotated[
 ]
 TaskOption = Annotated[
     TaskName | None,
-    Option(help="A class, a mask or a number for each image. Default: what DATA plainly has."),
+    Option(help="A class, a mask, a number or findings an image. Default: what DATA plainly has."),
 ]
 
 

@@ -14,7 +14,7 @@ class Example:
     case: str
     group: str | None
     # As its task stores it, so a mask is a name for `Verdicts.read_attachment`. None if unusable.
-    truth: str | float | None
+    truth: str | float | tuple[str, ...] | None
     # From 0 to 1, and the same in every retraining. It decides what the case is used for.
     lot: float
     # Whether it is in the random share, which never trains; and in the part that may certify.

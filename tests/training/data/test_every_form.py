@@ -304,7 +304,7 @@ def test_boxes_do_not_make_folders_the_classes(write, read, ending, content):
     write([f"{stem}.png" for stem in stems], {f"{stem}.{ending}": content for stem in stems})
     with pytest.raises(DataError, match=r"(?s)has boxes.*--layout=folders"):
         read()
-    with pytest.raises(DataError, match="has boxes, and no task learns from those"):
+    with pytest.raises(DataError, match="for --task multilabel and not for segmentation"):
         read(task="segmentation")
     assert read(layout="folders").classes == ("day1", "day2")
 

@@ -346,9 +346,10 @@ def test_two_readings_stop_and_the_flag_settles_them(name, write, read, labels):
 @pytest.mark.parametrize("cell", ["ant|bee", "ant bee", "ant;bee", "\"['ant', 'bee']\""])
 def test_several_labels_in_a_cell_stop(cell, write, read):
     write(FLAT, ["x.png"], {"labels.csv": table("path,label", each("{s},{c}"), [f"x.png,{cell}"])})
-    with pytest.raises(DemurError, match=r"line 26: .* several labels"):
-        read()
-    assert len(read(label_column="label").classes) == 4
+    for flags in ({}, {"label_column": "label"}):
+        with pytest.raises(DemurError, match=r"line 26: .* several labels.*--task multilabel"):
+            read(**flags)
+    assert len(read(label_column="label", task="classification").classes) == 4
 
 
 def test_names_that_only_look_like_splits_or_masks_are_classes(write, read):

@@ -153,7 +153,6 @@ def test_a_graph_that_differs_from_torch_is_refused(folder, monkeypatch):
         ({"model_type": "bert", "architectures": ["BertModel"]}, "no classifier of images"),
         ({"model_type": "gpt2", "architectures": None}, "no classifier of images"),
         ({"architectures": ["ResNetModel"]}, "a backbone with no classes"),
-        ({"problem_type": "multi_label_classification"}, "several labels"),
         ({"problem_type": "regression"}, "predicts numbers"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised"),
         ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, "runs no code"),
@@ -248,3 +247,16 @@ def test_telling_what_was_named_imports_no_torch():
         "assert not {'torch', 'transformers', 'huggingface_hub'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_config_for_several_labels_tells_the_task(resnet, folder, tmp_path):
+    config = json.loads((folder / "config.json").read_text())
+    config["problem_type"] = "multi_label_classification"
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "is for --task multilabel" in refusal(folder, tmp_path, "--task", "classification")
+    assert data.demur("import", folder, "--out", tmp_path / "m") is None
+    (_, model, processor), files = resnet, write_photographs(tmp_path)
+    with torch.no_grad():
+        expected = model(**processor(list(map(Image.open, files)), return_tensors="pt")).logits
+    found = probabilities(demur.load(tmp_path / "m"), files)
+    assert found == pytest.approx(expected.sigmoid().numpy(), abs=1e-3)

@@ -62,12 +62,12 @@ def test_retraining_until_it_certifies_rarely_certifies_a_false_promise():
 
 
 def test_from_a_blank_layer_the_fit_is_scikit_learns_logistic_regression(monkeypatch):
-    monkeypatch.setattr(last_layer, "PULLS", (5.0,))
+    monkeypatch.setattr("demur_training.graphs.refitting.PULLS", (5.0,))
     generator = np.random.default_rng(0)
     labels = generator.integers(0, 3, 200)
     inputs = 7 + 3 * (generator.normal(size=(200, 4)) + np.eye(3, 4)[labels])
     blank = LastLayer("x", np.zeros((4, 2), np.float32), np.zeros(2, np.float32))
-    layer = last_layer.fit_layer(blank, 3, (inputs, labels), (inputs, labels))
+    layer = last_layer.fit_layer(blank, ("a", "b", "c"), (inputs, labels), (inputs, labels))
     centred = inputs - inputs.mean(axis=0)
     scaled = np.column_stack([centred / centred.std(), np.ones(200)])
     oracle = LogisticRegression(C=1 / 5, fit_intercept=False, tol=1e-8).fit(scaled, labels)

@@ -17,7 +17,6 @@ from demur_training.data.survey import choose_preprocessing, file_sizes
 # Past these, decoding every image takes minutes, so it is done only on request.
 MOST_FILES_READ = 20_000
 MOST_ARRAYS_READ = 200_000
-MOST_CLASSES_SPLIT = 1_000
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,8 @@ def inspect_source(
     findings = [*overview.findings, _describe_sizes(source), _describe_groups(source), copies]
     findings += _describe_tags(source)
     splits = given
-    if source.classes and not 2 <= len(source.classes) <= MOST_CLASSES_SPLIT:
-        findings.append(f"Training takes 2 to {MOST_CLASSES_SPLIT:,} classes.")
+    if source.objection_to_training:
+        findings.append(source.objection_to_training)
     else:
         try:
             fewest = source.fewest_calibrating

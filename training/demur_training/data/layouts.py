@@ -139,9 +139,9 @@ def _choose(inventory: Inventory, readings: list[Reading]) -> Reading:
     if chosen or _only_layout(inventory):
         readings = chosen
     fitting = [reading for reading in readings if wanted in (None, reading.holds)]
-    # No task takes boxes, so they only cast doubt on folders being the classes.
-    if any(reading.holds != "boxes" and reading.layout != "folders" for reading in fitting):
-        fitting = [reading for reading in fitting if reading.holds != "boxes"]
+    # Unless they are asked for, boxes only accompany other labels, or cast doubt on folders.
+    if any(reading.holds != "findings" and reading.layout != "folders" for reading in fitting):
+        fitting = [reading for reading in fitting if reading.holds != "findings"]
     if len(fitting) == 1:
         return fitting[0]
     if fitting:
@@ -182,7 +182,8 @@ def _ask_for_label(inventory: Inventory) -> None:
             example = listing.table.header[listing.others[0]]
             raise DataError(
                 f"{listing.table.describe()} Which is the label? Name it, or folder1 for the "
-                f"folders, as in `{inventory.findings.request.command(label_column=example)}`."
+                f"folders, as in `{inventory.findings.request.command(label_column=example)}`. "
+                "If an image may have several findings, pass --task multilabel."
             )
 
 
@@ -309,14 +310,17 @@ def _drawn(inventory: Inventory, layout: str, drawings: list[Drawing]) -> list[R
     kinds = {shape.kind for drawing in drawings for shape in drawing.shapes}
     if not kinds:
         return []
-    holds: Kind = "masks" if kinds & {"outline", "mask"} else "boxes"
+    holds: Kind = "masks" if kinds & {"outline", "mask"} else "findings"
     if "tag" in kinds and (len(kinds) == 1 or inventory.wanted == "classes"):
         holds = "classes"
-    # A tag is a class of the whole image, and no part of its mask.
-    drawings = [
-        each._replace(shapes=[s for s in each.shapes if (s.kind == "tag") == (holds == "classes")])
-        for each in drawings
-    ]
+    if "findings" in (inventory.wanted, holds):
+        holds = "findings"
+    else:
+        # A tag is a class of the whole image, and no part of its mask.
+        drawings = [
+            x._replace(shapes=[s for s in x.shapes if (s.kind == "tag") == (holds == "classes")])
+            for x in drawings
+        ]
     findings, matcher = inventory.findings, inventory.matchers[0]
 
     def read() -> list[Sample]:
@@ -344,7 +348,8 @@ def _drawn(inventory: Inventory, layout: str, drawings: list[Drawing]) -> list[R
         )
         return inventory.complete(_only_splits_and_groups(inventory), list(found.values()))
 
-    return [Reading(layout, holds, f"{drawings[0].origin} has {holds} ({layout}):", read)]
+    drawn = "boxes" if kinds == {"box"} else holds
+    return [Reading(layout, holds, f"{drawings[0].origin} has {drawn} ({layout}):", read)]
 
 
 def mask_place(inventory: Inventory, given: str) -> tuple[Files, list[str]]:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +31,7 @@ from demur_training.data.pairing import mask_marks, without_masks
 from demur_training.data.request import Findings
 from demur_training.data.source import Kind, Sample
 from demur_training.data.splits import Split
+from demur_training.data.ticks import Ticks, mark_columns, read_ticks
 
 # Deeper files, or more in one folder, describe single images or classes.
 DEEPEST_TABLE = 2
@@ -42,6 +43,7 @@ TRUTH_ROLES: dict[Kind | None, tuple[str, ...]] = {
     None: ("label", "mask", "value"),
     "values": ("value", "label"),
     "masks": ("mask", "label"),
+    "findings": ("findings", "label"),
 }
 
 
@@ -63,11 +65,13 @@ class Listing:
     def without_truth(self) -> "Listing":
         return replace(self, truth=(), holds=None, others=())
 
-    def truths(self) -> list[str]:
+    def truths(self) -> Sequence[str | Ticks]:
         """Each row's, with empty text for none."""
         table = self.table
         if not self.truth:
             return [""] * len(table.lines)
+        if self.holds == "findings" and table.header[self.truth[0]] != REGIONS:
+            return [ticks or "" for ticks in read_ticks(table, self.truth)]
         if len(self.truth) == 1:
             return ["" if cell in NO_VALUE else cell for cell in table.cells(self.truth[0])]
         classes = []
@@ -75,9 +79,9 @@ class Listing:
             marked = [table.header[index] for index in self.truth if yes_or_no(cells[index])]
             if len(marked) > 1:
                 raise DataError(
-                    f"{table.name}, line {line}: {some(marked)} are all marked, and Demur gives "
-                    "each image one class. Name one column, or those of the classes with commas, "
-                    f"with --label-column. {table.describe()}"
+                    f"{table.name}, line {line}: {some(marked)} are all marked. For several "
+                    "findings, pass --task multilabel. For one class, name its column, or those of "
+                    f"the classes with commas, with --label-column. {table.describe()}"
                 )
             classes.append("".join(marked))
         return classes
@@ -96,11 +100,12 @@ class Listing:
         table, folder = self.table, folder_of(self.table.name)
         named_split = split_of_file(table.name)
         is_first = True
-        rows = zip(roles.rows(), table.cells(self.path), self.truths(), strict=True)
-        for (line, split, group, reviewed, part), cell, truth in rows:
+        texts = table.cells(self.truth[0] if self.truth else self.path)
+        rows = zip(roles.rows(), table.cells(self.path), self.truths(), texts, strict=True)
+        for (line, split, group, reviewed, part), cell, truth, text in rows:
             if is_clutter(cell.replace("\\", "/").rpartition("/")[2]):
                 continue
-            if "\n" in cell + truth + group:
+            if "\n" in cell + text + group:
                 raise DataError(f"{table.name}, line {line}: is a quote left open?")
             names = self.matcher.find(cell, folder, split if split >= 0 else named_split)
             if len(names) > 1:
@@ -304,7 +309,11 @@ class Inventory:
             others = [i for i, name in enumerate(table.header) if name and not is_id(name)]
             others = [index for index in others if index not in taken and any(table.cells(index))]
             marks = (yes_or_no(cells[index]) for cells in table.sample for index in others)
-            if len(others) == 1 or None not in marks:
+            if self.wanted == "findings":
+                free = [i for i in range(len(table.header)) if i not in taken]
+                truth = mark_columns(table, free) or (others if len(others) == 1 else [])
+                others = [] if truth else others
+            elif len(others) == 1 or None not in marks:
                 truth, others = others, []
         # A competition's table of test images has the column, and nothing in it.
         first = next((c for index in truth for c in table.cells(index) if c not in NO_VALUE), None)
@@ -312,9 +321,12 @@ class Inventory:
             return replace(listing, others=tuple(others))
         holds: Kind = "classes"
         if table.header[truth[0]] == REGIONS:
-            holds = "masks" if '"points"' in first or '"rle"' in first else "boxes"
+            has_outlines = '"points"' in first or '"rle"' in first
+            holds = "masks" if has_outlines and self.wanted != "findings" else "findings"
         elif PICTURE_NAME.search(first) or truth[0] in table.usual("mask"):
             holds, is_named = "masks", True
+        elif self.wanted == "findings":
+            holds = "findings"
         elif self.wanted == "values" or (truth[0] in table.usual("value") and self.wanted != holds):
             holds = "values"
         return replace(listing, truth=tuple(truth), holds=holds, is_named=is_named)

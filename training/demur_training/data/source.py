@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from demur.cells import clean_text, loose_spelling, some
 from demur.core.errors import DataError
 from demur.images import ImageInput
-from demur.tasks import TaskName
+from demur.tasks import TASKS, TaskName
 from demur_training.data.files import Files
 from demur_training.data.request import Remembered
 from demur_training.data.splits import Split
 
 # What data can say of its images.
-Kind = Literal["classes", "values", "masks", "boxes"]
+Kind = Literal["classes", "values", "masks", "findings"]
 Rows = NDArray[np.int64]
 Mask = NDArray[np.uint8]
 
@@ -25,6 +25,7 @@ NO_CLASS = -1
 # Starts the name of a group that only ties copies of one picture together. No user named it.
 COPIES = "\0copies/"
 CONFLICTS_LISTED = 20
+MOST_CLASSES_TRAINED = 1_000
 
 
 class OtherTruthsError(DataError):
@@ -59,7 +60,7 @@ class Sample:
 
     files: Files
     name: str
-    # A cell or a folder's name, `MaskFiles`, or a `Drawing`. The task says what it means.
+    # A cell or a folder's name, `Ticks`, `MaskFiles` or a `Drawing`. The task says what it means.
     truth: Any
     split: Split = Split.UNASSIGNED
     group: str = ""
@@ -78,7 +79,7 @@ class Source:
     truth_noun: ClassVar[str] = "classes"
     # Whether its images keep their own sizes.
     keeps_sizes: ClassVar[bool] = False
-    # A small set gives up to a quarter of its images to have this many for calibration.
+    # A small set gives up to a quarter of its images to calibrate on this many independent ones.
     fewest_calibrating: ClassVar[int] = 0
 
     classes: tuple[str, ...]
@@ -126,6 +127,13 @@ class Source:
     def biased(self) -> bool:
         """Whether every row is a reviewed case, so that no promise can rest on any."""
         return bool(self.reviewed.all())
+
+    @property
+    def objection_to_training(self) -> str | None:
+        fewest, count = TASKS[self.task].class_counts.start, len(self.classes)
+        if fewest <= count <= MOST_CLASSES_TRAINED:
+            return None
+        return f"Training takes {fewest} to {MOST_CLASSES_TRAINED:,} classes, not {count:,}."
 
     @property
     def part_of_each(self) -> Sequence[str]:

@@ -46,9 +46,9 @@ class Measured:
 
 
 # A last layer's inputs, and the images' labels.
-LayerData = tuple[NDArray[np.floating], Indices]
-# From the old layer, the number of classes, and training and validation data.
-LayerFitter = Callable[[LastLayer, int, LayerData, LayerData], LastLayer]
+LayerData = tuple[NDArray[np.floating], NDArray[Any]]
+# From the old layer, the classes, and training and validation data.
+LayerFitter = Callable[[LastLayer, tuple[str, ...], LayerData, LayerData], LastLayer]
 
 
 class Importer(ABC):
@@ -57,6 +57,8 @@ class Importer(ABC):
     methods: ClassVar[tuple[Method, ...]] = ("laplace", "dropout", "none")
     # What such a model may come as: an "onnx" file, a "hub" model, or a "table" of scores.
     model_kinds: ClassVar[tuple[str, ...]] = ("onnx",)
+    # What transformers calls such a model in its config.json.
+    problem_type: ClassVar[str | None] = None
     # Whether the network gets an image in tiles, at its own size.
     in_tiles: ClassVar[bool] = False
     usual_limit: ClassVar[float | None] = None
@@ -134,6 +136,13 @@ class Importer(ABC):
             raise OptionError(f"--draws {asked} needs {lacking}.")
         say(f"Laplace draws need {lacking}, so this is --draws {instead}.")
         return instead
+
+    @property
+    def suspect(self) -> str:
+        """What is likely to be wrong if it does little better than guessing."""
+        if self.network.feed is None:  # A hub model brings its own preprocessing.
+            return "that the model learned from other kinds of image,"
+        return "the preprocessing (--mean, --std, --bgr, --size, --resize)"
 
     def advise(self, advice: str | None) -> None:
         if advice:

@@ -5,7 +5,9 @@ factor for the layer's inputs and one for its outputs. The logits of an image ar
 with the output factor's eigenvectors as their axes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,9 +39,14 @@ class Curvature:
     @classmethod
     def measure(cls, inputs: Matrix, logits: Matrix) -> "Curvature":
         """The curvature at a last layer's (N, D) inputs and (N, K) outputs. It needs no labels."""
-        rows, probabilities = inputs.astype(np.float64), softmax(logits)
+        chances = softmax(logits)
+        return cls.of(inputs, np.diag(chances.sum(axis=0)) - chances.T @ chances)
+
+    @classmethod
+    def of(cls, inputs: Matrix, outputs: Floats) -> "Curvature":
+        """`outputs` is the (K, K) curvature of the loss in the logits, summed over the images."""
+        rows = inputs.astype(np.float64)
         input_values, input_axes = np.linalg.eigh(rows.T @ rows / len(rows))
-        outputs = np.diag(probabilities.sum(axis=0)) - probabilities.T @ probabilities
         output_values, output_axes = np.linalg.eigh(outputs)
         return cls(input_values.clip(0), input_axes, output_values.clip(0), output_axes)
 
@@ -54,8 +61,22 @@ class Curvature:
         return np.sqrt(np.square(inputs @ self.input_axes) @ of_weights + of_biases)
 
 
-def fit_prior(curvature: Curvature, inputs: Matrix, logits: Matrix, labels: Indices) -> float:
-    """The prior precision under which the mean of the draws best predicts held-out labels."""
+def _of_class(draws: Floats, labels: Indices) -> Floats:
+    of_label = np.take_along_axis(draws, labels[:, None, None], axis=2)[..., 0]
+    return np.asarray(of_label - logsumexp(draws, axis=2))
+
+
+def fit_prior(
+    curvature: Curvature,
+    inputs: Matrix,
+    logits: Matrix,
+    labels: NDArray[Any],
+    log_probability: Callable[[Floats, NDArray[Any]], Floats] = _of_class,
+) -> float:
+    """The prior precision under which the mean of the draws best predicts held-out labels.
+
+    `log_probability` is that of some images' labels under each of their (N, T, K) logits.
+    """
     noise = np.random.default_rng(0).standard_normal((DRAWS_FOR_THE_PRIOR // 2, logits.shape[1]))
     # Opposite pairs have a mean of exactly zero, so that chance favours no prior.
     noise = np.concatenate([noise, -noise]).astype(np.float32)
@@ -66,8 +87,7 @@ def fit_prior(curvature: Curvature, inputs: Matrix, logits: Matrix, labels: Indi
         for start in range(0, len(inputs), IMAGES_AT_ONCE):
             rows = slice(start, start + IMAGES_AT_ONCE)
             draws = logits[rows, None] + (deviations[rows, None] * noise) @ axes
-            of_label = np.take_along_axis(draws, labels[rows, None, None], axis=2)[..., 0]
-            total += float(logsumexp(of_label - logsumexp(draws, axis=2), axis=1).sum())
+            total += float(logsumexp(log_probability(draws, labels[rows]), axis=1).sum())
         return total
 
     typical_size = curvature.input_values.sum() + 1

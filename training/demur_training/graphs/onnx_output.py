@@ -16,10 +16,10 @@ from onnx import TensorProto
 from scipy.special import expit
 
 from demur.core.arrays import Floats
-from demur.core.errors import ExportError
+from demur.core.errors import ExportError, OptionError
 from demur.tasks.classification import softmax
-from demur_training.graphs.builder import Builder
-from demur_training.graphs.probing import Tensors, ending_of, open_part
+from demur_training.graphs.builder import Builder, needed_nodes
+from demur_training.graphs.probing import Tensors, ending_of, is_layer, open_part
 
 # Added to a probability, so that its logarithm is finite.
 TINY = 1e-30
@@ -62,6 +62,43 @@ class Answer(NamedTuple):
     shape: tuple[int | str, ...]
 
 
+def choose_scores(probed: Probed, named_classes: int) -> str:
+    """The name of the output that holds one score a class."""
+    rows, has_boxes = {}, False
+    for name, values in probed.floats.items():
+        long_axes = sum(length != 1 for length in values.shape[1:])
+        if values.size and (values.ndim <= 1 or (len(values) == probed.images and long_axes <= 1)):
+            rows[name] = values.reshape(probed.images, -1)
+        elif values.ndim <= 3 and values.shape[-1] == 4:
+            has_boxes = True
+    if not rows or has_boxes:
+        raise ExportError(
+            f"This is no image classifier: it gives {probed.listed}, as a detector or a "
+            "segmentation model would, and not one score for each class. For masks, pass "
+            "--task segmentation."
+        )
+    fitting = [name for name in rows if named_classes in _class_counts(rows[name])] or list(rows)
+    nodes = {name: needed_nodes(probed.model.graph.node, [name], ()) for name in fitting}
+    layers = {name: {node.output[0] for node in nodes[name] if is_layer(node)} for name in fitting}
+    # Features come before the last layer, and logits before their probabilities.
+    last = max(fitting, key=lambda name: (len(layers[name]), len(nodes[name])))
+    for name in fitting:
+        ranks_alike = rows[name].shape == rows[last].shape and (
+            rows[name][0].argmax() == rows[last][0].argmax()
+        )
+        is_same_answer = layers[name] == layers[last] and ranks_alike
+        if not (is_same_answer or layers[name] < layers[last]):
+            raise OptionError(
+                f"The graph gives {probed.listed}; name the one with the classes as --output."
+            )
+    return last
+
+
+def _class_counts(rows: NDArray[Any]) -> tuple[int, ...]:
+    """One score may be for one finding, or for the second of two classes."""
+    return (1, 2) if rows.shape[1] == 1 else (rows.shape[1],)
+
+
 def add_logits(
     probed: Probed,
     output: str,
@@ -70,11 +107,12 @@ def add_logits(
     each: str,
     builder: Builder,
     notes: list[str],
+    lone: str = "the second of two classes",
 ) -> str:
     """Return a tensor of logits in the shape of `output`.
 
     `as_rows` gives that shape a column for each class and a row for `each` thing that is
-    classified. `stated` is what --values says the numbers are.
+    classified. `stated` is what --values says the numbers are. One column alone is about `lone`.
     """
     real = as_rows(probed.floats[output])
     responses, shapes = _responses(probed, output, as_rows)
@@ -94,21 +132,19 @@ def add_logits(
     if is_bounded and not stated and ((values > LIKELY).sum(axis=1) > 1).any():
         raise ExportError(
             f"The model gives {count} separate probabilities, so it allows several labels {each}. "
-            "Demur takes models that choose one class. If this one does, say with --values "
-            "whether it gives probabilities or logits."
+            "For findings of the whole image, pass --task multilabel. If it chooses one class, say "
+            "with --values whether it gives probabilities or logits."
         )
 
     kind = "probability" if are_probabilities else "logit"
     if count == 1:
-        notes.append(
-            f"It gives one number {each}, taken as the {kind} of the second of two classes."
-        )
+        notes.append(f"It gives one number {each}, taken as the {kind} of {lone}.")
     elif are_probabilities:
         notes.append(f"It gives probabilities for {count:,} classes.")
     else:
         notes.append(
             f"It gives logits for {count:,} classes. Assuming one class {each}: the answers are "
-            "wrong if it was trained to give several labels at once."
+            "wrong if it was trained to give several labels at once (--task multilabel)."
         )
 
     # Starting before the activation keeps small probabilities, and exposes the last layer.

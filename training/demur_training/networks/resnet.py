@@ -111,7 +111,7 @@ def pretrained_layers(
     return _stem(weights, channels, enlarge), stages
 
 
-def _trunk(normalise: Normalise, side: int, widths: tuple[int, ...]) -> dict[str, nn.Module]:
+def trunk(normalise: Normalise, side: int, widths: tuple[int, ...]) -> dict[str, nn.Module]:
     stem, stages = pretrained_layers(normalise.mean.numel(), widths, side < SMALLEST_PLAIN_SIDE)
     return {"normalise": normalise, "stem": stem, "stages": stages}
 
@@ -119,17 +119,17 @@ def _trunk(normalise: Normalise, side: int, widths: tuple[int, ...]) -> dict[str
 def resnet(
     normalise: Normalise, side: int, classes: int, noise: Noise, noise_from: str
 ) -> nn.Sequential:
-    noise_of, trunk = noise_by_layer(LAYERS, noise, noise_from), _trunk(normalise, side, WIDTHS[:3])
+    noise_of, first = noise_by_layer(LAYERS, noise, noise_from), trunk(normalise, side, WIDTHS[:3])
     conv, pool, dense = head(WIDTHS[2], classes, noise_of["conv"], noise_of["dense"])
     features = noise_of["features"].on_units()
-    return nn.Sequential(OrderedDict(**trunk, features=features, conv=conv, pool=pool, dense=dense))
+    return nn.Sequential(OrderedDict(**first, features=features, conv=conv, pool=pool, dense=dense))
 
 
 def resnet18(
     normalise: Normalise, side: int, classes: int, noise: Noise, noise_from: str
 ) -> nn.Sequential:
     pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    backbone = nn.Sequential(OrderedDict(**_trunk(normalise, side, WIDTHS), pool=pool))
+    backbone = nn.Sequential(OrderedDict(**trunk(normalise, side, WIDTHS), pool=pool))
     return under_dense_head(backbone, WIDTHS[-1], classes, noise, noise_from)
 
 

@@ -5,13 +5,14 @@ from collections.abc import Collection
 from demur.core.errors import OptionError
 from demur.tasks import TaskName
 from demur_training.tasks.classification import Classification
+from demur_training.tasks.multilabel import Multilabel
 from demur_training.tasks.regression import Regression
 from demur_training.tasks.segmentation import Segmentation
 from demur_training.tasks.task import OfflineTask
 
 # By the name in a bundle's manifest.
 TASKS: dict[str, OfflineTask] = {
-    task.name: task for task in (Classification(), Segmentation(), Regression())
+    task.name: task for task in (Classification(), Segmentation(), Regression(), Multilabel())
 }
 
 

@@ -74,3 +74,8 @@ class Fitting(ABC):
     def temper(self, network: nn.Sequential, draws: Draws) -> None:
         """Make a trained network as sure as it deserves to be, if its recipe asks for that."""
         return
+
+
+def last_layer(network: nn.Module) -> nn.Linear:
+    *_, last = (layer for layer in network.modules() if isinstance(layer, nn.Linear))
+    return last

@@ -41,8 +41,6 @@ def find_source(request: DataRequest, model: Bundle | None = None) -> Source:
         return read_data(Findings(replace(request, task=task), _remembered(model)), readers)
     except OtherTruthsError as error:
         fitting = [name for name, each in TASKS.items() if each.reader.holds == error.holds]
-        if not fitting:
-            raise DataError(f"{error}, and no task learns from those. A box is no mask.") from None
         if model:
             raise DataError(
                 f"Model '{model.name}' is for {task}, and {request.name} has {error.holds}, which "

@@ -10,12 +10,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from demur.core.errors import DemurError, ExportError, OptionError
-from demur.tasks import DEFAULT_TASK
+from demur.tasks import DEFAULT_TASK, TaskName
+from demur.tasks import TASKS as SERVED
 from demur_training.extras import require_extra
 from demur_training.graphs.class_names import choose_classes
 from demur_training.graphs.network import Network
 from demur_training.make.importing.hub_files import ModelFiles
 from demur_training.options import ImportOptions
+from demur_training.tasks import TASKS
 
 PREFIXES = ("hf:", "timm:")
 ONNX_ONLY = ("size", "mean", "std", "bgr", "resize", "output", "values")
@@ -23,6 +25,19 @@ ONNX_ONLY = ("size", "mean", "std", "bgr", "resize", "output", "values")
 
 def is_hub_model(model: str) -> bool:
     return model.startswith(PREFIXES) or Path(model).is_dir()
+
+
+def stated_task(model: str) -> TaskName | None:
+    """The task that a hub model's config.json names, which also says how to read its data."""
+    if not is_hub_model(model):
+        return None
+    with _one_line(f"{model} cannot be loaded"):
+        return _task_in(_find(model)[0])
+
+
+def _task_in(files: ModelFiles) -> TaskName | None:
+    stated = files.config.get("problem_type") or ""
+    return next((t.name for t in TASKS.values() if t.importer.problem_type == stated), None)
 
 
 def open_hub(options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
@@ -34,6 +49,11 @@ def open_hub(options: ImportOptions, data_classes: Sequence[str] | None) -> Netw
             )
     with _one_line(f"{options.model} cannot be loaded"):
         files, registered_name = _find(options.model)
+        task = options.task or _task_in(files) or DEFAULT_TASK
+        if _task_in(files) not in (None, task):
+            raise OptionError(
+                f"The model in {files.name} is for --task {_task_in(files)}, and not for {task}."
+            )
         if "architecture" in files.config:
             require_extra("timm")
             from demur_training.make.importing.hub_timm import load_timm
@@ -49,15 +69,15 @@ def open_hub(options: ImportOptions, data_classes: Sequence[str] | None) -> Netw
     notes = [model.input.describe()]
     if model.classes_note and not options.classes:
         notes.append(model.classes_note)
-    if model.outputs == 1:
+    count = max(model.outputs, SERVED[task].class_counts.start)
+    if count > model.outputs:
         notes.append("Assuming that the one output is the logit of the second of two classes.")
-    classes = choose_classes(max(model.outputs, 2), model.classes, options, data_classes, notes)
+    classes = choose_classes(count, model.classes, options, data_classes, notes)
     preprocessing = model.input.preprocessing.model_copy(
         update={"intensity_range": options.intensity_range}
     )
     with _one_line(f"{options.model} cannot be exported to ONNX"):
-        graph = export_graph(model)
-    task = options.task or DEFAULT_TASK
+        graph = export_graph(model, count)
     return Network(graph, classes, preprocessing, files.origin, task, tuple(notes))
 
 

@@ -36,25 +36,25 @@ class HubModel:
 class _FromPixels(MaskedNetwork):
     """From RGB or grey pixels in [0, 1] to logits. Dropout stays off, so there are no masks."""
 
-    def __init__(self, model: HubModel) -> None:
+    def __init__(self, model: HubModel, classes: int) -> None:
         super().__init__(model.module)
         colours = model.input.colours
         self.normalise, self._bgr = Normalise(colours.mean, colours.std), colours.bgr
-        self._one_output = model.outputs == 1
+        self._needs_other_class = classes > model.outputs
 
     def forward(self, pixels: Tensor, masks: list[Tensor]) -> Tensor:
         output = self.network(self.normalise(pixels.flip(1) if self._bgr else pixels))
         logits: Tensor = getattr(output, "logits", output)
         # The softmax of 0 and z is the sigmoid of z.
-        return nn.functional.pad(logits, (1, 0)) if self._one_output else logits
+        return nn.functional.pad(logits, (1, 0)) if self._needs_other_class else logits
 
 
 @torch.no_grad()
-def export_graph(model: HubModel) -> onnx.ModelProto:
+def export_graph(model: HubModel, classes: int) -> onnx.ModelProto:
     weights = sum(part.numel() for part in model.module.parameters())
     if weights > MOST_WEIGHTS:
         raise ExportError(f"The model has {weights:,} weights; a bundle holds {MOST_WEIGHTS:,}.")
-    network = _FromPixels(model).eval()
+    network = _FromPixels(model, classes).eval()
     planes = probe_planes(model.input.preprocessing, 3)
     expected = network(torch.from_numpy(planes), [])
     if not expected.isfinite().all():

@@ -12,17 +12,14 @@ from demur_training.make.importing.hub_files import PROCESSOR_FILES, ModelFiles
 from demur_training.make.importing.hub_graph import HubModel
 from demur_training.networks.processors import ModelInput, load_processor, read_processor
 
-OTHER_HEADS = {
-    "multi_label_classification": "gives an image several labels at once",
-    "regression": "predicts numbers",
-}
+# The `problem_type` of a model that measures.
+GIVES_NUMBERS = "regression"
 
 
 def load_transformers(files: ModelFiles) -> HubModel:
     kind = _classifier_class(files)
-    head = OTHER_HEADS.get(files.config.get("problem_type", ""))
-    if head:
-        raise OptionError(f"The model in {files.name} {head}; Demur needs one class an image.")
+    if files.config.get("problem_type") == GIVES_NUMBERS:
+        raise OptionError(f"The model in {files.name} predicts numbers; export it to ONNX.")
     if files.config.get("quantization_config"):
         raise OptionError(f"The model in {files.name} is quantised; import the original.")
     model_input = _model_input(files)

@@ -222,7 +222,7 @@ def refit_last_layer(
     say(f"Fitting the last layer to {len(training[1]):,} images.")
     fit_layer = TASKS[network.task].importer.layer_fitter()
     assert fit_layer is not None
-    fitted = fit_layer(layer, len(source.classes), training, validation)
+    fitted = fit_layer(layer, source.classes, training, validation)
     origin = f"version {old.version} of {old.name}, with its last layer fitted again"
     network = replace(network, classes=source.classes, origin=origin)
     options = ImportOptions(

@@ -50,7 +50,8 @@ def train_epoch(
     """Return the mean loss."""
     # Seeding each epoch makes a resumed run equal to an unbroken one.
     torch.manual_seed(plan.options.seed * 100_003 + epoch)
-    rows = batches.visits[torch.randperm(len(batches.visits)).numpy()]
+    visits = batches.visits
+    rows = visits[torch.randperm(len(visits)).numpy()]
     steps = _steps(batches, plan)
     total_loss = torch.zeros((), device=device)
     network.train()

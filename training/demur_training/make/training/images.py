@@ -25,7 +25,6 @@ from demur_training.progress import say, warn
 from demur_training.tasks import TASKS
 from demur_training.tasks.fitting import Fitting
 
-MOST_CLASSES = 1_000
 CLASSES_LISTED = 40
 
 
@@ -74,7 +73,9 @@ class TrainingImages(SplitData):
         if form == self.preprocessing:
             return self.fitting.batches(self.dataset, rows, side)
         pixels, _ = read_again(self.dataset, rows, form, self.cache)
-        return Batches(pixels, self.dataset.truths(rows), np.arange(len(rows)))
+        batches = self.fitting.batches(self.dataset, rows, side)
+        labels = batches.labels[rows]
+        return replace(batches, inputs=pixels, labels=labels, rows=np.arange(len(rows)))
 
     def prepared_by(self, form: Preprocessing) -> Self:
         """All the images as the chosen network takes them, in the same splits."""
@@ -128,8 +129,6 @@ def _with_class_names(source: Source, options: TrainOptions, earlier: EarlierRun
         source = source.with_classes(options.classes)
     elif earlier and source.numbered:
         source = source.with_classes(earlier.bundle.manifest.classes)
-    if source.classes and not 2 <= len(source.classes) <= MOST_CLASSES:
-        raise DataError(
-            f"Training takes 2 to {MOST_CLASSES:,} classes, not {len(source.classes):,}."
-        )
+    if source.objection_to_training:
+        raise DataError(source.objection_to_training)
     return source

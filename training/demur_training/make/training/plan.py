@@ -219,8 +219,9 @@ class Plan:
         for name in ("samples", "views", "members"):
             if getattr(options, name) != getattr(TrainOptions, name):
                 flags[name] = getattr(options, name)
-        if self.task.limit_option:
+        if self.task.name != DEFAULT_TASK:
             flags["task"] = self.task.name
+        if self.task.limit_option:
             flags[self.task.limit_option.replace("_", "-")] = self.error_limit
         if options.classes:
             flags["classes"] = ",".join(options.classes)

@@ -12,7 +12,7 @@ from demur_training.data import Dataset
 from demur_training.data.dataset import Rows
 from demur_training.networks.batches import Batches
 from demur_training.progress import say, warn
-from demur_training.tasks.fitting import Draws, Fitting, Validation
+from demur_training.tasks.fitting import Draws, Fitting, Validation, last_layer
 
 CLASSES_LISTED = 40
 # On the logits. Without bounds, validation images that are all right would push it to infinity.
@@ -75,6 +75,5 @@ def best_factor(logits: Tensor, labels: Tensor) -> float:
 @torch.no_grad()
 def scale_logits(network: nn.Module, factor: float) -> None:
     """Multiply the last layer's weights by `factor`, so that a bundle need not store it."""
-    *_, last = (layer for layer in network.modules() if isinstance(layer, nn.Linear))
-    for weights in last.parameters():
+    for weights in last_layer(network).parameters():
         weights.mul_(factor)

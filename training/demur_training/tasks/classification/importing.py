@@ -56,10 +56,7 @@ class Classifier(Importer):
         fitting, validation = measure_plain(assembler, data, settings)
         labels = np.concatenate([fitting.labels, validation.labels])
         predicted = np.concatenate([fitting.logits, validation.logits]).argmax(axis=1)
-        cause = "the preprocessing (--mean, --std, --bgr, --size, --resize)"
-        if self.network.feed is None:  # A hub model brings its own preprocessing.
-            cause = "that the model learned from other kinds of image,"
-        self.advise(near_chance_advice(self.network, labels, predicted, "images", cause))
+        self.advise(near_chance_advice(self.network, labels, predicted, "images", self.suspect))
         draws = self._draws(fitting, validation)
         # The features are at hand, which saves the finish a pass over the images.
         familiarity = fit_familiarity(

@@ -1,0 +1,110 @@
+"""Importing a model with a sigmoid for each finding, measuring it, and teaching it more."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.special import expit
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+import demur as package
+from demur.bundles import Bundle
+from demur.core.settings import read_settings
+from demur_training.graphs.importer import Measured
+from demur_training.make.retraining.next_version import retrain
+from demur_training.make.retraining.origin import Origin
+from demur_training.tasks.multilabel.importing import fit_posterior
+from demur_training.tasks.multilabel.ranking import FindingRanking, near_chance_advice
+from tests.support.data import demur
+from tests.support.findings import COLOURS, logits_of, write_findings, write_sigmoids
+from tests.support.verdicts import example, verdicts_of
+
+FLAGS = ("--task", "multilabel", "--classes", ",".join(COLOURS))
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    return write_findings(tmp_path_factory.mktemp("findings") / "data", 400)[0]
+
+
+@pytest.mark.parametrize("ending", ["Sigmoid", None])
+def test_the_answers_are_the_networks_own(ending, table, tmp_path):
+    file = write_sigmoids(tmp_path / "m.onnx", ending)
+    assert demur("import", file, "--out", tmp_path / "m", *FLAGS) is None
+    image = table.with_name("0-0.png")
+    expected = expit(logits_of(np.asarray(Image.open(image))[None]))[0]
+    reply = package.load(tmp_path / "m").predict(image)
+    assert list(reply.probabilities.values()) == pytest.approx(expected, abs=1e-5)
+
+
+def test_with_data_it_has_draws_a_promise_and_a_report(table, tmp_path):
+    out, file = tmp_path / "m", write_sigmoids(tmp_path / "m.onnx")
+    assert demur("import", file, "--data", table, "--out", out, *FLAGS, "--samples", 20) is None
+    assert Bundle.open(out).manifest.method == "laplace"
+    assert Bundle.open(out).policies["risk-5"].certified
+    assert package.load(out).predict(table.with_name("0-0.png")).uncertainty.mutual_information > 0
+
+    other, present = write_findings(tmp_path / "other", 100, seed=1)
+    assert demur("evaluate", out, other, "--out", tmp_path / "report") is None
+    with (tmp_path / "report" / "predictions.csv").open() as text:
+        rows = {row["file"]: row for row in csv.DictReader(text)}
+    scores = [[float(rows[f"1-{n}.png"][f"p_{name}"]) for name in COLOURS] for n in range(100)]
+    metrics = json.loads((tmp_path / "report" / "metrics.json").read_text())
+    expected = average_precision_score(present, scores)
+    assert metrics["mean_average_precision"]["value"] == pytest.approx(expected)
+    assert [each["images"] for each in metrics["findings"].values()] == present.sum(0).tolist()
+    assert f"mean average precision is <b>{expected:.3g}" in (
+        (tmp_path / "report" / "report.html").read_text()
+    )
+
+
+def test_verdicts_mend_the_last_layer(table, tmp_path, no_report):
+    file = write_sigmoids(tmp_path / "m.onnx", bias=-7)
+    flags = ("--data", table, *FLAGS, "--samples", 8, "--allow-odd-data")
+    assert demur("import", file, "--out", tmp_path / "m", *flags) is None
+    cases, present = write_findings(tmp_path / "cases", 40, seed=1)
+    files = [cases.with_name(f"1-{number}.png") for number in range(40)]
+    truths = [tuple(sorted(np.compress(row, COLOURS).tolist())) for row in present]
+    examples = [example(*pair, kept_apart=False) for pair in zip(files, truths, strict=True)]
+    old = Bundle.open(tmp_path / "m")
+    retrain(old, Origin.of(old), verdicts_of(examples), tmp_path / "new", read_settings())
+
+    def right(name):
+        model = package.load(tmp_path / name)
+        return sum(model.predict(f).answer == t for f, t in zip(files, truths, strict=True))
+
+    assert right("m") < 25 < 35 < right("new")
+
+
+def test_one_findings_posterior_is_the_inverse_of_its_curvature():
+    """With equal probabilities the Kronecker form is exact."""
+    inputs = np.random.default_rng(0).normal(size=(50, 4)).astype(np.float32)
+    logits = np.tile(np.float32([0, -3]), (50, 1))
+    measured = Measured(inputs, inputs, logits, None)
+    curvature, prior = fit_posterior(measured, measured, np.zeros((50, 2), np.int8))
+    found = curvature.deviations(inputs, prior) ** 2 @ curvature.output_axes.T**2
+    for column, chance in enumerate(expit(logits[0])):
+        weight = chance * (1 - chance)
+        covariance = np.linalg.inv(weight * inputs.T @ inputs + prior * np.eye(4))
+        expected = ((inputs @ covariance) * inputs).sum(axis=1) + 1 / (50 * weight + prior)
+        assert found[:, column] == pytest.approx(expected, rel=1e-4)
+
+
+def test_rankings_are_scikit_learns_with_ties_copies_and_unknowns():
+    generator = np.random.default_rng(0)
+    marks, copies = generator.integers(-1, 2, 300), generator.integers(0, 3, 300)
+    scores, known = generator.normal(marks, 1).round(1), marks >= 0
+    ranking, pair = FindingRanking(scores, marks), (marks[known], scores[known])
+    expected = average_precision_score(*pair, sample_weight=copies[known])
+    assert ranking.average_precision(copies) == pytest.approx(expected)
+    assert ranking.auroc() == pytest.approx(roc_auc_score(*pair))
+
+
+def test_findings_in_the_wrong_order_get_the_right_one():
+    marks = np.random.default_rng(0).integers(2, size=(200, 3))
+    assert near_chance_advice("abc", marks * 1.0, marks, "") is None
+    assert "--classes b,c,a would" in near_chance_advice(
+        "abc", marks[:, [1, 2, 0]] * 1.0, marks, ""
+    )
