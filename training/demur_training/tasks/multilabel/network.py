@@ -36,7 +36,7 @@ class StrongestPositions(nn.Module):
         scores = weights.detach() @ features.detach().mT
         places = scores.topk(min(POSITIONS, scores.shape[2])).indices
         chosen = features.gather(1, places.flatten(1)[..., None].expand(-1, -1, WIDTH))
-        return chosen.unflatten(1, places.shape[1:]).mean(2)
+        return chosen.view(*places.shape, WIDTH).mean(2)
 
 
 def on_resnet(
