@@ -50,7 +50,7 @@ def calibrate(
     ] = None,
     max_missed: Annotated[
         list[str] | None,
-        Option(metavar="CLASS=RATE", help="risk: the share of CLASS accepted as something else."),
+        Option(metavar="CLASS=RATE", help="risk: the share of CLASS accepted without that label."),
     ] = None,
     min_sensitivity: Annotated[
         list[str] | None,

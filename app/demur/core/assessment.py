@@ -83,7 +83,7 @@ def describe_population(prevalence: Mapping[str, float] | None, unit: Unit) -> s
 class Target(Result):
     kind: TargetKind = Field(
         description="`error`: the wrong share of accepted images, of one predicted label or of "
-        "all. `missed`: the share of a true label that is accepted as something else. "
+        "all. `missed`: the share of a true label that is accepted without it. "
         "`false_negative` and `false_positive`: 1 minus the label's sensitivity and 1 minus its "
         "specificity, among accepted images."
     )
@@ -102,10 +102,10 @@ class Target(Result):
             return f"{measure} for '{self.label}' is {least} among accepted images"
         rate = f"at most {self.max * 100:g}%"
         if self.kind == "missed":
-            return f"{rate} of true '{self.label}' images are accepted as something else"
+            return f"{rate} of true '{self.label}' images are accepted without that label"
         if self.label is None:
             return f"{rate} of accepted images are wrong"
-        return f"{rate} of images accepted as '{self.label}' are wrong"
+        return f"{rate} of images accepted as '{self.label}' are not '{self.label}'"
 
 
 class Guarantee(Result):

@@ -120,7 +120,7 @@ class Evidence(_Stored):
     )
     missed: dict[str, FiniteFloat] | None = Field(
         None,
-        description="For each class with such a limit, the share accepted as something else.",
+        description="For each class with such a limit, the share accepted without it.",
         exclude_if=lambda rates: rates is None,
     )
     sets: dict[str, FiniteFloat] | None = Field(

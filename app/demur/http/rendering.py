@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
+from demur.core.labels import by_class, in_words
 from demur.http.hold_notices import hold_notices
 from demur.tasks import SMALL_TRUTH_FIELDS, TASKS
 
@@ -81,6 +82,7 @@ TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 TEMPLATES.globals["tasks"] = tuple(TASKS)
+TEMPLATES.filters |= {"truth": in_words, "by_class": by_class}
 TEMPLATES.globals["truth_fields"] = SMALL_TRUTH_FIELDS
 TEMPLATES.filters |= {
     show.__name__: show for show in (percent, number, duration, count, counted, moment)

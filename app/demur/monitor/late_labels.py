@@ -26,6 +26,7 @@ AS_AUDITS = {
     Measure.LATE_WRONG: Measure.AUDIT_WRONG,
     Measure.LATE_UNUSABLE: Measure.AUDIT_UNUSABLE,
     Measure.LATE_MISSED: Measure.MISSED,
+    Measure.LATE_PARTLY_RIGHT: Measure.AUDIT_PARTLY_RIGHT,
 }
 
 
@@ -75,5 +76,5 @@ def read_late_counts(connection: Connection, stream_id: str, all_time: Counts) -
     """None if the stream has no such labels."""
     if not all_time.total(*LABELLED):
         return None
-    measures = (Measure.ACCEPTED, Measure.LATE_MISSED, *LABELLED, *AUDITED)
+    measures = (Measure.ACCEPTED, *AS_AUDITS, *AUDITED)
     return LateCounts(read_periods(connection, [stream_id], measures, DAY))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from sqlalchemy import Connection, select
 
 from demur.bundles.bundle import Bundle
+from demur.core.labels import by_class
 from demur.core.tags import enclosing, tags_of
 from demur.monitor.drift import LIMIT, DriftState
 from demur.monitor.guard.state import NO_STATE, read_states
@@ -161,16 +162,19 @@ def _audits(counts: Counts) -> Audits:
 
 
 def _agreement(classes: tuple[str, ...], counts: Counts) -> list[Agreement]:
-    def confirmed(label: str, right: Measure, wrong: Measure) -> Share:
-        return share(counts[right][label], counts[right][label] + counts[wrong][label])
+    def confirmed(right: Measure, wrong: Measure, partly_right: Measure) -> list[Share]:
+        agreed, said = by_class(counts[right]), by_class(counts[right] + counts[wrong])
+        return [
+            share(agreed[label] + counts[partly_right][label], said[label]) for label in classes
+        ]
 
+    audits = confirmed(Measure.AUDIT_RIGHT, Measure.AUDIT_WRONG, Measure.AUDIT_PARTLY_RIGHT)
+    referrals = confirmed(
+        Measure.REFERRAL_RIGHT, Measure.REFERRAL_WRONG, Measure.REFERRAL_PARTLY_RIGHT
+    )
     rows = (
-        Agreement(
-            label=label,
-            audits=confirmed(label, Measure.AUDIT_RIGHT, Measure.AUDIT_WRONG),
-            referrals=confirmed(label, Measure.REFERRAL_RIGHT, Measure.REFERRAL_WRONG),
-        )
-        for label in classes
+        Agreement(label=label, audits=audited, referrals=referred)
+        for label, audited, referred in zip(classes, audits, referrals, strict=True)
     )
     return [row for row in rows if row.audits.of or row.referrals.of]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from sqlalchemy import Connection
 
 from demur.core.assessment import Target
+from demur.core.labels import by_class
 from demur.core.stats import Judgement, Tally, judge
 from demur.monitor.late_labels import LateCounts, read_late_counts
 from demur.monitor.ledger.counts import DAY, Counts, Unit, read_counts, start_of
@@ -177,19 +178,21 @@ def count_trials(target: AnyTarget, counts: Counts, *, as_observed: bool = False
     label, all_unknown = target.label, unknown.total()
     if label is None:
         return Tally(wrong.total(), wrong.total() + right.total(), all_unknown, all_unknown)
+    partly_right, judged = counts[Measure.AUDIT_PARTLY_RIGHT][label], right.total() + wrong.total()
+    found, imagined = by_class(right)[label] + partly_right, by_class(wrong)[label] - partly_right
     # An unknown one that has no class may have had any.
-    as_label, as_other = unknown[label] + unknown[""], all_unknown - unknown[label]
+    said = by_class(unknown)[label]
+    as_label, as_other = said + unknown[""], all_unknown - said
     match target.kind:
         case "error":
-            return Tally(wrong[label], wrong[label] + right[label], as_label, as_label)
+            return Tally(imagined, imagined + found, as_label, as_label)
         case "missed":
-            true = counts[Measure.TRUE][label] - unconfirmed[label]
+            true = counts[Measure.TRUE][label] - by_class(unconfirmed)[label]
             return Tally(missed[label], true, as_other, as_label + referrals)
         case "false_negative":
-            return Tally(missed[label], missed[label] + right[label], as_other, as_label)
+            return Tally(missed[label], missed[label] + found, as_other, as_label)
         case "false_positive":
-            negatives = right.total() + wrong.total() - right[label] - missed[label]
-            return Tally(wrong[label], negatives, as_label, as_other)
+            return Tally(imagined, judged - found - missed[label], as_label, as_other)
 
 
 def _open(target: AnyTarget, counts: Counts) -> int:
@@ -197,6 +200,6 @@ def _open(target: AnyTarget, counts: Counts) -> int:
     if target.kind == "referred":
         return 0
     if target.kind == "error" and target.label is not None:
-        return audits[target.label]
+        return by_class(audits)[target.label]
     has_referrals = target.kind in ("missed", "uncovered")
     return audits.total() + (counts.total(Measure.REFERRAL_OPEN) if has_referrals else 0)

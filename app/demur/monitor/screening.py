@@ -19,7 +19,7 @@ MOST_IMAGES = 5_000
 def screening(
     connection: Connection, stream: Stream, since: int, waiting: int
 ) -> ScreeningStats | None:
-    if len(stream.labels) != 2:
+    if len(stream.labels) != 2 or not stream.open_task().picks_one_label:
         return None
     column, numbers = ledger.c, {label: number for number, label in enumerate(stream.labels)}
     query = (

@@ -25,6 +25,7 @@ from demur.review.stored_cases import (
     read_for_review,
     read_history,
     standing,
+    with_class,
     within,
 )
 from demur.review.tables import KEPT_APART, PENDING, TEACHES, backlog, cases
@@ -153,8 +154,8 @@ def _conditions(wanted: ClaimRequest, reviewer: str) -> list[ColumnElement[bool]
             model=wanted.model,
             reference=wanted.reference,
             group_name=wanted.group,
-            predicted=wanted.predicted,
         ),
+        *with_class(cases.c.predicted, wanted.predicted),
     ]
 
 
@@ -192,10 +193,11 @@ def _count_left(connection: Connection, wanted: ClaimRequest, reviewer: str) -> 
     waiting = select(func.sum(backlog.c.amount)).where(backlog.c.first_reviewer != reviewer)
     waiting = waiting.where(*within(part, backlog))
     read_second = select(func.count()).where(cases.c.second_reviewer == reviewer, *within(part))
-    for name, value in (("model", wanted.model), ("predicted", wanted.predicted)):
-        if value:
-            waiting = waiting.where(backlog.c[name] == value)
-            read_second = read_second.where(cases.c[name] == value)
+    waiting = waiting.where(*with_class(backlog.c.predicted, wanted.predicted))
+    read_second = read_second.where(*with_class(cases.c.predicted, wanted.predicted))
+    if wanted.model:
+        waiting = waiting.where(backlog.c.model == wanted.model)
+        read_second = read_second.where(cases.c.model == wanted.model)
     return int(connection.scalar(waiting) or 0) - (connection.scalar(read_second) or 0)
 
 

@@ -15,14 +15,16 @@ from demur.review import label_studio
 from demur.review.label_studio import OUTCOMES, Cells
 from demur.review.late_labels import Source
 from demur.review.schemas import Fate, Label, RowFate
-from demur.tables import Table, decode, text_table
+from demur.tables import SPELLINGS, Table, decode, text_table
 from demur.tasks import TRUTH_FIELDS
 
 MOST_ROWS = 10_000
 # The columns that can name an image, the preferred one first. Label Studio has an `id` of its own.
 NAMING = {"case": "id", "id": "id", "reference": "reference"}
-# The columns that can say what the image is.
-SAYING = ("outcome", *TRUTH_FIELDS)
+# The columns that can say what the image is. Classes come as text under `label`, however many there
+# are and whatever usual name the table has for them.
+LABEL_NAMES = " ".join(SPELLINGS["label"]).split()
+SAYING = ("outcome", "label", *(field for field in TRUTH_FIELDS if field not in LABEL_NAMES))
 # The ids of replies and of cases.
 DEMUR_ID = re.compile("[0-9a-f-]{32,36}")
 

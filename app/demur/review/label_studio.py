@@ -10,6 +10,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from sqlalchemy import Connection
 
 from demur.core.errors import OptionError
+from demur.core.labels import in_a_cell
 from demur.images import ImageLimits, data_url, read_preview
 from demur.monitor.ledger.streams import read_streams
 from demur.review.cases import HAS_IMAGE, Original, read_assessments
@@ -38,7 +39,7 @@ def config(classes: Sequence[str]) -> str:
 def next_cases(connection: Connection, model: str, limit: int, part: str = "") -> list[str]:
     # An earlier version of the model may have had another task.
     streams = read_streams(connection, within=part)
-    with_labels = [key for key, stream in streams.items() if stream.labels]
+    with_labels = [key for key, stream in streams.items() if stream.open_task().picks_one_label]
     waiting = (cases.c.model == model, cases.c.state == "open", HAS_IMAGE)
     return most_instructive(connection, limit, cases.c.stream_id.in_(with_labels), *waiting)
 
@@ -105,6 +106,8 @@ def read_export(text: str) -> Iterator[tuple[str, Cells]]:
         for number, item in enumerate(_EXPORT.validate_json(text), start=1):
             for row in _annotated(_Task.model_validate(item)) if "data" in item else [item]:
                 cells = {name: str(value) for name, value in row.items() if value is not None}
+                if isinstance(row.get("labels"), list):
+                    cells["label"] = in_a_cell([*map(str, row["labels"])])
                 yield f"task {number}", cells
     except ValidationError as error:
         raise OptionError(

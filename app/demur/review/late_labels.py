@@ -1,12 +1,12 @@
 """Recording truth that comes later. For an image that became a case, it is the case's verdict."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sqlalchemy import ColumnElement, Connection, select, update
 
 from demur.cells import loose_spelling, squashed
 from demur.core.errors import ConflictError, NotFoundError
+from demur.core.labels import in_a_cell
 from demur.core.tags import read_part
 from demur.monitor.ledger.entries import LedgerEntry, Result, entry_of_case
 from demur.monitor.ledger.posting import Posting
@@ -20,6 +20,7 @@ from demur.review.schemas import Label, RecordedLabel
 from demur.review.stored_cases import Finding, read_case, within
 from demur.review.tables import cases
 from demur.review.verdicts import Judged, ModelAnswer
+from demur.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -45,21 +46,23 @@ def read_answer(connection: Connection, label: Label, limit: str = "") -> tuple[
     else:
         task = open_task(connection, read_stream(connection, entry.stream_id))
         answer = ModelAnswer(task, entry.answer)
-    label = _in_model_spelling(label, answer.task.classes)
+    label = _in_model_spelling(label, answer.task)
     return label.model_copy(update={"id": entry.id}), answer
 
 
-def _in_model_spelling(label: Label, classes: Sequence[str]) -> Label:
+def _in_model_spelling(label: Label, task: Task) -> Label:
     """Take a typed `Three` for the class `three`, and `None of these` for that outcome."""
-    if label.label is None or label.label in classes:
+    if label.label is None:
         return label
-    alike = [name for name in classes if loose_spelling(name) == loose_spelling(label.label)]
-    if len(alike) == 1:
-        return label.model_copy(update={"label": alike[0]})
+    is_class = loose_spelling(label.label) in map(loose_spelling, task.classes)
     for outcome in ("none_of_these", "unusable"):
-        if squashed(outcome) == squashed(label.label):
+        if squashed(outcome) == squashed(label.label) and not is_class:
             return label.model_copy(update={"label": None, "outcome": outcome})
-    return label
+    if not task.labels:
+        return label
+    return label.model_copy(
+        update={"label": None} | {task.truth_field: task.read_truth(label.label)}
+    )
 
 
 def record(
@@ -84,6 +87,8 @@ def record(
 
 
 def _in_words(entry: LedgerEntry) -> str:
+    if isinstance(entry.truth, tuple):
+        return in_a_cell(entry.truth)
     return str(entry.outcome if entry.truth is None else entry.truth)
 
 

@@ -11,6 +11,7 @@ from sqlalchemy import Connection, select, update
 
 from demur.bundles.bundle import Bundle
 from demur.core.errors import DataError, DemurError
+from demur.core.labels import by_class
 from demur.core.retraining import Attempts, Example, Verdicts
 from demur.models.predictor import Predictor
 from demur.monitor.ledger.counts import Counts, read_counts
@@ -38,7 +39,7 @@ class Progress:
     """How far a model's verdicts have come, for a person to see."""
 
     waiting: int
-    # Verdicts by class, which is empty for a value or a mask.
+    # Verdicts by the key of their classes, which is empty for a value or a mask.
     teaching: Counter[str]
     kept_apart: Counter[str]
     kept_apart_without_truth: int
@@ -59,7 +60,7 @@ def read_progress(
     counts = sum(by_stream.values(), Counts())
     added = [name for name in added_classes.read(connection, model) if name not in known]
     named = counts[Measure.TEACHING] + counts[Measure.KEPT_APART]
-    removed = sorted(named.keys() - {"", *known, *added})
+    removed = sorted(by_class(named).keys() - {*known, *added})
     return Progress(
         waiting=read_backlog(connection, model, part).open,
         teaching=counts[Measure.TEACHING],

@@ -8,10 +8,11 @@ from datetime import datetime
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from demur.core.assessment import ModelIdentity
 from demur.core.text import Note, Storable, Tag
-from demur.tasks import TRUTH_FIELDS, AnyAssessment, GivenTruth, ShownTruth
+from demur.tasks import SMALL_TRUTH_FIELDS, TRUTH_FIELDS, AnyAssessment, GivenTruth, ShownTruth
 from demur.tasks.task import Answer, Outcome
 
 State = Literal["open", "disputed", "closed"]
@@ -33,6 +34,12 @@ class Entry(ShownTruth):
     model: ModelIdentity
     policy: str = Field(examples=["risk-2"])
     policy_version: str = Field(examples=["b81d02c4"])
+
+    @property
+    def truth(self) -> Answer:
+        """None if it has none, or one that is too large to show."""
+        truths = (getattr(self, field) for field in SMALL_TRUTH_FIELDS)
+        return next((truth for truth in truths if truth is not None), None)
 
 
 class Case(BaseModel):
@@ -88,9 +95,11 @@ class Group(BaseModel):
     reviewed: dict[str, int] = Field(description="Decided by a person.")
     without_class: dict[Literal["accepted", "reviewed"], int] = Field(
         {},
-        description="Present for images whose answer is a value or a mask.",
+        description="Present for images whose answer is a value, a mask, or no findings.",
         exclude_if=lambda counts: not counts,
     )
+    # For pages: the images `accepted` and `reviewed`, each once however many findings it has.
+    decided: SkipJsonSchema[dict[str, int]] = Field({}, exclude=True)
     none_of_these: int
     unusable: int
     open: int = Field(description="Referred, and in no class yet.")

@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Select, func, or_, select, tuple_
 
 from demur.core.errors import NotFoundError, OptionError
+from demur.core.labels import by_class, classes_in
 from demur.core.tags import read_part
 from demur.monitor.ledger.counts import GROUP_PREFIX, Counts, group_part, is_group_part, read_counts
 from demur.monitor.ledger.measures import GroupMeasure
@@ -99,8 +100,12 @@ def read_group(
         found[GroupMeasure.ACCEPTED].subtract(audits)
         found[GroupMeasure.OPEN][""] += audits.total()
     # Adding up drops what has come to 0.
-    accepted, reviewed = +found[GroupMeasure.ACCEPTED], +found[GroupMeasure.REVIEWED]
-    without_class = {"accepted": accepted.pop("", 0), "reviewed": reviewed.pop("", 0)}
+    decided = {"accepted": +found[GroupMeasure.ACCEPTED], "reviewed": +found[GroupMeasure.REVIEWED]}
+    accepted, reviewed = map(by_class, decided.values())
+    without_class = {
+        by_whom: sum(amount for key, amount in by_key.items() if not classes_in(key))
+        for by_whom, by_key in decided.items()
+    }
     return Group(
         name=name,
         images=found.total(*set(GroupMeasure) - {GroupMeasure.OPEN_AUDITS}),
@@ -108,6 +113,7 @@ def read_group(
         accepted=accepted,
         reviewed=reviewed,
         without_class={by_whom: amount for by_whom, amount in without_class.items() if amount},
+        decided={by_whom: by_key.total() for by_whom, by_key in decided.items()},
         none_of_these=found.total(GroupMeasure.NONE_OF_THESE),
         unusable=found.total(GroupMeasure.UNUSABLE),
         open=found.total(GroupMeasure.OPEN),

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Select, Table, func, select
 
 from demur.core.errors import NotFoundError
+from demur.core.labels import MARK
 from demur.monitor.ledger.entries import Result
 from demur.monitor.ledger.streams import streams_within
 from demur.monitor.ledger.tables import streams
@@ -51,7 +52,7 @@ class StoredCase:
     audit: bool
     lottery: float
     doubt: float
-    # The model's class. Empty if its task has none, or it gave no usable numbers.
+    # The key of the model's classes. Empty if its task has none, or it gave no usable numbers.
     predicted: str
     reference: str | None
     group_name: str | None
@@ -201,19 +202,29 @@ def require_within(connection: Connection, case_id: str, part: str) -> None:
     read_case(connection, case_id, *within(part))
 
 
+def with_class(key: ColumnElement[str], label: str | None) -> list[ColumnElement[bool]]:
+    """The condition that a key has that class, if one is given."""
+    if not label:
+        return []
+    # SQLite's LIKE would ignore case.
+    return [(key == label) | (func.replace(key, MARK + label + MARK, "") != key)]
+
+
 def first_of_each_stream(
     query: Select[*tuple[Any, ...]],
     order: Sequence[ColumnElement[Any]],
     part: str,
-    **columns: str | None,
+    model: str | None,
+    predicted: str | None = None,
 ) -> Select[str]:
     """The ids of the cases that `query` would give first, one for each stream of the part.
 
-    Each comes from the start of an index, however many cases other streams have. `columns` are
-    what the query asks of `model` and `predicted`, so that no stream is searched in vain.
+    Each comes from the start of an index, however many cases other streams have. `model` and
+    `predicted` are what the query asks for, so that no stream is searched in vain.
     """
-    wanted = {name: value for name, value in columns.items() if value}
-    is_waiting = select(backlog.c.stream_id).filter_by(**wanted).where(backlog.c.amount > 0)
+    wanted = [backlog.c.model == model] if model else []
+    wanted += with_class(backlog.c.predicted, predicted)
+    is_waiting = select(backlog.c.stream_id).where(*wanted, backlog.c.amount > 0)
     # Given `stream_id = ...`, PostgreSQL would walk the index of all streams.
     in_stream = cases.c.stream_id.between(streams.c.id, streams.c.id)
     first = query.with_only_columns(cases.c.id).where(in_stream).correlate(streams)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, ConfigDict
 
+from demur.cells import loose_spelling
 from demur.core.arrays import Answers, Flags, Floats, Indices
 from demur.core.assessment import HEATMAP, Referral
 from demur.core.decision import Looks, Summary
@@ -111,6 +112,11 @@ class Task(ABC):
         """Only making replies needs the settings. All that reads a reply must work without."""
         self.classes, self.error_limit = classes, error_limit
         self.settings = self.settings_form.model_validate(settings or {})
+
+    @property
+    def picks_one_label(self) -> bool:
+        """Whether each image has exactly one of `labels`."""
+        return bool(self.labels) and self.draws_are_softmax
 
     # What a bundle and a request may hold.
 
@@ -249,9 +255,12 @@ class Task(ABC):
         """Its fields in a case's history."""
         return {self.truth_field: stored}
 
-    def labels_in(self, truth: Answer) -> tuple[str, ...]:
-        """The classes that a stored truth gives the whole image."""
-        return ()
+    def read_truth(self, text: str) -> Answer:
+        """The truth that someone means by a typed label, for a task that has `labels`."""
+        if text in self.labels:
+            return text
+        alike = [name for name in self.labels if loose_spelling(name) == loose_spelling(text)]
+        return alike[0] if len(alike) == 1 else text
 
     def shares_truths_with(self, other: "Task") -> bool:
         """Whether a verdict means the same to both."""
@@ -264,7 +273,7 @@ class Task(ABC):
     # What the review queue sorts and filters by.
 
     def predicted_class(self, reply: Reply) -> str:
-        """Empty if the reply names none."""
+        """Its classes as a key of `core/labels.py`. Empty if the task or the reply has none."""
         return ""
 
     def favoured_class(self, reply: Reply) -> tuple[str, float | None] | None:

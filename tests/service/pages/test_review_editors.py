@@ -1,4 +1,4 @@
-"""The review page for masks and values."""
+"""The review page for masks, values and findings."""
 
 import io
 import secrets
@@ -17,10 +17,12 @@ from tests.support.server import serving_forked
 from tests.support.tasks import (
     UNSURE_MASK,
     UNSURE_NUMBER,
+    findings_bundle,
     mask_bundle,
     number_bundle,
     square_mask,
 )
+from tests.support.toy import UNSURE
 
 HEIGHT, WIDTH = square_mask().shape
 
@@ -30,6 +32,7 @@ def store(tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
     mask_bundle(store / "cells")
     number_bundle(store / "redness")
+    findings_bundle(store / "roof", classes=[f"fault {letter}" for letter in "abcdefghijkl"])
     return store
 
 
@@ -54,7 +57,8 @@ def page(browser, server):
 
 def queue_up(page, api, *models):
     """Opens the page on a case of each model, in turn."""
-    group, images = secrets.token_hex(4), {"cells": UNSURE_MASK, "redness": UNSURE_NUMBER}
+    group = secrets.token_hex(4)
+    images = {"cells": UNSURE_MASK, "redness": UNSURE_NUMBER, "roof": UNSURE}
     cases = [send(api, images[model], model=model, group=group) for model in models]
     page.goto(f"/review?group={group}")
     ready(page, cases[0])
@@ -320,3 +324,30 @@ def test_a_value_is_what_was_typed_wherever_the_focus_went(page, api):
     page.keyboard.type("7\n")
     ready(page, second)
     assert verdict(api, first)["value"] == 7
+
+
+def test_findings_are_ticked_by_number_and_by_name(page, api):
+    first, second = queue_up(page, api, "roof", "roof")
+    press(page, "2", "2")
+    expect(page.locator("#save")).to_be_disabled()
+    press(page, "0", "1", "/")
+    page.keyboard.type("lt l")
+    press(page, "Enter")
+    expect(page.locator("#save-text")).to_have_text("Save as fault a, fault j, fault l")
+    page.reload()
+    ready(page, first)
+    expect(page.locator('#findings [aria-pressed="true"]')).to_have_count(3)
+    press(page, "Enter")
+    ready(page, second)
+    expect(page.locator("#save")).to_be_disabled()
+    press(page, "3", "x", "Enter")
+    expect(page.locator("#done")).to_contain_text("saved as no findings")
+    given = [verdict(api, case)["labels"] for case in (first, second)]
+    assert given == [["fault a", "fault j", "fault l"], []]
+    press(page, "z")
+    ready(page, second)
+    press(page, "z")
+    ready(page, first)
+    expect(page.locator('#findings [aria-pressed="true"]')).to_have_count(3)
+    press(page, "m")
+    expect(page.locator("#opinion")).to_contain_text("fault a")

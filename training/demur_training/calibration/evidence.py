@@ -94,7 +94,7 @@ def _expectation(policy: Policy) -> str:
     line += f" Expect {seen.referred / seen.images:.1%} referred, and {errors}"
     line += f", going by {seen.images:,} images with that class mix." if policy.prevalence else "."
     for label, rate in (seen.missed or {}).items():
-        line += f" Expect {rate:.1%} of true '{label}' images to be accepted as something else."
+        line += f" Expect {rate:.1%} of true '{label}' images to be accepted without that label."
     if seen.screening:
         rates = ", ".join(f"{measure} {rate:.1%}" for measure, rate in seen.screening.items())
         line += f" Among accepted images, expect {rates}."

@@ -25,7 +25,7 @@ SAMPLE_COUNTS = (2, 5, 10, 20, 50)
 @dataclass(frozen=True)
 class Observations:
     task: Task
-    # The truths: class numbers, values or masks.
+    # The truths: class numbers, values, masks or sets of findings.
     labels: Answers
     summary: Summary
     unfamiliarity: Floats | None = None
@@ -48,6 +48,14 @@ class Observations:
     @property
     def is_unknown(self) -> Flags:
         return np.zeros(len(self), dtype=bool) if self.unknown is None else self.unknown
+
+    @property
+    def is_partly_known(self) -> Flags:
+        """Whether the truth leaves some class open."""
+        task, is_open = self.task, np.zeros(len(self), dtype=bool)
+        for label in self.classes:
+            is_open |= ~(task.has_label(self.labels, label) | task.lacks_label(self.labels, label))
+        return is_open & ~self.is_unknown
 
     @cached_property
     def wrong(self) -> Flags:

@@ -21,6 +21,18 @@ from demur_training.progress import warn
 # (policy, images, coverage, for each class) gives the policy's fields that cover the truth.
 Cover = Callable[[Policy, Observations, float, bool], dict[str, object]]
 CLASS_TARGET = "CLASS=RATE"
+SCREENING = "--min-sensitivity or --min-specificity"
+# Why a task may not take a flag.
+NEEDS = {
+    CLASS_TARGET: "It needs classes that a whole image has.",
+    "--always-refer": "It needs classes that a whole image has.",
+    SCREENING: "Screening chooses between one class and the rest; limit a finding with "
+    "--max-missed CLASS=RATE and --max-error CLASS=RATE.",
+    "--prevalence": "It needs each image to have exactly one class; calibrate on a random sample "
+    "of the images that the model will see.",
+    "--set-coverage": "A set or an interval is for one true class or one true number.",
+    "--set-per-class": "A set is for one true class.",
+}
 USUAL_SCORE: ScoreName = "predictive_entropy"
 # For `--fast`. Chosen on the CIFAR-10 validation split: few stops, and no decision changed there.
 STOPS = (6, 16, 48)
@@ -102,6 +114,7 @@ class Request:
         """The flags behind this request that not every task takes."""
         given = {
             CLASS_TARGET: any(target.label for target in self.targets),
+            SCREENING: self.screened,
             "--prevalence": self.prevalence,
             "--always-refer": self.always_refer,
             "--set-per-class": self.set_per_class,
@@ -152,7 +165,8 @@ class Request:
         for flag in self.optional_flags:
             if flag not in calibration.flags:
                 asked = "A target for one class" if flag == CLASS_TARGET else flag
-                raise OptionError(f"{asked} does not apply to a {task.name} model.")
+                refusal = f"{asked} does not apply to a {task.name} model. {NEEDS.get(flag, '')}"
+                raise OptionError(refusal.strip())
         if self.score not in (*task.scores, "auto", None):
             raise OptionError(
                 f"A {task.name} model has no score {self.score}; it has {', '.join(task.scores)}."

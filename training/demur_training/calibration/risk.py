@@ -98,6 +98,12 @@ def risk_shortfall(guarantee: Guarantee, searches: Sequence[Search]) -> str:
     images = len(seen)
     unjudged = seen.lost + int(seen.is_unknown.sum())
     gaps = f" {unjudged:,} without a verdict count as wrong, unless referred." if unjudged else ""
+    partly_known = int(seen.is_partly_known.sum())
+    if partly_known:
+        gaps += (
+            f" {partly_known:,} have an unknown finding, and count as wrong wherever they could "
+            "be; a limit on one finding needs only that finding to be known."
+        )
     risk = (1 - guarantee.confidence) * MAIN_SHARE / len(searches)
     rates: list[tuple[Target, Floats, Floats]] = []
 

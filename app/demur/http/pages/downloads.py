@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from fastapi.responses import Response, StreamingResponse
 
+from demur.core.labels import from_key, in_a_cell
 from demur.core.tags import describe_tags
 from demur.monitor.ledger.entries import LedgerEntry
 from demur.review.schemas import Case, CaseList, Group, RowFate
@@ -67,7 +68,9 @@ def fates_address(rows: Iterable[RowFate]) -> str:
 def _answer_row(entry: LedgerEntry) -> list[Cell]:
     answered_at = datetime.fromtimestamp(entry.at, UTC).isoformat(timespec="seconds")
     # A mask would not fit in a cell.
-    answer = entry.answer if isinstance(entry.answer, float) else entry.predicted
+    answer = (
+        entry.answer if isinstance(entry.answer, float) else _truth_cell(from_key(entry.predicted))
+    )
     return [
         *(entry.id, entry.reference, entry.group_name, answered_at, answer, entry.case_id),
         entry.outcome if entry.truth is None else _truth_cell(entry.truth),
@@ -75,7 +78,7 @@ def _answer_row(entry: LedgerEntry) -> list[Cell]:
 
 
 def _truth_cell(truth: Answer) -> Cell:
-    return "; ".join(truth) if isinstance(truth, tuple) else truth
+    return in_a_cell(truth) if isinstance(truth, tuple) else truth
 
 
 def _saved_as(name: str) -> dict[str, str]:
@@ -88,8 +91,10 @@ def _case_row(case: Case) -> list[Cell]:
     row += [case.policy, case.state]
     verdict = case.verdict
     if verdict:
-        row += [verdict.outcome, verdict.label, verdict.note, verdict.reviewer]
-        row += [verdict.at.isoformat(timespec="seconds"), verdict.opinion_seen, verdict.value]
+        truth = _truth_cell(verdict.truth)
+        label, value = (None, truth) if isinstance(truth, float) else (truth, None)
+        row += [verdict.outcome, label, verdict.note, verdict.reviewer]
+        row += [verdict.at.isoformat(timespec="seconds"), verdict.opinion_seen, value]
     row += [None] * (CASE_COLUMNS.index("tags") - len(row))
     return [*row, describe_tags(case.tags)]
 

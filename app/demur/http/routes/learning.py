@@ -205,7 +205,7 @@ async def get_tasks(
 
 def _classifier(service: Service, name: str) -> Predictor:
     predictor = service.models.get(name)
-    if not predictor.task.labels:
+    if not predictor.task.picks_one_label:
         raise OptionError(
             f"This is only for classification, and '{name}' is a {predictor.task.name} model.",
             code="wrong_task",

@@ -12,6 +12,7 @@ from sqlalchemy import Connection, Row, Select, Subquery, and_, func, select
 
 from demur.bundles.bundle import Bundle
 from demur.core.decision import failures_and_trials
+from demur.core.labels import from_key
 from demur.core.policy import Policy
 from demur.core.tags import tags_of
 from demur.monitor.drift import DriftState
@@ -239,15 +240,16 @@ def _one_of_each_group(checks: Subquery) -> Select[str]:
 
 
 def _as_checks(stream: Stream, rows: Rows) -> Checks:
-    numbers = {name: number for number, name in enumerate(stream.classes)}
+    task = stream.open_task()
     results = np.array([row.result or "" for row in rows], dtype=str)
-    answers = np.array([numbers.get(row.predicted, -1) for row in rows])
-    truths = np.array([numbers.get(stream.class_of(row.truth) or "", -1) for row in rows])
+    answers = np.fromiter((from_key(row.predicted) for row in rows), dtype=object)
+    # "None of these" has no class.
+    truths = np.fromiter((row.truth or () for row in rows), dtype=object)
 
     def judged(is_accepted: bool) -> tuple[Any, Any]:
         accepted, wrong = np.full(len(rows), is_accepted), results == "wrong"
         by_target = [
-            failures_and_trials(target, stream.open_task(), accepted, wrong, answers, truths)
+            failures_and_trials(target, task, accepted, wrong, answers, truths)
             for target in stream.targets
         ]
         failures, trials = np.array(by_target, dtype=bool).swapaxes(0, 1)

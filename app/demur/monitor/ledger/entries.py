@@ -38,7 +38,7 @@ class LedgerEntry:
     # The policy's deciding score; and for a model with two classes, the second one's probability.
     score: float | None
     probability: float | None
-    # The model's class. Empty if its task has none, or it gave no usable numbers.
+    # The key of the model's classes. Empty if its task has none, or it gave no usable numbers.
     predicted: str
     # These three go when the case is deleted.
     reference: str | None = None

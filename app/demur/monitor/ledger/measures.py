@@ -1,8 +1,13 @@
-"""What an entry counts as. Every running count is a sum of these."""
+"""What an entry counts as. Every running count is a sum of these.
+
+An image counts once in most measures, under the key of all its classes. Those that go by a single
+class say so, and an image with several findings counts in them once for each.
+"""
 
 from collections.abc import Sequence
 from enum import StrEnum
 
+from demur.core.labels import classes_in
 from demur.monitor.ledger.entries import AGREEING, LedgerEntry
 
 
@@ -42,7 +47,7 @@ class Measure(StrEnum):
     # Referrals of the random sample that have no verdict.
     REFERRAL_OPEN = "referral_open"
     REFERRAL_DELETED = "referral_deleted"
-    # The random sample by its true class: all of it, and what was accepted as something else.
+    # The random sample by each single true class: all of it, and what was accepted without it.
     TRUE = "true"
     MISSED = "missed"
     # The random sample by whether its prediction sets or intervals held the truth.
@@ -52,11 +57,15 @@ class Measure(StrEnum):
     # All referrals that have a verdict.
     REFERRAL_RIGHT = "referral_right"
     REFERRAL_WRONG = "referral_wrong"
-    # Truth about accepted images outside the random sample. The last goes by the true class.
+    # Truth about accepted images outside the random sample. The last goes by single true classes.
     LATE_RIGHT = "late_right"
     LATE_WRONG = "late_wrong"
     LATE_UNUSABLE = "late_unusable"
     LATE_MISSED = "late_missed"
+    # By each single class that an answer was right to have, though it was wrong as a whole.
+    AUDIT_PARTLY_RIGHT = "audit_partly_right"
+    REFERRAL_PARTLY_RIGHT = "referral_partly_right"
+    LATE_PARTLY_RIGHT = "late_partly_right"
     # Every image that the lottery sent to a person, by what came of it.
     CHECKED = "checked"
     # By the usual audit rate: the answers given alone. By their own chance: the audits among
@@ -99,13 +108,20 @@ def sample_measures(entry: LedgerEntry, true_class: str | None) -> Measures:
         return []
     kinds = _audit_kinds(entry) if entry.went_out_alone else _unanswered_referral(entry)
     measures = [(kind, entry.predicted) for kind in kinds]
-    if true_class is not None:
-        measures.append((Measure.TRUE, true_class))
-        if entry.went_out_alone and entry.result == "wrong":
-            measures.append((Measure.MISSED, true_class))
+    measures += [(Measure.TRUE, label) for label in classes_in(true_class or "")]
+    if entry.went_out_alone and entry.result == "wrong":
+        measures += _each_true_class(entry, true_class, Measure.AUDIT_PARTLY_RIGHT, Measure.MISSED)
     if entry.covered is not None:
         measures.append((Measure.COVERED if entry.covered else Measure.UNCOVERED, ""))
     return measures
+
+
+def _each_true_class(
+    entry: LedgerEntry, true_class: str | None, found: Measure, missed: Measure
+) -> list[tuple[Measure, str]]:
+    """For a wrong answer: one of the two measures for each class of the truth."""
+    said = classes_in(entry.predicted)
+    return [(found if label in said else missed, label) for label in classes_in(true_class or "")]
 
 
 def _audit_kinds(entry: LedgerEntry) -> list[Measure]:
@@ -163,6 +179,8 @@ def verdict_measures(entry: LedgerEntry, true_class: str | None) -> Measures:
             measures.append((Measure.REFERRAL_RIGHT, entry.predicted))
         elif entry.result == "wrong":
             measures.append((Measure.REFERRAL_WRONG, entry.predicted))
+            found = set(classes_in(entry.predicted)) & set(classes_in(true_class or ""))
+            measures += [(Measure.REFERRAL_PARTLY_RIGHT, label) for label in found]
     elif not entry.sampled:
         measures += _late_label(entry, true_class)
     return measures
@@ -185,8 +203,8 @@ def _late_label(entry: LedgerEntry, true_class: str | None) -> Measures:
     if entry.result == "unusable":
         return [(Measure.LATE_UNUSABLE, entry.predicted)]
     if entry.result == "wrong":
-        missed = [] if true_class is None else [(Measure.LATE_MISSED, true_class)]
-        return [(Measure.LATE_WRONG, entry.predicted), *missed]
+        each = _each_true_class(entry, true_class, Measure.LATE_PARTLY_RIGHT, Measure.LATE_MISSED)
+        return [(Measure.LATE_WRONG, entry.predicted), *each]
     return []
 
 

@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Select, func, select
 
 from demur.bundles.bundle import Bundle
 from demur.core.assessment import Guarantee, ModelIdentity, Referral, Screening, Target
+from demur.core.labels import as_key
 from demur.core.policy import Budget, Evidence
 from demur.core.tags import SEPARATOR, single_tags
 from demur.monitor.ledger import tables
@@ -88,8 +89,8 @@ class Stream(BaseModel):
         return self.open_task().labels
 
     def class_of(self, truth: Answer) -> str | None:
-        """The class that a truth names, if it is of that kind."""
-        return next(iter(self.open_task().labels_in(truth)), None)
+        """The key of the classes that a truth names, if it is of that kind."""
+        return as_key(truth) if self.labels and truth is not None else None
 
     @cached_property
     def id(self) -> str:

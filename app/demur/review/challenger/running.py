@@ -225,9 +225,10 @@ def _was_wrong(connection: Connection, case: Row[Any]) -> bool | None:
     if case.state == "open":
         return None
     stream, answer = read_stream(connection, case.stream_id), json.loads(case.answer)
+    answer = tuple(answer) if isinstance(answer, list) else answer
     verdict = first_opinions(connection, [case.id]).get(case.id, case)
     truth = read_truth(connection, case.id, stream.open_task(), verdict.truth)
-    if truth is None and stream.labels and answer not in stream.labels:
+    if truth is None and stream.open_task().picks_one_label and answer not in stream.labels:
         return None  # The reviewer was not offered this class.
     return ModelAnswer(stream.open_task(), answer).is_wrong(truth)
 

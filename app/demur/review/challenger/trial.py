@@ -49,7 +49,9 @@ class ChallengerTrial:
         if old.task != new.task:
             return f"One version is for {old.task} and the other for {new.task}."
         if not self.challenger.task.shares_truths_with(self.in_service.task):
-            return f"The versions' {self.challenger.task.truth_field}s have different classes."
+            return (
+                "The versions have different classes, so a verdict on one cannot judge the other."
+            )
         if input_of(self.in_service).kind != input_of(self.challenger).kind:
             return "One version takes images and the other takes scores."
         if input_of(self.challenger).samples_in_a_case is None:

@@ -150,9 +150,6 @@ class Classification(Task):
             )
         return truth
 
-    def labels_in(self, truth: Answer) -> tuple[str, ...]:
-        return (truth,) if isinstance(truth, str) else ()
-
     def predicted_class(self, reply: Assessment) -> str:
         return "" if reply.prediction.probability is None else reply.prediction.label
 

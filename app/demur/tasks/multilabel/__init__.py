@@ -27,10 +27,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import Field
 
+from demur.cells import squashed
 from demur.core.arrays import Answers, Flags, Floats
 from demur.core.assessment import Uncertainty, finite_or_none
 from demur.core.decision import Looks, Summary
 from demur.core.errors import OptionError
+from demur.core.labels import as_key, in_a_cell
 from demur.core.policy import SIX_SCORES, Policy, ScoreName, Stopping
 from demur.images import Pixels
 from demur.tables import Cell
@@ -43,10 +45,12 @@ from demur.tasks.task import Answer, Sampled, Task, TaskSettings
 
 PRESENT, ABSENT, UNKNOWN = 1, 0, -1
 USUAL_CUT = 0.5
-NO_FINDING = "no findings"
 # A heatmap also shows a finding whose probability is this share of its cut.
 SUSPECTED_SHARE = 0.25
 TINY = 1e-9
+# What a typed label may hold besides names.
+SEPARATORS = "|;,"
+WORDS_FOR_NO_FINDING = ("nofinding", "nofindings", "none")
 Marks = NDArray[np.int8]
 
 
@@ -200,8 +204,22 @@ class Multilabel(Task):
                 )
         return tuple(sorted(set(truth)))
 
-    def labels_in(self, truth: Answer) -> tuple[str, ...]:
-        return truth if isinstance(truth, tuple) else ()
+    def read_truth(self, text: str) -> tuple[str, ...]:
+        if text in self.classes:
+            return (text,)
+        if squashed(text) in WORDS_FOR_NO_FINDING:
+            return ()
+        separator = next((mark for mark in SEPARATORS if mark in text), SEPARATORS[0])
+        # A stray separator leaves an empty name, which is refused like any other unknown one.
+        names = map(super().read_truth, map(str.strip, text.split(separator)))
+        return tuple(map(str, names))
+
+    def shares_truths_with(self, other: Task) -> bool:
+        """A verdict says nothing of a finding that its reviewer was not asked about."""
+        return super().shares_truths_with(other) and set(self.classes) == set(other.classes)
+
+    def predicted_class(self, reply: MultilabelAssessment) -> str:
+        return as_key(reply.answer)
 
     def heading(self) -> str:
         return "findings"
@@ -236,11 +254,6 @@ class Multilabel(Task):
         self, pixels: Pixels, reply: MultilabelAssessment, policy: Policy
     ) -> ShownFindings:
         return shown_findings(pixels, reply)
-
-
-def in_a_cell(labels: Collection[str]) -> str:
-    """An empty cell means that nothing is known, so the empty set has words of its own."""
-    return "|".join(labels) or NO_FINDING
 
 
 def _marks(truths: Answers, label: str) -> Marks:

@@ -9,7 +9,7 @@ from demur.core.retraining import Example, Verdicts
 from demur.models.predictor import Predictor
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.prediction_sets import fit_sets
-from demur_training.calibration.requests import CLASS_TARGET, TaskCalibration
+from demur_training.calibration.requests import CLASS_TARGET, SCREENING, TaskCalibration
 from demur_training.data import Dataset
 from demur_training.data.source import Rows
 from demur_training.reports.metrics import Evaluation
@@ -33,6 +33,7 @@ class Classification(OfflineTask):
         defaults=("risk-2", "risk-1", "risk-5"),
         flags=(
             CLASS_TARGET,
+            SCREENING,
             "--prevalence",
             "--always-refer",
             "--fast",

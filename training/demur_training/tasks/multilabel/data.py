@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from demur.cells import clean_text, some
 from demur.core.errors import DataError
+from demur.core.labels import NO_FINDING
 from demur.tasks import TaskName
-from demur.tasks.multilabel import ABSENT, NO_FINDING, PRESENT, UNKNOWN, Marks, Multilabel
+from demur.tasks.multilabel import ABSENT, PRESENT, UNKNOWN, Marks, Multilabel
 from demur_training.data.listings import Inventory
 from demur_training.data.opening import Reader
 from demur_training.data.outlines import Drawing

@@ -9,11 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from demur.core.arrays import Indices
+from demur.core.labels import in_a_cell
 from demur.core.stats import Estimate, resample
 from demur.images import data_url
 from demur.models.predictor import Predictor
 from demur.tables import as_text
-from demur.tasks.multilabel import ABSENT, PRESENT, UNKNOWN, Multilabel, in_a_cell
+from demur.tasks.multilabel import ABSENT, PRESENT, UNKNOWN, Multilabel
 from demur_training.calibration.observations import observe
 from demur_training.calibration.promises import share
 from demur_training.data import Dataset
