@@ -39,7 +39,9 @@ def with_dependencies(requirement, seen):
 def test_all_that_the_images_install_is_pinned_within_its_bounds():
     pins = listed((ROOT / "constraints.txt").read_text().splitlines())
     extras = PROJECT["optional-dependencies"]
-    for name, wanted in listed(PROJECT["dependencies"] + extras["gpu"] + extras["dicom"]).items():
+    for name, wanted in listed(
+        PROJECT["dependencies"] + extras["gpu"] + extras["dicom"] + extras["oidc"]
+    ).items():
         assert next(iter(pins[name].specifier)).version in wanted.specifier
     (gpu,) = listed(extras["gpu"]).values()
     with_dependencies(gpu, needed := set())

@@ -1,1 +1,1 @@
-"""API keys and browser sign-ins."""
+"""API keys, the organisation's accounts, and browser sign-ins."""

@@ -26,6 +26,8 @@ from demur.storage.schema import Id, metadata, only_where
 
 Role = Literal["predict", "review", "admin"]
 NAME_LENGTH = 64
+# Every account's name holds it, and no key's.
+ACCOUNT_MARK = "(account "
 SESSION_SECONDS = 12 * 3_600
 
 NOT_REVOKED = text("revoked_at IS NULL")
@@ -99,6 +101,8 @@ def checked_name(name: str) -> str:
 
 
 def create(connection: Connection, name: str, role: Role, part: str = "") -> str:
+    if ACCOUNT_MARK in name.lower():
+        raise OptionError(f"Only an account's name may hold '{ACCOUNT_MARK}'.", code="invalid_name")
     secret = f"demur_{secrets.token_urlsafe(32)}"
     key = Key(digest(secret), checked_name(name), role, time.time(), part=part)
     statement = insert_into(connection.dialect.name, keys).on_conflict_do_nothing()
@@ -107,10 +111,20 @@ def create(connection: Connection, name: str, role: Role, part: str = "") -> str
     return secret
 
 
-def revoke(connection: Connection, name: str) -> None:
-    live = update(keys).where(keys.c.name == checked_name(name), NOT_REVOKED)
-    if not connection.execute(live.values(revoked_at=time.time())).rowcount:
+def revoke(connection: Connection, name: str) -> Key:
+    live = select(keys).where(keys.c.name == checked_name(name), NOT_REVOKED)
+    row = connection.execute(live).first()
+    if row is None:
         raise NotFoundError(f"There is no key named '{name}' to revoke.", code="unknown_key")
+    withdraw(connection, row.digest)
+    return Key(*row)
+
+
+def withdraw(connection: Connection, key_digest: str) -> None:
+    """The sessions go too, or they would be back with an account's next sign-in."""
+    live = update(keys).where(keys.c.digest == key_digest, NOT_REVOKED)
+    connection.execute(live.values(revoked_at=time.time()))
+    connection.execute(delete(sessions).where(sessions.c.key_digest == key_digest))
 
 
 def read_all(connection: Connection) -> list[Key]:

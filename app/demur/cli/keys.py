@@ -48,7 +48,7 @@ def create(
 
 @app.command("list")
 def show(database: DatabaseOption = None) -> None:
-    """Show every key's name, role and tags."""
+    """Show the name, role and tags of every key, and of every account that has signed in."""
     from demur.access import keys
 
     table = Table("Name", "Role", "Tags", "Made", "Revoked", box=None, pad_edge=False)
@@ -62,14 +62,17 @@ def show(database: DatabaseOption = None) -> None:
 
 @app.command()
 def revoke(name: NameArgument, database: DatabaseOption = None) -> None:
-    """Revoke a key, end its sign-ins, and hand back the cases that it holds."""
+    """Revoke a key or sign an account out, and hand back the cases that it holds."""
     from demur.access import keys
     from demur.review import claims
 
     with opened(database) as store, store.writing() as connection:
-        keys.revoke(connection, name)
+        key = keys.revoke(connection, name)
         claims.release_all(connection, name)
-    print(f"Revoked the key of {name}.")
+    if key.issuer:
+        print(f"Signed out {name}, who can sign in again until the provider withdraws their role.")
+    else:
+        print(f"Revoked the key of {name}.")
 
 
 def _day(seconds: float | None) -> str:

@@ -162,6 +162,25 @@ class Settings(BaseSettings):
         None,
         description="A file that holds an admin key of 20 or more characters. It is read at start.",
     )
+    oidc_issuer: str | None = Field(
+        None,
+        description="An OpenID Connect provider whose accounts may sign in, as it names itself.",
+    )
+    oidc_client_id: str | None = Field(None, description="Demur's id at that provider.")
+    oidc_client_secret_file: Path | None = Field(
+        None, description="A file that holds Demur's secret there. It is read at start."
+    )
+    oidc_scopes: str = Field("openid profile email", description="What Demur asks it for.")
+    oidc_roles_claim: str = Field(
+        "roles",
+        description="The claim with `demur-admin`, `demur-review` or `demur-predict`. Dots lead "
+        "into a nested one.",
+    )
+    oidc_tags_claim: str | None = Field(
+        None,
+        description="The claim with the tags that an account is limited to, or `*`. Default: no "
+        "account is limited.",
+    )
     allowed_hosts: Annotated[tuple[str, ...], NoDecode] = Field(
         (),
         description="Further host names to answer to, such as "

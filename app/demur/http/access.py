@@ -64,7 +64,7 @@ class AccessMiddleware:
         app = self._app
         try:
             if path not in PROBES:
-                await _admit(request, public=static or path == SIGN_IN)
+                await _admit(request, public=static or f"{path}/".startswith(f"{SIGN_IN}/"))
         except DemurError as error:
             app = _refusal(request, error)
         await app(scope, receive, send_with_headers)

@@ -108,6 +108,12 @@ async def _reviewer(
     ] = None,
 ) -> str:
     caller = caller_of(request)
+    if caller.by == "session" and reviewer not in (None, caller.name):
+        # Otherwise what one person chose in an old tab would become the next person's verdict.
+        raise ForbiddenError(
+            f"{caller.name} has signed in since this page was opened. Reload it, or sign in again.",
+            code="another_person",
+        )
     return checked_name(reviewer) if reviewer and caller.by == "open" else caller.name
 
 
