@@ -42,14 +42,19 @@ CLASSES = tuple("abcdefghij")
 DAYS = 30
 ANSWERED = 0.7
 GROUP_SIZE = 200
+SMALL_SITE = 1_000
 CHUNK = 20_000
 ROUNDS = 100
 
 
-def invented_cases(size, stream, assessment):
-    """Over 30 days, a tenth of them audits. The oldest 70% have a verdict."""
+def invented_cases(size, sites, assessment):
+    """Over 30 days, a tenth of them audits. The oldest 70% have a verdict.
+
+    The second site's cases come last, behind all of the first's.
+    """
     chance, start = random.Random(0), time.time() - DAYS * DAY
     for index in range(size):
+        stream = sites[index >= size - SMALL_SITE]
         at, audit = start + DAYS * DAY * index / size, chance.random() < 0.1
         case_id, lottery = (
             f"{int(at * 1e9):016x}{index:016x}",
@@ -91,11 +96,12 @@ def load(connection, table, rows):
 
 def fill(url, size, predictor):
     assessment = predictor.predict(UNSURE)
-    stream, text = (
-        streams.Stream.of(predictor.bundle, assessment.referral),
-        assessment.model_dump_json(),
-    )
-    invented = invented_cases(size, stream, assessment)
+    text, bundle = assessment.model_dump_json(), predictor.bundle
+    sites = [
+        streams.Stream.of(bundle, assessment.referral, part=part)
+        for part in ("site:large", "site:small")
+    ]
+    by_id, invented = {each.id: each for each in sites}, invented_cases(size, sites, assessment)
     with closing(Database(Settings(database=url))) as database:
         database.prepare()
         for _ in range(size // CHUNK):
@@ -104,10 +110,12 @@ def fill(url, size, predictor):
                 zip(*islice(invented, CHUNK), strict=True),
             )
             for entry in entries:
+                stream = by_id[entry.stream_id]
                 posting.add(stream, entry, keep=False)
                 posting.flow(stream, Measure.ACCEPTED, entry.at, 4)
             with database.writing() as connection:
-                streams.register(connection, stream)
+                for stream in sites:
+                    streams.register(connection, stream)
                 load(connection, ledger, map(as_row, entries))
                 load(connection, tables.cases, map(as_row, cases))
                 load(connection, tables.originals, [(case.id, text, UNSURE) for case in cases])
@@ -128,6 +136,8 @@ def requests(size, chance):
         "claim, most doubtful first": ("claim", {"order": "doubtful"}),
         "claim in a group": ("claim", {"order": "doubtful", "group": group}),
         "claim by predicted class": ("claim", {"predicted": chance.choice(CLASSES)}),
+        "claim at a large site": ("claim", {"tag": "site:large", "order": "teaching"}),
+        "claim at a small site": ("claim", {"tag": "site:small"}),
         "list": ("cases", {}),
         "list open": ("cases", {"state": "open"}),
         "list closed": ("cases", {"state": "closed"}),
