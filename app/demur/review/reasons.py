@@ -19,8 +19,10 @@ def explain_referral(referral: Referral, *, blind: bool) -> str:
         return EXPLANATIONS["uncertified"]
     if blind:
         return WITHHELD
-    sentences = [text for reason, text in EXPLANATIONS.items() if reason in referral.reasons]
-    if referral.screening and "inconclusive" in referral.reasons:
-        sentences.append(referral.screening.describe())
-    # An answer that a hold recalled reads the same as one that a tighter threshold referred.
-    return " ".join(sentences) or WATCHED
+    reason = next((reason for reason in EXPLANATIONS if reason in referral.reasons), None)
+    if reason is None:
+        # An answer that a hold recalled reads the same as one that a tighter threshold referred.
+        return WATCHED
+    if reason == "inconclusive" and referral.screening:
+        return f"{EXPLANATIONS[reason]} {referral.screening.describe()}"
+    return EXPLANATIONS[reason]

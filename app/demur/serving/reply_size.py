@@ -22,7 +22,7 @@ PICTURES = {"mask": 1, "doubt": 1, "maps": len(SIX_SCORES), HEATMAP: 1}
 # As a PNG in base64. Masks and maps usually take less; pure noise would take 1.34.
 PICTURE_BYTES_A_PIXEL = 0.5
 # A heatmap is enlarged to the upload's size, and what that adds is smooth.
-ENLARGED_BYTES_A_PIXEL = 0.05
+ENLARGED_BYTES_A_PIXEL = 0.1
 # While one is drawn: the enlarged part, the whole, and the copy that is encoded.
 DRAWING_BYTES_A_PIXEL = 4
 
