@@ -49,11 +49,10 @@ class Observations:
     def is_unknown(self) -> Flags:
         return np.zeros(len(self), dtype=bool) if self.unknown is None else self.unknown
 
-    @property
-    def is_partly_known(self) -> Flags:
-        """Whether the truth leaves some class open."""
+    def leaves_open(self, labels: Iterable[str]) -> Flags:
+        """Whether the image has a truth, but one that leaves any of these classes open."""
         task, is_open = self.task, np.zeros(len(self), dtype=bool)
-        for label in self.classes:
+        for label in labels:
             is_open |= ~(task.has_label(self.labels, label) | task.lacks_label(self.labels, label))
         return is_open & ~self.is_unknown
 

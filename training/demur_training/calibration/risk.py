@@ -98,7 +98,9 @@ def risk_shortfall(guarantee: Guarantee, searches: Sequence[Search]) -> str:
     images = len(seen)
     unjudged = seen.lost + int(seen.is_unknown.sum())
     gaps = f" {unjudged:,} without a verdict count as wrong, unless referred." if unjudged else ""
-    partly_known = int(seen.is_partly_known.sum())
+    named = {target.label for target in guarantee.targets}
+    limited = [label for label in seen.classes if label in named or None in named]
+    partly_known = int(seen.leaves_open(limited).sum())
     if partly_known:
         gaps += (
             f" {partly_known:,} have an unknown finding, and count as wrong wherever they could "

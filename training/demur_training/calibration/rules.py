@@ -109,7 +109,9 @@ def _threshold(
         return search_for(policy, guide, seen, score).loosest(policy.guarantee.targets, risk)
     if policy.budget:
         return budget_threshold(policy.budget, Sweep.of(seen, policy, score))
-    of_errors = seen.summary.scores[score][seen.wrong & ~(seen.is_unknown | seen.is_partly_known)]
+    of_errors = seen.summary.scores[score][
+        seen.wrong & ~(seen.is_unknown | seen.leaves_open(seen.classes))
+    ]
     of_errors = of_errors[np.isfinite(of_errors)]
     if len(of_errors) == 0:
         return None
