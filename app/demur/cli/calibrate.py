@@ -160,7 +160,7 @@ def calibrate(
         set_per_class=set_per_class,
         max_unfamiliar=read_rate(max_unfamiliar) if max_unfamiliar else None,
     )
-    name = name or request.usual_name
+    name, is_named = name or request.usual_name, bool(name)
     if not re.fullmatch(PLAIN_NAME, name):
         raise OptionError("--name takes up to 64 ASCII letters, digits, '.', '_' and '-'.")
 
@@ -192,6 +192,9 @@ def calibrate(
         source = open_source_for([opened], data)
         policies.check_sampling(source, request)
         dataset = load_dataset_for(opened, source, skip_unreadable=skip_unreadable)
+        if not is_named and bool(source.studies) != bool(opened.policy(None)[1].study):
+            # It must not take the place of a policy for the other unit.
+            name += "-study" if source.studies else "-image"
         calibrated, stored_as = policies.calibrate(predictor, task, dataset, name, request, default)
     policy = calibrated.policies[stored_as]
     stored = "Replaced" if stored_as in opened.policies else "Stored"

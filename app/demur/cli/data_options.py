@@ -26,6 +26,11 @@ FLAGS = {
     "path_column": ("COLUMN", "The table's column of files, by name or by number from 1."),
     "label_column": ("COLUMN", "The column of labels, or several as A,B; or folder1, folder2..."),
     "group_column": ("COLUMN", "What must stay in one split, such as the patient; or none."),
+    "study_column": ("COLUMN", "Images that get one answer together, such as a part's; or none."),
+    "combine": (
+        "any|mean",
+        "How a study's images are joined. any:CLASS names the class of good ones.",
+    ),
     "split_column": ("COLUMN", "The column of splits; none ignores all the data's own splits."),
     "images": ("DIR", "The folder or archive that holds a table's images."),
     "encoding": ("NAME", "Of a text table, such as windows-1250. Default: detected."),

@@ -49,6 +49,17 @@ class Client:
         """One outcome an image, in order. An image that fails has its error in its place."""
         return self._run(self._plans.predict_many(images, references, options))
 
+    def predict_study(
+        self,
+        images: Iterable[ImageInput],
+        *,
+        reference: str | None = None,
+        idempotency_key: str | None = None,
+        **options: Unpack[Options],
+    ) -> AnyAssessment:
+        """One answer for all the images of a patient or a part."""
+        return self._run(self._plans.predict_study(images, reference, idempotency_key, options))
+
     def assess(
         self,
         scores: ScoresInput,
@@ -144,6 +155,17 @@ class AsyncClient:
         **options: Unpack[Options],
     ) -> list[AnyAssessment | DemurError]:
         return await self._run(self._plans.predict_many(images, references, options))
+
+    async def predict_study(
+        self,
+        images: Iterable[ImageInput],
+        *,
+        reference: str | None = None,
+        idempotency_key: str | None = None,
+        **options: Unpack[Options],
+    ) -> AnyAssessment:
+        plan = self._plans.predict_study(images, reference, idempotency_key, options)
+        return await self._run(plan)
 
     async def assess(
         self,

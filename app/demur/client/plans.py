@@ -109,6 +109,19 @@ class Plans:
         call = _upload("/v1/predict", [_Part(0, as_file(image), reference or "")], options, key)
         return (yield from exchange(call, _Reply, self.retry_seconds)).root
 
+    def predict_study(
+        self, images: Iterable[ImageInput], reference: str | None, key: str | None, options: Options
+    ) -> Plan[AnyAssessment]:
+        if isinstance(images, str | bytes):
+            raise OptionError("predict_study takes a list of images; predict takes one.")
+        parts = [_Part(index, as_file(image), "") for index, image in enumerate(images)]
+        if not parts:
+            raise OptionError("A study needs at least one image.", code="file_required")
+        call = _upload("/v1/predict/study", parts, options, key)
+        del call.options["data"]
+        call.options["params"]["reference"] = reference or ""
+        return (yield from exchange(call, _Reply, self.retry_seconds)).root
+
     def assess(
         self,
         scores: ScoresInput,

@@ -18,8 +18,23 @@ class Result(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class StudyImage(Result):
+    """One image of a study, with its task's fields for the answer and the scores."""
+
+    model_config = ConfigDict(extra="allow")
+
+    file: str | None = Field(None, examples=["left.dcm"])
+    heatmap: str | None = Field(None, exclude_if=lambda heatmap: heatmap is None)
+
+
 class BaseReply(Result):
     """What the reply of any task can include."""
+
+    images: tuple[StudyImage, ...] | None = Field(
+        None,
+        description="For a study, in the order of its files. No promise is about any one of them.",
+        exclude_if=lambda images: images is None,
+    )
 
     heatmap: str | None = Field(
         None,
@@ -30,6 +45,9 @@ class BaseReply(Result):
 
     def only(self, include: Collection[str]) -> Self:
         """Without the extras that are not named."""
+        if self.images and HEATMAP not in include:
+            images = tuple(image.model_copy(update={"heatmap": None}) for image in self.images)
+            return self.model_copy(update={"images": images})
         if HEATMAP in include or self.heatmap is None:
             return self
         return self.model_copy(update={"heatmap": None})
@@ -60,7 +78,14 @@ class Uncertainty(Result):
     mutual_information: float | None = Field(examples=[0.09])
 
 
-Unit = Literal["image", "group"]
+Unit = Literal["image", "group", "study", "group_of_studies"]
+BY_GROUP: tuple[Unit, ...] = ("group", "group_of_studies")
+COUNTING: dict[Unit, str] = {
+    "image": "",
+    "group": ", counting one random image from each group",
+    "study": ", counting each study as one image",
+    "group_of_studies": ", counting one random study from each group as an image",
+}
 GuardName = Literal["normal", "checking", "held", "unwatched"]
 TargetKind = Literal["error", "missed", "false_negative", "false_positive"]
 Prevalence = Annotated[
@@ -77,7 +102,7 @@ def describe_population(prevalence: Mapping[str, float] | None, unit: Unit) -> s
     """A clause to end a promise with, or nothing if it is about the images as they come."""
     shares = [f"{share * 100:g}% '{label}'" for label, share in (prevalence or {}).items()]
     mix = f", in a population that is {' and '.join(shares)}" if shares else ""
-    return mix + (", counting one random image from each group" if unit == "group" else "")
+    return mix + COUNTING[unit]
 
 
 class Target(Result):
@@ -115,13 +140,14 @@ class Guarantee(Result):
     unit: Unit = Field(
         "image",
         description="`group`: the rates count one random image from each group, so large groups "
-        "weigh no more than small ones, and the rate over all images can be higher.",
+        "weigh no more than small ones, and the rate over all images can be higher. `study` and "
+        "`group_of_studies` are the same two with studies in place of images.",
     )
 
     def describe(self) -> str:
         promises = ", and ".join(target.describe() for target in self.targets)
         population = describe_population(self.prevalence, self.unit)
-        limit = " Over all images, the rate can be worse." if self.unit == "group" else ""
+        limit = " Over all images, the rate can be worse." if self.unit in BY_GROUP else ""
         return f"With {self.confidence * 100:g}% confidence, {promises}{population}.{limit}"
 
 
@@ -164,7 +190,7 @@ class Referral(Result):
     refer: bool = Field(description="True when a person should look at the image.")
     reasons: tuple[str, ...] = Field(
         description="Any of `uncertain`, `inconclusive`, `unfamiliar`, `class_always_referred`, "
-        "`uncertified`, `non_finite` and `held`. More may be added.",
+        "`uncertified`, `other_unit`, `non_finite` and `held`. More may be added.",
         examples=[["uncertain"]],
     )
     explanation: str = Field(examples=["The model is too unsure of this image to decide alone."])
@@ -177,7 +203,9 @@ class Referral(Result):
         description="The same rule applied to each score in `uncertainty`; null with no solution.",
         examples=[{"sigma_pred": 0.08, "predictive_entropy": 0.38}],
     )
-    calibrated: bool = Field(description="False when the thresholds were not fitted for this T.")
+    calibrated: bool = Field(
+        description="False when the thresholds were fitted for another T or unit."
+    )
     guarantee: Guarantee | None
     screening: Screening | None = Field(
         None,

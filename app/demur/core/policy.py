@@ -15,6 +15,7 @@ from demur.core.assessment import (
 from demur.core.tags import describe_part, narrowed
 
 Rule = Literal["mean", "median", "budget", "risk", "none"]
+Combination = Literal["any", "mean"]
 ScoreName = Literal[
     "sigma_pred",
     "sigma_squared",
@@ -102,6 +103,20 @@ class Intervals(_Stored):
         )
 
 
+class StudyRule(_Stored):
+    """How the images of a study are joined."""
+
+    combine: Combination
+    normal: str | None = Field(None, description="With `any`: the one class that is no defect.")
+
+    def describe(self) -> str:
+        if self.combine == "mean":
+            return "A study's answer is the mean over its images."
+        if self.normal is None:
+            return "A study has a finding if any of its images has."
+        return f"A study is '{self.normal}' only if all its images are."
+
+
 class Evidence(_Stored):
     """What the policy did on the images that it was fitted on."""
 
@@ -161,6 +176,8 @@ class Policy(_Stored):
     )
     always_refer: tuple[str, ...] = ()
     stopping: Stopping | None = None
+    # Set if it is for studies, and so refers a single image.
+    study: StudyRule | None = Field(None, exclude_if=lambda study: study is None)
     screening: Screening | None = Field(None, exclude_if=lambda screening: screening is None)
     sets: PredictionSets | None = Field(None, exclude_if=lambda sets: sets is None)
     intervals: Intervals | None = Field(None, exclude_if=lambda intervals: intervals is None)
@@ -247,7 +264,12 @@ class Policy(_Stored):
 
     def describe(self) -> str:
         covering = self.sets or self.intervals
-        return self._describe_rule() + (f" {covering.describe(self.unit)}" if covering else "")
+        sentences = [
+            self._describe_rule(),
+            covering.describe(self.unit) if covering else "",
+            self.study.describe() if self.study and self.certified else "",
+        ]
+        return " ".join(filter(None, sentences))
 
     def _describe_rule(self) -> str:
         if not self.certified:

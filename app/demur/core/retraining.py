@@ -26,6 +26,9 @@ class Example:
     scores: list[list[float]] | None = None
     # Its tags, as `core/tags.py` writes them.
     part: str = ""
+    # For a study: how many images it has, and which of them `Verdicts.read_image` gives.
+    study_size: int = 0
+    image: int = 0
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
@@ -10,6 +11,7 @@ from demur.core.arrays import Floats
 from demur.images.decoded import to_bytes
 from demur.images.masks import decode_mask, encode_mask
 from demur.images.placement import Placement
+from demur.images.studies import contact_sheet
 
 # Heat that varies by less is only rounding, and must not be stretched from black to white.
 LEAST_SPAN = 1e-4
@@ -37,9 +39,10 @@ def draw_heatmap(heat: Floats, placement: Placement) -> str:
     return encode_mask(np.asarray(whole))
 
 
-def colour_heatmap(text: str, longest_side: int) -> bytes:
-    """Return a PNG file to lay over the image. Its palette indices are the greys."""
-    image, file = Image.fromarray(decode_mask(text)), io.BytesIO()
+def colour_heatmaps(texts: Sequence[str], longest_side: int) -> bytes:
+    """Return a PNG file to lay over a case's images. Its palette indices are the greys."""
+    maps = [Image.fromarray(decode_mask(text)) for text in texts]
+    image, file = contact_sheet(maps, longest_side), io.BytesIO()
     image.thumbnail((longest_side, longest_side), Image.Resampling.BILINEAR)
     image.putpalette(np.linspace(COLD, HOT, 256).astype(np.uint8).tobytes(), "RGBA")
     image.save(file, "PNG")

@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice, pairwise
@@ -23,7 +23,7 @@ from demur.core.assessment import (
 )
 from demur.core.decision import ACCEPTED, EXPLANATIONS, Decision, Looks, decide
 from demur.core.errors import OptionError
-from demur.core.policy import Policy, ScoreName
+from demur.core.policy import Policy, ScoreName, uncalibrated
 from demur.core.settings import Settings
 from demur.core.tags import GivenTags, read_part
 from demur.images import ImageInput, ImageLimits, placement_of
@@ -142,14 +142,15 @@ class Predictor:
         samples: int | None,
         include: Collection[str],
         part: str = "",
+        collect: Callable[[Sampled], None] | None = None,
     ) -> Iterator[AnyAssessment | None]:
         """Yield the replies, and None between the runs of one image, where others may have a turn.
 
         The options must have passed `check_options`. The caller must hold back the replies of a
-        part that the policy does not cover.
+        part that the policy does not cover. `collect` is given each step, with all its draws.
         """
         images = iter(inputs)
-        for reply in self._replies(inputs, policy, samples, include, part):
+        for reply in self._replies(inputs, policy, samples, include, part, collect):
             if reply is not None and HEATMAP in include and reply.heatmap is None:
                 heatmap = yield from find_heatmap(self.source, self.task, next(images), reply)
                 yield reply.model_copy(update={"heatmap": heatmap})
@@ -163,33 +164,54 @@ class Predictor:
         samples: int | None,
         include: Collection[str],
         part: str,
+        collect: Callable[[Sampled], None] | None,
     ) -> Iterator[AnyAssessment | None]:
+        may_stop = samples in (None, self.bundle.manifest.samples) and not collect
+        stopped_by = self.bundle.policy(policy)[1].for_part(part) if may_stop else None
+        keep_draws, placements = "draws" in include or bool(collect), map(placement_of, inputs)
+        for step in self._steps(inputs, samples, stopped_by, keep_draws, False, include):
+            if step is not None:
+                placed = replace(step, placements=list(islice(placements, len(step.counts))))
+                yield from self.reply_to(placed, policy, samples, include, part)
+                if not collect:
+                    continue
+                collect(step)
+            yield None
+
+    def reply_to(
+        self,
+        step: Sampled,
+        policy: str | None,
+        samples: int | None,
+        include: Collection[str],
+        part: str,
+        *,
+        is_study: bool = False,
+    ) -> Iterator[AnyAssessment]:
+        """Decide on each row of the step, and yield its reply."""
         name, stored = self.bundle.policy(policy)
-        rule = stored.for_part(part)
+        is_other_unit = stored.rule != "none" and is_study != (stored.study is not None)
+        rule = uncalibrated(stored.score) if is_other_unit else stored.for_part(part)
         as_fitted = samples in (None, self.bundle.manifest.samples)
         calibrated = as_fitted and rule.rule != "none"
-        fitted = rule if as_fitted else None
-        placements = map(placement_of, inputs)
-        for step in self._steps(inputs, samples, fitted, "draws" in include, False, include):
-            if step is None:
-                yield None
-                continue
-            looks = Looks.final(step.summary, rule.score)
-            decision = decide(rule, looks, step.unfamiliarity, self.task)
-            decided = replace(step, summary=replace(step.summary, predicted=decision.predicted))
-            decided = replace(decided, placements=list(islice(placements, len(step.counts))))
-            for row, count in enumerate(step.counts.tolist()):
-                yield self.task.reply(
-                    decided,
-                    row,
-                    fitted,
-                    include,
-                    id=uuid.uuid4().hex,
-                    model=ModelIdentity(name=self.name, version=self.bundle.version),
-                    samples=count,
-                    novelty=_novelty(rule, step.unfamiliarity, row),
-                    referral=self._referral(name, rule, decision, row, calibrated),
-                )
+        decision = decide(
+            rule, Looks.final(step.summary, rule.score), step.unfamiliarity, self.task
+        )
+        if is_other_unit:
+            decision.reasons["other_unit"] = decision.reasons.pop("uncertified")
+        decided = replace(step, summary=replace(step.summary, predicted=decision.predicted))
+        for row, count in enumerate(step.counts.tolist()):
+            yield self.task.reply(
+                decided,
+                row,
+                rule if as_fitted else None,
+                include,
+                id=uuid.uuid4().hex,
+                model=ModelIdentity(name=self.name, version=self.bundle.version),
+                samples=count,
+                novelty=_novelty(rule, step.unfamiliarity, row),
+                referral=self._referral(name, rule, decision, row, calibrated),
+            )
 
     def step_size(self, samples: int) -> int:
         """How many images to draw for at once."""

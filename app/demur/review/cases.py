@@ -7,6 +7,9 @@ from sqlalchemy import Connection, delete, exists, func, select
 
 from demur.core.errors import NotFoundError
 from demur.core.tags import tags_of
+from demur.images import ImageLimits, IntensityRange
+from demur.images.previews import Windowed, read_windowed
+from demur.images.studies import contact_sheet, files_in, side_on_sheet
 from demur.monitor.ledger.entries import entry_of_case
 from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import Stream, read_stream, read_streams
@@ -24,6 +27,7 @@ from demur.review.stored_cases import (
 from demur.review.tables import cases, originals
 from demur.tasks import REPLIES, AnyAssessment, ShownTruth
 
+IS_STUDY = cases.c.study_size > 0
 HAS_IMAGE = exists().where(originals.c.case_id == cases.c.id, func.length(originals.c.image) > 0)
 
 
@@ -32,6 +36,30 @@ class Original:
     content: bytes
     file_name: str | None
     intensity_range: tuple[float, float] | None
+    # Above 0, the content is a ZIP file of that many images.
+    study_size: int = 0
+
+    @property
+    def files(self) -> list[bytes]:
+        return files_in(self.content, self.study_size)
+
+    def preview(
+        self, side: int, limits: ImageLimits, window: IntensityRange | None = None
+    ) -> Windowed:
+        """All its images as one picture."""
+        files = self.files
+        each_side = side_on_sheet(len(files), side)
+        shown = [
+            read_windowed(file, each_side, self.intensity_range, window, limits) for file in files
+        ]
+        sheet, deep = (
+            contact_sheet([each.image for each in shown], side),
+            [each for each in shown if each.values],
+        )
+        if not deep:
+            return Windowed(sheet)
+        values = [value for each in deep for value in each.values or ()]
+        return Windowed(sheet, (min(values), max(values)), deep[0].window)
 
 
 def describe(
@@ -67,6 +95,7 @@ def describe(
                 group=case.group_name,
                 tags=tags_of(stream.part),
                 file=case.file_name,
+                study_size=case.study_size,
                 has_image=case.id in with_image,
                 model=stream.model,
                 policy=stream.policy,
@@ -121,7 +150,7 @@ def read_original(connection: Connection, case_id: str) -> Original:
     if not content:
         raise NotFoundError("No image was sent with this case.", code="no_image")
     stream = read_stream(connection, case.stream_id)
-    return Original(content, case.file_name, stream.intensity_range)
+    return Original(content, case.file_name, stream.intensity_range, case.study_size)
 
 
 def read_mask(

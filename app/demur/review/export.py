@@ -13,11 +13,12 @@ from demur.core.errors import DataError, OptionError
 from demur.core.files import replacing, write_atomically
 from demur.core.tags import tags_of
 from demur.images.reader import file_type
+from demur.images.studies import files_in
 from demur.monitor.ledger.fair_sample import FairSample, even_sample
 from demur.monitor.ledger.groups import images_since
 from demur.monitor.ledger.streams import Stream, read_streams
 from demur.monitor.ledger.tables import streams
-from demur.review.cases import HAS_IMAGE, read_assessments
+from demur.review.cases import HAS_IMAGE, IS_STUDY, read_assessments
 from demur.review.stored_cases import StoredCase, read_truth, within
 from demur.review.tables import cases, originals
 from demur.tables import USUAL_NAMES, Cell, csv_lines
@@ -32,7 +33,7 @@ COLUMNS = (
     *("predicted", "model", "model_version", "policy", "policy_version"),
 )
 # A tag with such a name has the column `tag:NAME`, since the plain one means something else.
-TAKEN_NAMES = {*USUAL_NAMES, *map(squashed, COLUMNS)}
+TAKEN_NAMES = {"study", *USUAL_NAMES, *map(squashed, COLUMNS)}
 CASES_AT_ONCE = 1_000
 
 
@@ -44,6 +45,7 @@ class Selection:
     # The ids of cases, in order.
     labelled: list[str]
     tag_names: list[str]
+    has_studies: bool
     unknown: list[str] = field(default_factory=list)
     lost: int = 0
     # What the person exporting should know about what was left out.
@@ -64,16 +66,17 @@ def choose(
     known = read_streams(connection, model=model)
     ours = and_(cases.c.model == model, cases.c.created_at >= since, *within(part))
     has_verdict, has_truth = cases.c.outcome.is_not(None), cases.c.outcome == "label"
-    newest = select(cases.c.stream_id).where(ours, has_truth).order_by(cases.c.id.desc())
-    latest = known[connection.scalar(newest.limit(1)) or min(known)]
+    newest = select(cases.c.stream_id, IS_STUDY).where(ours, has_truth).order_by(cases.c.id.desc())
+    stream_id, has_studies = connection.execute(newest.limit(1)).first() or (min(known), False)
+    latest = known[stream_id]
     task = latest.open_task()
-    alike = cases.c.stream_id.in_(
+    alike = (IS_STUDY if has_studies else ~IS_STUDY) & cases.c.stream_id.in_(
         [key for key, stream in known.items() if stream.open_task().shares_truths_with(task)]
     )
     usable = _ids(connection, ours, alike, HAS_IMAGE)
     labelled = _ids(connection, ours, alike, HAS_IMAGE, has_truth)
     tag_names = sorted({name for stream in known.values() for name in tags_of(stream.part)})
-    selection = Selection(latest, "reviewed", labelled, tag_names)
+    selection = Selection(latest, "reviewed", labelled, tag_names, has_studies)
     if random_sample:
         _narrow(selection, even_sample(connection, model, since), usable, since)
     elif _count(connection, ours, has_verdict) == images_since(connection, model, since):
@@ -82,7 +85,7 @@ def choose(
         selection.remarks.append("Every image was reviewed, so these are a whole sample.")
     left_out = {
         "Left out as 'none of these' or unusable": cases.c.outcome != "label",
-        "Left out for an earlier task or other classes": has_truth & ~alike,
+        "Left out for an earlier task, other classes or another unit": has_truth & ~alike,
         "Left out for having no image": has_truth & alike & ~HAS_IMAGE,
         "Labels that still await a second opinion": has_truth & (cases.c.state == "disputed"),
     }
@@ -143,7 +146,8 @@ def write(
         _write_unknown(connection, selection, folder)
     # The table appears only once all its images are there.
     with replacing(folder / LABELS) as file:
-        header = ("path", task.truth_field, *COLUMNS, *selection.tag_columns)
+        header = ["path", task.truth_field, *COLUMNS, *selection.tag_columns]
+        header += ["study"] * selection.has_studies
         file.write(csv_lines([header]).encode())
         for case, path in _write_images(connection, selection.labelled, folder, "images"):
             stream = known[case.stream_id]
@@ -155,6 +159,7 @@ def write(
                 *(case.file_name, _moment(case.created_at), str(case.audit).lower()),
                 *(predicted, case.model, stream.model.version),
                 *(stream.policy, stream.policy_version, *selection.tag_cells(stream)),
+                *[case.id] * selection.has_studies,
             )
             file.write(csv_lines([cells]).encode())
             advance()
@@ -173,15 +178,17 @@ def _write_unknown(connection: Connection, selection: Selection, folder: Path) -
 def _write_images(
     connection: Connection, ids: Sequence[str], folder: Path, inside: str
 ) -> Iterator[tuple[StoredCase, str]]:
-    """Yield each case with the path, from `folder`, that its image was written to."""
+    """Yield each case with each path, from `folder`, that an image of it was written to."""
     for first in range(0, len(ids), CASES_AT_ONCE):
         query = select(cases).where(cases.c.id.in_(ids[first : first + CASES_AT_ONCE]))
         for row in connection.execute(query.order_by(cases.c.id)).all():
             stored = select(originals.c.image).where(originals.c.case_id == row.id)
-            image = connection.execute(stored).scalar_one()
-            path = f"{inside}/{row.id}{file_type(image).suffix}"
-            (folder / path).write_bytes(image)
-            yield StoredCase(*row), path
+            files = files_in(connection.execute(stored).scalar_one(), row.study_size)
+            for number, image in enumerate(files, start=1):
+                name = f"{row.id}-{number}" if row.study_size else row.id
+                path = f"{inside}/{name}{file_type(image).suffix}"
+                (folder / path).write_bytes(image)
+                yield StoredCase(*row), path
 
 
 def _one_model(connection: Connection, model: str | None) -> str:

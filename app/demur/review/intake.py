@@ -163,6 +163,7 @@ def new_case(
         reference=entry.reference,
         group_name=entry.group_name,
         file_name=file_name,
+        study_size=len(assessment.images or ()),
         worth=None if entry.kept_apart else task.worth(assessment),
     )
 

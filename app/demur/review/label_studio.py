@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 
 from demur.core.errors import OptionError
 from demur.core.labels import in_a_cell
-from demur.images import ImageLimits, data_url, read_preview
+from demur.images import ImageLimits, data_url
 from demur.monitor.ledger.streams import read_streams
 from demur.review.cases import HAS_IMAGE, Original, read_assessments
 from demur.review.claims import is_in_random_share, most_instructive, record_opinion_seen
@@ -59,7 +59,7 @@ def task(
     case_id: str, original: Original, opinion: AnyAssessment | None, limits: ImageLimits
 ) -> str:
     """One task as JSON. It holds its picture, so Label Studio needs no access to Demur."""
-    picture = read_preview(original.content, PICTURE_SIDE, original.intensity_range, limits)
+    picture = original.preview(PICTURE_SIDE, limits).image
     image = data_url(np.asarray(picture), "JPEG" if max(picture.size) > LARGEST_PNG_SIDE else "PNG")
     predictions = []
     favoured = task_of(opinion).favoured_class(opinion) if opinion else None

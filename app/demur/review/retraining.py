@@ -13,6 +13,7 @@ from demur.bundles.bundle import Bundle
 from demur.core.errors import DataError, DemurError
 from demur.core.labels import by_class
 from demur.core.retraining import Attempts, Example, Verdicts
+from demur.images.studies import files_in
 from demur.models.predictor import Predictor
 from demur.monitor.ledger.counts import Counts, read_counts
 from demur.monitor.ledger.fair_sample import FairSample, kept_apart_sample, lot_of
@@ -21,7 +22,7 @@ from demur.monitor.ledger.streams import read_streams, stream_ids_of
 from demur.monitor.ledger.tables import ledger
 from demur.monitor.retraining import find_shift
 from demur.review import added_classes
-from demur.review.cases import HAS_IMAGE
+from demur.review.cases import HAS_IMAGE, IS_STUDY
 from demur.review.intake import GIVEN_DRAWS
 from demur.review.stored_cases import read_attachment, read_backlog
 from demur.review.tables import PENDING, TEACHES, cases, originals
@@ -107,11 +108,13 @@ def _examples(
     query = (
         select(cases.c.id, cases.c.group_name, cases.c.truth, has_verdict.label("has_verdict"))
         .add_columns((ledger.c.kept_apart & (ledger.c.at > since)).label("kept_apart"))
-        .add_columns(cases.c.stream_id)
+        .add_columns(cases.c.stream_id, cases.c.study_size)
         .join_from(cases, ledger, ledger.c.case_id == cases.c.id)
         .where(cases.c.stream_id.in_(parts), has_verdict | ledger.c.kept_apart)
         .order_by(cases.c.id)
     )
+    # A new version is certified for the unit of the default policy.
+    query = query.where(IS_STUDY if bundle.policy(None)[1].study else ~IS_STUDY)
     if manifest.takes_images:
         query = query.where(HAS_IMAGE)
     for case in connection.execute(query.execution_options(yield_per=1_000)):
@@ -130,6 +133,7 @@ def _examples(
                 is_known=drawn is None or drawn.is_known,
                 scores=scores,
                 part=parts[case.stream_id],
+                study_size=case.study_size,
             )
 
 
@@ -138,7 +142,7 @@ def _read_image(database: Database, example: Example) -> bytes:
         image = connection.scalar(select(originals.c.image).filter_by(case_id=example.case))
     if image is None:
         raise _deleted_meanwhile(example)
-    return bytes(image)
+    return files_in(bytes(image), example.study_size)[example.image]
 
 
 def _read_attachment(database: Database, example: Example) -> str:
@@ -175,7 +179,7 @@ def reorder(database: Database, model: str, predictor: Predictor) -> int:
     Those that are kept apart keep their random order.
     """
     with database.reading() as connection:
-        waiting = select(cases.c.id).where(PENDING, TEACHES, cases.c.model == model)
+        waiting = select(cases.c.id).where(PENDING, TEACHES, ~IS_STUDY, cases.c.model == model)
         ids = connection.scalars(waiting.order_by(cases.c.id)).all()
     judged, step = 0, predictor.input.batch_size(CASES_AT_ONCE)
     for start in range(0, len(ids), step):

@@ -52,6 +52,9 @@ class Case(BaseModel):
     group: str | None
     tags: dict[str, str] = Field({}, examples=[{"site": "north"}])
     file: str | None = Field(examples=["cat.jpg"])
+    study_size: int = Field(
+        0, description="Present for a study: its images.", exclude_if=lambda size: not size
+    )
     has_image: bool = Field(description="False when the case was sent without its image.")
     model: ModelIdentity
     policy: str = Field(examples=["risk-2"])

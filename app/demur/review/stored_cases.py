@@ -71,6 +71,8 @@ class StoredCase:
     readers: int = 1
     # Set only while it awaits a third.
     second_reviewer: str | None = None
+    # How many images its stored file holds, if it is a study.
+    study_size: int = 0
 
     @property
     def shows_verdict(self) -> bool:

@@ -10,9 +10,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 
 from demur.core.assessment import HEATMAP
 from demur.models.predictor import Predictor
+from demur.models.studies import assess_study
 from demur.runtime.inputs import InputArray
 from demur.serving.capacity import CallerLeftError, HasLeft
 from demur.serving.metrics import Metrics
@@ -39,6 +42,8 @@ class _Job:
     def options(self) -> tuple[object, ...]:
         """What the jobs of one batch must share."""
         request = self.request
+        if request.is_study:
+            return (self,)
         return self.predictor, request.policy, request.samples, self.extras, request.part
 
     def fail(self, error: Exception) -> None:
@@ -71,7 +76,8 @@ class Batcher:
         inputs: Sequence[InputArray],
         has_left: HasLeft,
     ) -> list[AnyAssessment]:
-        assessments, room = [], _room(predictor, extras)
+        """Return a reply for each input, or the one of a study, which pauses between its runs."""
+        assessments, room = [], len(inputs) if request.is_study else _room(predictor, extras)
         # A large request joins the queue a batch at a time, so that small ones get their turns.
         for start in range(0, len(inputs), room):
             job = _Job(predictor, request, extras, inputs[start : start + room], has_left)
@@ -119,7 +125,7 @@ class Batcher:
             return
         answers = iter(replies)
         for job in wanted:
-            own = [next(answers) for _ in job.inputs]
+            own = list(islice(answers, len(job.inputs)))
             if not job.answered.done():
                 job.answered.set_result(own)
 
@@ -129,7 +135,12 @@ class Batcher:
         """Yield None at the end of each turn but the last, which gives all the replies."""
         predictor, replies, started = job.predictor, [], time.perf_counter()
         asked = (job.request.policy, job.request.samples, job.extras, job.request.part)
-        for reply in predictor.assess_with_pauses(inputs, *asked):
+        assess = (
+            partial(assess_study, predictor)
+            if job.request.is_study
+            else predictor.assess_with_pauses
+        )
+        for reply in assess(inputs, *asked):
             if reply is not None:
                 replies.append(reply)
                 continue

@@ -39,7 +39,7 @@ async def _measure(
         return None
 
     def read(connection: Connection) -> bytes:
-        content = read_original(connection, case_id).content
+        content = read_original(connection, case_id).files[0]
         reservation.take(size=len(content))
         return content
 

@@ -10,8 +10,8 @@ from functools import partial
 from demur.core.assessment import HEATMAP
 from demur.core.errors import DemurError, ImageError, LimitError
 from demur.images import Pixels, placement_of
-from demur.images.heatmaps import colour_heatmap
 from demur.images.placement import with_placement
+from demur.images.studies import pack_study
 from demur.models.model_store import ModelStore
 from demur.models.predictor import Predictor
 from demur.review.intake import Submission
@@ -29,6 +29,12 @@ TINY_UPLOAD = 2**15
 
 # For each upload: the model's input, or the reason why there is none.
 Readings = list[InputArray | DemurError]
+
+
+def _naming_images(reply: AnyAssessment, uploads: Sequence[Upload]) -> AnyAssessment:
+    named = zip(reply.images or (), uploads, strict=True)
+    images = tuple(image.model_copy(update={"file": upload.name}) for image, upload in named)
+    return reply.model_copy(update={"images": images})
 
 
 class Pipeline:
@@ -76,8 +82,13 @@ class Pipeline:
         # Any image may become a case, and its reviewer needs more than the caller asked for.
         computed = extras.union(predictor.task.for_review) if stores else extras
         reservation.take(size=reply_size.picture_memory(computed, inputs))
+        if stores and request.is_study:
+            # Its files, and the one that they are packed into.
+            reservation.take(size=2 * sum(upload.size for upload in request.uploads))
         batcher = self._batchers[predictor.name]
         replies = await batcher.assess(predictor, request, computed, inputs, reservation.has_left)
+        if request.is_study:
+            replies = [_naming_images(replies[0], request.uploads)]
         started = self._metrics.stage("model", started)
 
         # Asked last, so that a hold also reaches the images that were waiting for the model.
@@ -92,6 +103,8 @@ class Pipeline:
         if stores:
             self._metrics.stage("store", started)
 
+        if request.is_study:
+            return [Answered(replies[0])]
         in_order = iter(replies)
         return [
             reading
@@ -100,15 +113,15 @@ class Pipeline:
             for reading in readings
         ]
 
-    async def overlay(
+    async def heatmap(
         self,
         predictor: Predictor,
         reply: AnyAssessment,
         pixels: Pixels,
         longest_side: int,
         reservation: Reservation,
-    ) -> bytes:
-        """Return the heatmap of an earlier reply as a PNG in colours. It stores and counts nothing.
+    ) -> str:
+        """Return the heatmap of one image of an earlier reply. It stores and counts nothing.
 
         The image is assessed again, as it was then if the model still has that policy.
         """
@@ -121,7 +134,7 @@ class Pipeline:
         reservation.take(size=ReplySize(predictor, asked).picture_memory(extras, inputs))
         batcher = self._batchers[predictor.name]
         (again,) = await batcher.assess(predictor, asked, extras, inputs, reservation.has_left)
-        return await self._workers.run(lambda: colour_heatmap(str(again.heatmap), longest_side))
+        return str(again.heatmap)
 
     async def _read(
         self, predictor: Predictor, request: PredictionRequest, reservation: Reservation
@@ -161,6 +174,8 @@ class Pipeline:
     ) -> Submission:
         """Decide which images become cases. It may read their files."""
         uploads = [each for index, each in enumerate(request.uploads) if index not in unreadable]
+        if request.is_study:
+            uploads = [Upload(None, lambda: pack_study([each.read() for each in request.uploads]))]
         arrivals = [
             self._state.writer.prepare(
                 predictor.bundle,

@@ -10,6 +10,7 @@ from demur.core.given_scores import Scores
 from demur.images import ImageLimits, Preprocessing, read_pixels
 from demur.models.model_store import ModelStore
 from demur.models.predictor import Predictor
+from demur.models.studies import check_takes_studies
 from demur.runtime.inputs import InputArray
 from demur.serving.capacity import Reservation
 from demur.tasks import TASKS, AnyAssessment
@@ -72,6 +73,8 @@ class PredictionRequest:
     retry_key: tuple[str, str] | None = None
     # Whether an image that cannot be read fails the whole request, and not only itself.
     all_or_none: bool = False
+    # Whether its images get one answer together. That needs `all_or_none`.
+    is_study: bool = False
     # Whether each answer is to come with what the model saw.
     return_inputs: bool = False
 
@@ -84,6 +87,8 @@ class PredictionRequest:
                 code="unknown_version",
             )
         predictor.check_options(self.policy, self.samples, self.include)
+        if self.is_study:
+            check_takes_studies(predictor)
         return predictor
 
     def extras(self, task: str) -> frozenset[str]:
@@ -104,5 +109,5 @@ class Answered:
     input: InputArray | None = None
 
 
-# For each upload, in order: its answer, or the reason why it cannot be read.
+# For each upload, in order: its answer, or the reason why it cannot be read. A study has one.
 Outcomes = list[Answered | DemurError]

@@ -51,6 +51,8 @@ class Attempt:
         asked = [options, hashes, self._references, request.group]
         if request.part:
             asked.append(request.part)
+        if request.is_study:
+            asked.append(["study"])
         return Receipt(self.key, digest([asked, self._scores] if self._scores else asked))
 
 
@@ -116,6 +118,8 @@ class Retries:
         if attempt.receipt(model, assessments[0].task, errors).fingerprint != fingerprint:
             return None
         answers = map(Answered, assessments)
+        if request.is_study:
+            return list(answers)
         return [errors.get(index) or next(answers) for index in range(len(request.uploads))]
 
     def _find_unreadable(

@@ -17,7 +17,7 @@ from demur.core.arrays import Answers, Flags, Floats, Indices
 from demur.core.assessment import HEATMAP, Referral
 from demur.core.decision import Looks, Summary
 from demur.core.errors import OptionError
-from demur.core.policy import Policy, ScoreName, Stopping
+from demur.core.policy import Combination, Policy, ScoreName, Stopping, StudyRule
 from demur.images import Images, Pixels, Placement, Preprocessing
 from demur.tables import Cell
 from demur.tasks.showing import Evidence, Output
@@ -98,6 +98,8 @@ class Task(ABC):
     further_outputs: ClassVar[tuple[str, ...]] = ()
     # If so, given scores must sum to 1, and the totals must `merge` what a GPU has summed up.
     draws_are_softmax: ClassVar[bool] = False
+    # The ways in which a study's images can be joined, the usual one first.
+    combinations: ClassVar[tuple[Combination, ...]] = ()
     # Of one draw of one image. Empty where draws are too large to keep.
     draw_shape: tuple[int, ...] = ()
     # The classes that a whole image can have, by which policies and counts can go.
@@ -204,7 +206,15 @@ class Task(ABC):
     def describe_doubt(self, opinion: Any) -> str:
         """A sentence for a reviewer. Given only the `opinion`, it cannot give an audit away."""
 
+    def most_suspect(self, draws: Floats, normal: str | None) -> Floats:
+        """A study's (T, ...) draws by `any`, from those of its images. NaN must stay NaN."""
+        return np.asarray(draws.max(axis=0))
+
     # The truth, and what is wrong.
+
+    def truth_of_study(self, truths: Answers, rule: StudyRule) -> Any:
+        """From those of its images. Raises a `ValueError` that says how they conflict."""
+        return truths.mean()
 
     @property
     @abstractmethod

@@ -17,6 +17,7 @@ from demur_training.calibration.promises import withdraw_broken
 from demur_training.calibration.requests import Request, Succession, TaskCalibration
 from demur_training.calibration.rules import fit_policy, search_for
 from demur_training.calibration.storing import store_policy
+from demur_training.calibration.studies import in_units
 from demur_training.calibration.unfamiliar_limit import choose_limit
 from demur_training.data import Dataset, Source
 from demur_training.data.dataset import NO_GROUP, Rows
@@ -88,6 +89,8 @@ def _unit(dataset: Dataset, rows: Rows) -> Unit:
     """
     named = rows[dataset.group_hashes[rows] != NO_GROUP]
     pictures, clusters = np.unique(dataset.pictures[named]), np.unique(dataset.clusters[named])
+    if dataset.source.studies:
+        return "group_of_studies" if len(pictures) > len(clusters) else "study"
     return "group" if len(pictures) > len(clusters) else "image"
 
 
@@ -103,13 +106,17 @@ def calibrate(
     bundle, request = predictor.bundle, replace(request, tags=dataset.source.tag_names)
     if request.tags and not request.guarantee:
         say("Only --rule risk is certified by tag, so this policy is for all images together.")
+    predictor, units, study = in_units(predictor, dataset)
+    request = replace(request, study=study)
+    request.check(predictor, task)
     guide, rows, test = choose_calibration_rows(dataset, History.of(bundle), request.needs_guide)
-    policies = fit_policies(predictor, task, dataset, guide, rows, {name: request})
-    if len(test) and policies[name].certified and (request.guarantee or request.budget):
-        test = independent(dataset, test)
-        seen = observe(predictor, dataset, test, "Testing", stoppings=[request.stopping])
-        policies = withdraw_broken(policies, seen)
     used = np.concatenate([guide, rows])
+    guide, rows, test = map(units.leaders, (guide, rows, test))
+    policies = fit_policies(predictor, task, units, guide, rows, {name: request})
+    if len(test) and policies[name].certified and (request.guarantee or request.budget):
+        test = independent(units, test)
+        seen = observe(predictor, units, test, "Testing", stoppings=[request.stopping])
+        policies = withdraw_broken(policies, seen)
     return store_policy(bundle, name, policies[name], make_default, dataset, used)
 
 

@@ -10,7 +10,7 @@ from demur.bundles import FAMILIARITY, Bundle, Manifest
 from demur.core.arrays import Indices
 from demur.core.assessment import Guarantee, Target
 from demur.core.errors import OptionError
-from demur.core.policy import STOPPABLE, Budget, Policy, ScoreName, Stopping
+from demur.core.policy import STOPPABLE, Budget, Policy, ScoreName, Stopping, StudyRule
 from demur.models.predictor import Predictor
 from demur.tasks.task import Task
 from demur_training.calibration.observations import Observations
@@ -76,6 +76,7 @@ class Request:
     max_unfamiliar: float | None = None
     # The names of the tags by which limits on error are certified.
     tags: tuple[str, ...] = ()
+    study: StudyRule | None = None
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -107,7 +108,8 @@ class Request:
 
     @property
     def needs_guide(self) -> bool:
-        return self.rule == "risk" or self.score == "auto" or self.max_unfamiliar is not None
+        sets_unfamiliar_limit = bool(self.max_unfamiliar or self.study)
+        return self.rule == "risk" or self.score == "auto" or sets_unfamiliar_limit
 
     @property
     def optional_flags(self) -> list[str]:
@@ -157,6 +159,8 @@ class Request:
             raise OptionError(f"--fast needs the score {' or '.join(STOPPABLE)}.")
         if self.stopping and not (self.guarantee or self.budget):
             raise OptionError("--fast goes with the rules risk and budget.")
+        if self.stopping and self.study:
+            raise OptionError("--fast does not go with studies, which need every draw.")
         if self.stopping and not may_stop_early(predictor):
             raise OptionError("--fast needs independent draws, and this model's are not.")
         self._check_unfamiliar(predictor)
@@ -285,6 +289,7 @@ def inherited_requests(
             set_coverage=covering.coverage if covering else None,
             set_per_class=bool(policy.sets and policy.sets.per_class),
             tags=policy.tags,
+            study=policy.study,
         )
         try:
             if policy.stopping:

@@ -45,6 +45,7 @@ def fit_policy(
         max_unfamiliar=request.max_unfamiliar,
         always_refer=request.always_refer,
         stopping=request.stopping,
+        study=request.study,
         guarantee=request.guarantee,
         budget=request.budget,
     )

@@ -62,10 +62,15 @@ def choose_limit(
         # Odd images must not lift the limit above all that the bundle knows as ordinary.
         usual = np.append(scores[~far_out(scores[:, None])], check.ordinary)
         return min(limit_for(scores, share), float(usual.max()))
+    limit = check.threshold
     if request.budget:
         share = PART_OF_BUDGET * _certifiable_share(request.budget, calibration_images)
-        return max(check.threshold, limit_for(check.ordinary, share))
-    return check.threshold
+        limit = max(limit, limit_for(check.ordinary, share))
+    if request.study and guide.unfamiliarity is not None:
+        # The strangest of several images passes the limit for one far more often.
+        share = float(np.mean(check.ordinary > limit))
+        limit = max(limit, limit_for(np.nan_to_num(guide.unfamiliarity, posinf=0), share))
+    return limit
 
 
 def _certifiable_share(budget: Budget, images: int) -> float:

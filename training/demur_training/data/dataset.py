@@ -149,6 +149,10 @@ class Dataset:
         hashes = {name: _group_hash(name) for name in set(names)}
         return np.array([hashes[name] for name in names], dtype=np.uint64)
 
+    def leaders(self, rows: Rows) -> Rows:
+        """Those of the rows that stand for a unit. Unless it is taken by study, all do."""
+        return rows
+
     def truths(self, rows: Rows) -> NDArray[Any]:
         """Class numbers, values, or masks as text: what a task compares its answers with."""
         return self.source.truths(self.source_rows[rows], map(self.mask, rows))

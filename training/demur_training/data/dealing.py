@@ -24,6 +24,7 @@ from demur_training.data.splits import (
     one_per_cluster,
     shuffled,
 )
+from demur_training.data.studies import by_study
 from demur_training.progress import say, warn
 
 # For an imported network. Training images fit the posterior and the check for unfamiliar images.
@@ -60,6 +61,10 @@ class SplitData:
     def say_sizes(self) -> None:
         sizes = [f"{split.name.lower()} {size:,}" for split, size in self.sizes.items() if size]
         say(f"Splits: {', '.join(sizes)}.")
+        if self.dataset.source.studies:
+            studies = by_study(self.dataset)
+            certifying = len(studies.leaders(self.rows(Split.CALIBRATION)))
+            say(f"{certifying:,} studies certify. {studies.rule.describe()}")
 
 
 def deal_for_training(dataset: Dataset, seed: int, continued: History | None = None) -> SplitData:

@@ -168,6 +168,14 @@ def tag_columns(table: Table, findings: Findings) -> dict[str, int]:
     return {name: index for name, index in columns.items() if index is not None}
 
 
+def study_column(table: Table, findings: Findings) -> int | None:
+    """Only a flag says that images are answered together, or else Demur's own export."""
+    is_export = {"sampling", "case", "study"} <= set(table.header)
+    if is_export and not findings.request.study_column:
+        return table.called("study")
+    return asked_column(table, "study", findings)
+
+
 def read_parts(table: Table, columns: dict[str, int]) -> list[str]:
     """Each row's tags. An empty cell is no tag, but `NA` may well be a site."""
     if not columns:
@@ -217,13 +225,14 @@ class Roles:
     group: int | None
     sampling: int | None
     tags: dict[str, int]
+    study: int | None
 
     @staticmethod
     def columns(
         table: Table, findings: Findings, taken: Collection[int | None]
     ) -> tuple[int | None, int | None, int | None]:
         """The split, the group and the sampling, as far as flags and names tell."""
-        taken = [*taken, *tag_columns(table, findings).values()]
+        taken = [*taken, *tag_columns(table, findings).values(), study_column(table, findings)]
         split, group, sampling = (
             find_column(table, role, findings, taken) for role in ("split", "group", "sampling")
         )
@@ -242,14 +251,20 @@ class Roles:
         """
         roles = [
             cls(
-                table, *cls.columns(table, findings, [image, *truths]), tag_columns(table, findings)
+                table,
+                *cls.columns(table, findings, [image, *truths]),
+                tag_columns(table, findings),
+                study_column(table, findings),
             )
             for table, image, truths in tables
         ]
         ids: dict[str, set[str]] = {}
         for own, (table, image, truths) in zip(roles, tables, strict=True):
             if own.group is None and findings.flag("group_column") != NO_COLUMN:
-                for column in set(_repeating_ids(table, image, truths)) - set(own.tags.values()):
+                for column in set(_repeating_ids(table, image, truths)) - {
+                    *own.tags.values(),
+                    own.study,
+                }:
                     ids.setdefault(table.header[column], set()).update(table.cells(column))
         if not ids:
             return roles
@@ -268,34 +283,44 @@ class Roles:
         )
         return [replace(r, group=r.table.called(name)) if r.group is None else r for r in roles]
 
-    def rows(self) -> Iterator[tuple[int, Split, str, bool, str]]:
-        """Each row's line, split and group, whether it is a reviewed case, and its tags."""
+    def rows(self) -> Iterator[tuple[int, Split, str, bool, str, str]]:
+        """Each row's line, split and group, whether it is a reviewed case, its tags and study."""
         table = self.table
-        splits, groups, samplings = (
+        splits, groups, samplings, studies = (
             [""] * len(table.lines) if column is None else table.cells(column)
-            for column in (self.split, self.group, self.sampling)
+            for column in (self.split, self.group, self.sampling, self.study)
         )
         heading = "" if self.split is None else table.header[self.split]
         meanings = {cell: _split_in(cell, heading) for cell in set(splits)}
         # Joining two groups by mistake is harmless, and parting one is a leak.
         spellings = {cell: "" if cell in NO_VALUE else loose_spelling(cell) for cell in set(groups)}
         rows = zip(
-            table.lines, splits, groups, samplings, read_parts(table, self.tags), strict=True
+            table.lines,
+            splits,
+            groups,
+            samplings,
+            read_parts(table, self.tags),
+            studies,
+            strict=True,
         )
-        for line, cell, group, sampling, part in rows:
+        for line, cell, group, sampling, part, study in rows:
             split = meanings[cell]
             if split is None:
                 raise DataError(
                     f"{table.name}, line {line}: the split {cell[:40]!r} is none of train, val, "
                     "calibration and test. Name another column, or none, with --split-column."
                 )
-            yield line, split, spellings[group], sampling.casefold() == "reviewed", part
+            group, study = spellings[group], "" if study in NO_VALUE else study
+            if study:
+                # Each patient may number their studies afresh. A study stays in one split.
+                group, study = group or loose_spelling(study), repr((group, study))
+            yield line, split, group, sampling.casefold() == "reviewed", part, study
 
     def describe(self, own: dict[str, Sequence[int | None]]) -> list[str]:
         """Which columns are used for what, starting with the caller's `own`."""
         table = self.table
         roles = {**own, "splits": [self.split], "groups": [self.group], "reviews": [self.sampling]}
-        roles["tags"] = list(self.tags.values())
+        roles |= {"tags": list(self.tags.values()), "studies": [self.study]}
         used = []
         for role, columns in roles.items():
             names = [f"'{table.header[index]}'" for index in columns if index is not None]

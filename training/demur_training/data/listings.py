@@ -23,6 +23,7 @@ from demur_training.data.label_tables import (
     is_id,
     only_one,
     open_tables,
+    study_column,
     tag_columns,
     yes_or_no,
 )
@@ -102,7 +103,7 @@ class Listing:
         is_first = True
         texts = table.cells(self.truth[0] if self.truth else self.path)
         rows = zip(roles.rows(), table.cells(self.path), self.truths(), texts, strict=True)
-        for (line, split, group, reviewed, part), cell, truth, text in rows:
+        for (line, split, group, reviewed, part, study), cell, truth, text in rows:
             if is_clutter(cell.replace("\\", "/").rpartition("/")[2]):
                 continue
             if "\n" in cell + text + group:
@@ -126,7 +127,9 @@ class Listing:
                         f"{table.name}: files were found by name; '{cell}' is {names[0]}."
                     )
                 is_first, files = False, self.matcher.files
-                yield Sample(files, names[0], truth, split, group, reviewed, table.name, line, part)
+                yield Sample(
+                    files, names[0], truth, split, group, reviewed, table.name, line, part, study
+                )
 
 
 @dataclass
@@ -306,6 +309,7 @@ class Inventory:
         is_named, others = bool(truth), []
         if not truth:
             taken = [*spoken_for, *Roles.columns(table, findings, [listing.path])]
+            taken.append(study_column(table, findings))
             others = [i for i, name in enumerate(table.header) if name and not is_id(name)]
             others = [index for index in others if index not in taken and any(table.cells(index))]
             marks = (yes_or_no(cells[index]) for cells in table.sample for index in others)
@@ -341,7 +345,7 @@ class Inventory:
         listed: list[Sample] = []
         for listing, own in zip(listings, roles, strict=True):
             table = listing.table
-            says = (own.split, own.group, own.sampling, split_of_file(table.name))
+            says = (own.split, own.group, own.study, own.sampling, split_of_file(table.name))
             if listing.truth or self.whole or own.tags or any(each is not None for each in says):
                 findings.notes += own.describe({"files": [listing.path], "labels": listing.truth})
                 listed += listing.samples(own, findings)
@@ -387,16 +391,18 @@ def _merged(listed: list[Sample]) -> dict[str, Sample]:
             {first.split, sample.split} - {Split.UNASSIGNED},
             {first.group, sample.group} - {""},
             {first.part, sample.part} - {""},
+            {first.study, sample.study} - {""},
         )
         if any(len(values) > 1 for values in said):
             raise DataError(
                 f"{sample.origin}, line {sample.line}: '{sample.name}' is listed before, in "
-                f"{first.origin} on line {first.line}, with another label, split, group or tag."
+                f"{first.origin} on line {first.line}, with another label, split, group, study "
+                "or tag."
             )
         if not first.truth:
             first.truth, first.origin, first.line = sample.truth, sample.origin, sample.line
         first.split, first.group = max(first.split, sample.split), first.group or sample.group
-        first.part = first.part or sample.part
+        first.part, first.study = first.part or sample.part, first.study or sample.study
         first.reviewed &= sample.reviewed
     return merged
 

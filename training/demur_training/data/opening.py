@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demur.cells import loose_spelling, some
-from demur.core.errors import DataError
+from demur.core.errors import DataError, OptionError
 from demur.images import ImageInput
 from demur_training.data import arrays
 from demur_training.data.files import (
@@ -25,7 +25,7 @@ from demur_training.data.label_tables import open_tables, read_parts, tag_column
 from demur_training.data.layouts import read_samples
 from demur_training.data.listings import Inventory
 from demur_training.data.request import NO_COLUMN, Findings
-from demur_training.data.source import Kind, OtherTruthsError, Sample, Source
+from demur_training.data.source import Kind, OtherTruthsError, Sample, Source, if_any
 from demur_training.data.splits import Split
 
 # Where `demur cases export` lists the cases of a random sample that have no truth.
@@ -55,7 +55,14 @@ def read_data(findings: Findings, readers: Sequence[Reader]) -> Source:
         problems=tuple(findings.problems),
         reading=findings.to_remember,
         tag_names=findings.request.tag_names,
+        combine=_combine(source, findings),
     )
+
+
+def _combine(source: Source, findings: Findings) -> str | None:
+    if findings.request.combine and not source.studies:
+        raise OptionError("--combine goes with --study-column, and no image here has a study.")
+    return findings.flag("combine", always=True) if source.studies else None
 
 
 def _open(data: str, findings: Findings, readers: Sequence[Reader]) -> Source:
@@ -93,8 +100,8 @@ def _open(data: str, findings: Findings, readers: Sequence[Reader]) -> Source:
     return _with_unknown_cases(replace(source, names=names), inventory.files, unknown)
 
 
-def _take_unknown_cases(inventory: Inventory) -> list[tuple[str, str, str]]:
-    """Each one's file, or empty text if it was deleted; its group; its tags. Hides those files."""
+def _take_unknown_cases(inventory: Inventory) -> list[tuple[str, str, str, str]]:
+    """Each one's file, or empty text if it was deleted; its group, tags and id. Hides the files."""
     files, cases, hidden = inventory.files, [], set()
     # Beside a table that was named, the files are not listed unless that is needed.
     names = [files.locate(UNKNOWN) or ""] if inventory.named else files.names
@@ -103,23 +110,27 @@ def _take_unknown_cases(inventory: Inventory) -> list[tuple[str, str, str]]:
         if table.header[:3] == ["path", "group", "case"]:
             hidden.add(name)
             parts = read_parts(table, tag_columns(table, inventory.findings))
-            for (_, (path, group, *_)), part in zip(table.rows(), parts, strict=True):
-                cases.append((path and posixpath.join(posixpath.dirname(name), path), group, part))
+            for (_, (path, group, case, *_)), part in zip(table.rows(), parts, strict=True):
+                file = path and posixpath.join(posixpath.dirname(name), path)
+                cases.append((file, group, part, case))
     if hidden:
         hidden.update(path for path, *_ in cases)
         files.names = [name for name in files.names if name not in hidden]
     return cases
 
 
-def _with_unknown_cases(source: Source, files: Files, cases: list[tuple[str, str, str]]) -> Source:
+def _with_unknown_cases(
+    source: Source, files: Files, cases: list[tuple[str, str, str, str]]
+) -> Source:
     if not cases:
         return source
     paths = [path for path, *_ in cases if path]
-    groups = [loose_spelling(group) for path, group, _ in cases if path]
-    parts = [part for path, _, part in cases if path]
+    groups = [loose_spelling(group) for path, group, *_ in cases if path]
+    parts = [part for path, _, part, _ in cases if path]
+    ids = [case for path, *_, case in cases if path]
     source = replace(source, lost=len(cases) - len(paths))
     return source.with_unknown(
-        paths, groups, parts, lambda row: files.image(paths[row]), Split.UNASSIGNED
+        paths, groups, parts, lambda row: files.image(paths[row]), Split.UNASSIGNED, ids
     )
 
 
@@ -165,6 +176,7 @@ def _joined(sources: Mapping[str, Source], findings: Findings) -> Source:
         in_arrays=all(part.in_arrays for part in parts),
         numbered=all(part.numbered for part in parts),
         parts=[tags for part in parts for tags in part.part_of_each],
+        studies=if_any([study for part in parts for study in part.study_of_each]),
         unknown=unknown,
         cases=unknown,
         lost=sum(part.lost for part in parts),

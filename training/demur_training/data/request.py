@@ -52,6 +52,8 @@ class DataRequest:
     path_column: str | None = None
     label_column: str | None = None
     group_column: str | None = None
+    study_column: str | None = None
+    combine: str | None = None
     split_column: str | None = None
     images: str | None = None
     encoding: str | None = None
@@ -174,7 +176,11 @@ class Findings:
     def check_flags(self) -> None:
         """Refuse a flag that applied to nothing, since it is probably misspelt."""
         for name, value in self.request.flags.items():
-            is_none = value == NO_COLUMN and name in ("group_column", "split_column")
+            is_none = value == NO_COLUMN and name in (
+                "group_column",
+                "study_column",
+                "split_column",
+            )
             if name.endswith("_column") and name not in self.flags_used and not is_none:
                 seen = " ".join(self.tables_seen) or "The data has no table."
                 raise OptionError(f"{as_flag(name)}: there is no column '{value}'. {seen}")

@@ -243,7 +243,11 @@ def _read(
     if draw is not None:
         rows = _rows_by_image(ids, table.cells(draw), numbers, table.lines)
     first, details = rows[:, 0].tolist(), list(roles.rows())
-    lines, splits, groups, reviewed, parts = zip(*(details[row] for row in first), strict=True)
+    lines, splits, groups, reviewed, parts, studies = zip(
+        *(details[row] for row in first), strict=True
+    )
+    if any(studies):
+        raise DataError("Only a model that takes images can have studies; use --group-column.")
     findings.check_tags(parts)
     scores = f"the {kind} of '{own[1]}'" if len(columns) == 1 else kind
     notes = roles.describe({"labels": [label], scores: columns, "ids": [image], "draws": [draw]})

@@ -69,6 +69,7 @@ class Sample:
     line: int = 0
     # Its tags, as `demur/core/tags.py` writes them.
     part: str = ""
+    study: str = ""
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,9 @@ class Source:
     # Each row's tags, or nothing if no row has any; and the names to certify by.
     parts: Sequence[str] = ()
     tag_names: tuple[str, ...] = ()
+    # Each row's study, or nothing if no row has one; and what `--combine` says of them.
+    studies: Sequence[str] = ()
+    combine: str | None = None
     # What a bundle is to remember of how the data was read.
     reading: Remembered = field(default_factory=Remembered)
 
@@ -139,6 +143,10 @@ class Source:
     def part_of_each(self) -> Sequence[str]:
         return self.parts or [""] * len(self)
 
+    @property
+    def study_of_each(self) -> Sequence[str]:
+        return self.studies or [""] * len(self)
+
     @classmethod
     def of_samples(cls, samples: Sequence[Sample], labels: Sequence[str] | None = None) -> "Source":
         """With a class for each, or else all in one, for another task to give them truths."""
@@ -156,6 +164,7 @@ class Source:
             np.array([sample.reviewed for sample in samples], dtype=bool),
             lambda row: homes[row].image(paths[row]),
             parts=[sample.part for sample in samples],
+            studies=if_any([sample.study for sample in samples]),
         )
 
     @classmethod
@@ -207,8 +216,12 @@ class Source:
         parts: Sequence[str],
         fetch: Callable[[int], ImageInput],
         split: Split,
+        cases: Sequence[str],
     ) -> Self:
-        """With more cases at its end, whose truths are not known. `fetch` counts them from 0."""
+        """With more cases at its end, whose truths are not known. `fetch` counts them from 0.
+
+        `cases` has the id of each image's case, which those of a study share.
+        """
         known, added = len(self), range(len(self), len(self) + len(names))
         return replace(
             self,
@@ -217,6 +230,7 @@ class Source:
             given_splits=np.append(self.given_splits, np.full(len(added), split, dtype=np.int8)),
             groups=[*self.groups, *groups],
             parts=[*self.part_of_each, *parts],
+            studies=[*self.studies, *cases] if self.studies else (),
             reviewed=np.append(self.reviewed, np.zeros(len(added), dtype=bool)),
             fetch=lambda row: self.fetch(row) if row < known else fetch(row - known),
             unknown=[*self.unknown, *added],
@@ -290,6 +304,10 @@ class Source:
         renumbered = np.array([index[name] for name in self.classes], dtype=np.int64)
         labels = renumbered[self.labels]
         return replace(self, classes=tuple(classes), labels=labels, classes_fixed=True)
+
+
+def if_any(names: list[str]) -> Sequence[str]:
+    return names if any(names) else ()
 
 
 def check_labels(labels: Iterable[str]) -> tuple[str, ...]:

@@ -15,11 +15,10 @@ from demur_training.calibration.storing import replace_policies
 from demur_training.data import Source
 from demur_training.data.dealing import choose_test_rows
 from demur_training.data.history import History
-from demur_training.make.finishing import put_to_the_test
+from demur_training.make.finishing import measure, put_to_the_test
 from demur_training.options import FinishOptions
 from demur_training.reports.files import write_report
 from demur_training.reports.metrics import Evaluation
-from demur_training.tasks import TASKS
 from demur_training.tasks.reading import load_dataset_for
 
 
@@ -56,7 +55,7 @@ def evaluate(
     evaluations = []
     names = [bundle.name for bundle in bundles]
     for number, (bundle, dataset) in enumerate(zip(bundles, datasets, strict=True), start=1):
-        evaluation = TASKS[bundle.manifest.task].measure(
+        evaluation = measure(
             open_predictor(bundle, settings, require_noise=False),
             dataset,
             np.searchsorted(dataset.source_rows, shared),

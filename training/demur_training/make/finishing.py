@@ -19,6 +19,7 @@ from demur_training.calibration.policies import fit_policies
 from demur_training.calibration.promises import withdraw_broken
 from demur_training.calibration.requests import Succession, inherited_requests, usual_requests
 from demur_training.calibration.storing import store_usual_policies
+from demur_training.calibration.studies import for_another_unit, in_units
 from demur_training.calibration.unfamiliar import add_examples, add_familiarity
 from demur_training.data import Dataset, Split
 from demur_training.data.dataset import Rows
@@ -30,7 +31,7 @@ from demur_training.make.views import KINDS, choose_views, with_views
 from demur_training.options import FinishOptions
 from demur_training.progress import say
 from demur_training.reports.files import write_report
-from demur_training.reports.metrics import Evaluation, Metrics, independent_rows
+from demur_training.reports.metrics import Evaluation, Metrics
 from demur_training.tasks import TASKS
 
 
@@ -113,21 +114,47 @@ def certify(
     bundle: Bundle, data: SplitData, settings: Settings, succeeds: Succession | None = None
 ) -> Predictor:
     """Fit and store the usual policies, and those of the version that the bundle `succeeds`."""
-    predictor = open_predictor(bundle, settings, require_noise=False)
-    task, dataset = TASKS[bundle.manifest.task].calibration, data.dataset
+    opened = open_predictor(bundle, settings, require_noise=False)
+    predictor, dataset, study = in_units(opened, data.dataset)
+    task = TASKS[bundle.manifest.task].calibration
     requests = usual_requests(predictor, task, may_promise=not dataset.source.biased)
+    if study:
+        requests = {
+            name: replace(request, study=study)
+            for name, request in requests.items()
+            if not request.stopping
+        }
     if succeeds:
         requests |= inherited_requests(succeeds.bundle, predictor, task)
+    for_other_units = [name for name, request in requests.items() if request.study != study]
+    requests = {name: requests[name] for name in requests if name not in for_other_units}
     tags = dataset.source.tag_names
     # A policy that is inherited keeps its own tags, or its lack of them, unless others are asked.
     inherited = succeeds.bundle.policies if succeeds and succeeds.bundle.tag_names == tags else {}
     for name in requests.keys() - inherited.keys():
         requests[name] = replace(requests[name], tags=tags)
-    guide, rows = data.rows(Split.VALIDATION), data.rows(Split.CALIBRATION)
+    guide, rows = (
+        dataset.leaders(data.rows(each)) for each in (Split.VALIDATION, Split.CALIBRATION)
+    )
     policies = fit_policies(predictor, task, dataset, guide, rows, requests, succeeds)
+    if succeeds:
+        policies |= {
+            name: for_another_unit(succeeds.bundle.policies[name]) for name in for_other_units
+        }
     for name, policy in policies.items():
         say(outcome(name, policy))
     return Predictor(_store(bundle, succeeds, policies), predictor.settings, predictor.source)
+
+
+def measure(
+    predictor: Predictor, dataset: Dataset, rows: Rows, sweep_images: int, show_images: bool
+) -> Evaluation:
+    """By study, if the data has studies. No image is then changed or shown."""
+    predictor, dataset, study = in_units(predictor, dataset)
+    if study:
+        sweep_images, show_images = 0, False
+    task = TASKS[predictor.task.name]
+    return task.measure(predictor, dataset, dataset.leaders(rows), sweep_images, show_images)
 
 
 def put_to_the_test(
@@ -141,20 +168,19 @@ def put_to_the_test(
 
     Bundles are passed on and outlive their cases, so this names no file and shows no case.
     """
-    measure = partial(
-        TASKS[predictor.task.name].measure,
-        dataset=replace(dataset, source=dataset.source.without_names()),
-        rows=rows,
-        sweep_images=options.sweep_images,
-        show_images=options.show_images and not dataset.cases[rows].any(),
-    )
-    evaluation, policies = measure(predictor), predictor.bundle.policies
-    standing = withdraw_broken(policies, evaluation.seen.take(independent_rows(dataset, rows)))
+    unnamed = replace(dataset, source=dataset.source.without_names())
+    show_images = options.show_images and not dataset.cases[rows].any()
+    evaluation = measure(predictor, unnamed, rows, options.sweep_images, show_images)
+    policies = evaluation.bundle.policies
+    standing = withdraw_broken(policies, evaluation.seen.take(evaluation.independent))
     if standing == policies or dataset.reviewed[rows].all():
         return evaluation
 
     before = evaluation.metrics.policies
-    evaluation = measure(Predictor(store(standing), predictor.settings, predictor.source))
+    predictor = Predictor(
+        store(predictor.bundle.policies | standing), predictor.settings, predictor.source
+    )
+    evaluation = measure(predictor, unnamed, rows, options.sweep_images, show_images)
     # A withdrawn promise stays in the report, with the figures that broke it.
     outcomes = {
         name: replace(found, promises=before[name].promises)

@@ -80,6 +80,8 @@ class Evaluation:
     seen: Observations
     # Images with the same number are of one group, or duplicates.
     clusters: Rows
+    # One image of each such number.
+    independent: Flags
     # The task's own columns of `predictions.csv`: before `correct`, after it, and at the end.
     columns: tuple[Columns, Columns, Columns]
     # By title. What an exhibit holds is up to the task's template.
@@ -102,8 +104,10 @@ class Evaluation:
         galleries: Mapping[str, list[Any]],
     ) -> "Evaluation":
         files = [dataset.name(row) for row in rows.tolist()]
-        clusters = dataset.clusters[rows]
-        return cls(predictor.bundle, metrics, files, seen, clusters, columns, galleries)
+        clusters, independent = dataset.clusters[rows], independent_rows(dataset, rows)
+        return cls(
+            predictor.bundle, metrics, files, seen, clusters, independent, columns, galleries
+        )
 
 
 def rank_scores(predictor: Predictor, seen: Observations) -> dict[str, Ranking]:
@@ -154,6 +158,9 @@ def _notes(
     bundle: Bundle, dataset: Dataset, seen: Observations, independent: int
 ) -> dict[str, object]:
     return {
+        "Each study counts as one image here, and has the name of its first.": (
+            dataset.source.studies
+        ),
         "These are reviewed cases, picked for being hard, so the figures understate the model "
         "and do not test its promises.": dataset.source.biased,
         f"There are only {independent} independent images: too few for intervals, or to trust "

@@ -1,5 +1,7 @@
 """The map that the review page lays over a case's image. It is made on request, and not stored."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import Connection
 
@@ -14,6 +16,8 @@ from demur.http.dependencies import (
 )
 from demur.http.limits import own_case_only
 from demur.images import Pixels
+from demur.images.heatmaps import colour_heatmaps
+from demur.images.studies import side_on_sheet
 from demur.review import cases, claims
 from demur.tasks import AnyAssessment
 
@@ -33,12 +37,12 @@ async def show_heatmap(
 ) -> Response:
     reservation = reservation_of(request)
 
-    def read_stored(connection: Connection) -> tuple[bytes, AnyAssessment]:
-        content = cases.read_original(connection, id).content
-        reservation.take(images=1, size=len(content))
-        return content, cases.read_assessments(connection, [id])[id]
+    def read_stored(connection: Connection) -> tuple[list[bytes], AnyAssessment]:
+        files = cases.read_original(connection, id).files
+        reservation.take(images=1, size=sum(map(len, files)))
+        return files, cases.read_assessments(connection, [id])[id]
 
-    content, reply = await review.read(read_stored)
+    files, reply = await review.read(read_stored)
     predictor = service.models.predictors.get(reply.model.name)
     if predictor is None or predictor.bundle.version != reply.model.version:
         raise NotFoundError(
@@ -48,13 +52,16 @@ async def show_heatmap(
         )
     predictor.input.check_extras([HEATMAP])
 
-    def read() -> Pixels:
+    def read(content: bytes) -> Pixels:
         with reservation.decoding(predictor.limits) as limits:
             pixels = predictor.input.read(content, limits)
         reservation.take(size=pixels.nbytes)
         return pixels
 
-    pixels = await service.workers.run(read, reservation.has_left)
+    maps, side = [], side_on_sheet(len(files), LONGEST_SIDE)
+    for file in files:
+        pixels = await service.workers.run(partial(read, file), reservation.has_left)
+        maps.append(await service.pipeline.heatmap(predictor, reply, pixels, side, reservation))
     await review.write(lambda connection: claims.look_at_opinion(connection, id, reviewer))
-    picture = await service.pipeline.overlay(predictor, reply, pixels, LONGEST_SIDE, reservation)
+    picture = await service.workers.run(lambda: colour_heatmaps(maps, LONGEST_SIDE))
     return Response(picture, media_type="image/png")

@@ -25,6 +25,7 @@ from demur.http.pages.result_card import (
 from demur.http.problems import Problem
 from demur.http.rendering import STATIC, render
 from demur.http.routes.models import describe
+from demur.images.heatmaps import colour_heatmaps
 from demur.models.predictor import Predictor
 from demur.review import cases
 from demur.serving.capacity import Reservation
@@ -223,7 +224,8 @@ async def _with_heatmap(
     if isinstance(outcome, DemurError) or outcome.input is None:
         return preview
     reply, side = outcome.assessment, predictor.task.preview_side
-    file = await service.pipeline.overlay(predictor, reply, outcome.input, side, reservation)
+    heatmap = await service.pipeline.heatmap(predictor, reply, outcome.input, side, reservation)
+    file = await service.workers.run(lambda: colour_heatmaps([heatmap], side))
     return replace(preview, heatmap=f"data:image/png;base64,{base64.b64encode(file).decode()}")
 
 

@@ -24,8 +24,8 @@ from demur.http.dependencies import (
 from demur.http.limits import own_case_only, within_limit
 from demur.http.problems import problem_responses
 from demur.images import ImageLimits, IntensityRange
-from demur.images.previews import read_windowed
 from demur.images.reader import file_type
+from demur.images.studies import LONGEST_SHEET
 from demur.review import cases, search
 from demur.review.schemas import Case, CaseList, CaseSearch, Group
 from demur.serving.capacity import Reservation
@@ -39,6 +39,9 @@ READERS = [needs("predict", "review")]
 # The limits keep the scaling within 32-bit floats.
 NARROWEST_WINDOW = 1e-12
 Level = Annotated[float | None, Query(ge=-1e12, le=1e12, description="An end of the window.")]
+STUDY_FILE = (".zip", "application/zip")
+# Of a study's preview: its pictures, the sheet, and that as a file.
+SHEET_BYTES_A_PIXEL = 10
 IMAGE = {"content": {"image/*": {"schema": {"type": "string", "format": "binary"}}}}
 
 
@@ -86,7 +89,7 @@ async def _read_original(id: str, request: Request, review: ReviewDependency) ->
 
 @router.get(
     "/cases/{id}/image",
-    summary="Download the original file",
+    summary="Download the original file, or those of a study as a ZIP file",
     dependencies=[needs("review")],
     response_class=Response,
     responses={200: IMAGE},
@@ -94,7 +97,7 @@ async def _read_original(id: str, request: Request, review: ReviewDependency) ->
 @own_case_only
 async def get_image(id: str, request: Request, review: ReviewDependency) -> Response:
     original = await _read_original(id, request, review)
-    suffix, media_type = file_type(original.content)
+    suffix, media_type = STUDY_FILE if original.study_size else file_type(original.content)
     name = original.file_name or id + suffix
     # What is saved must not be a program just because the sender named it like one.
     if not name.lower().endswith((suffix, ".jpeg", ".tif")):
@@ -160,11 +163,17 @@ async def get_preview(
 def _preview(
     original: cases.Original, side: int, window: IntensityRange | None, reservation: Reservation
 ) -> Response:
+    if original.study_size:
+        sheet = SHEET_BYTES_A_PIXEL * min(side, LONGEST_SHEET) ** 2
+        reservation.take(size=len(original.content) + sheet)
     # The file was within the limits when it came, and lowering them must not hide it.
     with reservation.decoding(ImageLimits(float("inf"), float("inf"))) as unlimited:
-        shown = read_windowed(original.content, side, original.intensity_range, window, unlimited)
+        shown = original.preview(side, unlimited, window)
         picture, buffer = shown.image, io.BytesIO()
-        if file_type(original.content).suffix == ".jpg" and max(picture.size) > 512:
+        if (
+            all(file_type(file).suffix == ".jpg" for file in original.files)
+            and max(picture.size) > 512
+        ):
             picture.save(buffer, "JPEG", quality=95, subsampling=0)
             return Response(buffer.getvalue(), media_type="image/jpeg")
         picture.save(buffer, "PNG", compress_level=1)

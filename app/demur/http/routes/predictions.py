@@ -1,4 +1,4 @@
-"""`/v1/predict` for one image or many, and `/v1/assess` for a model that runs elsewhere."""
+"""`/v1/predict` for an image, many or a study, and `/v1/assess` for a model that runs elsewhere."""
 
 import codecs
 from dataclasses import replace
@@ -16,6 +16,7 @@ from demur.http.bodies import many_images, one_image, require_images, scores_and
 from demur.http.dependencies import (
     check_query,
     part_for,
+    refuse_unknown,
     require_role,
     reservation_of,
     retry_key_of,
@@ -153,6 +154,21 @@ async def predict_batch(request: Request) -> Batch:
 
 
 @router.post(
+    "/predict/study",
+    summary="Assess the images of one patient or part together",
+    openapi_extra=_openapi_inputs({"file": {"type": "array", "items": FILE}}),
+)
+@within_limit
+async def predict_study(request: Request) -> AnyAssessment:
+    """Send each image as a `file` part. They get one answer, and at most one case."""
+    asked = _read_options(request, is_study=True)
+    async with many_images(request) as form:
+        refuse_unknown("form field", form.fields, ("file",))
+        uploads = require_images(form)
+        return await _answer_one(request, replace(asked, uploads=uploads, all_or_none=True))
+
+
+@router.post(
     "/assess",
     summary="Assess the probabilities of a model that runs elsewhere",
     openapi_extra={"parameters": OPENAPI_PARAMETERS, "requestBody": _openapi_scores()},
@@ -189,7 +205,7 @@ async def assess(request: Request) -> AnyAssessment:
         return await _answer_one(request, replace(asked, uploads=[upload], samples=samples))
 
 
-def _read_options(request: Request) -> PredictionRequest:
+def _read_options(request: Request, *, is_study: bool = False) -> PredictionRequest:
     """Return the request without its uploads, or refuse it before they are sent."""
     require_role(request, "predict")
     check_query(request)
@@ -215,6 +231,7 @@ def _read_options(request: Request) -> PredictionRequest:
         group=options.group or None,
         part=part_for(request, options.tag),
         queue=options.queue,
+        is_study=is_study,
         retry_key=retry_key_of(request, options.retry_key),
     )
     # A retry's first reply may be on record, whatever has become of its model.

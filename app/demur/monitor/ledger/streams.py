@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from sqlalchemy import Connection, Select, func, select
 
 from demur.bundles.bundle import Bundle
-from demur.core.assessment import Guarantee, ModelIdentity, Referral, Screening, Target
+from demur.core.assessment import BY_GROUP, Guarantee, ModelIdentity, Referral, Screening, Target
 from demur.core.labels import as_key
 from demur.core.policy import Budget, Evidence
 from demur.core.tags import SEPARATOR, single_tags
@@ -77,8 +77,8 @@ class Stream(BaseModel):
 
     @property
     def unit(self) -> Literal["image", "group"]:
-        """What the policy's promises are about."""
-        return self.evidence.unit if self.evidence else "image"
+        """What the policy's promises count. A study has one entry, and counts as an image."""
+        return "group" if self.evidence and self.evidence.unit in BY_GROUP else "image"
 
     def open_task(self) -> Task:
         return open_task(self.task, self.classes, self.error_limit)

@@ -18,9 +18,11 @@ from sqlalchemy import Connection, Row, func, select, update
 
 from demur.core.errors import DemurError, ImageError, LimitError, StorageError
 from demur.core.settings import Settings
+from demur.images.studies import files_in
 from demur.models.discovery import find_folders
 from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor
+from demur.models.studies import assess_study
 from demur.monitor.ledger.streams import read_stream
 from demur.monitor.ledger.tables import ledger
 from demur.review.challenger.comparison import first_opinions
@@ -183,9 +185,13 @@ def _answer(
     """An image that it cannot read would need a person too."""
     answer = None
     with suppress(ImageError, LimitError):
-        stored = predictor.input.read_case(image, served, predictor.limits)
+        files = files_in(image, len(served.images or ()))
+        stored = [predictor.input.read_case(file, served, predictor.limits) for file in files]
         samples, extras = predictor.input.samples_in_a_case, predictor.task.for_review
-        (reply,) = predictor.assess([stored], policy, samples, include=extras, tags=part)
+        if served.images:
+            (reply,) = filter(None, assess_study(predictor, stored, policy, samples, extras, part))
+        else:
+            (reply,) = predictor.assess(stored, policy, samples, include=extras, tags=part)
         answer = None if _policy_refers(reply) else reply.answer
     return {
         "accepted": answer is not None,

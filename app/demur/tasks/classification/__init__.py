@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from demur.core.arrays import Answers, Flags, Floats
 from demur.core.assessment import Uncertainty, finite_or_none
 from demur.core.errors import OptionError
-from demur.core.policy import SIX_SCORES, Policy
+from demur.core.policy import SIX_SCORES, Policy, StudyRule
 from demur.images import Pixels
 from demur.tables import Cell
 from demur.tasks.classification.evidence import LikeliestClasses, likeliest_classes
@@ -58,6 +58,7 @@ class Classification(Task):
     truth_field = "label"
     outputs = OUTPUTS
     draws_are_softmax = True
+    combinations = ("mean", "any")
 
     def __init__(
         self,
@@ -121,6 +122,21 @@ class Classification(Task):
         if known[second] >= TORN_SHARE * known[first]:
             return f"The model is torn between {one} and {other}."
         return f"The model leans to {one}, and its next guess is {other}."
+
+    def most_suspect(self, draws: Floats, normal: str | None) -> Floats:
+        """In each draw, the image that is least likely to be normal speaks for all."""
+        worst = draws[..., self.classes.index(str(normal))].argmin(axis=0)
+        return np.asarray(draws[worst, np.arange(draws.shape[1])])
+
+    def truth_of_study(self, truths: Answers, rule: StudyRule) -> int:
+        found: list[int] = np.unique(truths).tolist()
+        if len(found) > 1:
+            found = [number for number in found if self.classes[number] != rule.normal]
+        if len(found) > 1:
+            names = " and ".join(f"'{self.classes[number]}'" for number in found[:2])
+            advice = "take --task multilabel" if rule.normal else "pass --combine any"
+            raise ValueError(f"it has {names}. Label them alike, or {advice}")
+        return found[0]
 
     @property
     def wrong_means(self) -> str:

@@ -33,7 +33,7 @@ from demur.core.assessment import Uncertainty, finite_or_none
 from demur.core.decision import Looks, Summary
 from demur.core.errors import OptionError
 from demur.core.labels import as_key, in_a_cell
-from demur.core.policy import SIX_SCORES, Policy, ScoreName, Stopping
+from demur.core.policy import SIX_SCORES, Policy, ScoreName, Stopping, StudyRule
 from demur.images import Pixels
 from demur.tables import Cell
 from demur.tasks.classification.schemas import Draws
@@ -94,6 +94,7 @@ class Multilabel(Task):
     extras = for_page = ("draws",)
     opinion = MultilabelOpinion
     truth_field = "labels"
+    combinations = ("any", "mean")
     outputs = OUTPUTS
     page_columns = ("labels",)
 
@@ -179,6 +180,12 @@ class Multilabel(Task):
     def marks_of(self, truths: Answers) -> Marks:
         """The table of truths or answers, with one more axis. Of None, nothing is known."""
         return np.stack([_marks(truths, name) for name in self.classes], axis=-1)
+
+    def truth_of_study(self, truths: Answers, rule: StudyRule) -> Any:
+        """It has what any image has, and lacks only what all are known to lack."""
+        marks = self.marks_of(truths)
+        joined = np.where((marks == PRESENT).any(axis=0), PRESENT, marks.min(axis=0))
+        return self.truths_of(joined[None])[0]
 
     @property
     def wrong_means(self) -> str:

@@ -72,6 +72,7 @@ class Regression(Task):
     largest_limit = math.inf
     scores = SCORES
     usual_score = "total"
+    combinations = ("mean",)
     shown_scores = tuple(SCORES)
     opinion = RegressionOpinion
     truth_field = "value"

@@ -2,12 +2,14 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from demur.bundles import Bundle
 from demur.core.errors import DataError
-from demur.core.retraining import Verdicts
+from demur.core.policy import StudyRule
+from demur.core.retraining import Example, Verdicts
 from demur.core.tags import narrowed
 from demur.images import ImageInput
 from demur.runtime.draws.given import normalise
@@ -42,6 +44,7 @@ def combine(
     task: OfflineTask,
     verdicts: Verdicts,
     tag_names: tuple[str, ...] = (),
+    study: StudyRule | None = None,
 ) -> Source:
     """One source of the original images and the verdicts.
 
@@ -49,13 +52,17 @@ def combine(
     """
     names, groups, parts, labels, splits = [], [], [], [], []
     rows: list[int] = []
+    studies: list[str] = []
     if original:
         dataset, used = original.dataset, original.splits != Split.LEFT_OUT
         rows = dataset.source_rows[used].tolist()
         names = [dataset.source.names[row] for row in rows]
         groups = [dataset.source.groups[row] for row in rows]
         parts = dataset.parts[used].tolist()
+        studies = np.array(dataset.source.study_of_each, dtype=object)[rows].tolist()
         labels, splits = dataset.labels[used].tolist(), original.splits[used].tolist()
+    if study:
+        dealt = _image_by_image(dealt, task, study)
     unknown = [each.example for each in dealt if not each.example.is_known]
     dealt = [each for each in dealt if each.example.is_known]
     examples = [each.example for each in dealt]
@@ -72,7 +79,7 @@ def combine(
         [*names, *(f"case {each.case}" for each in examples)],
         np.array([*labels, *(numbers.get(each.truth, 0) for each in examples)], dtype=np.int64),
         np.array([*splits, *(each.split for each in dealt)], dtype=np.int8),
-        [*groups, *(each.group or "" for each in examples)],
+        [*groups, *map(_group_of, examples)],
         # That mark only keeps a row in training, where these splits have put it already.
         np.zeros(len(rows) + len(examples), dtype=bool),
         fetch,
@@ -85,14 +92,41 @@ def combine(
         cases=range(len(rows), len(rows) + len(examples)),
         parts=[*parts, *(narrowed(each.part, tag_names) for each in examples)],
         tag_names=tag_names,
+        studies=[*studies, *(each.case for each in examples)] if study else (),
+        combine=f"{study.combine}:{study.normal or ''}" if study else None,
     )
     return task.with_verdicts(images, source, rows, examples, verdicts).with_unknown(
         [f"case {each.case}" for each in unknown],
-        [each.group or "" for each in unknown],
+        [*map(_group_of, unknown)],
         [narrowed(each.part, tag_names) for each in unknown],
         lambda row: verdicts.read_image(unknown[row]),
         Split.CALIBRATION,
+        [each.case for each in unknown],
     )
+
+
+def _group_of(example: Example) -> str:
+    return example.group or (example.case if example.study_size else "")
+
+
+def _image_by_image(
+    dealt: Sequence[DealtVerdict], task: OfflineTask, rule: StudyRule
+) -> list[DealtVerdict]:
+    """Each image of a study, with the study's verdict.
+
+    By `any`, nobody has said which of several images has the defect, so those teach nothing.
+    """
+
+    def can_teach(example: Example) -> bool:
+        has_defect = set(task.classes_in(example)) - {rule.normal}
+        return rule.combine == "mean" or example.study_size == 1 or not has_defect
+
+    return [
+        replace(each, example=replace(each.example, image=image))
+        for each in dealt
+        if each.split != Split.TRAINING or can_teach(each.example)
+        for image in range(each.example.study_size)
+    ]
 
 
 def load_combined(

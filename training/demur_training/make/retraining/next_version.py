@@ -64,7 +64,9 @@ def retrain(old: Bundle, origin: Origin, verdicts: Verdicts, out: Path, settings
     sizes = used + Counter(map(Split, original.splits.tolist() if original else ()))
     taught = classes_taught(dealt, task) if trains and not original else None
     check_enough(old, sizes, taught, verdicts, has_verdicts=bool(dealt))
-    source = combine(original, dealt, classes, task, verdicts, origin.tag_names(old))
+    source = combine(
+        original, dealt, classes, task, verdicts, origin.tag_names(old), old.policy(None)[1].study
+    )
     say(
         f"Of {len(verdicts.examples):,} verdicts, {used[Split.TRAINING]:,} teach, "
         f"{used[Split.CALIBRATION]:,} certify, {used[Split.VALIDATION]:,} validate "
@@ -116,16 +118,20 @@ def _original_data(
     old: Bundle, origin: Origin, verdicts: Verdicts, classes: tuple[str, ...], learns: bool
 ) -> tuple[SplitData | None, bool]:
     """The original data, and whether its held-out images are still a fair sample of the traffic."""
+    original = None
+    if origin.request:
+        original = read_original(old, replace(origin.request, known_tags=origin.tag_names(old)))
+    lacks_studies = original and old.policy(None)[1].study and not original.dataset.source.studies
     objections = {
         "the traffic has changed since": not origin.data_is_fair,
         "a policy was since calibrated on other images": origin.was_calibrated_since(old),
         "it lacks a new class": classes != old.manifest.classes,
+        "it was not read by study": lacks_studies,
         verdicts.shift: verdicts.shift is not None,
     }
     objection = next((words for words, holds in objections.items() if holds), None)
-    if origin.request is None:
+    if original is None:
         return None, objection is None
-    original = read_original(old, replace(origin.request, known_tags=origin.tag_names(old)))
     if objection:
         warn(f"The original data will certify nothing: {objection}.")
         # A run that continues another would put its held-out images back where they were.

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from demur.storage.migrations import readers, sites
+from demur.storage.migrations import readers, sites, studies
 
 revision = "0003"
 down_revision = "0002"
@@ -115,6 +115,7 @@ def upgrade() -> None:
         op.drop_column("review_cases", column)
     _index("cases_without_class", "review_cases", ["model", "id"], "outcome = 'none_of_these'")
     readers.upgrade()
+    studies.upgrade()
     sites.upgrade()
 
 

@@ -50,7 +50,7 @@ export function withoutImage(shown) {
 const tagsOf = (shown) => Object.entries(shown.tags).map((tag) => tag.join(":"));
 
 export const about = (shown) =>
-  [caseName(shown), shown.group, ...tagsOf(shown), shown.model.name, moment(shown.created_at)].filter(Boolean).join(" · ");
+  [caseName(shown), shown.study_size && `a study of ${shown.study_size}, for one verdict`, shown.group, ...tagsOf(shown), shown.model.name, moment(shown.created_at)].filter(Boolean).join(" · ");
 
 // `maskUrl` is where the case's masks are.
 export function historyItem(entry, maskUrl) {
