@@ -2,6 +2,7 @@
 
 import base64
 import re
+import time
 from dataclasses import dataclass
 
 import pytest
@@ -102,7 +103,9 @@ def read_everything(site):
     return seen
 
 
-def test_nothing_that_a_site_can_read_depends_on_another(connect):
+def test_nothing_that_a_site_can_read_depends_on_another(connect, skip_ahead):
+    # The monitor's timeline would move on at the full hour.
+    skip_ahead(3_601 - time.time() % 3_600)
     north = open_site(connect, "north")
     ok(north.client.post(HOLD))
     settle(north.client)
@@ -152,11 +155,12 @@ def test_an_upload_gets_the_tags_of_its_key_and_no_other_sites(connect):
         replies = [
             north.post("/v1/predict", files=file, params={"tag": tag}),
             north.post("/v1/predict/batch", files=file, params={"tag": tag}),
+            north.post("/v1/predict/study", files=file, params={"tag": tag}),
             north.post("/", files=file, data={"tag": tag}),
             north.post("/v2/models/m/infer", json={"inputs": [tensor], "parameters": {"tag": tag}}),
         ]
-        assert [reply.status_code for reply in replies] == [status] * 4
-    assert [case["tags"] for case in ok(root.get("/v1/cases"))["items"]] == [{"site": "north"}] * 8
+        assert [reply.status_code for reply in replies] == [status] * 5
+    assert [case["tags"] for case in ok(root.get("/v1/cases"))["items"]] == [{"site": "north"}] * 10
 
     retry = {"content": UNSURE, "headers": {"idempotency-key": "1"}}
     first = ok(north.post("/v1/predict", **retry))
