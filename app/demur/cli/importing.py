@@ -60,7 +60,11 @@ def import_model(
     views: ViewsOption = 1,
     classes: Annotated[
         str | None,
-        Option(metavar="A,B|FILE", help="The classes in the model's order; in a file, one a line."),
+        Option(
+            metavar="A,B|FILE",
+            help="The classes in the model's order; in a file, one a line. Of a detector's own, "
+            "those to keep.",
+        ),
     ] = None,
     size: Annotated[
         int | None,
@@ -107,7 +111,6 @@ def import_model(
     from demur_training.data.score_tables import is_table
     from demur_training.graphs.class_names import read_class_names
     from demur_training.make.importing import models
-    from demur_training.make.importing.hub import stated_task
     from demur_training.make.importing.score_tables import import_table
     from demur_training.make.retraining.origin import remember_import
     from demur_training.options import ImportOptions
@@ -124,7 +127,8 @@ def import_model(
     check_limits(min_dice, tolerance, intensity_range)
     of_one_task = {"min_dice": min_dice, "tolerance": tolerance, "second_output": second_output}
     task = task_of_options(task, [name for name, value in of_one_task.items() if value])
-    task = task or stated_task(model[0])
+    if data.paths and not (task or tables):
+        task = models.stated_task(model[0])
     data = replace(data, task=task)
     options = ImportOptions(
         task=task,

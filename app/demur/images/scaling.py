@@ -13,6 +13,8 @@ Byte = Annotated[int, Field(ge=0, le=255)]
 Size = tuple[int, int]
 # OpenCV's weights are whole numbers that sum to this.
 WHOLE_WEIGHT = 2**11
+# So few stay in the processor's cache.
+ROWS_AT_ONCE = 16
 
 
 class FreeShape(BaseModel):
@@ -51,7 +53,7 @@ class Scaling(BaseModel):
         if resize == "crop" and self.width == self.height:
             shorter = min(width, height)
             return int(self.width * width / shorter), int(self.width * height / shorter)
-        if self.library == "ultralytics":
+        if self.library == "ultralytics" and resize == "pad":
             # A side that ends in a half may round the other way after a division.
             scale = min(self.width / width, self.height / height)
             return max(1, round(width * scale)), max(1, round(height * scale))
@@ -90,16 +92,16 @@ def resize_as_opencv(image: Image.Image, size: Size) -> Image.Image:
     # With the channels side by side in a row, each step is one long run of numbers.
     columns = (channels * columns[..., None] + np.arange(channels)).reshape(2, -1)
     across = across.repeat(channels, axis=1)
-    used, places = np.unique(rows, return_inverse=True)
-    pixels = pixels[used]
-    blended = pixels.take(columns[0], axis=1) * across[0]
-    blended += pixels.take(columns[1], axis=1) * across[1]
-    blended >>= 4
-    upper, lower = (
-        blended[place] * weights[:, None] >> 16
-        for place, weights in zip(places.reshape(2, -1), down, strict=True)
-    )
-    scaled = ((upper + lower + 2) >> 2).astype(np.uint8)
+    scaled = np.empty((size[1], columns.shape[1]), np.uint8)
+    for first in range(0, size[1], ROWS_AT_ONCE):
+        some = slice(first, first + ROWS_AT_ONCE)
+        above_and_below = pixels[rows[:, some]]
+        blended = above_and_below.take(columns[0], axis=2) * across[0]
+        blended += above_and_below.take(columns[1], axis=2) * across[1]
+        blended >>= 4
+        blended *= down[:, some, None]
+        blended >>= 16
+        scaled[some] = (blended[0] + blended[1] + 2) >> 2
     return Image.frombytes(image.mode, size, scaled.tobytes())
 
 

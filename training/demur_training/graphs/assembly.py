@@ -47,6 +47,8 @@ class DrawNodes:
     outputs: Outputs = field(default_factory=dict)
     head: Builder | None = None
     mask: NoiseSite | None = None
+    # How the task is to read these draws, as in the manifest.
+    task_settings: Mapping[str, Any] = field(default_factory=dict)
 
 
 def dropout_mask(*shape: int) -> NoiseSite:
@@ -101,17 +103,24 @@ def dropout_draws(layer: LastLayer, samples: int) -> DrawNodes:
 def laplace_draws(
     curvature: Curvature, prior: float, samples: int, answer: str = LOGITS
 ) -> DrawNodes:
-    """The trunk gives the logits' mean and deviations, and the head adds Gaussian noise."""
     of_weights, of_biases = curvature.variances(prior)
-    trunk, head, shape = Builder("draws"), Builder("head"), (len(of_biases),)
+    trunk = Builder("draws")
     squares, of_squares = _squares_along_axes(trunk, curvature.input_axes, of_weights, prior)
     variances = trunk.add("Gemm", squares, trunk.constant(of_squares), trunk.constant(of_biases))
+    return gaussian_draws(trunk, answer, variances, curvature.output_axes, samples)
+
+
+def gaussian_draws(
+    trunk: Builder, answer: str, variances: str, axes: Floats, samples: int
+) -> DrawNodes:
+    """The trunk gives the logits' mean and their deviations along `axes`. The head adds noise."""
+    head, shape = Builder("head"), (axes.shape[1],)
     deviations = trunk.add("Sqrt", variances, output="deviations")
     mean = trunk.add("Identity", answer, output="mean_logits")
 
     noise = head.add("Mul", head.add("Sub", MASK, head.constant(1)), deviations)
-    head.add("Gemm", noise, head.constant(curvature.output_axes.T), mean, output=LOGITS)
-    outputs = {mean: (len(curvature.output_axes),), deviations: shape}
+    head.add("Gemm", noise, head.constant(axes.T), mean, output=LOGITS)
+    outputs = {mean: (len(axes),), deviations: shape}
     return DrawNodes("laplace", samples, trunk, outputs, head, unit_noise(*shape))
 
 
@@ -187,7 +196,7 @@ class Assembler:
                 network.graph,
                 [*graph.node, *feature_nodes, *draws.trunk.nodes],
                 graph.input,
-                [*outputs, float_tensor(FEATURES, "batch", width)],
+                [*outputs, *network.further_outputs, float_tensor(FEATURES, "batch", width)],
                 self._builder.weights + draws.trunk.weights,
             ).SerializeToString()
         }
@@ -202,6 +211,7 @@ class Assembler:
             graphs | dict(files),
             task=network.task,
             error_limit=network.error_limit,
+            task_settings=draws.task_settings,
             classes=network.classes,
             preprocessing=network.preprocessing,
             method=draws.method,

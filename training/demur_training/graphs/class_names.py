@@ -1,10 +1,12 @@
 """A model's class names, in the order of its outputs."""
 
 import os
+import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from demur.cells import clean_text
+from demur.cells import clean_text, some
 from demur.core.errors import OptionError
 from demur.tables import decode
 from demur_training.data.class_lists import read_class_list
@@ -12,6 +14,8 @@ from demur_training.graphs.network import distinct_names
 from demur_training.options import ImportOptions
 
 FILE_SUFFIXES = (".txt", ".json", ".csv", ".names")
+# What a model that learned from COCO calls the numbers that COCO skips.
+NO_CLASS = "N/A"
 
 
 def choose_classes(
@@ -34,7 +38,7 @@ def choose_classes(
                 "A class's name in the model holds a NUL; rename them with --classes."
             )
         return distinct_names(stored)
-    if data_classes is None:
+    if not data_classes:
         notes.append(f"The classes are numbered from 0 to {count - 1:,}; name them with --classes.")
         return tuple(map(str, range(count)))
     if len(data_classes) != count:
@@ -47,6 +51,47 @@ def choose_classes(
     shown = ", ".join(in_order[:10]) + (", ..." if count > 10 else "")
     notes.append(f"Assuming the data's classes in alphabetical order: {shown}; else use --classes.")
     return in_order
+
+
+def choose_findings(
+    count: int,
+    stored: Sequence[str],
+    options: ImportOptions,
+    data_classes: Sequence[str] | None,
+    notes: list[str],
+) -> dict[int, str]:
+    """The classes of a detector that the bundle is to answer, by their numbers.
+
+    Labels that never name a class may have found none of it, or may not have looked. Leaving it
+    out could pass a rare defect, and keeping it could certify what nobody checked. So it asks.
+    """
+    picks = options.classes if len(options.classes or stored) < len(stored) == count else None
+    naming = replace(options, classes=None) if picks else options
+    names = choose_classes(count, stored, naming, data_classes, notes)
+    unused = {k for k, name in enumerate(stored) if name == NO_CLASS and not naming.classes}
+    kept = {number: name for number, name in enumerate(names) if number not in unused}
+    if picks:
+        unknown = set(picks) - set(map(clean_text, kept.values()))
+        if unknown:
+            raise OptionError(
+                f"The detector has no class '{min(unknown)}'; it knows {some(names, 30)}. "
+                f"To rename its classes, give --classes all {count:,}."
+            )
+        kept = {number: name for number, name in kept.items() if clean_text(name) in picks}
+        notes.append(f"Of its classes, only these are answered: {some([*kept.values()], 30)}.")
+    if data_classes is not None and not data_classes and len(kept) < count:
+        raise OptionError("Some classes are left out, so the data must name its findings.")
+    unnamed = [name for name in kept.values() if clean_text(name) not in (data_classes or ())]
+    # A finding that only the data has gets an error of its own, and is the likelier mistake.
+    is_subset = bool(data_classes) and len(data_classes or ()) + len(unnamed) == len(kept)
+    if is_subset and unnamed and not (picks or options.allow_odd_data):
+        raise OptionError(
+            f"The data never names {len(unnamed):,} of the detector's classes: {some(unnamed, 6)}. "
+            f"If nobody looked for those, leave them out with --classes "
+            f"{shlex.quote(','.join(data_classes or ()))}. If no image has one, pass "
+            "--allow-odd-data."
+        )
+    return kept
 
 
 def read_class_names(text: str) -> tuple[str, ...]:

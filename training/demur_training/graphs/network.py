@@ -66,12 +66,19 @@ class Network:
     # None if the model's library says how its images are prepared.
     feed: Feed | None = None
     error_limit: float | None = None
+    # The probability above which its own library reports a finding, if that is not one half.
+    cut: float | None = None
 
     @property
     def answer_shape(self) -> tuple[int | str, ...]:
         """The shape of one image's logits. An axis that depends on the image's size has a name."""
         axes = self.graph.graph.output[0].type.tensor_type.shape.dim[1:]
         return tuple(axis.dim_value or axis.dim_param for axis in axes)
+
+    @property
+    def further_outputs(self) -> Sequence[onnx.ValueInfoProto]:
+        """What it gives beside the logits, such as a detector's boxes. The trunk keeps them."""
+        return list(self.graph.graph.output[1:])
 
     @property
     def fixed_batch(self) -> int | None:

@@ -18,6 +18,7 @@ from demur.images.scaling import Scaling
 from demur.runtime.trunk import PIXELS
 from demur_training.data.survey import TILE_SIDE, usual_margin
 from demur_training.graphs.builder import Builder, descendants
+from demur_training.graphs.detectors import ultralytics
 from demur_training.graphs.network import BYTES, SIGNED, UNIT, Feed, Levels, probe_planes
 from demur_training.graphs.probing import is_layer, run_part
 from demur_training.options import ImportOptions
@@ -59,6 +60,10 @@ def read_input(
     if channels not in (0, 1, 3):
         raise ExportError(f"The model takes images of shape {axes}, with neither 1 nor 3 channels.")
     form = _preprocessing(channels, height, width, metadata, options, tiled)
+    if ultralytics.is_detector(metadata):
+        form = ultralytics.letterboxed(form, metadata, options.resize, not (height or width))
+        # An export that suppresses its own boxes may leave all but the first image empty.
+        batch = batch or 1
     order = [0, 2, 3, 1] if channels_last else [0, 1, 2, 3]
     stripes = probe_planes(form, batch or 1).transpose(order)
     levels = _levels(model, image, stripes, metadata, options, notes)

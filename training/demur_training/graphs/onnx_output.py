@@ -60,6 +60,10 @@ class Answer(NamedTuple):
     classes: tuple[str, ...]
     # Of `LOGITS`, for one image.
     shape: tuple[int | str, ...]
+    # The same for any further output that the nodes give, by its name.
+    further: Mapping[str, tuple[int | str, ...]] = {}
+    # As in `Network`.
+    cut: float | None = None
 
 
 def choose_scores(probed: Probed, named_classes: int) -> str:
@@ -75,7 +79,7 @@ def choose_scores(probed: Probed, named_classes: int) -> str:
         raise ExportError(
             f"This is no image classifier: it gives {probed.listed}, as a detector or a "
             "segmentation model would, and not one score for each class. For masks, pass "
-            "--task segmentation."
+            "--task segmentation. Of detectors, Demur takes those of Ultralytics and transformers."
         )
     fitting = [name for name in rows if named_classes in _class_counts(rows[name])] or list(rows)
     nodes = {name: needed_nodes(probed.model.graph.node, [name], ()) for name in fitting}

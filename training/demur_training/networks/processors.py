@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from demur.images import Preprocessing, Resize, read_pixels
+from demur.images import Preprocessing, read_pixels
 
 # From an RGB image to the (C, H, W) values that the model takes.
 Process = Callable[[Image.Image], NDArray[np.float32]]
@@ -22,6 +22,8 @@ Process = Callable[[Image.Image], NDArray[np.float32]]
 PROBE_SIZES = ((331, 250), (257, 403), (122, 75))
 # In steps of an 8-bit pixel.
 TOLERANCE = 0.01
+# A graph for any size is exported on the assumption that no map shrinks to one pixel.
+LEAST_SIDE = 33
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,15 @@ class ModelInput:
         mean, std = (
             ", ".join(f"{x:.4g}" for x in row) for row in (self.colours.mean, self.colours.std)
         )
+        size = f"{how[form.resize]} {scaling.width} by {scaling.height} pixels"
+        seen = f"the central {form.width} by {form.height}"
+        if form.free_shape:
+            size += f", with a shorter side of at most {form.free_shape.shorter_side}"
+            seen = "all of it"
         return (
-            f"As in {scaling.library}, an image is {how[form.resize]} {scaling.width} by "
-            f"{scaling.height} pixels ({scaling.interpolation}), and the model sees the central "
-            f"{form.width} by {form.height}, in {'bgr' if self.colours.bgr else form.colour}, with "
-            f"mean {mean} and deviation {std}."
+            f"As in {scaling.library}, an image is {size} ({scaling.interpolation}), and the model "
+            f"sees {seen}, in {'bgr' if self.colours.bgr else form.colour}, with mean {mean} and "
+            f"deviation {std}."
         )
 
     def reproduces(self, process: Process) -> bool:
@@ -58,10 +64,10 @@ class ModelInput:
         for width, height in PROBE_SIZES:
             image = Image.fromarray(rng.integers(256, size=(height, width, 3), dtype=np.uint8))
             theirs = process(image).transpose(1, 2, 0)
-            if theirs.shape != self.preprocessing.shape:
+            ours = read_pixels(image, self.preprocessing)[..., :: -1 if self.colours.bgr else 1]
+            if theirs.shape != ours.shape:
                 return False
             theirs = 255 * (theirs * self.colours.std + self.colours.mean)
-            ours = read_pixels(image, self.preprocessing)[..., :: -1 if self.colours.bgr else 1]
             if not np.abs(ours - theirs).max() <= TOLERANCE:
                 return False
         return True
@@ -75,8 +81,11 @@ def load_processor(name: str) -> Any:
     return auto.from_pretrained(name, backend="pil", trust_remote_code=False)
 
 
-def read_processor(processor: Any) -> ModelInput | None:
-    """The input that a processor of transformers makes. None if Demur cannot make the same."""
+def read_processor(processor: Any, any_shape: bool = False) -> ModelInput | None:
+    """The input that a processor of transformers makes. None if Demur cannot make the same.
+
+    Only with `any_shape` may it follow each picture's proportions.
+    """
     means = processor.image_mean
     grey = isinstance(means, list | tuple) and len(means) == 1
     process = partial(_process, processor, grey)
@@ -87,17 +96,13 @@ def read_processor(processor: Any) -> ModelInput | None:
     if colours is None:
         return None
     _, height, width = black.shape
-    form = {"width": width, "height": height, "colour": "grey" if grey else "rgb"}
-    for resize, (scaled_width, scaled_height) in _ways_to_resize(processor):
-        scaling = {
-            "library": "transformers",
-            "width": scaled_width,
-            "height": scaled_height,
-            "interpolation": Image.Resampling(processor.resample).name.lower(),
-        }
-        preprocessing = Preprocessing.model_validate(form | {"resize": resize, "scaling": scaling})
+    interpolation = Image.Resampling(processor.resample).name.lower()
+    for form, scaling in _ways_to_resize(processor, width, height):
+        scaling |= {"library": "transformers", "interpolation": interpolation}
+        form |= {"colour": "grey" if grey else "rgb", "scaling": scaling}
+        preprocessing = Preprocessing.model_validate(form)
         found = ModelInput(preprocessing, colours)
-        if found.reproduces(process):
+        if (any_shape or not preprocessing.free_shape) and found.reproduces(process):
             return found
     return None
 
@@ -121,8 +126,15 @@ def _measure_colours(process: Process) -> Colours | None:
     return Colours(mean, deviation, bgr=len(red) == 3 and bool(red[2] > black[2]))
 
 
-def _ways_to_resize(processor: Any) -> Iterator[tuple[Resize, tuple[int, int]]]:
+def _ways_to_resize(
+    processor: Any, seen_width: int, seen_height: int
+) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """The fields of a `Preprocessing` and of its `Scaling`, for each way that may be the one."""
     size = processor.size or {}
+    if size.get("shortest_edge") and size.get("longest_edge"):
+        bounds = dict.fromkeys(("width", "height"), size.get("longest_edge"))
+        free_shape = {"step": 1, "least": LEAST_SIDE, "shorter_side": size.get("shortest_edge")}
+        yield bounds | {"resize": "pad"}, bounds | {"free_shape": free_shape}
     width, height = (size.get(side) or size.get("shortest_edge") for side in ("width", "height"))
     if not (width and height):
         return
@@ -135,5 +147,6 @@ def _ways_to_resize(processor: Any) -> Iterator[tuple[Resize, tuple[int, int]]]:
             (int(256 / 224 * width), int(256 / 224 * height)),
         ]
     ):
-        yield "crop", scaled
-        yield "stretch", scaled
+        for resize in ("crop", "stretch"):
+            form = {"width": seen_width, "height": seen_height, "resize": resize}
+            yield form, {"width": scaled[0], "height": scaled[1]}

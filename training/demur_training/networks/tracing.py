@@ -127,15 +127,24 @@ def _sites_for(network: nn.Module, pixels: Tensor) -> list[NoiseSite]:
 
 
 def trace(
-    masked: MaskedNetwork, pixels: Tensor, sites: Sequence[NoiseSite], any_size: bool = False
+    masked: MaskedNetwork,
+    pixels: Tensor,
+    sites: Sequence[NoiseSite],
+    any_size: bool = False,
+    free_shape: bool = False,
 ) -> onnx.ModelProto:
+    """The graph takes any batch, unless `pixels` is one image.
+
+    It takes sides of any multiple of `TILE_STEP` with `any_size`, and of any length with
+    `free_shape`.
+    """
     by_image = [site.target == "units" for site in sites]
     masks = [
         torch.ones((len(pixels), *site.shape) if batched else site.shape)
         for site, batched in zip(sites, by_image, strict=True)
     ]
-    batch = {0: torch.export.Dim("batch")}
-    sides = {}
+    batch = {0: torch.export.Dim("batch")} if len(pixels) > 1 else {}
+    sides: dict[int, Any] = dict.fromkeys((2, 3), torch.export.Dim.DYNAMIC) if free_shape else {}
     if any_size:
         sides = {axis: TILE_STEP * torch.export.Dim(f"steps_{axis}", min=2) for axis in (2, 3)}
         pixels = pixels.new_zeros(*pixels.shape[:2], 2 * TILE_STEP, 3 * TILE_STEP)

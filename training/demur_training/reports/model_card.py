@@ -31,7 +31,7 @@ def _opening(bundle: Bundle) -> str:
         sources = [f"{count} {kind}" for kind, count in counts.items() if count > 1]
         if sources:
             draws += f", from {' and '.join(sources)}"
-        size = f"{form.width} by {form.height} pixels"
+        size = f"{'up to ' if form.free_shape else ''}{form.width} by {form.height} pixels"
         size = f"any size, in tiles of {size}," if form.tiled else f"{size} (resize: {form.resize})"
         colour = "RGB" if form.colour == "rgb" else "grey"
         takes = f"It takes {colour} images of {size} and makes {draws}."

@@ -16,6 +16,13 @@ TASKS: dict[str, OfflineTask] = {
 }
 
 
+def task_of_detectors(asked: TaskName | None) -> TaskName:
+    name = next(task.name for task in TASKS.values() if "detector" in task.importer.model_kinds)
+    if asked not in (None, name):
+        raise OptionError(f"This model is a detector, which is for {name} and not for {asked}.")
+    return name
+
+
 def task_of_options(asked: TaskName | None, given: Collection[str]) -> TaskName | None:
     """The task that was named, or that a given option implies. Another task's option is refused."""
     for task in TASKS.values():

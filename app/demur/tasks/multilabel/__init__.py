@@ -37,6 +37,7 @@ from demur.core.policy import SIX_SCORES, Policy, ScoreName, Stopping, StudyRule
 from demur.images import Pixels
 from demur.tables import Cell
 from demur.tasks.classification.schemas import Draws
+from demur.tasks.multilabel.boxes import BOXES, boxes_of
 from demur.tasks.multilabel.evidence import ShownFindings, shown_findings
 from demur.tasks.multilabel.schemas import MultilabelAssessment, MultilabelOpinion
 from demur.tasks.multilabel.scores import SCORES, FindingTotals, early_bound, names_where
@@ -92,6 +93,7 @@ class Multilabel(Task):
     usual_score = "predictive_entropy"
     shown_scores = SIX_SCORES
     extras = for_page = ("draws",)
+    further_outputs = (BOXES,)
     opinion = MultilabelOpinion
     truth_field = "labels"
     combinations = ("any", "mean")
@@ -139,6 +141,10 @@ class Multilabel(Task):
         answer, mean = summary.predicted[row], map(finite_or_none, summary.mean[row].tolist())
         if "draws" in include:
             common["draws"] = Draws.of(self.classes, step.draws[row, : step.counts[row]])
+        if BOXES in step.further:
+            place = step.placements[row]
+            boxes = boxes_of(step.further[BOXES][row], self.classes, answer or (), place)
+            common |= {"boxes": boxes, "width": place.width, "height": place.height}
         scores = {name: finite_or_none(summary.scores[name][row]) for name in SIX_SCORES}
         return MultilabelAssessment(
             labels=None if answer is None else tuple(filter(answer.__contains__, self.classes)),

@@ -1,7 +1,7 @@
 """What is sent about findings: the reply, the opinion that a reviewer sees, and the truth."""
 
 from collections.abc import Collection
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -15,8 +15,15 @@ from demur.core.assessment import (
 )
 from demur.core.text import Storable
 from demur.tasks.classification.schemas import Draws
+from demur.tasks.multilabel.boxes import Box
 
 MOST_FINDINGS = 10_000
+
+
+def _of_detectors(description: str) -> Any:
+    return Field(
+        None, description=f"Only from a detector. {description}", exclude_if=lambda v: v is None
+    )
 
 
 class MultilabelAssessment(BaseReply):
@@ -34,6 +41,9 @@ class MultilabelAssessment(BaseReply):
         examples=[{"crack": 0.91, "dent": 0.12}],
     )
     cuts: dict[str, float] = Field(examples=[{"crack": 0.5, "dent": 0.3}])
+    boxes: tuple[Box, ...] | None = _of_detectors("At least one for each of `labels`.")
+    width: int | None = _of_detectors("Of the upright image.")
+    height: int | None = _of_detectors("Of the upright image.")
     uncertainty: Uncertainty = Field(description="Of the most doubtful finding.")
     novelty: Novelty | None = Field(
         None, description="Null under a policy that does not check for unfamiliar images."
@@ -68,6 +78,9 @@ class MultilabelOpinion(BaseOpinion):
     labels: tuple[str, ...] | None
     probabilities: dict[str, float | None]
     cuts: dict[str, float]
+    boxes: tuple[Box, ...] | None = _of_detectors("As in the reply.")
+    width: int | None = _of_detectors("Of the upright image.")
+    height: int | None = _of_detectors("Of the upright image.")
     uncertainty: Uncertainty
 
 

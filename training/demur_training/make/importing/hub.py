@@ -17,7 +17,7 @@ from demur_training.graphs.class_names import choose_classes
 from demur_training.graphs.network import Network
 from demur_training.make.importing.hub_files import ModelFiles
 from demur_training.options import ImportOptions
-from demur_training.tasks import TASKS
+from demur_training.tasks import TASKS, task_of_detectors
 
 PREFIXES = ("hf:", "timm:")
 ONNX_ONLY = ("size", "mean", "std", "bgr", "resize", "output", "values")
@@ -27,15 +27,15 @@ def is_hub_model(model: str) -> bool:
     return model.startswith(PREFIXES) or Path(model).is_dir()
 
 
-def stated_task(model: str) -> TaskName | None:
-    """The task that a hub model's config.json names, which also says how to read its data."""
-    if not is_hub_model(model):
-        return None
+def task_in_config(model: str) -> TaskName | None:
+    """The task that a hub model's config.json names."""
     with _one_line(f"{model} cannot be loaded"):
         return _task_in(_find(model)[0])
 
 
 def _task_in(files: ModelFiles) -> TaskName | None:
+    if "ForObjectDetection" in str(files.config.get("architectures")):
+        return task_of_detectors(None)
     stated = files.config.get("problem_type") or ""
     return next((t.name for t in TASKS.values() if t.importer.problem_type == stated), None)
 
@@ -64,6 +64,11 @@ def open_hub(options: ImportOptions, data_classes: Sequence[str] | None) -> Netw
             from demur_training.make.importing.hub_transformers import load_transformers
 
             model = load_transformers(files)
+    if model.box_reader:
+        from demur_training.make.importing.hub_detectors import open_detector
+
+        with _one_line(f"{options.model} cannot be exported to ONNX"):
+            return open_detector(model, files.origin, task, options, data_classes)
     from demur_training.make.importing.hub_graph import export_graph
 
     notes = [model.input.describe()]

@@ -1,6 +1,7 @@
 """From a library's torch model to an ONNX graph that is checked against it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 import torch
@@ -31,6 +32,8 @@ class HubModel:
     classes: tuple[str, ...]
     # Said to the user if the names had to be assumed.
     classes_note: str | None = None
+    # For a detector: its image processor, which also knows how to read its boxes.
+    box_reader: Any = None
 
 
 class _FromPixels(MaskedNetwork):
@@ -49,11 +52,15 @@ class _FromPixels(MaskedNetwork):
         return nn.functional.pad(logits, (1, 0)) if self._needs_other_class else logits
 
 
-@torch.no_grad()
-def export_graph(model: HubModel, classes: int) -> onnx.ModelProto:
-    weights = sum(part.numel() for part in model.module.parameters())
+def check_size(module: nn.Module) -> None:
+    weights = sum(part.numel() for part in module.parameters())
     if weights > MOST_WEIGHTS:
         raise ExportError(f"The model has {weights:,} weights; a bundle holds {MOST_WEIGHTS:,}.")
+
+
+@torch.no_grad()
+def export_graph(model: HubModel, classes: int) -> onnx.ModelProto:
+    check_size(model.module)
     network = _FromPixels(model, classes).eval()
     planes = probe_planes(model.input.preprocessing, 3)
     expected = network(torch.from_numpy(planes), [])

@@ -11,7 +11,7 @@ from demur.bundles import MODEL_CARD, Bundle
 from demur.core.errors import OptionError
 from demur.core.files import write_atomically
 from demur.core.settings import Settings
-from demur.tasks import DEFAULT_TASK
+from demur.tasks import DEFAULT_TASK, TaskName
 from demur_training.data import Source, Split, load_dataset
 from demur_training.data.dealing import (
     AS_GIVEN,
@@ -25,8 +25,8 @@ from demur_training.graphs.importer import Importer
 from demur_training.graphs.network import LOGITS, Network
 from demur_training.graphs.quantising import refuse_unsuited
 from demur_training.make.finishing import finish
-from demur_training.make.importing.hub import is_hub_model, open_hub
-from demur_training.make.importing.onnx_file import open_onnx
+from demur_training.make.importing.hub import is_hub_model, open_hub, task_in_config
+from demur_training.make.importing.onnx_file import open_onnx, task_in_metadata
 from demur_training.make.importing.other_preprocessing import check_preprocessing
 from demur_training.make.views import join_members
 from demur_training.options import ImportOptions
@@ -35,6 +35,11 @@ from demur_training.reports.metrics import Metrics
 from demur_training.reports.model_card import imported_card
 from demur_training.tasks import TASKS
 from demur_training.writing import refuse_to_overwrite, staging
+
+
+def stated_task(model: str) -> TaskName | None:
+    """The task that a model's own files name, which also says how to read its data."""
+    return task_in_config(model) if is_hub_model(model) else task_in_metadata(Path(model))
 
 
 def import_model(
@@ -47,7 +52,9 @@ def import_model(
     # Any data can pass for the usual task, so only another one says what the graph is for.
     elif source.task != DEFAULT_TASK:
         options = replace(options, task=source.task)
-    classes = source.classes if source and not source.numbered else None
+    classes = None
+    if source:
+        classes = () if source.numbered else source.classes
     return import_networks(_open_networks(options, classes), options, source, settings)
 
 
@@ -104,6 +111,9 @@ def _importers(
     }.items():
         if is_given and name in task.refused_options:
             raise OptionError(f"--{name.replace('_', '-')} is not for {task.name}.")
+    is_several = options.views > 1 or options.further_models
+    if any(network.further_outputs for network in networks) and (is_several or options.int8):
+        raise OptionError("A detector is imported alone, without --views or --int8.")
     if options.int8:
         refuse_unsuited(networks[0].graph)
     limit = task.given_limit(options) or task.importer.usual_limit
@@ -145,7 +155,8 @@ def _write_networks(
 def _open_network(options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
     """The network that `options.model` names.
 
-    `data_classes` are those of `--data`, for a model that does not name its own.
+    `data_classes` are those of `--data`, for a model that does not name its own. They are empty
+    if the data only numbers its classes.
     """
     if not is_hub_model(options.model):
         return open_onnx(Path(options.model), options, data_classes)

@@ -15,15 +15,16 @@ from demur.core.errors import DemurError, ExportError, OptionError
 from demur.images import TILE_STEP, Preprocessing
 from demur.runtime.session import Session, open_session
 from demur.runtime.trunk import PIXELS
-from demur.tasks import DEFAULT_TASK
+from demur.tasks import DEFAULT_TASK, TaskName
 from demur_training.graphs.builder import Builder, cut_model, float_tensor
 from demur_training.graphs.class_names import names_in
+from demur_training.graphs.detectors import ultralytics
 from demur_training.graphs.network import LOGITS, Network, probe_planes
 from demur_training.graphs.onnx_input import FLOATS, read_input
 from demur_training.graphs.onnx_output import Answer, Probed
 from demur_training.graphs.probing import ending_of
 from demur_training.options import ImportOptions
-from demur_training.tasks import TASKS
+from demur_training.tasks import TASKS, task_of_detectors
 
 # The oldest that ONNX Runtime runs.
 OLDEST_OPSET = 7
@@ -36,13 +37,23 @@ WRAPPING = ("QuantizeLinear", "Cast", "ZipMap")
 THEIRS = "model/"
 
 
+def task_in_metadata(path: Path) -> TaskName | None:
+    return task_of_detectors(None) if ultralytics.is_detector(_metadata(_load(path))) else None
+
+
+def _metadata(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key.lower(): entry.value for entry in model.metadata_props}
+
+
 def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | None) -> Network:
     model = _load(path)
-    task = options.task or next(
-        (each.name for each in TASKS.values() if each.importer.recognises(model)), DEFAULT_TASK
-    )
+    metadata = _metadata(model)
+    detects = ultralytics.is_detector(metadata)
+    recognised = (each.name for each in TASKS.values() if each.importer.recognises(model))
+    task = task_of_detectors(options.task) if detects else options.task
+    task = task or next(recognised, DEFAULT_TASK)
     importer = TASKS[task].importer
-    metadata = {entry.key.lower(): entry.value for entry in model.metadata_props}
+    read_output = ultralytics.read_detections if detects else importer.read_output
     with _blaming(f"ONNX Runtime cannot run {path.name}"):
         onnx.compose.add_prefix(model, THEIRS, rename_functions=False, inplace=True)
         builder, notes = Builder("imported"), list[str]()
@@ -57,7 +68,7 @@ def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | 
         planes = probe_planes(form, batch or 2)
         probed = _probe(model, session, planes[: batch or 1], outputs, options)
         ending = Builder("to_logits")
-        answer = importer.read_output(probed, ending, options, data_classes, notes)
+        answer = read_output(probed, ending, options, data_classes, notes)
         first = probed.floats[answer.outputs[0]]
         if not all(np.isfinite(probed.floats[name]).all() for name in answer.outputs):
             raise ExportError("The model gives NaN or infinity for a plain pattern of stripes.")
@@ -74,6 +85,7 @@ def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | 
         ):
             notes.append("It fails on other sizes of tile, so every tile is padded to this one.")
             form = form.model_copy(update={"fixed_tiles": True})
+        form = ultralytics.with_least_side(form, session)
         del session
 
     if len(probed.floats) > len(answer.outputs):
@@ -83,20 +95,23 @@ def open_onnx(path: Path, options: ImportOptions, data_classes: Sequence[str] | 
         notes.append(f"The graph takes batches of exactly {batch}.")
     if probed.classes and len(probed.classes) == len(answer.classes) and not options.classes:
         notes.append("The class names are those in the file.")
+    shapes = {LOGITS: answer.shape, **answer.further}
     graph = cut_model(
         model,
         [*builder.nodes, *model.graph.node, *ending.nodes],
         [_pixels(form, batch)],
-        [float_tensor(LOGITS, batch or "batch", *answer.shape)],
+        [float_tensor(name, batch or "batch", *shape) for name, shape in shapes.items()],
         builder.weights + ending.weights,
     )
     origin = f"the ONNX file {path.name}"
-    return Network(graph, answer.classes, form, origin, task, tuple(notes), feed)
+    # Its library says how a detector's images are prepared, so no other way is tried.
+    tried = None if detects else feed
+    return Network(graph, answer.classes, form, origin, task, tuple(notes), tried, cut=answer.cut)
 
 
 def _pixels(form: Preprocessing, batch: int | None) -> onnx.ValueInfoProto:
     height, width, channels = form.shape
-    size = ("height", "width") if form.tiled and not form.fixed_tiles else (height, width)
+    size = ("height", "width") if form.takes_any_size else (height, width)
     return float_tensor(PIXELS, batch or "batch", channels, *size)
 
 

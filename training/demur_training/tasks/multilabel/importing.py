@@ -8,6 +8,7 @@ from scipy.special import expit, log_expit
 
 from demur.bundles import Bundle
 from demur.core.arrays import Floats
+from demur.core.errors import OptionError
 from demur.core.settings import Settings
 from demur.tasks.multilabel import PRESENT, UNKNOWN, Marks, Multilabel
 from demur_training.data import Dataset
@@ -30,6 +31,7 @@ from demur_training.graphs.onnx_output import Answer, Probed, add_logits, choose
 from demur_training.graphs.refitting import refit_layer
 from demur_training.options import ImportOptions
 from demur_training.tasks.multilabel.ranking import near_chance_advice
+from demur_training.tasks.multilabel.rescaling import Rescaling
 
 
 def read_sigmoids(
@@ -59,7 +61,7 @@ def read_sigmoids(
 
 
 class FindingImporter(Importer):
-    model_kinds = ("onnx", "hub")
+    model_kinds = ("onnx", "hub", "detector")
     problem_type = "multi_label_classification"
     read_output = staticmethod(read_sigmoids)
 
@@ -68,8 +70,11 @@ class FindingImporter(Importer):
     ) -> None:
         super().__init__(network, options, samples, has_data=has_data)
         self.task = Multilabel(network.classes)
-        self.layer = find_last_layer(network)
-        self.method = self.choose_method(len(self.layer.weights) if self.layer else None)
+        self.layer = None if network.further_outputs else find_last_layer(network)
+        if options.draws == "dropout" and not self.layer:
+            raise OptionError("--draws dropout needs a linear last layer, and this model has none.")
+        # Without one, each logit is the one input of a small layer that is added.
+        self.method = self.choose_method(len(self.layer.weights) if self.layer else 1)
 
     @staticmethod
     def layer_fitter() -> LayerFitter:
@@ -92,8 +97,13 @@ class FindingImporter(Importer):
             curvature, prior = fit_posterior(*measured, self.task.marks_of(measured[1].labels))
             describe_prior(len(layer.weights), prior)
             draws = assembly.laplace_draws(curvature, prior, self.samples)
+        elif measured and self.method == "laplace":
+            rescaling = Rescaling.fit(measured[0].logits, self.task.marks_of(measured[0].labels))
+            draws = rescaling.draws(self.samples)
         else:
             draws = assembly.no_draws(self.network.answer_shape)
+            if self.network.cut:
+                draws.task_settings = {"cuts": [self.network.cut] * len(self.network.classes)}
         return assembler.write(folder, draws, {}, self.options.seed)
 
 

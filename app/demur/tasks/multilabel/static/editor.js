@@ -4,6 +4,7 @@ import { NUMBER_KEYS } from "../../review/choices.js";
 import { ClassList, probabilityRows } from "../../review/class_list.js";
 import { Editor, registerEditor } from "../../review/editor.js";
 import { byId } from "../../review/text.js";
+import { boxLayer } from "./boxes.js";
 
 const ABSENT_SHOWN = 3;
 
@@ -62,6 +63,7 @@ class Multilabel extends Editor {
 
   close() {
     this.#list.offer([]);
+    this.viewer.setLayers(null);
   }
 
   draft() {
@@ -73,7 +75,9 @@ class Multilabel extends Editor {
     return { ticked: labels };
   }
 
-  showOpinion({ labels, probabilities }) {
+  showOpinion(opinion) {
+    const { labels, probabilities, boxes } = opinion;
+    if (boxes) this.viewer.setLayers(boxLayer(opinion));
     const found = (label) => labels?.includes(label) ?? false;
     const all = Object.entries(probabilities).sort(([a, p], [b, q]) => found(b) - found(a) || q - p);
     const shown = labels ? all.slice(0, labels.length + ABSENT_SHOWN) : [];
