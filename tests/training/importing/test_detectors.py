@@ -125,7 +125,7 @@ def labelled(tmp_path_factory):
     folder, rng, lines = tmp_path_factory.mktemp("spots"), np.random.default_rng(0), []
     for index in range(400):
         bright = rng.choice([100, 180, 250], 2)
-        places = STRIDE * (rng.integers(4, size=(2, 2)) + [[0, 0], [4, 0]])
+        places = STRIDE * rng.integers([[0, 0], [4, 0]], [[4, 4], [8, 4]])
         marks = [(k, *places[k], bright[k]) for k in range(2)]
         spots((SIDE, 16 + 8 * (index % 3)), *marks, seed=index).save(folder / f"{index}.png")
         names = [name for name, found in zip(NAMES, bright > [150, 200], strict=False) if found]

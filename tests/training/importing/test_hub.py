@@ -149,7 +149,7 @@ def test_a_graph_that_differs_from_torch_is_refused(folder, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "detr", "architectures": ["DetrForObjectDetection"]}, "no classifier"),
+        ({"model_type": "detr", "architectures": ["DetrForSegmentation"]}, "no classifier"),
         ({"model_type": "bert", "architectures": ["BertModel"]}, "no classifier of images"),
         ({"model_type": "gpt2", "architectures": None}, "no classifier of images"),
         ({"architectures": ["ResNetModel"]}, "a backbone with no classes"),

@@ -148,3 +148,21 @@ def test_a_backbone_of_timm_can_be_trained(tmp_path):
     assert json.loads((out / "metrics.json").read_text())["accuracy"] > 0.8
     assert demur.load(out).bundle.manifest.preprocessing.scaling.library == "timm"
     assert str(tmp_path) not in (out / "MODEL_CARD.md").read_text()
+
+
+def test_a_detector_gets_the_same_resnet_without_timm():
+    import timm
+    import transformers
+
+    from demur_training.make.importing.hub_resnets import own_resnet, renamed
+
+    theirs = timm.create_model("resnet18", features_only=True, out_indices=(2, 4)).eval()
+    for weights in theirs.state_dict().values():
+        weights += 0.01 * torch.rand(weights.shape) if weights.ndim == 1 else 0
+    named = transformers.TimmBackboneConfig(backbone="resnet18", out_indices=[2, 4])
+    ours = torch.nn.Module()
+    ours.backbone = torch.nn.ModuleDict({"model": transformers.ResNetBackbone(own_resnet(named))})
+    ours.load_state_dict(renamed(theirs.state_dict(prefix="backbone.model.")))
+    pixels = torch.rand(1, 3, 45, 70)
+    found = ours.eval().backbone.model(pixels).feature_maps
+    torch.testing.assert_close(list(found), theirs(pixels))

@@ -14,6 +14,7 @@ from demur.core.errors import OptionError
 from demur_training.extras import require_extra
 from demur_training.make.importing.hub_files import PROCESSOR_FILES, ModelFiles
 from demur_training.make.importing.hub_graph import HubModel
+from demur_training.make.importing.hub_resnets import own_resnet, renamed
 from demur_training.networks.processors import ModelInput, load_processor, read_processor
 
 # The `problem_type` of a model that measures.
@@ -29,13 +30,15 @@ def load_transformers(files: ModelFiles) -> HubModel:
     detects = kind.__name__ in MODEL_FOR_OBJECT_DETECTION_MAPPING_NAMES.values()
     model_input, processor = _model_input(files, any_shape=detects)
     config = kind.config_class.from_dict(files.config)
-    if getattr(getattr(config, "backbone_config", None), "model_type", "") == "timm_backbone":
-        require_extra("timm")
-        # That import says what to do if torchvision does not fit torch.
-        import demur_training.networks.timm_models  # noqa: F401
 
     # Given the weights, transformers opens none of the files that the folder's JSON may name.
     weights = {name: w for file in files.fetch_weights() for name, w in load_file(file).items()}
+    if getattr(getattr(config, "backbone_config", None), "model_type", "") == "timm_backbone":
+        resnet = own_resnet(config.backbone_config)
+        if resnet:
+            config.backbone_config, weights = resnet, renamed(weights)
+        else:
+            require_extra("timm")
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     model, loading = kind.from_pretrained(
         None,
