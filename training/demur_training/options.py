@@ -51,6 +51,8 @@ class TrainOptions(NetworkOptions):
 
     data: DataRequest | str
     out: Path
+    # The one class to learn from.
+    normal: str | None = None
     net: str | None = None
     minutes: float | None = None
     noise: str | None = None

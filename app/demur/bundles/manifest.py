@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from demur.bundles.passes import MOST_MEMBERS, MOST_VIEWS, UNCHANGED, Pass, View, deal_passes
+from demur.core.anomaly_scale import AnomalyScale
 from demur.core.errors import OptionError
 from demur.core.policy import Policy
 from demur.images import Preprocessing
@@ -93,6 +94,16 @@ class Manifest(_Stored):
     task_settings: dict[str, Any] = Field(
         {}, description="Its task says what they are.", exclude_if=lambda settings: not settings
     )
+    normal: bool = Field(
+        False,
+        description="Whether it knows only its first class, and all else is the second.",
+        exclude_if=lambda normal: not normal,
+    )
+    anomaly_scale: AnomalyScale | None = Field(
+        None,
+        description="For a model that runs elsewhere and gives a raw anomaly score.",
+        exclude_if=lambda scale: scale is None,
+    )
     # None for a model that runs elsewhere. Code that needs images reads `preprocessing` below.
     image_input: Preprocessing | None = Field(alias="preprocessing")
     draws: DrawSourceName = "masks"
@@ -110,6 +121,8 @@ class Manifest(_Stored):
     def _check(self) -> Self:
         if len(set(self.classes)) != len(self.classes):
             raise ValueError("two classes have the same name")
+        if (self.normal or self.anomaly_scale) and len(self.classes) != 2:
+            raise ValueError("a model of good parts has two classes")
         if not set(self.model_files) <= self.files.keys():
             raise ValueError(f"files must list {' and '.join(self.model_files)}")
         if any(self.takes_images == (member.draws == "given") for member in self.members):
@@ -182,6 +195,7 @@ class Manifest(_Stored):
     def version(self) -> str:
         deciding = {"task", "error_limit", "task_settings", "classes"}
         deciding |= {"image_input", "draws", "noise", "seed"}
+        deciding |= {"normal", "anomaly_scale"}
         if len(self.passes) > 1:
             # T then decides which pass each draw comes from.
             deciding |= {"further_members", "further_views", "samples"}

@@ -39,6 +39,7 @@ FLAGS = {
     "legend": ("FILE", "Names the masks' classes, in order or by value or colour."),
     "mask_orientation": ("upright|stored", "How images that EXIF turns were shown when masked."),
     "mask_values": ("classes|objects", "With objects, all values but 0 are one class."),
+    "normal": ("CLASS", "The class of good parts. All other labels are one class of defects."),
     "decimal": ("point|comma", "The decimal mark of a table's values. Default: detected."),
 }
 CHOICES = {

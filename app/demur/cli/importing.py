@@ -124,6 +124,8 @@ def import_model(
         raise OptionError(
             f"{tables[0]} is a table, which is imported alone; labels go with --data."
         )
+    if data.normal and not tables:
+        raise OptionError("--normal imports a table of a model's anomaly scores, and no network.")
     check_limits(min_dice, tolerance, intensity_range)
     of_one_task = {"min_dice": min_dice, "tolerance": tolerance, "second_output": second_output}
     task = task_of_options(task, [name for name, value in of_one_task.items() if value])

@@ -126,6 +126,7 @@ def train(
     options = TrainOptions(
         data=data,
         out=out,
+        normal=data.normal,
         min_dice=min_dice,
         tolerance=tolerance,
         net=net,

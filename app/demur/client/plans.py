@@ -244,6 +244,8 @@ def _with_tag_list(options: dict[str, Any]) -> dict[str, Any]:
 
 def _scores_json(scores: ScoresInput, classes: Sequence[str] | None) -> bytes:
     """The body of `/v1/assess`. The service checks that the numbers are probabilities."""
+    if isinstance(scores, int | float | np.number) and classes is None:
+        return json.dumps({"anomaly_score": float(scores)}).encode()
     if isinstance(scores, Mapping) == (classes is not None):
         raise OptionError("Give a mapping from class to probability, or an array with classes=.")
     if isinstance(scores, Mapping):

@@ -89,7 +89,7 @@ COUNTING: dict[Unit, str] = {
 GuardName = Literal["normal", "checking", "held", "unwatched"]
 TargetKind = Literal["error", "missed", "false_negative", "false_positive"]
 Prevalence = Annotated[
-    dict[str, Annotated[float, Field(gt=0, lt=1)]] | None,
+    dict[str, Annotated[float, Field(gt=0, le=1)]] | None,
     Field(
         description="The share of each named class in the population that the promise is about. "
         "Absent if that population is the one that the calibration images came from.",
@@ -146,7 +146,9 @@ class Guarantee(Result):
 
     def describe(self) -> str:
         promises = ", and ".join(target.describe() for target in self.targets)
-        population = describe_population(self.prevalence, self.unit)
+        # The share of a class that is missed is the same in any mix.
+        needs_mix = any(target.kind != "missed" for target in self.targets)
+        population = describe_population(self.prevalence if needs_mix else None, self.unit)
         limit = " Over all images, the rate can be worse." if self.unit in BY_GROUP else ""
         return f"With {self.confidence * 100:g}% confidence, {promises}{population}.{limit}"
 

@@ -30,15 +30,21 @@ class GivenDraws(_Input):
 
 
 class Scores(_Input):
-    """Holds either `probabilities` or `draws`."""
+    """Holds one of `probabilities`, `draws` and `anomaly_score`."""
 
     probabilities: dict[str, FiniteFloat] | None = Field(None, examples=[{"cat": 0.8, "dog": 0.2}])
     draws: GivenDraws | None = Field(None, examples=[None])
+    anomaly_score: FiniteFloat | None = Field(
+        None,
+        description="For a model imported with `--normal`: the raw score, as in its table.",
+        examples=[None],
+        exclude_if=lambda score: score is None,
+    )
 
     @model_validator(mode="after")
     def _check_one(self) -> Self:
-        if (self.probabilities is None) == (self.draws is None):
-            raise ValueError("give either probabilities or draws")
+        if [self.probabilities, self.draws, self.anomaly_score].count(None) != 2:
+            raise ValueError("give either probabilities or draws, or else an anomaly_score")
         return self
 
     @property

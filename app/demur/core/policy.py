@@ -46,12 +46,19 @@ class Budget(_Stored):
     confidence: float = Field(gt=0, lt=1)
     prevalence: Prevalence = None
 
+    @property
+    def only_class(self) -> str | None:
+        """The class that it is about, if it is about one alone."""
+        return next((name for name, share in (self.prevalence or {}).items() if share == 1), None)
+
+    @property
+    def claim(self) -> str:
+        images = f"'{self.only_class}' images" if self.only_class else "images"
+        return f"at most {self.max_referred * 100:g}% of {images} are referred"
+
     def describe(self, unit: Unit) -> str:
-        return (
-            f"With {self.confidence * 100:g}% confidence, "
-            f"at most {self.max_referred * 100:g}% of images are referred"
-            f"{describe_population(self.prevalence, unit)}."
-        )
+        population = describe_population(None if self.only_class else self.prevalence, unit)
+        return f"With {self.confidence * 100:g}% confidence, {self.claim}{population}."
 
 
 class Stopping(_Stored):

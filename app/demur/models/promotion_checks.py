@@ -43,7 +43,10 @@ def objections(old: Bundle, new: Bundle, in_use: Collection[str] | None = None) 
         else:
             found += _lost_parts(name, policy, new.policies[name])
     old_default, new_default = old.policy(None)[1], new.policy(None)[1]
-    if new.default_policy != old.default_policy and not _keeps_promise(old_default, new_default):
+    # A model of good parts has a budget for its default only until verdicts earn it a limit.
+    has_earned = old.manifest.normal and not old_default.guarantee and new_default.guarantee
+    is_as_good = (has_earned and new_default.certified) or _keeps_promise(old_default, new_default)
+    if new.default_policy != old.default_policy and not is_as_good:
         found.append(
             f"The default policy would be '{new.default_policy}', which lacks the guarantee of "
             f"'{old.default_policy}'."

@@ -70,7 +70,8 @@ def read_samples(connection: Connection, stream: Stream, days: int = RECENT_DAYS
 def promises(stream: Stream, samples: Samples) -> list[Promise]:
     """The status rests on all of a stream's trials; only `observed` is for the chosen period."""
     targets: list[AnyTarget] = [*stream.targets]
-    if stream.budget:
+    # The counts of referrals are of all classes together.
+    if stream.budget and not stream.budget.only_class:
         targets.append(BudgetTarget(kind="referred", label=None, max=stream.budget.max_referred))
     return [_promise(target, stream, samples, len(targets)) for target in targets]
 

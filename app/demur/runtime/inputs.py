@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from demur.bundles.bundle import Bundle
+from demur.core.anomaly_scale import AnomalyScale
 from demur.core.arrays import Floats
 from demur.core.assessment import HEATMAP
 from demur.core.errors import ImageError, LimitError, OptionError
@@ -43,7 +44,7 @@ FEWEST_DECIMALS_SENT = 2
 class ScoresInput(BaseModel):
     """The input of a model that runs elsewhere."""
 
-    scores: Literal["probabilities", "draws"] = Field(
+    scores: Literal["probabilities", "draws", "anomaly_score"] = Field(
         description="What it was calibrated on, and so what to send to `/v1/assess`."
     )
 
@@ -195,6 +196,8 @@ class GivenScores(Input):
     def read(self, image: ImageInput, limits: ImageLimits, scores: Scores | None = None) -> Floats:
         if scores is None:
             raise self._manifest.no_images_error()
+        if scores.anomaly_score is not None:
+            raise _invalid_scores(f"Model '{self._model}' takes probabilities, not anomaly_score.")
         rows = self._in_order_of_classes(scores)
         if self._sum_to_one:
             faulty = np.flatnonzero(~are_probabilities(rows, FEWEST_DECIMALS_SENT))
@@ -207,8 +210,7 @@ class GivenScores(Input):
         return normalise(rows) if self._sum_to_one else rows.clip(0, 1)
 
     def read_case(self, image: bytes, served: AnyAssessment, limits: ImageLimits) -> Floats:
-        mean = Scores.model_validate(served.model_dump(include={"probabilities"}))
-        return self.read(image, limits, mean)
+        return self.read(image, limits, _scores_of(served))
 
     def _in_order_of_classes(self, scores: Scores) -> Floats:
         classes = self._manifest.classes
@@ -224,13 +226,39 @@ class GivenScores(Input):
         return np.array(scores.rows, dtype=np.float64)[:, [columns[name] for name in classes]]
 
 
+class GivenAnomalyScore(GivenScores):
+    """The raw score of an anomaly detector that runs elsewhere."""
+
+    def __init__(self, bundle: Bundle, scale: AnomalyScale) -> None:
+        super().__init__(bundle)
+        self._scale = scale
+
+    def describe(self) -> ScoresInput:
+        return ScoresInput(scores="anomaly_score")
+
+    def read(self, image: ImageInput, limits: ImageLimits, scores: Scores | None = None) -> Floats:
+        if scores is None or scores.anomaly_score is None:
+            raise _invalid_scores(
+                f"Model '{self._model}' takes the raw score of its table, as anomaly_score."
+            )
+        return normalise(self._scale.probabilities(np.array([scores.anomaly_score])))
+
+    def read_case(self, image: bytes, served: AnyAssessment, limits: ImageLimits) -> Floats:
+        """A case keeps the probabilities that its score was turned into."""
+        return GivenScores.read(self, image, limits, _scores_of(served))
+
+
+def _scores_of(served: AnyAssessment) -> Scores:
+    return Scores.model_validate(served.model_dump(include={"probabilities"}))
+
+
 def _invalid_scores(message: str) -> OptionError:
     return OptionError(message, code="invalid_scores")
 
 
 def input_of(bundle: Bundle) -> Input:
-    preprocessing = bundle.manifest.image_input
+    preprocessing, scale = bundle.manifest.image_input, bundle.manifest.anomaly_scale
     if preprocessing is None:
-        return GivenScores(bundle)
+        return GivenAnomalyScore(bundle, scale) if scale else GivenScores(bundle)
     kind = FullSizeImages if preprocessing.tiled else ResizedImages
     return kind(bundle.name, preprocessing)

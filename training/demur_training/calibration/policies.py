@@ -11,6 +11,7 @@ from demur.core.errors import DataError
 from demur.core.policy import Alternative, Policy
 from demur.models.predictor import Predictor
 from demur_training.calibration.evidence import gather_evidence
+from demur_training.calibration.good_parts import naming_the_mix
 from demur_training.calibration.observations import Observations, observe
 from demur_training.calibration.parts import with_parts
 from demur_training.calibration.promises import withdraw_broken
@@ -112,7 +113,10 @@ def calibrate(
     guide, rows, test = choose_calibration_rows(dataset, History.of(bundle), request.needs_guide)
     used = np.concatenate([guide, rows])
     guide, rows, test = map(units.leaders, (guide, rows, test))
-    policies = fit_policies(predictor, task, units, guide, rows, {name: request})
+    requests = {name: request}
+    if bundle.manifest.normal:
+        requests = naming_the_mix(requests, units, rows)
+    policies = fit_policies(predictor, task, units, guide, rows, requests)
     if len(test) and policies[name].certified and (request.guarantee or request.budget):
         test = independent(units, test)
         seen = observe(predictor, units, test, "Testing", stoppings=[request.stopping])

@@ -54,8 +54,7 @@ def judge_promises(policy: Policy, seen: Observations) -> list[Promise]:
         text = target.describe() + counting
         claims.append((text, target.max, failed, among & population.rows_for(target)))
     if policy.budget:
-        most = policy.budget.max_referred
-        text = f"at most {most * 100:g}% of images are referred{counting}"
+        most, text = policy.budget.max_referred, policy.budget.claim + counting
         claims.append((text, most, served.referred, population.rows))
     return [judge_promise(*claim, promises=len(claims)) for claim in claims]
 

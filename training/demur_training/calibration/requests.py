@@ -153,7 +153,7 @@ class Request:
             )
         self._check_screening()
         self._check_sets()
-        if self.prevalence:
+        if self.prevalence and not (self.budget and self.budget.only_class):
             self._check_prevalence(classes)
         if self.stopping and self.score not in (*STOPPABLE, "auto", None):
             raise OptionError(f"--fast needs the score {' or '.join(STOPPABLE)}.")

@@ -69,7 +69,8 @@ def _check_classes(prevalence: dict[str, float], seen: Observations) -> None:
         raise DataError(
             f"--prevalence needs calibration images of '{min(absent)}'; there are none."
         )
-    if len(prevalence) < len(seen.classes) and present <= prevalence.keys():
+    needs_others = len(prevalence) < len(seen.classes) and max(prevalence.values()) < 1
+    if needs_others and present <= prevalence.keys():
         raise DataError(
             "--prevalence needs calibration images of the other classes; there are none."
         )
@@ -145,8 +146,10 @@ def budget_threshold(budget: Budget, calibration: Sweep) -> float | None:
 def budget_shortfall(budget: Budget, calibration: Sweep) -> str:
     images, bounds = len(calibration.seen), _lowest_bounds(calibration)
     forced = float(np.isinf(bounds).mean())
+    whose = f" of '{budget.only_class}' images" if budget.only_class else ""
     start = (
-        f"{images:,} images cannot certify that at most {budget.max_referred * 100:g}% are referred"
+        f"{images:,} images cannot certify that at most {budget.max_referred * 100:g}%{whose} "
+        "are referred"
     )
     if forced:
         return (

@@ -37,7 +37,9 @@ def store_usual_policies(
     on its promise.
     """
     kept = policies.get(earlier.default_policy) if earlier else None
-    if earlier and kept and (kept.guarantee or earlier.default_was_asked_for):
+    # A usual default without a limit only stood in until one with a limit could be certified.
+    stood_in = earlier is not None and earlier.default_policy in calibration.defaults
+    if earlier and kept and (kept.guarantee or (earlier.default_was_asked_for and not stood_in)):
         return add_policies(bundle, policies, earlier.default_policy)
     usual = [name for name in calibration.defaults if name in policies]
     if not usual:

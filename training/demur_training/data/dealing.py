@@ -192,8 +192,15 @@ def _named_training(dataset: Dataset, history: History) -> Flags:
 def choose_test_rows(dataset: Dataset, history: History) -> Rows:
     """The data's own test split, else the bundle's recorded one, else all that it never used."""
     chosen, which = dataset.given_splits == Split.TEST, "the data's test split"
+    recorded = history.splits_of(dataset)
+    # A model of good parts sets none of its own data aside for testing.
+    if len(history.used[Split.TEST]) == 0 and not chosen.any():
+        is_own_data = (recorded >= 0).all() and (recorded == Split.VALIDATION).any()
+        if is_own_data and (recorded == Split.CALIBRATION).any():
+            say("Evaluating on the calibration images, since the bundle has no test split.")
+            return np.flatnonzero((recorded == Split.CALIBRATION) & ~dataset.unknown)
     if not chosen.any():
-        chosen, which = history.splits_of(dataset) == Split.TEST, "the recorded test split"
+        chosen, which = recorded == Split.TEST, "the recorded test split"
         # A stray duplicate of a test image does not make this the data that was split.
         if not history.touches(dataset, Split.TRAINING).any() or not chosen.any():
             chosen, which = np.ones(len(dataset), dtype=bool), "all of the data"

@@ -53,7 +53,7 @@ class Reading(NamedTuple):
 
 def read_samples(inventory: Inventory) -> tuple[Reading, list[Sample]]:
     findings, request = inventory.findings, inventory.findings.request
-    reading = _choose(inventory, _readings(inventory))
+    reading = _choose(inventory, _readings(inventory) or _plain_folder(inventory))
     samples = reading.read()
     if not samples:
         causes = " ".join(findings.problems[:3])
@@ -111,6 +111,27 @@ def _readings(inventory: Inventory) -> list[Reading]:
     if masks and folders and not wanted and not is_chosen:
         masks = None
     return [*readings, *filter(None, (masks, folders))]
+
+
+def _plain_folder(inventory: Inventory) -> list[Reading]:
+    """With --normal, one folder of images that nothing describes holds good parts.
+
+    Among several DATA arguments it is named for its class, since another may hold the defects.
+    """
+    request, matcher = inventory.findings.request, inventory.matcher
+    if not request.normal or inventory.named or inventory.sidecars:
+        return []
+    may_be_labelled = any(listing.others for listing in inventory.listings)
+    if may_be_labelled or len(set(map(posixpath.dirname, matcher.images))) != 1:
+        return []
+    label = request.normal if len(request.paths) == 1 else inventory.files.place.resolve().stem
+
+    def read() -> list[Sample]:
+        inventory.findings.notes.append(f"Every image of {inventory.name} is taken as '{label}'.")
+        found = [Sample(matcher.files, name, label) for name in matcher.images]
+        return inventory.complete(_only_splits_and_groups(inventory), found)
+
+    return [Reading("folders", "classes", "It is one folder of images:", read)]
 
 
 def _only_layout(inventory: Inventory) -> str | None:

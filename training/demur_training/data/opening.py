@@ -21,6 +21,7 @@ from demur_training.data.files import (
     open_files,
 )
 from demur_training.data.folders import splits_among
+from demur_training.data.good_parts import merging_defects, two_classes
 from demur_training.data.label_tables import open_tables, read_parts, tag_columns
 from demur_training.data.layouts import read_samples
 from demur_training.data.listings import Inventory
@@ -45,6 +46,8 @@ def read_data(findings: Findings, readers: Sequence[Reader]) -> Source:
     """With one reader the data must have its kind of truth. With several, the data chooses."""
     sources = {path: _open(path, findings, readers) for path in findings.request.paths}
     source = _joined(sources, findings)
+    if findings.request.normal:
+        source = merging_defects(source, two_classes(source.classes, findings.request.normal))
     findings.check_flags()
     findings.check_tags(source.parts)
     if findings.flag("split_column") == NO_COLUMN:

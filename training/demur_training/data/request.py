@@ -62,6 +62,7 @@ class DataRequest:
     legend: str | None = None
     mask_orientation: Literal["upright", "stored"] | None = None
     mask_values: Literal["classes", "objects"] | None = None
+    normal: str | None = None
     decimal: Literal["point", "comma"] | None = None
     allow_odd_data: bool = False
     tag_column: tuple[str, ...] = ()

@@ -15,7 +15,7 @@ from demur.runtime.draws.given import are_probabilities, decimals_of
 from demur.tables import Table
 from demur.tasks.classification import softmax
 
-Kind = Literal["probabilities", "percentages", "logits"]
+Kind = Literal["probabilities", "percentages", "logits", "anomaly scores"]
 
 SCORE_WORD = r"p|probs?|probas?|probability|probabilities|logits?|scores?|\.?pred"
 # As in `p_cat`, `P(cat)` and `cat_prob`.
@@ -26,6 +26,7 @@ CLASS_IN_NAME = (
     re.compile(rf"(?P<name>.+?)[ _.:-]+(?P<word>{SCORE_WORD})", re.IGNORECASE),
 )
 LONE_SCORE = re.compile(r"(y|pred|predicted)?(p|prob|proba|probability|logit|score)")
+ANOMALY_SCORE = re.compile(r".*(scores?|distance)|anomaly")
 # What programs write beside the scores, also after a word such as `pred`.
 NO_CLASS = re.compile(r"|index|row|fold|y?pred|prediction|predicted|confidence|correct|class|label")
 NO_AND_YES = (("0", "1"), ("-1", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"))
@@ -113,6 +114,18 @@ def _lone_score(
             f"name it 'p_{classes[0]}' or 'p_{classes[1]}'."
         )
     return {found[0]: by_spelling[yes] if yes else classes[1]}
+
+
+def find_anomaly_score(table: Table, used: Collection[int | None]) -> int:
+    """The one column whose name ends in `score` or `distance`, or is `anomaly`."""
+    names = {i: squashed(name) for i, name in enumerate(table.header) if i not in used}
+    found = [index for index, name in names.items() if ANOMALY_SCORE.fullmatch(name)]
+    if len(found) != 1:
+        raise DataError(
+            "With --normal, one column and no other must have a name such as 'score' or "
+            f"'anomaly_score'. {table.describe()}"
+        )
+    return found[0]
 
 
 def number(cell: str) -> float:

@@ -13,12 +13,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel
 
 from demur.cells import NO_VALUE, clean_text, loose_spelling, some
+from demur.core.anomaly_scale import AnomalyScale
 from demur.core.arrays import Flags, Floats, Indices
 from demur.core.errors import DataError, ImageError
 from demur.images import ImageInput
@@ -27,6 +28,7 @@ from demur.tables import Table
 from demur_training.data import score_columns as kinds
 from demur_training.data.dataset import Dataset
 from demur_training.data.files import TABLE_ENDINGS, Folder
+from demur_training.data.good_parts import GOOD, two_classes
 from demur_training.data.history import Fingerprints, History
 from demur_training.data.label_tables import (
     Roles,
@@ -58,7 +60,7 @@ class ScoreSource(Source):
     """One row an image. With a `draw` column, an image has several of the file's lines."""
 
     kind: Kind
-    # (N, T, K)
+    # (N, T, K). Anomaly scores stay as they are, in (N, 1, 1), until `load` is given their scale.
     probabilities: Floats
     lines: list[int]
     # Empty text where the table gives none.
@@ -67,10 +69,13 @@ class ScoreSource(Source):
     def without_names(self) -> Self:
         return replace(self, names=[f"line {line}" for line in self.lines])
 
-    def load(self, history: History, classes: tuple[str, ...]) -> Dataset:
+    def load(
+        self, history: History, classes: tuple[str, ...], scale: AnomalyScale | None = None
+    ) -> Dataset:
         """The dataset for a bundle with that history, which has the classes in that order."""
-        order = [self.classes.index(name) for name in classes]
-        ordered = replace(self, probabilities=self.probabilities[..., order])
+        order = [0] if scale else [self.classes.index(name) for name in classes]
+        values = self.probabilities[..., order]
+        ordered = replace(self, probabilities=values)
         fingerprints = ordered.fingerprints(np.concatenate(list(history.used.values())))
         source = ordered.with_classes(classes)
         # Rows are one image only if they have one id.
@@ -78,7 +83,7 @@ class ScoreSource(Source):
         return Dataset(
             source,
             np.arange(len(source)),
-            normalise(ordered.probabilities),
+            normalise(scale.probabilities(values[..., 0]) if scale else values),
             source.labels,
             source.given_splits,
             fingerprints,
@@ -95,7 +100,7 @@ class ScoreSource(Source):
         digests = self._row_digests()
         counts = Counter(digests)
         repeats = np.array([counts[digest] - 1 for digest in digests])
-        is_precise = kinds.usual_decimals(self.probabilities[:, 0]) == FULL_DECIMALS
+        is_precise = kinds.usual_decimals(self.probabilities[:, 0] % 1) == FULL_DECIMALS
         if is_precise and (repeats > 0).mean() < MOST_REPEATED:
             return self._numbered(digests)
         if all(self.ids):
@@ -171,6 +176,8 @@ def read_scores(
             f"{path.name}{',' if str(error).startswith('line ') else ':'} {error}"
         ) from None
     findings.check_flags()
+    if request.normal:
+        return source
     is_top = source.probabilities.mean(axis=1).argmax(axis=1) == source.labels
     if (
         is_top.all()
@@ -225,18 +232,16 @@ def _read(
         roles.sampling,
         *roles.tags.values(),
     }
-    named = kinds.find_classes(table, used, known or by_count, are_known=known is not None)
-    own, columns = _in_order(named, known, by_count)
-    check_distinct(own)
-    values = _numbers(table, columns)
-    if kind is None and all("logit" in table.header[index].casefold() for index in columns):
-        kind = "logits"
-    kind = _checked_kind(
-        table, values, columns, kind or kinds.plain_kind(values) or kind_if_unclear
-    )
-    classes = tuple(known or own)
-    probabilities = kinds.as_probabilities(values, kind)[:, :: 1 if classes == own else -1]
-    numbers = _label_numbers(labels, table.lines, classes, is_ordered=known is not None)
+    normal = findings.request.normal
+    if normal and draw is not None:
+        raise DataError("With --normal, an image has one score and no draws.")
+    if normal:
+        found = _anomaly_scores(table, used, labels, known or two_classes(tuple(by_count), normal))
+    else:
+        named = kinds.find_classes(table, used, known or by_count, are_known=known is not None)
+        own, columns = _in_order(named, known, by_count)
+        found = _class_scores(table, labels, own, columns, known, kind, kind_if_unclear)
+    classes, numbers = found.classes, found.labels
     ids = [""] * len(labels) if image is None else table.cells(image)
     ids = ["" if cell in NO_VALUE else clean_text(cell) for cell in ids]
     rows = np.arange(len(ids))[:, None]
@@ -249,8 +254,8 @@ def _read(
     if any(studies):
         raise DataError("Only a model that takes images can have studies; use --group-column.")
     findings.check_tags(parts)
-    scores = f"the {kind} of '{own[1]}'" if len(columns) == 1 else kind
-    notes = roles.describe({"labels": [label], scores: columns, "ids": [image], "draws": [draw]})
+    jobs = {"labels": [label], found.meaning: found.columns, "ids": [image], "draws": [draw]}
+    notes = roles.describe(jobs)
     named_rows = list(filter(None, (ids[row] for row in first)))
     if len(set(named_rows)) < len(named_rows):
         notes.append(
@@ -270,11 +275,61 @@ def _read(
         reading=findings.to_remember,
         parts=parts,
         tag_names=findings.request.tag_names,
-        kind=kind,
-        probabilities=probabilities[rows],
+        kind=found.kind,
+        probabilities=found.values[rows],
         lines=list(lines),
         ids=[ids[row] for row in first],
     )
+
+
+class _Scores(NamedTuple):
+    """A table's columns of scores, what they are in words, and each row's scores and label."""
+
+    columns: list[int]
+    meaning: str
+    kind: Kind
+    classes: tuple[str, ...]
+    values: Floats
+    labels: Indices
+
+
+def _class_scores(
+    table: Table,
+    labels: list[str],
+    own: tuple[str, ...],
+    columns: list[int],
+    known: Sequence[str] | None,
+    kind: Kind | None,
+    kind_if_unclear: Kind | None,
+) -> _Scores:
+    check_distinct(own)
+    values = _numbers(table, columns)
+    if kind is None and all("logit" in table.header[index].casefold() for index in columns):
+        kind = "logits"
+    kind = _checked_kind(
+        table, values, columns, kind or kinds.plain_kind(values) or kind_if_unclear
+    )
+    classes = tuple(known or own)
+    probabilities = kinds.as_probabilities(values, kind)[:, :: 1 if classes == own else -1]
+    numbers = _label_numbers(labels, table.lines, classes, is_ordered=known is not None)
+    meaning = f"the {kind} of '{own[1]}'" if len(columns) == 1 else kind
+    return _Scores(columns, meaning, kind, classes, probabilities, numbers)
+
+
+def _anomaly_scores(
+    table: Table, used: set[int | None], labels: list[str], classes: Sequence[str]
+) -> _Scores:
+    """Every label but the first of the two `classes` is a defect."""
+    columns = [kinds.find_anomaly_score(table, used)]
+    values = _numbers(table, columns)
+    for line, label, (value,) in zip(table.lines, labels, values.tolist(), strict=True):
+        if not label or math.isinf(value):
+            raise DataError(
+                f"line {line}: the {'score is infinite' if label else 'label is empty'}."
+            )
+    is_defect = [loose_spelling(label) != loose_spelling(classes[GOOD]) for label in labels]
+    numbers = np.array(is_defect, dtype=np.int64)
+    return _Scores(columns, "anomaly scores", "anomaly scores", tuple(classes), values, numbers)
 
 
 def _in_order(

@@ -14,6 +14,7 @@ from demur.core.policy import Policy
 from demur.core.settings import Settings
 from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor
+from demur_training.calibration import good_parts
 from demur_training.calibration.evidence import outcome
 from demur_training.calibration.policies import fit_policies
 from demur_training.calibration.promises import withdraw_broken
@@ -57,7 +58,8 @@ def finish(
     predictor = certify(bundle, data, settings, options.succeeds)
 
     store = partial(_store, bundle, options.succeeds)
-    evaluation = put_to_the_test(predictor, data.dataset, data.rows(Split.TEST), options, store)
+    rows = data.rows(Split.TEST if data.sizes[Split.TEST] else Split.CALIBRATION)
+    evaluation = put_to_the_test(predictor, data.dataset, rows, options, store)
     if settings.write_reports:
         write_report([evaluation], bundle.folder)
     return evaluation.metrics
@@ -118,6 +120,8 @@ def certify(
     predictor, dataset, study = in_units(opened, data.dataset)
     task = TASKS[bundle.manifest.task].calibration
     requests = usual_requests(predictor, task, may_promise=not dataset.source.biased)
+    if bundle.manifest.normal and not dataset.source.biased:
+        requests |= good_parts.usual_policies(bundle.manifest)
     if study:
         requests = {
             name: replace(request, study=study)
@@ -136,6 +140,8 @@ def certify(
     guide, rows = (
         dataset.leaders(data.rows(each)) for each in (Split.VALIDATION, Split.CALIBRATION)
     )
+    if bundle.manifest.normal:
+        requests = good_parts.naming_the_mix(requests, dataset, rows)
     policies = fit_policies(predictor, task, dataset, guide, rows, requests, succeeds)
     if succeeds:
         policies |= {
@@ -191,4 +197,6 @@ def put_to_the_test(
 
 def _store(bundle: Bundle, succeeds: Succession | None, policies: Mapping[str, Policy]) -> Bundle:
     task = TASKS[bundle.manifest.task].calibration
+    if bundle.manifest.normal:
+        task = replace(task, defaults=good_parts.DEFAULTS)
     return store_usual_policies(bundle, policies, task, succeeds.bundle if succeeds else None)

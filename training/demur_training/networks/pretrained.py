@@ -31,10 +31,12 @@ class Backbone(nn.Module):
         accepted = inspect.signature(self.model.forward).parameters
         self._options = {key: True for key in ("interpolate_pos_encoding",) if key in accepted}
 
-    def forward(self, pixels: Tensor) -> Tensor:
+    def run(self, pixels: Tensor, **options: bool) -> Any:
         pixels = pixels.flip(1) if self._bgr else pixels
-        output = self.model(pixel_values=self.normalise(pixels), **self._options)
-        hidden: Tensor = output.last_hidden_state
+        return self.model(pixel_values=self.normalise(pixels), **self._options, **options)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        hidden: Tensor = self.run(pixels).last_hidden_state
         # A transformer's pooler is often untrained, so its first token is taken instead.
         return (
             hidden.mean((2, 3))

@@ -14,8 +14,9 @@ from demur.core.stats import FEWEST_IMAGES, Ranking
 from demur.models.predictor import Predictor
 from demur.tasks import TaskName
 from demur_training.calibration.observations import Observations
-from demur_training.data import Dataset, dealing
+from demur_training.data import Dataset, Split, dealing
 from demur_training.data.dataset import Rows
+from demur_training.data.history import History
 from demur_training.reports.outcomes import PolicyOutcome, policy_outcome
 from demur_training.reports.selection import Selection, TradeOff, compare_scores, trade_off
 
@@ -23,6 +24,10 @@ from demur_training.reports.selection import Selection, TradeOff, compare_scores
 Columns = dict[str, Any]
 # Of the noise that a report's sweep adds to pixels in [0, 1]. These are Murray's levels.
 NOISE_VARIANCES = (0.01, 0.02, 0.03, 0.04, 0.05, 0.25, 0.5)
+NO_TEST = (
+    "There is no test split, so these are the images that certified the policies. They measure "
+    "the model fairly, since it did not learn from them, but they are no check of its promises."
+)
 
 
 @dataclass(frozen=True)
@@ -135,6 +140,7 @@ def common_figures(
     rankings = rank_scores(predictor, seen) | dict([baseline] if baseline else [])
     against = baseline[0] if baseline else bundle.policy(None)[1].score
     conditions = {**_notes(bundle, dataset, seen, int(independent.sum())), **(notes or {})}
+    conditions[NO_TEST] = History.of(bundle).touches(dataset, Split.CALIBRATION)[rows].all()
     return {
         "model": bundle.name,
         "version": bundle.version,

@@ -8,12 +8,13 @@ from dataclasses import replace
 from demur.bundles import READING, TABLE, Bundle
 from demur.core.errors import DataError, DemurError, OptionError
 from demur_training.data.dataset import Dataset, load_dataset
+from demur_training.data.good_parts import DEFECTIVE, GOOD, merging_defects
 from demur_training.data.history import History
 from demur_training.data.opening import read_data
 from demur_training.data.request import DataRequest, Findings, Remembered, as_flag
 from demur_training.data.score_tables import ImportedTable, ScoreSource, is_table, read_scores
 from demur_training.data.source import OtherTruthsError, Source
-from demur_training.progress import say
+from demur_training.progress import say, warn
 from demur_training.tasks import TASKS
 
 
@@ -74,6 +75,8 @@ def open_source_for(bundles: Sequence[Bundle], request: DataRequest) -> Source:
         )
     if len({each.manifest.task for each in bundles}) > 1:
         raise DataError("These models have different tasks, so no data can serve them all.")
+    if request.normal and not bundle.manifest.normal:
+        raise OptionError(f"Model '{bundle.name}' was not made with --normal.")
     is_one_table = len(request.paths) == 1 and is_table(request.paths[0]) and not request.images
     if bundle.manifest.takes_images:
         try:
@@ -95,6 +98,8 @@ def open_source_for(bundles: Sequence[Bundle], request: DataRequest) -> Source:
     if len({frozenset(each.manifest.classes) for each in bundles}) > 1:
         raise DataError("These models have different classes, so one table cannot serve them all.")
     kind = bundle.parse(TABLE, ImportedTable.model_validate_json).values
+    if bundle.manifest.normal:
+        request = replace(request, normal=bundle.manifest.classes[GOOD])
     source = read_scores(request, bundle.manifest.classes, None, kind, _remembered(bundle))
     for note in source.notes:
         say(note)
@@ -104,6 +109,10 @@ def open_source_for(bundles: Sequence[Bundle], request: DataRequest) -> Source:
 def load_dataset_for(bundle: Bundle, source: Source, *, skip_unreadable: bool) -> Dataset:
     """`source` is from `open_source_for`. Its labels are numbered as the bundle's classes are."""
     manifest = bundle.manifest
+    if manifest.normal:
+        source = merging_defects(source, manifest.classes)
+        if (source.labels == DEFECTIVE).all():
+            warn(f"No image is labelled '{manifest.classes[GOOD]}', so all count as defects.")
     if not isinstance(source, ScoreSource):
         labelled = source.with_classes(manifest.classes)
         return load_dataset(labelled, manifest.preprocessing, skip_unreadable=skip_unreadable)
@@ -113,4 +122,4 @@ def load_dataset_for(bundle: Bundle, source: Source, *, skip_unreadable: bool) -
             f"Model '{bundle.name}' was imported with {manifest.samples} rows an image, and this "
             f"table has {draws}; import it as a model of its own."
         )
-    return source.load(History.of(bundle), manifest.classes)
+    return source.load(History.of(bundle), manifest.classes, manifest.anomaly_scale)

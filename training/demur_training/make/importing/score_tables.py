@@ -2,13 +2,18 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from demur.bundles import MODEL_CARD, TABLE
+from demur.core.anomaly_scale import AnomalyScale
 from demur.core.errors import OptionError
 from demur.core.files import write_atomically
 from demur.core.settings import Settings
 from demur.tasks import DEFAULT_TASK
-from demur_training.data import DataRequest
-from demur_training.data.dealing import TABLE_SHARES, deal_for_import
+from demur_training.calibration.good_parts import fit_scale
+from demur_training.data import DataRequest, Split
+from demur_training.data.dealing import TABLE_SHARES, SplitData, deal_for_import
+from demur_training.data.good_parts import DEFECTIVE, deal_good_parts
 from demur_training.data.history import History
 from demur_training.data.score_columns import usual_decimals
 from demur_training.data.score_tables import ImportedTable, ScoreSource, read_scores
@@ -41,8 +46,11 @@ def import_table(request: DataRequest, options: ImportOptions, settings: Setting
     request = replace(request, paths=(options.model,))
     refuse_to_overwrite(options.out)
     table = read_scores(request, options.classes, options.values)
-    dataset = table.load(History.empty(), table.classes)
-    data = deal_for_import(dataset, options.seed, TABLE_SHARES)
+    if request.normal:
+        data, scale = _scale_and_deal(table, options.seed)
+    else:
+        dataset, scale = table.load(History.empty(), table.classes), None
+        data = deal_for_import(dataset, options.seed, TABLE_SHARES)
     notes = [*table.notes, *_what_to_send(table)]
     say(f"Importing {request.name}.")
     for note in notes:
@@ -55,6 +63,8 @@ def import_table(request: DataRequest, options: ImportOptions, settings: Setting
             folder,
             {TABLE: imported.model_dump_json().encode()},
             classes=table.classes,
+            normal=scale is not None,
+            anomaly_scale=scale,
             preprocessing=None,
             draws="given",
             noise=(),
@@ -66,9 +76,25 @@ def import_table(request: DataRequest, options: ImportOptions, settings: Setting
         card = imported_card(bundle, request.name, notes, metrics, data.sizes)
         write_atomically(folder / MODEL_CARD, card)
     right = table.probabilities.mean(axis=1).argmax(axis=1) == table.labels
-    if right.mean() < 1.2 / len(table.classes):
+    if not scale and right.mean() < 1.2 / len(table.classes):
         warn(f"Only {right.mean():.0%} of the rows are right. Check which class each column is of.")
     return metrics
+
+
+def _scale_and_deal(table: ScoreSource, seed: int) -> tuple[SplitData, AnomalyScale]:
+    """Only the validation rows have a say in how anomaly scores become probabilities."""
+    scores = table.probabilities[:, 0, 0]
+    any_scale = AnomalyScale(centre=0, spread=1, slope=1, cut=0)
+    dataset = table.load(History.empty(), table.classes, any_scale)
+    data = deal_good_parts(dataset, seed, learns=False)
+    rows = data.rows(Split.VALIDATION)
+    scale = fit_scale(scores[rows], dataset, rows)
+    of_defects = scores[table.labels == DEFECTIVE]
+    if len(of_defects) and np.median(of_defects) < scale.centre:
+        warn(
+            "Most defects score lower than good parts. Higher must be stranger; negate the scores."
+        )
+    return replace(data, dataset=table.load(History.empty(), table.classes, scale)), scale
 
 
 def _refuse_what_needs_images(options: ImportOptions, request: DataRequest) -> None:
@@ -84,9 +110,13 @@ def _refuse_what_needs_images(options: ImportOptions, request: DataRequest) -> N
     for flag, value in given.items():
         if value:
             raise OptionError(f"--{flag} is for a model that takes images, not for a table.")
+    if request.normal and (options.classes or options.values):
+        raise OptionError("--normal takes raw scores and labels, so no --classes or --values.")
 
 
 def _what_to_send(table: ScoreSource) -> list[str]:
+    if table.kind == "anomaly scores":
+        return ['Send /v1/assess the raw score, as {"anomaly_score": SCORE}.']
     draws, decimals = table.probabilities.shape[1], usual_decimals(table.probabilities[:, 0])
     conditions = {
         "Send /v1/assess the softmax of the logits, or the sigmoid of a single one.": (

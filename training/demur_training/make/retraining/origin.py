@@ -27,6 +27,7 @@ ORIGIN = "retraining.json"
 # These say nothing about the network, or would not fit the data once verdicts are added to it.
 NOT_KEPT = ("data", "out", "device", "classes", "skip_unreadable", "succeeds", "training_images")
 OF_ANY_NETWORK = (
+    "normal",
     "minutes",
     "seed",
     "samples",
@@ -96,6 +97,7 @@ class Origin(BaseModel):
         if data.paths and self.training is None and manifest.takes_images and not manifest.method:
             form = manifest.preprocessing
             kept = {"colour": form.colour, "intensity_range": form.intensity_range}
+            kept |= {"normal": manifest.classes[0]} if manifest.normal else {}
             origin = origin.model_copy(update={"training": kept})
         given = {name: value for name, value in flags.items() if value}
         if not given:

@@ -21,6 +21,7 @@ from demur_training.make.training.checkpoints import checkpoint_of
 from demur_training.make.training.choice import make_plan
 from demur_training.make.training.epochs import on_features
 from demur_training.make.training.fit import fit
+from demur_training.make.training.good_parts import train_on_good_parts
 from demur_training.make.training.plan import Plan
 from demur_training.make.views import KINDS, join_members
 from demur_training.networks.devices import choose_device
@@ -34,6 +35,8 @@ from demur_training.writing import refuse_to_overwrite, staging
 
 def train(options: TrainOptions) -> Metrics:
     refuse_to_overwrite(options.out)
+    if options.normal:
+        return train_on_good_parts(options)
     device = choose_device(options.device)
     plan = make_plan(options)
     plan.describe()

@@ -32,4 +32,4 @@ def read_classes(samples: list[Sample], inventory: Inventory) -> Source:
     return Source.of_samples(samples, [sample.truth for sample in samples])
 
 
-READER = Reader("classes", read_classes)
+READER = Reader("classes", read_classes, flags=("normal",))
