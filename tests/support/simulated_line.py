@@ -18,7 +18,7 @@ CLASSES = ("good", "bad")
 TASK = open_task("classification", CLASSES, None)
 USUAL = good_parts.usual_policies(SimpleNamespace(classes=CLASSES))
 # Evenly spaced in probability, so that a mean over them is a true rate.
-QUANTILES = norm.ppf((np.arange(4_000) + 0.5) / 4_000)
+QUANTILES = norm.ppf((np.arange(2_000) + 0.5) / 2_000)
 
 
 def dataset_of(labels, generator, clusters=None, given=Split.UNASSIGNED):

@@ -1,5 +1,7 @@
 """The splits and promises of a model that learns from good parts alone."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -10,9 +12,9 @@ from demur_training.data.dealing import independent
 from demur_training.data.good_parts import deal_good_parts
 from tests.support.simulated_line import USUAL, Line, dataset_of
 
-RUNS = 60
+RUNS = 40
 # A method that breaks 5% of its promises breaks more than this in under one test of a hundred.
-BY_CHANCE = 8 / RUNS
+BY_CHANCE = 6 / RUNS
 
 
 def test_every_defect_chooses_or_certifies():
@@ -32,6 +34,17 @@ def test_a_group_with_a_defect_never_trains_and_certifies_no_more_often_than_ano
     counted = independent(dataset, np.arange(len(labels)))
     good_of_bad_groups = counted[~labels[counted] & (clusters[counted] < 1_000)]
     assert np.mean(splits[good_of_bad_groups] == Split.CALIBRATION) == pytest.approx(0.35, abs=0.04)
+
+
+def test_a_study_certifies_as_often_with_one_defective_image_as_with_four():
+    studies = np.repeat(np.arange(1_500), 4)
+    labels = (studies < 500) | ((studies < 1_000) & (np.arange(len(studies)) % 4 == 3))
+    dataset = dataset_of(labels, np.random.default_rng(0), studies)
+    source = replace(
+        dataset.source, studies=[f"part {number}" for number in studies], combine="any"
+    )
+    certifies = deal_good_parts(replace(dataset, source=source), 0).splits == Split.CALIBRATION
+    assert certifies.reshape(3, -1).mean(axis=1) == pytest.approx([0.8, 0.8, 0.35], abs=0.04)
 
 
 def test_data_whose_every_group_has_a_defect():

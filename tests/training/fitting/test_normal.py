@@ -65,7 +65,7 @@ def splits_in(bundle, folder, **flags):
     return dataset.labels, History.of(bundle).splits_of(dataset)
 
 
-def test_with_defects_of_two_kinds(quick, tmp_path, capsys):
+def test_with_defects_of_two_kinds(quick, tmp_path, capsys, no_report):
     data, out = tmp_path / "data", tmp_path / "m"
     write_parts(data / "good", 120, 0)
     write_parts(data / "scratch", 20, 1, marked=True)
@@ -80,9 +80,9 @@ def test_with_defects_of_two_kinds(quick, tmp_path, capsys):
     assert model.bundle.policies["risk-5"].prevalence == {"anomalous": 0.25}
     labels, splits = splits_in(model.bundle, data)
     assert set(splits[labels == 1]) == {Split.VALIDATION, Split.CALIBRATION}
-    assert "There is no test split" in (out / "report.html").read_text(encoding="utf-8")
     assert demur("evaluate", out, data, "--out", tmp_path / "report", "--sweep-images", 0) is None
     assert json.loads((tmp_path / "report" / "metrics.json").read_bytes())["images"] == 42 + 32
+    assert "There is no test split" in (tmp_path / "report" / "report.html").read_text("utf-8")
 
     good, bad = write_parts(tmp_path / "a", 10, 3), write_parts(tmp_path / "b", 10, 4, marked=True)
     replies = [model.predict(file) for file in good + bad]
@@ -115,13 +115,13 @@ def test_from_a_plain_folder_to_a_limit_on_escapes_that_verdicts_earned(
     client = make_client(default_model="m", audit_rate=0.6)
     review_of(client).writer.lottery.random = random.Random(0).random
     traffic = tmp_path / "traffic"
-    files = write_parts(traffic / "good", 120, 1) + write_parts(
-        traffic / "chip", 120, 2, marked=True
+    files = write_parts(traffic / "good", 220, 1) + write_parts(
+        traffic / "chip", 100, 2, marked=True
     )
     random.Random(0).shuffle(files)
     ok(client.post("/v1/models/m/classes", json={"name": "chip"}))
     lines = ["id,label"]
-    for some in (files[:60], files[60:120], files[120:180], files[180:]):
+    for some in np.split(np.array(files), 5):
         uploads = [("file", ("part.png", file.read_bytes())) for file in some]
         results = ok(client.post("/v1/predict/batch", files=uploads))["results"]
         cases = [item["result"]["referral"]["case"] for item in results]

@@ -59,7 +59,7 @@ def fit_scale(
 
 def defect_share(dataset: Dataset) -> float:
     """In all of the data, counting each group once, to two digits."""
-    counted = independent(dataset, np.flatnonzero(~dataset.unknown))
+    counted = independent(dataset, dataset.leaders(np.flatnonzero(~dataset.unknown)))
     return min(float(f"{dataset.labels[counted].mean():.2g}"), 0.99)
 
 

@@ -11,6 +11,7 @@ from demur_training.data.dataset import Dataset
 from demur_training.data.dealing import SplitData, independent
 from demur_training.data.source import Source
 from demur_training.data.splits import Split, most_protected, shuffled
+from demur_training.data.studies import by_study
 
 AnySource = TypeVar("AnySource", bound=Source)
 
@@ -37,14 +38,16 @@ def merging_defects(source: AnySource, classes: tuple[str, ...]) -> AnySource:
     """The source with these two classes, of which the second takes every label but the first."""
     is_defect = [loose_spelling(name) != loose_spelling(classes[GOOD]) for name in source.classes]
     labels = np.array(is_defect, dtype=np.int64)[source.labels]
+    if source.combine == "any":
+        source = replace(source, combine=f"any:{classes[GOOD]}")
     return replace(source, classes=classes, labels=labels, classes_fixed=True, numbered=False)
 
 
 def deal_good_parts(dataset: Dataset, seed: int, *, learns: bool = True) -> SplitData:
     """Splits in which every defect validates or certifies, unless the data holds it for testing.
 
-    A group is dealt by the class of the one image that will count for it, so each class stays a
-    random sample of itself. The mix of the classes does not: see `calibration/good_parts.py`.
+    A group is dealt by the class of the image or study that will count for it, so each class stays
+    a random sample of itself. The mix of the classes does not: see `calibration/good_parts.py`.
     A model that `learns` nothing here may have learned from the data's own training split.
     """
     clusters, given = dataset.clusters, dataset.given_splits
@@ -53,10 +56,12 @@ def deal_good_parts(dataset: Dataset, seed: int, *, learns: bool = True) -> Spli
     if not learns:
         of_cluster[clusters[given == Split.TRAINING]] = Split.TRAINING
     is_biased = dataset.reviewed & (not dataset.source.biased)
-    leaders = shuffled(independent(dataset, np.flatnonzero(~is_biased)), dataset.fingerprints, seed)
+    units = by_study(dataset) if dataset.source.studies else dataset
+    counted = independent(units, units.leaders(np.flatnonzero(~is_biased)))
+    leaders = shuffled(counted, dataset.fingerprints, seed)
     leaders = leaders[of_cluster[clusters[leaders]] == Split.UNASSIGNED]
     # An image without a verdict may be a defect, so it must be as likely to certify.
-    may_be_defect = ((dataset.labels == DEFECTIVE) | dataset.unknown)[leaders]
+    may_be_defect = ((units.labels == DEFECTIVE) | dataset.unknown)[leaders]
     has_own_calibration = (given == Split.CALIBRATION).any()
     for are_defects in (False, True):
         free = clusters[leaders[may_be_defect == are_defects]]

@@ -46,13 +46,11 @@ def read_data(findings: Findings, readers: Sequence[Reader]) -> Source:
     """With one reader the data must have its kind of truth. With several, the data chooses."""
     sources = {path: _open(path, findings, readers) for path in findings.request.paths}
     source = _joined(sources, findings)
-    if findings.request.normal:
-        source = merging_defects(source, two_classes(source.classes, findings.request.normal))
     findings.check_flags()
     findings.check_tags(source.parts)
     if findings.flag("split_column") == NO_COLUMN:
         source = replace(source, given_splits=np.full(len(source), Split.UNASSIGNED, np.int8))
-    return replace(
+    source = replace(
         source,
         notes=tuple(findings.notes),
         problems=tuple(findings.problems),
@@ -60,6 +58,9 @@ def read_data(findings: Findings, readers: Sequence[Reader]) -> Source:
         tag_names=findings.request.tag_names,
         combine=_combine(source, findings),
     )
+    if findings.request.normal:
+        source = merging_defects(source, two_classes(source.classes, findings.request.normal))
+    return source
 
 
 def _combine(source: Source, findings: Findings) -> str | None:

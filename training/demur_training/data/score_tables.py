@@ -254,8 +254,9 @@ def _read(
     if any(studies):
         raise DataError("Only a model that takes images can have studies; use --group-column.")
     findings.check_tags(parts)
-    jobs = {"labels": [label], found.meaning: found.columns, "ids": [image], "draws": [draw]}
-    notes = roles.describe(jobs)
+    notes = roles.describe(
+        {"labels": [label], found.meaning: found.columns, "ids": [image], "draws": [draw]}
+    )
     named_rows = list(filter(None, (ids[row] for row in first)))
     if len(set(named_rows)) < len(named_rows):
         notes.append(

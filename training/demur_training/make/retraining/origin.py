@@ -96,7 +96,7 @@ class Origin(BaseModel):
             origin = origin.with_data(data).model_copy(update={"calibration_images": None})
         if data.paths and self.training is None and manifest.takes_images and not manifest.method:
             form = manifest.preprocessing
-            kept = {"colour": form.colour, "intensity_range": form.intensity_range}
+            kept: dict[str, Any] = {"colour": form.colour, "intensity_range": form.intensity_range}
             kept |= {"normal": manifest.classes[0]} if manifest.normal else {}
             origin = origin.model_copy(update={"training": kept})
         given = {name: value for name, value in flags.items() if value}
