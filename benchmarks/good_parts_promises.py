@@ -28,7 +28,7 @@ if __name__ == "__main__":
         broken, certified, rates = line.share_broken(*promise, runs)
         referred = np.median([each["good referred"] for each in rates])
         print(
-            f"{name}: {broken:.1%} broken, {certified:.1%} certified, {referred:.1%} of good referred"
+            f"{name}: {broken:.1%} broken, {certified:.1%} certified, {referred:.1%} good referred"
         )
     line, *promise = CASES["7% wrong, all good parts; target 6.5%"]
     broken, *_ = line.share_broken(*promise, runs, names_the_mix=False)
