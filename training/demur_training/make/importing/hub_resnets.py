@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import transformers
 from torch import Tensor
+from transformers.models.resnet.configuration_resnet import ResNetConfig
 
 BASIC = {"layer_type": "basic", "hidden_sizes": [64, 128, 256, 512]}
 FORMS: dict[str, dict[str, Any]] = {
@@ -29,7 +29,7 @@ def own_resnet(of_timm: Any) -> Any | None:
     is_plain = of_timm.num_channels == 3 and not getattr(of_timm, "output_stride", None)
     if of_timm.backbone not in FORMS or not is_plain or min(stages) < 1:
         return None
-    resnet: Any = transformers.ResNetConfig
+    resnet: Any = ResNetConfig
     return resnet(**FORMS[of_timm.backbone], out_indices=stages)
 
 
