@@ -51,8 +51,6 @@ class TrainOptions(NetworkOptions):
 
     data: DataRequest | str
     out: Path
-    # The one class to learn from.
-    normal: str | None = None
     net: str | None = None
     minutes: float | None = None
     noise: str | None = None
@@ -68,6 +66,8 @@ class TrainOptions(NetworkOptions):
     members: int = 1
     colour: Literal["rgb", "grey"] | None = None
     device: Device = "auto"
+    # The one class to learn from.
+    normal: str | None = None
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,13 @@ def add_file(bundle: Bundle, name: str, content: bytes) -> Bundle:
     return write_bundle(bundle.folder, files, **bundle.manifest.model_dump(exclude={"files"}))
 
 
+def with_fields(bundle: Bundle, **changes: Any) -> Bundle:
+    """Change fields of the manifest that have no part in its draws."""
+    manifest = Manifest(**bundle.manifest.model_dump() | changes)
+    write_atomically(bundle.folder / MANIFEST, manifest.model_dump_json(indent=2) + "\n")
+    return Bundle.open(bundle.folder)
+
+
 def rewrite(bundle: Bundle, folder: Path, graphs: Mapping[str, bytes], **changes: Any) -> Bundle:
     """Write the model to `folder`, which may be its own, with other graphs or manifest fields.
 

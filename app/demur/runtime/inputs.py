@@ -207,7 +207,7 @@ class GivenScores(Input):
             which = f"The values of draw {faulty[0] + 1}" if scores.draws else "These"
             fault = describe_fault(rows[faulty[0]], self._manifest.classes)
             raise _invalid_scores(f"{which} are no probabilities: {fault}.")
-        return normalise(rows) if self._sum_to_one else rows.clip(0, 1)
+        return normalise(rows, self._sum_to_one)
 
     def read_case(self, image: bytes, served: AnyAssessment, limits: ImageLimits) -> Floats:
         return self.read(image, limits, _scores_of(served))

@@ -17,7 +17,7 @@ from pycocotools.coco import COCO
 from demur.core.errors import DataError
 from demur.images import Preprocessing
 from demur_training.data import DataRequest, Split, load_dataset
-from demur_training.data.score_tables import read_scores
+from demur_training.tasks.reading import read_scores
 
 SEEDS = range(3)
 NAMES = ["bolt", "hex nut", "écrou", "M8-20", "狗", "washer, flat"]

@@ -116,6 +116,12 @@ def test_a_doubtful_table_stops(files, cause, write, read):
         read("t.csv", task="multilabel")
 
 
+def test_findings_that_name_a_side_are_never_mirrored(write, read):
+    for name, can_flip in [("Left effusion", False), ("cleft", True)]:
+        write(IMAGES, table("path,labels", name, "a", "", "a"))
+        assert read("t.csv", task="multilabel").can_flip == can_flip
+
+
 def test_numbered_boxes_take_a_models_names(write, read):
     write(IMAGES, YOLO)
     assert truths(read().with_classes([*NAMES, "rust"])) == TRUTH

@@ -11,8 +11,7 @@ from demur.bundles import READING, Bundle
 from demur.core.errors import DataError
 from demur.images import Preprocessing
 from demur_training.data import DataRequest, load_dataset
-from demur_training.data.score_tables import read_scores
-from demur_training.tasks.reading import find_source, open_source_for
+from demur_training.tasks.reading import find_source, open_source_for, read_scores
 from tests.support.data import demur
 from tests.support.tasks import mask_bundle
 

@@ -6,7 +6,7 @@ from scipy.special import expit, softmax
 
 from demur.core.errors import DataError
 from demur_training.data import DataRequest
-from demur_training.data.score_tables import read_scores
+from demur_training.tasks.reading import read_scores
 
 NOTHING = np.empty(0, np.uint64)
 EXPECTED = [[0.7, 0.2, 0.1], [0.25, 0.75, 0.0], [0.1, 0.3, 0.6]]

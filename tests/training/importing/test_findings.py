@@ -15,6 +15,7 @@ from demur.core.settings import read_settings
 from demur_training.graphs.importer import Measured
 from demur_training.make.retraining.next_version import retrain
 from demur_training.make.retraining.origin import Origin
+from demur_training.tasks.multilabel.cuts import best_cut
 from demur_training.tasks.multilabel.importing import fit_posterior
 from demur_training.tasks.multilabel.ranking import FindingRanking, near_chance_advice
 from tests.support.data import demur
@@ -73,8 +74,11 @@ def test_verdicts_mend_the_last_layer(table, tmp_path, no_report):
 
     def right(name):
         model = package.load(tmp_path / name)
-        return sum(model.predict(f).answer == t for f, t in zip(files, truths, strict=True))
+        chances = np.array([list(model.predict(file).probabilities.values()) for file in files])
+        return ((chances > 0.5) == present).all(axis=1).sum()
 
+    # The old version's probabilities are far too low, which only its cuts make up for.
+    assert max(old.manifest.task_settings["cuts"]) < 0.3
     assert right("m") < 25 < 35 < right("new")
 
 
@@ -108,3 +112,46 @@ def test_findings_in_the_wrong_order_get_the_right_one():
     assert "--classes b,c,a would" in near_chance_advice(
         "abc", marks[:, [1, 2, 0]] * 1.0, marks, ""
     )
+
+
+def test_a_cut_moves_only_where_that_clearly_mends_answers():
+    generator = np.random.default_rng(0)
+    honest = expit(generator.normal(0, 3, 3_000))
+    marks = (generator.random(3_000) < honest).astype(np.int8)
+    assert best_cut(honest, marks) == 0.5
+    assert best_cut(honest**2, marks) == pytest.approx(0.25, abs=0.07)
+    assert best_cut(honest[:20] ** 2, marks[:20]) == 0.5
+    assert best_cut(honest**2, np.where(marks, -1, 0)) == 0.5
+
+
+def write_scores(file, form, count=400, seed=0):
+    generator = np.random.default_rng(seed)
+    logits = generator.normal(-8, 25, (count, 3))
+    present = generator.random((count, 3)) < expit(logits)
+    header, scores = ["labels", *COLOURS], expit(logits)
+    truths = [["|".join(np.compress(row, COLOURS))] for row in present]
+    if form == "columns":
+        header, truths = [*COLOURS, *(f"logit_{name}" for name in COLOURS)], present * 1
+        scores = logits
+    with file.open("w") as text:
+        rows = ([*truth, *row] for truth, row in zip(truths, scores, strict=True))
+        csv.writer(text).writerows([header, *rows])
+    return present, expit(logits)
+
+
+@pytest.mark.parametrize("form", ["joined", "columns"])
+def test_a_table_of_scores_has_a_column_for_each_finding(form, tmp_path):
+    file, out = tmp_path / "scores.csv", tmp_path / "m"
+    write_scores(file, form)
+    assert "--task multilabel" in demur("import", file, "--out", out)
+    assert demur("import", file, "--out", out, "--task", "multilabel") is None
+    assert Bundle.open(out).version in (out / "MODEL_CARD.md").read_text()
+    assert Bundle.open(out).policies["risk-5"].certified
+    (reply,) = package.load(out).assess(np.array([[[0.99, 0.98, 0.01]]]))
+    assert reply.labels == ("red", "green")
+
+    present, scores = write_scores(file, form, seed=1)
+    assert demur("evaluate", out, file, "--out", tmp_path / "report") is None
+    metrics = json.loads((tmp_path / "report" / "metrics.json").read_text())
+    expected = average_precision_score(present, scores)
+    assert metrics["mean_average_precision"]["value"] == pytest.approx(expected)

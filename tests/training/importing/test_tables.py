@@ -12,8 +12,7 @@ from demur.cli import main
 from demur_training.data import DataRequest, Split
 from demur_training.data.dealing import TABLE_SHARES, choose_test_rows, deal_for_import
 from demur_training.data.history import History
-from demur_training.data.score_tables import read_scores
-from demur_training.tasks.reading import load_dataset_for, open_source_for
+from demur_training.tasks.reading import load_dataset_for, open_source_for, read_scores
 from tests.support.toy import CLASSES, SURE, toy_bundle
 
 

@@ -10,10 +10,10 @@ import hashlib
 import math
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -23,23 +23,22 @@ from demur.core.anomaly_scale import AnomalyScale
 from demur.core.arrays import Flags, Floats, Indices
 from demur.core.errors import DataError, ImageError
 from demur.images import ImageInput
-from demur.runtime.draws.given import FULL_DECIMALS, describe_fault, normalise
+from demur.runtime.draws.given import FULL_DECIMALS, normalise
 from demur.tables import Table
+from demur.tasks import TASKS
 from demur_training.data import score_columns as kinds
 from demur_training.data.dataset import Dataset
 from demur_training.data.files import TABLE_ENDINGS, Folder
-from demur_training.data.good_parts import GOOD, two_classes
 from demur_training.data.history import Fingerprints, History
 from demur_training.data.label_tables import (
     Roles,
     asked_column,
-    find_column,
     open_tables,
     tag_columns,
 )
 from demur_training.data.request import DataRequest, Findings, Remembered
 from demur_training.data.score_columns import Kind
-from demur_training.data.source import Source, check_distinct
+from demur_training.data.source import Source
 from demur_training.data.splits import find_clusters
 
 # In a table of distinctive rows, a smaller share than this repeats.
@@ -59,12 +58,28 @@ class ImportedTable(BaseModel):
 class ScoreSource(Source):
     """One row an image. With a `draw` column, an image has several of the file's lines."""
 
+    # What a caller has to make of a table's logits.
+    from_logits: ClassVar[str] = "the softmax of the logits, or the sigmoid of a single one"
+
     kind: Kind
     # (N, T, K). Anomaly scores stay as they are, in (N, 1, 1), until `load` is given their scale.
     probabilities: Floats
     lines: list[int]
     # Empty text where the table gives none.
     ids: list[str]
+
+    @property
+    def right(self) -> Flags:
+        """Whether each row's scores give its truth."""
+        return np.asarray(self.probabilities.mean(axis=1).argmax(axis=1) == self.labels)
+
+    @property
+    def advice(self) -> str | None:
+        """What to tell the user if the scores say little more than guessing would."""
+        share = self.right.mean()
+        if share >= 1.2 / len(self.classes):
+            return None
+        return f"Only {share:.0%} of the rows are right. Check which class each column is of."
 
     def without_names(self) -> Self:
         return replace(self, names=[f"line {line}" for line in self.lines])
@@ -78,12 +93,13 @@ class ScoreSource(Source):
         ordered = replace(self, probabilities=values)
         fingerprints = ordered.fingerprints(np.concatenate(list(history.used.values())))
         source = ordered.with_classes(classes)
+        probabilities = scale.probabilities(values[..., 0]) if scale else values
         # Rows are one image only if they have one id.
         pictures = find_clusters(fingerprints, self.ids)
         return Dataset(
             source,
             np.arange(len(source)),
-            normalise(scale.probabilities(values[..., 0]) if scale else values),
+            normalise(probabilities, TASKS[self.task].draws_are_softmax),
             source.labels,
             source.given_splits,
             fingerprints,
@@ -144,31 +160,41 @@ def is_table(path: str) -> bool:
     return path.lower().endswith(TABLE_ENDINGS) and not Path(path).is_dir()
 
 
-def read_scores(
+class ScoreReader(NamedTuple):
+    """A task's own part of reading a table of scores."""
+
+    # The columns of the truth. Empty if the table has none.
+    find_truths: Callable[[Table, Findings], list[int]]
+    # From those columns, a model's classes, and what the numbers are or else are taken to be.
+    read: Callable[
+        [Table, list[int], Findings, Sequence[str] | None, Kind | None, Kind | None], ScoreSource
+    ]
+
+
+def open_scores(
+    reader: ScoreReader,
     request: DataRequest,
-    classes: Sequence[str] | None = None,
-    kind: Kind | None = None,
-    kind_if_unclear: Kind | None = None,
-    remembered: Remembered | None = None,
+    classes: Sequence[str] | None,
+    kind: Kind | None,
+    kind_if_unclear: Kind | None,
+    remembered: Remembered | None,
 ) -> ScoreSource:
-    """`classes` and `kind` are read from the table unless they are given."""
     path, findings = Path(request.paths[0]), Findings(request, remembered or Remembered())
     if not path.is_file():
         raise DataError(f"There is no file {path}.")
     tables = open_tables(Folder(path.parent), path.name, findings)[0]
     findings.saw(tables)
-    labelled = []
-    for table in tables:
-        label = find_column(table, "label", findings, tag_columns(table, findings).values())
-        label = table.called("y") if label is None else label
-        labelled += [] if label is None else [(table, label)]
+    found = [(table, reader.find_truths(table, findings)) for table in tables]
+    labelled = [(table, truths) for table, truths in found if truths]
     if len(labelled) != 1:
         raise DataError(
             f"{path.name} needs one table with a column 'label' and a column for each class. Name "
-            f"the column of true classes with --label-column. {' '.join(findings.tables_seen)}"
+            "the column of true classes with --label-column, and pass --task multilabel if an "
+            f"image may have several. {' '.join(findings.tables_seen)}"
         )
+    table, truths = labelled[0]
     try:
-        source = _read(*labelled[0], findings, classes, kind, kind_if_unclear)
+        source = reader.read(table, truths, findings, classes, kind, kind_if_unclear)
     except DataError as error:
         if path.name in str(error)[: len(path.name) + 3]:
             raise
@@ -176,39 +202,28 @@ def read_scores(
             f"{path.name}{',' if str(error).startswith('line ') else ':'} {error}"
         ) from None
     findings.check_flags()
-    if request.normal:
-        return source
-    is_top = source.probabilities.mean(axis=1).argmax(axis=1) == source.labels
-    if (
-        is_top.all()
-        and len(source) >= FEWEST_TO_DOUBT
-        and "label_column" not in findings.flags_used
-    ):
-        table, label = labelled[0]
+    is_named = request.normal or "label_column" in findings.flags_used
+    if not is_named and len(source) >= FEWEST_TO_DOUBT and source.right.all():
         findings.stop_unless_meant(
             "no wrong row",
-            f"In every row, '{table.header[label]}' is the class with the top score, so it may be "
-            f"the model's own answer. Name the truth with --label-column. {table.describe()}",
+            f"In every row, '{table.header[truths[0]]}' is the class with the top score, so it may "
+            f"be the model's own answer. Name the truth with --label-column. {table.describe()}",
         )
     return source
 
 
-def _read(
+def read_rows(
     table: Table,
-    label: int,
     findings: Findings,
-    known: Sequence[str] | None,
-    kind: Kind | None,
-    kind_if_unclear: Kind | None,
+    truths: list[int],
+    classes: Sequence[str],
+    read_scores: Callable[[set[int | None]], "Scores"],
 ) -> ScoreSource:
-    labels = list(map(clean_text, table.cells(label)))
-    by_count = [name for name, _ in Counter(filter(None, labels)).most_common()]
-    if not by_count:
-        raise DataError("No row has a label.")
+    """The table's images. `read_scores` is told which columns have other roles."""
     # A column that is named for a class has no other role.
-    spellings = set(map(loose_spelling, known or by_count))
+    spellings = set(map(loose_spelling, classes))
     taken = [
-        label,
+        *truths,
         *tag_columns(table, findings).values(),
         *(i for i, name in enumerate(table.header) if loose_spelling(name) in spellings),
     ]
@@ -222,31 +237,13 @@ def _read(
     (roles,) = Roles.of_all(findings, [(table, image, taken)])
     if model is not None and len(set(table.cells(model))) > 1:
         raise DataError(f"It holds several models ({some(sorted(set(table.cells(model))))}).")
-    used = {
-        label,
-        image,
-        draw,
-        model,
-        roles.split,
-        roles.group,
-        roles.sampling,
-        *roles.tags.values(),
-    }
-    normal = findings.request.normal
-    if normal and draw is not None:
-        raise DataError("With --normal, an image has one score and no draws.")
-    if normal:
-        found = _anomaly_scores(table, used, labels, known or two_classes(tuple(by_count), normal))
-    else:
-        named = kinds.find_classes(table, used, known or by_count, are_known=known is not None)
-        own, columns = _in_order(named, known, by_count)
-        found = _class_scores(table, labels, own, columns, known, kind, kind_if_unclear)
-    classes, numbers = found.classes, found.labels
-    ids = [""] * len(labels) if image is None else table.cells(image)
+    used = {*truths, image, draw, model, roles.split, roles.group, roles.sampling}
+    found = read_scores(used.union(roles.tags.values()))
+    ids = [""] * len(table.lines) if image is None else table.cells(image)
     ids = ["" if cell in NO_VALUE else clean_text(cell) for cell in ids]
     rows = np.arange(len(ids))[:, None]
     if draw is not None:
-        rows = _rows_by_image(ids, table.cells(draw), numbers, table.lines)
+        rows = _rows_by_image(ids, table.cells(draw), found.labels, table.lines)
     first, details = rows[:, 0].tolist(), list(roles.rows())
     lines, splits, groups, reviewed, parts, studies = zip(
         *(details[row] for row in first), strict=True
@@ -255,7 +252,7 @@ def _read(
         raise DataError("Only a model that takes images can have studies; use --group-column.")
     findings.check_tags(parts)
     notes = roles.describe(
-        {"labels": [label], found.meaning: found.columns, "ids": [image], "draws": [draw]}
+        {"labels": truths, found.meaning: found.columns, "ids": [image], "draws": [draw]}
     )
     named_rows = list(filter(None, (ids[row] for row in first)))
     if len(set(named_rows)) < len(named_rows):
@@ -264,9 +261,9 @@ def _read(
             "one image. If another column names the images, pass --path-column."
         )
     return ScoreSource(
-        classes,
+        found.classes,
         [ids[row] or f"line {table.lines[row]}" for row in first],
-        numbers[first],
+        found.labels[first],
         np.array(splits, dtype=np.int8),
         list(groups),
         np.array(reviewed, dtype=bool),
@@ -283,7 +280,7 @@ def _read(
     )
 
 
-class _Scores(NamedTuple):
+class Scores(NamedTuple):
     """A table's columns of scores, what they are in words, and each row's scores and label."""
 
     columns: list[int]
@@ -294,70 +291,7 @@ class _Scores(NamedTuple):
     labels: Indices
 
 
-def _class_scores(
-    table: Table,
-    labels: list[str],
-    own: tuple[str, ...],
-    columns: list[int],
-    known: Sequence[str] | None,
-    kind: Kind | None,
-    kind_if_unclear: Kind | None,
-) -> _Scores:
-    check_distinct(own)
-    values = _numbers(table, columns)
-    if kind is None and all("logit" in table.header[index].casefold() for index in columns):
-        kind = "logits"
-    kind = _checked_kind(
-        table, values, columns, kind or kinds.plain_kind(values) or kind_if_unclear
-    )
-    classes = tuple(known or own)
-    probabilities = kinds.as_probabilities(values, kind)[:, :: 1 if classes == own else -1]
-    numbers = _label_numbers(labels, table.lines, classes, is_ordered=known is not None)
-    meaning = f"the {kind} of '{own[1]}'" if len(columns) == 1 else kind
-    return _Scores(columns, meaning, kind, classes, probabilities, numbers)
-
-
-def _anomaly_scores(
-    table: Table, used: set[int | None], labels: list[str], classes: Sequence[str]
-) -> _Scores:
-    """Every label but the first of the two `classes` is a defect."""
-    columns = [kinds.find_anomaly_score(table, used)]
-    values = _numbers(table, columns)
-    for line, label, (value,) in zip(table.lines, labels, values.tolist(), strict=True):
-        if not label or math.isinf(value):
-            raise DataError(
-                f"line {line}: the {'score is infinite' if label else 'label is empty'}."
-            )
-    is_defect = [loose_spelling(label) != loose_spelling(classes[GOOD]) for label in labels]
-    numbers = np.array(is_defect, dtype=np.int64)
-    return _Scores(columns, "anomaly scores", "anomaly scores", tuple(classes), values, numbers)
-
-
-def _in_order(
-    named: dict[int, str], known: Sequence[str] | None, labels: list[str]
-) -> tuple[tuple[str, ...], list[int]]:
-    """The classes, spelt and ordered as a model's, and their columns. A lone one is the last's."""
-    if not known and len(named) > 1:
-        return tuple(named.values()), list(named)
-    columns = {loose_spelling(name): index for index, name in named.items()}
-    classes = {loose_spelling(name): name for name in reversed(known or [*labels, *named.values()])}
-    for name in named.values():
-        if loose_spelling(name) not in classes:
-            raise DataError(
-                f"The table has scores for '{name}', a class that the model lacks; "
-                f"it knows {some(known or (), 30)}."
-            )
-    missing = [name for name in known or labels if loose_spelling(name) not in columns]
-    if len(named) == 1 and missing and len(known or "12") == 2:
-        return (missing[0], classes[min(columns)]), list(named)
-    if missing:
-        raise DataError(f"There is no column for the class '{missing[0]}'.")
-    if not known:
-        raise DataError(f"Every label is '{labels[0]}'; name both classes with --classes.")
-    return tuple(known), [columns[loose_spelling(name)] for name in known]
-
-
-def _numbers(table: Table, columns: list[int]) -> Floats:
+def read_numbers(table: Table, columns: list[int]) -> Floats:
     numbers = array("d")
     for line, cells in table.rows():
         row = [kinds.number(cells[index]) for index in columns]
@@ -369,41 +303,6 @@ def _numbers(table: Table, columns: list[int]) -> Floats:
             raise DataError(f"line {line}: '{table.header[index]}' {content}.")
         numbers.extend(row)
     return np.frombuffer(numbers).reshape(-1, len(columns))
-
-
-def _checked_kind(table: Table, values: Floats, columns: list[int], settled: Kind | None) -> Kind:
-    """What the values are, once every row has been found to be that."""
-    kind = settled or "probabilities"
-    faulty = np.flatnonzero(~kinds.valid_rows(values, kind))
-    if len(faulty) == 0:
-        return kind
-    row, names = values[faulty[0]], [table.header[index] for index in columns]
-    if kind == "percentages":
-        fault = f"as shares of 100, {describe_fault(row / 100, names)}"
-    else:
-        fault = "the largest is infinite" if kind == "logits" else describe_fault(row, names)
-    others = f" ({len(faulty) - 1:,} more rows are like it)" if len(faulty) > 1 else ""
-    advice = "" if settled else " If they are logits or percentages, say so with --values."
-    raise DataError(f"line {table.lines[faulty[0]]}: these are no {kind}: {fault}{others}.{advice}")
-
-
-def _label_numbers(
-    labels: list[str], lines: Sequence[int], classes: Sequence[str], *, is_ordered: bool
-) -> Indices:
-    """Labels may be the numbers of the classes, once the user has said what their order is."""
-    index = {loose_spelling(name): number for number, name in enumerate(classes)}
-    spellings = {label: loose_spelling(label) for label in set(labels)}
-    by_number = {str(number): number for number in range(len(classes))}
-    are_numbers = set(spellings.values()) <= by_number.keys() - index.keys()
-    if are_numbers and is_ordered:
-        index = by_number
-    for line, label in zip(lines, labels, strict=True):
-        if spellings[label] not in index:
-            named = some(list(classes), 12)
-            cause = f"{label[:80]!r} is none of the classes {named}" if label else "is empty"
-            advice = " To number them from 0, give their order as --classes." if are_numbers else ""
-            raise DataError(f"line {line}: the label {cause}.{advice}")
-    return np.array([index[spellings[label]] for label in labels], dtype=np.int64)
 
 
 def _rows_by_image(

@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from demur.cells import NO_VALUE, clean_text, squashed
 from demur.core.errors import DataError
 from demur.tables import Table
 from demur_training.data.label_tables import LABEL_STUDIO, yes_or_no
+from demur_training.data.score_columns import number
 
 # In order of preference, since names that are joined by the first may hold the later ones.
 SEPARATORS = "|;,"
 NO_FINDING = ("nofinding", "nofindings", "none")
-NOT_KNOWN = re.compile(r"[-\u2212]1([.,]0+)?")
 
 
 class Ticks(NamedTuple):
@@ -42,8 +43,9 @@ def read_ticks(table: Table, columns: Sequence[int]) -> list[Ticks | None]:
     return _read_joined(table, columns[0])
 
 
+@lru_cache(1024)
 def _is_unknown(cell: str) -> bool:
-    return cell in NO_VALUE or bool(NOT_KNOWN.fullmatch(cell))
+    return cell in NO_VALUE or number(cell) == -1
 
 
 def _read_marks(table: Table, columns: Sequence[int]) -> list[Ticks | None]:

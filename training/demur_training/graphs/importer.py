@@ -55,8 +55,7 @@ class Importer(ABC):
     """One imported network on its way into a bundle. Each task has a subclass."""
 
     methods: ClassVar[tuple[Method, ...]] = ("laplace", "dropout", "none")
-    # What such a model may come as: an "onnx" file, a "hub" model, a "table" of scores, or a
-    # "detector" of either of the first two kinds.
+    # What such a model may come as: an "onnx" file, a "hub" model, or a "detector" of either kind.
     model_kinds: ClassVar[tuple[str, ...]] = ("onnx",)
     # What transformers calls such a model in its config.json.
     problem_type: ClassVar[str | None] = None

@@ -54,6 +54,7 @@ def finish(
     if data.dataset.source.reading != Remembered():
         write_atomically(bundle.folder / READING, data.dataset.source.reading.model_dump_json())
     bundle = add_draws(bundle, data, options, settings, augmentations)
+    bundle = TASKS[bundle.manifest.task].fit_settings(bundle, data, settings)
     bundle = add_checks(bundle, data, options, settings, check_rows)
     predictor = certify(bundle, data, settings, options.succeeds)
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 from torch import Tensor, nn
@@ -27,6 +27,11 @@ class Validation(NamedTuple):
 @dataclass(frozen=True)
 class Fitting(ABC):
     """Each task has a subclass. The defaults suit one label for each image."""
+
+    # The pretrained networks that get a trial if the user names none.
+    nets_for_large_images: ClassVar[tuple[str, ...]] = ("resnet18",)
+    # A mirror or turn suits the data if a trial that never saw it keeps this much of its skill.
+    skill_kept: ClassVar[float] = 0.85
 
     classes: tuple[str, ...]
 

@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from demur.bundles import READING, TABLE, Bundle
 from demur.core.errors import DataError, DemurError, OptionError
+from demur.tasks import DEFAULT_TASK
 from demur_training.data.dataset import Dataset, load_dataset
 from demur_training.data.good_parts import DEFECTIVE, GOOD, merging_defects
 from demur_training.data.history import History
 from demur_training.data.opening import read_data
 from demur_training.data.request import DataRequest, Findings, Remembered, as_flag
-from demur_training.data.score_tables import ImportedTable, ScoreSource, is_table, read_scores
+from demur_training.data.score_columns import Kind
+from demur_training.data.score_tables import ImportedTable, ScoreSource, is_table, open_scores
 from demur_training.data.source import OtherTruthsError, Source
 from demur_training.progress import say, warn
 from demur_training.tasks import TASKS
@@ -50,6 +52,20 @@ def find_source(request: DataRequest, model: Bundle | None = None) -> Source:
         raise DataError(f"{error}, which are for --task {fitting[0]} and not for {task}.") from None
 
 
+def read_scores(
+    request: DataRequest,
+    classes: Sequence[str] | None = None,
+    kind: Kind | None = None,
+    kind_if_unclear: Kind | None = None,
+    remembered: Remembered | None = None,
+) -> ScoreSource:
+    """A table of scores. `classes` and `kind` are read from it unless they are given."""
+    reader = TASKS[request.task or DEFAULT_TASK].score_reader
+    if reader is None:
+        raise OptionError(f"--task {request.task} is for a model that takes images, not a table.")
+    return open_scores(reader, request, classes, kind, kind_if_unclear, remembered)
+
+
 def _knowing_tags(request: DataRequest, bundles: Sequence[Bundle]) -> DataRequest:
     if request.known_tags is not None:
         return request
@@ -75,6 +91,7 @@ def open_source_for(bundles: Sequence[Bundle], request: DataRequest) -> Source:
         )
     if len({each.manifest.task for each in bundles}) > 1:
         raise DataError("These models have different tasks, so no data can serve them all.")
+    request = replace(request, task=bundle.manifest.task)
     if request.normal and not bundle.manifest.normal:
         raise OptionError(f"Model '{bundle.name}' was not made with --normal.")
     is_one_table = len(request.paths) == 1 and is_table(request.paths[0]) and not request.images

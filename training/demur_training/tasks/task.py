@@ -5,12 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
+from demur.bundles import Bundle
 from demur.core.retraining import Example, Verdicts
+from demur.core.settings import Settings
 from demur.models.predictor import Predictor
 from demur.tasks import TaskName
 from demur_training.calibration.requests import TaskCalibration
 from demur_training.data import Dataset, Source
+from demur_training.data.dealing import SplitData
 from demur_training.data.opening import Reader
+from demur_training.data.score_tables import ScoreReader
 from demur_training.data.source import Rows
 from demur_training.graphs.importer import Importer
 from demur_training.options import NetworkOptions
@@ -24,6 +28,8 @@ class OfflineTask(ABC):
     name: ClassVar[TaskName]
     calibration: ClassVar[TaskCalibration] = TaskCalibration()
     reader: ClassVar[Reader]
+    # For a model that runs elsewhere, if the task can have one.
+    score_reader: ClassVar[ScoreReader | None] = None
     importer: ClassVar[type[Importer]]
     # T, unless --samples gives it.
     usual_samples: ClassVar[int] = 100
@@ -54,6 +60,10 @@ class OfflineTask(ABC):
         show_images: bool,
     ) -> Evaluation:
         """Every figure of a report, through the served path. Import the slow plots here."""
+
+    def fit_settings(self, bundle: Bundle, data: SplitData, settings: Settings) -> Bundle:
+        """The bundle with the `task_settings` that its validation images call for."""
+        return bundle
 
     def classes_in(self, example: Example) -> tuple[str, ...]:
         """The classes that a verdict teaches, where reviewers can add classes."""

@@ -49,8 +49,10 @@ class GivenSource:
         return False
 
 
-def normalise(probabilities: Floats) -> Floats:
-    """Return (..., T, K) probabilities scaled to sum to 1, as the model's input."""
+def normalise(probabilities: Floats, sum_to_one: bool = True) -> Floats:
+    """Return (..., T, K) probabilities as the model's input: scaled to sum to 1, if they should."""
+    if not sum_to_one:
+        return np.ascontiguousarray(probabilities.clip(0, 1))
     scaled: Floats = probabilities / probabilities.sum(axis=-1, keepdims=True)
     return np.ascontiguousarray(scaled.round(DECIMALS_KEPT))
 

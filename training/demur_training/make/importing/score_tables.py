@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from demur.bundles import MODEL_CARD, TABLE
+from demur.bundles import MODEL_CARD, TABLE, Bundle
 from demur.core.anomaly_scale import AnomalyScale
 from demur.core.errors import OptionError
 from demur.core.files import write_atomically
@@ -16,13 +16,14 @@ from demur_training.data.dealing import TABLE_SHARES, SplitData, deal_for_import
 from demur_training.data.good_parts import DEFECTIVE, deal_good_parts
 from demur_training.data.history import History
 from demur_training.data.score_columns import usual_decimals
-from demur_training.data.score_tables import ImportedTable, ScoreSource, read_scores
+from demur_training.data.score_tables import ImportedTable, ScoreSource
 from demur_training.make.finishing import finish
 from demur_training.options import ImportOptions
 from demur_training.progress import say, warn
 from demur_training.reports.metrics import Metrics
 from demur_training.reports.model_card import imported_card
 from demur_training.tasks import TASKS
+from demur_training.tasks.reading import read_scores
 from demur_training.writing import refuse_to_overwrite, staging, write_bundle
 
 COARSE_DECIMALS = 3
@@ -62,6 +63,7 @@ def import_table(request: DataRequest, options: ImportOptions, settings: Setting
         bundle = write_bundle(
             folder,
             {TABLE: imported.model_dump_json().encode()},
+            task=table.task,
             classes=table.classes,
             normal=scale is not None,
             anomaly_scale=scale,
@@ -73,11 +75,11 @@ def import_table(request: DataRequest, options: ImportOptions, settings: Setting
             feature_groups=(),
         )
         metrics = finish(bundle, data, History.empty(), options, settings)
-        card = imported_card(bundle, request.name, notes, metrics, data.sizes)
+        card = imported_card(Bundle.open(folder), request.name, notes, metrics, data.sizes)
         write_atomically(folder / MODEL_CARD, card)
-    right = table.probabilities.mean(axis=1).argmax(axis=1) == table.labels
-    if not scale and right.mean() < 1.2 / len(table.classes):
-        warn(f"Only {right.mean():.0%} of the rows are right. Check which class each column is of.")
+    advice = None if scale else table.advice
+    if advice:
+        warn(advice)
     return metrics
 
 
@@ -100,7 +102,7 @@ def _scale_and_deal(table: ScoreSource, seed: int) -> tuple[SplitData, AnomalySc
 def _refuse_what_needs_images(options: ImportOptions, request: DataRequest) -> None:
     task = options.task or DEFAULT_TASK
     given = {
-        f"task {task}": "table" not in TASKS[task].importer.model_kinds,
+        f"task {task}": TASKS[task].score_reader is None,
         "data": request.paths,
         "images": request.images,
         "draws": options.draws not in (None, "none"),
@@ -119,9 +121,7 @@ def _what_to_send(table: ScoreSource) -> list[str]:
         return ['Send /v1/assess the raw score, as {"anomaly_score": SCORE}.']
     draws, decimals = table.probabilities.shape[1], usual_decimals(table.probabilities[:, 0])
     conditions = {
-        "Send /v1/assess the softmax of the logits, or the sigmoid of a single one.": (
-            table.kind == "logits"
-        ),
+        f"Send /v1/assess {table.from_logits}.": table.kind == "logits",
         "Send /v1/assess shares between 0 and 1, not percentages.": table.kind == "percentages",
         f"Each image has {draws} draws; the promises hold when as many are sent.": draws > 1,
         f"The probabilities have only {decimals} decimals; the promises hold when those sent are "

@@ -136,7 +136,8 @@ def load_combined(
     if old.manifest.takes_images:
         return load_dataset(source, old.manifest.preprocessing, skip_unreadable=True)
     shape = (len(dealt), old.manifest.samples, len(source.classes))
-    scores = normalise(np.array([each.example.scores for each in dealt]).reshape(shape))
+    sent = np.array([each.example.scores for each in dealt]).reshape(shape)
+    scores = normalise(sent, old.task.draws_are_softmax)
     # Equal scores need not be one image, so a case is known by its id.
     digests = (hashlib.blake2b(each.example.case.encode(), digest_size=8) for each in dealt)
     fingerprints = np.frombuffer(b"".join(each.digest() for each in digests), dtype="<u8")

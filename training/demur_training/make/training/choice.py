@@ -4,7 +4,7 @@ Each candidate gets the largest size at which half of its usual epochs fit. If n
 do, or the network is frozen, it learns from fewer images. The best Brier score on 250 validation
 images wins the trial, and with fewer than 50 there are no trials. A frozen network is nearly done
 after its trial, so its score must be a quarter lower. A mirror or turn is used if the trial keeps
-85% of its lead over guessing on images so changed.
+enough of its lead over guessing on images so changed.
 """
 
 import time
@@ -48,8 +48,6 @@ SYMMETRIES: dict[str, Change] = {
     "upend": lambda pixels: pixels[:, ::-1],
     "turn": lambda pixels: np.rot90(pixels, axes=(1, 2)),
 }
-# A change suits the data if a network that never saw it keeps this much of its skill under it.
-SKILL_KEPT = 0.85
 USUAL_MINUTES = 15
 # The rest is room for a wrong estimate.
 PLANNED_SHARE = 0.92
@@ -140,6 +138,7 @@ def _choose(asked: Plan, started: float) -> Plan:
     fits = in_time or fits[:1]
     chosen = fits[0][0]
     may_augment = not (options.augment or options.freeze) and images.side >= SMALLEST_PRETRAINED
+    may_augment &= images.dataset.source.can_flip
     if images.sizes[Split.VALIDATION] >= FEWEST_JUDGED and (len(fits) > 1 or may_augment):
         seconds = TRIAL_SHARE * allowed
         trials = [(each, run_trial(plan, costs, seconds, device)) for each, plan, costs in fits]
@@ -172,12 +171,13 @@ def _candidates(asked: Plan, measure: Measure) -> tuple[list[Plan], str]:
     scratch = asked.having(net=USUAL_NET)
     if side < SMALLEST_PRETRAINED:
         return [scratch], "the images are too small for a pretrained network"
-    tuned = asked.having(net="resnet18" if side > LARGEST_SMALL else "resnet")
+    nets = asked.images.fitting.nets_for_large_images if side > LARGEST_SMALL else ("resnet",)
+    tuned = [asked.having(net=net) for net in nets]
     # The backbone's own processor would cut off the edges, where the very defect may lie.
     whole = asked.images.preprocessing.resize
     frozen = asked.having(net=FROZEN_BACKBONE, freeze=True, resize=whole)
     plans = []
-    for plan in [tuned] if options.size else [tuned, frozen]:
+    for plan in tuned if options.size else [*tuned, frozen]:
         try:
             recipe_with(plan.options)
         except OptionError:
@@ -237,7 +237,7 @@ def run_trial(plan: Plan, costs: Costs, seconds: float, device: torch.device) ->
     # A network that has learnt little loses little, whatever is done to its images.
     if frozen or not judged.loss < 0.9 * guessing:
         return TrialResult(judged, None)
-    worst = guessing - SKILL_KEPT * (guessing - judged.loss)
+    worst = guessing - images.fitting.skill_kept * (guessing - judged.loss)
     losses = {name: judge(validation.changed(change)).loss for name, change in SYMMETRIES.items()}
     return TrialResult(judged, tuple(name for name, loss in losses.items() if loss <= worst))
 

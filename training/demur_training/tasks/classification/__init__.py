@@ -15,6 +15,7 @@ from demur_training.data.source import Rows
 from demur_training.reports.metrics import Evaluation
 from demur_training.tasks.classification.data import READER
 from demur_training.tasks.classification.importing import Classifier
+from demur_training.tasks.classification.score_tables import SCORE_READER
 from demur_training.tasks.task import OfflineTask
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ def _sets(policy: Policy, seen: Observations, coverage: float, each: bool) -> di
 class Classification(OfflineTask):
     name = "classification"
     reader = READER
+    score_reader = SCORE_READER
     calibration = TaskCalibration(
         max_errors=(0.01, 0.02, 0.05),
         defaults=("risk-2", "risk-1", "risk-5"),

@@ -32,7 +32,7 @@ MOST_STORED_WEIGHTS = 2**25
 
 class Classifier(Importer):
     methods = ("laplace", "sgld", "dropout", "none")
-    model_kinds = ("onnx", "hub", "table")
+    model_kinds = ("onnx", "hub")
     read_output = staticmethod(read_scores)
 
     def __init__(

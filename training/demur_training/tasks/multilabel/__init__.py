@@ -4,15 +4,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from demur.bundles import Bundle
 from demur.core.retraining import Example, Verdicts
+from demur.core.settings import Settings
 from demur.models.predictor import Predictor
 from demur_training.calibration.requests import CLASS_TARGET, TaskCalibration
 from demur_training.data import Dataset, Source
+from demur_training.data.dealing import SplitData
 from demur_training.data.source import Rows
 from demur_training.data.ticks import Ticks
 from demur_training.reports.metrics import Evaluation
+from demur_training.tasks.multilabel.cuts import with_cuts
 from demur_training.tasks.multilabel.data import READER, FindingSource
 from demur_training.tasks.multilabel.importing import FindingImporter
+from demur_training.tasks.multilabel.score_tables import SCORE_READER
 from demur_training.tasks.task import OfflineTask
 
 if TYPE_CHECKING:
@@ -22,6 +27,7 @@ if TYPE_CHECKING:
 class Multilabel(OfflineTask):
     name = "multilabel"
     reader = READER
+    score_reader = SCORE_READER
     calibration = TaskCalibration(
         max_errors=(0.01, 0.02, 0.05),
         defaults=("risk-2", "risk-1", "risk-5"),
@@ -46,6 +52,9 @@ class Multilabel(OfflineTask):
         from demur_training.tasks.multilabel.report import measure_findings
 
         return measure_findings(predictor, dataset, rows, show_images)
+
+    def fit_settings(self, bundle: Bundle, data: SplitData, settings: Settings) -> Bundle:
+        return with_cuts(bundle, data, settings)
 
     def with_verdicts(
         self,

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.cells import clean_text, some
+from demur.cells import clean_text, some, words
 from demur.core.errors import DataError
 from demur.core.labels import NO_FINDING
 from demur.tasks import TaskName
@@ -20,6 +20,9 @@ from demur_training.data.request import Findings
 from demur_training.data.source import Mask, Overview, Rows, Sample, Source, check_labels
 from demur_training.data.splits import SPLITS
 from demur_training.data.ticks import Ticks, looks_like_several
+
+# A mirror or a turn would make a finding with such a word in its name another finding.
+SIDES = frozenset(("left", "right", "upper", "lower", "top", "bottom"))
 
 
 @dataclass(frozen=True)
@@ -145,7 +148,9 @@ def read_findings(samples: list[Sample], inventory: Inventory) -> Source:
                 "be unlabelled.",
             )
     numbered = bool(shapes) and all(shape.label == str(shape.number) for shape in shapes)
-    images = replace(Source.of_samples(samples), classes=classes, numbered=numbered)
+    can_flip = not any(SIDES.intersection(words(name)) for name in classes)
+    images = Source.of_samples(samples)
+    images = replace(images, classes=classes, numbered=numbered, can_flip=can_flip)
     return FindingSource.of(images, ticks)
 
 

@@ -69,6 +69,11 @@ class MostlyFindings(Batches):
 
 
 class FindingFitting(Fitting):
+    # A small finding needs detail, and a large one its surroundings.
+    nets_for_large_images = ("resnet", "resnet18")
+    # A trial sees few images of each finding, and loses a quarter even to a turn that suits them.
+    skill_kept = 0.5
+
     def recipe(self, net: str, frozen: bool) -> Recipe:
         # Training sees more findings than there are, which only tempering puts right.
         usual = replace(recipe_for(net, frozen), tempered=True)
