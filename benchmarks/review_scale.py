@@ -144,6 +144,14 @@ def requests(size, chance):
         "list a deep page": ("cases", {"cursor": f"{int(long_ago * 1e9):016x}{0:016x}"}),
         "list a group": ("cases", {"group": group, "state": "open"}),
         "list a reference": ("cases", {"reference": f"image {index}"}),
+        "answers": ("answers", {}),
+        "answers, long ago": ("answers", {"until": long_ago}),
+        "answers, closed": ("answers", {"state": "closed"}),
+        "answers, audits": ("answers", {"audit": True}),
+        "answers of a model": ("answers", {"model": "toy"}),
+        "answers of a small site": ("answers", {"tag": "site:small"}),
+        "answers of a group": ("answers", {"group": group, "state": "open"}),
+        "answers of a reference": ("answers", {"reference": f"image {index}"}),
         "stats": ("stats", {}),
         "the learning page": ("learning", {}),
     }
@@ -159,7 +167,7 @@ def timed(client, route, given):
     else:
         response = client.get(f"/v1/{route}", params=given)
     seconds, reply = time.perf_counter() - started, ok(response)
-    assert reply[{"claim": "case", "cases": "items", "stats": "policies"}[route]]
+    assert reply[{"claim": "case", "stats": "policies"}.get(route, "items")]
     return seconds
 
 

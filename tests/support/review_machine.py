@@ -69,6 +69,8 @@ class ReviewMachine(RuleBasedStateMachine):
         self.sent = []
         self.audits_before = self.served_audits(stats(client))
         self.counted = None
+        # A group is forgotten with its last image, and a later one begins it anew.
+        self.forgotten = 0
 
     def teardown(self):
         for case in self.cases:
@@ -127,6 +129,8 @@ class ReviewMachine(RuleBasedStateMachine):
         case = self.case_at(place)
         assert self.client.delete(f"/v1/cases/{case.id}").is_success != case.deleted
         case.deleted = True
+        if all(each.deleted for each in self.cases):
+            self.forgotten = len(self.cases)
         self.totals["deletions"] += 1
 
     @rule(place=places, turns=turns)
@@ -213,8 +217,13 @@ class ReviewMachine(RuleBasedStateMachine):
         assert (served["backlog"]["oldest_seconds"] is not None) == any(backlog.values())
         assert served["timeline"][-1]["backlog"] == sum(backlog.values())
         assert self.served_audits(served) == self.audits_before + model.count_audits(self.cases)
-        group = ok(self.client.get(f"/v1/groups/{self.group}"))
-        assert group == {"name": self.group} | model.count_group(self.cases)
+        reply = self.client.get(f"/v1/groups/{self.group}")
+        if all(case.deleted for case in self.cases):
+            assert reply.status_code == 404
+        else:
+            assert ok(reply) == {"name": self.group} | model.count_group(
+                self.cases[self.forgotten :]
+            )
         skip = [case.id for case in self.cases]
         # A group's cases are counted one by one, and the whole queue's by a running count.
         for reviewer, group in [*((name, None) for name in REVIEWERS), ("ana", self.group)]:

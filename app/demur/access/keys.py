@@ -21,13 +21,16 @@ from sqlalchemy import (
 )
 
 from demur.core.errors import NotFoundError, OptionError
+from demur.core.tags import describe_part
 from demur.storage.database import insert_into
+from demur.storage.events import DEMUR, record_event
 from demur.storage.schema import Id, metadata, only_where
 
 Role = Literal["predict", "review", "admin"]
 NAME_LENGTH = 64
 # Every account's name holds it, and no key's.
 ACCOUNT_MARK = "(account "
+KEY_CREATED, KEY_REVOKED = "key.created", "key.revoked"
 SESSION_SECONDS = 12 * 3_600
 
 NOT_REVOKED = text("revoked_at IS NULL")
@@ -100,7 +103,9 @@ def checked_name(name: str) -> str:
     return name
 
 
-def create(connection: Connection, name: str, role: Role, part: str = "") -> str:
+def create(
+    connection: Connection, name: str, role: Role, part: str = "", *, by: str = DEMUR
+) -> str:
     if ACCOUNT_MARK in name.lower():
         raise OptionError(f"Only an account's name may hold '{ACCOUNT_MARK}'.", code="invalid_name")
     secret = f"demur_{secrets.token_urlsafe(32)}"
@@ -108,22 +113,29 @@ def create(connection: Connection, name: str, role: Role, part: str = "") -> str
     statement = insert_into(connection.dialect.name, keys).on_conflict_do_nothing()
     if connection.scalar(statement.returning(keys.c.name), vars(key)) is None:
         raise OptionError(f"There is already a key named '{name}'.", code="name_taken")
+    record_event(connection, by, KEY_CREATED, details=_for_log(key))
     return secret
 
 
-def revoke(connection: Connection, name: str) -> Key:
+def _for_log(key: Key) -> dict[str, str]:
+    limit = f", limited to {describe_part(key.part)}" if key.part else ""
+    return {"key": key.name, "summary": f"{key.name}, with the role {key.role}{limit}."}
+
+
+def revoke(connection: Connection, name: str, *, by: str = DEMUR) -> Key:
     live = select(keys).where(keys.c.name == checked_name(name), NOT_REVOKED)
     row = connection.execute(live).first()
     if row is None:
         raise NotFoundError(f"There is no key named '{name}' to revoke.", code="unknown_key")
-    withdraw(connection, row.digest)
+    withdraw(connection, row.digest, by=by)
     return Key(*row)
 
 
-def withdraw(connection: Connection, key_digest: str) -> None:
+def withdraw(connection: Connection, key_digest: str, *, by: str = DEMUR) -> None:
     """The sessions go too, or they would be back with an account's next sign-in."""
     live = update(keys).where(keys.c.digest == key_digest, NOT_REVOKED)
-    connection.execute(live.values(revoked_at=time.time()))
+    for row in connection.execute(live.values(revoked_at=time.time()).returning(keys)).all():
+        record_event(connection, by, KEY_REVOKED, details=_for_log(Key(**row._mapping)))
     connection.execute(delete(sessions).where(sessions.c.key_digest == key_digest))
 
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import Progress
 from typer import Option, Typer
 
-from demur.cli.options import DatabaseOption, TagFilterOption, opened
+from demur.cli.options import DatabaseOption, TagFilterOption, log_copying, opened
 from demur.core.tags import read_part
 
 app = Typer(help="Work with the cases of the review queue.", no_args_is_help=True)
@@ -37,6 +37,8 @@ def export(
         chosen = exporting.choose(
             connection, model=model, since=start, random_sample=random_sample, part=read_part(tag)
         )
+        exported = [*chosen.labelled, *chosen.unknown]
+        log_copying(store, "cases.exported", chosen.latest.model.name, cases=exported)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
             task = progress.add_task("Exporting", total=len(chosen.labelled))
             exporting.write(connection, chosen, out, lambda: progress.advance(task))
@@ -45,3 +47,14 @@ def export(
         print(remark)
     if chosen.sampling == "reviewed":
         print("These are mostly hard images: train on them, but calibrate on --random-sample.")
+
+
+@app.command()
+def compact(database: DatabaseOption = None) -> None:
+    """Rewrite the database, so that its files keep no bytes of what was erased.
+
+    It needs room for a second copy, and the service can store nothing meanwhile.
+    """
+    with opened(database) as store:
+        store.compact()
+    print(f"Rewrote {store.name}.")

@@ -12,6 +12,7 @@ from typer import Argument, Option, Typer
 from demur.cli.options import DatabaseOption, opened
 from demur.core.errors import OptionError
 from demur.core.tags import describe_tags, read_part, tags_of
+from demur.models.versions import user
 
 app = Typer(help="Make, list and revoke the keys that open the service.", no_args_is_help=True)
 
@@ -39,7 +40,7 @@ def create(
         raise OptionError("A tag is NAME:VALUE, and cannot be empty.", code="invalid_tag")
     with opened(database, create=True) as store, store.writing() as connection:
         first = not keys.read_all(connection)
-        secret = keys.create(connection, name, role, part)
+        secret = keys.create(connection, name, role, part, by=user())
     print(secret)
     print("Keep it now; it is not shown again.", file=sys.stderr)
     if first:
@@ -67,7 +68,7 @@ def revoke(name: NameArgument, database: DatabaseOption = None) -> None:
     from demur.review import claims
 
     with opened(database) as store, store.writing() as connection:
-        key = keys.revoke(connection, name)
+        key = keys.revoke(connection, name, by=user())
         claims.release_all(connection, name)
     if key.issuer:
         print(f"Signed out {name}, who can sign in again until the provider withdraws their role.")

@@ -1,6 +1,7 @@
 """`demur init` and `demur retrain`."""
 
 import shlex
+import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -51,6 +52,7 @@ def retrain(
     Give --data only if the original data has moved, or the bundle does not say where it is.
     """
     from demur.bundles.bundle import Bundle
+    from demur.core.errors import DataError
     from demur.core.files import draft_folder
     from demur.core.settings import read_settings
     from demur.models import versions
@@ -58,6 +60,7 @@ def retrain(
     from demur.models.loading import open_predictor
     from demur.models.versions import writing_to
     from demur.monitor.retraining import read_attempts
+    from demur.review.erasure import were_erased
     from demur.review.retraining import read_verdicts, reorder
     from demur_training.make.retraining import next_version
     from demur_training.make.retraining.origin import Origin
@@ -70,10 +73,14 @@ def retrain(
         store = stack.enter_context(opened(database))
         with writing_to(home, settings):
             work = stack.enter_context(draft_folder(home))
+        began_at = time.time()
         verdicts = read_verdicts(
             store, old, origin.fair_since, read_attempts(store, name, settings)
         )
         next_version.retrain(old, origin, verdicts, work / name, settings)
+        with store.reading() as connection:
+            if were_erased(connection, [each.case for each in verdicts.examples], began_at):
+                raise DataError("A case that it used was erased meanwhile; retrain again.")
         note = f"Retrained from {old.version} with {len(verdicts.examples):,} verdicts."
         added = versions.add_version(name, work / name, settings, note=note)
         new = Bundle.open(work / name)

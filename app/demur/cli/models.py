@@ -152,9 +152,11 @@ def resume(
 def forget(name: NameArgument, database: DatabaseOption = None) -> None:
     """Let the service start without a model's versions, after you have removed them."""
     from demur.models import known_versions
+    from demur.storage.events import record_event
 
     with opened(database) as store, store.writing() as connection:
         known_versions.forget(connection, name)
+        record_event(connection, versions.user(), "model.forgotten", name)
     print(f"The database no longer expects versions of {name}.")
 
 

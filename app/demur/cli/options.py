@@ -1,6 +1,7 @@
 """Arguments and options that several commands share."""
 
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from demur.bundles.passes import MOST_VIEWS
-from demur.core.errors import NotFoundError, OptionError
+from demur.core.errors import NotFoundError, OptionError, StorageError
 from demur.core.settings import Device, read_settings
 
 ModelStoreOption = Annotated[
@@ -109,3 +110,17 @@ def opened(url: str | None, *, create: bool = False) -> Iterator["Database"]:
             raise NotFoundError(f"There is no database at {database.name}.")
         database.prepare()
         yield database
+
+
+def log_copying(
+    database: "Database", action: str, model: str | None = None, **details: object
+) -> None:
+    """Log a command that only reads. A full disk must not prevent it, being a reason to run it."""
+    from demur.models.versions import user
+    from demur.storage.events import record_event
+
+    try:
+        with database.writing() as connection:
+            record_event(connection, user(), action, model, details)
+    except StorageError as error:
+        print(f"Warning: this is not in the log of events. {error}", file=sys.stderr)

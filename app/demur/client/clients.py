@@ -2,16 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Self, Unpack
 
 import httpx
 
 from demur.client.exchange import Call, Done, Outcome, Plan, Result, advance, connection_options
-from demur.client.plans import LabelOptions, Options, Plans, ScoresInput
+from demur.client.plans import AnswerFilters, LabelOptions, Options, Plans, ScoresInput
 from demur.core.errors import DemurError
+from demur.core.tags import GivenTags
 from demur.images import ImageInput
-from demur.review.schemas import Case, RecordedLabel
+from demur.review.schemas import Case, Erasure, RecordedAnswer, RecordedLabel
 from demur.tasks import AnyAssessment
 
 
@@ -102,6 +103,24 @@ class Client:
     def wait_for_verdict(self, case: str, *, timeout: float | None = None) -> Case:
         """The case once it is closed. Raises `no_verdict` after `timeout` seconds."""
         return self._run(self._plans.wait_for_verdict(case, timeout))
+
+    def answer(self, id: str) -> RecordedAnswer:
+        """The record of an earlier reply, by its `id` or that of its case."""
+        return self._run(self._plans.answer(id))
+
+    def answers(self, **filters: Unpack[AnswerFilters]) -> Iterator[RecordedAnswer]:
+        """Every answer that matches and is still kept, the newest first."""
+        page = self._run(self._plans.answers(filters, None))
+        yield from page.items
+        while page.next:
+            page = self._run(self._plans.answers(filters, page.next))
+            yield from page.items
+
+    def erase(
+        self, *, group: str | None = None, reference: str | None = None, tags: GivenTags = None
+    ) -> Erasure:
+        """Erase a group, or the answers with a reference. With both, only those in that group."""
+        return self._run(self._plans.erase(group, reference, tags))
 
     def close(self) -> None:
         self._http.close()
@@ -202,6 +221,24 @@ class AsyncClient:
 
     async def wait_for_verdict(self, case: str, *, timeout: float | None = None) -> Case:
         return await self._run(self._plans.wait_for_verdict(case, timeout))
+
+    async def answer(self, id: str) -> RecordedAnswer:
+        return await self._run(self._plans.answer(id))
+
+    async def answers(self, **filters: Unpack[AnswerFilters]) -> AsyncIterator[RecordedAnswer]:
+        cursor = None
+        while True:
+            page = await self._run(self._plans.answers(filters, cursor))
+            for answer in page.items:
+                yield answer
+            cursor = page.next
+            if cursor is None:
+                return
+
+    async def erase(
+        self, *, group: str | None = None, reference: str | None = None, tags: GivenTags = None
+    ) -> Erasure:
+        return await self._run(self._plans.erase(group, reference, tags))
 
     async def close(self) -> None:
         await self._http.aclose()

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypedDict
 from urllib.parse import quote
@@ -23,7 +24,15 @@ from demur.core.tags import GivenTags, read_part, single_tags
 from demur.images import ImageInput, ImageLimits, decode
 from demur.images.decoded import DeepPixels
 from demur.images.reader import read_file
-from demur.review.schemas import Case, CaseList, RecordedLabel
+from demur.review.schemas import (
+    AnswerList,
+    Case,
+    CaseList,
+    Erasure,
+    RecordedAnswer,
+    RecordedLabel,
+    State,
+)
 from demur.tasks import AnyAssessment, TruthOptions
 from demur.tasks.task import Outcome
 
@@ -66,6 +75,19 @@ class LabelOptions(TruthOptions, total=False):
     tags: GivenTags
     outcome: Outcome
     note: str
+
+
+class AnswerFilters(TypedDict, total=False):
+    """The query of `/v1/answers`."""
+
+    state: State
+    audit: bool
+    model: str
+    reference: str
+    group: str
+    tags: GivenTags
+    since: datetime | str
+    until: datetime | str
 
 
 class _Reply(RootModel[AnyAssessment]):
@@ -223,6 +245,25 @@ class Plans:
         call = Call("POST", "/v1/labels", {"json": _with_tag_list({"label": label, **options})})
         return exchange(call, RecordedLabel, self.retry_seconds)
 
+    def answer(self, answer: str) -> Plan[RecordedAnswer]:
+        call = Call("GET", f"/v1/answers/{_segment(answer)}")
+        return exchange(call, RecordedAnswer, self.retry_seconds)
+
+    def answers(self, filters: AnswerFilters, cursor: str | None) -> Plan[AnswerList]:
+        query = {"cursor": cursor, "limit": CASES_PER_PAGE, **filters}
+        given = {name: value for name, value in query.items() if value is not None}
+        call = Call("GET", "/v1/answers", {"params": _with_tag_list(given)})
+        return exchange(call, AnswerList, self.retry_seconds)
+
+    def erase(self, group: str | None, reference: str | None, tags: GivenTags) -> Plan[Erasure]:
+        if "" in (group, reference) or not (group or reference):
+            raise OptionError("Give a group or a reference to erase, and no empty one.")
+        query = _with_tag_list({"tags": tags})
+        if reference:
+            query |= {"reference": reference} | ({"group": group} if group else {})
+        path = "/v1/answers" if reference else f"/v1/groups/{_segment(str(group))}"
+        return exchange(Call("DELETE", path, {"params": query}), Erasure, self.retry_seconds)
+
     def wait_for_verdict(self, case: str, timeout: float | None) -> Plan[Case]:
         started, pause = time.monotonic(), FIRST_POLL_SECONDS
         while True:
@@ -234,6 +275,11 @@ class Plans:
                 raise ServiceError(f"Case {case} is still {found.state}.", code="no_verdict")
             yield min(pause, left)
             pause = min(1.5 * pause, LONGEST_POLL_SECONDS)
+
+
+def _segment(name: str) -> str:
+    """The name as one part of a path, even if it has a slash or is only dots."""
+    return quote(name, safe="").replace(".", "%2E")
 
 
 def _with_tag_list(options: dict[str, Any]) -> dict[str, Any]:

@@ -140,7 +140,7 @@ class Settings(BaseSettings):
         30,
         ge=0,
         le=100_000,
-        description="How long an accepted answer is remembered, for later labels and holds.",
+        description="How long an accepted answer is kept, for the record, later labels and holds.",
     )
     keep_image_hours: float = Field(
         0,

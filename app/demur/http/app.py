@@ -12,6 +12,7 @@ from fastapi_offline import FastAPIOffline
 from demur.core.settings import Settings
 from demur.http.access import AccessMiddleware
 from demur.http.dependencies import checked_query
+from demur.http.logged_requests import EventLogMiddleware
 from demur.http.middleware import PathPrefixMiddleware, RequestLogMiddleware, ReservationMiddleware
 from demur.http.pages import docs, heatmaps, masks, monitor, sign_in, similar, upload
 from demur.http.pages import learning as learning_page
@@ -27,6 +28,7 @@ from demur.http.routes import (
     open_inference,
     operations,
     predictions,
+    record,
     reviewing,
     stats,
     versions,
@@ -36,7 +38,7 @@ from demur.models.model_store import ModelStore
 from demur.serving.service import Service
 from demur.serving.stored_state import StoredState
 
-RESOURCES = (open_inference, reviewing, cases, learning, stats, models, versions, holds)
+RESOURCES = (open_inference, reviewing, cases, record, learning, stats, models, versions, holds)
 PAGES = (
     upload,
     review_page,
@@ -76,6 +78,7 @@ def create_app(
     handle_errors(app)
     # The last one added is the first that a request meets.
     app.add_middleware(ReservationMiddleware, backlog=app.state.service.backlog)
+    app.add_middleware(EventLogMiddleware)
     app.add_middleware(AccessMiddleware)
     if settings.cors_origins:
         app.add_middleware(

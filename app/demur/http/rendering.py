@@ -1,7 +1,7 @@
 """Templates, static files, and what the pages show."""
 
 import mimetypes
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +74,10 @@ def moment(value: datetime) -> str:
     return f"{value.day} {value:%b %Y, %H:%M} UTC"
 
 
+def second(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}"
+
+
 TEMPLATES = Environment(
     loader=FileSystemLoader([Path(__file__).parent / "templates", TASK_FOLDERS]),
     autoescape=True,
@@ -85,7 +89,7 @@ TEMPLATES.globals["tasks"] = tuple(TASKS)
 TEMPLATES.filters |= {"truth": in_words, "by_class": by_class}
 TEMPLATES.globals["truth_fields"] = SMALL_TRUTH_FIELDS
 TEMPLATES.filters |= {
-    show.__name__: show for show in (percent, number, duration, count, counted, moment)
+    show.__name__: show for show in (percent, number, duration, count, counted, moment, second)
 }
 
 

@@ -95,6 +95,15 @@ def stop_job(settings: Settings) -> None:
         (job_folder(settings) / STOP).touch()
 
 
+def wait_for_end(settings: Settings, seconds: float) -> bool:
+    """Return whether the job's process has gone. It records its end a moment before that."""
+    try:
+        with FileLock(job_folder(settings) / LOCK, timeout=seconds):
+            return True
+    except Timeout:
+        return False
+
+
 def _is_running(settings: Settings) -> bool:
     job = latest_job(settings)
     return job is not None and job.state == "running"

@@ -1,15 +1,20 @@
-"""Noticing that a model's versions have gone missing, which would bring back an earlier policy."""
+"""What the database knows of the models: each change, and whether versions have gone missing.
 
-from collections.abc import Mapping
+Missing versions would bring back an earlier policy.
+"""
 
-from sqlalchemy import Column, Connection, Double, Integer, Table, delete, select
+from sqlalchemy import Column, Connection, Double, Integer, Table, delete, select, update
 
+from demur.bundles.bundle import Bundle
 from demur.core.errors import BundleError, NotFoundError
 from demur.core.settings import Settings
 from demur.models.discovery import find_folders, versions_folder
-from demur.models.version_record import Lineage, lineage_of
+from demur.models.version_record import Lineage, Record, lineage_of
 from demur.storage.database import insert_into
+from demur.storage.events import DEMUR, Event, latest_event, record_event, store_events
 from demur.storage.schema import Id, metadata
+
+VERSION_CHANGED, SERVED = "model.changed", "model.served"
 
 known_versions = Table(
     "known_versions",
@@ -20,15 +25,47 @@ known_versions = Table(
 )
 
 
-def remember(connection: Connection, lineages: Mapping[str, Lineage]) -> None:
-    insert = insert_into(connection.dialect.name, known_versions)
-    newer = insert.on_conflict_do_update(
-        index_elements=["model"],
-        set_={"changes": insert.excluded.changes},
-        where=known_versions.c.changes < insert.excluded.changes,
-    )
-    rows = [{"model": name, **vars(lineage)} for name, lineage in sorted(lineages.items())]
-    connection.execute(newer, rows)
+def remember(connection: Connection, name: str, record: Record) -> None:
+    """Note how far the name's history has come, and log the changes that are new.
+
+    A version can be changed while there is no database, so this is how the log learns of it.
+    """
+    first = {"model": name, "began_at": record.lineage.began_at, "changes": 0}
+    insert = insert_into(connection.dialect.name, known_versions).on_conflict_do_nothing()
+    connection.execute(insert, first)
+    query = select(known_versions.c.changes).filter_by(model=name).with_for_update()
+    known = connection.execute(query).scalar_one()
+    new = [
+        Event(
+            change.by,
+            VERSION_CHANGED,
+            name,
+            {"change": change.action, "version": change.version, "summary": change.describe()},
+            at=change.at.timestamp(),
+        )
+        for change in record.history[known:]
+    ]
+    if new:
+        store_events(connection, new)
+        this = update(known_versions).filter_by(model=name)
+        connection.execute(this.values(changes=len(record.history)))
+
+
+def log_served(connection: Connection, bundle: Bundle, audit_rate: float) -> None:
+    """Log what answers under a name, unless the log says so already."""
+    policies = {
+        name: {"version": bundle.policy_versions[name], "description": policy.describe()}
+        for name, policy in bundle.policies.items()
+    }
+    details = {
+        "version": bundle.version,
+        "default_policy": bundle.default_policy,
+        "policies": policies,
+        "audit_rate": audit_rate,
+    }
+    latest = latest_event(connection, SERVED, bundle.name)
+    if latest is None or latest.details != details:
+        record_event(connection, DEMUR, SERVED, bundle.name, details)
 
 
 def forget(connection: Connection, name: str) -> None:

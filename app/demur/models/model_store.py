@@ -24,10 +24,9 @@ from demur.models.loading import open_predictor
 from demur.models.on_demand import MemoryBudget, OnDemandSource
 from demur.models.predictor import Predictor
 from demur.models.version_record import (
-    Lineage,
+    Record,
     folder_in_service,
     has_versions,
-    lineage_of,
     open_in_service,
 )
 
@@ -73,7 +72,7 @@ class ModelStore:
         self._last_seen = dict(self._tried)
         self._superseded: dict[str, Stamp] = {}
         # Of each name that has versions: the most that was seen of them.
-        self.lineages: dict[str, Lineage] = {}
+        self.records: dict[str, Record] = {}
         self._missing: dict[str, BundleError] = {}
         self._follow_lineages(bundles)
         for name, folder in bundles.items():
@@ -150,22 +149,24 @@ class ModelStore:
 
     def _follow_lineages(self, bundles: dict[str, Path]) -> None:
         """A model whose versions have gone serves on, and does not go back to an earlier one."""
-        lineages, missing = dict(self.lineages), {}
-        for name in sorted(bundles.keys() | lineages.keys()):
+        records, missing = dict(self.records), {}
+        for name in sorted(bundles.keys() | records.keys()):
             try:
-                found = lineage_of(bundles[name]) if name in bundles else None
+                is_versioned = name in bundles and has_versions(bundles[name])
+                found = Record.read(bundles[name]) if is_versioned else None
             except BundleError:
                 continue  # Opening the model reports a damaged record.
-            if name in lineages and not lineages[name].is_continued_by(found):
+            lineage = found.lineage if found else None
+            if name in records and not records[name].lineage.is_continued_by(lineage):
                 message = f"The versions of '{name}' are missing, so it stays as it was."
                 missing[name] = BundleError(message, code="versions_missing")
                 if name not in self._missing:
                     log.error("%s", message)
             elif found is not None:
-                lineages[name] = found
+                records[name] = found
         for name in missing.keys() & self.predictors.keys():
             _source_of(self.predictors[name]).pinned = True
-        self.lineages, self._missing = lineages, missing
+        self.records, self._missing = records, missing
 
     def _warn_of_ignored_changes(self, bundles: dict[str, Path]) -> None:
         for name, folder in plain_folders(self._settings).items():

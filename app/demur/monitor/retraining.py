@@ -14,11 +14,11 @@ from demur.models.version_record import Record, has_versions, open_version
 from demur.models.versions import folder_of, user
 from demur.monitor.drift import DriftState
 from demur.monitor.guard.state import NO_STATE, read_states
-from demur.monitor.ledger.events import read_events, record_event
 from demur.monitor.ledger.streams import read_streams
 from demur.monitor.ledger.tables import streams
 from demur.monitor.promises import broken_limits
 from demur.storage.database import Database
+from demur.storage.events import read_events, record_event
 
 
 def find_shift(connection: Connection, bundle: Bundle) -> tuple[str | None, float]:

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import defaultdict, deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from sqlalchemy import Connection, select, update
@@ -23,8 +23,6 @@ from demur.storage.database import Database
 MOST_UNSTORED = 100_000
 # Refused images remembered, so as to know them when they are sent again.
 MOST_REFUSED = 100_000
-# The answers among the unstored requests, which may be masks. Beyond this, the oldest are not kept.
-MOST_ANSWER_BYTES = 32 * 2**20
 
 log = logging.getLogger("demur")
 
@@ -33,8 +31,6 @@ log = logging.getLogger("demur")
 class SeenImage:
     stream: Stream
     entry: LedgerEntry
-    # Whether the ledger is to keep the entry, and not only count it.
-    keep: bool
     # False if an outage makes it no fair sample of the traffic.
     typical: bool = True
 
@@ -108,7 +104,6 @@ class TrafficRecorder:
                 self._store(requests)
             except StorageError:
                 self._unstored = requests
-                _forget_oldest_answers(requests)
             else:
                 if failed_before:
                     self._outages.refusing = False
@@ -122,7 +117,7 @@ class TrafficRecorder:
             for image in request.images:
                 by_stream[image.stream.id].append(image)
                 if not request.counted:
-                    posting.add(image.stream, image.entry, keep=image.keep)
+                    posting.add(image.stream, image.entry, keep=False)
                 if image.typical:
                     posting.watch(image.stream, image.entry)
         with self._database.writing() as connection:
@@ -169,11 +164,3 @@ class TrafficRecorder:
             kind = "drift.cleared" if event.alarm.cleared_at else "drift.raised"
             self._outbox.add(connection, kind, event)
         return events
-
-
-def _forget_oldest_answers(requests: deque[RequestTraffic]) -> None:
-    size = 0
-    for image in (image for request in reversed(requests) for image in request.images):
-        size += len(str(image.entry.answer))
-        if size > MOST_ANSWER_BYTES:
-            image.entry, image.keep = replace(image.entry, answer=None), False

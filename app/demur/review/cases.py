@@ -1,27 +1,23 @@
-"""Reading and deleting cases."""
+"""Reading cases."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, delete, exists, func, select
+from sqlalchemy import Connection, exists, func, select
 
 from demur.core.errors import NotFoundError
 from demur.core.tags import tags_of
 from demur.images import ImageLimits, IntensityRange
 from demur.images.previews import Windowed, read_windowed
 from demur.images.studies import contact_sheet, files_in, side_on_sheet
-from demur.monitor.ledger.entries import entry_of_case
-from demur.monitor.ledger.posting import Posting
 from demur.monitor.ledger.streams import Stream, read_stream, read_streams
-from demur.monitor.webhooks.outbox import Outbox
-from demur.review.schemas import Case, DeletedCase, Entry
+from demur.review.schemas import Case, Entry
 from demur.review.stored_cases import (
     StoredCase,
     StoredEntry,
     read_attachment,
     read_case,
     read_history,
-    recount_backlog,
     standing,
 )
 from demur.review.tables import cases, originals
@@ -167,19 +163,3 @@ def read_mask(
         return mask
     which = "that holds" if revision is None else f"at revision {revision}"
     raise NotFoundError(f"This case has no verdict {which} with a mask.", code="no_mask")
-
-
-def remove(connection: Connection, outbox: Outbox, case_id: str) -> None:
-    """Delete a case with its image, history and unsent webhooks."""
-    case = read_case(connection, case_id, lock=True)
-    remove_locked(connection, [case])
-    outbox.add(connection, "case.deleted", DeletedCase(id=case_id, revision=case.revision + 1))
-
-
-def remove_locked(connection: Connection, removed: Sequence[StoredCase]) -> None:
-    connection.execute(delete(cases).where(cases.c.id.in_([case.id for case in removed])))
-    streams, posting = read_streams(connection, {case.stream_id for case in removed}), Posting()
-    for case in removed:
-        posting.remove_case(streams[case.stream_id], entry_of_case(connection, case.id))
-    posting.write(connection)
-    recount_backlog(connection, removed, [])

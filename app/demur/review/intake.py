@@ -1,5 +1,6 @@
 """Turning assessed images into cases, counts and receipts, within one transaction."""
 
+import hashlib
 import json
 import random
 import time
@@ -13,6 +14,7 @@ from demur.core.assessment import Guard
 from demur.core.errors import OptionError
 from demur.core.given_scores import Scores
 from demur.core.settings import Settings
+from demur.images.studies import files_in
 from demur.monitor.ledger.entries import LedgerEntry
 from demur.monitor.ledger.fair_sample import MOST_KEPT_APART
 from demur.monitor.ledger.posting import Posting
@@ -26,6 +28,8 @@ from demur.tasks import AnyAssessment, task_of
 
 RECENT_CASES = 256
 GIVEN_DRAWS = "given_draws"
+# The key stays, so that a late retry cannot bring an erased image back.
+ERASED_RECEIPT = {"fingerprint": "erased", "assessments": "[]"}
 _ASSESSMENTS = TypeAdapter(list[AnyAssessment])
 _INSERT_CASES, _INSERT_ORIGINALS = insert(tables.cases), insert(tables.originals)
 _RECENT = (
@@ -61,7 +65,8 @@ class AnsweredImage:
 
     @property
     def size(self) -> int:
-        return len(self.original.image) + len(self.original.for_review) if self.original else 0
+        size = len(self.original.image) + len(self.original.for_review) if self.original else 0
+        return size + len(str(self.entry.answer))
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,7 @@ class Submission:
     @property
     def observations(self) -> list[SeenImage]:
         """What the monitor needs to know of each image."""
-        return [SeenImage(each.stream, each.entry, each.keep) for each in self.images]
+        return [SeenImage(each.stream, replace(each.entry, answer=None)) for each in self.images]
 
     @property
     def assessments(self) -> list[AnyAssessment]:
@@ -114,6 +119,9 @@ def prepare(
     refers_all = guard.state == "held" or "uncertified" in reasons
     audit_rate = 1 if refers_all else guard.audit_rate
     case_id = new_id() if referral.refer or lottery < audit_rate else None
+    image, answer = read_image(), assessment.answer
+    files = files_in(image, len(assessment.images or ())) if image else []
+    keep = bool(case_id or settings.label_days or settings.keep_image_hours)
     entry = LedgerEntry(
         id=assessment.id,
         stream_id=stream.id,
@@ -135,14 +143,16 @@ def prepare(
         reasons=",".join(reasons),
         guard=guard.state,
         threshold=referral.threshold,
-        answer=None if case_id else assessment.answer,
+        said=None if answer is None else task.split_truth(answer)[0],
+        image_hashes=",".join(hashlib.sha256(file).hexdigest() for file in files) or None,
+        answer=answer if keep and not case_id else None,
     )
     if case_id:
         queued = referral.model_copy(update={"case": case_id})
         assessment = assessment.model_copy(update={"referral": queued})
     elif not settings.keep_image_hours:
-        return AnsweredImage(stream, assessment, entry, keep=settings.label_days > 0)
-    original = _for_review(stream, assessment, file_name, read_image(), scores)
+        return AnsweredImage(stream, assessment, entry, keep)
+    original = _for_review(stream, assessment, file_name, image, scores)
     case = new_case(case_id, entry, assessment, file_name) if case_id else None
     return AnsweredImage(stream, assessment, entry, True, case, original)
 
@@ -192,6 +202,8 @@ def store(
     for submission, reply in zip(submissions, earlier, strict=True):
         for image in submission.images if reply is None else ():
             entry = image.entry
+            if submission.receipt:
+                entry = replace(entry, receipt=submission.receipt.key)
             posting.add(image.stream, entry, keep=image.keep)
             if image.case and image.original:
                 cases.append(image.case)
@@ -271,12 +283,14 @@ def _take_receipts(
             replies.append(None)
             continue
         kept = connection.execute(select(receipts).where(receipts.c.key == receipt.key)).one()
-        replies.append(
-            _ASSESSMENTS.validate_json(kept.assessments)
-            if kept.fingerprint == receipt.fingerprint
-            else OptionError(
-                "This Idempotency-Key came with other images or options before; use a new one.",
-                code="idempotency_key_reused",
+        if kept.fingerprint == receipt.fingerprint:
+            replies.append(_ASSESSMENTS.validate_json(kept.assessments))
+        elif kept.fingerprint == ERASED_RECEIPT["fingerprint"]:
+            message = "This request was answered before, and an answer of it has been erased."
+            replies.append(OptionError(message, code="answer_erased"))
+        else:
+            message = (
+                "This Idempotency-Key came with other images or options before; use a new one."
             )
-        )
+            replies.append(OptionError(message, code="idempotency_key_reused"))
     return replies

@@ -8,15 +8,17 @@ from sqlalchemy import Connection, delete, exists, func, select, update
 from demur.access.keys import sessions
 from demur.core.settings import Settings
 from demur.monitor.ledger.counts import DAY, GROUP_PREFIX, HOUR, is_group_part
+from demur.monitor.ledger.groups import rename_entries
 from demur.monitor.ledger.tables import EXPIRES, counts, group_units, ledger, streams
 from demur.monitor.webhooks.outbox import outbox
-from demur.review import tables
-from demur.review.cases import remove_locked
+from demur.review import erasure, tables
 from demur.review.stored_cases import StoredCase
 from demur.review.tables import cases, kept_images
 from demur.storage.database import Database
+from demur.storage.events import DEMUR, latest_event, record_event
 
 RECEIPT_DAYS = 7
+ANSWERS_EXPIRED, CASES_EXPIRED = "answers.expired", "cases.expired"
 # Short transactions, so that predictions can commit in between.
 CASES_AT_ONCE = 100
 RECEIPTS_AT_ONCE = 2_000
@@ -41,9 +43,19 @@ def forget_answers(database: Database, settings: Settings) -> bool:
             delete(kept_images).where(kept_images.c.entry_id.in_(some_images))
         ).rowcount
         answers = connection.execute(delete(ledger).where(ledger.c.id.in_(some_answers))).rowcount
+        if images or answers:
+            _log_expiry(connection, answer_seconds, image_seconds)
     if 0 < images < IMAGES_AT_ONCE:
         database.scrub()
     return images == IMAGES_AT_ONCE or answers == ANSWERS_AT_ONCE
+
+
+def _log_expiry(connection: Connection, answer_seconds: float, image_seconds: float) -> None:
+    """Some expire every minute, so the log gets the rule, once a day and whenever it changes."""
+    rule = {"after_days": answer_seconds / DAY, "images_after_hours": image_seconds / HOUR}
+    latest = latest_event(connection, ANSWERS_EXPIRED)
+    if latest is None or latest.details != rule or latest.at < time.time() - DAY:
+        record_event(connection, DEMUR, ANSWERS_EXPIRED, details=rule)
 
 
 def sweep(database: Database, retention_days: float | None) -> bool:
@@ -59,6 +71,7 @@ def sweep(database: Database, retention_days: float | None) -> bool:
     cutoff = now - retention_days * DAY
     with database.writing() as connection:
         removed = _remove_cases(connection, cutoff)
+    database.holds_deleted |= removed > 0
     if removed < CASES_AT_ONCE:
         with database.writing() as connection:
             _remove_groups(connection, cutoff)
@@ -82,7 +95,10 @@ def _remove_cases(connection: Connection, cutoff: float) -> int:
     for stream_id, created_at in sorted(latest.items()):
         behind = (streams.c.id == stream_id) & (streams.c.purged_until < created_at)
         connection.execute(update(streams).where(behind).values(purged_until=created_at))
-    remove_locked(connection, expired)
+    if expired:
+        theirs = select(ledger.c.id).where(ledger.c.case_id.in_([case.id for case in expired]))
+        removed = erasure.remove(connection, connection.scalars(theirs).all())
+        record_event(connection, DEMUR, CASES_EXPIRED, details=removed.ids)
     return len(expired)
 
 
@@ -95,6 +111,9 @@ def _remove_groups(connection: Connection, cutoff: float) -> None:
         .group_by(counts.c.part)
         .having(func.max(counts.c.period) + HOUR <= cutoff)
     )
+    in_ledger = idle.where(exists().where(ledger.c.group_name == name))
+    for part in connection.scalars(in_ledger).all():
+        rename_entries(connection, part.removeprefix(GROUP_PREFIX))
     connection.execute(
         delete(group_units).where((GROUP_PREFIX + group_units.c.group_name).in_(idle))
     )

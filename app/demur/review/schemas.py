@@ -5,12 +5,12 @@ The client imports this, so it must load no SQL.
 
 from collections import Counter
 from datetime import datetime
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from demur.core.assessment import ModelIdentity
+from demur.core.assessment import Guard, ModelIdentity, Screening
 from demur.core.text import Note, Storable, Tag
 from demur.tasks import SMALL_TRUTH_FIELDS, TRUTH_FIELDS, AnyAssessment, GivenTruth, ShownTruth
 from demur.tasks.task import Answer, Outcome
@@ -131,6 +131,89 @@ class CaseSearch(Search):
         ge=0,
         allow_inf_nan=False,
         description="Only cases with a verdict given, changed or undone in so many last seconds.",
+    )
+
+
+class _Period(_Request):
+    since: datetime | None = Field(None, description="From this moment on. UTC if it has no zone.")
+    until: datetime | None = Field(None, description="Before this moment.")
+
+
+class AnswerSearch(_Period, CaseSearch):
+    pass
+
+
+class EventSearch(_Period):
+    action: Storable | None = None
+    actor: Storable | None = None
+    model: Storable | None = None
+    subject: Storable | None = Field(None, description="The id of a case or an answer.")
+    cursor: str | None = Field(None, description="The `next` of the page before.")
+    limit: int = Field(50, ge=1, le=500)
+
+
+class RecordedVerdict(BaseModel):
+    outcome: Outcome
+    truth: dict[str, Answer] = Field(examples=[{"label": "cat"}])
+    result: str | None = Field(
+        description="What it says of the answer: `right`, `wrong` or `unusable`; or an agreement "
+        "that confirms nothing, being `prompted` or `contested`."
+    )
+
+
+class RecordedAnswer(BaseModel):
+    """An answer as it was given, and what came of it."""
+
+    id: str = Field(description="That of the reply.")
+    created_at: datetime
+    task: str = Field(examples=["classification"])
+    reference: str | None
+    group: str | None
+    tags: dict[str, str]
+    image_sha256: list[str] = Field(description="Of each file, exactly as it was sent.")
+    answer: dict[str, Answer] = Field(examples=[{"label": "cat"}])
+    refer: bool
+    reasons: list[str] | None = Field(description="Null for an answer of release 1 or 2.")
+    model: ModelIdentity
+    policy: str = Field(examples=["risk-2"])
+    policy_version: str = Field(examples=["b81d02c4"])
+    score: float | None = Field(description="The value of the score that decided.")
+    threshold: float | None = Field(description="The one in force, which may be the guard's.")
+    screening: Screening | None
+    guard: Guard | None
+    case: str | None
+    state: State | None = Field(description="That of its case.")
+    audit: bool
+    verdict: RecordedVerdict | None = Field(description="Its case's, or a label that came later.")
+
+
+class AnswerList(BaseModel):
+    items: list[RecordedAnswer] = Field(description="Newest first.")
+    next: str | None = Field(description="The `cursor` of the next page.")
+
+
+class LoggedEvent(BaseModel):
+    id: str
+    at: datetime
+    actor: str = Field(examples=["maria"])
+    action: str = Field(description="More may be added.", examples=["image.opened"])
+    model: str | None
+    subject: str | None = Field(description="The id of the one case or answer that it is about.")
+    details: dict[str, Any]
+
+
+class EventList(BaseModel):
+    items: list[LoggedEvent] = Field(description="Newest first.")
+    next: str | None = Field(description="The `cursor` of the next page.")
+
+
+class Erasure(BaseModel):
+    answers: int
+    cases: int = Field(description="Those of the answers that had one.")
+    stopped_retraining: bool = Field(description="It was using one of them; start it again.")
+    overwritten: bool = Field(
+        description="False if the database's files may still hold deleted bytes, which no query "
+        "or backup reads. `demur cases compact` removes them."
     )
 
 

@@ -11,6 +11,7 @@ from demur.core.errors import NotFoundError, OptionError
 from demur.core.labels import by_class, classes_in
 from demur.core.tags import read_part
 from demur.monitor.ledger.counts import GROUP_PREFIX, Counts, group_part, is_group_part, read_counts
+from demur.monitor.ledger.groups import NAMELESS
 from demur.monitor.ledger.measures import GroupMeasure
 from demur.monitor.ledger.streams import stream_ids_of, streams_within
 from demur.monitor.ledger.tables import counts, streams
@@ -138,6 +139,7 @@ def find_group_names(connection: Connection, text: str, limit: int, part: str = 
     query = select(counts.c.part).where(
         is_group_part(), counts.c.stream_id.in_(streams_within(part))
     )
+    query = query.where(~names.startswith(NAMELESS))
     query = query.where(names.icontains(text.strip(), autoescape=True)).distinct()
     found = connection.scalars(query.order_by(counts.c.part).limit(limit))
     return [each.removeprefix(GROUP_PREFIX) for each in found]

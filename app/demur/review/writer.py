@@ -104,10 +104,10 @@ class CaseWriter:
         )
 
     async def submit(self, submission: Submission, reply_bytes: int = 0) -> list[AnyAssessment]:
-        """Return the replies, once their cases, groups and receipt are committed."""
-        must_commit = any(each.original or each.entry.group_name for each in submission.images)
+        """Return the replies once they are committed, so that no kill leaves a hole."""
+        must_commit = any(each.keep or each.entry.group_name for each in submission.images)
         if submission.receipt is None and not must_commit:
-            # There is no image, group or receipt to commit. The images are counted within a second.
+            # The operator wants no record of such answers. They are counted within a second.
             self.traffic.note(submission.observations, counted=False)
             return submission.assessments
         size = sum(image.size for image in submission.images)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
@@ -14,15 +14,16 @@ from demur.core.errors import DemurError, StorageError
 from demur.core.settings import Settings
 from demur.models import known_versions
 from demur.models.model_store import ModelStore
-from demur.models.version_record import Lineage
 from demur.monitor.guard.guards import Guards
 from demur.monitor.traffic import TrafficRecorder
 from demur.monitor.webhooks.outbox import Outbox
 from demur.monitor.webhooks.sender import WebhookSender
 from demur.review import recall, retention
 from demur.review.writer import CaseWriter, check_writable
+from demur.serving.event_log import EventLog
 from demur.storage.database import Database, logged_reason
 from demur.storage.deadlines import DatabaseThreads
+from demur.storage.events import Event
 
 # Of keys and holds. A promise that breaks is held on every replica within two of these.
 REFRESH_SECONDS = 0.5
@@ -30,6 +31,7 @@ CHECK_SECONDS = 1.0
 DELIVERY_SECONDS = 0.25
 SWEEP_SECONDS = 600.0
 FORGET_SECONDS = 60.0
+LOG_SECONDS = 1.0
 # Of each of three kinds. With the case writer's, they stay within the pool's 15 connections.
 THREADS = 4
 
@@ -46,6 +48,7 @@ class StoredState:
         self.database = Database(settings)
         self.keyring = Keyring(settings, self.database)
         self.outbox = Outbox(self.database, enabled=self.stores and bool(settings.webhook_url))
+        self.log = EventLog(self.database, settings)
         self.guards = Guards(self.database, self.outbox)
         traffic = TrafficRecorder(self.database, self.outbox)
         self.writer = CaseWriter(self.database, settings, traffic, self.guards)
@@ -60,7 +63,6 @@ class StoredState:
         )
         self._prepared = False
         self._models: ModelStore | None = None
-        self._lineages: dict[str, Lineage] = {}
         try:
             self._refresh()
             if self._prepared:
@@ -109,9 +111,10 @@ class StoredState:
     async def running(self, models: ModelStore) -> AsyncIterator[None]:
         self._models, stopping = models, asyncio.Event()
         jobs = [(self._check_reading, REFRESH_SECONDS), (self._sweep, SWEEP_SECONDS)]
+        jobs.append((self.catch_up_log, CHECK_SECONDS))
         if self.stores:
             jobs += [(self._check_writing, CHECK_SECONDS), (self._forget, FORGET_SECONDS)]
-            jobs += [(self._recall, CHECK_SECONDS), (self._remember_versions, CHECK_SECONDS)]
+            jobs.append((self._recall, CHECK_SECONDS))
         if self._webhook:
             jobs.append((self._webhook.deliver, DELIVERY_SECONDS))
         tasks = [asyncio.create_task(_repeat(job, seconds, stopping)) for job, seconds in jobs]
@@ -125,6 +128,9 @@ class StoredState:
             await asyncio.gather(asyncio.to_thread(self.writer.stop), jobs_ended)
             for task in tasks:
                 task.cancel()
+            if self.reachable:
+                with suppress(StorageError):
+                    await self.writers.run(self.log.flush)
             if self._webhook:
                 await self._webhook.close()
             self.database.close()
@@ -164,6 +170,8 @@ class StoredState:
 
     async def _forget(self) -> bool:
         forget = partial(retention.forget_answers, self.database, self.settings)
+        if self.database.holds_deleted:
+            await asyncio.to_thread(self.database.overwrite_deleted)
         return await self._background.run(forget)
 
     async def _recall(self) -> bool:
@@ -171,12 +179,18 @@ class StoredState:
         send = partial(recall.send_to_review, self.database, held)
         return bool(held) and await self._background.run(send)
 
-    async def _remember_versions(self) -> bool:
-        lineages = self._models.lineages if self._models else {}
-        if lineages != self._lineages:
-            await self.write(lambda connection: known_versions.remember(connection, lineages))
-            self._lineages = lineages
+    async def catch_up_log(self) -> bool:
+        """Log the changes to the models, and the events that the database could not take."""
+        if self._prepared and self._models and self.reachable:
+            with suppress(StorageError):
+                await self.writers.run(partial(self.log.catch_up, self._models))
         return False
+
+    async def log_request(self, event: Event, same_as: Hashable | None) -> None:
+        """Reading must go on while nothing can be written, so this waits only briefly."""
+        if self._prepared and self.log.add(event, same_as) and self.reachable:
+            with suppress(StorageError, TimeoutError):
+                await asyncio.wait_for(self.writers.run(self.log.flush), LOG_SECONDS)
 
     async def _sweep(self) -> bool:
         sweep = partial(retention.sweep, self.database, self.settings.retention_days)

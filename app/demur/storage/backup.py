@@ -101,10 +101,12 @@ def restore(
     place_files: PlaceFiles | None = None,
     *,
     allow_damage: bool = False,
+    finish: Callable[[Connection], None] | None = None,
 ) -> tuple[int, list[str]]:
     """Fill an empty database, wholly or not at all. The backup is only read.
 
     Returns the number of cases, and the parts that were restored although they are damaged.
+    `finish` may change what was restored, before anyone can see it.
     """
     if not file.is_file():
         raise OptionError(f"There is no file {file}.")
@@ -127,9 +129,13 @@ def restore(
         if place_files:
             place_files(file_names(source), partial(read_file, source))
         if is_current:
-            return _copy(source, target, progress), damaged
-        with _migrated_copy(file, failure) as migrated:
-            return _copy(migrated, target, progress), damaged
+            _copy(source, target, progress)
+        else:
+            with _migrated_copy(file, failure) as migrated:
+                _copy(migrated, target, progress)
+        if finish:
+            finish(target)
+        return _counts(target)["review_cases"], damaged
 
 
 @contextmanager

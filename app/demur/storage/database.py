@@ -27,11 +27,14 @@ from sqlalchemy.dialects import postgresql, sqlite
 from demur.core.errors import OptionError, StorageError
 from demur.core.settings import Settings
 from demur.storage.deadlines import TOO_SLOW, require_time_left, within
+from demur.storage.schema import all_tables
 
 FILE_NAME = "demur.sqlite3"
 # How long work that has no deadline waits for SQLite's lock.
 PATIENCE_SECONDS = 15
 SCRUB_SECONDS = 2
+# A file of this size is rewritten in about a second, during which nothing else can be written.
+QUICKLY_REWRITTEN = 100 * 2**20
 VERSION_TABLE = "demur_schema"
 SCHEMA_CHANGED = "schema_changed"
 LARGE_TRANSFER = 8 * 2**20
@@ -98,6 +101,8 @@ class Database:
         self._write_lock = threading.Lock()
         # Set by any write that fails, and cleared by `check_writable`.
         self.write_failed = False
+        # Set by whoever deletes names, and cleared by `overwrite_deleted`.
+        self.holds_deleted = False
         # That of the schema, once `prepare` has made it this release's.
         self._revision: str | None = None
 
@@ -164,13 +169,45 @@ class Database:
             message = "A newer Demur has migrated the database; upgrade this one."
             raise StorageError(message, code=SCHEMA_CHANGED)
 
-    def scrub(self) -> None:
+    def scrub(self) -> bool:
         """After a deletion, drop the copies that SQLite's write-ahead log still holds.
 
-        The deletion stands in any case, so this gives up quietly if the database is busy or full.
+        The deletion stands in any case, so this only returns False if the database is busy or full.
+        """
+        return self._maintain("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def overwrite_deleted(self) -> bool:
+        """Return whether the files are now sure to hold nothing that was deleted.
+
+        SQLite overwrites a deleted row, but not the copy that it may have left when it moved that
+        row to another page. Only rewriting the file does, which is done here if it is small.
         """
         if not self.file:
-            return
+            return False
+        self.holds_deleted = False
+        is_small = self.file.stat().st_size <= QUICKLY_REWRITTEN
+        is_rewritten = not is_small or self._maintain("VACUUM")
+        is_done = self.scrub() and is_rewritten
+        self.holds_deleted |= not is_done
+        return is_done and is_small
+
+    def compact(self) -> None:
+        """Rewrite the whole database. Nothing else can write to it meanwhile."""
+        # PostgreSQL's statistics hold samples of each column.
+        rewrite = [f"VACUUM (FULL, ANALYZE) {table.name}" for table in all_tables()]
+        with _as_storage_error(), self.engine.connect() as connection:
+            if self.file:
+                _wait_for_locks(connection, PATIENCE_SECONDS)
+            else:
+                connection.execution_options(isolation_level="AUTOCOMMIT")
+            for statement in ["VACUUM"] if self.file else [*rewrite, "VACUUM FULL pg_statistic"]:
+                connection.exec_driver_sql(statement)
+        if self.file and not self.scrub():
+            raise StorageError("The database is being read, so its log still holds old pages.")
+
+    def _maintain(self, statement: str) -> bool:
+        if not self.file:
+            return False
         with (
             suppress(StorageError, exc.DBAPIError),
             within(SCRUB_SECONDS),
@@ -179,7 +216,10 @@ class Database:
         ):
             # A long export would otherwise hold up every write while this waits for it.
             _wait_for_locks(connection, 0.2)
-            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+            result = connection.exec_driver_sql(statement)
+            # A checkpoint's first value says whether it was blocked.
+            return not (result.returns_rows and result.scalar())
+        return False
 
     def close(self) -> None:
         self.engine.dispose()

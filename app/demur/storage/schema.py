@@ -16,6 +16,7 @@ MODULES_WITH_TABLES = (
     "monitor.ledger.tables",
     "monitor.webhooks.outbox",
     "review.tables",
+    "storage.events",
 )
 
 metadata = MetaData()

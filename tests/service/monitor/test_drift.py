@@ -129,7 +129,7 @@ def test_an_outage_is_not_drift_and_nor_are_the_retries_after_it(client, monkeyp
 
     def serve(observations, *, refusing=False):
         for seen in observations:
-            image = SeenImage(stream, entry(referred=seen.referred, score=seen.score), keep=False)
+            image = SeenImage(stream, entry(referred=seen.referred, score=seen.score))
             request = recorder.note([image], counted=seen.referred, pending=seen.referred)
             if seen.referred:
                 request.settle(stored=not refusing)

@@ -5,7 +5,7 @@ import asyncio
 from demur.core.assessment import Guarantee, Target
 from demur.core.policy import Alternative, PartRule
 from demur.monitor.guard import course
-from demur.review import cases
+from demur.review import erasure
 from demur.review.intake import Submission
 from tests.support.audits import guarded_replies, settle
 from tests.support.both_databases import on_sqlite
@@ -30,7 +30,7 @@ def delete(client, ids):
     review = review_of(client)
     with review.database.writing() as connection:
         for case in ids:
-            cases.remove(connection, review.outbox, case)
+            erasure.erase_case(connection, review.outbox, case, "a")
 
 
 def send_group(client, name, size):

@@ -11,10 +11,8 @@ import pytest
 from sqlalchemy import event, func, select
 
 from demur.access import keys
-from demur.core.errors import StorageError
 from demur.core.settings import Settings
 from demur.images import decode_mask, encode_mask
-from demur.monitor import traffic
 from demur.review import retention
 from demur.review.tables import attachments
 from demur.storage.backup import back_up, restore
@@ -207,25 +205,6 @@ def test_a_second_reviewer_cannot_fetch_the_first_ones_mask(make_client, databas
     for url in (f"/v1/cases/{case}/mask", f"/v1/cases/{case}/mask?revision=1"):
         found = {name: client.get(url, headers=as_[name]).status_code for name in ROLES}
         assert found == {"app": 200, "first": 200, "second": 404}
-
-
-def test_an_outage_holds_only_the_newest_masks_in_memory(make_client, monkeypatch):
-    client = make_client(default_model="cells")
-    monkeypatch.setattr(traffic, "MOST_ANSWER_BYTES", 1.5 * len(encode_mask(square_mask())))
-
-    def unavailable(*_):
-        raise StorageError("The database is away.")
-
-    with monkeypatch.context() as outage:
-        outage.setattr(traffic.streams, "register", unavailable)
-        for reference in ("old", "new"):
-            send(client, SURE_MASK, reference=reference)
-        review_of(client).writer.traffic.flush()
-    old, new = (
-        client.post("/v1/labels", json={"reference": name, "mask": NEAR}) for name in ("old", "new")
-    )
-    assert (problem(old), ok(new)["changed"]) == ((404, "unknown_image"), True)
-    assert stats(client)["images"] == 2
 
 
 @on_sqlite

@@ -38,7 +38,9 @@ def test_a_live_database_is_restored_whole_into_either_database(
     assert demur("backup", file, "--database", database_url) is None
     assert file.stat().st_mode & 0o077 == 0
     assert demur("restore", file, "--database", url) is None
-    assert contents(url) == contents(database_url)
+    after, before = contents(url), contents(database_url)
+    assert after["events"].pop().action == "backup.restored"
+    assert after == before
 
     restored = make_client(database=url)
     restored.headers.update(key)

@@ -137,10 +137,10 @@ def test_while_postgresql_is_down_nothing_claims_to_be_stored(client, postgres_c
         )
         assert refusal.headers["retry-after"]
         assert "127.0.0.1" not in refusal.text
-        assert send(client, SURE) is None
+        assert problem(client.post("/v1/predict", content=SURE)) == (503, "storage_unavailable")
         eventually(lambda: client.get("/readyz").status_code == 503)
     finally:
         postgres_cluster.start()
     assert send(client)
     eventually(lambda: client.get("/readyz").status_code == 200)
-    assert (stats(client)["images"], stats(client)["referred"]) == (3, 2)
+    assert (stats(client)["images"], stats(client)["referred"]) == (2, 2)

@@ -52,7 +52,7 @@ def assert_nothing_was_kept_but(client, case):
 
 
 def test_writers_give_up_together_on_a_locked_database_while_reads_go_on(make_client, database_url):
-    client = make_client(database_seconds=SECONDS)
+    client = make_client(database_seconds=SECONDS, label_days=0)
     case = send(client)
     with locked(database_url), ThreadPoolExecutor(1) as pool:
         crowd = pool.submit(all_at_once, writers(client, case, CROWD))
@@ -107,7 +107,7 @@ class TestFrozenPostgresql:
             serving(*options, DEMUR_DATABASE_SECONDS=str(SECONDS)) as server,
             postgres_cluster.frozen(),
         ):
-            ok(httpx.post(f"{server.url}/v1/predict", content=SURE))
+            ok(httpx.post(f"{server.url}/v1/predict?queue=false", content=SURE))
             server.process.terminate()
             server.process.wait(30)
 

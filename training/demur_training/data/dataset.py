@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from demur.cells import loose_spelling
+from demur.bundles.group_hashes import hash_of_group
 from demur.core.errors import DataError, DemurError
 from demur.images import Pixels, Preprocessing, decode, read_pixels
 from demur_training.data.copies import SKETCH_BYTES, find_copies, sketches_of, thumbnail
@@ -307,8 +307,7 @@ def _without_lookalikes(copies: Rows, fingerprints: NDArray[np.uint64], groups: 
 def _group_hash(name: str) -> int:
     if not name or name.startswith(COPIES):
         return NO_GROUP
-    spelling = loose_spelling(name).encode(errors="replace")
-    return int.from_bytes(hashlib.blake2b(spelling, digest_size=8).digest())
+    return hash_of_group(name)
 
 
 class _Reading(NamedTuple):

@@ -143,7 +143,7 @@ async def _do(pressed: PressedButton, name: str, request: Request, service: Serv
             time_allowed = versions.Retraining(minutes=pressed.minutes or None)
             await versions.retrain(name, request, service, time_allowed)
         case "stop":
-            await versions.stop_job(service)
+            await versions.stop_job(request, service)
         case "hold":
             reason = HoldRequest(note=pressed.note.strip() or None)
             await holds.hold(name, request, service, reason, limit)

@@ -20,8 +20,8 @@ from demur.http.dependencies import caller_of, service_of
 from demur.http.limits import same_for_all
 from demur.http.problems import Problem
 from demur.http.rendering import render
-from demur.monitor.ledger.events import record_event
 from demur.review import claims
+from demur.storage.events import record_event
 
 if TYPE_CHECKING:
     from demur.access.provider import Provider

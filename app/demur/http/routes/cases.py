@@ -1,6 +1,5 @@
 """`/v1/cases` and `/v1/groups`: finding out what became of an image."""
 
-import asyncio
 import base64
 import io
 from typing import Annotated
@@ -22,6 +21,7 @@ from demur.http.dependencies import (
     reservation_of,
 )
 from demur.http.limits import own_case_only, within_limit
+from demur.http.logged_requests import actor_of
 from demur.http.problems import problem_responses
 from demur.images import ImageLimits, IntensityRange
 from demur.images.reader import file_type
@@ -29,6 +29,7 @@ from demur.images.studies import LONGEST_SHEET
 from demur.review import cases, search
 from demur.review.schemas import Case, CaseList, CaseSearch, Group
 from demur.serving.capacity import Reservation
+from demur.serving.erasing import erase_case
 from demur.serving.reply_size import reserve_page
 
 router = APIRouter(
@@ -72,9 +73,8 @@ async def get_case(id: str, request: Request, review: ReviewDependency) -> Case:
     "/cases/{id}", summary="Delete a case and its image", status_code=204, dependencies=[needs()]
 )
 @own_case_only
-async def delete_case(id: str, review: ReviewDependency) -> None:
-    await review.write(lambda connection: cases.remove(connection, review.outbox, id))
-    await asyncio.to_thread(review.database.scrub)
+async def delete_case(id: str, request: Request, review: ReviewDependency) -> None:
+    await erase_case(review, id, actor_of(request))
 
 
 async def _read_original(id: str, request: Request, review: ReviewDependency) -> cases.Original:

@@ -17,6 +17,7 @@ from demur.http.dependencies import (
     reservation_of,
 )
 from demur.http.limits import own_case_only, within_limit
+from demur.http.logged_requests import log_as
 from demur.http.problems import problem_responses
 from demur.review import cases, claims, verdicts
 from demur.review.schemas import Case, Change, Claim, ClaimRequest, Verdict
@@ -45,11 +46,14 @@ async def claim(
     asked = asked.model_copy(update={"tag": part_for(request, asked.tag)})
     if asked.case and limit_of(request):
         await review.read(partial(require_within, case_id=asked.case, part=limit_of(request)))
-    return await review.write(
+    made = await review.write(
         lambda connection: claims.claim(
             connection, asked, reviewer, settings.lease_seconds, settings.readers
         )
     )
+    if made.case:
+        log_as(request, "case.opened", made.case.id)
+    return made
 
 
 @router.post("/{id}/release", summary="Hand a case back unanswered", status_code=204)

@@ -15,6 +15,7 @@ from demur.core.errors import BundleError, NotFoundError, OptionError, StorageEr
 from demur.core.text import Storable, Tag
 from demur.http.bodies import SmallBodyRoute
 from demur.http.dependencies import ServiceDependency, caller_of, needs
+from demur.http.logged_requests import log_as
 from demur.http.problems import problem_responses
 from demur.models import jobs, versions
 from demur.models.error_targets import set_error_target
@@ -132,6 +133,7 @@ async def retrain(
     name: str, request: Request, service: ServiceDependency, asked: Retraining | None = None
 ) -> Job:
     by, minutes = caller_of(request).name, asked.minutes if asked else None
+    log_as(request, "retraining.started")
     return await asyncio.to_thread(jobs.start_retraining, name, service.settings, by, minutes)
 
 
@@ -144,7 +146,8 @@ async def get_job(service: ServiceDependency) -> Job:
 
 
 @router.delete("/job", summary="Stop the retraining", status_code=204)
-async def stop_job(service: ServiceDependency) -> None:
+async def stop_job(request: Request, service: ServiceDependency) -> None:
+    log_as(request, "retraining.stopped")
     await asyncio.to_thread(jobs.stop_job, service.settings)
 
 

@@ -14,7 +14,6 @@ from demur.core.errors import OptionError, StorageError
 from demur.core.tags import MOST_PARTS, describe_part, enclosing, narrowed
 from demur.monitor.guard.course import Course
 from demur.monitor.guard.state import (
-    DEMUR,
     NO_STATE,
     GuardKey,
     GuardState,
@@ -25,12 +24,12 @@ from demur.monitor.guard.state import (
     restore_states,
 )
 from demur.monitor.guard.steering import next_state
-from demur.monitor.ledger import events
 from demur.monitor.ledger.counts import ALL_TRAFFIC, DAY, read_counts
 from demur.monitor.ledger.measures import Measure
 from demur.monitor.ledger.streams import Stream, read_streams, stream_ids_of
 from demur.monitor.schemas import EVENTS, Hold
 from demur.monitor.webhooks.outbox import Outbox
+from demur.storage import events
 from demur.storage.database import SCHEMA_CHANGED, Database
 from demur.tasks import AnyAssessment
 
@@ -246,7 +245,7 @@ class Guards:
             before = lock_state(connection, *key)
             # Otherwise another replica, or a person, was first. The next refresh starts from that.
             if before == self._states.get(key, NO_STATE):
-                change_state(connection, key, before, after, DEMUR)
+                change_state(connection, key, before, after, events.DEMUR)
         for event in events.take_unannounced(connection):
             details = EVENTS[event.action].model_validate(event.details)
             self._outbox.add(connection, event.action, details)

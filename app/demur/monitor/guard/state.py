@@ -1,6 +1,6 @@
 """What the guard has decided for each part of a model's traffic, as it is stored.
 
-Every decision is also an event in the ledger, from which a lost row is rebuilt.
+Every decision is also an event in the log, from which a lost row is rebuilt.
 """
 
 import time
@@ -11,16 +11,13 @@ from sqlalchemy import JSON, Column, Connection, Table, select, update
 
 from demur.monitor.guard.course import Course
 from demur.monitor.ledger.counts import ALL_TRAFFIC
-from demur.monitor.ledger.events import record_event
 from demur.monitor.ledger.streams import Stream
-from demur.monitor.ledger.tables import events
 from demur.monitor.schemas import Hold, Resumed
 from demur.storage.database import insert_into
+from demur.storage.events import events, record_event
 from demur.storage.schema import Id, metadata
 
 HELD, RESUMED, DECIDED = "promise.held", "promise.resumed", "guard"
-# The author of what nobody asked for.
-DEMUR = "Demur"
 EVERY_NETWORK = "*"
 
 # A model's name, and a part of its traffic.

@@ -27,12 +27,13 @@ from demur.monitor.guard.course import (
     thresholds_up_to,
 )
 from demur.monitor.guard.onset import find_onset
-from demur.monitor.guard.state import DEMUR, EVERY_NETWORK, GuardState
+from demur.monitor.guard.state import EVERY_NETWORK, GuardState
 from demur.monitor.ledger import tables
 from demur.monitor.ledger.streams import Stream
 from demur.monitor.ledger.tables import CHECKED, ledger
 from demur.monitor.promises import broken_limits
 from demur.monitor.schemas import Hold, HoldCause
+from demur.storage.events import DEMUR
 
 NOTES: dict[HoldCause, str] = {
     "errors": "Its audits showed too many errors, and no threshold has been certified since.",
@@ -258,7 +259,7 @@ def _as_checks(stream: Stream, rows: Rows) -> Checks:
     fails_if_accepted, counts_if_accepted = judged(is_accepted=True)
     can_confirm = np.isin(results, ["right", "wrong"])
     if stream.unit == "group":
-        # A deleted case loses its group, whose images would then each confirm by themselves.
+        # Deleting a group's last case parts its images from any that come later under its name.
         can_confirm &= np.array([row.case_id is not None for row in rows], dtype=bool)
     scores = [row.score if row.reasons in BY_THRESHOLD else None for row in rows]
     return Checks(

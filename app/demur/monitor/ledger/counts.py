@@ -61,12 +61,15 @@ def read_counts(
     stream_ids: Collection[str] | None = None,
     *,
     since: float | None = None,
+    until: float | None = None,
     part: str = ALL_TRAFFIC,
     unit: Unit = Unit.IMAGE,
     measures: Collection[str] | None = None,
 ) -> defaultdict[str, Counts]:
     """By stream: the counts of the periods from `since` on, or else of all time."""
     conditions = _conditions(stream_ids, since, part, unit, measures)
+    if until is not None:
+        conditions.append(counts.c.period < until)
     key = (counts.c.stream_id, counts.c.measure, counts.c.label)
     query = select(*key, func.sum(counts.c.amount)).where(*conditions).group_by(*key)
     found = defaultdict[str, Counts](Counts)

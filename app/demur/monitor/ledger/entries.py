@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from sqlalchemy import Connection, select
+from sqlalchemy import ColumnElement, Connection, TextClause, select
 
 from demur.core.assessment import GuardName
 from demur.monitor.ledger.tables import ledger
@@ -40,7 +40,7 @@ class LedgerEntry:
     probability: float | None
     # The key of the model's classes. Empty if its task has none, or it gave no usable numbers.
     predicted: str
-    # These three go when the case is deleted.
+    # A deleted case leaves an entry with a new id, and with only a group, until that is gone too.
     reference: str | None = None
     group_name: str | None = None
     case_id: str | None = None
@@ -55,6 +55,12 @@ class LedgerEntry:
     reasons: str | None = None
     guard: GuardName | None = None
     threshold: float | None = None
+    # The model's answer in the form of a stored truth, in which a mask is its SHA-256.
+    said: Answer = None
+    # The SHA-256 of each file that was sent, joined by commas.
+    image_hashes: str | None = None
+    # The key of the stored reply that holds this answer, so that erasing can find it.
+    receipt: str | None = None
     # Kept only for an image with no case, to judge a label that comes later.
     answer: Answer = None
 
@@ -83,3 +89,13 @@ class LedgerEntry:
 
 def entry_of_case(connection: Connection, case_id: str) -> LedgerEntry:
     return LedgerEntry(*connection.execute(select(ledger).filter_by(case_id=case_id)).one())
+
+
+def read_entries(
+    connection: Connection, *conditions: ColumnElement[bool] | TextClause, lock: bool = False
+) -> list[LedgerEntry]:
+    """Without their `answer`, which may be large."""
+    query = select(*(column for column in ledger.c if column.name != "answer")).where(*conditions)
+    if lock:
+        query = query.order_by(ledger.c.id).with_for_update()
+    return [LedgerEntry(**row) for row in connection.execute(query).mappings()]

@@ -3,15 +3,18 @@
 A group counts through its image with the lowest lottery number, which is a random one.
 """
 
+import secrets
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection, Select, func, select
+from sqlalchemy import Connection, Select, delete, func, select, update
 
 from demur.monitor.ledger.counts import (
     GROUP_PREFIX,
     HOUR,
+    Counts,
     Unit,
     group_part,
     is_group_part,
@@ -20,13 +23,20 @@ from demur.monitor.ledger.counts import (
 )
 from demur.monitor.ledger.entries import LedgerEntry
 from demur.monitor.ledger.measures import GroupMeasure, Measure, Measures
-from demur.monitor.ledger.streams import stream_ids_of
-from demur.monitor.ledger.tables import counts, group_units
-from demur.storage.database import insert_into
+from demur.monitor.ledger.streams import stream_ids_of, streams_within
+from demur.monitor.ledger.tables import counts, group_units, ledger
+from demur.storage.database import add_amounts, insert_into
 
 # Only this many of a stream's newest groups still take in images. If all did, the images that stand
 # for them would be drawn again and again, and sooner or later show a wrong status.
 GROWING_GROUPS = 10
+
+# Among a group's counts: how many of its images have been deleted or erased.
+REMOVED = "removed"
+# Those that count an image a second time.
+NO_ARRIVALS = (GroupMeasure.OPEN_AUDITS.value, REMOVED)
+# How the random name of an erased group begins.
+NAMELESS = "\x1berased "
 
 # A stream's id and a group's name.
 GroupKey = tuple[str, str]
@@ -124,6 +134,50 @@ def _store(connection: Connection, groups: list[GroupUnit], *, replace: bool) ->
         )
 
 
+def is_emptied(connection: Connection, name: str) -> bool:
+    """Whether every image that came with this group has been removed."""
+    found = sum(read_counts(connection, since=0, part=group_part(name)).values(), Counts())
+    return found.total(REMOVED) >= found.total(*found.keys() - NO_ARRIVALS)
+
+
+def forget_name(connection: Connection, name: str, part: str = "") -> bool:
+    """Give a group a random name, and keep only its size. Return whether there was such a group.
+
+    It goes on counting as one unit, in the promises, the guard and the fair sample.
+    """
+    streams = streams_within(part)
+    nameless = rename_entries(connection, name, part)
+    units = (
+        update(group_units).filter_by(group_name=name).where(group_units.c.stream_id.in_(streams))
+    )
+    connection.execute(units.values(group_name=nameless, first_image="", entry_id=None))
+    own = delete(counts).filter_by(part=group_part(name)).where(counts.c.stream_id.in_(streams))
+    rows = connection.execute(own.returning(counts)).all()
+    sizes: Counter[tuple[object, ...]] = Counter()
+    for row in rows:
+        if row.measure not in NO_ARRIVALS:
+            place = (group_part(nameless), row.period, row.stream_id, row.unit)
+            sizes[*place, GroupMeasure.DELETED.value, ""] += row.amount
+    add_amounts(connection, counts, sizes)
+    return bool(rows)
+
+
+def rename_entries(connection: Connection, name: str, part: str = "") -> str:
+    """Give the entries of the group's deleted cases a random name, and return that."""
+    nameless, column = NAMELESS + secrets.token_hex(16), ledger.c
+    left = update(ledger).filter_by(group_name=name, case_id=None)
+    left = left.where(column.state.in_(["closed", "deleted"]))
+    left = left.where((column.stream_id + "").in_(streams_within(part)))
+    connection.execute(left.values(group_name=nameless))
+    return nameless
+
+
+def all_names(connection: Connection) -> set[str]:
+    parts = connection.scalars(select(counts.c.part).where(is_group_part()).distinct())
+    names = (part.removeprefix(GROUP_PREFIX) for part in parts)
+    return {name for name in names if not name.startswith(NAMELESS)}
+
+
 NAMES_AT_ONCE = 1_000
 
 
@@ -158,7 +212,7 @@ def _sizes(stream_ids: Sequence[str], since: float) -> Select[Any, Any]:
     return (
         select(counts.c.part, size.label("size"))
         .where(counts.c.stream_id.in_(stream_ids), counts.c.period >= start_of(since, HOUR))
-        .where(counts.c.measure != GroupMeasure.OPEN_AUDITS.value)
+        .where(counts.c.measure.not_in(NO_ARRIVALS))
         .group_by(counts.c.part)
         .having(size > 0)
     )

@@ -1,10 +1,11 @@
 """The only way to change the ledger: an entry and the counts that follow from it go together."""
 
 import time
+import uuid
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from sqlalchemy import Connection, update
+from sqlalchemy import Connection, delete, update
 
 from demur.monitor.ledger import groups
 from demur.monitor.ledger.counts import ALL_TIME, ALL_TRAFFIC, DAY, HOUR, Unit, group_part, start_of
@@ -29,6 +30,7 @@ class Posting:
 
     def __init__(self) -> None:
         self._new: list[LedgerEntry] = []
+        self._deleted: list[str] = []
         self._updates: dict[str, dict[str, object]] = {}
         self._amounts: Counter[tuple[str, int, str, str, str, str]] = Counter()
         # For policies that were calibrated by group: the new images, and by entry its measures.
@@ -54,14 +56,25 @@ class Posting:
         changed = {key: value for key, value in vars(after).items() if value != vars(before)[key]}
         self._updates[after.id] = changed
 
-    def remove_case(self, stream: Stream, entry: LedgerEntry) -> None:
+    def remove(self, stream: Stream, entry: LedgerEntry) -> None:
         """A verdict stays in the counts, and a case without one stays unknown for ever.
 
-        So deleting a case can neither hide an error nor help a promise. The entry loses its names.
+        A case's entry stays in its group, which so keeps its place in the fair sample. But it gets
+        a new id, so that the reply no longer leads to it.
         """
+        if entry.group_name is not None:
+            place = (group_part(entry.group_name), start_of(entry.at, HOUR), stream.id)
+            self._amounts[*place, Unit.IMAGE.value, groups.REMOVED, ""] += 1
+        if entry.case_id is None:
+            self._deleted.append(entry.id)
+            return
         state: EntryState = "deleted" if entry.state == "open" else "closed"
         self.change(stream, entry, replace(entry, case_id=None, state=state))
-        self._updates[entry.id] |= {"reference": None, "group_name": None}
+        self._updates[entry.id] |= dict.fromkeys(("reference", "said", "image_hashes", "receipt"))
+        self._updates[entry.id] |= {
+            "id": uuid.uuid4().hex,
+            "truth": entry.truth if entry.checked else None,
+        }
 
     def watch(self, stream: Stream, entry: LedgerEntry) -> None:
         """Count the policy's decision towards its budget. A group is counted where it is stored."""
@@ -85,6 +98,8 @@ class Posting:
         for entry_id, changed in sorted(self._updates.items()):
             if changed:
                 connection.execute(update(ledger).where(ledger.c.id == entry_id), changed)
+        if self._deleted:
+            connection.execute(delete(ledger).where(ledger.c.id.in_(self._deleted)))
         if self._in_groups:
             self._count_groups(connection)
         add_amounts(connection, counts, self._amounts)

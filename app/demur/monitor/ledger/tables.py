@@ -10,6 +10,9 @@ SAMPLED = text(f"{CHECKED} AND ledger.lottery < ledger.sample_rate")
 KEPT_APART = text("ledger.kept_apart")
 # Neither a case nor a statistic needs these entries for longer than DEMUR_LABEL_DAYS.
 EXPIRES = text("ledger.case_id IS NULL AND ledger.lottery >= ledger.audit_rate")
+IS_AUDIT = text("case_id IS NOT NULL AND NOT referred AND NOT held")
+# What is left of a deleted case only serves the statistics, and is no part of the record.
+ON_RECORD = text("(ledger.case_id IS NOT NULL OR ledger.state IN ('unseen', 'labelled'))")
 
 streams = Table(
     "streams",
@@ -52,6 +55,9 @@ ledger = Table(
     Column("reasons", Text),
     Column("guard", Text),
     Column("threshold", Double),
+    Column("said", StoredTruth),
+    Column("image_hashes", Text),
+    Column("receipt", Text),
     # It may be a mask, and so comes last.
     Column("answer", StoredTruth),
     Index("ledger_by_time", "model", "at"),
@@ -60,6 +66,11 @@ ledger = Table(
     Index("ledger_checked", "stream_id", "at", **only_where(text("lottery < audit_rate"))),
     Index("ledger_kept_apart", "model", "lottery", **only_where(text("kept_apart"))),
     Index("ledger_expiring", "at", **only_where(text("case_id IS NULL AND lottery >= audit_rate"))),
+    Index("ledger_in_order", "at"),
+    Index("ledger_by_stream", "stream_id", "at"),
+    Index("ledger_by_group", "group_name", "at", **only_where(text("group_name IS NOT NULL"))),
+    Index("ledger_by_state", "state", "at", **only_where(text("case_id IS NOT NULL"))),
+    Index("ledger_audits", "at", **only_where(IS_AUDIT)),
 )
 
 counts = Table(
@@ -90,19 +101,4 @@ group_units = Table(
     Column("measures", JSON, nullable=False),
     Index("stream_groups_by_age", "stream_id", "first_at"),
     sqlite_with_rowid=False,
-)
-
-# Who did what to a model. Rows are only added, and marked once the webhook has been told.
-events = Table(
-    "events",
-    metadata,
-    Column("id", Id, primary_key=True),
-    Column("at", Double, nullable=False),
-    Column("actor", Text, nullable=False),
-    Column("action", Text, nullable=False),
-    Column("model", Text),
-    Column("details", JSON, nullable=False),
-    Column("unannounced", Boolean, nullable=False),
-    Index("events_by_model", "model", "action", "at"),
-    Index("events_unannounced", "id", **only_where(text("unannounced"))),
 )

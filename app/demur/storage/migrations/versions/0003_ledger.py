@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from demur.storage.migrations import readers, sites, studies
+from demur.storage.migrations import readers, sites, studies, the_record
 
 revision = "0003"
 down_revision = "0002"
@@ -106,6 +106,7 @@ def upgrade() -> None:
     counts.recount_groups()
     counts.store()
     _keep_screening_figures(counts.streams)
+    the_record.upgrade()
 
     for table in ("answers", "sample_scores", "tallies", "trials", "group_tallies"):
         op.drop_table(table)
@@ -155,6 +156,9 @@ def _create_ledger() -> None:
         sa.Column("reasons", sa.Text()),
         sa.Column("guard", sa.Text()),
         sa.Column("threshold", sa.Double()),
+        sa.Column("said", sa.Text()),
+        sa.Column("image_hashes", sa.Text()),
+        sa.Column("receipt", sa.Text()),
         sa.Column("answer", sa.Text()),
     )
     op.create_table(

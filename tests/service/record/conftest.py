@@ -1,0 +1,1 @@
+from tests.support.both_databases import make_client  # noqa: F401
