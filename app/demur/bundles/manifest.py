@@ -149,6 +149,11 @@ class Manifest(_Stored):
         return open_task(self.task, self.classes, self.error_limit, self.task_settings)
 
     @property
+    def catch_all(self) -> str | None:
+        """The class of whatever is not a good part, if it knows only those."""
+        return self.classes[1] if self.normal else None
+
+    @property
     def members(self) -> tuple[Member, ...]:
         return Member(draws=self.draws, noise=self.noise), *self.further_members
 

@@ -19,7 +19,8 @@ def read(connection: Connection, model: str) -> tuple[str, ...]:
 
 def classes_for(connection: Connection, stream: Stream) -> tuple[str, ...]:
     """What a verdict on one of the stream's images may name."""
-    added = read(connection, stream.model.name) if stream.open_task().picks_one_label else ()
+    takes_more = stream.open_task().picks_one_label and not stream.catch_all
+    added = read(connection, stream.model.name) if takes_more else ()
     return tuple(dict.fromkeys([*stream.classes, *added]))
 
 

@@ -44,8 +44,9 @@ def read_answer(connection: Connection, label: Label, limit: str = "") -> tuple[
     if entry.case_id is not None:
         answer = verdicts.read_answer(connection, entry.case_id)
     else:
-        task = open_task(connection, read_stream(connection, entry.stream_id))
-        answer = ModelAnswer(task, entry.answer)
+        stream = read_stream(connection, entry.stream_id)
+        task = open_task(connection, stream)
+        answer = ModelAnswer(task, entry.answer, catch_all=stream.catch_all)
     label = _in_model_spelling(label, answer.task)
     return label.model_copy(update={"id": entry.id}), answer
 

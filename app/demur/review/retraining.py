@@ -81,11 +81,12 @@ def read_verdicts(
         shift, changed_at = find_shift(connection, bundle)
         fair_since = max(fair_since, changed_at)
         sample = kept_apart_sample(connection, bundle.name, fair_since)
+        added = () if bundle.manifest.catch_all else added_classes.read(connection, bundle.name)
         return Verdicts(
             examples=list(_examples(connection, bundle, sample, fair_since)),
             read_image=partial(_read_image, database),
             read_attachment=partial(_read_attachment, database),
-            added_classes=added_classes.read(connection, bundle.name),
+            added_classes=added,
             waiting=read_backlog(connection, bundle.name).open,
             held_back=sum(drawn.is_known for drawn in sample.outside),
             lost=sample.lost,

@@ -62,6 +62,7 @@ class ModelAnswer:
     reply: AnyAssessment | None = None
     # In a case with two readers: what the first one found, and that truth in full.
     first_reading: tuple[Finding, Answer] | None = None
+    catch_all: str | None = None
 
     @property
     def pixels(self) -> int:
@@ -70,6 +71,9 @@ class ModelAnswer:
 
     def judge(self, verdict: Verdict) -> Judged:
         task = self.task
+        if verdict.outcome == "none_of_these" and self.catch_all:
+            # Or a new kind of defect that passed would not count as an escape.
+            verdict = Verdict(label=self.catch_all)
         if verdict.outcome != "label":
             covered = None if verdict.outcome == "unusable" else self._covers(None)
             return Judged(Finding(verdict.outcome), agrees=False, covered=covered)
@@ -134,7 +138,7 @@ def read_answer(connection: Connection, case_id: str) -> ModelAnswer:
     if case.readers > 1 and case.state != "open":
         first = readings(read_history(connection, [case_id])[case_id])[0]
         first_reading = Finding.of(first), read_truth(connection, case_id, task, first.truth)
-    return ModelAnswer(task, task.answer_of(reply), reply, first_reading)
+    return ModelAnswer(task, task.answer_of(reply), reply, first_reading, stream.catch_all)
 
 
 def give(

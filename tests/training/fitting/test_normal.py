@@ -115,11 +115,9 @@ def test_from_a_plain_folder_to_a_limit_on_escapes_that_verdicts_earned(
     client = make_client(default_model="m", audit_rate=0.6)
     review_of(client).writer.lottery.random = random.Random(0).random
     traffic = tmp_path / "traffic"
-    files = write_parts(traffic / "good", 220, 1) + write_parts(
-        traffic / "chip", 100, 2, marked=True
-    )
+    files = write_parts(traffic / "good", 220, 1)
+    files += write_parts(traffic / "none of these", 100, 2, marked=True)
     random.Random(0).shuffle(files)
-    ok(client.post("/v1/models/m/classes", json={"name": "chip"}))
     lines = ["id,label"]
     for some in np.split(np.array(files), 5):
         uploads = [("file", ("part.png", file.read_bytes())) for file in some]

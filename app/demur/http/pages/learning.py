@@ -147,6 +147,7 @@ async def _page(
         model=name,
         known=known,
         task=predictor.task,
+        catch_all=predictor.bundle.manifest.catch_all,
         ticked=bool(ticked),
         rows_shown=ROWS_SHOWN,
         fates_address=fates_address,

@@ -107,7 +107,13 @@ async def add_class(
     name: str, new: NewClass, review: ReviewDependency, service: ServiceDependency, author: Reviewer
 ) -> RecordedLabels:
     """Reviewers can choose it from now on, and the next retraining learns it."""
-    known = _classifier(service, name).classes
+    manifest = _classifier(service, name).bundle.manifest
+    if manifest.catch_all:
+        raise OptionError(
+            f"'{name}' knows only good parts, so every kind of defect is '{manifest.catch_all}'.",
+            code="wrong_task",
+        )
+    known = manifest.classes
     label = await review.write(
         lambda connection: added_classes.add(connection, name, known, new.name)
     )

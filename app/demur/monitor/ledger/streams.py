@@ -30,6 +30,8 @@ class Stream(BaseModel):
     policy_version: str
     calibrated: bool
     classes: tuple[str, ...]
+    # The class that "none of these" means, if one takes all that the others do not.
+    catch_all: str | None = None
     error_limit: float | None = None
     intensity_range: tuple[float, float] | None
     guarantee: Guarantee | None
@@ -54,6 +56,7 @@ class Stream(BaseModel):
             policy_version=referral.policy_version,
             calibrated=referral.calibrated,
             classes=bundle.manifest.classes,
+            catch_all=bundle.manifest.catch_all,
             error_limit=bundle.manifest.error_limit,
             intensity_range=bundle.manifest.intensity_range,
             guarantee=certified.guarantee if certified else None,

@@ -21,7 +21,6 @@ from demur_training.calibration.storing import mark_out_of_date
 from demur_training.calibration.unfamiliar import chosen_share
 from demur_training.data import DataRequest, Dataset, Source, Split, load_dataset
 from demur_training.data.dealing import SplitData, deal_for_thresholds
-from demur_training.data.good_parts import DEFECTIVE
 from demur_training.data.history import History
 from demur_training.extras import require_extra
 from demur_training.graphs.assembly import LAYER_INPUT, Assembler
@@ -43,7 +42,6 @@ from demur_training.make.retraining.verdicts import (
     classes_taught,
     deal_verdicts,
     learnable_classes,
-    merging_added_classes,
 )
 from demur_training.options import FinishOptions, ImportOptions, Method
 from demur_training.progress import say, warn
@@ -57,8 +55,6 @@ def retrain(old: Bundle, origin: Origin, verdicts: Verdicts, out: Path, settings
     task, trains = TASKS[old.manifest.task], origin.training is not None
     if trains:
         require_extra("train")
-    if old.manifest.normal:
-        verdicts = merging_added_classes(verdicts, old.manifest.classes[DEFECTIVE])
     opened = None if trains else open_last_layer(old)
     learns = trains or opened is not None
     classes = learnable_classes(old, verdicts) if learns else old.manifest.classes

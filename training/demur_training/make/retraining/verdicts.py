@@ -45,15 +45,6 @@ def learnable_classes(bundle: Bundle, verdicts: Verdicts) -> tuple[str, ...]:
     return (*known, *(name for name in added if counts[name] >= FEWEST_A_CLASS))
 
 
-def merging_added_classes(verdicts: Verdicts, into: str) -> Verdicts:
-    """For a model of good parts, to which every kind of defect is one class."""
-    examples = [
-        replace(each, truth=into) if each.truth in verdicts.added_classes else each
-        for each in verdicts.examples
-    ]
-    return replace(verdicts, examples=examples, added_classes=())
-
-
 def classes_taught(dealt: Sequence[DealtVerdict], task: OfflineTask) -> Counter[str]:
     """How many training verdicts there are of each class."""
     training = [each.example for each in dealt if each.split == Split.TRAINING]
