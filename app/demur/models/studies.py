@@ -69,6 +69,8 @@ def check_takes_studies(predictor: Predictor) -> None:
 
 def usual_rule(predictor: Predictor) -> StudyRule:
     """How a study is joined for its reviewer, under a policy that was made for single images."""
+    if predictor.bundle.manifest.normal:
+        return StudyRule(combine="any", normal=predictor.classes[0])
     return StudyRule(combine=predictor.task.combinations[0])
 
 

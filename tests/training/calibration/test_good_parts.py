@@ -9,7 +9,7 @@ from demur.core.errors import DataError
 from demur_training.calibration.requests import risk_request
 from demur_training.data import Split
 from demur_training.data.dealing import independent
-from demur_training.data.good_parts import deal_good_parts
+from demur_training.data.good_parts import deal_good_parts, merging_defects
 from tests.support.simulated_line import USUAL, Line, dataset_of
 
 RUNS = 40
@@ -40,9 +40,8 @@ def test_a_study_certifies_as_often_with_one_defective_image_as_with_four():
     studies = np.repeat(np.arange(1_500), 4)
     labels = (studies < 500) | ((studies < 1_000) & (np.arange(len(studies)) % 4 == 3))
     dataset = dataset_of(labels, np.random.default_rng(0), studies)
-    source = replace(
-        dataset.source, studies=[f"part {number}" for number in studies], combine="any"
-    )
+    source = replace(dataset.source, studies=[f"part {number}" for number in studies])
+    source = merging_defects(source, source.classes)
     certifies = deal_good_parts(replace(dataset, source=source), 0).splits == Split.CALIBRATION
     assert certifies.reshape(3, -1).mean(axis=1) == pytest.approx([0.8, 0.8, 0.35], abs=0.04)
 

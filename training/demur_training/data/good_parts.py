@@ -38,7 +38,7 @@ def merging_defects(source: AnySource, classes: tuple[str, ...]) -> AnySource:
     """The source with these two classes, of which the second takes every label but the first."""
     is_defect = [loose_spelling(name) != loose_spelling(classes[GOOD]) for name in source.classes]
     labels = np.array(is_defect, dtype=np.int64)[source.labels]
-    if source.combine == "any":
+    if source.studies and source.combine in (None, "any"):
         source = replace(source, combine=f"any:{classes[GOOD]}")
     return replace(source, classes=classes, labels=labels, classes_fixed=True, numbered=False)
 
