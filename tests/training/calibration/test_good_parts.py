@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from demur.core.errors import DataError
+from demur_training.calibration.good_parts import naming_the_mix
 from demur_training.calibration.requests import risk_request
 from demur_training.data import Split
 from demur_training.data.dealing import independent
@@ -78,3 +79,9 @@ def test_the_surplus_of_defects_that_certify_falsifies_no_limit_on_error():
     line, request = Line(good=1_000, defects=1_000, gap=12, look_alikes=0.14), risk_request(0.065)
     assert line.share_broken(request, "error", 0.065, 20)[0] <= 3 / 20
     assert line.share_broken(request, "error", 0.065, 20, names_the_mix=False)[0] > 0.4
+
+
+def test_prediction_sets_under_a_budget_for_good_parts_cover_defects_too():
+    dataset = dataset_of([0, 0, 0, 1] * 10, np.random.default_rng(0))
+    asked = {"": replace(USUAL["budget-10"], set_coverage=0.9)}
+    assert naming_the_mix(asked, dataset, np.arange(40))[""].set_per_class

@@ -97,7 +97,9 @@ def naming_the_mix(
             mix = {classes[DEFECTIVE]: share} if share else None
             guarantee = guarantee.model_copy(update={"prevalence": mix})
         if share or all(target.kind != "error" for target in request.targets):
-            named[name] = replace(request, budget=budget, guarantee=guarantee)
+            # Sets that cover each class cover any mix.
+            each = request.set_coverage is not None
+            named[name] = replace(request, budget=budget, guarantee=guarantee, set_per_class=each)
     if not named:
         raise DataError(
             f"No '{classes[DEFECTIVE]}' image is among those that certify, so they cannot limit "
