@@ -66,3 +66,19 @@ def test_a_fingerprint_is_the_hash_of_what_serving_reads(tmp_path, form):
     digests = [hashlib.blake2b(read_pixels(f, form).tobytes(), digest_size=8) for f in files]
     expected = [int.from_bytes(digest.digest(), "little") for digest in digests]
     assert load_dataset(open_source(tmp_path), form).fingerprints.tolist() == expected
+
+
+@pytest.mark.parametrize(("step", "clusters"), [(0, 30), (1, 90)])
+def test_copies_tie_their_groups_unless_they_would_chain_them_all(step, clusters, tmp_path, capsys):
+    """Each picture is in three groups. With a step, each group also shares one with the next."""
+    lines = ["file,label,patient"]
+    for group in range(90):
+        for view in range(2):
+            seed = 100 * view + (group + step * view) % 90 // 3
+            name = f"{group}-{view}.png"
+            save(scene(seed).transpose(group % 3), tmp_path / name)
+            lines.append(f"{name},{'ab'[view]},p{group}")
+    (tmp_path / "labels.csv").write_text("\n".join(lines))
+    dataset = load_dataset(open_source(tmp_path / "labels.csv"), FORM)
+    assert len(set(dataset.clusters)) == clusters
+    assert ("scene that recurs" in capsys.readouterr().err) == bool(step)

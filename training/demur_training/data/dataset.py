@@ -37,6 +37,8 @@ WHOLE_IMAGES_AT_ONCE = 16
 NO_GROUP = 0
 # One picture may be filed under two patients. What looks alike in more is a scene that recurs.
 MOST_GROUPS_OF_A_COPY = 2
+# But even such copies tie their groups, until that chains more than this share of the images.
+LONGEST_CHAIN = 0.25
 # The disk may be the database's too, which must go on taking cases.
 SPARE_BYTES = 256 * 2**20
 CHECKED_EVERY = 256
@@ -291,7 +293,7 @@ def _fingerprint(pixels: Pixels, group: str) -> bytes:
 
 
 def _without_lookalikes(copies: Rows, fingerprints: NDArray[np.uint64], groups: list[str]) -> Rows:
-    """The pairs of `copies`, but for those between the groups that a scene recurs in.
+    """The pairs of `copies`, less those of recurring scenes if these chain the groups together.
 
     Every board of one design has the same tracks, and tying them would make one group of all.
     """
@@ -301,7 +303,17 @@ def _without_lookalikes(copies: Rows, fingerprints: NDArray[np.uint64], groups: 
     recurs = np.bincount(shown_in[:, 0].astype(np.int64)) > MOST_GROUPS_OF_A_COPY
     first, second = hashes[copies.T]
     between_groups = (first != second) & (first != NO_GROUP) & (second != NO_GROUP)
-    return np.asarray(copies[~(between_groups & recurs[pictures[copies[:, 0]]])])
+    fewer: Rows = copies[~(between_groups & recurs[pictures[copies[:, 0]]])]
+    chained, untied = (
+        np.bincount(find_clusters(fingerprints, groups, pairs)).max() for pairs in (copies, fewer)
+    )
+    if chained <= max(LONGEST_CHAIN * len(groups), 2 * untied):
+        return copies
+    warn(
+        f"Pictures that look alike in many groups would tie {chained:,} images together, so they "
+        "are taken for a scene that recurs. If they are copies, give them one group."
+    )
+    return fewer
 
 
 def _group_hash(name: str) -> int:
