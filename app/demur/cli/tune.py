@@ -80,6 +80,8 @@ def tune(
         refuse_to_overwrite(out)
     settings = read_settings(model_store=model_store, device=device)
     opened = find_bundle(bundle, settings)
+    if opened.manifest.normal:
+        raise OptionError(f"'{opened.name}' knows only good parts, and has nothing to tune.")
     if not (int8 or TASKS[opened.manifest.task].can_be_tuned):
         raise OptionError(
             f"'{opened.name}' is for {opened.manifest.task}, so only --int8 can tune it."

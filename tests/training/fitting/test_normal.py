@@ -75,6 +75,7 @@ def test_with_defects_of_two_kinds(quick, tmp_path, capsys, no_report):
     assert demur("train", data, "--out", out, *quick) is None
     assert "8 choose, 32 certify and 0 test" in capsys.readouterr().err
 
+    assert "nothing to tune" in demur("tune", out, data, "--views", 2)
     model = package.load(out)
     assert (model.classes, model.bundle.default_policy) == (("good", "anomalous"), "escapes-10")
     assert model.bundle.policies["risk-5"].prevalence == {"anomalous": 0.25}

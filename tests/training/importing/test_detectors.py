@@ -146,6 +146,8 @@ def test_labelled_images_give_it_draws_and_a_promise(labelled, tmp_path):
     assert reply.uncertainty.mutual_information > 1e-4
     assert reply.novelty.value is not None
     assert reply.referral.guarantee is not None
+    tuning = ("tune", tmp_path / "out", labelled, "--int8", "--out", tmp_path / "int8")
+    assert "has no int8 form" in data.demur(*tuning)
 
 
 def test_classes_that_the_labels_never_name_are_not_guessed_at(labelled, tmp_path):

@@ -11,6 +11,7 @@ from tests.support.toy import toy_bundle
 
 def test_a_rate_that_drowns_the_signal_is_lowered_and_the_copy_serves(tmp_path, capsys):
     bundle = toy_bundle(tmp_path / "toy", rate=0.98)
+    (bundle.folder / "reading.json").write_text("{}")
     colours = data.write_colours(tmp_path / "colours", 600, blur=60)
     assert (
         data.demur(
@@ -25,6 +26,7 @@ def test_a_rate_that_drowns_the_signal_is_lowered_and_the_copy_serves(tmp_path, 
         f"use the rate {site.rate}, with T = {tuned.manifest.samples}." in capsys.readouterr().out
     )
     assert len(History.of(tuned).used[Split.VALIDATION]) == 400
+    assert (tuned.folder / "reading.json").read_text() == "{}"
 
     result = demur.load(tuned.folder).predict(np.uint8([[[255, 0, 0]]]))
     assert (result.samples, result.referral.reasons) == (tuned.manifest.samples, ("uncertified",))

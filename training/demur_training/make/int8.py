@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from demur.bundles import TRUNK, Bundle, member_file
 from demur.core.arrays import Answers
+from demur.core.errors import OptionError
 from demur.core.settings import Settings
 from demur.images import Images, Preprocessing
 from demur.models.loading import open_predictor
@@ -35,6 +36,8 @@ def to_int8(
     trunks = {}
     for name in (member_file(TRUNK, number) for number in range(len(manifest.members))):
         trunk = onnx.load_from_string(bundle.read(name))
+        if any(output.name in bundle.task.further_outputs for output in trunk.graph.output):
+            raise OptionError("A detector has no int8 form, which would round its boxes.")
         trunks[name] = quantise(trunk, _planes(images, form)).SerializeToString()
 
     in_float = _answers(open_predictor(bundle, settings, require_noise=False), images)

@@ -1,5 +1,6 @@
 """`demur tune`: trying rates, numbers of draws and views on a bundle that exists."""
 
+import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from demur.bundles import EXAMPLES, MODEL_CARD, Bundle, Member, View
+from demur.bundles import EXAMPLES, MODEL_CARD, READING, Bundle, Member, View
 from demur.core.errors import DataError, OptionError
 from demur.core.files import write_atomically
 from demur.core.policy import ScoreName
@@ -108,7 +109,14 @@ def write_tuned(bundle: Bundle, advice: Advice, history: History, out: Path) -> 
         rewrite(
             bundle, folder, {}, noise=first.noise, further_members=others, samples=advice.samples
         )
-        history.write(folder)
+        _hand_down(bundle, history, folder)
+
+
+def _hand_down(bundle: Bundle, history: History, folder: Path) -> None:
+    """So that a copy is calibrated on other images, by the same groups and studies."""
+    history.write(folder)
+    if (bundle.folder / READING).exists():
+        shutil.copyfile(bundle.folder / READING, folder / READING)
 
 
 def try_views(
@@ -141,7 +149,7 @@ def write_changed(
     with staging(out) as folder:
         copy = change(folder)
         if not all(data.sizes.values()):
-            history.write(folder)
+            _hand_down(bundle, history, folder)
             return None
         # The directions of the images that it keeps were those of the old check.
         options = replace(options, keep_examples=EXAMPLES in copy.manifest.files)
