@@ -144,7 +144,7 @@ def test_a_rare_finding_reaches_every_split_and_blank_tiles_tie_no_groups(write,
     assert set(map(Split, splits[rare])) == set(SPLITS)
 
 
-def test_a_scene_in_many_groups_ties_none_and_a_copy_in_two_does(write, read, tmp_path):
+def test_a_copy_ties_two_groups_or_three(write, read, tmp_path):
     generator, rows = np.random.default_rng(0), ["path,labels,group"]
     scenes = generator.integers(20, 230, size=(40, 8, 8), dtype=np.uint8)
     for number, scene in enumerate([*scenes, scenes[0] + 1, scenes[1] + 1, scenes[1] - 1]):
@@ -152,6 +152,6 @@ def test_a_scene_in_many_groups_ties_none_and_a_copy_in_two_does(write, read, tm
         rows.append(f"{number:02}.png,a,{number}")
     write({"t.csv": "\n".join(rows)})
     clusters = load_dataset(read("t.csv", task="multilabel"), FORM).clusters
-    assert (clusters[40], len(set(clusters))) == (clusters[0], 42)
+    assert (clusters[40], len(set(clusters))) == (clusters[0], 40)
     ungrouped = load_dataset(read("t.csv", task="multilabel", group_column="none"), FORM)
     assert len(set(ungrouped.clusters)) == 40
