@@ -9,6 +9,7 @@ from PIL import Image
 
 from demur.bundles import Bundle
 from demur.core.policy import StudyRule
+from demur.core.settings import read_settings
 from demur.models.studies import Study
 from demur.models.version_record import open_version
 from demur.tasks import open_task
@@ -16,9 +17,14 @@ from demur.tasks.task import Sampled, summarise
 from demur_training.calibration.observations import Collector, Observations
 from demur_training.calibration.requests import risk_request
 from demur_training.calibration.rules import fit_policy
+from demur_training.data import DataRequest, Split
+from demur_training.data.dealing import SplitData
+from demur_training.tasks.multilabel.cuts import with_cuts
+from demur_training.tasks.reading import load_dataset_for, open_source
 from tests.support.data import demur
 from tests.support.exported import write_onnx
 from tests.support.review import ok, review_of
+from tests.support.tasks import findings_bundle
 from tests.support.toy import toy_bundle
 
 CLASSES = ("red", "green", "blue")
@@ -143,3 +149,21 @@ def test_the_promise_holds_for_studies_but_would_not_with_the_threshold_for_imag
     assert by_study[:, 0].mean() > 0.5
     assert by_study[:, 1].sum() <= 3
     assert by_image[:, 1].all()
+
+
+@pytest.mark.parametrize(("column", "is_lowered"), [("part", False), ("none", True)])
+def test_cuts_are_chosen_on_studies_whose_images_all_bear_their_verdict(
+    column, is_lowered, tmp_path
+):
+    bundle, lines = findings_bundle(tmp_path / "m", classes=("rust",)), ["path,labels,part"]
+    (bundle.folder / "thresholds.json").unlink()
+    for number in range(90):
+        part, view = divmod(number, 3)
+        red = 250 if part % 5 and view == 0 else 100
+        Image.new("RGB", (8, 8), (red, 2 * number, 0)).save(tmp_path / f"{number}.png")
+        lines.append(f"{number}.png,{'rust' if part % 5 else 'no findings'},{part}")
+    (tmp_path / "labels.csv").write_text("\n".join(lines))
+    source = open_source(DataRequest((str(tmp_path / "labels.csv"),), study_column=column), bundle)
+    dataset = load_dataset_for(bundle, source, skip_unreadable=False)
+    data = SplitData(dataset, np.full(len(dataset), Split.VALIDATION, np.int8))
+    assert (with_cuts(bundle, data, read_settings()).task.cuts[0] < 0.5) == is_lowered

@@ -1,4 +1,4 @@
-"""Choosing each finding's cut on the validation images."""
+"""Choosing each finding's cut on the validation images, or on their studies."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from demur.core.stats import p_value
 from demur.models.loading import open_predictor
 from demur.tasks.multilabel import PRESENT, UNKNOWN, USUAL_CUT, Marks, Multilabel
 from demur_training.calibration.observations import observe
+from demur_training.calibration.studies import in_units
 from demur_training.data import Split
 from demur_training.data.dealing import SplitData, some_rows
 from demur_training.progress import say
@@ -25,9 +26,10 @@ def with_cuts(bundle: Bundle, data: SplitData, settings: Settings) -> Bundle:
     own, task = bundle.manifest.task_settings, Multilabel(bundle.manifest.classes)
     if own.get("cuts"):
         return bundle
-    rows = some_rows(data.dataset, data.rows(Split.VALIDATION), MOST_IMAGES)
-    predictor = open_predictor(bundle, settings, require_noise=False)
-    seen = observe(predictor, data.dataset, rows, "Choosing the cuts")
+    opened = open_predictor(bundle, settings, require_noise=False)
+    predictor, units, _ = in_units(opened, data.dataset)
+    rows = some_rows(units, units.leaders(data.rows(Split.VALIDATION)), MOST_IMAGES)
+    seen = observe(predictor, units, rows, "Choosing the cuts")
     cuts = list(map(best_cut, seen.summary.mean.T, task.marks_of(seen.labels).T))
     moved = [f"{n} {cut:g}" for n, cut in zip(task.classes, cuts, strict=True) if cut != USUAL_CUT]
     if moved:
