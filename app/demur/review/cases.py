@@ -18,6 +18,7 @@ from demur.review.stored_cases import (
     read_attachment,
     read_case,
     read_history,
+    readings,
     standing,
 )
 from demur.review.tables import cases, originals
@@ -75,8 +76,9 @@ def describe(
     for case in stored:
         stream, history, state = streams[case.stream_id], histories[case.id], case.state
         shows_verdict = case.shows_verdict
-        if blind_for and state == "disputed":
-            shows_verdict = case.was_read_by(blind_for)
+        is_one_of_two = case.readers > 1 and _is_one_of_two(history, blind_for)
+        if blind_for and (state == "disputed" or is_one_of_two):
+            shows_verdict = is_one_of_two or case.was_read_by(blind_for)
             history = _own_entries(history, blind_for) if shows_verdict else []
             state = "closed" if shows_verdict else "open"
         verdicts = standing(history) if shows_verdict else []
@@ -103,6 +105,13 @@ def describe(
             )
         )
     return described
+
+
+def _is_one_of_two(history: Sequence[StoredEntry], reviewer: str | None) -> bool:
+    """Two readers never see each other's verdict, or its absence would tell that they disagree."""
+    given = readings(history)
+    is_theirs_alone = len(given) <= 2 and not any(reading.final for reading in given)
+    return is_theirs_alone and any(reading.reviewer == reviewer for reading in given)
 
 
 def _own_entries(history: Sequence[StoredEntry], reviewer: str) -> list[StoredEntry]:

@@ -15,6 +15,7 @@ from demur.images import ImageLimits, data_url
 from demur.monitor.ledger.streams import read_streams
 from demur.review.cases import HAS_IMAGE, Original, read_assessments
 from demur.review.claims import is_in_random_share, most_instructive, record_opinion_seen
+from demur.review.stored_cases import read_by
 from demur.review.tables import cases
 from demur.tasks import AnyAssessment, task_of
 
@@ -36,11 +37,14 @@ def config(classes: Sequence[str]) -> str:
     return ElementTree.tostring(view, "unicode") + "\n"
 
 
-def next_cases(connection: Connection, model: str, limit: int, part: str = "") -> list[str]:
+def next_cases(
+    connection: Connection, model: str, limit: int, reviewer: str, part: str = ""
+) -> list[str]:
     # An earlier version of the model may have had another task.
     streams = read_streams(connection, within=part)
     with_labels = [key for key, stream in streams.items() if stream.open_task().picks_one_label]
-    waiting = (cases.c.model == model, cases.c.state == "open", HAS_IMAGE)
+    needs_reader = (cases.c.state == "open") | ((cases.c.readers > 1) & ~read_by(reviewer))
+    waiting = (cases.c.model == model, needs_reader, HAS_IMAGE)
     return most_instructive(connection, limit, cases.c.stream_id.in_(with_labels), *waiting)
 
 

@@ -164,3 +164,28 @@ def test_the_monitor_warns_when_readers_disagree_more_than_the_promise_allows(ma
     assert (readers["referred"]["count"], readers["referred"]["of"]) == (5, 11)
     assert readers["too_often"]
     assert "more often than the promise allows" in client.get("/monitor").text
+
+
+def test_a_second_reader_cannot_tell_whether_they_agreed(make_client):
+    client = make_client(readers=2)
+    views = []
+    for case, first in zip(send_many(client, [UNSURE] * 2), ("red", "blue"), strict=True):
+        ok(answer(client, case, first, "a"))
+        ok(answer(client, case, "red", "b"))
+        seen = seen_by(client, "b", case)
+        views.append(
+            (seen["state"], seen["revision"], [each["reviewer"] for each in seen["history"]])
+        )
+    assert views == [("closed", 2, ["b"])] * 2
+
+
+def test_a_second_reader_gets_the_case_in_label_studio_with_no_prediction(make_client):
+    client = make_client(readers=2)
+    case = send(client)
+    ok(answer(client, case, "red", "a"))
+    first, second = (
+        ok(client.get("/v1/models/colours/label-studio/tasks.json", params={"reviewer": name}))
+        for name in "ab"
+    )
+    assert first == []
+    assert [(task["data"]["case"], task["predictions"]) for task in second] == [(case, [])]

@@ -180,13 +180,15 @@ async def get_tasks(
     service: ServiceDependency,
     reviewer: Reviewer,
     limit: Annotated[int, Query(ge=1, le=MOST_TASKS)] = 200,
-    predictions: Annotated[bool, Query(description="Never for the random share.")] = True,
+    predictions: Annotated[bool, Query(description="Never for a blind case.")] = True,
 ) -> StreamingResponse:
     model, reservation = _classifier(service, name).name, reservation_of(request)
     ids = await review.read(
-        lambda connection: label_studio.next_cases(connection, model, limit, limit_of(request))
+        lambda connection: label_studio.next_cases(
+            connection, model, limit, reviewer, limit_of(request)
+        )
     )
-    shown_to = reviewer if predictions else None
+    shown_to = reviewer if predictions and review.settings.readers == 1 else None
 
     def encode(case_id: str, original: Original, opinion: AnyAssessment | None) -> str:
         with reservation.decoding(ImageLimits(float("inf"), float("inf"))) as unlimited:
