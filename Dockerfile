@@ -17,13 +17,13 @@ RUN /opt/demur/bin/pip wheel --no-deps --wheel-dir /dist .
 # Dependencies come before the wheel, so that a change to the source does not fetch them again.
 FROM environment AS cpu-packages
 # The CPU-only ONNX Runtime is a tenth of the size of the one that Demur depends on.
-RUN python3 requirements.py dicom oidc | sed 's/^onnxruntime-gpu/onnxruntime/' >requirements.txt \
+RUN python3 requirements.py dicom oidc s3 | sed 's/^onnxruntime-gpu/onnxruntime/' >requirements.txt \
     && /opt/demur/bin/pip install --requirement requirements.txt
 COPY --from=wheel /dist /dist
 RUN /opt/demur/bin/pip install --no-deps /dist/*.whl
 
 FROM environment AS gpu-packages
-RUN python3 requirements.py dicom oidc gpu >requirements.txt \
+RUN python3 requirements.py dicom oidc s3 gpu >requirements.txt \
     && /opt/demur/bin/pip install --requirement requirements.txt
 COPY --from=wheel /dist /dist
 RUN /opt/demur/bin/pip install --no-deps /dist/*.whl

@@ -22,6 +22,7 @@ from demur.cli import (
     serve,
     train,
     tune,
+    watch,
 )
 from demur.cli.help import CommandWithHeadings
 from demur.core.errors import DemurError
@@ -35,6 +36,7 @@ app = typer.Typer(
 for command in (
     serve.serve,
     predict.predict,
+    watch.watch,
     inspect.inspect,
     learning.init,
     train.train,

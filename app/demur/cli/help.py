@@ -10,6 +10,7 @@ from demur.cli.data_options import FLAGS
 USUAL = {
     "serve": ("model_store", "port"),
     "predict": ("model", "policy", "format", "out"),
+    "watch": ("url", "out", "once", "model", "policy", "tag"),
     "train": ("out", "minutes", "net", "task"),
     "import": ("out", "data", "classes", "mean", "std"),
     "calibrate": ("rule", "max_error", "max_referred", "default", "out"),
@@ -59,6 +60,7 @@ SUBJECTS = {
     ),
     "Unfamiliar images": ("unfamiliar", "max_unfamiliar", "keep_examples"),
     "Reading the data": (*FLAGS, "tag_column", "classes", "skip_unreadable"),
+    "Names and studies": ("match", "reference", "group", "studies", "quiet"),
     "The report": ("no_images", "sweep_images"),
     "Deployment": ("host", "database", "workers"),
     "Assessing elsewhere": ("url", "no_queue", "ray", "ray_gpus"),

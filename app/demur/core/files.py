@@ -47,6 +47,25 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
+def write_durably(path: Path, content: bytes) -> None:
+    """For a draft at a fixed path. Unlike `replacing`, it costs no listing of a large folder."""
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def move_durably(draft: Path, path: Path) -> None:
+    draft.replace(path)
+    # Windows cannot open a folder.
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
 @contextmanager
 def locked(lock_file: Path, wait: bool = True) -> Iterator[None]:
     """Exclude other threads and processes that lock the same path. The file is removed after."""

@@ -32,7 +32,8 @@ PLAIN_SYNTAXES: dict[tuple[bool | None, bool | None], uid.UID] = {
 }
 
 
-def decode_dicom(data: bytes, limits: ImageLimits) -> Decoded:
+def open_dicom(data: bytes, limits: ImageLimits) -> tuple[Dataset, int]:
+    """Return the dataset of one image, and the memory that it holds."""
     if data[128:132] != b"DICM":
         data = bytes(128) + b"DICM" + data.removeprefix(b"DICM")
     inflated = _inflated_size(data, limits)
@@ -46,6 +47,11 @@ def decode_dicom(data: bytes, limits: ImageLimits) -> Decoded:
     dataset.NumberOfFrames = 1  # pydicom warns of an empty one.
     if not dataset.file_meta.get("TransferSyntaxUID"):
         dataset.file_meta.TransferSyntaxUID = PLAIN_SYNTAXES[dataset.original_encoding]
+    return dataset, held
+
+
+def decode_dicom(data: bytes, limits: ImageLimits) -> Decoded:
+    dataset, held = open_dicom(data, limits)
     if dataset.file_meta.TransferSyntaxUID == uid.RLELossless:
         held += RLE_GROWTH * len(data)
     limits.check_pixels(dataset.Columns, dataset.Rows, PIXEL_BYTES, held)
