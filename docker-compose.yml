@@ -1,6 +1,7 @@
 # On a CPU:          docker compose up
 # On a GPU:          docker compose up demur-gpu
-# Three replicas:    docker compose up proxy      (first make the two files under `secrets`)
+# Three replicas:    docker compose up proxy      (first make its two files under `secrets`)
+# A watched folder:  docker compose up watcher    (see docs/watching.md)
 # Your own bundles:  MODELS=$PWD/my-store docker compose up
 # The first start prints an admin key. Sign in with it at http://127.0.0.1:8000.
 
@@ -30,7 +31,10 @@ x-alone: &alone
   <<: *locked-down
   # Before Docker 28, a machine's neighbours can reach this port too, so it needs keys.
   ports: ["127.0.0.1:8000:8000"]
-  environment: *store
+  environment:
+    <<: *store
+    # The name by which the watcher calls.
+    DEMUR_ALLOWED_HOSTS: demur
   volumes: ["data:/data", *models]
 
 services:
@@ -46,6 +50,20 @@ services:
       resources:
         reservations:
           devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
+
+  watcher:
+    <<: *locked-down
+    profiles: [watch]
+    build: { context: ., target: cpu }
+    # It must be able to read the one folder and the key, and to write to the other folder.
+    user: ${WATCH_USER:-10001}
+    entrypoint: [sh, -c, 'DEMUR_API_KEY="$$(cat /run/secrets/watch-key)" exec demur "$$@"', "-"]
+    command: [watch, /incoming, --url, "http://demur:8000", --out, /watched]
+    secrets: [watch-key]
+    volumes: ["${WATCH_FOLDER:-./incoming}:/incoming:ro", "${WATCH_OUT:-./watched}:/watched"]
+    # The image's own check asks a server.
+    healthcheck: { disable: true }
+    depends_on: [demur]
 
   proxy:
     <<: *locked-down
@@ -92,6 +110,7 @@ services:
 
 secrets:
   admin-key: { file: ./secrets/admin-key }
+  watch-key: { file: ./secrets/watch-key }
   database-password: { file: ./secrets/database-password }
 
 volumes:

@@ -11,7 +11,9 @@ import kubernetes_validate
 import psycopg
 import pytest
 import yaml
+from typer.main import get_command
 
+from demur.cli import app
 from demur.core.settings import Settings
 from demur.storage.migrations import MIGRATION_LOCK
 from tests.support.postgres import free_port
@@ -87,7 +89,8 @@ def test_a_pod_lives_through_a_migration_and_keeps_its_traffic_in_an_outage(
 def test_every_variable_is_a_setting(file):
     used = {name.lower() for name in re.findall(r"DEMUR_(\w+)", (ROOT / file).read_text())}
     assert used
-    assert used <= Settings.model_fields.keys()
+    # Only the commands that call a service read a key.
+    assert used - {"api_key"} <= Settings.model_fields.keys()
 
 
 @pytest.mark.parametrize("service", ["demur", "demur-gpu"])
@@ -99,6 +102,15 @@ def test_compose_needs_a_key_and_its_first_start_prints_one(service, make_client
     assert problem(client.get("/v1/cases")) == (401, "key_required")
     (key,) = re.findall(r"Admin key: (\S+)\nSign in with it", capsys.readouterr().err)
     ok(client.get("/v1/cases", headers={"Authorization": f"Bearer {key}"}))
+
+
+def test_composes_watcher_only_reads_its_folder_and_calls_a_name_that_is_answered(make_client):
+    services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]
+    name, *arguments = services["watcher"]["command"]
+    given = get_command(app).commands[name].make_context(name, arguments).params
+    assert services["watcher"]["volumes"][0].endswith(f":{given['source']}:ro")
+    hosts = services["demur"]["environment"]["DEMUR_ALLOWED_HOSTS"]
+    ok(make_client(keys="off", allowed_hosts=hosts).get(f"{given['url']}/v1/models"))
 
 
 def test_every_alert_watches_a_metric_that_is_served(client):
