@@ -6,7 +6,8 @@ Usage: python -m benchmarks.good_parts train TILES WORK      the split, and Demu
 
 TILES has `labels.csv` and `defect-masks/`. The last needs an environment with anomalib, and learns
 from the images that Demur learned from. It only learns and scores the test images, while Demur's
-time is that of the whole command, with its export, policies and report.
+time is that of the whole command, with its export, policies and report. anomalib's coreset takes one
+slow step for each patch that it keeps, so only the first few are its own, and are timed.
 
 A map's peak is on the defect if a box of one of Demur's patches around it touches the mask.
 """
@@ -29,6 +30,7 @@ from sklearn.metrics import roc_auc_score
 TEST_SHARE = 1 / 3
 PATCHES_ACROSS = 24
 ANOMALIB_BATCH = 32
+TIMED_STEPS = 20
 
 
 def read(table):
@@ -119,6 +121,26 @@ def run_demur(tiles, work, _):
     print_figures(tiles, rows, scores, maps)
 
 
+def hasten_coreset(sampler):
+    """Time anomalib's first steps, and take the rest with the same distances from one product."""
+    own, seconds, squares = sampler.update_distances, [], []
+
+    def update_distances(self, cluster_center):
+        if len(seconds) < TIMED_STEPS:
+            started = time.process_time()
+            own(self, cluster_center)
+            seconds.append(time.process_time() - started)
+            return
+        if not squares:
+            squares.append(self.features.square().sum(1))
+            print(f"anomalib's own coreset step takes {np.median(seconds):.3f} s", flush=True)
+        products = self.features @ self.features[cluster_center]
+        distances = (squares[0] + squares[0][cluster_center] - 2 * products).clamp(min=0).sqrt()
+        self.min_distances = self.min_distances.minimum(distances[:, None])
+
+    sampler.update_distances = update_distances
+
+
 def run_patchcore(tiles, work, ratio):
     import torch
 
@@ -131,7 +153,9 @@ def run_patchcore(tiles, work, ratio):
             torch.library.define(f"torchvision::{operator}", arguments)
     from anomalib.data.utils import read_image
     from anomalib.models import Patchcore
+    from anomalib.models.components import KCenterGreedy
 
+    hasten_coreset(KCenterGreedy)
     torch.manual_seed(0)
     patchcore = Patchcore(backbone="wide_resnet50_2.racm_in1k", coreset_sampling_ratio=ratio)
     transform, model = patchcore.pre_processor.transform, patchcore.model

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from demur.bundles import Bundle
 from demur_training.data import Split
-from demur_training.reports.metrics import Metrics
+from demur_training.reports.metrics import NO_TEST, Metrics
 from demur_training.reports.summary import part_rows, status_words
 
 LIMITS = """\
@@ -121,9 +121,10 @@ def _figures(metrics: Metrics) -> str:
         "| Policy | Tags | Images | Accepted | Error among accepted | Promise |\n"
         f"|---|---|---|---|---|---|\n{parts}\n"
     )
+    split = "calibration" if NO_TEST in metrics.notes else "test"
     overall = ", ".join(f"{name} {value}" for name, value in metrics.overall.items())
     return (
-        f"## Figures\n\nOn the {metrics.images:,} test images, through the served path: "
+        f"## Figures\n\nOn the {metrics.images:,} {split} images, through the served path: "
         f"{overall}. `report.html` has the rest.\n\n"
         f"| Policy | Accepted | Error among accepted | Promise |\n|---|---|---|---|\n{policies}\n"
         f"{by_tag if parts else ''}"
