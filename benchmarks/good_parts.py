@@ -6,8 +6,8 @@ Usage: python -m benchmarks.good_parts train TILES WORK      the split, and Demu
 
 TILES has `labels.csv` and `defect-masks/`. The last needs an environment with anomalib, and learns
 from the images that Demur learned from. It only learns and scores the test images, while Demur's
-time is that of the whole command, with its export, policies and report. anomalib's coreset takes one
-slow step for each patch that it keeps, so only the first few are its own, and are timed.
+time is that of the whole command, with its export, policies and report. anomalib's coreset takes
+one slow step for each patch that it keeps, so only the first few are its own, and are timed.
 
 A map's peak is on the defect if a box of one of Demur's patches around it touches the mask.
 """
