@@ -237,6 +237,22 @@ def test_cases_that_get_no_truth_count_against_the_certificate(store, serve, tmp
     assert [version(store, n).policies["risk-2"].certified for n in (1, 2)] == [True, False]
 
 
+def test_a_version_that_used_a_case_erased_meanwhile_is_discarded(
+    store, serve, tmp_path, monkeypatch
+):
+    generator = np.random.default_rng(0)
+    import_scores(store, tmp_path, generator.uniform(0.6, 1, 400))
+    client = serve(audit_rate=1)
+    cases = send_scores(client, generator.uniform(0.6, 1, 4))
+    give(client, dict.fromkeys(cases, "a"))
+
+    def erase_one(*_):
+        ok(client.delete(f"/v1/cases/{cases[0]}"))
+
+    monkeypatch.setattr("demur_training.make.retraining.next_version.retrain", erase_one)
+    assert "erased meanwhile" in demur("retrain", "m")
+
+
 def test_after_a_broken_promise_only_later_images_certify(store, serve, tmp_path):
     generator = np.random.default_rng(0)
     import_scores(store, tmp_path, generator.uniform(0.6, 1, 400))
