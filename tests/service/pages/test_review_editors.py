@@ -11,6 +11,8 @@ from playwright.sync_api import expect
 
 from demur import Client
 from demur.images import encode_mask
+from tests.support.data import demur
+from tests.support.detectors import spots, write_detector
 from tests.support.pages import intercept_next, watched_page
 from tests.support.review import ok, post, send
 from tests.support.server import serving_forked
@@ -33,6 +35,10 @@ def store(tmp_path_factory):
     mask_bundle(store / "cells")
     number_bundle(store / "redness")
     findings_bundle(store / "roof", classes=[f"fault {letter}" for letter in "abcdefghijkl"])
+    detector = write_detector(
+        tmp_path_factory.mktemp("yolo") / "yolo.onnx", names=["<b>", "g", "b"]
+    )
+    assert demur("import", detector, "--out", store / "spots") is None
     return store
 
 
@@ -351,3 +357,42 @@ def test_findings_are_ticked_by_number_and_by_name(page, api):
     expect(page.locator('#findings [aria-pressed="true"]')).to_have_count(3)
     press(page, "m")
     expect(page.locator("#opinion")).to_contain_text("fault a")
+
+
+def assert_box_lies_at(frame, expected, size):
+    """In the upload's pixels, by where the browser has drawn the picture and the box."""
+    picture, box = frame.locator("img").first.bounding_box(), frame.locator("rect").bounding_box()
+    scale = min(picture["width"] / size[0], picture["height"] / size[1])
+    found = []
+    for start, side, length in zip("xy", ("width", "height"), size, strict=True):
+        origin = picture[start] + (picture[side] - scale * length) / 2
+        found.append((np.array([0, box[side]]) + box[start] - origin) / scale)
+    # The outline is two of the screen's pixels wide.
+    assert np.abs(np.transpose(found).ravel() - expected).max() * scale <= 2
+
+
+def test_boxes_are_drawn_on_upload_and_for_a_reviewer_only_with_the_opinion(page, api):
+    file, size, expected = io.BytesIO(), (32, 24), [4, 4, 32, 16]
+    spots(size, (0, 16, 8, 255)).save(file, "PNG")
+    group = secrets.token_hex(4)
+    with Client(str(api.base_url)) as client:
+        replies = [client.predict(file.getvalue(), model="spots", group=group) for _ in range(2)]
+    assert [(box.label, list(box.box)) for box in replies[0].boxes] == [("<b>", expected)]
+    first, second = (reply.referral.case for reply in replies)
+
+    page.goto(f"/review?group={group}")
+    ready(page, first)
+    expect(page.locator("svg.boxes")).to_have_count(0)
+    press(page, "m")
+    expect(page.locator("svg.boxes text")).to_have_text("<b>")
+    press(page, "+", "ArrowRight")
+    assert_box_lies_at(page.locator("#stage"), expected, size)
+    press(page, "1", "Enter")
+    ready(page, second)
+    expect(page.locator("svg.boxes")).to_have_count(0)
+
+    page.goto("/?model=spots")
+    upload = {"name": "spot.png", "mimeType": "image/png", "buffer": file.getvalue()}
+    page.locator("input[type=file]").first.set_input_files(upload)
+    expect(page.locator("svg.boxes text")).to_have_text("<b>")
+    assert_box_lies_at(page.locator("figure:has(svg.boxes)"), expected, size)
