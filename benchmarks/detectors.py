@@ -22,7 +22,6 @@ from benchmarks.speed.timing import cost, table, take_turns
 from demur.bundles import TRUNK
 from demur.runtime.session import open_session
 from demur_training.graphs.builder import cut_model
-from demur_training.make.importing.hub_detectors import ROWS
 
 PLAIN = "one plain pass in ONNX Runtime"
 
@@ -81,6 +80,8 @@ def compare_boxes(name, model, files):
 
 def compare_cost(name, model, files):
     if name.startswith("hf:"):
+        from demur_training.make.importing.hub_detectors import ROWS
+
         trunk = onnx.load(model.bundle.folder / TRUNK)
         graph = cut_model(trunk, trunk.graph.node, trunk.graph.input, [ValueInfoProto(name=ROWS)])
     else:
