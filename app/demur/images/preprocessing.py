@@ -173,6 +173,8 @@ class Preprocessing(BaseModel):
             )
             scaled = image.resize((x1 - x0, y1 - y0), interpolation, box, reducing_gap=4)
             corner = (x0 - left, y0 - top)
+        if (scaled.size, scaled.mode, corner) == (size, mode, (0, 0)):
+            return scaled
         fill = scaling.fill * (self.shape[2] // len(scaling.fill))
         canvas = Image.new(mode, size, fill)
         canvas.paste(scaled, corner)

@@ -235,4 +235,6 @@ def _tensor_shapes(network: Network) -> Shapes:
     )
     shapes = float_shapes(onnx.shape_inference.infer_shapes(network.graph))
     pixels.CopyFrom(declared)
-    return shapes
+    # A detector convolves the list of its candidates too, which is no map of the image.
+    longest = max(height, width)
+    return {name: shape for name, shape in shapes.items() if max(shape[2:], default=0) <= longest}

@@ -4,6 +4,7 @@ It holds each channel's mean and spread at several depths. Early layers notice b
 oddly coloured images, which deep ones are trained to ignore.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +19,8 @@ Shapes = dict[str, list[int]]
 # A group's covariance is stored whole, so its width is capped.
 WIDEST_GROUP = 512
 MOST_GROUPS = 6
+# Of a map with more values than this, every third row and column says as much.
+LARGE_MAP = 2**20
 
 
 def add_features(
@@ -65,6 +68,8 @@ def _measure(builder: Builder, tensor: str, shape: list[int]) -> tuple[list[str]
     # Maps are (channels, height, width), but sequences of tokens are (tokens, channels).
     if len(shape) == 2:
         tensor, channels = builder.add("Transpose", tensor, perm=[0, 2, 1]), shape[1]
+    elif math.prod(shape) > LARGE_MAP:
+        tensor = builder.add("MaxPool", tensor, kernel_shape=[1, 1], strides=[3, 3])
     mean = builder.add("GlobalAveragePool", tensor)
     deviation = builder.add("Sub", tensor, mean)
     variance = builder.add("GlobalAveragePool", builder.add("Mul", deviation, deviation))

@@ -79,8 +79,10 @@ def read_input(
         f"It takes {'BGR' if bgr else 'grey' if channels == 1 else 'RGB'} images of {form.width} "
         f"by {form.height}, channels {'last' if channels_last else 'first'}; {others}."
     )
-    values = builder.add("Sub", PIXELS, builder.constant(np.reshape(levels.mean, (-1, 1, 1))))
-    values = builder.add("Div", values, builder.constant(np.reshape(levels.std, (-1, 1, 1))))
+    values = PIXELS
+    if levels != UNIT:
+        values = builder.add("Sub", values, builder.constant(np.reshape(levels.mean, (-1, 1, 1))))
+        values = builder.add("Div", values, builder.constant(np.reshape(levels.std, (-1, 1, 1))))
     if bgr:
         values = builder.add("Gather", values, builder.constant([2, 1, 0], np.int64), axis=1)
     if channels_last:
