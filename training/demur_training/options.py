@@ -75,6 +75,8 @@ class ImportOptions(NetworkOptions):
     model: str
     out: Path
     further_models: tuple[str, ...] = ()
+    # The second model of a cascade.
+    then: str | None = None
     draws: Method | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None

@@ -16,6 +16,7 @@ from demur.bundles.manifest import (
     FORMAT_VERSION,
     MANIFEST,
     MODEL_FILES,
+    SECOND,
     THRESHOLDS,
     Manifest,
     Thresholds,
@@ -40,6 +41,8 @@ class Bundle:
     default_was_asked_for: bool = False
     # The names that a later member's graphs have in the folder.
     stored_as: dict[str, str] = field(default_factory=dict)
+    # What stands before the name of each of its files there.
+    prefix: str = ""
 
     @classmethod
     def open(cls, folder: Path) -> "Bundle":
@@ -78,16 +81,22 @@ class Bundle:
             stored_as={name: member_file(name, number) for name in MODEL_FILES[member.draws]},
         )
 
+    @property
+    def second(self) -> "Bundle":
+        """A cascade's second model, to be opened as if it were the only one."""
+        assert self.manifest.cascade is not None
+        return replace(self, manifest=self.manifest.cascade.second, prefix=SECOND)
+
     def read(self, name: str) -> bytes:
         """The content of a file that the manifest lists, if its hash is right."""
         name = self.stored_as.get(name, name)
-        content = _read_bytes(self.folder / name)
+        content = _read_bytes(self.folder / (self.prefix + name))
         if hashlib.sha256(content).hexdigest() != self.manifest.files[name]:
             raise self.damaged(name, f"its SHA-256 is not the one in {MANIFEST}")
         return content
 
     def damaged(self, name: str, cause: object) -> BundleError:
-        return _damaged(self.folder / self.stored_as.get(name, name), cause)
+        return _damaged(self.folder / (self.prefix + self.stored_as.get(name, name)), cause)
 
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:

@@ -29,6 +29,8 @@ READING = "reading.json"
 MODEL_CARD = "MODEL_CARD.md"
 REPORT = "report.html"
 METRICS = "metrics.json"
+# The files of a cascade's second model have this before their own names.
+SECOND = "then-"
 
 DrawSourceName = Literal["masks", "stored", "given"]
 # The files that tell one model from another, for each kind of source.
@@ -80,6 +82,15 @@ class Member(_Stored):
     noise: tuple[NoiseSite, ...]
 
 
+class Cascade(_Stored):
+    """A second model, with pixels, members and views of its own, for the images that need it."""
+
+    second: "Manifest"
+    gate: Policy = Field(
+        description="A policy of the first model. What it refers goes on to the second."
+    )
+
+
 class Manifest(_Stored):
     format_version: Literal[1, 2, 3] = 3
     task: TaskName = DEFAULT_TASK
@@ -112,6 +123,7 @@ class Manifest(_Stored):
     # Those after the first network, which `draws` and `noise` describe, and the unchanged image.
     further_members: tuple[Member, ...] = Field((), max_length=MOST_MEMBERS - 1)
     further_views: tuple[View, ...] = Field((), max_length=MOST_VIEWS - 1)
+    cascade: Cascade | None = Field(None, exclude_if=lambda cascade: cascade is None)
     samples: int = Field(ge=1, le=100_000)
     seed: int = Field(ge=0)
     feature_groups: tuple[PositiveInt, ...] = Field(description="Widths in the trunk's features.")
@@ -143,6 +155,27 @@ class Manifest(_Stored):
             raise ValueError("views and members need a model that takes images")
         if form and form.width != form.height and any(view.turns % 2 for view in self.views):
             raise ValueError("only a square image can be given a quarter turn")
+        return self
+
+    @model_validator(mode="after")
+    def _check_cascade(self) -> Self:
+        if self.cascade is None:
+            return self
+        second, gate = self.cascade.second, self.cascade.gate
+        if second.cascade:
+            raise ValueError("a cascade has only two models")
+        if not all(each.takes_images and each.open_task().picks_one_label for each in (self, second)):
+            raise ValueError("a cascade is of models that give an image one class")
+        if set(second.classes) != set(self.classes) or second.samples != self.samples:
+            raise ValueError("the models of a cascade must have the same classes and samples")
+        if any(self.files.get(SECOND + name) != digest for name, digest in second.files.items()):
+            raise ValueError("files must list those of the second model")
+        if len({FAMILIARITY in each.files for each in (self, second)}) > 1:
+            raise ValueError(f"both models of a cascade have a {FAMILIARITY}, or neither")
+        if gate.unfamiliar_above is not None and FAMILIARITY not in self.files:
+            raise ValueError(f"the gate needs a {FAMILIARITY}")
+        if gate.stopping and gate.stopping.after[-1] >= self.samples:
+            raise ValueError("the gate stops after more draws than there are")
         return self
 
     def open_task(self) -> Task:
@@ -206,7 +239,17 @@ class Manifest(_Stored):
             deciding |= {"further_members", "further_views", "samples"}
         # Defaults are left out so that a field added later keeps old bundles' versions.
         settings = self.model_dump(mode="json", include=deciding, exclude_defaults=True)
-        return short_hash([settings, *(self.files[name] for name in self.model_files)])
+        parts = [settings, *(self.files[name] for name in self.model_files)]
+        if self.cascade:
+            second, gate = self.cascade.second, self.cascade.gate
+            # The first model's check has a say in which images go on, and so in the answers.
+            checks = [each.files.get(FAMILIARITY) for each in (self, second)]
+            stop = gate.model_dump(mode="json", exclude_defaults=True)
+            parts += [second.version, stop, checks, self.samples]
+        return short_hash(parts)
+
+
+Cascade.model_rebuild()
 
 
 class Thresholds(_Stored):

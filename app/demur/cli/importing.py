@@ -44,6 +44,14 @@ def import_model(
     out: Annotated[Path, Option(metavar="DIR", help="The bundle's folder.")],
     *,
     data: "DataRequest",
+    then: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="Make a cascade: this model joins in on the images that the first finds hard. "
+            "Either may also be a bundle.",
+        ),
+    ] = None,
     task: TaskOption = None,
     min_dice: MinDiceOption = None,
     tolerance: Annotated[
@@ -111,6 +119,7 @@ def import_model(
     from demur_training.data.score_tables import is_table
     from demur_training.graphs.class_names import read_class_names
     from demur_training.make.importing import models
+    from demur_training.make.importing.cascade import import_cascade
     from demur_training.make.importing.score_tables import import_table
     from demur_training.make.retraining.origin import remember_import
     from demur_training.options import ImportOptions
@@ -129,7 +138,7 @@ def import_model(
     check_limits(min_dice, tolerance, intensity_range)
     of_one_task = {"min_dice": min_dice, "tolerance": tolerance, "second_output": second_output}
     task = task_of_options(task, [name for name, value in of_one_task.items() if value])
-    if data.paths and not (task or tables):
+    if data.paths and not (task or tables or then):
         task = models.stated_task(model[0])
     data = replace(data, task=task)
     options = ImportOptions(
@@ -139,6 +148,7 @@ def import_model(
         second_output=second_output,
         model=model[0],
         further_models=tuple(model[1:]),
+        then=then,
         views=views,
         out=out,
         draws=draws,
@@ -162,7 +172,9 @@ def import_model(
         sweep_images=sweep_images,
     )
     settings, metrics = read_settings(device=device), None
-    if tables:
+    if then:
+        metrics = import_cascade(options, data, settings)
+    elif tables:
         metrics = import_table(data, options, settings)
         data = replace(data, paths=tuple(tables))
     else:

@@ -82,6 +82,11 @@ def tune(
     opened = find_bundle(bundle, settings)
     if opened.manifest.normal:
         raise OptionError(f"'{opened.name}' knows only good parts, and has nothing to tune.")
+    if opened.manifest.cascade:
+        raise OptionError(
+            f"'{opened.name}' is a cascade, whose gate fits its models as they are. Tune either "
+            "of those, and join them again with `demur import --then`."
+        )
     if not (int8 or TASKS[opened.manifest.task].can_be_tuned):
         raise OptionError(
             f"'{opened.name}' is for {opened.manifest.task}, so only --int8 can tune it."

@@ -170,6 +170,15 @@ class Decoded:
         is_turned = self.orientation in ORIENTATIONS and ORIENTATIONS[self.orientation][0]
         return (height, width) if is_turned else (width, height)
 
+    @property
+    def held_bytes(self) -> int:
+        """About the memory that it takes. Pillow stores a colour pixel in four bytes."""
+        return sum(
+            each.values.nbytes if isinstance(each, DeepPixels) else 4 * math.prod(each.size)
+            for each in (self.content, self.before_window)
+            if each is not None
+        )
+
     def with_square_pixels(self, picture: Picture) -> Picture:
         """Its picture in true proportions. The finer axis shrinks, so that no memory is added."""
         if self.pixel_aspect == 1:

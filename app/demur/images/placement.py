@@ -1,5 +1,6 @@
 """Where a model's pixels lie in the upload, so that what it finds in them can be shown there."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,16 +39,32 @@ class Placement:
         return left, top, right, bottom
 
 
+@dataclass(frozen=True)
+class SecondPixels:
+    """The same upload as a cascade's second model takes it, made only if that model is asked."""
+
+    make: Callable[[], NDArray[np.uint8]]
+    # What is held in memory for that.
+    held_bytes: int
+
+
 class _Placed(np.ndarray[Any, np.dtype[np.uint8]]):
     """It travels as any other input does. An array that is made from it has no placement."""
 
     placement: Placement | None = None
+    second: SecondPixels | None = None
 
 
-def with_placement(pixels: NDArray[np.uint8], placement: Placement) -> NDArray[np.uint8]:
+def with_placement(
+    pixels: NDArray[np.uint8], placement: Placement, second: SecondPixels | None = None
+) -> NDArray[np.uint8]:
     placed = pixels.view(_Placed)
-    placed.placement = placement
+    placed.placement, placed.second = placement, second or second_of(pixels)
     return placed
+
+
+def second_of(pixels: NDArray[Any]) -> SecondPixels | None:
+    return pixels.second if isinstance(pixels, _Placed) else None
 
 
 def placement_of(pixels: NDArray[Any]) -> Placement:

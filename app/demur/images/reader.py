@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from demur.images.decoded import Decoded, DeepPixels
 from demur.images.jpeg import decode_jpeg
 from demur.images.limits import ImageLimits, missing_extra
 from demur.images.netpbm import decode_netpbm, netpbm_kind
-from demur.images.placement import Placement, with_placement
+from demur.images.placement import Placement, SecondPixels, placement_of, with_placement
 from demur.images.preprocessing import Pixels, Preprocessing
 
 ImageInput = bytes | str | os.PathLike[str] | Image.Image | NDArray[Any]
@@ -36,13 +37,35 @@ STILL_OPENERS: dict[str, common_formats.Opener] = {
     "GIF": GifImagePlugin.GifImageFile,
 }
 DEFAULT_LIMITS = ImageLimits()
+# A picture that takes more bytes is resized for a cascade's second model at once, and let go.
+MOST_HELD_BYTES = 2**24
 
 
 def read_pixels(
     image: ImageInput, preprocessing: Preprocessing, limits: ImageLimits = DEFAULT_LIMITS
 ) -> Pixels:
     """What the model sees: an (H, W, C) array of bytes, whose place `placement_of` tells."""
-    decoded = decode(image, limits, preprocessing.wanted_side)
+    return _prepared(decode(image, limits, preprocessing.wanted_side), preprocessing)
+
+
+def read_for_two(
+    image: ImageInput,
+    first: Preprocessing,
+    second: Preprocessing,
+    limits: ImageLimits = DEFAULT_LIMITS,
+) -> Pixels:
+    """What the first model sees. From the same decoding, `second_of` makes what the second does."""
+    sides = first.wanted_side, second.wanted_side
+    decoded = decode(image, limits, None if None in sides else max(filter(None, sides)))
+    pixels = _prepared(decoded, first)
+    later = SecondPixels(partial(_prepared, decoded, second), decoded.held_bytes)
+    if later.held_bytes > MOST_HELD_BYTES:
+        resized = later.make()
+        later = SecondPixels(resized.view, resized.nbytes)
+    return with_placement(pixels, placement_of(pixels), later)
+
+
+def _prepared(decoded: Decoded, preprocessing: Preprocessing) -> Pixels:
     picture = preprocessing.picture(decoded)
     placement = Placement(*decoded.upright_size, preprocessing.reach(picture))
     return with_placement(preprocessing.apply(picture), placement)

@@ -14,6 +14,7 @@ from demur.core.settings import Device, Settings, read_settings
 from demur.models.discovery import find_bundle
 from demur.models.predictor import Predictor
 from demur.runtime.draws import open_draws
+from demur.runtime.draws.passes import CascadeSource
 from demur.runtime.draws.reference import TOLERANCE, check_reference, probe, reference_draws
 from demur.runtime.replays import recording
 from demur.runtime.session import CPU, usable_gpu
@@ -79,6 +80,11 @@ def warm_up(predictor: Predictor, *, require_noise: bool = True) -> None:
     A GPU may compute each batch size in another way, so every image of every size is compared.
     """
     bundle, source, samples = predictor.bundle, predictor.source, predictor.bundle.manifest.samples
+    if isinstance(source, CascadeSource):
+        second = Predictor(bundle.second, predictor.settings, source.members[1])
+        warm_up(second, require_noise=False)
+        # A first model without draws gives its one answer for each of the second's.
+        require_noise &= bundle.manifest.method != "none"
     try:
         with recording():
             for size in source.warmed_sizes:

@@ -27,7 +27,8 @@ from demur.core.policy import Policy, ScoreName, uncalibrated
 from demur.core.settings import Settings
 from demur.core.tags import GivenTags, read_part
 from demur.images import ImageInput, ImageLimits, placement_of
-from demur.runtime.draws.source import DrawSource
+from demur.models.cascade import SecondModel
+from demur.runtime.draws.source import Batch, DrawSource
 from demur.runtime.familiarity import Examples, Familiarity
 from demur.runtime.heatmaps import find_heatmap
 from demur.runtime.inputs import InputArray, input_of
@@ -62,6 +63,7 @@ class Predictor:
         self.familiarity = bundle.parse(FAMILIARITY, Familiarity.from_bytes) if has_check else None
         has_examples = EXAMPLES in bundle.manifest.files
         self.examples = bundle.parse(EXAMPLES, Examples.from_bytes) if has_examples else None
+        self._second = SecondModel(bundle) if bundle.manifest.cascade else None
         self.limits = ImageLimits.from_settings(settings)
 
     @property
@@ -241,12 +243,20 @@ class Predictor:
     ) -> Iterator[Sampled | None]:
         samples = samples or self.bundle.manifest.samples
         keeps = bool(self.task.draw_shape)
-        fold = partial(self._fold, samples, policy, keep_draws and keeps, with_plain and keeps)
-        start = 0
+        keep_draws, with_plain = keep_draws and keeps, with_plain and keeps
+
+        def fold(given: Inputs, shown: InputArray) -> Sampled:
+            batch = self.source.begin(shown)
+            if self._second is None:
+                return self._fold(batch, shown, samples, policy, keep_draws, with_plain)
+            first = self._fold(batch, shown, samples, self._second.gate(samples), True, with_plain)
+            return self._second.follow(first, batch, given)
+
+        form, start = self.bundle.manifest.image_input, 0
         while start < len(inputs):
             some = inputs[start : start + self.step_size(samples)]
             try:
-                yield from self.task.sample(some, self.bundle.manifest.image_input, fold, include)
+                yield from self.task.sample(some, form, partial(fold, some), include)
             except OutOfMemoryError:
                 if self.source.take_less():
                     continue
@@ -255,13 +265,14 @@ class Predictor:
 
     def _fold(
         self,
+        batch: Batch,
+        inputs: InputArray,
         samples: int,
         policy: Policy | None,
         keep_draws: bool,
         with_plain: bool,
-        inputs: InputArray,
     ) -> Sampled:
-        batch, task = self.source.begin(inputs), self.task
+        task = self.task
         unfamiliarity = self.familiarity.unfamiliarity(batch.features) if self.familiarity else None
         stopping = policy.stopping if policy else None
         stops = stopping.after if stopping else ()

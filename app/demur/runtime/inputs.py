@@ -27,7 +27,9 @@ from demur.images import (
     Preprocessing,
     cut_tiles,
     placement_of,
+    read_for_two,
     read_pixels,
+    second_of,
 )
 from demur.images.reader import identify
 from demur.runtime.draws.given import LEAST_TOLERANCE, are_probabilities, describe_fault, normalise
@@ -139,6 +141,22 @@ class ResizedImages(Input):
 
     def memory_before_reading(self) -> int:
         return math.prod(self._preprocessing.shape)
+
+
+class TwiceResizedImages(ResizedImages):
+    """Images for a cascade, which are kept until it is known if its second model needs them."""
+
+    def __init__(self, model: str, first: Preprocessing, second: Preprocessing) -> None:
+        super().__init__(model, first)
+        self._second = second
+
+    def read(self, image: ImageInput, limits: ImageLimits, scores: Scores | None = None) -> Pixels:
+        self.check_kind(has_scores=scores is not None)
+        return read_for_two(image, self._preprocessing, self._second, limits)
+
+    def memory_after_reading(self, read: Sequence[Pixels], limits: ImageLimits) -> int:
+        later = second_of(read[-1])
+        return later.held_bytes if later else 0
 
 
 class FullSizeImages(ResizedImages):
@@ -260,5 +278,7 @@ def input_of(bundle: Bundle) -> Input:
     preprocessing, scale = bundle.manifest.image_input, bundle.manifest.anomaly_scale
     if preprocessing is None:
         return GivenAnomalyScore(bundle, scale) if scale else GivenScores(bundle)
+    if bundle.manifest.cascade:
+        return TwiceResizedImages(bundle.name, preprocessing, bundle.second.manifest.preprocessing)
     kind = FullSizeImages if preprocessing.tiled else ResizedImages
     return kind(bundle.name, preprocessing)

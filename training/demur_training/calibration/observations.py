@@ -190,12 +190,13 @@ def sample_rows(
     rows: Rows,
     description: str,
     samples: int | None = None,
-    change: Callable[[Pixels], Pixels] = np.asarray,
+    change: Callable[[Pixels], Pixels] | None = None,
     with_plain: bool = False,
 ) -> Iterator[Sampled]:
     step = predictor.step_size(samples or predictor.bundle.manifest.samples)
     for start in progress(range(0, len(rows), step), description):
-        some = change(pixels[rows[start : start + step]])
+        some = pixels[rows[start : start + step]]
+        some = change(some) if change else some
         yield from predictor.sample(some, samples, keep_draws=True, with_plain=with_plain)
 
 
@@ -205,7 +206,7 @@ def observe(
     rows: Rows,
     description: str,
     samples: int | None = None,
-    change: Callable[[Pixels], Pixels] = np.asarray,
+    change: Callable[[Pixels], Pixels] | None = None,
     stoppings: Iterable[Stopping | None] = (),
 ) -> Observations:
     collector = Collector(predictor.task, stoppings)

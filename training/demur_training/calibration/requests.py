@@ -161,6 +161,8 @@ class Request:
             raise OptionError("--fast goes with the rules risk and budget.")
         if self.stopping and self.study:
             raise OptionError("--fast does not go with studies, which need every draw.")
+        if self.stopping and predictor.bundle.manifest.cascade:
+            raise OptionError("A cascade stops early under every policy, so it needs no --fast.")
         if self.stopping and not may_stop_early(predictor):
             raise OptionError("--fast needs independent draws, and this model's are not.")
         self._check_unfamiliar(predictor)
@@ -227,7 +229,8 @@ def stops_of(manifest: Manifest) -> tuple[int, ...]:
 
 def may_stop_early(predictor: Predictor) -> bool:
     """Whether the model has independent draws, or passes that can be left out."""
-    return predictor.source.independent or len(predictor.bundle.manifest.passes) > 1
+    manifest = predictor.bundle.manifest
+    return not manifest.cascade and (predictor.source.independent or len(manifest.passes) > 1)
 
 
 def usual_stopping(manifest: Manifest) -> Stopping:

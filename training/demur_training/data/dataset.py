@@ -117,6 +117,8 @@ class Dataset:
     # Images with one number are copies of one picture.
     pictures: NDArray[np.int64]
     masks: ArrayCache | None = None
+    # For a cascade: the fingerprints by which its second model knows the same images.
+    second_fingerprints: NDArray[np.uint64] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -270,7 +272,18 @@ def read_again(
     dataset: Dataset, rows: Rows, preprocessing: Preprocessing, cache_folder: Path | None = None
 ) -> tuple[Pixels, NDArray[np.uint64]]:
     """The pixels and fingerprints of some rows under another preprocessing."""
-    source, digests, images = dataset.source, bytearray(), ArrayCache(len(rows), cache_folder)
+    images = ArrayCache(len(rows), cache_folder)
+    fingerprints = fingerprints_under(dataset, rows, preprocessing, images.add)
+    return images.stacked(), fingerprints
+
+
+def fingerprints_under(
+    dataset: Dataset,
+    rows: Rows,
+    preprocessing: Preprocessing,
+    keep: Callable[[Pixels], None] | None = None,
+) -> NDArray[np.uint64]:
+    source, digests = dataset.source, bytearray()
 
     def read(row: int) -> Pixels:
         return read_pixels(source.fetch(row), preprocessing)
@@ -279,9 +292,10 @@ def read_again(
     for row, reading in zip(rows.tolist(), readings, strict=True):
         if isinstance(reading, DemurError):
             raise DataError(f"{dataset.name(row)} could be read only once: {reading}")
-        images.add(reading)
+        if keep:
+            keep(reading)
         digests += _fingerprint(reading, source.groups[dataset.source_rows[row]])
-    return images.stacked(), np.frombuffer(bytes(digests), dtype="<u8")
+    return np.frombuffer(bytes(digests), dtype="<u8")
 
 
 def _fingerprint(pixels: Pixels, group: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +41,13 @@ class History:
         except (zipfile.BadZipFile, ValueError, KeyError, EOFError) as error:
             raise bundle.damaged(FINGERPRINTS, error) from error
 
+    @classmethod
+    def joined(cls, histories: Sequence["History"]) -> "History":
+        def union(parts: list[dict[Split, Fingerprints]]) -> dict[Split, Fingerprints]:
+            return {s: np.unique(np.concatenate([part[s] for part in parts])) for s in SPLITS}
+
+        return cls(union([h.used for h in histories]), union([h.groups for h in histories]))
+
     def adding(self, split: Split, dataset: Dataset, rows: Rows) -> "History":
         used = np.union1d(self.used[split], dataset.fingerprints[rows])
         groups = np.union1d(self.groups[split], dataset.group_hashes[rows])
@@ -62,11 +70,19 @@ class History:
         """What each image was used for; where that is several things, the earliest."""
         splits = np.full(len(dataset), Split.UNASSIGNED, dtype=np.int8)
         for split in reversed(SPLITS):
-            splits[np.isin(dataset.fingerprints, self.used[split])] = split
+            splits[_among(dataset, self.used[split])] = split
         return splits
 
     def touches(self, dataset: Dataset, *splits: Split) -> NDArray[np.bool_]:
         """Images that were used in those splits, or share a group with one that was."""
-        used = np.isin(dataset.fingerprints, np.concatenate([self.used[s] for s in splits]))
+        used = _among(dataset, np.concatenate([self.used[s] for s in splits]))
         used |= np.isin(dataset.group_hashes, np.concatenate([self.groups[s] for s in splits]))
         return np.isin(dataset.clusters, dataset.clusters[used])
+
+
+def _among(dataset: Dataset, fingerprints: Fingerprints) -> NDArray[np.bool_]:
+    """A cascade's history has each model's own hashes, which depend on its preprocessing."""
+    found = np.isin(dataset.fingerprints, fingerprints)
+    if dataset.second_fingerprints is not None:
+        found |= np.isin(dataset.second_fingerprints, fingerprints)
+    return found

@@ -35,6 +35,9 @@ def _opening(bundle: Bundle) -> str:
         size = f"any size, in tiles of {size}," if form.tiled else f"{size} (resize: {form.resize})"
         colour = "RGB" if form.colour == "rgb" else "grey"
         takes = f"It takes {colour} images of {size} and makes {draws}."
+    if manifest.cascade:
+        form = manifest.cascade.second.preprocessing
+        takes += f" Hard images also get a second model, at {form.width} by {form.height} pixels."
     classes = f"Classes: {', '.join(map(_text, manifest.classes))}. " if manifest.classes else ""
     wrong = manifest.open_task().wrong_means
     return f"# {_text(bundle.name)}\n\nVersion {bundle.version}. {takes}\n\n{classes}{wrong}\n"
@@ -75,6 +78,7 @@ def imported_card(
     sizes: Mapping[Split, int] | None = None,
 ) -> str:
     draws = f", with `--draws {bundle.manifest.method}`" if bundle.manifest.method else ""
+    draws = "" if bundle.manifest.cascade else draws
     assumed = "".join(f"- {_text(note)}\n" for note in notes)
     measured = f"## Data\n\n{_splits(sizes)}\n\n{_figures(metrics)}" if metrics and sizes else ""
     return (

@@ -8,7 +8,8 @@ from dataclasses import replace
 from demur.bundles import READING, TABLE, Bundle
 from demur.core.errors import DataError, DemurError, OptionError
 from demur.tasks import DEFAULT_TASK
-from demur_training.data.dataset import Dataset, load_dataset
+from demur_training.data.cascades import load_for_model
+from demur_training.data.dataset import Dataset
 from demur_training.data.good_parts import DEFECTIVE, GOOD, merging_defects
 from demur_training.data.history import History
 from demur_training.data.opening import read_data
@@ -132,7 +133,7 @@ def load_dataset_for(bundle: Bundle, source: Source, *, skip_unreadable: bool) -
             warn(f"No image is labelled '{manifest.classes[GOOD]}', so all count as defects.")
     if not isinstance(source, ScoreSource):
         labelled = source.with_classes(manifest.classes)
-        return load_dataset(labelled, manifest.preprocessing, skip_unreadable=skip_unreadable)
+        return load_for_model(labelled, manifest, skip_unreadable=skip_unreadable)
     draws = source.probabilities.shape[1]
     if draws != manifest.samples:
         raise DataError(

@@ -12,7 +12,7 @@ from demur.bundles.bundle import Bundle
 from demur.core.settings import Settings
 from demur.runtime.draws.given import GivenSource
 from demur.runtime.draws.masks import MaskSource
-from demur.runtime.draws.passes import PassSource
+from demur.runtime.draws.passes import CascadeSource, PassSource
 from demur.runtime.draws.source import DrawSource
 from demur.runtime.draws.stored import StoredSource
 
@@ -30,4 +30,7 @@ def open_draws(bundle: Bundle, settings: Settings, rate: float | None = None) ->
         SOURCES[member.draws](bundle.member(number), settings, rate)
         for number, member in enumerate(manifest.members)
     ]
-    return PassSource(members, manifest.passes) if len(manifest.passes) > 1 else members[0]
+    source = PassSource(members, manifest.passes) if len(manifest.passes) > 1 else members[0]
+    if manifest.cascade is None:
+        return source
+    return CascadeSource([source, open_draws(bundle.second, settings, rate)], manifest.samples)

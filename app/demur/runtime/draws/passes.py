@@ -1,6 +1,7 @@
 """Draws from several views of an image, several networks, or both, on top of another source."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,21 +12,41 @@ from demur.images import Pixels
 from demur.runtime.draws.source import Batch, DrawSource
 
 
-class PassSource:
-    """Runs a pass only once one of its draws is asked for, and only on the images that need it."""
+class _Members:
+    """What a source has from the several that it is made of."""
 
-    # The first draws all come from the first pass.
+    # The first draws all come from the first of them.
     independent = False
 
-    def __init__(self, members: Sequence[DrawSource], passes: Sequence[Pass]) -> None:
-        self.members, self._passes = members, passes
-        self._samples = passes[-1].draws.stop
+    def __init__(self, members: Sequence[DrawSource], samples: int) -> None:
+        self.members, self._samples = members, samples
         endless = all(member.count is None for member in members)
-        self.count: int | None = None if endless else self._samples
+        self.count: int | None = None if endless else samples
         self.provider = members[0].provider
         self.batch_size = min(member.batch_size for member in members)
         sizes = {size for member in members for size in member.warmed_sizes}
         self.warmed_sizes = sorted({min(size, self.batch_size) for size in sizes})
+
+    def take_less(self) -> bool:
+        shrunk = [member.take_less() for member in self.members]
+        self.batch_size = min(member.batch_size for member in self.members)
+        return any(shrunk)
+
+
+class CascadeSource(_Members):
+    """Two members that take other pixels. It draws from the first, and offers the second."""
+
+    def begin(self, pixels: Pixels) -> Batch:
+        first, second = self.members
+        return replace(first.begin(pixels), then=second.begin)
+
+
+class PassSource(_Members):
+    """Runs a pass only once one of its draws is asked for, and only on the images that need it."""
+
+    def __init__(self, members: Sequence[DrawSource], passes: Sequence[Pass]) -> None:
+        super().__init__(members, passes[-1].draws.stop)
+        self._passes = passes
 
     def begin(self, pixels: Pixels) -> Batch:
         first = self.members[0].begin(pixels)
@@ -47,11 +68,6 @@ class PassSource:
             return np.concatenate([draw_from(each, images, *span) for each, span in runs], axis=1)
 
         return Batch(first.features, draw, first.plain, trunk_outputs=first.trunk_outputs)
-
-    def take_less(self) -> bool:
-        shrunk = [member.take_less() for member in self.members]
-        self.batch_size = min(member.batch_size for member in self.members)
-        return any(shrunk)
 
     def _runs(self, start: int, stop: int) -> Iterator[tuple[Pass, tuple[int, int]]]:
         """Split a range of draws by pass. After T draws, the passes come round again."""

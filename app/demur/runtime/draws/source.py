@@ -28,6 +28,8 @@ class Batch:
     # Fetches each (N, ...) output of the first pass's trunk, by name. A trunk may have further
     # ones than the draws need, such as a detector's boxes.
     trunk_outputs: Mapping[str, Callable[[], NDArray[np.float32]]] = field(default_factory=dict)
+    # In a cascade: begins the second model, on its own pixels of the images that need it.
+    then: "Callable[[NDArray[Any]], Batch] | None" = None
 
 
 class DrawSource(Protocol):

@@ -55,21 +55,21 @@ def import_model(
     classes = None
     if source:
         classes = () if source.numbered else source.classes
-    return import_networks(_open_networks(options, classes), options, source, settings)
+    return import_networks(open_networks(options, classes), options, source, settings)
 
 
 def import_networks(
     networks: list[Network], options: ImportOptions, source: Source | None, settings: Settings
 ) -> Metrics | None:
     """Make one bundle of them. The list is emptied, so that their weights can be let go."""
-    importers = _importers(networks, options, source)
+    importers = importers_of(networks, options, source)
     origin = " and ".join(network.origin for network in networks)
     notes = list(dict.fromkeys(note for network in networks for note in network.notes))
     data = _read_data(source, networks[0], options) if source else None
     networks.clear()
 
     with staging(options.out) as folder:
-        bundle, warnings = _write_networks(importers, folder, data, settings)
+        bundle, warnings = write_networks(importers, folder, data, settings)
         if data is None:
             write_atomically(folder / MODEL_CARD, imported_card(bundle, origin, notes))
             return None
@@ -96,7 +96,7 @@ def _refuse_what_needs_data(options: ImportOptions) -> None:
         raise OptionError("--int8 needs images, given as --data, to set its ranges on.")
 
 
-def _importers(
+def importers_of(
     networks: Sequence[Network], options: ImportOptions, source: Source | None
 ) -> list[Importer]:
     task = TASKS[networks[0].task]
@@ -134,7 +134,7 @@ def _read_data(source: Source, network: Network, options: ImportOptions) -> Spli
     return data
 
 
-def _write_networks(
+def write_networks(
     importers: list[Importer], folder: Path, data: SplitData | None, settings: Settings
 ) -> tuple[Bundle, list[str]]:
     """Return the bundle of them all, and the warnings that the user must not miss."""
@@ -165,7 +165,7 @@ def _open_network(options: ImportOptions, data_classes: Sequence[str] | None) ->
     return open_hub(options, data_classes)
 
 
-def _open_networks(options: ImportOptions, data_classes: Sequence[str] | None) -> list[Network]:
+def open_networks(options: ImportOptions, data_classes: Sequence[str] | None) -> list[Network]:
     """Every model that was named, each taking the first one's pixels and giving its classes."""
     networks: list[Network] = []
     for model in (options.model, *options.further_models):

@@ -13,7 +13,8 @@ from demur.core.retraining import Example, Verdicts
 from demur.core.tags import narrowed
 from demur.images import ImageInput
 from demur.runtime.draws.given import normalise
-from demur_training.data import DataRequest, Dataset, Source, Split, load_dataset
+from demur_training.data import DataRequest, Dataset, Source, Split
+from demur_training.data.cascades import load_for_model
 from demur_training.data.dealing import SplitData, deal_as_before
 from demur_training.data.history import History
 from demur_training.data.request import Remembered
@@ -134,7 +135,7 @@ def load_combined(
 ) -> Dataset:
     """Load the `source` that `combine` made of `original` and `dealt`, be it images or scores."""
     if old.manifest.takes_images:
-        return load_dataset(source, old.manifest.preprocessing, skip_unreadable=True)
+        return load_for_model(source, old.manifest, skip_unreadable=True)
     shape = (len(dealt), old.manifest.samples, len(source.classes))
     sent = np.array([each.example.scores for each in dealt]).reshape(shape)
     scores = normalise(sent, old.task.draws_are_softmax)

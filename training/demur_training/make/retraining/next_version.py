@@ -164,6 +164,8 @@ def _why_nothing_learns(old: Bundle, could_learn: bool) -> str:
         return "every verdict is in the random share"
     if not old.manifest.takes_images:
         return "the model runs elsewhere"
+    if old.manifest.cascade:
+        return "the model is a cascade (retrain either of its models, and join them again)"
     if old.manifest.method and TASKS[old.manifest.task].importer.layer_fitter() is None:
         return f"Demur cannot train an imported network for {old.manifest.task}"
     if old.manifest.method:
@@ -191,7 +193,7 @@ def open_last_layer(bundle: Bundle) -> tuple[Network, LastLayer] | None:
     manifest = bundle.manifest
     if TASKS[manifest.task].importer.layer_fitter() is None:
         return None
-    if manifest.method not in get_args(Method) or manifest.further_members:
+    if manifest.method not in get_args(Method) or manifest.further_members or manifest.cascade:
         return None
     trunk = bundle.parse(TRUNK, onnx.load_from_string)
     makers = {name: node for node in trunk.graph.node for name in node.output}

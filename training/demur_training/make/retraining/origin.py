@@ -94,7 +94,8 @@ class Origin(BaseModel):
         origin, manifest = self.model_copy(update={"tag_column": data.tag_column}), bundle.manifest
         if data.paths:
             origin = origin.with_data(data).model_copy(update={"calibration_images": None})
-        if data.paths and self.training is None and manifest.takes_images and not manifest.method:
+        is_imported = manifest.method or manifest.cascade
+        if data.paths and self.training is None and manifest.takes_images and not is_imported:
             form = manifest.preprocessing
             kept: dict[str, Any] = {"colour": form.colour, "intensity_range": form.intensity_range}
             kept |= {"normal": manifest.classes[0]} if manifest.normal else {}

@@ -113,8 +113,8 @@ def observe_sources(predictor: Predictor, dataset: Dataset, rows: Rows, swept: I
     `swept` are the places in `rows` of the images on which to try fewer draws.
     """
     task, bundle, samples = predictor.task, predictor.bundle, predictor.bundle.manifest.samples
-    # A table holds no plain pass to compare its draws with.
-    has_plain = predictor.has_draws and bundle.manifest.takes_images
+    # A table holds no plain pass to compare its draws with, and a cascade no single one.
+    has_plain = predictor.has_draws and bundle.manifest.takes_images and not bundle.manifest.cascade
     *parts, (whole, _) = list_sources(bundle.manifest).items()
     numbers = {name: [draw for each in part for draw in each.draws] for name, part in parts}
     full = Collector(task, {policy.stopping for policy in bundle.policies.values()})

@@ -115,6 +115,9 @@ def measure_classes(
     bundle, classes = predictor.bundle, predictor.classes
     if not bundle.manifest.takes_images:
         sweep_images, show_images = 0, False
+    if bundle.manifest.cascade:
+        # Noise is added to the model's pixels, and a cascade has two kinds of them.
+        sweep_images = 0
     swept = np.flatnonzero(np.isin(rows, some_rows(dataset, rows, sweep_images)))
     observed = observe_sources(predictor, dataset, rows, swept)
     seen, plain, policy = observed.seen, observed.plain, bundle.policy(None)[1]
@@ -194,12 +197,12 @@ def galleries(
     rising = np.argsort(scores, kind="stable")[: np.isfinite(scores).sum()]
 
     def exhibit(index: int) -> Exhibit:
-        pixels = np.asarray(dataset.pixels[rows[index]])
-        draws = next(predictor.sample(pixels[None], keep_draws=True)).draws[0]
+        pixels = dataset.pixels[rows[index]]
+        draws = next(predictor.sample([pixels], keep_draws=True)).draws[0]
         top_two = np.argsort(-seen.summary.mean[index], kind="stable")[:2]
         return Exhibit(
             dataset.name(int(rows[index])),
-            data_url(pixels),
+            data_url(np.asarray(pixels)),
             seen.classes[seen.labels[index]],
             float(scores[index]),
             [(seen.classes[k], draws[:, k].tolist()) for k in top_two],
