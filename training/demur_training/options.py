@@ -39,6 +39,8 @@ class NetworkOptions(FinishOptions):
     resize: Resize | None = None
     intensity_range: tuple[float, float] | None = None
     skip_unreadable: bool = False
+    # The second model of a cascade.
+    then: str | None = None
     task: TaskName | None = None
     # When an answer is wrong. A task names its own as `limit_option`.
     min_dice: float | None = None
@@ -75,8 +77,6 @@ class ImportOptions(NetworkOptions):
     model: str
     out: Path
     further_models: tuple[str, ...] = ()
-    # The second model of a cascade.
-    then: str | None = None
     draws: Method | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None

@@ -164,7 +164,9 @@ class Manifest(_Stored):
         second, gate = self.cascade.second, self.cascade.gate
         if second.cascade:
             raise ValueError("a cascade has only two models")
-        if not all(each.takes_images and each.open_task().picks_one_label for each in (self, second)):
+        if not all(
+            each.takes_images and each.open_task().picks_one_label for each in (self, second)
+        ):
             raise ValueError("a cascade is of models that give an image one class")
         if set(second.classes) != set(self.classes) or second.samples != self.samples:
             raise ValueError("the models of a cascade must have the same classes and samples")
@@ -239,7 +241,7 @@ class Manifest(_Stored):
             deciding |= {"further_members", "further_views", "samples"}
         # Defaults are left out so that a field added later keeps old bundles' versions.
         settings = self.model_dump(mode="json", include=deciding, exclude_defaults=True)
-        parts = [settings, *(self.files[name] for name in self.model_files)]
+        parts: list[object] = [settings, *(self.files[name] for name in self.model_files)]
         if self.cascade:
             second, gate = self.cascade.second, self.cascade.gate
             # The first model's check has a say in which images go on, and so in the answers.

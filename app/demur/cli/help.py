@@ -56,6 +56,7 @@ SUBJECTS = {
         "samples",
         "views",
         "members",
+        "then",
         "int8",
     ),
     "Unfamiliar images": ("unfamiliar", "max_unfamiliar", "keep_examples"),

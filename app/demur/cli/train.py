@@ -44,6 +44,14 @@ def train(
             "Default: chosen for the data."
         ),
     ] = None,
+    then: Annotated[
+        str | None,
+        Option(
+            metavar="NET",
+            help="Make a cascade, in which this network joins in on hard images. A backbone stays "
+            "frozen. Default: if the trials show that it pays.",
+        ),
+    ] = None,
     minutes: Annotated[
         float | None,
         Option(min=0.1, max=1e5, help="The time to fit the run into. Default: 15, without --net."),
@@ -130,6 +138,7 @@ def train(
         min_dice=min_dice,
         tolerance=tolerance,
         net=net,
+        then=then,
         minutes=minutes,
         noise=noise,
         rate=rate,

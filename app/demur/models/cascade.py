@@ -52,7 +52,7 @@ class SecondModel:
         hard = np.flatnonzero(decide(gate, looks, unfamiliarity, task).referred)
         if len(hard):
             assert batch.then is not None
-            second = batch.then(np.stack([self._pixels(images[row]) for row in hard]))
+            second = batch.then(np.stack([self._pixels(images[row]) for row in hard.tolist()]))
             theirs = task.to_draws(second.draw(np.arange(len(hard)), 0, draws.shape[1]))
             draws[hard] = geometric_mean(draws[hard], theirs[..., self._columns])
             if self._check and unfamiliarity is not None:

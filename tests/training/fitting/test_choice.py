@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
+import demur as package
 from demur_training.data import Split
 from demur_training.make.training import choice
 from demur_training.make.training.checkpoints import CHECKPOINT
@@ -90,3 +91,41 @@ def test_a_frozen_backbone_must_win_its_trial_clearly(skies, tmp_path, monkeypat
     assert plan.net == winner
     assert plan.images.preprocessing.width == (SIDE if winner == "resnet18" else 224)
     assert plan.images.preprocessing.scaling is None
+
+
+@pytest.mark.parametrize(
+    ("frozen_errors", "frozen_seconds", "then"),
+    [
+        (slice(10, 20), 1e-4, choice.FROZEN_BACKBONE),
+        (slice(10), 1e-4, None),
+        (slice(10, 20), 0.75, None),
+    ],
+    ids=["other errors", "the same errors", "no time for both"],
+)
+def test_a_cascade_must_pay_and_fit(
+    skies, tmp_path, monkeypatch, frozen_errors, frozen_seconds, then
+):
+    def costs(plan, *_):
+        if plan.options.freeze:
+            return choice.Costs(0, 0, 0, *[frozen_seconds] * 3)
+        return choice.Costs(0, 0.1, 0, 0, 0, 0)
+
+    def trial(plan, *_):
+        logits, labels = torch.tensor([4.0, 0]).repeat(1, 100, 1), torch.zeros(100, dtype=int)
+        logits[0, frozen_errors if plan.options.freeze else slice(10)] = torch.tensor([0.0, 1])
+        return TrialResult(plan.images.fitting.validate([(logits, labels)]), None, (logits, labels))
+
+    monkeypatch.setattr(choice, "measure_costs", costs)
+    monkeypatch.setattr(choice, "run_trial", trial)
+    plan = make_plan(TrainOptions(str(skies), tmp_path))
+    assert (plan.net, plan.options.then) == ("resnet18", then)
+    assert ("--then" in plan.command) == bool(then)
+
+
+def test_it_trains_both_models_of_a_cascade(skies, tmp_path, no_report):
+    nets = ("--net", "small", "--size", 16, "--then", "small", "--training-images", 60)
+    quick = ("--epochs", 4, "--batch-size", 10, "--samples", 8, "--augment", "none", "--no-images")
+    assert demur("train", skies, "--out", tmp_path / "m", *nets, *quick) is None
+    model = package.load(tmp_path / "m")
+    assert model.bundle.second.manifest.preprocessing.width > 16
+    assert model.predict(skies / "below" / "1.png").label == "below"

@@ -8,7 +8,7 @@ import numpy as np
 
 from demur.bundles import Manifest
 from demur.core.errors import DataError
-from demur.images import Preprocessing, read_for_two
+from demur.images import Pixels, Preprocessing, read_for_two
 from demur_training.data.dataset import Dataset, Rows, fingerprints_under, load_dataset
 from demur_training.data.dealing import SplitData, deal_for_import
 from demur_training.data.history import History
@@ -26,8 +26,11 @@ class _ReadAsServed:
 
     def __getitem__(self, rows: int | Rows) -> Any:
         if np.ndim(rows):
-            return [self[row] for row in np.asarray(rows).tolist()]
-        return read_for_two(self.source.fetch(int(self.source_rows[rows])), *self.forms)
+            return [self._read(row) for row in self.source_rows[rows].tolist()]
+        return self._read(int(self.source_rows[rows]))
+
+    def _read(self, source_row: int) -> Pixels:
+        return read_for_two(self.source.fetch(source_row), *self.forms)
 
 
 def as_served(dataset: Dataset, first: Preprocessing, second: Preprocessing) -> Dataset:

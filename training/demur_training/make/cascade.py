@@ -47,11 +47,14 @@ def join_cascade(
 ) -> tuple[Bundle, str]:
     """Write the cascade to `folder`, and return it with a sentence on what its gate does.
 
-    The two bundles are scratch copies, and `data` has the pixels that a cascade takes.
+    Either bundle may be changed, and `folder` may be that of the first.
+    `data` has the pixels that a cascade takes.
     """
     samples = max(each.manifest.samples for each in (first, second))
     first, second = (
-        each if each.manifest.samples == samples else rewrite(each, each.folder, {}, samples=samples)
+        each
+        if each.manifest.samples == samples
+        else rewrite(each, each.folder, {}, samples=samples)
         for each in (first, second)
     )
     dataset = data.dataset

@@ -101,6 +101,8 @@ def add_checks(
     manifest, training = bundle.manifest, data.rows(Split.TRAINING)
     if not manifest.feature_groups or len(training) == 0:
         return bundle
+    if manifest.cascade and FAMILIARITY not in manifest.files:
+        return bundle  # One of its models cannot have a check.
     if rows is None and (options.int8 or FAMILIARITY not in manifest.files):
         rows = training
     if rows is not None:

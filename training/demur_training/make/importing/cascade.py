@@ -4,17 +4,18 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from demur.bundles import MANIFEST, MODEL_CARD, THRESHOLDS, Bundle
+from demur.bundles import FAMILIARITY, MANIFEST, MODEL_CARD, THRESHOLDS, Bundle
 from demur.core.errors import OptionError
 from demur.core.files import write_atomically
 from demur.core.settings import Settings
 from demur.images import Preprocessing
 from demur.models.discovery import find_bundle
 from demur.models.version_record import has_versions
-from demur.tasks import DEFAULT_TASK
+from demur.tasks import DEFAULT_TASK, TaskName
 from demur_training.data import DataRequest, Dataset, Source, Split, load_dataset
 from demur_training.data.cascades import as_served, deal_for_cascade
 from demur_training.data.dataset import fingerprints_under, read_again
@@ -23,7 +24,7 @@ from demur_training.data.history import History
 from demur_training.data.score_tables import is_table
 from demur_training.graphs.network import Network
 from demur_training.make.cascade import join_cascade
-from demur_training.make.finishing import finish
+from demur_training.make.finishing import add_checks, finish
 from demur_training.make.importing.hub import ONNX_ONLY, is_hub_model
 from demur_training.make.importing.models import (
     importers_of,
@@ -31,10 +32,11 @@ from demur_training.make.importing.models import (
     stated_task,
     write_networks,
 )
-from demur_training.options import ImportOptions
+from demur_training.options import FinishOptions, ImportOptions
 from demur_training.progress import warn
 from demur_training.reports.metrics import Metrics
 from demur_training.reports.model_card import imported_card
+from demur_training.tasks import TASKS
 from demur_training.tasks.reading import open_source
 from demur_training.writing import copy_files, refuse_to_overwrite, staging
 
@@ -70,7 +72,9 @@ def import_cascade(options: ImportOptions, request: DataRequest, settings: Setti
     with staging(options.out) as folder, tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         # Each is let go once it is written, since serving is about to load the weights again.
         first, second = (
-            _write(models.pop(0), Path(scratch, place), SplitData(own, dealt.splits), options, settings)
+            _write(
+                models.pop(0), Path(scratch, place), SplitData(own, dealt.splits), options, settings
+            )
             for place, own in zip(("first", "second"), datasets, strict=True)
         )
         bundle, gate = join_cascade(first, second, folder, data, settings, options.max_unfamiliar)
@@ -101,11 +105,10 @@ def _as_bundle(name: str, settings: Settings) -> Bundle | None:
 
 
 def _refuse_unsuited(name: str, bundle: Bundle | None, options: ImportOptions) -> None:
-    task = bundle.manifest.task if bundle else options.task or stated_task(name) or DEFAULT_TASK
-    if task != DEFAULT_TASK:
-        raise OptionError(f"{ONLY_CLASSES}, and {name} is for {task}.")
     if bundle is None:
+        _refuse_task(name, options.task or stated_task(name) or DEFAULT_TASK)
         return
+    _refuse_task(name, bundle.manifest.task)
     if not bundle.manifest.takes_images:
         raise OptionError(f"A cascade runs both models itself, and {name} runs elsewhere.")
     if bundle.manifest.normal:
@@ -114,18 +117,27 @@ def _refuse_unsuited(name: str, bundle: Bundle | None, options: ImportOptions) -
         raise OptionError(f"{name} is a cascade already, and a cascade has only two models.")
 
 
+def _refuse_task(name: str, task: TaskName) -> None:
+    if "then" in TASKS[task].refused_options:
+        raise OptionError(f"{ONLY_CLASSES}, and {name} is for {task}.")
+
+
 def _open_models(
     names: Sequence[str], bundles: Sequence[Bundle | None], source: Source, options: ImportOptions
 ) -> list[Bundle | Network]:
     models: list[Bundle | Network] = []
+    # For a network that does not name its own.
+    classes = next(map(_classes, filter(None, bundles)), ()) if source.numbered else source.classes
     has_onnx = any(not (b or is_hub_model(name)) for name, b in zip(names, bundles, strict=True))
     for name, bundle in zip(names, bundles, strict=True):
-        own = replace(options, model=name)
-        if has_onnx and is_hub_model(name):
-            own = replace(own, **dict.fromkeys(ONNX_ONLY))
-        models.append(bundle or open_networks(own, () if source.numbered else source.classes)[0])
-        if isinstance(models[-1], Network) and models[-1].task != DEFAULT_TASK:
-            raise OptionError(f"{ONLY_CLASSES}, and {name} is for {models[-1].task}.")
+        if bundle:
+            models.append(bundle)
+            continue
+        # A hub model says itself what it takes, so such flags are meant for the other one.
+        unset: dict[str, Any] = dict.fromkeys(ONNX_ONLY if has_onnx and is_hub_model(name) else ())
+        (network,) = open_networks(replace(options, model=name, **unset), classes)
+        _refuse_task(name, network.task)
+        models.append(network)
     unshared = set(_classes(models[0])) ^ set(_classes(models[1]))
     if unshared:
         raise OptionError(
@@ -141,12 +153,12 @@ def _open_models(
 def _read(
     source: Source, models: Sequence[Bundle | Network], options: ImportOptions
 ) -> tuple[Dataset, Dataset]:
-    """The same rows for each model. The second's pixels are kept only if it is to be imported."""
+    """The same rows for each. The second's pixels are kept only if something is fitted to it."""
     first, second = models
     labelled = source.with_classes(_classes(first))
     dataset = load_dataset(labelled, _form(first), skip_unreadable=options.skip_unreadable)
     rows, pixels = np.arange(len(dataset)), None
-    if isinstance(second, Bundle):
+    if isinstance(second, Bundle) and FAMILIARITY in second.manifest.files:
         fingerprints = fingerprints_under(dataset, rows, _form(second))
     else:
         pixels, fingerprints = read_again(dataset, rows, _form(second))
@@ -159,14 +171,19 @@ def _read(
 
 
 def _write(
-    model: Bundle | Network, place: Path, data: SplitData, options: ImportOptions, settings: Settings
+    model: Bundle | Network,
+    place: Path,
+    data: SplitData,
+    options: ImportOptions,
+    settings: Settings,
 ) -> Bundle:
     """A scratch bundle of one model, without policies."""
     place.mkdir()
     if isinstance(model, Bundle):
         copy_files(model, place)
         (place / THRESHOLDS).unlink(missing_ok=True)
-        return Bundle.open(place)
+        # One that has no check for unfamiliar images gets it now.
+        return add_checks(Bundle.open(place), data, FinishOptions(), settings)
     importers = importers_of([model], options, data.dataset.source)
     bundle, warnings = write_networks(importers, place, data, settings)
     for warning in warnings:

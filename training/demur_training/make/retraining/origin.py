@@ -33,6 +33,7 @@ OF_ANY_NETWORK = (
     "samples",
     "views",
     "members",
+    "then",
     "colour",
     "resize",
     "intensity_range",

@@ -5,6 +5,9 @@ do, or the network is frozen, it learns from fewer images. The best Brier score 
 images wins the trial, and with fewer than 50 there are no trials. A frozen network is nearly done
 after its trial, so its score must be a quarter lower. A mirror or turn is used if the trial keeps
 enough of its lead over guessing on images so changed.
+
+The frozen network becomes the second model of a cascade if the two trials together have a Brier
+score a fifth below either's, and if that leaves the first at least half of its training.
 """
 
 import time
@@ -59,6 +62,8 @@ SMALLEST_PRETRAINED = 32
 LARGEST_SMALL = 64
 # In a trial a frozen backbone's head is nearly done, while the others have only begun.
 FROZEN_HANDICAP = 4 / 3
+CASCADE_LOSS, TRAINING_KEPT = 0.8, 0.5
+CHOICES = ("net", "freeze", "then", "resize", "size", "epochs", "training_images", "augment")
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,8 @@ class TrialResult:
     validation: Validation
     # The changes that leave the labels true. None if the trial cannot tell.
     symmetries: tuple[str, ...] | None
+    # The (draws, images, classes) logits and the labels, for a task that can have a cascade.
+    draws: tuple[torch.Tensor, torch.Tensor] | None = None
 
 
 def make_plan(options: TrainOptions) -> Plan:
@@ -83,6 +90,9 @@ def make_plan(options: TrainOptions) -> Plan:
     if options.net or options.freeze:
         recipe_with(options)  # Refuse what does not go together before the images are read.
 
+    if options.then:
+        recipe_with(TrainOptions(options.data, options.out, net=options.then, task=task.name))
+
     images = TrainingImages.read(source, options, earlier)
     images.describe()
     before = options.succeeds or earlier
@@ -93,6 +103,13 @@ def make_plan(options: TrainOptions) -> Plan:
     )
     plan = _choose(Plan(options, images, earlier, error_limit), started)
     return plan if earlier else replace(plan, images=images.prepared_by(_preprocessing(plan)))
+
+
+def plan_second(first: Plan) -> Plan:
+    """The settled plan of the second model, if `first` is that of a cascade."""
+    plan = _upright_if_needed(first.of_second())
+    plain = first.images.preprocessing.model_copy(update={"scaling": None})
+    return replace(plan, images=first.images.prepared_by(with_side(plain, plan.side)))
 
 
 def _refuse_other_tasks_options(options: TrainOptions, task: OfflineTask) -> None:
@@ -122,7 +139,7 @@ def _choose(asked: Plan, started: float) -> Plan:
     if options.net and not options.minutes:
         plan = _upright_if_needed(asked)
         if not options.epochs:
-            _say_time(measure(plan, plan.side).of_run(plan))
+            _say_time(measure(plan, plan.side).of_run(plan) + _second_seconds(plan, measure))
         return plan
     if (options.out / CHECKPOINT).exists():
         return _as_before(asked)
@@ -130,7 +147,14 @@ def _choose(asked: Plan, started: float) -> Plan:
     allowed = 60 * (options.minutes or USUAL_MINUTES)
 
     def fitted(plan: Plan) -> tuple[Plan, Costs]:
-        return fit_into(PLANNED_SHARE * allowed - (time.monotonic() - started), plan, measure)
+        spent = time.monotonic() - started + _second_seconds(plan, measure)
+        return fit_into(PLANNED_SHARE * allowed - spent, plan, measure)
+
+    def leaves_time(cascade: Plan) -> bool:
+        (plan, costs), (alone, _) = fitted(cascade), fitted(cascade.having(then=None))
+        work, usual = (each.epochs * each.sizes[Split.TRAINING] for each in (plan, alone))
+        seconds = costs.of_run(plan) + _second_seconds(plan, measure)
+        return seconds <= allowed - (time.monotonic() - started) and work >= TRAINING_KEPT * usual
 
     candidates, reason = _candidates(asked, measure)
     fits = [(candidate, *fitted(candidate)) for candidate in candidates]
@@ -145,6 +169,10 @@ def _choose(asked: Plan, started: float) -> Plan:
         chosen, result = min(trials, key=lambda trial: _handicapped_loss(*trial))
         if len(trials) > 1:
             reason = "its trial promised the most"
+        pair = _paying_pair(trials)
+        if pair and leaves_time(pair[0]):
+            chosen, result = pair
+            reason = f"its trial did best with a frozen {FROZEN_BACKBONE} for the hard images"
         if result.symmetries is not None and may_augment:
             chosen = _with_symmetries(chosen, result.symmetries)
             survived = ", ".join(result.symmetries) or "none"
@@ -152,10 +180,35 @@ def _choose(asked: Plan, started: float) -> Plan:
 
     plan, costs = fitted(_upright_if_needed(chosen))
     say(f"Chose {plan.label}, at {plan.side} pixels, since {reason}.")
-    _say_time(costs.of_run(plan))
-    if costs.of_run(plan) > allowed:
+    seconds = costs.of_run(plan) + _second_seconds(plan, measure)
+    _say_time(seconds)
+    if seconds > allowed:
         warn("Nothing fits into the time allowed, so this is the shortest run that makes sense.")
     return plan
+
+
+def _second_seconds(plan: Plan, measure: Measure) -> float:
+    """What a cascade adds to a run, at the most."""
+    if not plan.options.then:
+        return 0
+    second = plan.of_second()
+    return measure(second, second.side).of_run(second)
+
+
+def _paying_pair(trials: list[tuple[Plan, TrialResult]]) -> tuple[Plan, TrialResult] | None:
+    """The best trial that is not frozen, as a cascade, if the frozen one mends its errors."""
+    ranked = sorted(trials, key=lambda trial: trial[1].validation.loss)
+    frozen = next((result for plan, result in ranked if plan.options.freeze), None)
+    plan, own = next((trial for trial in ranked if not trial[0].options.freeze), ranked[0])
+    if frozen is None or frozen.draws is None or own.draws is None:
+        return None
+    # The mean of two models' logits is the normalised geometric mean of their probabilities.
+    logits, labels = (own.draws[0] + frozen.draws[0]) / 2, own.draws[1]
+    together = plan.images.fitting.validate([(logits, labels)])
+    say(f"Both trials together: validation {together.words}.")
+    if together.loss >= CASCADE_LOSS * ranked[0][1].validation.loss:
+        return None
+    return plan.having(then=FROZEN_BACKBONE), own
 
 
 def _handicapped_loss(plan: Plan, result: TrialResult) -> float:
@@ -177,7 +230,7 @@ def _candidates(asked: Plan, measure: Measure) -> tuple[list[Plan], str]:
     whole = asked.images.preprocessing.resize
     frozen = asked.having(net=FROZEN_BACKBONE, freeze=True, resize=whole)
     plans = []
-    for plan in tuned if options.size else [*tuned, frozen]:
+    for plan in tuned if options.size or options.then else [*tuned, frozen]:
         try:
             recipe_with(plan.options)
         except OptionError:
@@ -232,14 +285,21 @@ def run_trial(plan: Plan, costs: Costs, seconds: float, device: torch.device) ->
     def judge(batches: Batches) -> Validation:
         return images.fitting.validate(draw_logits(network, batches, plan.batch_size, device))
 
-    judged, guessing = judge(validation), images.fitting.guessing(validation)
+    draws = None
+    if "then" not in plan.task.refused_options:
+        logits, labels = zip(
+            *draw_logits(network, validation, plan.batch_size, device), strict=True
+        )
+        draws = torch.cat(logits, 1), torch.cat(labels)
+    judged = images.fitting.validate([draws]) if draws else judge(validation)
+    guessing = images.fitting.guessing(validation)
     say(f"Trial of {plan.label}, at {side} pixels: validation {judged.words}.")
     # A network that has learnt little loses little, whatever is done to its images.
     if frozen or not judged.loss < 0.9 * guessing:
-        return TrialResult(judged, None)
+        return TrialResult(judged, None, draws)
     worst = guessing - images.fitting.skill_kept * (guessing - judged.loss)
     losses = {name: judge(validation.changed(change)).loss for name, change in SYMMETRIES.items()}
-    return TrialResult(judged, tuple(name for name, loss in losses.items() if loss <= worst))
+    return TrialResult(judged, tuple(name for name in losses if losses[name] <= worst), draws)
 
 
 def _with_symmetries(plan: Plan, symmetries: tuple[str, ...]) -> Plan:
@@ -263,7 +323,7 @@ def _as_before(asked: Plan) -> Plan:
         return asked  # Resuming will name the difference.
     say("Keeping the choices of the run that was interrupted.")
     chosen = {}
-    for name in ("net", "freeze", "resize", "size", "epochs", "training_images", "augment"):
+    for name in CHOICES:
         value = before.get(name.replace("_", "-"))
         if value and not getattr(asked.options, name):
             chosen[name] = value

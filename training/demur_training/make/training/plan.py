@@ -33,6 +33,8 @@ PIXELS_FOR_STATISTICS = 2_048_000
 # Weights that are already trained take smaller steps, so as not to wipe out what they know.
 CONTINUED_RATE = 0.3
 IMAGENET_SIDE = 224
+# A cascade's frozen second model pays a pass for each image that it learns from.
+FROZEN_SECOND_IMAGES = 1_000
 
 
 def recipe_with(options: TrainOptions) -> Recipe:
@@ -82,6 +84,28 @@ class Plan:
         continued = self.options.earlier_run
         earlier = EarlierRun.open(continued, number) if continued else None
         return replace(self.having(seed=self.options.seed + number), earlier=earlier)
+
+    def of_second(self) -> Self:
+        """The plan of a cascade's second model: the same splits, and its network's own recipe."""
+        given = self.options
+        is_frozen = str(given.then).startswith(BACKBONE_PREFIXES)
+        options = TrainOptions(
+            given.data,
+            given.out,
+            net=given.then,
+            freeze=is_frozen,
+            training_images=FROZEN_SECOND_IMAGES if is_frozen else given.training_images,
+            # What the first model was kept from doing to its images suits no other either.
+            augment=None if is_frozen else given.augment,
+            epochs=None if is_frozen else given.epochs,
+            resize=self.images.preprocessing.resize,
+            task=given.task,
+            seed=given.seed,
+            samples=given.samples,
+            sweep_images=0,
+            device=given.device,
+        )
+        return replace(self, options=options, earlier=None)
 
     @property
     def task(self) -> OfflineTask:
@@ -200,6 +224,7 @@ class Plan:
             "augment": ",".join(self.augmentations) or "none",
             "seed": self.options.seed,
             "freeze": self.options.freeze or None,
+            "then": self.options.then,
             "from": self.earlier.bundle.name if self.earlier else None,
         }
 
@@ -216,6 +241,7 @@ class Plan:
         """The command for the model card. It has names for paths, since a card is shared."""
         options, form = self.options, self.images.preprocessing
         flags = self.settings | {"net": without_path(self.net), "colour": form.colour}
+        flags["then"] = options.then and without_path(options.then)
         for name in ("samples", "views", "members"):
             if getattr(options, name) != getattr(TrainOptions, name):
                 flags[name] = getattr(options, name)

@@ -34,7 +34,7 @@ class Multilabel(OfflineTask):
         flags=(CLASS_TARGET, "--always-refer", "--fast"),
     )
     importer = FindingImporter
-    refused_options = ("keep_examples",)
+    refused_options = ("keep_examples", "then")
 
     def fitting(self, classes: tuple[str, ...]) -> "Fitting":
         from demur_training.tasks.multilabel.fitting import FindingFitting

@@ -33,7 +33,7 @@ class Regression(OfflineTask):
     importer = Regressor
     own_options = ("tolerance", "second_output")
     limit_option = "tolerance"
-    refused_options = ("keep_examples",)
+    refused_options = ("keep_examples", "then")
 
     def fitting(self, classes: tuple[str, ...]) -> "Fitting":
         from demur_training.tasks.regression.fitting import NumberFitting

@@ -28,7 +28,7 @@ class Segmentation(OfflineTask):
     usual_samples = 16
     own_options = ("min_dice",)
     limit_option = "min_dice"
-    refused_options = ("views", "resize", "keep_examples", "further_models")
+    refused_options = ("views", "resize", "keep_examples", "further_models", "then")
 
     def fitting(self, classes: tuple[str, ...]) -> "Fitting":
         from demur_training.tasks.segmentation.fitting import MaskFitting
