@@ -108,7 +108,7 @@ def test_a_cascade_must_pay_and_fit(
     def costs(plan, *_):
         if plan.options.freeze:
             return choice.Costs(0, 0, 0, *[frozen_seconds] * 3)
-        return choice.Costs(0, 0.1, 0, 0, 0, 0)
+        return choice.Costs(0, 0.1, 0, 0, 0, 1e-4)
 
     def trial(plan, *_):
         logits, labels = torch.tensor([4.0, 0]).repeat(1, 100, 1), torch.zeros(100, dtype=int)
