@@ -12,6 +12,7 @@ from unittest.mock import Mock
 import pytest
 
 from demur.cli import main
+from demur.client import Client
 from demur.review import retention
 from demur.watch.journal import Journal
 from demur.watch.results import HEADER
@@ -333,3 +334,13 @@ def test_a_request_that_got_no_reply_is_answered_once(site, skip_ahead, meanwhil
     assert site.once("--group", "lot" if meanwhile == "other options" else "") is None
     (line,), (answer,) = lines(site.out), ok(site.service.get("/v1/answers"))["items"]
     assert (line["decision"], line["answer"], line["id"]) == ("accept", "red", answer["id"])
+
+
+def test_the_changed_cases_come_page_by_page(make_client, database_url, site, monkeypatch):
+    site.service = make_client(database=database_url)
+    *answered, _ = review.send_many(site.service, [UNSURE] * 4)
+    for case in answered:
+        ok(review.answer(site.service, case, "red"))
+    monkeypatch.setattr("demur.client.plans.CASES_PER_PAGE", 2)
+    with Client("http://127.0.0.1") as client:
+        assert [case.id for case in client.changed_cases(60)] == answered[::-1]
