@@ -32,15 +32,22 @@ PLAIN_SYNTAXES: dict[tuple[bool | None, bool | None], uid.UID] = {
 }
 
 
-def open_dicom(data: bytes, limits: ImageLimits) -> tuple[Dataset, int]:
-    """Return the dataset of one image, and the memory that it holds."""
+def parse_dicom(
+    data: bytes, limits: ImageLimits, *, only_headers: bool = False
+) -> tuple[Dataset, int]:
+    """Return the dataset, whatever it is of, and the memory that it holds."""
     if data[128:132] != b"DICM":
         data = bytes(128) + b"DICM" + data.removeprefix(b"DICM")
     inflated = _inflated_size(data, limits)
     held = 3 * max(len(data), inflated)
     if inflated:
         limits.check_pixels(0, 0, other_bytes=held)
-    dataset = dcmread(io.BytesIO(data))
+    return dcmread(io.BytesIO(data), stop_before_pixels=only_headers), held
+
+
+def open_dicom(data: bytes, limits: ImageLimits) -> tuple[Dataset, int]:
+    """The same for a file that must hold one image."""
+    dataset, held = parse_dicom(data, limits)
     if "Rows" not in dataset or "Columns" not in dataset:
         raise ImageError("The DICOM file holds no image.")
     check_one_frame(int(dataset.get("NumberOfFrames") or 1), "DICOM")

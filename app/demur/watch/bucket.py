@@ -52,6 +52,12 @@ class Bucket(Source):
             found = self._s3.get_object(Bucket=self._bucket, Key=self._prefix + name)
             return bytes(found["Body"].read())
 
+    def read_start(self, name: str, size: int) -> bytes:
+        with self._asking():
+            found = self._s3.get_object(Bucket=self._bucket, Key=self._prefix + name)
+            with found["Body"] as body:
+                return bytes(body.read(size))
+
     @contextmanager
     def _asking(self) -> Iterator[None]:
         try:

@@ -5,9 +5,10 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
 from demur.core.errors import DemurError, ImageError, OptionError
 from demur.core.tags import read_part
@@ -16,6 +17,9 @@ from demur.images import ImageLimits, may_be_image
 from demur.images.jpeg import has_end_marker
 from demur.images.limits import missing_extra
 from demur.images.reader import identify
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
 
 FIELD = re.compile(r"{([^{}]*)}")
 PATH_FIELDS = ("path", "folder", "name")
@@ -82,6 +86,18 @@ class Reading:
         headers, without_patient = _read_dicom(content, self.limits)
         return Picture(content if self.keep_headers else without_patient, self.names(name, headers))
 
+    def study_of(self, name: str, start: bytes) -> str:
+        """The reference of a file that cannot be sent, from its path and its first bytes."""
+        headers = {}
+        with suppress(Exception):  # pydicom raises nearly anything.
+            if identify(start) == "DICOM":
+                from demur.images.dicom import parse_dicom
+
+                dataset, _ = parse_dicom(start, self.limits, only_headers=True)
+                # A report shares its study's UID, but no image is missing without it.
+                headers = _headers_of(dataset) if "Rows" in dataset else {}
+        return replace(self, group=None, tags=()).names(name, headers).reference
+
     def names(self, name: str, headers: Mapping[str, str]) -> Names:
         name = repaired(name)
         path, found = PurePosixPath(name), self.match.search(name)
@@ -129,6 +145,14 @@ def _is_keyword(field: str) -> bool:
     return bool(field) and tag_for_keyword(field) is not None
 
 
+def _headers_of(dataset: "Dataset") -> dict[str, str]:
+    return {
+        element.keyword: str(element.value).strip()
+        for element in dataset
+        if not element.is_empty and element.VR != "SQ" and not isinstance(element.value, bytes)
+    }
+
+
 def _read_dicom(content: bytes, limits: ImageLimits) -> tuple[dict[str, str], bytes]:
     """Return its headers, and the file without people's names, patient data or private headers."""
     if not find_spec("pydicom"):
@@ -143,11 +167,7 @@ def _read_dicom(content: bytes, limits: ImageLimits) -> tuple[dict[str, str], by
 
     try:
         dataset, _ = open_dicom(content, limits)
-        headers = {
-            element.keyword: str(element.value).strip()
-            for element in dataset
-            if not element.is_empty and element.VR != "SQ" and not isinstance(element.value, bytes)
-        }
+        headers = _headers_of(dataset)
         dataset.walk(drop_if_personal)
         written = io.BytesIO()
         dataset.save_as(written)

@@ -45,6 +45,9 @@ class Source(ABC):
     @abstractmethod
     def read(self, name: str) -> bytes: ...
 
+    @abstractmethod
+    def read_start(self, name: str, size: int) -> bytes: ...
+
     def changes(self) -> Iterator[Entry]:
         """Return at once what is known to have changed. It may miss files that `list` has."""
         return iter(())
@@ -125,6 +128,10 @@ class Folder(Source):
             return (self.root / name).read_bytes()
         except PermissionError:
             raise ImageError("The watcher may not read it.", code="unreadable_file") from None
+
+    def read_start(self, name: str, size: int) -> bytes:
+        with (self.root / name).open("rb") as file:
+            return file.read(size)
 
     def changes(self) -> Iterator[Entry]:
         for change, changed in sorted(self._next_events(), key=lambda event: event[1]):

@@ -28,6 +28,8 @@ VERDICT_SECONDS = 5
 PATIENCE = 20
 # After a listing, the watcher rests for this many times as long as it took.
 LISTING_REST = 5
+# A file that is too large to send is not read whole.
+HEADER_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -240,9 +242,12 @@ class Watcher:
     def _refuse(self, file: Hashed, error: BadFileError) -> None:
         name = file.entry.name
         if self._reading.studies:
-            # If the path tells its study, that must not be answered without it.
+            start = b""
+            with suppress(PermissionError, FileNotFoundError):
+                start = self._source.read_start(name, HEADER_BYTES)
+            # If its path or its headers tell its study, that must not be answered without it.
             with suppress(DemurError):
-                self._gather(self._reading.names(name, {}).reference, file)
+                self._gather(self._reading.study_of(name, start), file)
                 return
         self._sender.set_aside(self._source.title(name), [file], error)
 

@@ -1,5 +1,8 @@
 """`demur watch --studies`: a study is answered whole, or is not said to be."""
 
+import pydicom
+import pytest
+
 from tests.support import review
 from tests.support.review import ok
 from tests.support.toy import SURE, UNSURE, picture
@@ -76,3 +79,23 @@ def test_a_late_image_is_sent_and_nothing_then_passes_for_the_whole_studys_answe
     assert lines(site.out)[2]["detail"].endswith("reviewed, red.")
     latest = result(site.out, "part")
     assert (latest["decision"], latest["answer"], site.answers()) == ("late", None, 2)
+
+
+@pytest.mark.parametrize("fault", [{"NumberOfFrames": 2}, {"PatientID": ""}, "too large", "report"])
+def test_a_dicom_study_is_not_answered_without_an_image_that_cannot_be_sent(
+    site, monkeypatch, fault
+):
+    write_dicom(site.source / "1.dcm", 1)
+    second = pydicom.dcmread(write_dicom(site.source / "2.dcm", 2))
+    if fault == "too large":
+        monkeypatch.setenv("DEMUR_MAX_IMAGE_MB", "0.01")
+        second.PixelData = bytes(20_000)
+    elif fault == "report":
+        del second.Rows, second.PixelData
+    else:
+        second.update(fault)
+    second.save_as(site.source / "2.dcm")
+    site.once("--studies", "--group", "{PatientID}")
+    is_whole = fault == "report"
+    assert (result(site.out, "1.3.1")["decision"] == "error") != is_whole
+    assert (len(lines(site.out)), site.answers()) == (1 + is_whole, is_whole)
