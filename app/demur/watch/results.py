@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
+from demur.core.errors import DemurError
 from demur.core.files import move_durably, write_durably
 from demur.review.schemas import Case, RecordedAnswer
 from demur.tables import as_cell
@@ -67,6 +68,10 @@ def of_reply(reply: AnyAssessment, reference: str | None, group: str | None) -> 
         version=reply.model.version,
         reply=reply.model_dump(mode="json"),
     )
+
+
+def of_error(error: DemurError) -> Result:
+    return Result(decision="error", reasons=(error.code,), detail=str(error))
 
 
 def of_record(recorded: RecordedAnswer) -> Result:

@@ -18,7 +18,7 @@ from demur.client.plans import Options
 from demur.core.errors import DemurError, ImageError, LimitError, ServiceError
 from demur.watch.journal import Hashed, Journal, Outcome
 from demur.watch.pictures import Picture, Reading, sha256
-from demur.watch.results import Result, Results, of_case, of_record, of_reply
+from demur.watch.results import Result, Results, of_case, of_error, of_record, of_reply
 from demur.watch.sources import Entry, Source, log
 
 # The service keeps a reply for 7 days.
@@ -29,7 +29,7 @@ VERDICT_MARGIN_SECONDS = 120
 CLOCK_MARGIN_SECONDS = 3_600
 STORAGE_OFF = "storage_off"
 # With errors of images and limits, these are the only refusals that blame a file.
-FILE_CODES = ("too_many_tags", "too_many_images", "invalid_tag")
+FILE_CODES = ("too_many_tags", "too_many_images", "invalid_tag", "beyond_limit")
 
 
 class BadFileError(DemurError):
@@ -157,6 +157,10 @@ class Sender:
             else:
                 reply = self.client.predict(contents[0], **given)
         except DemurError as error:
+            if error.code == "answer_erased":
+                # It counts as answered, or the next start would bring the image back.
+                self._finish(attempt.outcome(attempt.key), attempt.files, of_error(error))
+                return
             if not isinstance(error, ImageError | LimitError) and error.code not in FILE_CODES:
                 raise ServiceError(f"{attempt.title!r} waits. {error}", code=error.code) from None
             self._note(None)
@@ -189,8 +193,7 @@ class Sender:
                 for file in files:
                     self.journal.add_file(file, answered=False)
         else:
-            result = Result(decision="error", reasons=(error.code,), detail=str(error))
-            self._finish(outcome, files, result)
+            self._finish(outcome, files, of_error(error))
 
     def _finish(self, outcome: Outcome, files: Sequence[Hashed], result: Result) -> None:
         answered = outcome.answer is not None
