@@ -1,7 +1,7 @@
 """The parts that every task's reply has, the same in Python, over HTTP and on the command line."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -51,6 +51,14 @@ class BaseReply(Result):
         if HEATMAP in include or self.heatmap is None:
             return self
         return self.model_copy(update={"heatmap": None})
+
+    def with_file_names(self, names: Iterable[str | None]) -> Self:
+        """Only a study's reply has any."""
+        if not self.images:
+            return self
+        named = zip(self.images, names, strict=False)
+        images = tuple(image.model_copy(update={"file": name}) for image, name in named)
+        return self.model_copy(update={"images": images})
 
 
 class BaseOpinion(BaseModel):

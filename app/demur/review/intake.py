@@ -6,6 +6,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, insert, select
@@ -265,7 +266,11 @@ def _take_receipts(
         receipt = submission.receipt
         if receipt and receipt.key not in first:
             first[receipt.key] = submission
-            sent = [reply.only(submission.include) for reply in submission.assessments]
+            # A receipt may outlive the entry by which erasing finds it, so it holds no name.
+            sent = [
+                reply.only(submission.include).with_file_names(repeat(None))
+                for reply in submission.assessments
+            ]
             rows[receipt.key] = vars(receipt) | {
                 "created_at": time.time(),
                 "assessments": _ASSESSMENTS.dump_json(sent).decode(),

@@ -31,12 +31,6 @@ TINY_UPLOAD = 2**15
 Readings = list[InputArray | DemurError]
 
 
-def _naming_images(reply: AnyAssessment, uploads: Sequence[Upload]) -> AnyAssessment:
-    named = zip(reply.images or (), uploads, strict=True)
-    images = tuple(image.model_copy(update={"file": upload.name}) for image, upload in named)
-    return reply.model_copy(update={"images": images})
-
-
 class Pipeline:
     def __init__(
         self, models: ModelStore, state: StoredState, workers: Workers, metrics: Metrics
@@ -88,7 +82,7 @@ class Pipeline:
         batcher = self._batchers[predictor.name]
         replies = await batcher.assess(predictor, request, computed, inputs, reservation.has_left)
         if request.is_study:
-            replies = [_naming_images(replies[0], request.uploads)]
+            replies = [replies[0].with_file_names(request.file_names)]
         started = self._metrics.stage("model", started)
 
         # Asked last, so that a hold also reaches the images that were waiting for the model.
@@ -104,7 +98,8 @@ class Pipeline:
             self._metrics.stage("store", started)
 
         if request.is_study:
-            return [Answered(replies[0])]
+            # It may be the stored reply of an earlier try.
+            return [Answered(replies[0].with_file_names(request.file_names))]
         in_order = iter(replies)
         return [
             reading

@@ -78,6 +78,10 @@ class PredictionRequest:
     # Whether each answer is to come with what the model saw.
     return_inputs: bool = False
 
+    @property
+    def file_names(self) -> list[str | None]:
+        return [upload.name for upload in self.uploads]
+
     def choose_model(self, models: ModelStore) -> Predictor:
         """Return the model that is asked for. Raises if it cannot answer with these options."""
         predictor = models.get(self.model)

@@ -117,9 +117,9 @@ class Retries:
         model = request.model or assessments[0].model.name
         if attempt.receipt(model, assessments[0].task, errors).fingerprint != fingerprint:
             return None
-        answers = map(Answered, assessments)
         if request.is_study:
-            return list(answers)
+            return [Answered(assessments[0].with_file_names(request.file_names))]
+        answers = map(Answered, assessments)
         return [errors.get(index) or next(answers) for index in range(len(request.uploads))]
 
     def _find_unreadable(

@@ -7,11 +7,13 @@ import zipfile
 import numpy as np
 import pytest
 from PIL import Image
+from sqlalchemy import select
 
 from demur.core.policy import StudyRule
 from demur.images.studies import contact_sheet, side_on_sheet
+from demur.review.tables import receipts
 from tests.support.data import demur
-from tests.support.review import answer, claim, ok, post, problem, stats
+from tests.support.review import answer, claim, ok, post, problem, review_of, stats
 from tests.support.tasks import findings_bundle, mask_bundle, number_bundle
 from tests.support.toy import SURE, UNSURE, picture, toy_bundle, toy_policy
 
@@ -106,6 +108,17 @@ def test_a_key_that_was_used_for_a_batch_does_not_give_its_reply_to_a_study(clie
     key = {"Idempotency-Key": "one"}
     ok(client.post("/v1/predict/batch", files=[("file", ("view-0", SURE))], headers=key))
     assert problem(send_study(client, [SURE], key)) == (422, "idempotency_key_reused")
+
+
+def test_a_stored_reply_names_no_file_since_it_may_outlive_its_answer(make_client):
+    client, key = make_client(label_days=0), {"Idempotency-Key": "one"}
+    reply = ok(send_study(client, [SURE], key, group="G"))
+    assert ok(send_study(client, [SURE], key, group="G")) == reply
+    assert reply["images"][0]["file"] == "view-0"
+    ok(client.delete("/v1/groups/G"))
+    with review_of(client).database.reading() as connection:
+        (stored,) = connection.scalars(select(receipts.c.assessments))
+    assert (reply["id"] in stored, "view-0" in stored) == (True, False)
 
 
 def test_findings_add_up_and_numbers_average_but_masks_take_no_study(make_client, store):
