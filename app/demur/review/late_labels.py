@@ -17,7 +17,7 @@ from demur.review import verdicts
 from demur.review.added_classes import open_task
 from demur.review.claims import NO_LEASE, record_opinion_seen
 from demur.review.schemas import Label, RecordedLabel
-from demur.review.stored_cases import Finding, read_case, within
+from demur.review.stored_cases import Finding, read_case, read_history, readings, within
 from demur.review.tables import cases
 from demur.review.verdicts import Judged, ModelAnswer
 from demur.tasks.task import Task
@@ -79,7 +79,9 @@ def record(
         read_case(connection, entry.case_id, lock=True)
         entry = entry_of_case(connection, str(entry.case_id))
         changed = _label_case(connection, outbox, entry, label, judged, source)
-    replaced = entry.outcome is not None and Finding.of(entry) != judged.finding
+    # A further reader replaces no verdict, and must not learn what the others found.
+    is_a_reading = entry.state == "disputed" and not source.is_truth
+    replaced = not is_a_reading and Finding.of(entry) not in (Finding(), judged.finding)
     return RecordedLabel(
         case=entry.case_id,
         changed=changed,
@@ -136,12 +138,15 @@ def _label_case(
     source: Source,
 ) -> bool:
     case = read_case(connection, str(entry.case_id))
-    if source.is_truth:
-        is_settled = case.state == "closed" and entry.result not in ("prompted", "contested")
-    else:
+    settled = []
+    if case.state == "disputed" and not source.is_truth:
         # Agreeing with a disputed case is a second opinion, unless it comes from the same person.
-        is_settled = case.state == "closed" or case.was_read_by(source.author)
-    if is_settled and Finding.of(case) == judged.finding:
+        given = readings(read_history(connection, [case.id])[case.id])
+        settled = [Finding.of(each) for each in given if each.reviewer == source.author]
+    elif case.state == "closed":
+        is_unconfirmed = source.is_truth and entry.result in ("prompted", "contested")
+        settled = [] if is_unconfirmed else [Finding.of(case)]
+    if judged.finding in settled:
         return False
     # A reviewer who has the case open is told that it was answered meanwhile.
     connection.execute(update(cases).where(cases.c.id == case.id).values(NO_LEASE))

@@ -189,3 +189,26 @@ def test_a_second_reader_gets_the_case_in_label_studio_with_no_prediction(make_c
     )
     assert first == []
     assert [(task["data"]["case"], task["predictions"]) for task in second] == [(case, [])]
+
+
+def test_a_file_of_verdicts_tells_a_reader_nothing_of_the_other(make_client):
+    client = make_client(readers=2)
+    case = send(client)
+
+    def fate(reviewer, label):
+        table = f"id,label,opinion_shown\n{case},{label},false\n"
+        (row,) = ok(client.post(f"/v1/labels/file?reviewer={reviewer}", content=table))["rows"]
+        return row["fate"], row["detail"]
+
+    assert [fate("a", "red"), fate("b", "blue")] == [("recorded", "")] * 2
+    assert [fate("a", "red"), fate("b", "blue")] == [("unchanged", "")] * 2
+    assert stored(client, case) == ("disputed", None)
+
+
+def test_the_learning_page_shows_no_verdict_that_awaits_another_reader(make_client):
+    client = make_client(readers=2)
+    case, shown = send(client), []
+    for reviewer in "ab":
+        ok(answer(client, case, "none_of_these", reviewer))
+        shown.append(case in client.get("/learning").text)
+    assert shown == [False, True]

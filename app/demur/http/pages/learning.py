@@ -10,7 +10,14 @@ from sqlalchemy import Connection, select
 from demur.core.errors import LimitError, OptionError
 from demur.core.text import Storable, Tag
 from demur.http.bodies import SmallBodyRoute
-from demur.http.dependencies import ReviewDependency, Reviewer, ServiceDependency, limit_of, needs
+from demur.http.dependencies import (
+    ReviewDependency,
+    Reviewer,
+    ServiceDependency,
+    blind_for,
+    limit_of,
+    needs,
+)
 from demur.http.limits import same_for_all, within_limit
 from demur.http.pages.downloads import fates_address
 from demur.http.rendering import render
@@ -28,6 +35,7 @@ from demur.serving.service import Service
 
 CASES_SHOWN = 120
 ROWS_SHOWN = 50
+IS_PAST_ITS_READERS = (cases.c.state == "closed") | (cases.c.readers == 1)
 
 # Finding those that would certify reads them all, so with more the page leaves that to retraining.
 MOST_COUNTED = 1_000
@@ -126,6 +134,9 @@ async def _page(
             held_back = sum(each.is_known for each in sample.outside)
         shown = select(cases.c.id, cases.c.reference, cases.c.file_name, HAS_IMAGE.label("image"))
         shown = shown.where(classless, *within(limit)).order_by(cases.c.id.desc())
+        # A further reader must not see the verdict. An admin may be the only one to read an audit.
+        is_shown = cases.c.state == "closed" if blind_for(request) else IS_PAST_ITS_READERS
+        shown = shown.where(is_shown)
         if ticked:
             shown = shown.where(cases.c.id.in_(ticked))
         else:
