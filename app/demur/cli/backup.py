@@ -55,7 +55,7 @@ def restore(
         Option(
             metavar="URL",
             help="The database that this one replaces, if it can still be read. Its "
-            "log is taken over, and what it has erased or revoked stays so.",
+            "log is taken over, and what it has erased, revoked or held stays so.",
         ),
     ] = None,
 ) -> None:

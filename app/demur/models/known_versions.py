@@ -3,6 +3,8 @@
 Missing versions would bring back an earlier policy.
 """
 
+import uuid
+
 from sqlalchemy import Column, Connection, Double, Integer, Table, delete, select, update
 
 from demur.bundles.bundle import Bundle
@@ -41,9 +43,11 @@ def remember(connection: Connection, name: str, record: Record) -> None:
             VERSION_CHANGED,
             name,
             {"change": change.action, "version": change.version, "summary": change.describe()},
+            # A restored database may have taken this event over already.
+            id=uuid.uuid5(uuid.NAMESPACE_URL, f"{name} {number} {change.at.timestamp()}").hex,
             at=change.at.timestamp(),
         )
-        for change in record.history[known:]
+        for number, change in enumerate(record.history[known:], known)
     ]
     if new:
         store_events(connection, new)

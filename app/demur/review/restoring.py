@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, delete, select, update
 
 from demur.access.keys import NOT_REVOKED, keys
 from demur.core.errors import OptionError
+from demur.monitor.guard.state import guards, read_states, restore_states
 from demur.monitor.ledger import groups
 from demur.monitor.ledger.streams import stream_ids_of
 from demur.review import erasure, record
@@ -23,7 +24,7 @@ class Repeated:
 
 
 def catch_up(restored: Connection, previous: Connection) -> Repeated:
-    """Take over the log of the database that is replaced, with its erasures and revocations."""
+    """Take over the log of the replaced database, and all that it erased, revoked or held."""
     if not set(stream_ids_of(restored)) <= set(stream_ids_of(previous)):
         raise OptionError("The backup is not from the database that --previous names.")
     done, has_erased_group = Repeated(), False
@@ -48,6 +49,9 @@ def catch_up(restored: Connection, previous: Connection) -> Repeated:
     for digest, revoked_at in previous.execute(revoked):
         live = update(keys).where(keys.c.digest == digest, NOT_REVOKED)
         done.keys += restored.execute(live.values(revoked_at=revoked_at)).rowcount
+    # Or a model would answer alone while the log says that it is held.
+    restored.execute(delete(guards))
+    restore_states(restored, read_states(previous))
     return done
 
 

@@ -295,3 +295,24 @@ def test_a_restore_repeats_later_erasures_and_revocations(
 
     assert demur(*restore, f"sqlite:///{tmp_path}/plain") is None
     assert "erased or revoked since this backup is back" in capsys.readouterr().err
+
+
+def test_a_restore_keeps_a_later_hold_and_logs_no_change_twice(
+    make_client, database_url, store, tmp_path
+):
+    client, models = make_client(), ("--model-store", store)
+    for change in (client.post, client.delete):
+        change("/v1/models/colours/hold").raise_for_status()
+    assert demur("backup", tmp_path / "backup", "--database", database_url, *models) is None
+    newer = toy_bundle(tmp_path / "new" / "colours").folder
+    ok(client.post("/v1/models/colours/versions", json={"bundle": str(newer)}))
+    ok(client.post("/v1/models/colours/hold", json={"note": "A new lamp."}))
+    changes = ok(client.get("/v1/events?action=model.changed"))["items"]
+
+    new = f"sqlite:///{tmp_path}/restored"
+    options = ("--database", new, "--previous", database_url, *models)
+    assert demur("restore", tmp_path / "backup", *options) is None
+    restored = make_client(database=new)
+    assert ok(restored.get("/v1/models/colours/hold"))["note"] == "A new lamp."
+    assert changes
+    assert ok(restored.get("/v1/events?action=model.changed"))["items"] == changes
