@@ -8,9 +8,19 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Connection, update
+from sqlalchemy import Connection, select, update
 
-from demur.access.keys import ACCOUNT_MARK, NAME_LENGTH, Key, Role, digest, keys
+from demur.access.keys import (
+    ACCOUNT_MARK,
+    KEY_CHANGED,
+    KEY_CREATED,
+    NAME_LENGTH,
+    Key,
+    Role,
+    digest,
+    keys,
+    log_key,
+)
 from demur.core.errors import ForbiddenError, OptionError
 from demur.core.settings import Settings
 from demur.core.tags import parse_tags, part_of
@@ -85,8 +95,13 @@ def _read_limit(claims: Claims, claim: str) -> str:
 
 def store(connection: Connection, account: Key) -> Key:
     """It keeps its first name, so that one person never counts as two readers."""
+    before = connection.execute(select(keys).filter_by(digest=account.digest)).first()
     insert = insert_into(connection.dialect.name, keys)
     changed = {"role": account.role, "part": account.part, "revoked_at": None}
     connection.execute(insert.on_conflict_do_nothing(), vars(account))
-    stored = update(keys).filter_by(digest=account.digest).values(changed).returning(keys)
-    return Key(**connection.execute(stored).mappings().one())
+    storing = update(keys).filter_by(digest=account.digest).values(changed).returning(keys)
+    stored = Key(**connection.execute(storing).mappings().one())
+    if before is None or Key(*before) != stored:
+        action = KEY_CREATED if before is None else KEY_CHANGED
+        log_key(connection, str(account.issuer), action, stored)
+    return stored

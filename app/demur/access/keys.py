@@ -30,7 +30,7 @@ Role = Literal["predict", "review", "admin"]
 NAME_LENGTH = 64
 # Every account's name holds it, and no key's.
 ACCOUNT_MARK = "(account "
-KEY_CREATED, KEY_REVOKED = "key.created", "key.revoked"
+KEY_CREATED, KEY_CHANGED, KEY_REVOKED = "key.created", "key.changed", "key.revoked"
 SESSION_SECONDS = 12 * 3_600
 
 NOT_REVOKED = text("revoked_at IS NULL")
@@ -113,13 +113,14 @@ def create(
     statement = insert_into(connection.dialect.name, keys).on_conflict_do_nothing()
     if connection.scalar(statement.returning(keys.c.name), vars(key)) is None:
         raise OptionError(f"There is already a key named '{name}'.", code="name_taken")
-    record_event(connection, by, KEY_CREATED, details=_for_log(key))
+    log_key(connection, by, KEY_CREATED, key)
     return secret
 
 
-def _for_log(key: Key) -> dict[str, str]:
+def log_key(connection: Connection, by: str, action: str, key: Key) -> None:
     limit = f", limited to {describe_part(key.part)}" if key.part else ""
-    return {"key": key.name, "summary": f"{key.name}, with the role {key.role}{limit}."}
+    summary = f"{key.name}, with the role {key.role}{limit}."
+    record_event(connection, by, action, details={"key": key.name, "summary": summary})
 
 
 def revoke(connection: Connection, name: str, *, by: str = DEMUR) -> Key:
@@ -135,7 +136,7 @@ def withdraw(connection: Connection, key_digest: str, *, by: str = DEMUR) -> Non
     """The sessions go too, or they would be back with an account's next sign-in."""
     live = update(keys).where(keys.c.digest == key_digest, NOT_REVOKED)
     for row in connection.execute(live.values(revoked_at=time.time()).returning(keys)).all():
-        record_event(connection, by, KEY_REVOKED, details=_for_log(Key(**row._mapping)))
+        log_key(connection, by, KEY_REVOKED, Key(**row._mapping))
     connection.execute(delete(sessions).where(sessions.c.key_digest == key_digest))
 
 

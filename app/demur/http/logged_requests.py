@@ -85,9 +85,9 @@ UNLOGGED = frozenset((*_IN_THE_LEDGER, *_LOGGED_ELSEWHERE, *_SHOWING_NO_CASE))
 FILTERS = ("reference", "group", "tag", "state", "audit", "since", "until")
 
 
-def log_as(request: Request, action: str, subject: str | None = None) -> None:
-    """For a route whose action, or whose case, is not known from its address."""
-    request.scope[LOGGED_AS] = action, subject
+def log_as(request: Request, action: str, subject: str | None = None, **details: object) -> None:
+    """For a route whose action, or whose cases, are not known from its address."""
+    request.scope[LOGGED_AS] = action, subject, details
 
 
 def actor_of(request: Request) -> str:
@@ -123,7 +123,7 @@ async def _log(request: Request) -> None:
     # Of the address, only an id and a served model's name are sure to name no patient.
     named = request.path_params.get("id", "")
     subject = named if re.fullmatch(ID_PATTERN, named) else None
-    action, subject = scope.get(LOGGED_AS) or (ACTIONS.get(route, "request"), subject)
+    action, subject, details = scope.get(LOGGED_AS) or (ACTIONS.get(route, "request"), subject, {})
     service, query = service_of(request), request.query_params
     model = request.path_params.get("name") if "/models/" in route else query.get("model")
     filters = [name for name in FILTERS if query.get(name)]
@@ -131,7 +131,7 @@ async def _log(request: Request) -> None:
         actor_of(request),
         action,
         model if model in service.models.predictors else None,
-        {"route": route, "filters": filters} if filters else {"route": route},
+        {"route": route} | ({"filters": filters} if filters else {}) | details,
         subject,
     )
     asked_for = subject or (scope["path"], query.get("reference"), query.get("group"))

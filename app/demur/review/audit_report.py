@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
-from demur.access.keys import KEY_CREATED, KEY_REVOKED
+from demur.access.keys import KEY_CHANGED, KEY_CREATED, KEY_REVOKED
 from demur.core.tags import describe_part, part_of
 from demur.models.known_versions import SERVED, VERSION_CHANGED
 from demur.monitor.guard.state import DECIDED, HELD, RESUMED
@@ -24,7 +24,8 @@ from demur.storage.events import Event, events
 # Of each list. The report says when there were more.
 MOST_ROWS = 1_000
 CHANGES = (
-    *(VERSION_CHANGED, "model.forgotten", "classes.changed", KEY_CREATED, KEY_REVOKED),
+    *(VERSION_CHANGED, "model.forgotten", "classes.changed"),
+    *(KEY_CREATED, KEY_CHANGED, KEY_REVOKED),
     *("retraining.started", "retraining.stopped", "backup.begun", "backup.restored"),
 )
 

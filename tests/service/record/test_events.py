@@ -6,6 +6,7 @@ import pytest
 from fastapi.routing import iter_route_contexts
 from sqlalchemy import text
 
+from demur.access import accounts
 from demur.core.errors import StorageError
 from demur.core.settings import Settings
 from demur.http.logged_requests import ACTIONS, UNLOGGED
@@ -75,6 +76,8 @@ def test_looking_again_is_logged_once_and_exporting_every_time(client, skip_ahea
         claim(client, "ana", case=case)
         for path in ("", "/preview", "/image"):
             client.get(f"/v1/cases/{case}{path}?reviewer=ana").raise_for_status()
+    ok(client.get("/v1/models/colours/label-studio/tasks.json"))
+    assert logged(client, action="cases.exported")[0]["details"]["cases"] == [case]
     ok(answer(client, case, "red", "ana"))
     skip_ahead(3_700)
     ok(client.get(f"/v1/cases/{case}?reviewer=ana"))
@@ -162,3 +165,17 @@ def test_the_report_of_a_period(make_client):
     assert ("Answers 0" in later, "A new lamp." in later, "risk-2" in later) == (True, True, True)
     assert ("Answers 0" in earlier, "A new lamp." in earlier) == (True, False)
     assert 'action="/v1/audit-report"' in client.get("/monitor").text
+
+
+def test_an_account_is_logged_whenever_it_gets_other_rights(make_client):
+    client, person = make_client(keys="off"), {"iss": "https://id.example", "sub": "7"}
+    settings = Settings()
+    for role in ("review", "review", "admin"):
+        account = accounts.read_account(
+            person | {settings.oidc_roles_claim: f"demur-{role}"}, settings
+        )
+        with review_of(client).database.writing() as connection:
+            accounts.store(connection, account)
+    actions = [event["action"] for event in logged(client, actor=person["iss"])]
+    assert actions == ["key.created", "key.changed"]
+    assert "with the role admin" in client.get("/v1/audit-report").text

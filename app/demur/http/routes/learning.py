@@ -22,6 +22,7 @@ from demur.http.dependencies import (
     reservation_of,
 )
 from demur.http.limits import same_for_all, within_limit
+from demur.http.logged_requests import log_as
 from demur.http.problems import problem_responses
 from demur.images import ImageLimits
 from demur.models.predictor import Predictor
@@ -188,6 +189,7 @@ async def get_tasks(
             connection, model, limit, reviewer, limit_of(request)
         )
     )
+    log_as(request, "cases.exported", cases=ids)
     shown_to = reviewer if predictions and review.settings.readers == 1 else None
 
     def encode(case_id: str, original: Original, opinion: AnyAssessment | None) -> str:
