@@ -60,7 +60,7 @@ def cifar10_with(out, views, int8=False):
         predictor = open_predictor(bundle, settings)
         usual = usual_requests(predictor, task, may_promise=True)
         requests = {name: usual[name] for name in ("risk-2", "risk-2-fast")}
-        policies = fit_policies(
+        policies, _ = fit_policies(
             predictor, task, dataset, validation, rows[Split.CALIBRATION], requests
         )
         add_policies(bundle, policies)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from demur.bundles import FAMILIARITY, MANIFEST, REFERENCE, THRESHOLDS, Bundle, Manifest, Thresholds
+from demur.core.costs import Costs
 from demur.core.errors import BundleError, OptionError
 from demur.core.files import draft_folder, write_atomically
 from demur.core.policy import Policy
@@ -87,7 +88,10 @@ def reopen(bundle: Bundle) -> Bundle:
 
 
 def add_policies(
-    bundle: Bundle, policies: Mapping[str, Policy], default: str | None = None
+    bundle: Bundle,
+    policies: Mapping[str, Policy],
+    default: str | None = None,
+    costs: Mapping[str, Costs] | None = None,
 ) -> Bundle:
     """Add or replace policies. The first that a bundle gets is its default unless one is named.
 
@@ -97,9 +101,14 @@ def add_policies(
     bundle = reopen(bundle)
     stored = {name: each for name, each in bundle.policies.items() if each.rule != "none"}
     stored |= policies
+    for name, policy in policies.items():
+        if policy.prices:
+            # The last prices are the bundle's.
+            stored[name] = stored.pop(name)
     was_asked_for = bundle.default_was_asked_for
     if default:
-        was_asked_for = stored[default].rule not in ("risk", "none")
+        chosen = stored[default]
+        was_asked_for = chosen.rule not in ("risk", "none") and not chosen.guarantee
     else:
         default = bundle.default_policy if bundle.default_policy in stored else next(iter(policies))
     thresholds = Thresholds(
@@ -109,6 +118,7 @@ def add_policies(
         default=default,
         default_was_asked_for=was_asked_for,
         policies=stored,
+        costs={**bundle.costs, **(costs or {})},
     )
     write_atomically(bundle.folder / THRESHOLDS, thresholds.model_dump_json(indent=2) + "\n")
     return Bundle.open(bundle.folder)

@@ -24,6 +24,7 @@ from demur.bundles.manifest import (
     short_hash,
 )
 from demur.bundles.upgrade import upgraded_policies
+from demur.core.costs import Costs, Prices
 from demur.core.errors import BundleError, DemurError, NotFoundError
 from demur.core.policy import UNCALIBRATED_NAME, Policy, uncalibrated
 from demur.tasks.task import Task
@@ -39,6 +40,7 @@ class Bundle:
     policies: dict[str, Policy]
     default_policy: str
     default_was_asked_for: bool = False
+    costs: dict[str, Costs] = field(default_factory=dict)
     # The names that a later member's graphs have in the folder.
     stored_as: dict[str, str] = field(default_factory=dict)
     # What stands before the name of each of its files there.
@@ -57,7 +59,8 @@ class Bundle:
                 f"{_shown(folder / THRESHOLDS)} {problem}; delete it and calibrate again."
             )
         policies = upgraded_policies(thresholds.policies)
-        return cls(folder, manifest, policies, thresholds.default, thresholds.default_was_asked_for)
+        default = thresholds.default, thresholds.default_was_asked_for
+        return cls(folder, manifest, policies, *default, thresholds.costs)
 
     @cached_property
     def name(self) -> str:
@@ -128,15 +131,28 @@ class Bundle:
 
     @cached_property
     def policy_versions(self) -> dict[str, str]:
+        return {name: self._version_of(policy) for name, policy in self.policies.items()}
+
+    def _version_of(self, policy: Policy) -> str:
         basis = [self.version, self.manifest.samples, self.manifest.files.get(FAMILIARITY)]
         # The evidence has the unit too, and stored policies were hashed without this copy of it.
-        dumps = {
-            name: policy.model_dump(
-                mode="json", exclude_defaults=True, exclude={"guarantee": {"unit"}}
-            )
-            for name, policy in self.policies.items()
-        }
-        return {name: short_hash([basis, dump]) for name, dump in dumps.items()}
+        dump = policy.model_dump(
+            mode="json", exclude_defaults=True, exclude={"guarantee": {"unit"}}
+        )
+        return short_hash([basis, dump])
+
+    @property
+    def prices(self) -> Prices | None:
+        """Those that were given last. Every policy is shown at these, so that they compare."""
+        given = [policy.prices for policy in self.policies.values() if policy.prices]
+        return given[-1] if given else None
+
+    def costs_key(self, policy: Policy, prices: Prices) -> str:
+        return short_hash([self._version_of(policy), prices.model_dump(mode="json")])
+
+    def costs_of(self, policy: Policy) -> Costs | None:
+        """On the labelled images of the latest calibration or training that priced it."""
+        return self.costs.get(self.costs_key(policy, self.prices)) if self.prices else None
 
     @cached_property
     def identity(self) -> str:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from demur.bundles.passes import MOST_MEMBERS, MOST_VIEWS, UNCHANGED, Pass, View, deal_passes
 from demur.core.anomaly_scale import AnomalyScale
+from demur.core.costs import Costs
 from demur.core.errors import OptionError
 from demur.core.policy import Policy
 from demur.images import Preprocessing
@@ -267,6 +268,8 @@ class Thresholds(_Stored):
         exclude_if=lambda asked: not asked,
     )
     policies: dict[PlainName, Policy]
+    # Under `Bundle.costs_key`, so that pricing a policy does not change its version.
+    costs: dict[str, Costs] = Field({}, exclude_if=lambda costs: not costs)
 
     @model_validator(mode="after")
     def _check_default(self) -> Self:

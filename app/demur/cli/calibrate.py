@@ -1,5 +1,6 @@
 """`demur calibrate`."""
 
+import math
 import re
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,12 +19,14 @@ from demur.cli.options import (
     read_rate,
 )
 from demur.core.assessment import Guarantee, Target, TargetKind
+from demur.core.costs import HIGHEST_PRICE, Prices
 from demur.core.errors import DataError, OptionError
 from demur.core.policy import ALL_SCORES, Budget, ScoreName
-from demur.core.settings import read_settings
+from demur.core.settings import Settings, read_settings
 from demur.models.discovery import find_bundle, is_superseded, shipped_store
 from demur.models.loading import open_predictor
 from demur.models.versions import is_version, recalibrating
+from demur.tasks.task import Task
 
 if TYPE_CHECKING:
     from demur_training.data import DataRequest
@@ -33,32 +36,42 @@ if TYPE_CHECKING:
 def calibrate(
     bundle: BundleArgument,
     data: "DataRequest",
-    rule: Annotated[Literal["mean", "median", "budget", "risk"], Option(help="How to fit.")],
+    rule: Annotated[
+        Literal["mean", "median", "budget", "risk", "cost"], Option(help="How to fit.")
+    ],
     score: Annotated[
         str | None,
         Option(
             help=f"The score that decides: auto, or one of {', '.join(ALL_SCORES)} that the "
-            "model's task has. Default: auto for risk and budget, else the task's usual one."
+            "model's task has. Default: auto, or for mean and median the task's usual one."
         ),
     ] = None,
     max_error: Annotated[
         list[str] | None,
         Option(
             metavar="[CLASS=]RATE",
-            help="risk: the error among accepted images, or among those accepted as CLASS.",
+            help="risk, cost: the error among accepted images, or among those accepted as CLASS.",
         ),
     ] = None,
     max_missed: Annotated[
         list[str] | None,
-        Option(metavar="CLASS=RATE", help="risk: the share of CLASS accepted without that label."),
+        Option(
+            metavar="CLASS=RATE", help="risk, cost: the share of CLASS accepted without that label."
+        ),
     ] = None,
     min_sensitivity: Annotated[
         list[str] | None,
-        Option(metavar="CLASS=RATE", help="risk: the sensitivity for CLASS among accepted images."),
+        Option(
+            metavar="CLASS=RATE",
+            help="risk, cost: the sensitivity for CLASS among accepted images.",
+        ),
     ] = None,
     min_specificity: Annotated[
         list[str] | None,
-        Option(metavar="CLASS=RATE", help="risk: the specificity for CLASS among accepted images."),
+        Option(
+            metavar="CLASS=RATE",
+            help="risk, cost: the specificity for CLASS among accepted images.",
+        ),
     ] = None,
     prevalence: Annotated[
         list[str] | None,
@@ -66,6 +79,17 @@ def calibrate(
     ] = None,
     max_referred: Annotated[
         str | None, Option(metavar="RATE", help="budget: the share that may be referred.")
+    ] = None,
+    review_cost: Annotated[
+        str | None, Option(metavar="PRICE", help="cost: the price of one look by a person.")
+    ] = None,
+    error_cost: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[CLASS=]PRICE",
+            help="cost: the price of an accepted wrong answer whose true class is CLASS, or of "
+            "any other.",
+        ),
     ] = None,
     set_coverage: Annotated[
         str | None,
@@ -83,7 +107,7 @@ def calibrate(
         list[str] | None, Option(metavar="CLASS", help="Refer whatever is predicted as CLASS.")
     ] = None,
     unfamiliar: Annotated[
-        bool | None, Option(help="Refer unfamiliar images. Default: for risk and budget.")
+        bool | None, Option(help="Refer unfamiliar images. Default: for risk, budget and cost.")
     ] = None,
     max_unfamiliar: Annotated[
         str | None,
@@ -106,7 +130,7 @@ def calibrate(
     """Add a named policy to a bundle. A RATE is a share such as 0.02, or 2%."""
     from demur_training.calibration import policies
     from demur_training.calibration.evidence import outcome
-    from demur_training.calibration.requests import Request, usual_stopping
+    from demur_training.calibration.requests import CAUTIOUS_RULES, Request, usual_stopping
     from demur_training.tasks import TASKS
     from demur_training.tasks.reading import load_dataset_for, open_source_for
     from demur_training.writing import copy_files, staging
@@ -123,14 +147,16 @@ def calibrate(
             "and --rule risk prints how many images your limits refer; or leave out the limits on "
             "error, and --rule budget prints the error to expect."
         )
-    if (rule == "risk") != bool(targets):
+    if not (rule == "cost") == bool(review_cost) == bool(error_cost):
+        raise OptionError("--rule cost needs --review-cost and --error-cost, and they need it.")
+    if rule != "cost" and (rule == "risk") != bool(targets):
         raise OptionError(
             "--rule risk goes with --max-error, --max-missed, --min-sensitivity or "
-            "--min-specificity, and they with it."
+            "--min-specificity, and they with it or with --rule cost."
         )
     mix = dict(_class_rate("--prevalence", text) for text in prevalence or ()) or None
-    if mix and rule not in ("risk", "budget"):
-        raise OptionError("--prevalence goes with the rules risk and budget.")
+    if mix and rule not in CAUTIOUS_RULES:
+        raise OptionError("--prevalence goes with the rules risk, budget and cost.")
     if mix and prevalence and len(mix) < len(prevalence):
         raise OptionError("--prevalence names a class twice.")
     if (rule == "budget") != bool(max_referred):
@@ -146,8 +172,11 @@ def calibrate(
     budget = None
     if max_referred:
         budget = Budget(max_referred=read_rate(max_referred), confidence=level, prevalence=mix)
-    if not score and rule in ("risk", "budget"):
+    if not score and rule in CAUTIOUS_RULES:
         score = "auto"
+    prices = None
+    if review_cost and error_cost:
+        prices = _prices(review_cost, error_cost, mix, opened.task, settings)
     request = Request(
         rule,
         _score(score) if score else None,
@@ -159,6 +188,7 @@ def calibrate(
         set_coverage=None if set_coverage is None else read_rate(set_coverage),
         set_per_class=set_per_class,
         max_unfamiliar=read_rate(max_unfamiliar) if max_unfamiliar else None,
+        prices=prices,
     )
     name, is_named = name or request.usual_name, bool(name)
     if not re.fullmatch(PLAIN_NAME, name):
@@ -203,6 +233,7 @@ def calibrate(
     if stored_as != calibrated.default_policy and not calibrated.policy(None)[1].certified:
         print("That one refers every image; --default makes a new policy the default.")
     print(outcome(stored_as, policy))
+    _print_costs(calibrated)
     if stored_as != name:
         raise DataError(f"The new policy is not certified, so the working '{name}' was kept.")
     if default and not policy.certified:
@@ -233,3 +264,58 @@ def _targets(kind: TargetKind, flag: str, texts: list[str] | None) -> list[Targe
         most = round(1 - rate, 12) if flag.startswith("--min") else rate
         targets.append(Target(kind=kind, label=label or None, max=most))
     return targets
+
+
+def _price(flag: str, text: str) -> float:
+    try:
+        price = float(text)
+    except ValueError:
+        price = math.nan
+    if not 0 <= price <= HIGHEST_PRICE:
+        raise OptionError(
+            f"{flag} takes a price such as 0.5 or 1200, with no comma or currency, not '{text}'."
+        )
+    return price
+
+
+def _prices(
+    review: str, errors: list[str], mix: dict[str, float] | None, task: Task, settings: Settings
+) -> Prices:
+    look = _price("--review-cost", review)
+    if look == 0:
+        raise OptionError("--review-cost must be above 0.")
+    pairs = (text.rpartition("=") for text in errors)
+    by_class = {label.strip(): _price("--error-cost", price) for label, _, price in pairs}
+    if len(by_class) < len(errors):
+        raise OptionError("--error-cost prices the same errors twice.")
+    other = by_class.pop("", None)
+    if by_class and not task.labels:
+        raise OptionError(f"A {task.name} model's errors have no class; write --error-cost PRICE.")
+    unknown, unpriced = by_class.keys() - set(task.labels), set(task.labels) - by_class.keys()
+    if unknown:
+        raise OptionError(f"The model has no class '{min(unknown)}'; it has {task.some_classes}.")
+    if other is None and (unpriced or not task.picks_one_label):
+        lacking = f"a true '{min(unpriced)}'" if unpriced else "a finding that is not there"
+        raise OptionError(
+            f"An error about {lacking} has no price. Add --error-cost PRICE, which prices every "
+            "error that no CLASS=PRICE does."
+        )
+    return Prices(
+        review=look,
+        by_class=dict(sorted(by_class.items())),
+        # An image of none of the classes may turn up later.
+        other=max(by_class.values()) if other is None else other,
+        audit_rate=settings.audit_rate,
+        readers=settings.readers,
+        prevalence=mix,
+    )
+
+
+def _print_costs(bundle: Bundle) -> None:
+    if bundle.prices:
+        print(f"{bundle.prices.describe()} {bundle.prices.describe_use()}")
+    for name, policy in bundle.policies.items():
+        costs = bundle.costs_of(policy)
+        if costs:
+            mark = " (default)" if name == bundle.default_policy else ""
+            print(f"  {name}{mark}: {costs.describe()}")

@@ -12,9 +12,10 @@ from demur.core.assessment import (
     Unit,
     describe_population,
 )
+from demur.core.costs import Prices
 from demur.core.tags import describe_part, narrowed
 
-Rule = Literal["mean", "median", "budget", "risk", "none"]
+Rule = Literal["mean", "median", "budget", "risk", "cost", "none"]
 Combination = Literal["any", "mean"]
 ScoreName = Literal[
     "sigma_pred",
@@ -34,6 +35,8 @@ SIX_SCORES = ALL_SCORES[:6]
 # These depend only on the mean of the draws, so a few draws give their standard error.
 STOPPABLE: tuple[ScoreName, ...] = ("predictive_entropy", "least_confidence")
 PARTS_NAMED = 8
+# The threshold of a policy that refers every image by choice.
+BELOW_EVERY_SCORE = -1.0
 
 
 class _Stored(BaseModel):
@@ -191,6 +194,7 @@ class Policy(_Stored):
     # What was asked for. It is promised only if `certified`.
     guarantee: Guarantee | None = None
     budget: Budget | None = None
+    prices: Prices | None = Field(None, exclude_if=lambda prices: prices is None)
     shortfall: str | None = Field(
         None, description="Why it has no threshold, or which parts have none."
     )
@@ -227,7 +231,7 @@ class Policy(_Stored):
 
     @property
     def prevalence(self) -> dict[str, float] | None:
-        promise = self.guarantee or self.budget
+        promise = self.guarantee or self.budget or self.prices
         return promise.prevalence if promise else None
 
     @property
@@ -272,23 +276,33 @@ class Policy(_Stored):
     def describe(self) -> str:
         covering = self.sets or self.intervals
         sentences = [
+            self._describe_choice(),
             self._describe_rule(),
             covering.describe(self.unit) if covering else "",
             self.study.describe() if self.study and self.certified else "",
         ]
         return " ".join(filter(None, sentences))
 
+    def _describe_choice(self) -> str:
+        if not (self.prices and self.certified):
+            return ""
+        if self.threshold == BELOW_EVERY_SCORE and not self.parts:
+            return "Refers every image, since nothing else was shown to be cheaper."
+        return f"The cheapest at its prices{' that keeps its limits' if self.guarantee else ''}."
+
     def _describe_rule(self) -> str:
         if not self.certified:
             return f"Refers every image. {self.shortfall or ''}".strip()
         early = " It stops drawing once acceptance is clear." if self.stopping else ""
+        screening = f" {self.screening.describe()}" if self.screening else ""
         if self.guarantee:
             if self.tags:
                 return f"{self.guarantee.describe()} {self._describe_parts()}{early}"
-            screening = f" {self.screening.describe()}" if self.screening else ""
             return self.guarantee.describe() + screening + early
         if self.budget:
             return self.budget.describe(self.unit) + early
+        if self.prices:
+            return f"It promises nothing.{screening}{early}"
         return f"Refers above the {self.rule} score of misclassified images; promises nothing."
 
     def _describe_parts(self) -> str:

@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
+from demur.core.costs import money, saving
 from demur.core.labels import by_class, in_words
 from demur.http.hold_notices import hold_notices
 from demur.tasks import SMALL_TRUTH_FIELDS, TASKS
@@ -62,6 +63,12 @@ def duration(seconds: float | None) -> str:
     return f"{seconds:.0f} s"
 
 
+def hours(value: float | None) -> str:
+    if value is None:
+        return "not timed yet"
+    return "<0.1" if 0 < value < 0.1 else f"{value:,.1f}"
+
+
 def count(value: float) -> str:
     return f"{value:,.0f}"
 
@@ -87,6 +94,7 @@ TEMPLATES = Environment(
 )
 TEMPLATES.globals["tasks"] = tuple(TASKS)
 TEMPLATES.filters |= {"truth": in_words, "by_class": by_class}
+TEMPLATES.filters |= {"money": money, "saving": saving, "hours": hours}
 TEMPLATES.globals["truth_fields"] = SMALL_TRUTH_FIELDS
 TEMPLATES.filters |= {
     show.__name__: show for show in (percent, number, duration, count, counted, moment, second)

@@ -79,6 +79,7 @@ def serve_as_default(
         default=name,
         default_was_asked_for=policy.guarantee is None,
         policies=bundle.policies | {name: policy},
+        costs=bundle.costs,
     )
     note = f"The default is {name}. {why}".strip()
     with recalibrating(bundle, settings, by=by, note=note) as draft:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from demur.core.costs import Costs, Prices
 from demur.core.stats import Finding
 
 Action = Literal["keep", "add", "promote", "rollback", "dismiss", "recalibrate"]
@@ -48,6 +49,7 @@ class PolicyPromise(_Frozen):
     description: str = Field(examples=["With 95% confidence, at most 2% of accepted images ..."])
     max_error: float | None = Field(description="Its guarantee for the overall error, if any.")
     referred: float | None = Field(description="The share, on the calibration images.")
+    costs: Costs | None = Field(None, description="On labelled images, at its version's prices.")
 
 
 class VersionDescription(_Frozen):
@@ -57,6 +59,7 @@ class VersionDescription(_Frozen):
     role: Role
     default_policy: str | None = Field(description="Null if the bundle is damaged.")
     policies: dict[str, PolicyPromise]
+    prices: Prices | None = None
     objections: list[str] = Field(description="Why its promotion would have to be forced.")
     has_report: bool
     damage: str | None = None

@@ -1,6 +1,7 @@
 """The state of the service over the last days, read from running counts and never from cases."""
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 
 from sqlalchemy import Connection, select
@@ -13,8 +14,8 @@ from demur.monitor.guard.state import NO_STATE, read_states
 from demur.monitor.guard.status import guard_stats
 from demur.monitor.guard.steering import find_guarded
 from demur.monitor.ledger import tables
-from demur.monitor.ledger.counts import DAY, HOUR, Counts, read_counts, read_periods
-from demur.monitor.ledger.measures import ACCEPTED, FLOW, REFERRED, Measure
+from demur.monitor.ledger.counts import DAY, HOUR, Counts, first_hours, read_counts, read_periods
+from demur.monitor.ledger.measures import ACCEPTED, FLOW, IMAGES, REFERRED, Measure
 from demur.monitor.ledger.streams import Stream
 from demur.monitor.promises import coverage, first_of_days, promises, read_samples
 from demur.monitor.schemas import (
@@ -29,14 +30,15 @@ from demur.monitor.schemas import (
     Readers,
     Share,
     Stats,
+    Workload,
 )
 from demur.monitor.screening import screening
 from demur.monitor.shares import share
 from demur.monitor.webhooks.outbox import deliveries
+from demur.monitor.workload import days_since, verdict_seconds, workload
 
 MOST_HOURS_SHOWN = 72
 FEWEST_HOURS_SHOWN = 12
-IMAGES = (Measure.ACCEPTED, Measure.REFERRED)
 
 
 def gather(
@@ -47,6 +49,7 @@ def gather(
     served: Mapping[str, Bundle],
     waiting: Backlog,
     within: str = "",
+    readers: int = 1,
 ) -> Stats:
     """`within` is a part of the traffic, and leaves out the images that lack its tags."""
     now, since, states = time.time(), first_of_days(days), read_states(connection, model)
@@ -63,6 +66,14 @@ def gather(
         if name in served
         for guarded in find_guarded(served[name], part, streams)
     }
+    by_model = defaultdict[str, Counts](Counts)
+    for row in rows:
+        by_model[row.model] += counts.get(row.id, Counts())
+    seconds = {name: verdict_seconds(own) for name, own in by_model.items()}
+    prices = {
+        name: each.prices for name, each in served.items() if each.prices and name in by_model
+    }
+    began = first_hours(connection, stream_ids, since)
     policies = []
     for row, stream in zip(rows, streams, strict=True):
         bundle = served.get(row.model)
@@ -73,10 +84,15 @@ def gather(
         if row.id in counts or row.id in guards or (bundle and stream.calibrated):
             drift = DriftState.model_validate(row.drift or {})
             found = counts[row.id], recent[row.id].total(*IMAGES), bundle, guards.get(row.id)
-            policies.append(_policy(connection, days, stream, drift, *found))
+            pace = days_since(began.get(row.id)), seconds[row.model]
+            work = workload(counts[row.id], *pace, readers, prices.get(row.model))
+            policies.append(_policy(connection, days, stream, drift, *found, work))
     hours = read_periods(connection, stream_ids, FLOW, HOUR, since)
     step, timeline = _timeline(hours, waiting.open + waiting.disputed, since, now)
     total = sum(counts.values(), Counts())
+    timed = [each.workload for each in policies if each.workload.verdict_seconds is not None]
+    worked = sum(each.looks * (each.verdict_seconds or 0) for each in timed) / HOUR
+    all_days = days_since(min(began.values(), default=None))
     return Stats(
         as_of=now,
         since=since,
@@ -84,6 +100,8 @@ def gather(
         images=total.total(*IMAGES),
         referred=total.total(Measure.REFERRED),
         mean_wait_seconds=_mean_wait(total),
+        reviewer_hours_a_day=worked / all_days if timed else None,
+        prices=prices,
         backlog=waiting,
         webhook=deliveries(connection),
         holds=[
@@ -104,6 +122,7 @@ def _policy(
     recent_images: int,
     served_by: Bundle | None,
     guard: GuardStats | None,
+    work: Workload,
 ) -> PolicyStats:
     samples = read_samples(connection, stream, days)
     waiting = counts.total(Measure.AUDIT_OPEN, Measure.REFERRAL_OPEN)
@@ -121,6 +140,7 @@ def _policy(
         referred=counts.total(Measure.REFERRED),
         recent_images=recent_images,
         error=_error(counts),
+        workload=work,
         audits=_audits(counts),
         late_labels=samples.late_labels.summary() if samples.late_labels else None,
         guard=guard,

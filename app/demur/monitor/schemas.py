@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 
 from demur.core.assessment import Guard, ModelIdentity, Target
+from demur.core.costs import Costs, Prices
 from demur.core.tags import describe_part, enclosing, part_of, tags_of
 from demur.core.text import Note
 
@@ -258,6 +259,21 @@ class ErrorEstimate(BaseModel):
     checked: int = Field(description="Those that have a verdict.")
 
 
+class Workload(BaseModel):
+    looks: int = Field(description="Referrals and audits, answered or not, once for each reader.")
+    verdict_seconds: float | None = Field(
+        description="The mean time from claim to verdict for this model, without breaks. Null "
+        "until five were timed."
+    )
+    hours_a_day: float | None = Field(description="Since its first image in the period.")
+    costs: Costs | None = Field(
+        None, description="Null without prices, or until an audit of its answers has a verdict."
+    )
+    is_rough: bool = Field(
+        False, description="One more of the dearest errors in the audits would undo the saving."
+    )
+
+
 class PolicyStats(BaseModel):
     model: ModelIdentity
     policy: str
@@ -274,6 +290,7 @@ class PolicyStats(BaseModel):
     referred: int
     recent_images: int = Field(description="In the last 24 hours, whatever the period.")
     error: ErrorEstimate
+    workload: Workload
     audits: Audits
     late_labels: LateLabels | None = Field(None, description="Null if there are none.")
     guard: GuardStats | None = Field(
@@ -317,6 +334,8 @@ class Stats(BaseModel):
     images: int
     referred: int
     mean_wait_seconds: float | None
+    reviewer_hours_a_day: float | None = Field(description="For the models with timed verdicts.")
+    prices: dict[str, Prices] = Field(description="By model, for those that have any.")
     backlog: Backlog
     webhook: Deliveries = Field(description="Empty for a caller who is limited to tags.")
     holds: list[Hold]

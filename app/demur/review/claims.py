@@ -33,6 +33,8 @@ from demur.storage.database import insert_into
 from demur.tasks import AnyOpinion, opinion_of, task_of
 
 NO_LEASE = {"held_by": None, "held_until": 0}
+# No verdict takes longer, so such a case was left open.
+LONGEST_VERDICT_SECONDS = 3_600
 ORDERS = {"oldest": [cases.c.id.asc()], "doubtful": [cases.c.doubt.desc(), cases.c.id.asc()]}
 # A condition, and how the cases that meet it are sorted.
 Queue = tuple[ColumnElement[bool], Sequence[ColumnElement[Any]]]
@@ -52,7 +54,9 @@ def claim(
         return Claim(case=None, classes=(), lease_seconds=seconds, left=left, locked=None)
     if not wanted.look:
         refuse_if_held(case, reviewer)
-        lease = {"held_by": reviewer, "held_until": time.time() + seconds}
+        now = time.time()
+        since = case.held_since if case.held_until > now else now
+        lease = {"held_by": reviewer, "held_since": since, "held_until": now + seconds}
         connection.execute(update(cases).where(cases.c.id == case.id).values(lease))
     if wanted.predicted:
         record_opinion_seen(connection, case.id, reviewer)
@@ -82,6 +86,25 @@ def _choose(connection: Connection, wanted: ClaimRequest, reviewer: str) -> Stor
     if free is None and wanted.include_own:
         return _next_case(connection, wanted, reviewer, cases.c.held_by == reviewer)
     return free
+
+
+def seconds_spent(
+    connection: Connection, case: StoredCase, history: Sequence[StoredEntry]
+) -> float | None:
+    """On the last entry of the history, if that is a first reading by the case's holder.
+
+    A page claims a case while the one before is still on the screen, so the time runs from the
+    claim or from the reviewer's previous verdict, whichever came later.
+    """
+    *earlier, verdict = history
+    if case.held_by != verdict.reviewer or any(each.reviewer == case.held_by for each in earlier):
+        return None
+    start = max(case.held_since, verdict.at - LONGEST_VERDICT_SECONDS)
+    column = tables.history.c
+    query = select(column.at).where(column.at > start, column.at < verdict.at)
+    query = query.where(column.reviewer == verdict.reviewer).order_by(column.at.desc()).limit(1)
+    seconds = verdict.at - (connection.scalar(query) or case.held_since)
+    return seconds if 0 <= seconds < LONGEST_VERDICT_SECONDS else None
 
 
 def release(connection: Connection, case_id: str, reviewer: str) -> None:

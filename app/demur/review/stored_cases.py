@@ -73,6 +73,8 @@ class StoredCase:
     second_reviewer: str | None = None
     # How many images its stored file holds, if it is a study.
     study_size: int = 0
+    # When its latest lease began. Renewing one does not move this.
+    held_since: float = 0
 
     @property
     def shows_verdict(self) -> bool:

@@ -55,6 +55,7 @@ cases = Table(
     Column("readers", Integer, nullable=False, server_default="1"),
     Column("second_reviewer", Text),
     Column("study_size", Integer, nullable=False, server_default="0"),
+    Column("held_since", Double, nullable=False, server_default="0"),
     Index(
         "cases_for_a_third", "second_reviewer", **only_where(text("second_reviewer IS NOT NULL"))
     ),

@@ -19,7 +19,7 @@ from demur.monitor.ledger.streams import read_stream
 from demur.monitor.webhooks.outbox import Outbox
 from demur.review import added_classes, tables
 from demur.review.cases import describe
-from demur.review.claims import refuse_if_held, refuse_if_settled, release
+from demur.review.claims import refuse_if_held, refuse_if_settled, release, seconds_spent
 from demur.review.schemas import Action, Change, Verdict
 from demur.review.stored_cases import (
     Finding,
@@ -230,12 +230,14 @@ def _append(
     if outbox.enabled and (before.shows_verdict or after.shows_verdict):
         kind = "case.decided" if after.shows_verdict else "case.reopened"
         outbox.add(connection, kind, describe(connection, [after])[0], after.id)
-    _post_to_ledger(connection, after, history)
+    _post_to_ledger(connection, after, history, seconds_spent(connection, before, history))
     recount_backlog(connection, [before], [after])
     return after
 
 
-def _post_to_ledger(connection: Connection, case: StoredCase, history: list[StoredEntry]) -> None:
+def _post_to_ledger(
+    connection: Connection, case: StoredCase, history: list[StoredEntry], seconds: float | None
+) -> None:
     stream, verdicts = read_stream(connection, case.stream_id), standing(history)
     before = entry_of_case(connection, case.id)
     after = replace(
@@ -248,6 +250,8 @@ def _post_to_ledger(connection: Connection, case: StoredCase, history: list[Stor
     )
     posting = Posting()
     posting.change(stream, before, after)
+    if seconds is not None:
+        posting.time_verdict(stream, history[-1].at, seconds)
     if len(history) == 1:
         at = history[0].at
         posting.flow(stream, Measure.ANSWERED, at)

@@ -103,7 +103,7 @@ def test_an_unknown_mask_or_value_is_wrong_whatever_stands_in_for_it(tmp_path, m
             {"p": Request("budget", budget=Budget(max_referred=0.1, confidence=0.95))},
         )
         task = TASKS[bundle.manifest.task].calibration
-        return fit_policies(predictor, task, dataset, rows[:0], rows, loose)["p"]
+        return fit_policies(predictor, task, dataset, rows[:0], rows, loose)[0]["p"]
 
     known, unknown = fitted(()), fitted(range(40))
     accepted = known.evidence.images - known.evidence.referred
@@ -172,7 +172,8 @@ def test_a_share_of_the_risk_makes_the_certificate_and_its_alternatives_harder(t
     predictor, rows = open_predictor(bundle, read_settings()), np.arange(120)
     requests = dict.fromkeys(["whole", "part"], risk_request(0.05))
     succeeds = Succession(bundle, {"whole": 1, "part": 1e-4}.get)
-    whole, part = fit_policies(predictor, CLASSES, dataset, rows, rows, requests, succeeds).values()
+    fitted, _ = fit_policies(predictor, CLASSES, dataset, rows, rows, requests, succeeds)
+    whole, part = fitted.values()
     # With no error among 120, the chance under 5% is 0.002, and under 10% it is 0.000003.
     assert (whole.certified, part.certified) == (True, False)
     assert (bool(whole.alternatives), bool(part.alternatives)) == (True, False)

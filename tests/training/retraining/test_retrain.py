@@ -296,3 +296,16 @@ def test_a_successor_keeps_the_tags_and_certifies_a_new_site_from_its_cases(stor
     before, after = (version(store, number).policies["risk-5"] for number in (1, 2))
     assert list(before.parts) == ["site:old"]
     assert (after.tags, list(after.parts)) == (("site",), ["site:new", "site:old"])
+
+
+def test_a_new_version_inherits_the_prices(store, serve, tmp_path):
+    generator = np.random.default_rng(0)
+    import_scores(store, tmp_path, generator.uniform(0.6, 1, 400))
+    prices = ("--rule", "cost", "--review-cost", 1, "--error-cost", 5, "--default")
+    assert demur("calibrate", store / "m", tmp_path / "scores.csv", *TRUTH, *prices) is None
+    client = serve(audit_rate=1)
+    give(client, dict.fromkeys(send_scores(client, generator.uniform(0.6, 1, 130)), "a"))
+    assert demur("retrain", "m") is None
+    old, new = version(store, 1), version(store, 2)
+    assert (new.default_policy, new.prices) == ("cost", old.prices)
+    assert all(map(new.costs_of, new.policies.values()))

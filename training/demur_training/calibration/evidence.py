@@ -4,7 +4,7 @@ import numpy as np
 
 from demur.core.arrays import Flags, Floats
 from demur.core.assessment import Unit
-from demur.core.policy import Evidence, Policy
+from demur.core.policy import BELOW_EVERY_SCORE, Evidence, Policy
 from demur.core.stats import upper_bound
 from demur.core.tags import describe_part
 from demur_training.calibration.observations import Observations
@@ -82,7 +82,7 @@ def outcome(name: str, policy: Policy) -> str:
 def _expectation(policy: Policy) -> str:
     """Sentences, each with a space before it."""
     seen, line = policy.evidence, ""
-    if policy.threshold is None or seen is None:
+    if policy.threshold is None or policy.threshold == BELOW_EVERY_SCORE or seen is None:
         return line
     if policy.screening is None or policy.threshold < 1:
         line += f" Threshold {policy.threshold:.4g} on {policy.score}."

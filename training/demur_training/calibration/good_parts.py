@@ -96,13 +96,18 @@ def naming_the_mix(
         if guarantee and not (request.prevalence and share):
             mix = {classes[DEFECTIVE]: share} if share else None
             guarantee = guarantee.model_copy(update={"prevalence": mix})
-        if share or all(target.kind != "error" for target in request.targets):
+        prices = request.prices
+        if prices and share and not request.prevalence:
+            prices = prices.model_copy(update={"prevalence": {classes[DEFECTIVE]: share}})
+        if share or not (prices or any(target.kind == "error" for target in request.targets)):
             # Sets that cover each class cover any mix.
             each = request.set_coverage is not None
-            named[name] = replace(request, budget=budget, guarantee=guarantee, set_per_class=each)
+            named[name] = replace(
+                request, budget=budget, guarantee=guarantee, prices=prices, set_per_class=each
+            )
     if not named:
         raise DataError(
             f"No '{classes[DEFECTIVE]}' image is among those that certify, so they cannot limit "
-            "the error. --rule budget limits how many good parts go to a person."
+            "the error or price it. --rule budget limits how many good parts go to a person."
         )
     return named

@@ -10,6 +10,7 @@ from demur.core.assessment import Target, Unit
 from demur.core.errors import DataError
 from demur.core.policy import Alternative, Policy
 from demur.models.predictor import Predictor
+from demur_training.calibration.costs import costs_to_store
 from demur_training.calibration.evidence import gather_evidence
 from demur_training.calibration.good_parts import naming_the_mix
 from demur_training.calibration.observations import Observations, observe
@@ -32,7 +33,7 @@ MAX_ERRORS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.1)
 def check_sampling(source: Source, request: Request) -> None:
     if not source.biased:
         return
-    if request.guarantee or request.budget or request.set_coverage:
+    if request.prices or request.guarantee or request.budget or request.set_coverage:
         raise DataError(
             "These are reviewed cases, picked for being hard, so no promise can rest on them. "
             "Export them with `demur cases export --random-sample`."
@@ -48,8 +49,11 @@ def fit_policies(
     rows: Rows,
     requests: Mapping[str, Request],
     succeeds: Succession | None = None,
-) -> dict[str, Policy]:
-    """A policy for each request. `rows` certify it, and `guide` makes every other choice."""
+) -> tuple[dict[str, Policy], Observations]:
+    """A policy for each request, and the images of `rows`, which certify it.
+
+    `guide` makes every other choice.
+    """
     counted = independent(dataset, rows)
     guide = independent(dataset, guide)
     unit = _unit(dataset, rows)
@@ -60,6 +64,8 @@ def fit_policies(
             f"{len(rows):,}.{about}"
         )
     stoppings = {request.stopping for request in requests.values()}
+    if predictor.bundle.prices or any(request.prices for request in requests.values()):
+        stoppings |= {policy.stopping for policy in predictor.bundle.policies.values()}
     fitting = guiding = observe(predictor, dataset, counted, "Calibrating", stoppings=stoppings)
     if len(guide):
         guiding = observe(predictor, dataset, guide, "Choosing the grid", stoppings=stoppings)
@@ -80,7 +86,7 @@ def fit_policies(
         else:
             policy = with_alternatives(policy, guiding, fitting)
         policies[name] = policy.model_copy(update=promised).stating_unit()
-    return policies
+    return policies, fitting
 
 
 def _unit(dataset: Dataset, rows: Rows) -> Unit:
@@ -106,7 +112,7 @@ def calibrate(
     """Fit a policy and store it. Return the bundle, and the name that the policy got there."""
     bundle, request = predictor.bundle, replace(request, tags=dataset.source.tag_names)
     if request.tags and not request.guarantee:
-        say("Only --rule risk is certified by tag, so this policy is for all images together.")
+        say("Only limits on error are certified by tag, so this policy is for all images together.")
     predictor, units, study = in_units(predictor, dataset)
     request = replace(request, study=study)
     request.check(predictor, task)
@@ -116,12 +122,16 @@ def calibrate(
     requests = {name: request}
     if bundle.manifest.normal:
         requests = naming_the_mix(requests, units, rows)
-    policies = fit_policies(predictor, task, units, guide, rows, requests)
+    policies, fitting = fit_policies(predictor, task, units, guide, rows, requests)
     if len(test) and policies[name].certified and (request.guarantee or request.budget):
         test = independent(units, test)
         seen = observe(predictor, units, test, "Testing", stoppings=[request.stopping])
         policies = withdraw_broken(policies, seen)
-    return store_policy(bundle, name, policies[name], make_default, dataset, used)
+    prices = policies[name].prices or (None if dataset.source.biased else bundle.prices)
+    costs = costs_to_store(
+        bundle, prices, [*predictor.bundle.policies.values(), policies[name]], fitting
+    )
+    return store_policy(bundle, name, policies[name], make_default, dataset, used, costs)
 
 
 def with_alternatives(policy: Policy, guide: Observations, calibration: Observations) -> Policy:
@@ -132,7 +142,7 @@ def with_alternatives(policy: Policy, guide: Observations, calibration: Observat
     Only a policy that promises just the overall error, and takes every draw, gets any.
     """
     guarantee, evidence = policy.guarantee, policy.evidence
-    if guarantee is None or evidence is None or policy.stopping:
+    if guarantee is None or evidence is None or policy.stopping or policy.prices:
         return policy
     if [(target.kind, target.label) for target in guarantee.targets] != [("error", None)]:
         return policy

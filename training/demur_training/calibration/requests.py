@@ -9,6 +9,7 @@ import numpy as np
 from demur.bundles import FAMILIARITY, Bundle, Manifest
 from demur.core.arrays import Indices
 from demur.core.assessment import Guarantee, Target
+from demur.core.costs import Prices
 from demur.core.errors import OptionError
 from demur.core.policy import STOPPABLE, Budget, Policy, ScoreName, Stopping, StudyRule
 from demur.models.predictor import Predictor
@@ -20,6 +21,8 @@ from demur_training.progress import warn
 
 # (policy, images, coverage, for each class) gives the policy's fields that cover the truth.
 Cover = Callable[[Policy, Observations, float, bool], dict[str, object]]
+# Unless told otherwise, these choose their score and refer unfamiliar images.
+CAUTIOUS_RULES = ("risk", "budget", "cost")
 CLASS_TARGET = "CLASS=RATE"
 SCREENING = "--min-sensitivity or --min-specificity"
 # Why a task may not take a flag.
@@ -61,13 +64,13 @@ class TaskCalibration:
 
 @dataclass(frozen=True)
 class Request:
-    rule: Literal["mean", "median", "budget", "risk"]
+    rule: Literal["mean", "median", "budget", "risk", "cost"]
     # None: the task's usual one.
     score: ScoreName | Literal["auto"] | None = None
     guarantee: Guarantee | None = None
     budget: Budget | None = None
     always_refer: tuple[str, ...] = ()
-    # None: on for `risk` and `budget`, if the bundle can check.
+    # None: on for `CAUTIOUS_RULES`, if the bundle can check.
     unfamiliar: bool | None = None
     stopping: Stopping | None = None
     set_coverage: float | None = None
@@ -77,6 +80,7 @@ class Request:
     # The names of the tags by which limits on error are certified.
     tags: tuple[str, ...] = ()
     study: StudyRule | None = None
+    prices: Prices | None = None
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -84,7 +88,7 @@ class Request:
 
     @property
     def prevalence(self) -> dict[str, float]:
-        promise = self.guarantee or self.budget
+        promise = self.guarantee or self.budget or self.prices
         return (promise.prevalence if promise else None) or {}
 
     @property
@@ -92,13 +96,25 @@ class Request:
         """The classes that have a target for sensitivity or specificity."""
         return {target.label for target in self.targets if target.screens}
 
+    def class_to_cut(self, task: Task) -> str | None:
+        """The class whose cut `--rule cost` may move: the one screened for, or the dearest."""
+        if not (self.prices and task.picks_one_label) or self.stopping:
+            return None
+        if self.screened:
+            return next(iter(self.screened))
+        each = {label: self.prices.of_error(label) for label in task.classes}
+        is_even = len(set(each.values())) == 1 and not self.prevalence
+        if is_even or self.score not in (SCREENING_SCORE, "auto", None):
+            return None
+        return max(each, key=lambda label: (each[label], label in self.prevalence))
+
     @property
     def usual_name(self) -> str:
         if self.stopping:
             return f"{replace(self, stopping=None).usual_name}-fast"
         if self.budget:
             return f"budget-{self.budget.max_referred * 100:g}"
-        if self.guarantee is None:
+        if self.guarantee is None or self.prices:
             return self.rule
         if self.screened:
             return "screening"
@@ -109,7 +125,7 @@ class Request:
     @property
     def needs_guide(self) -> bool:
         sets_unfamiliar_limit = bool(self.max_unfamiliar or self.study)
-        return self.rule == "risk" or self.score == "auto" or sets_unfamiliar_limit
+        return self.guarantee is not None or self.score == "auto" or sets_unfamiliar_limit
 
     @property
     def optional_flags(self) -> list[str]:
@@ -157,8 +173,8 @@ class Request:
             self._check_prevalence(classes)
         if self.stopping and self.score not in (*STOPPABLE, "auto", None):
             raise OptionError(f"--fast needs the score {' or '.join(STOPPABLE)}.")
-        if self.stopping and not (self.guarantee or self.budget):
-            raise OptionError("--fast goes with the rules risk and budget.")
+        if self.stopping and self.rule not in CAUTIOUS_RULES:
+            raise OptionError("--fast goes with the rules risk, budget and cost.")
         if self.stopping and self.study:
             raise OptionError("--fast does not go with studies, which need every draw.")
         if self.stopping and predictor.bundle.manifest.cascade:
@@ -293,6 +309,7 @@ def inherited_requests(
             set_per_class=bool(policy.sets and policy.sets.per_class),
             tags=policy.tags,
             study=policy.study,
+            prices=policy.prices,
         )
         try:
             if policy.stopping:

@@ -40,16 +40,20 @@ def make_grid(scores: Floats, points: int = GRID_POINTS) -> Floats:
     return np.unique(np.quantile(values, np.linspace(0, 1, points + 1), method="higher"))
 
 
-def last_passing(p_values: Floats, risks: Floats) -> int | None:
-    """The fallback procedure: the last test that passes, given each test's own part of the risk."""
-    last, level = None, 0.0
+def passing_tests(p_values: Floats, risks: Floats) -> list[int]:
+    """The fallback procedure: the tests that pass, given each test's own part of the risk."""
+    passed, level = [], 0.0
     for index, (chance, risk) in enumerate(zip(p_values.tolist(), risks.tolist(), strict=True)):
         level += risk
         if level > 0 and chance <= level:
-            last = index
+            passed.append(index)
         else:
             level = 0.0
-    return last
+    return passed
+
+
+def last_passing(p_values: Floats, risks: Floats) -> int | None:
+    return max(passing_tests(p_values, risks), default=None)
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,12 @@ class Search:
             return None
         last = last_passing(self.p_values(targets), risk * self.shares(targets))
         return None if last is None else float(self.grid[last])
+
+    def passing(self, targets: Sequence[Target], risk: float) -> Floats:
+        """Every certified threshold. The chance that any of them breaks a target is `risk`."""
+        if len(self.grid) == 0:
+            return self.grid
+        return self.grid[passing_tests(self.p_values(targets), risk * self.shares(targets))]
 
     def p_values(self, targets: Sequence[Target]) -> Floats:
         each = [p_value(*self.calibration.count(t, self.grid), t.max) for t in targets]

@@ -7,9 +7,10 @@ from demur.core.assessment import Unit
 from demur.core.errors import DataError
 from demur.core.policy import STOPPABLE, Budget, Policy, ScoreName
 from demur.core.stats import Ranking, fewest_trials, p_value
+from demur_training.calibration.costs import fit_cheapest
 from demur_training.calibration.evidence import gather_evidence
 from demur_training.calibration.observations import Observations
-from demur_training.calibration.requests import Cover, Request
+from demur_training.calibration.requests import CAUTIOUS_RULES, Cover, Request
 from demur_training.calibration.risk import Search, make_grid, risk_shortfall
 from demur_training.calibration.screening import SCREENING_SCORE, fit_screening
 from demur_training.calibration.sweep import Sweep
@@ -32,7 +33,7 @@ def fit_policy(
     """
     checks_unfamiliar = request.unfamiliar
     if checks_unfamiliar is None:
-        checks_unfamiliar = request.rule in ("risk", "budget") or bool(request.max_unfamiliar)
+        checks_unfamiliar = request.rule in CAUTIOUS_RULES or bool(request.max_unfamiliar)
     task = calibration.task
     if request.prevalence:
         _check_classes(request.prevalence, calibration)
@@ -48,8 +49,11 @@ def fit_policy(
         study=request.study,
         guarantee=request.guarantee,
         budget=request.budget,
+        prices=request.prices,
     )
-    if request.guarantee and request.screened:
+    if request.prices:
+        policy = fit_cheapest(policy, request.class_to_cut(task), guide, calibration)
+    elif request.guarantee and request.screened:
         policy = fit_screening(policy, request.guarantee, guide, calibration)
     else:
         thresholds = {name: _threshold(policy, guide, calibration, name) for name in task.scores}
@@ -81,7 +85,7 @@ def _choose_score(request: Request, guide: Observations) -> ScoreName:
 
     For `auto`, the score with the lowest AURC, which varies less than any one coverage.
     """
-    if request.screened:
+    if request.screened or request.class_to_cut(guide.task):
         return SCREENING_SCORE
     usual = guide.task.usual_score
     if request.score != "auto":

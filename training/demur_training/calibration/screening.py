@@ -39,12 +39,13 @@ def fit_screening(
         cuts = search.grid[search.p_values(targets) <= risk]
         errors, _ = search.calibration.count(Target(kind="error", max=0.5), cuts)
         best = cuts[np.lexsort((np.abs(cuts - 0.5), errors))[:1]]
-        certified = [_screening(policy, label, cut, cut) for cut in best]
+        certified = [with_band(policy, label, cut, cut) for cut in best]
     else:
         # With more classes, errors among the others are beyond any band, and need the score too.
         limits_score = len(seen.classes) > 2 and not all(target.screens for target in targets)
         paths = [
-            Bands.around(cut, policy, label, guide, limits_score) for cut in _cuts(guide, label)
+            Bands.around(cut, policy, label, guide, limits_score)
+            for cut in cuts_to_try(guide, label)
         ]
         searches = [Search(path.sweep(guide), path.sweep(seen), path.steps) for path in paths]
         steps = [search.loosest(targets, risk / len(searches)) for search in searches]
@@ -80,9 +81,9 @@ class Bands:
     def around(
         cls, cut: float, policy: Policy, label: str, guide: Observations, limits_score: bool
     ) -> "Bands":
-        margins = np.abs(_log_odds(_probability(guide, label)) - logit(cut))
+        margins = np.abs(log_odds(_probability(guide, label)) - logit(cut))
         if limits_score:
-            margins = np.minimum(margins, -_log_odds(guide.summary.scores[SCREENING_SCORE]))
+            margins = np.minimum(margins, -log_odds(guide.summary.scores[SCREENING_SCORE]))
         # From wide to narrow, and at last no band and no threshold.
         margins = np.append(make_grid(margins, STEPS)[::-1], -np.inf)
         widths = np.maximum(margins, 0)
@@ -97,7 +98,7 @@ class Bands:
 
     def policy_at(self, step: int) -> Policy:
         band = self.rule_out[step], self.rule_in[step]
-        return _screening(self.policy, self.label, *band, self.thresholds[step])
+        return with_band(self.policy, self.label, *band, self.thresholds[step])
 
     def sweep(self, seen: Observations) -> Sweep:
         """A sweep over the steps, in which an image's bound is the first step that accepts it."""
@@ -118,7 +119,7 @@ def _moving_cut(policy: Policy, label: str, guide: Observations, seen: Observati
 
     def sweep(images: Observations) -> Sweep:
         # Two looks: the first rules out what lies up to the cut, and the second rules in the rest.
-        ruled_out = images.decide(_screening(policy, label, 1, 1))
+        ruled_out = images.decide(with_band(policy, label, 1, 1))
         bounds = np.column_stack([_probability(images, label), np.full(len(images), -np.inf)])
         bounds[ruled_out.referred] = np.inf
         ruled_in = np.full(len(images), images.classes.index(label))
@@ -131,8 +132,8 @@ def _moving_cut(policy: Policy, label: str, guide: Observations, seen: Observati
     return Search(sweep(guide), sweep(seen), cuts)
 
 
-def _cuts(guide: Observations, label: str) -> list[float]:
-    odds = _log_odds(_probability(guide, label))
+def cuts_to_try(guide: Observations, label: str) -> list[float]:
+    odds = log_odds(_probability(guide, label))
     of_class = guide.labels == guide.classes.index(label)
     positive, negative = (odds[part & np.isfinite(odds)] for part in (of_class, ~of_class))
     if len(positive) == 0 or len(negative) == 0:
@@ -141,7 +142,7 @@ def _cuts(guide: Observations, label: str) -> list[float]:
     return list(np.unique(expit(np.linspace(lowest, highest, CUTS))).tolist())
 
 
-def _screening(
+def with_band(
     policy: Policy, label: str, rule_out: float, rule_in: float, threshold: float = 1
 ) -> Policy:
     screening = Screening(label=label, rule_out=rule_out, rule_in=rule_in)
@@ -153,6 +154,6 @@ def _probability(seen: Observations, label: str) -> Floats:
     return seen.summary.mean[:, seen.classes.index(label)]
 
 
-def _log_odds(probability: Floats) -> Floats:
+def log_odds(probability: Floats) -> Floats:
     """The log odds, kept finite at 0 and 1, which rounded probabilities reach."""
     return np.asarray(logit(np.clip(probability, 1e-15, 1 - 1e-15)))

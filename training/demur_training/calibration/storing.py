@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from demur.bundles import MODEL_CARD, REPORT, Bundle
+from demur.core.costs import Costs
 from demur.core.files import locked, write_atomically
 from demur.core.policy import UNCALIBRATED_NAME, Policy, uncalibrated
 from demur_training.calibration.requests import TaskCalibration
@@ -60,7 +61,13 @@ def referring_all(bundle: Bundle) -> dict[str, Policy]:
 
 
 def store_policy(
-    fitted_on: Bundle, name: str, policy: Policy, make_default: bool, dataset: Dataset, used: Rows
+    fitted_on: Bundle,
+    name: str,
+    policy: Policy,
+    make_default: bool,
+    dataset: Dataset,
+    used: Rows,
+    costs: Mapping[str, Costs] | None = None,
 ) -> tuple[Bundle, str]:
     """Store a policy and the images it used. Return the bundle, and the name that the policy got.
 
@@ -80,7 +87,7 @@ def store_policy(
             if not policy.guarantee:
                 added = referring_all(bundle) | added
             default = next(iter(added))
-        bundle = add_policies(bundle, added, default)
+        bundle = add_policies(bundle, added, default, costs)
         mark_out_of_date(bundle)
     return bundle, name
 

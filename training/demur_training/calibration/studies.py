@@ -70,5 +70,6 @@ def for_another_unit(policy: Policy) -> Policy:
         study=policy.study,
         guarantee=policy.guarantee,
         budget=policy.budget,
+        prices=policy.prices,
         shortfall="Retraining certifies only the default policy's unit; calibrate this one again.",
     )

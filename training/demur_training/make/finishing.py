@@ -15,6 +15,7 @@ from demur.core.settings import Settings
 from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor
 from demur_training.calibration import good_parts
+from demur_training.calibration.costs import costs_to_store
 from demur_training.calibration.evidence import outcome
 from demur_training.calibration.policies import fit_policies
 from demur_training.calibration.promises import withdraw_broken
@@ -34,6 +35,7 @@ from demur_training.progress import say
 from demur_training.reports.files import write_report
 from demur_training.reports.metrics import Evaluation, Metrics
 from demur_training.tasks import TASKS
+from demur_training.writing import add_policies
 
 
 def finish(
@@ -61,6 +63,10 @@ def finish(
     store = partial(_store, bundle, options.succeeds)
     rows = data.rows(Split.TEST if data.sizes[Split.TEST] else Split.CALIBRATION)
     evaluation = put_to_the_test(predictor, data.dataset, rows, options, store)
+    tested = evaluation.bundle
+    costs = costs_to_store(tested, tested.prices, tested.policies.values(), evaluation.seen)
+    if costs:
+        add_policies(tested, Bundle.open(tested.folder).policies, costs=costs)
     if settings.write_reports:
         write_report([evaluation], bundle.folder)
     return evaluation.metrics
@@ -145,7 +151,7 @@ def certify(
     )
     if bundle.manifest.normal:
         requests = good_parts.naming_the_mix(requests, dataset, rows)
-    policies = fit_policies(predictor, task, dataset, guide, rows, requests, succeeds)
+    policies, _ = fit_policies(predictor, task, dataset, guide, rows, requests, succeeds)
     if succeeds:
         policies |= {
             name: for_another_unit(succeeds.bundle.policies[name]) for name in for_other_units

@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from pydantic import BaseModel
 
 from demur.bundles import METRICS, REPORT
+from demur.core.costs import money, saving
 from demur.core.files import replacing, write_atomically
 from demur.core.stats import STATUS_WORDS, Estimate
 from demur.core.tags import tags_of
@@ -30,7 +32,8 @@ def write_report(evaluations: Sequence[Evaluation], out: Path) -> None:
     paired = differences(evaluations)
     several = {"models": measured, "differences": [asdict(each) for each in paired]}
     document = measured[0] if len(measured) == 1 else several
-    write_atomically(out / METRICS, json.dumps(document, indent=1, allow_nan=False) + "\n")
+    text = json.dumps(document, indent=1, allow_nan=False, default=BaseModel.model_dump)
+    write_atomically(out / METRICS, text + "\n")
     _write_predictions(evaluations, out / PREDICTIONS)
     template = _templates(evaluations[0].metrics.page).get_template("report.html")
     write_atomically(out / REPORT, template.render(evaluations=evaluations, paired=paired))
@@ -59,6 +62,7 @@ def _templates(page: TaskPage) -> Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {"percent": _percent, "number": _number, "interval": _interval}
+    environment.filters |= {"money": money, "saving": saving}
     task = {function.__name__: function for function in page.functions}
     environment.globals.update(plots=plots, summary=summary, task=task, WORDS=STATUS_WORDS)
     return environment

@@ -10,9 +10,11 @@ import numpy as np
 
 from demur.bundles import Bundle
 from demur.core.arrays import Flags
+from demur.core.costs import Prices
 from demur.core.stats import FEWEST_IMAGES, Ranking
 from demur.models.predictor import Predictor
 from demur.tasks import TaskName
+from demur_training.calibration.costs import Priced
 from demur_training.calibration.observations import Observations
 from demur_training.data import Dataset, Split, dealing
 from demur_training.data.dataset import Rows
@@ -56,6 +58,7 @@ class Metrics(ABC):
     notes: list[str]
     default_policy: str
     policies: dict[str, PolicyOutcome]
+    prices: Prices | None
     selection: dict[str, Selection]
 
     @property
@@ -141,6 +144,7 @@ def common_figures(
     against = baseline[0] if baseline else bundle.policy(None)[1].score
     conditions = {**_notes(bundle, dataset, seen, int(independent.sum())), **(notes or {})}
     conditions[NO_TEST] = History.of(bundle).touches(dataset, Split.CALIBRATION)[rows].all()
+    priced = Priced(seen, bundle.prices) if bundle.prices else None
     return {
         "model": bundle.name,
         "version": bundle.version,
@@ -153,9 +157,10 @@ def common_figures(
         "notes": [note for note, holds in conditions.items() if holds],
         "default_policy": bundle.default_policy,
         "policies": {
-            name: policy_outcome(policy, seen, independent, bundle.manifest.samples)
+            name: policy_outcome(policy, seen, independent, bundle.manifest.samples, priced)
             for name, policy in bundle.policies.items()
         },
+        "prices": bundle.prices,
         "selection": compare_scores(rankings, dataset.clusters[rows], against),
     }
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from demur.core.arrays import Flags
+from demur.core.costs import Costs
 from demur.core.policy import Policy
 from demur.core.stats import Estimate, exact_interval
 from demur.core.tags import describe_part
+from demur_training.calibration.costs import Priced
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.population import Population
 from demur_training.calibration.prediction_sets import covered_and_sizes
@@ -92,6 +94,8 @@ class PolicyOutcome:
     # The names that it is certified by, and the images by their tags, if they have any.
     tags: tuple[str, ...]
     parts: dict[str, PartOutcome]
+    # None unless the bundle has prices.
+    costs: Costs | None
 
     @property
     def withdrawn_parts(self) -> list[str]:
@@ -110,7 +114,11 @@ class PolicyOutcome:
 
 
 def policy_outcome(
-    policy: Policy, seen: Observations, independent: Flags, samples: int
+    policy: Policy,
+    seen: Observations,
+    independent: Flags,
+    samples: int,
+    priced: Priced | None = None,
 ) -> PolicyOutcome:
     """What the policy does to the images.
 
@@ -144,4 +152,5 @@ def policy_outcome(
         sets=set_outcome(policy, seen.take(independent)),
         tags=policy.tags,
         parts=parts if policy.tags or any(by_part) else {},
+        costs=priced.costs(policy) if priced else None,
     )

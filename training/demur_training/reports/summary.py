@@ -11,11 +11,12 @@ from demur_training.reports.outcomes import PartOutcome, PolicyOutcome
 def headline(metrics: Metrics) -> str:
     outcome = metrics.default
     start = f"Under {metrics.default_policy}, the model"
+    costs = f" {outcome.costs.describe()}" if outcome.costs else ""
     if outcome.error_among_accepted is None:
-        return f"{start} refers all {metrics.images:,} images."
+        return f"{start} refers all {metrics.images:,} images.{costs}"
     return (
         f"{start} handles {outcome.accepted:.1%} of {metrics.images:,} images alone, and "
-        f"{outcome.error_among_accepted:.2%} of those are wrong."
+        f"{outcome.error_among_accepted:.2%} of those are wrong.{costs}"
     )
 
 
@@ -106,6 +107,8 @@ def summary_lines(metrics: Metrics) -> list[str]:
     for name, outcome in metrics.policies.items():
         shown = outcome.promises if name == metrics.default_policy else outcome.broken
         lines += [f"{name}: {verdict(promise)}" for promise in shown]
+        if outcome.costs and name != metrics.default_policy:
+            lines.append(f"{name}: {outcome.costs.describe()}")
     held = [tags for tags, part in metrics.default.parts.items() if part.threshold is None]
     if held and metrics.default.threshold is not None:
         lines.append(f"{metrics.default_policy}: these start held: {'; '.join(held)}.")

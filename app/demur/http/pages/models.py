@@ -25,14 +25,17 @@ from demur.http.problems import Problem
 from demur.http.rendering import render
 from demur.http.routes import holds, versions
 from demur.http.routes.models import report_of
-from demur.http.routes.stats import read_stats
+from demur.http.routes.stats import USUAL_DAYS, read_stats
 from demur.models.discovery import list_bundles
 from demur.models.error_targets import serve_as_default, set_default_policy
 from demur.models.jobs import latest_job
 from demur.models.versions import check_revision, numbered
 from demur.monitor.guard.holds import resume
 from demur.monitor.guard.looser import LooserOffer, find_looser_offer
+from demur.monitor.ledger.streams import stream_ids_of
+from demur.monitor.promises import first_of_days
 from demur.monitor.schemas import Hold, HoldRequest
+from demur.monitor.workload import hours_for_all
 from demur.review import recall
 from demur.serving.service import Service
 
@@ -70,6 +73,8 @@ class Findings:
     holds: list[Hold]
     standings: list[Standing] = field(default_factory=list)
     offer: LooserOffer | None = None
+    # The reviewer hours a day that one look at every image would take.
+    hours_for_all: float | None = None
 
     def verdicts_for(self, hold: Hold) -> str:
         held = [each for each in self.standings if each.part == part_of(hold.tags)]
@@ -178,6 +183,10 @@ async def _find(name: str, bundle: Bundle | None, service: Service, limit: str) 
             for hold in found.holds
         ]
 
+    def measured_hours(connection: Connection) -> float | None:
+        stream_ids = stream_ids_of(connection, name, limit)
+        return hours_for_all(connection, stream_ids, first_of_days(USUAL_DAYS))
+
     with suppress(StorageError):
         if found.holds:
             found.holds = await review.read(with_what_went_out)
@@ -185,6 +194,7 @@ async def _find(name: str, bundle: Bundle | None, service: Service, limit: str) 
             stats = await read_stats(service, 1, name, limit)
             found.standings = find_standings(stats, {name: bundle}, review.guards, limit)
             found.offer = await review.read(partial(find_looser_offer, bundle=bundle))
+            found.hours_for_all = await review.read(measured_hours)
     return found
 
 
@@ -221,4 +231,6 @@ async def _page(
         busy_with=job.model if job and job.model != name and job.state == "running" else None,
         keeps_images=service.settings.keep_image_hours > 0,
         audit_rate=service.settings.audit_rate,
+        readers=service.settings.readers,
+        hours_for_all=found.hours_for_all,
     )

@@ -51,7 +51,8 @@ async def read_stats(
 
     def gather(connection: Connection) -> Stats:
         waiting = read_backlog(connection, model, part)
-        return overview.gather(connection, days, model, rate, served, waiting, part)
+        readers = review.settings.readers
+        return overview.gather(connection, days, model, rate, served, waiting, part, readers)
 
     stats = await review.read(gather)
     # The webhook's messages are about all sites.

@@ -70,8 +70,12 @@ def find_looser_offer(connection: Connection, bundle: Bundle) -> LooserOffer | N
 
 
 def _can_be_loosened(policy: Policy) -> bool:
-    """Checks say nothing of another mix of classes, or of where other draws would have stopped."""
-    return policy.evidence is not None and not (policy.tags or policy.prevalence or policy.stopping)
+    """Checks say nothing of another mix of classes, or of where other draws would have stopped.
+
+    And a policy that was chosen for its cost is not the better for being looser.
+    """
+    is_special = policy.tags or policy.prevalence or policy.stopping or policy.prices
+    return policy.evidence is not None and not is_special
 
 
 def _thresholds_above(stored: float, policy: Policy, bundle: Bundle) -> list[float]:

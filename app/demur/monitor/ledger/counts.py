@@ -6,6 +6,7 @@ from enum import StrEnum
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
+from demur.monitor.ledger.measures import IMAGES
 from demur.monitor.ledger.tables import counts
 
 HOUR = 3_600
@@ -94,6 +95,15 @@ def read_periods(
     for period, measure, label, amount in connection.execute(query):
         found[start_of(period, length)][measure][label] += int(amount)
     return found
+
+
+def first_hours(
+    connection: Connection, stream_ids: Collection[str] | None, since: float
+) -> dict[str, int]:
+    """By stream: the first hour from `since` on that had an image."""
+    conditions = _conditions(stream_ids, since, ALL_TRAFFIC, Unit.IMAGE, IMAGES)
+    query = select(counts.c.stream_id, func.min(counts.c.period)).where(*conditions)
+    return {row[0]: row[1] for row in connection.execute(query.group_by(counts.c.stream_id))}
 
 
 def _conditions(

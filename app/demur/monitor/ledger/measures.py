@@ -7,7 +7,7 @@ class say so, and an image with several findings counts in them once for each.
 from collections.abc import Sequence
 from enum import StrEnum
 
-from demur.core.labels import classes_in
+from demur.core.labels import as_key, classes_in
 from demur.monitor.ledger.entries import AGREEING, LedgerEntry
 
 
@@ -77,6 +77,15 @@ class Measure(StrEnum):
     KEPT_APART = "kept_apart"
     KEPT_APART_WITHOUT_TRUTH = "kept_apart_without_truth"
     WITHOUT_CLASS = "without_class"
+    # The answers given alone that a person is to check.
+    AUDITED = "audited"
+    # Wrong answers by the key of the true classes that they lack. For the audits, their chance and
+    # a space come before it.
+    ALONE_LACKING = "alone_lacking"
+    REFERRAL_LACKING = "referral_lacking"
+    # Verdicts and their time on the day when they were given, by the doublings of a millisecond.
+    TIMED = "timed"
+    TIMED_MS = "timed_ms"
 
 
 class GroupMeasure(StrEnum):
@@ -93,6 +102,7 @@ class GroupMeasure(StrEnum):
 
 
 ACCEPTED, REFERRED = "accepted", "referred"
+IMAGES = (Measure.ACCEPTED, Measure.REFERRED)
 FLOW = (
     *(Measure.ACCEPTED, Measure.REFERRED),
     *(Measure.BACKLOG_CHANGE, Measure.ANSWERED, Measure.WAITED_MS),
@@ -155,6 +165,18 @@ def guard_measures(entry: LedgerEntry) -> Measures:
         if entry.checked and entry.result != "right":
             measures.append((Measure.SUSPECT, repr(float(entry.audit_rate))))
     return measures
+
+
+def cost_measures(entry: LedgerEntry, true_class: str | None) -> Measures:
+    if entry.guard is None or (entry.went_out_alone and not entry.checked):
+        return []
+    audited = [(Measure.AUDITED, "")] if entry.went_out_alone else []
+    if entry.result != "wrong":
+        return audited
+    lacking = as_key(tuple(set(classes_in(true_class or "")) - set(classes_in(entry.predicted))))
+    if entry.went_out_alone:
+        return [*audited, (Measure.ALONE_LACKING, f"{float(entry.audit_rate)!r} {lacking}")]
+    return [(Measure.REFERRAL_LACKING, lacking)]
 
 
 def hourly_measures(entry: LedgerEntry) -> Measures:

@@ -14,6 +14,7 @@ from demur.monitor.ledger.groups import GroupKey, GroupUnit
 from demur.monitor.ledger.measures import (
     Measure,
     Measures,
+    cost_measures,
     group_measures,
     guard_measures,
     hourly_measures,
@@ -89,6 +90,12 @@ class Posting:
             key = (ALL_TRAFFIC, period, stream.id, Unit.IMAGE.value, str(measure), label)
             self._amounts[key] += amount
 
+    def time_verdict(self, stream: Stream, at: float, seconds: float) -> None:
+        milliseconds = round(1_000 * seconds)
+        doublings = str(milliseconds.bit_length())
+        for measure, amount in ((Measure.TIMED, 1), (Measure.TIMED_MS, milliseconds)):
+            self._daily(stream.id, Unit.IMAGE, at, [(measure, doublings)], amount)
+
     def write(self, connection: Connection) -> None:
         """The tables go in one order, so that replicas cannot deadlock."""
         if self._new:
@@ -108,6 +115,7 @@ class Posting:
         true_class = stream.class_of(entry.truth)
         of_sample = sample_measures(entry, true_class)
         measures = [*of_sample, *verdict_measures(entry, true_class), *guard_measures(entry)]
+        measures += cost_measures(entry, true_class)
         self._daily(stream.id, Unit.IMAGE, entry.at, measures, sign)
         for measure, label in hourly_measures(entry):
             self.flow(stream, measure, entry.at, sign, label)

@@ -55,6 +55,7 @@ def describe_versions(
                 role=record.role(version),
                 default_policy=bundle.default_policy if bundle else None,
                 policies=_promises(bundle) if bundle else {},
+                prices=bundle.prices if bundle else None,
                 objections=objections(serving, bundle, in_use) if serving and bundle else [],
                 has_report=bundle is not None and _has_report(bundle),
                 damage=damage.get(version.number),
@@ -81,6 +82,7 @@ def _describe_plain(bundle: Bundle) -> ModelVersions:
         role="in_service",
         default_policy=bundle.default_policy,
         policies=_promises(bundle),
+        prices=bundle.prices,
         objections=[],
         has_report=_has_report(bundle),
     )
@@ -107,6 +109,7 @@ def _promises(bundle: Bundle) -> dict[str, PolicyPromise]:
             description=policy.describe(),
             max_error=_max_error(policy),
             referred=seen.referred / seen.images if seen and seen.images else None,
+            costs=bundle.costs_of(policy),
         )
     return promises
 

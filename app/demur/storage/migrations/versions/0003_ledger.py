@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import op
 
-from demur.storage.migrations import readers, sites, studies, the_record
+from demur.storage.migrations import readers, sites, studies, the_record, timing
 
 revision = "0003"
 down_revision = "0002"
@@ -118,6 +118,7 @@ def upgrade() -> None:
     readers.upgrade()
     studies.upgrade()
     sites.upgrade()
+    timing.upgrade()
 
 
 def _required(name: str, kind: Any) -> sa.Column[Any]:
