@@ -1,7 +1,7 @@
 """An S3 bucket as a source. boto3 finds the endpoint and the credentials as AWS's own tools do."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import datetime
 
 import boto3
@@ -55,7 +55,7 @@ class Bucket(Source):
     def read_start(self, name: str, size: int) -> bytes:
         with self._asking():
             found = self._s3.get_object(Bucket=self._bucket, Key=self._prefix + name)
-            with found["Body"] as body:
+            with closing(found["Body"]) as body:
                 return bytes(body.read(size))
 
     @contextmanager

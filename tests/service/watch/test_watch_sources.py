@@ -13,6 +13,7 @@ import pytest
 
 from demur.core.errors import ImageError, ServiceError
 from demur.images import ImageLimits, Preprocessing, read_pixels
+from demur.watch.bucket import Bucket
 from demur.watch.pictures import Reading
 from demur.watch.receiver import Receiver
 from tests.support.review import ok
@@ -144,6 +145,7 @@ def test_a_bucket_is_read_and_left_as_it_is(site, tmp_path, monkeypatch):
         assert site.once(source="s3://line/in/") is None
         assert (decisions(site.out), site.answers()) == ([*expected, ("c.png", "accept")], 3)
 
+        assert Bucket("s3://line/in").read_start("moved.png", 20) == UNSURE[:20]
         assert "NoSuchBucket" in site.once(source="s3://other")
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
         assert "SignatureDoesNotMatch" in site.once(source="s3://line")
