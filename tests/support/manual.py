@@ -88,7 +88,7 @@ class Reader:
         command = ["curl", "--silent", "--fail-with-body", "--noproxy", "*", *arguments]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout
-        return json.loads(done.stdout)
+        return json.loads(done.stdout or "null")
 
     def _demur(self, arguments):
         redirected = arguments[-2:-1] == [">"]
