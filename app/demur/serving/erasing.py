@@ -38,6 +38,8 @@ async def erase(state: StoredState, wanted: AnswerSearch, by: str) -> Erasure:
                 connection, names[0], part, by, had_answers=answers > 0
             )
         )
+        if part and not existed:
+            names = []  # The models are every site's, and this name may be another site's.
     # Even if nothing was found, since an earlier try may have been cut short.
     await asyncio.to_thread(remove_traces, names, state.settings)
     overwritten = await asyncio.to_thread(state.database.overwrite_deleted)

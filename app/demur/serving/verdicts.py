@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import replace
 
+from demur.access.keys import Caller
 from demur.core.errors import NotFoundError
 from demur.review import late_labels
 from demur.review.schemas import Label, RecordedLabel, Verdict
@@ -33,13 +34,16 @@ async def judge_verdict(reservation: Reservation, answer: ModelAnswer, verdict: 
 class LabelRecorder:
     """Records the labels of one request."""
 
-    def __init__(self, reservation: Reservation, review: StoredState, limit: str) -> None:
-        self._reservation, self._review, self._limit = reservation, review, limit
+    def __init__(self, reservation: Reservation, review: StoredState, caller: Caller) -> None:
+        self._reservation, self._review, self._limit = reservation, review, caller.limit
+        # Were a reader's label final, it would close a case without a second reader.
+        self._is_a_reading = review.settings.readers > 1 and caller.role == "review"
         self._all_stored_at = time.monotonic() + STORED_WITHIN_SECONDS
 
     async def record(self, label: Label, source: late_labels.Source) -> RecordedLabel:
         review = self._review
-        source = replace(source, readers=review.settings.readers)
+        is_truth = source.is_truth and not self._is_a_reading
+        source = replace(source, is_truth=is_truth, readers=review.settings.readers)
         named, answer = await self._read_answer(label)
         judged = await judge_verdict(self._reservation, answer, named)
         return await review.write(

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from demur.access import keys
 from demur.images import IGNORED, encode_mask
 from tests.support.review import (
     WEBHOOK_SECRET,
@@ -13,6 +14,7 @@ from tests.support.review import (
     post,
     problem,
     receiving,
+    review_of,
     send,
     send_many,
     stats,
@@ -118,6 +120,18 @@ def test_a_later_truth_needs_no_second_reader(make_client):
     case = send(client, reference="tile-1")
     ok(client.post("/v1/labels", json={"reference": "tile-1", "label": "blue"}))
     assert stored(client, case) == ("closed", "blue")
+
+
+def test_a_reader_cannot_close_a_case_alone_by_calling_the_verdict_a_label(make_client):
+    client = make_client(readers=2)
+    case = send(client, reference="tile-1")
+    with review_of(client).database.writing() as connection:
+        reader, admin = (keys.create(connection, role, role) for role in ("review", "admin"))
+    review_of(client).keyring.refresh()
+    client.headers["Authorization"] = f"Bearer {reader}"
+    ok(client.post("/v1/labels", json={"reference": "tile-1", "label": "blue"}))
+    client.headers["Authorization"] = f"Bearer {admin}"
+    assert stored(client, case) == ("disputed", None)
 
 
 def shifted_mask(rows, ignored_corner=False):

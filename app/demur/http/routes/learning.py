@@ -17,6 +17,7 @@ from demur.http.dependencies import (
     ReviewDependency,
     Reviewer,
     ServiceDependency,
+    caller_of,
     limit_of,
     needs,
     reservation_of,
@@ -52,7 +53,7 @@ async def record_label(
     label: Label, request: Request, review: ReviewDependency, author: Reviewer
 ) -> RecordedLabel:
     await review.flush_traffic()
-    return await LabelRecorder(reservation_of(request), review, limit_of(request)).record(
+    return await LabelRecorder(reservation_of(request), review, caller_of(request)).record(
         label, late_labels.Source(author)
     )
 
@@ -80,7 +81,7 @@ async def record_file(
             lambda: label_files.read_labels(form.uploads[0].read(), author, model)
         )
     await review.flush_traffic()
-    recorder = LabelRecorder(reservation_of(request), review, limit_of(request))
+    recorder = LabelRecorder(reservation_of(request), review, caller_of(request))
     return await _record_rows(rows, recorder.record)
 
 
