@@ -47,7 +47,7 @@ class Prices(BaseModel):
     def describe_use(self) -> str:
         readers = f", and {self.readers} people read each case" if self.readers > 1 else ""
         mix = describe_population(self.prevalence, "image")
-        return f"{self.audit_rate * 100:g}% of accepted images are audited{readers}{mix}."
+        return f"Audits take {self.audit_rate * 100:g}% of accepted images{readers}{mix}."
 
 
 class Costs(BaseModel):

@@ -12,10 +12,11 @@ from mapie.regression import SplitConformalRegressor
 from sklearn.linear_model import LinearRegression
 
 import demur
+from demur.core.costs import Prices
 from demur.core.decision import Summary
 from demur.images import encode_mask
 from demur_training.calibration.observations import Collector, Observations
-from demur_training.calibration.requests import risk_request
+from demur_training.calibration.requests import Request, risk_request
 from demur_training.calibration.rules import fit_policy, search_for
 from demur_training.tasks.regression.intervals import deviations_off, fit_intervals
 from tests.support.tasks import mask_bundle, number_bundle, square_mask
@@ -114,3 +115,15 @@ def test_too_few_images_or_usable_answers_give_no_interval(numbers, capsys):
     seen = Observations(numbers.task, np.zeros(20), Summary(nothing, nothing, {"total": nothing}))
     assert fit_intervals(seen, 0.9) is None
     assert "no usable answer" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("task", ["masks", "numbers"])
+def test_a_bare_price_finds_the_cheapest_threshold(task, request):
+    seen, prices = request.getfixturevalue(task), Prices(review=1, other=3)
+    policy = fit_policy(Request("cost", prices=prices), seen, seen)
+    scores = seen.summary.scores[policy.score]
+
+    def cost(threshold):
+        return np.where(scores > threshold, 1, 3 * seen.wrong).sum()
+
+    assert cost(policy.threshold) == min(map(cost, scores)) < len(seen)
