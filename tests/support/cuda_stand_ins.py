@@ -7,11 +7,13 @@ where each node is placed, and what a batch asks of the GPU. No number is comput
 """
 
 import ctypes
+import gc
 import json
 import re
 import subprocess
 import sys
 import tempfile
+import threading
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,13 +25,23 @@ from demur.models import loading
 from demur.models.discovery import shipped_store
 from demur.runtime import replays, session
 from demur.runtime.class_sums import summing_graph
+from demur.runtime.gpu_graph import GpuGraph
+from demur.runtime.gpu_thread import on_gpu_thread
 from demur.runtime.rewrites import rewrite_head
 from demur.runtime.trunk import take_bytes
 from tests.support.toy import many_classes_bundle, toy_bundle
 
 PROVIDER = Path(find_spec("onnxruntime").origin).parent / "capi/libonnxruntime_providers_cuda.so"
+IMAGES = np.ones((4, 8, 8, 3), np.uint8)
 COUNTED = ("allocations", "uploads", "downloads", "kernels", "replays")
-ALLOCATE = "(void **p, long n) { allocations++; *p = calloc(1, n); return 0; }"
+WATCHED = ("held", "frees", "strays", "gpu_thread")
+# A block's size is kept just before it.
+ALLOCATE = (
+    "(long **p, long n) { allocations++; *p = (long *)calloc(1, n + 64) + 8; "
+    "(*p)[-1] = n; held += n; return 0; }"
+)
+DESTROY = "frees++; strays += gpu_thread != pthread_self(); return 0;"
+FREE = f"(long *p) {{ if (p) held -= p[-1], free(p - 8); {DESTROY} }}"
 COPY = (
     "(void *to, void *from, long n, int kind) "
     "{ uploads += kind == 1; downloads += kind == 2; memmove(to, from, n); return 0; }"
@@ -37,6 +49,8 @@ COPY = (
 HANDLE = "(void **p) { *p = malloc(1); return 0; }"
 BODIES = {
     **dict.fromkeys(("cudaMalloc", "cudaMallocHost", "cudaHostAlloc"), ALLOCATE),
+    **dict.fromkeys(("cudaFree", "cudaFreeHost"), FREE),
+    **dict.fromkeys(("cudaStreamDestroy", "cudaGraphExecDestroy"), f"() {{ {DESTROY} }}"),
     **dict.fromkeys(("cudaMemcpy", "cudaMemcpyAsync"), COPY),
     **dict.fromkeys(("cudaStreamCreateWithFlags", "cudaGraphInstantiate", "cudnnCreate"), HANDLE),
     **dict.fromkeys(("cudaLaunchKernel", "__cudaLaunchKernel"), "() { kernels++; return 0; }"),
@@ -53,7 +67,7 @@ ASKED += [f"cuDeviceGet{what}" for what in ("", "Count", "Name", "Attribute")]
 
 
 def load_stand_ins(folder):
-    """Return a function that reads the counters."""
+    """Return the counters, by name."""
     listing = subprocess.check_output(["nm", "-D", "--undefined-only", PROVIDER], text=True)
     header = subprocess.check_output(["readelf", "-d", PROVIDER], text=True)
     libraries = {name: [] for name in re.findall(r"NEEDED.*\[(libcu.*)\]", header)}
@@ -65,19 +79,19 @@ def load_stand_ins(folder):
     libraries["libcudnn.so.9"] = map(bytes.decode, re.findall(rb" (cudnn\w+)\n", constants))
     loaded = {}
     for library, names in libraries.items():
-        source = f"#include <stdlib.h>\n#include <string.h>\nlong {', '.join(COUNTED)};\n"
+        source = "".join(f"#include <{name}.h>\n" for name in ("pthread", "stdlib", "string"))
+        source += f"long {', '.join(COUNTED + WATCHED)};\n"
         source += "".join(f"long {n}{BODIES.get(n, '() { return 0; }')}\n" for n in set(names))
         flags = ["-shared", "-fPIC", f"-Wl,-Bsymbolic,-soname,{library},--default-symver"]
         command = ["gcc", *flags, "-xc", "-", "-o", folder / library]
         subprocess.run(command, input=source, text=True, check=True)
         loaded[library.partition(".")[0]] = ctypes.CDLL(str(folder / library), ctypes.RTLD_GLOBAL)
-    counters = [ctypes.c_long.in_dll(loaded["libcudart"], name) for name in COUNTED]
-    return lambda: np.array([counter.value for counter in counters])
+    return {name: ctypes.c_long.in_dll(loaded["libcudart"], name) for name in COUNTED + WATCHED}
 
 
 def stranded(graph):
     """Its operations on the CPU. Opening fails if any of them does more than compute a shape."""
-    ort = session._onnxruntime()
+    ort = session.load_onnxruntime()
     options = ort.SessionOptions()
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     providers = [(session.CUDA, session.CUDA_OPTIONS | {"enable_cuda_graph": "1"}), session.CPU]
@@ -96,25 +110,59 @@ def graphs(folders):
             yield f"{bundle.name} head", head
 
 
-def calls_of_a_batch(bundle, read_counters, **settings):
+def calls_of_a_batch(bundle, counters, **settings):
     on_cuda = Settings(device="cuda", **settings)
     predictor = loading.open_predictor(bundle, on_cuda, require_noise=False)
-    before = read_counters()
-    predictor.assess(np.ones((4, 8, 8, 3), np.uint8))
-    return dict(zip(COUNTED, (read_counters() - before).tolist(), strict=True))
+    before = {name: counters[name].value for name in COUNTED}
+    predictor.assess(IMAGES)
+    return {name: counters[name].value - before[name] for name in COUNTED}
+
+
+def memory_for(make, counters):
+    """The bytes that it takes, and those that stay after this thread has dropped it."""
+
+    def held():
+        gc.collect()
+        return on_gpu_thread(lambda: counters["held"].value)
+
+    before, made = held(), make()
+    taken = held() - before
+    del made
+    return {"bytes taken": taken, "bytes kept": max(0, held() - before)}
+
+
+def used(bundle, **settings):
+    """With a batch whose draws were never recorded, which outlives its model."""
+    on_cuda = Settings(device="cuda", **settings)
+    batch = loading.open_predictor(bundle, on_cuda, require_noise=False).source.begin(IMAGES)
+    return batch, batch.draw(np.arange(3), 0, 7), batch.plain()
+
+
+def error_of_a_run(graph):
+    try:
+        GpuGraph(graph, Settings(device="cuda")).run({"logits": np.zeros((3, 3), "f4")}, None)
+    except RuntimeError as error:
+        return error
 
 
 if __name__ == "__main__":
     # Or the start-up check would rightly refuse numbers that no kernel has computed.
     loading.TOLERANCE = replays.TOLERANCE = 1e30
     with tempfile.TemporaryDirectory() as scratch:
-        read = load_stand_ins(Path(scratch))
+        counters = load_stand_ins(Path(scratch))
+        counters["gpu_thread"].value = on_gpu_thread(threading.get_ident)
         few, many = toy_bundle(Path(scratch, "few")), many_classes_bundle(Path(scratch, "many"))
         folders = map(Path, sys.argv[1:] or sorted(shipped_store().iterdir()))
+        lasting = GpuGraph(summing_graph(2), Settings(device="cuda"))
         found = {
-            "on the CPU": {name: stranded(graph) for name, graph in graphs(folders)},
-            "few classes": calls_of_a_batch(few, read),
-            "many classes": calls_of_a_batch(many, read),
-            "without CUDA graphs": calls_of_a_batch(few, read, cuda_graphs="off"),
+            "on the CPU": on_gpu_thread(lambda: {n: stranded(g) for n, g in graphs(folders)}),
+            "few classes": calls_of_a_batch(few, counters),
+            "many classes": calls_of_a_batch(many, counters),
+            "without CUDA graphs": calls_of_a_batch(few, counters, cuda_graphs="off"),
+            "an upload": memory_for(lambda: lasting.upload(np.ones(2**24, "f4")), counters),
+            "models": memory_for(lambda: (used(many), used(few, cuda_graphs="off")), counters),
+            "a model that failed": memory_for(lambda: error_of_a_run(summing_graph(2)), counters),
+            "frees": counters["frees"].value,
+            "frees off the GPU's thread": counters["strays"].value,
         }
     print(json.dumps(found))

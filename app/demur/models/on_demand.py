@@ -16,6 +16,7 @@ from demur.images import Pixels
 from demur.models.loading import open_predictor
 from demur.models.predictor import Predictor
 from demur.runtime.draws.source import Batch, DrawSource
+from demur.runtime.gpu_thread import on_gpu_thread
 from demur.runtime.session import CUDA, OutOfMemoryError
 
 log = logging.getLogger("demur")
@@ -83,6 +84,8 @@ class OnDemandSource:
 
     def unload(self) -> None:
         self._source = None
+        if self.provider == CUDA:
+            on_gpu_thread(lambda: None)  # It is freed there, and must be before memory is measured.
 
     def begin(self, pixels: Pixels) -> Batch:
         def draw(*arguments: Any) -> Any:

@@ -10,15 +10,15 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from demur.core.errors import DeviceError
 from demur.core.settings import Settings
+from demur.runtime.gpu_graph import GpuGraph, on_host
+from demur.runtime.gpu_thread import on_gpu_thread
 from demur.runtime.rewrites import DRAWS
-from demur.runtime.session import Graph, Inputs, Value, on_gpu_thread
+from demur.runtime.session import Graph, Inputs, Value
 from demur.runtime.tuning import Tuning
 
 MOST_RECORDINGS = 64
@@ -38,8 +38,10 @@ def recording() -> Iterator[None]:
 
 
 def open_graph(graph: bytes, settings: Settings, tuning: Tuning) -> Graph:
-    kind = ReplayingGraph if tuning.replays else Graph
-    return kind(graph, settings.device, settings.threads, settings.gpu)
+    """`settings` name the device that is used, not `auto`."""
+    if settings.device == "cpu" and not settings.as_on_gpu:
+        return Graph(graph, settings.threads)
+    return (ReplayingGraph if tuning.replays else GpuGraph)(graph, settings)
 
 
 class _Outputs(dict[str, Value]):
@@ -56,13 +58,13 @@ class _Recording:
     borrower: Callable[[], object] = lambda: None
 
 
-class ReplayingGraph(Graph):
+class ReplayingGraph(GpuGraph):
     """Keep the dictionary that `run` returns for as long as you use a value on the device."""
 
     records = True
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, graph: bytes, settings: Settings) -> None:
+        super().__init__(graph, settings)
         self.recordings: list[tuple[Hashable, _Recording]] = []
 
     def run(self, inputs: Inputs, to_host: str | None) -> dict[str, Value]:
@@ -76,18 +78,16 @@ class ReplayingGraph(Graph):
         for recorded, each in self.recordings:
             if recorded == key and each.borrower() is None:
                 return self._replay(each, inputs, to_host)
-        outputs = super().run(inputs, to_host)
-        if may_record and len(self.recordings) < MOST_RECORDINGS:
-            expected = {name: self.download(value) for name, value in outputs.items()}
-            self.recordings.append((key, self._record(inputs, expected)))
-            return self._replay(self.recordings[-1][1], inputs, to_host)
-        # These lie in the session's own memory, which a replay uses as if nothing else did.
-        return {name: v if name == to_host else self.copy(v) for name, v in outputs.items()}
+        if not may_record or len(self.recordings) == MOST_RECORDINGS:
+            return super().run(inputs, to_host)
+        self.recordings.append((key, self._record(inputs)))
+        return self._replay(self.recordings[-1][1], inputs, to_host)
 
-    def _record(self, inputs: Inputs, expected: dict[str, NDArray[Any]]) -> _Recording:
+    def _record(self, inputs: Inputs) -> _Recording:
         """It is recorded on zeros, so a replay that ignored its inputs would be noticed."""
-        on_host = {name: v for name, v in inputs.items() if isinstance(v, np.ndarray)}
-        buffers = {name: self.upload(0 * v) for name, v in on_host.items() if name != DRAWS}
+        expected = self.run_first(inputs)
+        arrays = {name: v for name, v in inputs.items() if isinstance(v, np.ndarray)}
+        buffers = {name: self.upload(0 * v) for name, v in arrays.items() if name != DRAWS}
         outputs = {name: self.upload(np.zeros_like(values)) for name, values in expected.items()}
         run = self.bind({**inputs, **buffers}, outputs, graph_id=len(self.recordings) + 1)
         run()
@@ -102,12 +102,12 @@ class ReplayingGraph(Graph):
         for name, buffer in each.buffers.items():
             indices = inputs[name].tobytes() if inputs[name].ndim == 1 else None
             if indices is None or indices != each.indices.get(name):
-                buffer.update_inplace(np.ascontiguousarray(inputs[name]))
+                buffer.item.update_inplace(np.ascontiguousarray(inputs[name]))
                 each.indices[name] = indices or b""
         each.run()
         outputs = _Outputs(each.outputs)
         if to_host:
-            outputs[to_host] = self.copy(outputs[to_host], to_host=True)
+            outputs[to_host] = on_host(outputs[to_host].item)
         each.borrower = weakref.ref(outputs)
         return outputs
 

@@ -7,10 +7,9 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,13 +17,13 @@ from numpy.typing import NDArray
 from demur.core.errors import DeviceError
 from demur.core.settings import Device
 from demur.runtime.cuda import Gpu, NoCudaError, check_libraries, find_gpu
+from demur.runtime.gpu_thread import on_gpu_thread
 from demur.runtime.threads import usable_cores
 
 # ONNX Runtime ships no type information.
 Session = Any
 Value = Any
 Inputs = Mapping[str, Value | NDArray[Any]]
-Result = TypeVar("Result")
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -39,15 +38,12 @@ OUT_OF_MEMORY = re.compile(
 )
 
 Values = dict[str, Value]
-GPU_THREAD = "demur-gpu"
-
-_thread = ThreadPoolExecutor(1, GPU_THREAD)
 
 log = logging.getLogger("demur")
 
 
 @functools.cache
-def _onnxruntime() -> Any:
+def load_onnxruntime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It is read at import.
     import onnxruntime
 
@@ -60,89 +56,67 @@ class OutOfMemoryError(DeviceError):
 
 
 class Graph:
-    """A loaded graph whose inputs and outputs can stay on its device between runs."""
+    """A loaded graph whose inputs and outputs stay on its device between runs: here, the CPU."""
 
-    # Whether its runs can be recorded as CUDA graphs.
-    records = False
+    def __init__(self, graph: bytes, threads: int | None) -> None:
+        self._session = open_session(graph, "cpu", threads)
+        self._describe(self._session)
 
-    def __init__(self, graph: bytes, device: Device, threads: int | None, gpu: int = 0) -> None:
-        self._session = open_session(graph, device, threads, gpu, records=self.records)
-        self.provider = str(self._session.get_providers()[0])
-        self._place = ("cuda", gpu) if self.provider == CUDA else HOST
-        self.input_names = {each.name for each in self._session.get_inputs()}
-        self._outputs = [output.name for output in self._session.get_outputs()]
-        self._options = _run_options(NOT_RECORDED)
+    def _describe(self, session: Session) -> None:
+        self.provider = str(session.get_providers()[0])
+        self.input_names = {each.name for each in session.get_inputs()}
+        self._batch = session.get_inputs()[0].shape[0]
+        self._outputs = {each.name: each.shape[1:] for each in session.get_outputs()}
+        self._options = run_options()
 
     def fixed_batch(self) -> int | None:
         """The length of the first input's first axis, if the graph fixes it."""
-        length = self._session.get_inputs()[0].shape[0]
-        return length if isinstance(length, int) else None
+        return self._batch if isinstance(self._batch, int) else None
 
     def output_shapes(self) -> dict[str, list[int]]:
         """Each output's shape, without the batch axis."""
-        outputs = self._session.get_outputs()
-        return {o.name: [n for n in o.shape[1:] if isinstance(n, int)] for o in outputs}
+        return {name: [n for n in s if isinstance(n, int)] for name, s in self._outputs.items()}
 
     def upload(self, array: NDArray[Any]) -> Value:
-        contiguous, values = np.ascontiguousarray(array), _onnxruntime().OrtValue
-        return self._on_device(lambda: values.ortvalue_from_numpy(contiguous, *self._place))
+        with naming_memory_errors():
+            return load_onnxruntime().OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
 
     def download(self, value: Value) -> NDArray[Any]:
-        return self._on_device(lambda: np.array(value.numpy()))
+        with naming_memory_errors():
+            return np.array(value.numpy())
 
-    def copy(self, value: Value, *, to_host: bool = False) -> Value:
-        """In memory of its own."""
-
-        def make() -> Value:
-            form = value.shape(), value.element_type(), *(HOST if to_host else self._place)
-            copy = _onnxruntime().OrtValue.ortvalue_from_shape_and_type(*form)
-            copy.update_inplace(value)
-            return copy
-
-        return self._on_device(make)
-
-    def run(self, inputs: Inputs, to_host: str | None) -> dict[str, Value]:
+    def run(self, inputs: Inputs, to_host: str | None) -> Values:
         """Only the output `to_host` is copied back from the device."""
+        with naming_memory_errors():
+            return self._run_once(self._session, inputs, HOST)
 
-        def run() -> list[Value]:
-            # A binding of its own for each run lets threads share the session.
-            binding = self._binding(inputs)
-            for name in self._outputs:
-                binding.bind_output(name, *(HOST if name == to_host else self._place))
-            _run_bound(self._session, binding, self._options)
-            return list(binding.get_outputs())
-
-        return dict(zip(self._outputs, self._on_device(run), strict=True))
-
-    def bind(self, inputs: Inputs, outputs: Inputs, graph_id: int) -> Callable[[], None]:
-        """A run between fixed buffers. On CUDA, the first is recorded and the others replay it."""
-        binding, options = self._binding(inputs), _run_options(graph_id)
-        for name, value in outputs.items():
-            binding.bind_ortvalue_output(name, value)
-        return functools.partial(_run_bound, self._session, binding, options, (inputs, outputs))
-
-    def _binding(self, inputs: Inputs) -> Any:
-        binding = self._session.io_binding()
-        for name, value in inputs.items():
-            if isinstance(value, np.ndarray):
-                binding.bind_cpu_input(name, value)
-            else:
-                binding.bind_ortvalue_input(name, value)
-        return binding
-
-    def _on_device(self, work: Callable[[], Result]) -> Result:
-        with _naming_memory_errors():
-            return on_gpu_thread(work) if self.provider == CUDA else work()
+    def _run_once(self, session: Session, inputs: Inputs, place: tuple[str, int]) -> Values:
+        # A binding of its own for each run lets threads share the session.
+        binding = bind_inputs(session, inputs)
+        for name in self._outputs:
+            binding.bind_output(name, *place)
+        run_bound(session, binding, self._options)
+        return dict(zip(self._outputs, binding.get_outputs(), strict=True))
 
 
-def _run_bound(session: Session, binding: Any, options: Any, _kept_alive: object = None) -> None:
+def bind_inputs(session: Session, inputs: Inputs) -> Any:
+    binding = session.io_binding()
+    for name, value in inputs.items():
+        if isinstance(value, np.ndarray):
+            binding.bind_cpu_input(name, value)
+        else:
+            binding.bind_ortvalue_input(name, value)
+    return binding
+
+
+def run_bound(session: Session, binding: Any, options: Any) -> None:
     binding.synchronize_inputs()
     session.run_with_iobinding(binding, options)
     binding.synchronize_outputs()
 
 
-def _run_options(graph_id: int) -> Any:
-    options = _onnxruntime().RunOptions()
+def run_options(graph_id: int = NOT_RECORDED) -> Any:
+    options = load_onnxruntime().RunOptions()
     options.log_severity_level = 4  # A failure is raised, so it need not be printed.
     # Left unset, each run pays for an exception in looking it up.
     options.add_run_config_entry("gpu_graph_id", str(graph_id))
@@ -150,7 +124,7 @@ def _run_options(graph_id: int) -> Any:
 
 
 @contextmanager
-def _naming_memory_errors() -> Iterator[None]:
+def naming_memory_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime tells these apart only by their text.
@@ -171,15 +145,15 @@ def chosen_device(device: Device, gpu: int) -> Device:
 
 
 def open_session(
-    graph: bytes, device: Device, threads: int | None, gpu: int = 0, *, records: bool = False
+    graph: bytes, device: Device, threads: int | None, gpu: int = 0, **cuda_options: str
 ) -> Session:
     if chosen_device(device, gpu) == "cpu":
         return _open(graph, [CPU], threads)
-    return on_gpu_thread(lambda: _open_on_cuda(graph, threads, gpu, records))
+    return on_gpu_thread(lambda: _open_on_cuda(graph, threads, gpu, cuda_options))
 
 
 def _open(graph: bytes, providers: list[Any], threads: int | None) -> Session:
-    ort = _onnxruntime()
+    ort = load_onnxruntime()
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads = threads or usable_cores()
@@ -193,7 +167,7 @@ def _open(graph: bytes, providers: list[Any], threads: int | None) -> Session:
 
 def usable_gpu(index: int) -> Gpu:
     """That GPU, once the driver and libraries that it needs are known to be there."""
-    ort = _onnxruntime()
+    ort = load_onnxruntime()
     if CUDA not in ort.get_available_providers():
         raise NoCudaError("CUDA does not work: this build of ONNX Runtime has no CUDA provider.")
     cuda_major = int(ort.cuda_version.partition(".")[0])
@@ -202,12 +176,12 @@ def usable_gpu(index: int) -> Gpu:
     return gpu
 
 
-def _open_on_cuda(graph: bytes, threads: int | None, index: int, records: bool) -> Session:
+def _open_on_cuda(graph: bytes, threads: int | None, index: int, more: dict[str, str]) -> Session:
     gpu = usable_gpu(index)
     _preload_libraries()
-    options = CUDA_OPTIONS | {"device_id": str(index), "enable_cuda_graph": str(int(records))}
+    options = CUDA_OPTIONS | {"device_id": str(index)} | more
     try:
-        with _naming_memory_errors():
+        with naming_memory_errors():
             session = _open(graph, [(CUDA, options), CPU], threads)
     except OutOfMemoryError:
         raise
@@ -221,7 +195,7 @@ def _open_on_cuda(graph: bytes, threads: int | None, index: int, records: bool) 
 
 @functools.cache
 def _preload_libraries() -> None:
-    _onnxruntime().preload_dlls()
+    load_onnxruntime().preload_dlls()
 
 
 class DeviceCache:
@@ -252,14 +226,3 @@ class DeviceCache:
     def _forget(self) -> None:
         while self.size > self._budget and len(self._held) > 1:
             self.size -= self._held.popitem(last=False)[1][1]
-
-
-def on_gpu_thread(work: Callable[[], Result]) -> Result:
-    """Run the work on the one thread that talks to the GPU.
-
-    ONNX Runtime keeps a CUDA graph for the thread that recorded it, and a recording is spoilt by
-    any other thread that allocates or waits on the device meanwhile.
-    """
-    if threading.current_thread().name.startswith(GPU_THREAD):
-        return work()
-    return _thread.submit(work).result()

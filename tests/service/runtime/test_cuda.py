@@ -8,13 +8,13 @@ import sys
 import pytest
 
 import demur
-from demur.runtime import cuda, session
+from demur.runtime import cuda, gpu_graph, session
 from tests.support import data
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux"
     or not shutil.which("gcc")
-    or session.CUDA not in session._onnxruntime().get_available_providers(),
+    or session.CUDA not in session.load_onnxruntime().get_available_providers(),
     reason="it needs gcc, and ONNX Runtime's CUDA provider for Linux",
 )
 
@@ -114,7 +114,8 @@ def test_a_failure_names_the_gpu_and_whether_it_is_supported(
     install_driver(sm=sm)
     monkeypatch.setenv("DEMUR_GPU", "1")
     monkeypatch.setattr(session, "_open", fail if fails_in == "opening" else pretend)
-    monkeypatch.setattr(session.Graph, "run", fail)
+    monkeypatch.setattr(session.Graph, "_run_once", fail)
+    monkeypatch.setattr(gpu_graph, "_memory_of", lambda *_: gpu_graph.Memory("cpu", 0))
     described = rf"GPU 1 \(Second, compute capability {sm / 10}\).*no kernel image"
     with pytest.raises(demur.DeviceError, match=described) as raised:
         demur.load(store / "colours", device="cuda")

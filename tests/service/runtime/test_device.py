@@ -16,6 +16,7 @@ from demur.models.discovery import shipped_store
 from demur.models.loading import warm_up
 from demur.runtime import session
 from demur.runtime.draws.reference import probe, reference_file
+from demur.runtime.gpu_graph import on_host
 from demur.runtime.threads import usable_cores
 from demur.runtime.tuning import ON_CPU, ON_CUDA
 from demur_training.writing import add_file, copy_files
@@ -55,7 +56,7 @@ def test_runs_shrink_when_memory_runs_out(toy, monkeypatch, tuning):
     expected, run, room = draws(unchecked(toy), PIXELS), session.Graph.run, 30
 
     def cramped(self, inputs, to_host):
-        with session._naming_memory_errors():
+        with session.naming_memory_errors():
             if "images" in inputs and len(inputs["images"]) * inputs["draws"][0] > room:
                 raise RuntimeError("bfc_arena.cc: Failed to allocate memory for requested buffer")
         return run(self, inputs, to_host)
@@ -96,7 +97,7 @@ def test_every_row_of_every_batch_size_is_compared_with_the_reference(toy, monke
             logits = outputs["logits"].numpy().copy()
             # TF32 keeps ten bits of a number.
             logits.reshape(size, -1)[row] *= 1 + 2**-10
-            outputs["logits"] = self.copy(self.upload(logits))
+            outputs["logits"] = on_host(self.upload(logits))
         return outputs
 
     monkeypatch.setattr(session.Graph, "run", imprecise_in_one_shape)
@@ -128,7 +129,7 @@ def test_threads_follow_quota_and_affinity(tmp_path, monkeypatch, files, expecte
     (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("gcc"),
     reason="it needs gcc, and ONNX Runtime's CUDA provider for Linux",
 )
-def test_the_real_cuda_provider_takes_every_graph_and_replays_a_batch():
+def test_the_real_cuda_provider_takes_every_graph_replays_a_batch_and_frees_it_all():
     command = [sys.executable, "-m", "tests.support.cuda_stand_ins"]
     run = subprocess.run(command, capture_output=True, text=True, cwd=shipped_store().parent)
     assert run.returncode == 0, run.stderr
@@ -140,3 +141,6 @@ def test_the_real_cuda_provider_takes_every_graph_and_replays_a_batch():
     assert found["few classes"] == one_of_each
     assert found["many classes"] == one_of_each | {"replays": 3}
     assert found["without CUDA graphs"]["replays"] == 0 < found["without CUDA graphs"]["kernels"]
+    for name in ("an upload", "models", "a model that failed"):
+        assert found[name]["bytes taken"] > 0 == found[name]["bytes kept"], name
+    assert found["frees"] > 0 == found["frees off the GPU's thread"]
