@@ -1,5 +1,7 @@
 """The lists of requirements, against each other and against what the code imports."""
 
+import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -8,9 +10,11 @@ from inspect import signature
 from pathlib import Path
 
 import psycopg
+import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from benchmarks.gpu import kit
 from demur.storage import postgres
 
 ROOT = Path(__file__).parents[1]
@@ -62,6 +66,53 @@ def test_the_benchmarks_environment_has_all_that_a_model_imports():
     assert "onnx" in imported
     # Libraries also import optional packages that happen to be there, so only Demur's own count.
     assert imported & listed(PROJECT["dependencies"]).keys() <= installed
+
+
+AS_IN_THE_KIT = """
+import sys, sysconfig
+from importlib.machinery import PathFinder
+from pathlib import Path
+from benchmarks.gpu.kit import is_unused
+
+site = Path(sysconfig.get_path("purelib"))
+
+class OnlyTheKit:
+    def find_spec(name, path=None, target=None):
+        file = Path(getattr(PathFinder.find_spec(name, path), "origin", None) or "")
+        if file.is_relative_to(site):
+            if is_unused(file.relative_to(site)) or name in sys.argv[1:]:
+                raise ModuleNotFoundError(name, name=name)
+
+sys.meta_path.insert(0, OnlyTheKit)
+import demur.cli, demur.http.app, demur.http.server, demur.storage.migrations
+import demur_training.make.finishing, demur_training.tasks.classification.report
+demur.load("cifar10").predict("app/demur/web/static/samples/cat.jpg")
+demur.tables.decode("labels.csv", b"file,label", None)
+"""
+
+
+def test_the_gpu_kit_has_all_that_the_service_imports():
+    packed = {"demur"}
+    for requirement in listed([*PROJECT["dependencies"], *kit.FURTHER_PACKAGES]).values():
+        with_dependencies(requirement, packed)
+    owners = packages_distributions().items()
+    absent = [
+        module for module, names in owners if packed.isdisjoint(map(canonicalize_name, names))
+    ]
+    assert "torch" in absent
+    subprocess.run([sys.executable, "-c", AS_IN_THE_KIT, *absent], cwd=ROOT, check=True)
+    assert listed(PROJECT["optional-dependencies"]["train"]).keys() - packed == {"torch"}
+
+
+@pytest.mark.skipif(not shutil.which("xz"), reason="it needs xz")
+def test_a_gpu_kit_that_is_too_large_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(kit, "MOST_BYTES", 2**10)
+    folder = tmp_path / "kit"
+    folder.mkdir()
+    (folder / "noise").write_bytes(os.urandom(2**11))
+    with pytest.raises(SystemExit, match="must stay under"):
+        kit.pack(folder, tmp_path / "out.tar.xz")
+    assert not (tmp_path / "out.tar.xz").exists()
 
 
 def test_a_library_whose_private_parts_are_used_has_an_upper_bound():

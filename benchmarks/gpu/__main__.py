@@ -2,30 +2,36 @@
 
 import argparse
 import io
+import os
 import sys
 import tempfile
 import time
 from contextlib import redirect_stderr, redirect_stdout
+from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.gpu.comparing import compare
 from benchmarks.gpu.material import write_discs
-from benchmarks.gpu.models import MODELS
-from benchmarks.gpu.serving import check_serving
+from benchmarks.gpu.models import MODELS, made
+from benchmarks.gpu.serving import check_serving, check_unloading
 from benchmarks.gpu.timings import TIMINGS
 from benchmarks.speed.timing import table
 from demur.core.errors import DeviceError
 from demur.core.settings import Settings
-from demur.runtime.session import usable_gpu
+from demur.runtime.session import load_onnxruntime, usable_gpu
 from demur_training.networks.devices import choose_device
 
-PARTS = (*MODELS, "serving", *TIMINGS)
+SERVICE = {"serving": check_serving, "unloading": check_unloading}
+# The figures come first, in case time runs out.
+PARTS = (*TIMINGS, *SERVICE, *MODELS)
 
 
 def check(name, work, settings):
-    if name == "serving":
-        return check_serving(work, settings)
-    bundle = MODELS[name](work, work / name, settings.device)
+    if name in TIMINGS:
+        return f"Timed.\n\n{table(TIMINGS[name](work, settings))}\n"
+    if name in SERVICE:
+        return SERVICE[name](work, settings)
+    bundle = made(name, work, settings.device)
     try:
         return compare(bundle, settings)
     except DeviceError as error:
@@ -38,7 +44,9 @@ def main(words=None):
     parser = argparse.ArgumentParser(prog="scripts/check-gpu", description=__doc__)
     parser.add_argument("--stand-in", action="store_true", help="Let the CPU play the GPU's part.")
     parser.add_argument("--only", nargs="+", choices=PARTS, metavar="PART")
+    parser.add_argument("--minutes", type=float, default=9, help="Begin no part after this many.")
     arguments = parser.parse_args(words)
+    deadline = time.monotonic() + 60 * arguments.minutes
     if arguments.stand_in:
         settings = Settings(device="cpu", as_on_gpu=True)
         print("The CPU stands in for the GPU, so this proves nothing about one.")
@@ -49,23 +57,27 @@ def main(words=None):
         except DeviceError as error:
             return f"{error} To try this command without a GPU, add --stand-in."
 
-    rows, failed = [], []
+    print(f"ONNX Runtime {load_onnxruntime().__version__}, torch {version('torch')}.")
+    failed, late = [], []
     with tempfile.TemporaryDirectory() as scratch:
         write_discs(work := Path(scratch))
         for name in arguments.only or PARTS:
+            if time.monotonic() > deadline:
+                late.append(name)
+                continue
             started, said = time.monotonic(), io.StringIO()
             try:
                 with redirect_stdout(said), redirect_stderr(said):
-                    rows += TIMINGS[name](work, settings) if name in TIMINGS else []
-                    outcome = f"ok. {'Timed.' if name in TIMINGS else check(name, work, settings)}"
+                    outcome = f"ok. {check(name, work, settings)}"
             except Exception as error:  # One run should find every fault.
                 failed.append(name)
                 outcome = f"FAILED. {error!r}\n{said.getvalue()[-1_500:]}"
             print(f"{name} ({time.monotonic() - started:.0f} s): {outcome}", flush=True)
-    if rows:
-        print(f"\n{table(rows)}")
-    return f"Failed: {', '.join(failed)}." if failed else None
+    sentences = [f"Failed: {', '.join(failed)}."] * bool(failed)
+    sentences += [f"Time ran out. For the rest, add --only {' '.join(late)}"] * bool(late)
+    return " ".join(sentences) or None
 
 
 if __name__ == "__main__":
+    os.environ["DEMUR_WRITE_REPORTS"] = "false"
     sys.exit(main())

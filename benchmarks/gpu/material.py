@@ -20,8 +20,8 @@ def disc(generator, side, colour):
 
 
 def write_discs(folder, count=300):
-    """The same images, labelled by colour, by mask and by radius."""
-    generator, radii = np.random.default_rng(0), ["file,radius"]
+    """The same images, labelled by colour, by mask, by radius and by findings."""
+    generator, radii, findings = np.random.default_rng(0), ["file,radius"], ["file,red,large"]
     for number in range(count):
         image, mask, radius = disc(generator, 32, number % 3)
         places = (f"colours/{COLOURS[number % 3]}", "outlines/images", "outlines/masks", "radii")
@@ -29,6 +29,8 @@ def write_discs(folder, count=300):
             (folder / place).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels).save(folder / place / f"{number}.png")
         radii.append(f"{number}.png,{radius:.3f}")
+        findings.append(f"{number}.png,{number % 3 == 0:d},{int(radius > 6)}")
+    (folder / "radii/findings.csv").write_text("\n".join(findings))
     (folder / "radii/radii.csv").write_text("\n".join(radii))
 
 

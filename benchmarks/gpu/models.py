@@ -1,15 +1,17 @@
 """A bundle of every task and source of draws, made by the commands that a user would run."""
 
-import json
 import shlex
 from functools import partial
-from pathlib import Path
 
-from benchmarks.gpu.material import write_resnet
+import numpy as np
+
+from benchmarks.gpu.material import COLOURS, disc, write_resnet
+from demur import load
 from demur.bundles import Bundle
 from demur.cli import main
+from demur.models.discovery import shipped_store
 
-SHIPPED = Path(__file__).parents[2] / "model_store"
+SHIPPED = shipped_store()
 TINY = {"side": 32, "blocks": (1, 1), "width": 8}
 LEAST_ACCURACY = 0.8
 
@@ -26,7 +28,9 @@ def trained(data, flags, work, out, device):
     common = ("--epochs", 6, "--batch-size", 16, "--size", 32, "--augment", "flip,shift")
     _demur("train", work / data, "--out", out, *common, *shlex.split(flags), "--device", device)
     if data == "colours":
-        accuracy = json.loads((out / "metrics.json").read_text())["accuracy"]
+        model, generator = load(out, device="cpu"), np.random.default_rng(3)
+        replies = model.assess([disc(generator, 32, number % 3)[0] for number in range(30)])
+        accuracy = np.mean([each.label == COLOURS[n % 3] for n, each in enumerate(replies)])
         if accuracy < LEAST_ACCURACY:
             raise RuntimeError(f"Training on {device} reached an accuracy of only {accuracy:.0%}.")
     return Bundle.open(out)
@@ -39,6 +43,15 @@ def imported(classes, flags, work, out, device, form=TINY):
     # A GPU is not expected to reproduce int8.
     device = "cpu" if "--int8" in flags else device
     _demur("import", file, "--out", out, *common, *shlex.split(flags), "--device", device)
+    return Bundle.open(out)
+
+
+def cascade(work, out, device):
+    """Its second model takes another size."""
+    first = made("imported-laplace", work, device)
+    second = imported(3, "--draws dropout", work, work / "second", device, TINY | {"side": 48})
+    common = ("--data", work / "colours", "--device", device)
+    _demur("import", first.folder, "--then", second.folder, "--out", out, *common)
     return Bundle.open(out)
 
 
@@ -66,6 +79,14 @@ MODELS = {
         for draws in ("laplace", "sgld", "dropout", "none")
     },
     "1000-classes": partial(imported, 1000, "--draws laplace"),
+    "findings": partial(trained, "radii/findings.csv", "--net small --task multilabel"),
+    "cascade": cascade,
     "int8": partial(imported, 3, "--int8"),
-    **{name: partial(existing, SHIPPED / name) for name in ("cifar10", "cifar10-lenet", "nuclei")},
+    # A kit holds only `cifar10`.
+    **{folder.name: partial(existing, folder) for folder in sorted(SHIPPED.iterdir())},
 }
+
+
+def made(name, work, device):
+    out = work / name
+    return Bundle.open(out) if out.is_dir() else MODELS[name](work, out, device)

@@ -1,5 +1,6 @@
 """A server on the device under mixed requests at once, against its answers on the CPU."""
 
+import gc
 import io
 import shutil
 import sys
@@ -7,21 +8,26 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
+import torch
 from PIL import Image
 
 from benchmarks.gpu.comparing import JUMPY, TOLERANCE
 from benchmarks.gpu.material import disc
-from benchmarks.gpu.models import SHIPPED
+from benchmarks.gpu.models import made
 from benchmarks.speed.servers import running
 from demur import load
+from demur.models.loading import open_predictor
+from demur.runtime.gpu_thread import on_gpu_thread
 
 CLIENTS = 16
-# Replays, runs that were never recorded, and a second model, which loads while the first answers.
+LOADS, MOST_KEPT_MEGABYTES = 8, 64
+# Replays, runs that were never recorded, and further models, which load while the first answers.
 QUERIES = (
     {"model": "cifar10"},
     {"model": "cifar10", "samples": 30},
     {"model": "cifar10", "policy": "risk-2-fast"},
-    {"model": "nuclei"},
+    {"model": "segmentation"},
+    {"model": "imported-laplace", "include": "heatmap"},
 )
 READY = b"GET /readyz HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n"
 SERVE = [sys.executable, "-m", "demur", "serve", "--port", "{port}"]
@@ -37,8 +43,8 @@ def check_serving(work, settings):
     """Return a sentence, or raise an error that says what differs."""
     names, generator = {query["model"] for query in QUERIES}, np.random.default_rng(2)
     for name in names:
-        shutil.copytree(SHIPPED / name, work / "store" / name)
-    count, repeats = (8, 1) if settings.as_on_gpu else (48, 10)
+        shutil.copytree(made(name, work, settings.device).folder, work / "store" / name)
+    count, repeats = (5, 1) if settings.as_on_gpu else (50, 10)
     requests = [(_png(generator, n), QUERIES[n % len(QUERIES)]) for n in range(count)]
     variables = {
         "DEMUR_MODEL_STORE": str(work / "store"),
@@ -58,9 +64,9 @@ def check_serving(work, settings):
 
         replies = list(pool.map(send, requests * repeats))
 
-    on_cpu, differences = {name: load(SHIPPED / name, device="cpu") for name in names}, []
+    on_cpu, differences = {name: load(work / "store" / name, device="cpu") for name in names}, []
     for number, (file, query) in enumerate(requests):
-        options = {key: value for key, value in query.items() if key != "model"}
+        options = {key: value for key, value in query.items() if key in ("samples", "policy")}
         expected = on_cpu[query["model"]].predict(file, **options).model_dump()
         for found in replies[number::count]:
             if found["referral"]["refer"] != expected["referral"]["refer"]:
@@ -69,5 +75,30 @@ def check_serving(work, settings):
             differences += [found["uncertainty"][s] - expected["uncertainty"][s] for s in steady]
     sentence = f"In {len(replies)} replies, scores differ by {np.abs(differences).max():.0e}."
     if not np.abs(differences).max() <= TOLERANCE:
+        raise RuntimeError(sentence)
+    return sentence
+
+
+def check_unloading(work, settings):
+    """Models are dropped on other threads while more are recorded, and their memory comes back."""
+    bundle = made("imported-dropout", work, settings.device)
+
+    def open_and_drop(_):
+        return open_predictor(bundle, settings).settings.cuda_graphs
+
+    def free_megabytes():
+        gc.collect()
+        return on_gpu_thread(
+            lambda: 0 if settings.as_on_gpu else torch.cuda.mem_get_info()[0] / 1e6
+        )
+
+    usual = open_and_drop(0)  # The first also loads CUDA's libraries and kernels, which stay.
+    before = free_megabytes()
+    with ThreadPoolExecutor(4) as pool:
+        if set(pool.map(open_and_drop, range(LOADS))) != {usual}:
+            raise RuntimeError("A recording failed beside other models.")
+    kept = before - free_megabytes()
+    sentence = f"After {LOADS} loads, {kept:.0f} MB more of the GPU's memory is in use."
+    if kept > MOST_KEPT_MEGABYTES:
         raise RuntimeError(sentence)
     return sentence

@@ -13,11 +13,14 @@ T = 100
 
 
 def _rows(measure, bundle, network, settings, rounds):
+    """Without a network for torch, it is compared only with itself without CUDA graphs."""
     model = open_predictor(bundle, settings)
     without = open_predictor(bundle, settings.model_copy(update={"cuda_graphs": "off"}))
     pixels = disc(np.random.default_rng(0), bundle.manifest.preprocessing.width, 0)[0]
-    tiled = plain.tiled_in_torch(network, settings.device, T)
-    peers = best_of({name: lambda _, call=call: call(pixels) for name, call in tiled.items()})
+    peers = {}
+    if network:
+        tiled = plain.tiled_in_torch(network, settings.device, T)
+        peers = best_of({name: lambda _, call=call: call(pixels) for name, call in tiled.items()})
     peers["Demur without CUDA graphs"] = lambda _: without.assess(pixels[None])
     times = take_turns({"demur": lambda _: model.assess(pixels[None]), **peers}, rounds)
     return [compared(measure, times, "demur", peer) for peer in peers]
@@ -28,7 +31,8 @@ def time_cifar10(work, settings):
     (work / "one-view").mkdir()
     bundle = with_views(shipped, shipped.manifest.views[:1], work / "one-view")
     rounds = 1 if settings.as_on_gpu else 7
-    return _rows("`cifar10`, one view", bundle, plain.torch_network(bundle), settings, rounds)
+    rows = _rows("`cifar10`, one view", bundle, plain.torch_network(bundle), settings, rounds)
+    return rows + _rows("`cifar10`, as shipped", shipped, None, settings, rounds)
 
 
 def time_resnet(work, settings):
