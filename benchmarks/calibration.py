@@ -11,12 +11,26 @@ from demur.core.policy import Budget, Policy
 from demur_training.calibration.requests import Request, risk_request
 from demur_training.calibration.risk import Search, make_grid
 from demur_training.calibration.sweep import Sweep
-from tests.support.simulated import Screened, asking, certified_sites, simulate
+from demur_training.data.dealing import import_shares
+from tests.support.simulated import (
+    MOST_ACCEPTABLE,
+    Screened,
+    asking,
+    certified_sites,
+    imported_search,
+    simulate,
+)
 
 SCORE = "least_confidence"
 OPEN_POLICY = Policy(rule="risk", score=SCORE, thresholds={SCORE: None})
 BALANCED = Budget(max_referred=0.1, confidence=0.95, prevalence={"rare": 0.5})
 
+# The labels before they are dealt, and whether a network is fitted to some.
+IMPORTS = (
+    ("An import, target 2%", 2_000, True),
+    ("The same, with fewer labels", 800, True),
+    ("A table of scores, target 2%", 2_000, False),
+)
 # Images, target, the chance of an error at the lowest score, and its rise to the highest.
 PLAIN = {
     "3% error, target 2%": (3_000, 0.02, 0.0, 0.06),
@@ -42,6 +56,12 @@ def show(name: str, images: int, broken: list[bool], accepted: list[float]) -> N
 
 def main(runs: int) -> None:
     print("| Case | Images | Broken | Not certified | Median accepted |\n|---|---|---|---|---|")
+    for name, labels, fits in IMPORTS:
+        shares = import_shares(labels, classes=2, fits=fits)
+        searches = (imported_search(seed, labels, shares) for seed in range(runs))
+        accepted = [search.loosest(risk_request(0.02).targets, 0.05) or 0 for search in searches]
+        show(name, labels, [share > MOST_ACCEPTABLE for share in accepted], accepted)
+
     for name, (images, rate, floor, slope) in PLAIN.items():
         accepted = []
         for seed in range(runs):

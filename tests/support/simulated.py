@@ -7,11 +7,15 @@ from scipy.special import expit, logit, ndtr
 
 from demur.core.assessment import Guarantee, Target
 from demur.core.decision import Summary
+from demur.core.policy import Policy
 from demur.tasks.classification import Classification
 from demur_training.calibration.observations import Observations
 from demur_training.calibration.parts import with_parts
 from demur_training.calibration.requests import Request, risk_request
+from demur_training.calibration.risk import Search, make_grid
 from demur_training.calibration.rules import fit_policy
+from demur_training.calibration.sweep import Sweep
+from demur_training.data import Split
 
 CLASSES = ("common", "rare")
 
@@ -117,3 +121,18 @@ def asking(confidence=0.95, prevalence=None, label="rare", **rates):
     mix = prevalence and {label: prevalence}
     guarantee = Guarantee(confidence=confidence, targets=targets, prevalence=mix)
     return Request("risk", "least_confidence", guarantee)
+
+
+# An image is wrong with chance STEEP * score**4, so 2% of the surest 83% are.
+MOST_ACCEPTABLE = 0.83
+STEEP = 5 * 0.02 / MOST_ACCEPTABLE**4
+
+
+def imported_search(seed, labels, shares):
+    """The search of an import whose labels are dealt by `shares`. A threshold accepts its share."""
+    generator, score = np.random.default_rng(seed), "least_confidence"
+    policy, sweeps = Policy(rule="risk", score=score, thresholds={score: None}), []
+    for split in (Split.VALIDATION, Split.CALIBRATION):
+        scores, luck = generator.random((2, round(shares[split] * labels)))
+        sweeps.append(Sweep.of(observations(scores, luck < STEEP * scores**4), policy, score))
+    return Search(*sweeps, make_grid(sweeps[0].bounds))

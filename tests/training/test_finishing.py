@@ -44,10 +44,10 @@ def test_policies_need_no_other_step(bundle, data):
     assert FAMILIARITY not in certified.manifest.files
 
 
-def test_without_its_report_a_bundle_is_still_tested_and_records_its_images(bundle, data):
+def test_without_its_report_a_bundle_is_still_measured_and_records_its_images(bundle, data):
     options, settings = FinishOptions(sweep_images=0), read_settings(write_reports=False)
     metrics = finish(bundle, data, History.empty(), options, settings)
-    assert metrics.images == data.sizes[Split.TEST]
+    assert metrics.images == data.sizes[Split.CALIBRATION]
     assert np.array_equal(History.of(bundle).splits_of(data.dataset), data.splits)
     assert not (bundle.folder / REPORT).exists()
 

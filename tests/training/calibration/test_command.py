@@ -28,7 +28,7 @@ def test_a_policy_is_added_and_a_request_can_pick_it(store, colours, make_client
     assert "at most 5% of true 'red' images" in capsys.readouterr().out
     bundle = Bundle.open(store / "colours")
     assert (list(bundle.policies), bundle.default_policy) == (["risk-2", "mean", "lab"], "risk-2")
-    assert bundle.policies["lab"].evidence.images == 720
+    assert bundle.policies["lab"].evidence.images == 900 - 150
 
     image = min((colours / "blue").iterdir()).read_bytes()
     referral = make_client().post("/v1/predict?policy=lab", content=image).json()["referral"]
@@ -84,7 +84,7 @@ def test_reviewed_cases_are_left_out_and_the_others_certify(store, colours, tmp_
     labels = write_labels(tmp_path / "l.csv", colours, **columns)
     assert demur("calibrate", store / "colours", labels, *RISK) is None
     policy = Bundle.open(store / "colours").policies["risk-5"]
-    assert (policy.certified, policy.evidence.images) == (True, 800 - 160)
+    assert (policy.certified, policy.evidence.images) == (True, 800 - 150)
 
 
 def test_a_split_named_as_training_never_certifies(store, colours, tmp_path):

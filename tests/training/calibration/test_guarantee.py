@@ -18,7 +18,8 @@ from demur_training.calibration.requests import risk_request
 from demur_training.calibration.risk import Search, last_passing, make_grid
 from demur_training.calibration.rules import budget_threshold
 from demur_training.calibration.sweep import Sweep
-from tests.support.simulated import simulate
+from demur_training.data.dealing import import_shares
+from tests.support.simulated import MOST_ACCEPTABLE, imported_search, simulate
 from tests.support.toy import toy_policy
 
 DRAWS, MOST_BROKEN = 1_000, 73
@@ -74,6 +75,18 @@ def test_the_plain_empirical_threshold_fails_the_same_test():
         errors, accepted = calibration.count(TWO_PERCENT.targets[0], grid)
         broken += 0.06 * grid[errors <= 0.02 * accepted][-1] / 2 > 0.02
     assert broken > 4 * MOST_BROKEN
+
+
+def test_an_import_keeps_its_promise_and_accepts_most_of_what_it_could():
+    (target,), found, empirical = TWO_PERCENT.targets, [], []
+    for seed in range(400):
+        search = imported_search(seed, 2_000, import_shares(2_000, classes=2))
+        found.append(search.loosest([target], 0.05) or 0)
+        errors, accepted = search.calibration.count(target, search.grid)
+        empirical.append(search.grid[errors <= 0.02 * accepted][-1])
+    broken, broken_empirically = np.greater([found, empirical], MOST_ACCEPTABLE).sum(axis=1)
+    assert broken <= stats.binom.ppf(0.999, 400, 0.05) < broken_empirically / 4
+    assert np.median(found) > 0.73
 
 
 def test_it_holds_for_a_weak_model_where_testing_every_threshold_does_not():

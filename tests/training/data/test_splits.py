@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from demur.core.errors import DataError
+from demur_training.data.dealing import import_shares
 from demur_training.data.splits import SPLITS, Split, find_clusters, make_splits
 
 
@@ -72,3 +73,18 @@ def test_many_classes_with_few_images_fill_every_split():
 def test_too_few_groups_are_named():
     with pytest.raises(DataError, match="3 independent groups"):
         split(np.arange(90) % 2, groups=list("abc") * 30)
+
+
+@pytest.mark.parametrize(
+    ("images", "classes", "fits", "sizes"),
+    [
+        (200, 2, True, [50, 30, 120]),
+        (2_000, 2, True, [150, 150, 1_700]),
+        (2_000, 40, True, [400, 150, 1_450]),
+        (2_000, 2, False, [150, 1_850]),
+        (10_000, 2, True, [750, 750, 6_500, 2_000]),
+    ],
+)
+def test_an_import_certifies_with_what_its_other_jobs_can_spare(images, classes, fits, sizes):
+    shares = import_shares(images, classes, fits=fits)
+    assert [share * images for share in shares.values()] == pytest.approx(sizes)

@@ -10,7 +10,7 @@ from scipy.special import softmax
 from demur.bundles import MODEL_CARD, REPORT, Bundle
 from demur.cli import main
 from demur_training.data import DataRequest, Split
-from demur_training.data.dealing import TABLE_SHARES, choose_test_rows, deal_for_import
+from demur_training.data.dealing import choose_test_rows, deal_for_import
 from demur_training.data.history import History
 from demur_training.tasks.reading import load_dataset_for, open_source_for, read_scores
 from tests.support.toy import CLASSES, SURE, toy_bundle
@@ -54,9 +54,11 @@ def test_import_certifies_on_every_calibration_row_though_many_are_equal(importe
     bundle = Bundle.open(imported[0])
     policy = bundle.policies["risk-5"]
     assert policy.certified
-    assert (policy.evidence.images, policy.evidence.unit) == (720, "image")
+    assert (policy.evidence.images, policy.evidence.unit) == (1_200 - 150, "image")
     assert "runs elsewhere" in (bundle.folder / MODEL_CARD).read_text()
-    assert (bundle.folder / REPORT).is_file()
+    for text in ((bundle.folder / name).read_text("utf-8") for name in (MODEL_CARD, REPORT)):
+        assert "Certified on these images" in text
+        assert not any(claim in text for claim in ("Confirmed:", "Confirmed<", "Confirmed |"))
 
 
 def test_the_service_decides_each_test_row_as_the_report_did(imported, make_client):
@@ -71,20 +73,20 @@ def test_the_service_decides_each_test_row_as_the_report_did(imported, make_clie
     assert {row["refer_risk-5"] for row in rows.values()} == {"TRUE", "FALSE"}
 
 
-def test_evaluation_takes_the_test_rows_of_the_old_table_and_all_of_a_new_one(imported, tmp_path):
+def test_evaluation_takes_the_same_rows_of_the_old_table_and_all_of_a_new_one(imported, tmp_path):
     bundle, table = imported
     opened = Bundle.open(bundle)
     source = open_source_for([opened], DataRequest((str(table),)))
     dataset = load_dataset_for(opened, source, skip_unreadable=False)
     chosen = [dataset.name(row) for row in choose_test_rows(dataset, History.of(opened))]
     assert chosen == [row["file"] for row in predictions(bundle)]
-    assert len(chosen) == 300
+    assert len(chosen) == 1_200 - 150
 
     new, copy = write_table(tmp_path / "new.csv", 1, 500), tmp_path / "copy"
     assert (
         demur("calibrate", bundle, table, "--rule", "risk", "--max-error", "8%", "--out", copy) == 0
     )
-    assert Bundle.open(copy).policies["risk-8"].evidence.images == 720
+    assert Bundle.open(copy).policies["risk-8"].evidence.images == 1_200 - 150
     assert demur("compare", bundle, copy, new, "--out", tmp_path / "new") == 0
     measured = json.loads((tmp_path / "new/metrics.json").read_text())["models"]
     assert [each["images"] for each in measured] == [500, 500]
@@ -104,7 +106,7 @@ def test_groups_stay_together_and_named_splits_are_kept(tmp_path):
     splits = ["train"] * 40 + ["val"] * 120 + ["test"] * 40
     path = write_table(tmp_path / "a.csv", 0, 200, split=splits, patient=np.arange(200) // 4)
     table = read_scores(DataRequest((str(path),)))
-    roles = deal_for_import(table.load(History.empty(), CLASSES), 0, TABLE_SHARES).splits
+    roles = deal_for_import(table.load(History.empty(), CLASSES), 0, fits=False).splits
     assert (roles.reshape(-1, 4) == roles[::4, None]).all()
     assert set(roles[:40]) == {Split.TRAINING}
     assert set(roles[40:160]) == {Split.VALIDATION, Split.CALIBRATION}

@@ -115,4 +115,4 @@ def test_a_training_split_only_fits_and_never_certifies(tmp_path):
     dataset = load_dataset(open_source(tmp_path / "data"), model.bundle.manifest.preprocessing)
     used = History.of(model.bundle).splits_of(dataset)
     assert ((used == Split.TRAINING) == (dataset.given_splits == Split.TRAINING)).all()
-    assert set(used) == {Split.TRAINING, Split.VALIDATION, Split.CALIBRATION, Split.TEST}
+    assert set(used) == {Split.TRAINING, Split.VALIDATION, Split.CALIBRATION}

@@ -201,7 +201,7 @@ def test_a_model_that_runs_elsewhere_gets_new_thresholds(store, serve, tmp_path)
     assert demur("retrain", "m") is None
     before, after = (version(store, number).policy(None)[1] for number in (1, 2))
     assert after.certified
-    assert after.evidence.images > before.evidence.images == 240
+    assert after.evidence.images > before.evidence.images == 400 - 60
 
     # Left out, these would leave a flawless sample, and a promise that the traffic breaks.
     later = send_scores(client, generator.uniform(0.7, 1, 20))

@@ -30,6 +30,8 @@ class Promise:
     status: Status
     # The tags that it is about, in words. None if it is about all images.
     part: str | None = None
+    # Whether these very images certified it, and so cannot confirm it.
+    rests_on_these: bool = False
 
 
 def judge_promise(

@@ -8,7 +8,7 @@ does, which needs no correction.
 The grid and the shares come from other images, the guide, and do not depend on the targets' rates.
 A looser target only lowers each p-value, so it passes every threshold that a stricter one does.
 
-Of the six starts, one has 85% of the risk, and lies a little before the threshold where the error
+Of the six starts, one has 95% of the risk, and lies some way before the threshold where the error
 can be bounded best.
 """
 
@@ -24,20 +24,23 @@ from demur.core.stats import fewest_trials, p_value, upper_bound
 from demur_training.calibration.sweep import Sweep
 
 GRID_POINTS = 400
-# These three were chosen on simulations and on the CIFAR-10 validation split.
-MAIN_SHARE = 0.85
+# These four were chosen on simulations.
+MAIN_SHARE = 0.95
 OTHER_STARTS = 5
-# The guide's best threshold tends to lie at the end of a lucky run, so the main start is earlier.
-MAIN_START = 0.85
+# The guide's best threshold tends to lie at the end of a lucky run, so the main start is earlier:
+# by this factor, or by this power of the guide's size against the calibration images'.
+MAIN_START, SMALL_GUIDE_POWER = 0.85, 0.125
+# Bounds are slow to compute, and the guide's are too rough to need one for every threshold.
+MOST_BOUNDS = 100
 SIZES_TRIED = np.geomspace(10, 1e7, 150)
 
 
 def make_grid(scores: Floats, points: int = GRID_POINTS) -> Floats:
-    """The thresholds to test: evenly spaced quantiles of the guide's scores."""
+    """The thresholds to test: even quantiles of the guide's scores, and between those of a few."""
     values = scores[np.isfinite(scores)]
     if len(values) == 0:
         return values
-    return np.unique(np.quantile(values, np.linspace(0, 1, points + 1), method="higher"))
+    return np.unique(np.quantile(values, np.linspace(0, 1, points + 1)))
 
 
 def passing_tests(p_values: Floats, risks: Floats) -> list[int]:
@@ -84,13 +87,15 @@ class Search:
     def shares(self, targets: Sequence[Target]) -> Floats:
         """Each threshold's share of the risk. Most goes where the guide's error bounds are low."""
         scale = len(self.calibration.seen) / len(self.guide.seen)
-        log_bounds = np.zeros(len(self.grid))
+        places = np.unique(np.linspace(0, len(self.grid) - 1, MOST_BOUNDS).astype(int))
+        log_bounds = np.zeros(len(places))
         for target in targets:
-            failures, trials = self.guide.count(target, self.grid)
+            failures, trials = self.guide.count(target, self.grid[places])
             # One imagined failure keeps a few flawless images from looking best.
             log_bounds += np.log(upper_bound((failures + 1) * scale, (trials + 1) * scale))
+        earlier = min(MAIN_START, max(scale, 1) ** -SMALL_GUIDE_POWER)
         shares = np.zeros(len(self.grid))
-        shares[int(MAIN_START * log_bounds.argmin())] = MAIN_SHARE
+        shares[int(earlier * places[log_bounds.argmin()])] = MAIN_SHARE
         others = np.arange(1, OTHER_STARTS + 1) * (len(self.grid) - 1) // OTHER_STARTS
         np.add.at(shares, others, (1 - MAIN_SHARE) / OTHER_STARTS)
         return shares

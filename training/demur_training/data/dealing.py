@@ -4,7 +4,6 @@ Groups and duplicates always stay together, and an image that a model has learne
 certifies or tests it.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -19,6 +18,7 @@ from demur_training.data.history import History
 from demur_training.data.splits import (
     SPLITS,
     Split,
+    choosing_share,
     guide_flags,
     most_protected,
     one_per_cluster,
@@ -27,18 +27,13 @@ from demur_training.data.splits import (
 from demur_training.data.studies import by_study
 from demur_training.progress import say, warn
 
-# For an imported network. Training images fit the posterior and the check for unfamiliar images.
-# Validation images fit the prior and choose the thresholds to test. Neither kind ever certifies.
-IMPORT_SHARES = {
-    Split.TRAINING: 0.25,
-    Split.VALIDATION: 0.15,
-    Split.CALIBRATION: 0.4,
-    Split.TEST: 0.2,
-}
-# Nothing is fitted to a table's scores, so most of its rows can certify.
-TABLE_SHARES = {Split.VALIDATION: 0.15, Split.CALIBRATION: 0.6, Split.TEST: 0.25}
-# In retraining every image has its job, and the validation images are no fair sample.
-AS_GIVEN = dict.fromkeys(SPLITS, 0.0) | {Split.VALIDATION: 1.0}
+# An imported network's training images fit the draws and the check for unfamiliar images. Neither
+# needs many, but each would be at home with an image that it was fitted to, so none can certify.
+MOST_FITTING, FITTING_A_CLASS = 0.25, 10
+MOST_VALIDATING = 0.15
+# Test images from the same lot as those that certify would show no change in the images. So they
+# are set aside only where certifying can spare them.
+TEST_SHARE, AMPLE_CERTIFYING = 0.2, 5_000
 
 
 @dataclass(frozen=True)
@@ -80,13 +75,26 @@ def deal_for_training(dataset: Dataset, seed: int, continued: History | None = N
     return SplitData(dataset, dataset.split(seed, before)).moving(held_out, Split.LEFT_OUT)
 
 
+def import_shares(images: int, classes: int, *, fits: bool = True) -> dict[Split, float]:
+    """Each job's share of so many independent images. Nothing `fits` to a table's scores."""
+    shares = {Split.VALIDATION: choosing_share(images, MOST_VALIDATING)}
+    if fits:
+        fitting = choosing_share(images, MOST_FITTING, FITTING_A_CLASS * classes)
+        shares = {Split.TRAINING: fitting} | shares
+    rest = 1 - sum(shares.values())
+    if (rest - TEST_SHARE) * images < AMPLE_CERTIFYING:
+        return shares | {Split.CALIBRATION: rest}
+    return shares | {Split.CALIBRATION: rest - TEST_SHARE, Split.TEST: TEST_SHARE}
+
+
 def deal_for_import(
-    dataset: Dataset, seed: int, shares: Mapping[Split, float] = IMPORT_SHARES
+    dataset: Dataset, seed: int, *, fits: bool = True, as_given: bool = False
 ) -> SplitData:
     """Splits for a model that was trained elsewhere.
 
     It may have learned from whatever the data calls training images, so those only fit.
     The data's own calibration and test splits are kept, if images are left for the other jobs.
+    In retraining every image has its job `as_given`, and the validation images are no fair sample.
     """
     clusters = dataset.clusters
     given = np.where(dataset.reviewed, Split.TRAINING, dataset.given_splits)
@@ -99,6 +107,10 @@ def deal_for_import(
     leaders = independent(dataset, np.arange(len(dataset)))
     order = clusters[shuffled(leaders, dataset.fingerprints, seed)]
     free = order[of_cluster[order] == Split.UNASSIGNED]
+    shares = import_shares(len(free), len(dataset.source.classes), fits=fits)
+    jobs = shares.keys() - {Split.TEST}
+    if as_given:
+        shares = {Split.VALIDATION: 1.0}
     # A few given images, such as reviewed cases, do not spare the rest from doing that job.
     wanted = [
         max(0, share * len(free) - (of_cluster == split).sum()) for split, share in shares.items()
@@ -106,10 +118,10 @@ def deal_for_import(
     ends = np.cumsum(wanted) / max(sum(wanted), 1e-9) * len(free)
     for split, dealt in zip(shares, np.split(free, np.rint(ends[:-1]).astype(int)), strict=True):
         of_cluster[dealt] = split
-    if not np.isin(list(shares), of_cluster).all():
+    if not np.isin(list(jobs), of_cluster).all():
         raise DataError(
             f"Only {len(free):,} independent images here are outside a training split, which is "
-            "too few to calibrate and test. Give images that the model did not learn from."
+            "too few to calibrate on. Give images that the model did not learn from."
         )
     return SplitData(dataset, dataset.settle(of_cluster[clusters]))
 
@@ -193,12 +205,6 @@ def choose_test_rows(dataset: Dataset, history: History) -> Rows:
     """The data's own test split, else the bundle's recorded one, else all that it never used."""
     chosen, which = dataset.given_splits == Split.TEST, "the data's test split"
     recorded = history.splits_of(dataset)
-    # A model of good parts sets none of its own data aside for testing.
-    if len(history.used[Split.TEST]) == 0 and not chosen.any():
-        is_own_data = (recorded >= 0).all() and (recorded == Split.VALIDATION).any()
-        if is_own_data and (recorded == Split.CALIBRATION).any():
-            say("Evaluating on the calibration images, since the bundle has no test split.")
-            return np.flatnonzero((recorded == Split.CALIBRATION) & ~dataset.unknown)
     if not chosen.any():
         chosen, which = recorded == Split.TEST, "the recorded test split"
         # A stray duplicate of a test image does not make this the data that was split.
@@ -211,6 +217,11 @@ def choose_test_rows(dataset: Dataset, history: History) -> Rows:
         chosen &= ~dataset.reviewed
     used = history.touches(dataset, Split.TRAINING, Split.VALIDATION, Split.CALIBRATION) & chosen
     if used.sum() == chosen.sum():
+        certifying = (recorded == Split.CALIBRATION) & ~dataset.unknown
+        is_own_data = certifying.any() and (recorded == Split.VALIDATION).any()
+        if is_own_data and len(history.used[Split.TEST]) == 0:
+            say("Evaluating on the calibration images, since the bundle has no test split.")
+            return np.flatnonzero(certifying)
         raise DataError("The bundle was trained or calibrated on all these images; use others.")
     if used.any():
         warn(

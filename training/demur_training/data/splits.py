@@ -31,6 +31,9 @@ HELD_OUT = {
     Split.TEST: (0.15, 10_000),
 }
 TINY_CLASS = 10
+# Of images that could all certify, a job that only chooses gets this share, or at least so many.
+CHOOSING_SHARE, FEWEST_CHOOSING = 0.075, 150
+MOST_GUIDING = 0.2
 
 
 def find_clusters(
@@ -234,10 +237,15 @@ def one_per_cluster(
     return np.sort(rows[np.unique(clusters[rows], return_index=True)[1]])
 
 
+def choosing_share(images: int, most: float, fewest: int = 0) -> float:
+    """The share of so many images that one job may keep from certifying."""
+    return min(most, max(CHOOSING_SHARE, max(FEWEST_CHOOSING, fewest) / max(images, 1)))
+
+
 def guide_flags(
     rows: NDArray[np.int64], clusters: NDArray[np.int64], fingerprints: NDArray[np.uint64]
 ) -> NDArray[np.bool_]:
-    """Mark a random fifth of the clusters among `rows`, to stand in for a validation split."""
+    """Mark some random clusters among `rows`, to stand in for a validation split."""
     leaders = shuffled(one_per_cluster(rows, clusters, fingerprints), fingerprints, seed=-2)
-    fifth = leaders[: math.ceil(len(leaders) / 5)]
-    return np.isin(clusters[rows], clusters[fifth])
+    count = math.ceil(round(len(leaders) * choosing_share(len(leaders), MOST_GUIDING), 6))
+    return np.isin(clusters[rows], clusters[leaders[:count]])

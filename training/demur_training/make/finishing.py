@@ -48,7 +48,7 @@ def finish(
     augmentations: Collection[str] = KINDS,
     check_rows: Rows | None = None,
 ) -> Metrics:
-    """Run every step, and return the figures of the test images.
+    """Run every step, and return the figures of the test images, or else of those that certify.
 
     `history` is what the network has seen before; the bundle records that and `data`.
     """

@@ -148,7 +148,8 @@ def write_changed(
     data = SplitData(dataset, history.splits_of(dataset))
     with staging(out) as folder:
         copy = change(folder)
-        if not all(data.sizes.values()):
+        is_tested = len(history.used[Split.TEST]) > 0
+        if not all(size for split, size in data.sizes.items() if is_tested or split != Split.TEST):
             _hand_down(bundle, history, folder)
             return None
         # The directions of the images that it keeps were those of the old check.

@@ -28,7 +28,8 @@ Columns = dict[str, Any]
 NOISE_VARIANCES = (0.01, 0.02, 0.03, 0.04, 0.05, 0.25, 0.5)
 NO_TEST = (
     "There is no test split, so these are the images that certified the policies. They measure "
-    "the model fairly, since it did not learn from them, but they are no check of its promises."
+    "the model fairly, since it did not learn from them. But they are no check of its promises, "
+    "and the error among those accepted is a little low."
 )
 
 
@@ -143,7 +144,8 @@ def common_figures(
     rankings = rank_scores(predictor, seen) | dict([baseline] if baseline else [])
     against = baseline[0] if baseline else bundle.policy(None)[1].score
     conditions = {**_notes(bundle, dataset, seen, int(independent.sum())), **(notes or {})}
-    conditions[NO_TEST] = History.of(bundle).touches(dataset, Split.CALIBRATION)[rows].all()
+    certifying = bool(History.of(bundle).touches(dataset, Split.CALIBRATION)[rows].all())
+    conditions[NO_TEST] = certifying
     priced = Priced(seen, bundle.prices) if bundle.prices else None
     return {
         "model": bundle.name,
@@ -157,7 +159,9 @@ def common_figures(
         "notes": [note for note, holds in conditions.items() if holds],
         "default_policy": bundle.default_policy,
         "policies": {
-            name: policy_outcome(policy, seen, independent, bundle.manifest.samples, priced)
+            name: policy_outcome(
+                policy, seen, independent, bundle.manifest.samples, priced, certifying
+            )
             for name, policy in bundle.policies.items()
         },
         "prices": bundle.prices,

@@ -1,6 +1,6 @@
 """What each policy did on the evaluated images, and whether its promises and sets held."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -119,10 +119,12 @@ def policy_outcome(
     independent: Flags,
     samples: int,
     priced: Priced | None = None,
+    certifying: bool = False,
 ) -> PolicyOutcome:
     """What the policy does to the images.
 
-    Promises are judged on the `independent` images, as they were made.
+    Promises are judged on the `independent` images, as they were made. `certifying` says that
+    these are the images that it was calibrated on.
     """
     served = seen.decide(policy)
     referred, wrong = served.referred, seen.judge(served.predicted)
@@ -138,6 +140,7 @@ def policy_outcome(
         )
         for part, rows in by_part.items()
     }
+    promises = judge_promises(policy, seen.take(independent))
     return PolicyOutcome(
         description=policy.describe(),
         score=policy.score,
@@ -147,7 +150,7 @@ def policy_outcome(
         errors_caught=share((wrong & referred).sum(), wrong.sum()),
         mean_samples=float(draws_by_look[served.look].mean()),
         reasons={name: int(flags.sum()) for name, flags in served.reasons.items() if flags.any()},
-        promises=judge_promises(policy, seen.take(independent)),
+        promises=[replace(promise, rests_on_these=certifying) for promise in promises],
         by_class={},
         sets=set_outcome(policy, seen.take(independent)),
         tags=policy.tags,

@@ -7,6 +7,8 @@ from demur_training.calibration.promises import Promise
 from demur_training.reports.metrics import Metrics
 from demur_training.reports.outcomes import PartOutcome, PolicyOutcome
 
+UNCHECKED = "Certified on these images"
+
 
 def headline(metrics: Metrics) -> str:
     outcome = metrics.default
@@ -20,15 +22,20 @@ def headline(metrics: Metrics) -> str:
     )
 
 
+def _is_unchecked(promise: Promise) -> bool:
+    return promise.rests_on_these and promise.status != "broken"
+
+
 def verdict(promise: Promise) -> str:
-    start = f"{STATUS_WORDS[promise.status]}: the promise that {promise.text}."
+    words = UNCHECKED if _is_unchecked(promise) else STATUS_WORDS[promise.status]
+    start = f"{words}: the promise that {promise.text}."
     if promise.rate is None:
         return f"{start} No image here tests it."
     found = (
         f"{start} {promise.failures:,} of {promise.trials:,} ({promise.rate:.2%}) went against it, "
         f"and it allows {promise.promised * 100:g}%."
     )
-    if promise.status == "undecided":
+    if promise.status == "undecided" and not promise.rests_on_these:
         return f"{found} On this many images, chance alone could explain the gap."
     return found
 
@@ -83,6 +90,8 @@ def status_words(outcome: PolicyOutcome) -> str:
     worst = status(outcome)
     if outcome.is_withdrawn and worst != "broken":
         return "Withdrawn"
+    if worst and all(map(_is_unchecked, outcome.promises)):
+        return UNCHECKED
     return STATUS_WORDS[worst] if worst else "None made"
 
 

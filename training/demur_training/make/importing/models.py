@@ -13,12 +13,7 @@ from demur.core.files import write_atomically
 from demur.core.settings import Settings
 from demur.tasks import DEFAULT_TASK, TaskName
 from demur_training.data import Source, Split, load_dataset
-from demur_training.data.dealing import (
-    AS_GIVEN,
-    IMPORT_SHARES,
-    SplitData,
-    deal_for_import,
-)
+from demur_training.data.dealing import SplitData, deal_for_import
 from demur_training.data.history import History
 from demur_training.graphs.builder import Builder
 from demur_training.graphs.importer import Importer
@@ -127,7 +122,7 @@ def importers_of(
 def _read_data(source: Source, network: Network, options: ImportOptions) -> SplitData:
     labelled = source.with_classes(network.classes)
     dataset = load_dataset(labelled, network.preprocessing, skip_unreadable=options.skip_unreadable)
-    data = deal_for_import(dataset, options.seed, AS_GIVEN if options.succeeds else IMPORT_SHARES)
+    data = deal_for_import(dataset, options.seed, as_given=options.succeeds is not None)
     data.say_sizes()
     if (dataset.given_splits == Split.UNASSIGNED).any():
         say("The promises hold only if the model did not learn from these images.")

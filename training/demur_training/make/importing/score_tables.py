@@ -12,7 +12,7 @@ from demur.core.settings import Settings
 from demur.tasks import DEFAULT_TASK
 from demur_training.calibration.good_parts import fit_scale
 from demur_training.data import DataRequest, Split
-from demur_training.data.dealing import TABLE_SHARES, SplitData, deal_for_import
+from demur_training.data.dealing import SplitData, deal_for_import
 from demur_training.data.good_parts import DEFECTIVE, deal_good_parts
 from demur_training.data.history import History
 from demur_training.data.score_columns import usual_decimals
@@ -51,7 +51,7 @@ def import_table(request: DataRequest, options: ImportOptions, settings: Setting
         data, scale = _scale_and_deal(table, options.seed)
     else:
         dataset, scale = table.load(History.empty(), table.classes), None
-        data = deal_for_import(dataset, options.seed, TABLE_SHARES)
+        data = deal_for_import(dataset, options.seed, fits=False)
     notes = [*table.notes, *_what_to_send(table)]
     say(f"Importing {request.name}.")
     for note in notes:

@@ -42,6 +42,7 @@ from demur_training.make.retraining.verdicts import (
     classes_taught,
     deal_verdicts,
     learnable_classes,
+    without_a_tiny_test,
 )
 from demur_training.options import FinishOptions, ImportOptions, Method
 from demur_training.progress import say, warn
@@ -60,6 +61,8 @@ def retrain(old: Bundle, origin: Origin, verdicts: Verdicts, out: Path, settings
     classes = learnable_classes(old, verdicts) if learns else old.manifest.classes
     dealt = deal_verdicts(verdicts.examples, task, classes, learns=learns)
     original, is_fair = _original_data(old, origin, verdicts, classes, learns)
+    if original and original.sizes[Split.CALIBRATION] and not original.sizes[Split.TEST]:
+        dealt = without_a_tiny_test(dealt)
     used = Counter(each.split for each in dealt)
     sizes = used + Counter(map(Split, original.splits.tolist() if original else ()))
     taught = classes_taught(dealt, task) if trains and not original else None

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from demur.bundles import Bundle
 from demur.core.errors import DataError
 from demur.core.retraining import SCOUTS, Attempts, Example, Verdicts
-from demur.core.stats import fewest_trials
+from demur.core.stats import FEWEST_IMAGES, fewest_trials
 from demur_training.data import Split
 from demur_training.progress import warn
 from demur_training.tasks import TASKS
@@ -74,6 +74,13 @@ def deal_verdicts(
     return sorted(apart, key=lambda each: not each.example.is_known)
 
 
+def without_a_tiny_test(dealt: Sequence[DealtVerdict]) -> list[DealtVerdict]:
+    """A handful of verdicts would make a poor report, so they validate instead."""
+    if sum(each.split == Split.TEST for each in dealt) >= FEWEST_IMAGES:
+        return list(dealt)
+    return [replace(d, split=Split.VALIDATION) if d.split == Split.TEST else d for d in dealt]
+
+
 def _split_of(example: Example, learns: bool) -> Split | None:
     # Any large group has a case in the random share, so some groups must be given to training.
     is_for_training = (
@@ -134,14 +141,12 @@ def check_enough(
 
 
 def _lacking_held_out(bundle: Bundle, sizes: Counter[Split], attempts: Attempts) -> int:
-    least = dict.fromkeys(VERDICT_SHARES, 1)
+    least = {Split.VALIDATION: 1, Split.CALIBRATION: 1}
     name, policy = bundle.policy(None)
     if policy.certified and policy.guarantee:
         # With fewer, even a model that made no error would lose the promise in service.
         strictest = min(target.max for target in policy.guarantee.targets)
         risk = (1 - policy.guarantee.confidence) * attempts.risk_share(name)
         least[Split.CALIBRATION] = fewest_trials(strictest, 1 - risk)
-    by_split = [
-        math.ceil((least[split] - sizes[split]) / VERDICT_SHARES[split]) for split in VERDICT_SHARES
-    ]
+    by_split = [math.ceil((least[split] - sizes[split]) / VERDICT_SHARES[split]) for split in least]
     return max(0, FEWEST_HELD_OUT - sum(sizes[split] for split in VERDICT_SHARES), *by_split)
