@@ -22,8 +22,8 @@ def test_the_mean_is_kept_only_if_it_validates_better(ideal, kept):
 @pytest.mark.usefixtures("no_report")
 def test_a_continued_run_hands_down_the_mean(trained, digits, tmp_path, monkeypatch, capsys):
     # The epoch's score, then that of its weights again, then that of the mean.
-    briers = iter([0.2, 0.2, 0.1])
-    monkeypatch.setattr(ClassFitting, "validate", lambda *_: Validation(next(briers), ""))
+    risks = iter([0.2, 0.2, 0.1])
+    monkeypatch.setattr(ClassFitting, "validate", lambda *_: Validation(next(risks), ""))
     out, options = tmp_path / "out", ("--epochs", 1, "--sweep-images", 0, "--samples", 5)
     options += ("--training-images", 256)
     assert demur("train", digits, "--out", out, "--from", trained, *options) is None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from sklearn.metrics import f1_score, jaccard_score
+from sklearn.metrics import f1_score
 from torch.nn import functional
 
 from demur.bundles import Bundle
@@ -121,9 +121,9 @@ def test_validation_measures_dice_without_the_background():
     logits, masks = torch.randn(1, 1, 3, 8, 8), torch.randint(3, (1, 8, 8), dtype=torch.uint8)
     masks[0, 0] = IGNORED
     pair = masks[0, 1:].ravel(), logits[0, 0].argmax(0)[1:].ravel()
-    found = MaskFitting(("background", "a", "b")).validate([(logits, masks)])
-    assert 1 - found.loss == pytest.approx(f1_score(*pair, labels=[1, 2], average="macro"))
-    assert f"IoU {jaccard_score(*pair, average='macro'):.1%}" in found.words
+    found = MaskFitting(("background", "a", "b")).judge([(logits, masks)], 0.8)
+    assert 1 - found.error == pytest.approx(f1_score(*pair, labels=[1, 2], average="macro"))
+    assert found.misses.item() == pytest.approx(found.error / 0.2)
 
 
 @pytest.mark.parametrize(

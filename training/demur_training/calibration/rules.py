@@ -83,7 +83,8 @@ def _check_classes(prevalence: dict[str, float], seen: Observations) -> None:
 def _choose_score(request: Request, guide: Observations) -> ScoreName:
     """The score that will decide.
 
-    For `auto`, the score with the lowest AURC, which varies less than any one coverage.
+    For `auto`, the score with the lowest AUGRC, which chooses epochs and networks too. It varies
+    less than any one coverage, and than the AURC, where the few surest images weigh most.
     """
     if request.screened or request.class_to_cut(guide.task):
         return SCREENING_SCORE
@@ -97,7 +98,7 @@ def _choose_score(request: Request, guide: Observations) -> ScoreName:
     existing = [name for name in choices if np.isfinite(guide.summary.scores[name]).any()]
 
     def merit(name: ScoreName) -> tuple[float, bool]:
-        return Ranking(guide.summary.scores[name], guide.wrong).curve().aurc(), name != usual
+        return Ranking(guide.summary.scores[name], guide.wrong).curve().augrc(), name != usual
 
     return min(existing or choices, key=merit)
 

@@ -46,7 +46,7 @@ class RiskCurve:
 class Ranking:
     """Sorted once, so that each bootstrap sample costs linear time."""
 
-    def __init__(self, scores: Floats, wrong: Flags) -> None:
+    def __init__(self, scores: Floats, wrong: Flags | Floats) -> None:
         # A score that is not finite is referred under any threshold.
         finite = np.where(np.isfinite(scores), scores, np.inf)
         self._thresholds, self._rank = np.unique(finite, return_inverse=True)

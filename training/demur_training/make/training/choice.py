@@ -1,13 +1,13 @@
 """Making a plan: choosing the network, size, length and augmentation that options leave open.
 
 Each candidate gets the largest size at which half of its usual epochs fit. If not even two epochs
-do, or the network is frozen, it learns from fewer images. The best Brier score on 250 validation
+do, or the network is frozen, it learns from fewer images. The lowest risk on 250 validation
 images wins the trial, and with fewer than 50 there are no trials. A frozen network is nearly done
 after its trial, so its score must be a quarter lower. A mirror or turn is used if the trial keeps
 enough of its lead over guessing on images so changed.
 
-The frozen network becomes the second model of a cascade if the two trials together have a Brier
-score a fifth below either's, and if that leaves the first at least half of its training.
+The frozen network becomes the second model of a cascade if the two trials together have a risk
+a fifth below either's, and if that leaves the first at least half of its training.
 """
 
 import time
@@ -36,7 +36,7 @@ from demur_training.networks.recipes import BACKBONE_PREFIXES
 from demur_training.options import TrainOptions
 from demur_training.progress import say, warn
 from demur_training.tasks import TASKS
-from demur_training.tasks.fitting import Validation
+from demur_training.tasks.fitting import Validation, joined
 from demur_training.tasks.reading import open_source
 from demur_training.tasks.task import OfflineTask
 
@@ -283,23 +283,21 @@ def run_trial(plan: Plan, costs: Costs, seconds: float, device: torch.device) ->
         train_epoch(network, training, plan, optimisation, epoch, device)
 
     def judge(batches: Batches) -> Validation:
-        return images.fitting.validate(draw_logits(network, batches, plan.batch_size, device))
+        found = draw_logits(network, batches, plan.batch_size, device)
+        return images.fitting.validate(found, plan.error_limit)
 
     draws = None
     if "then" not in plan.task.refused_options:
-        logits, labels = zip(
-            *draw_logits(network, validation, plan.batch_size, device), strict=True
-        )
-        draws = torch.cat(logits, 1), torch.cat(labels)
+        draws = joined(draw_logits(network, validation, plan.batch_size, device))
     judged = images.fitting.validate([draws]) if draws else judge(validation)
     guessing = images.fitting.guessing(validation)
     say(f"Trial of {plan.label}, at {side} pixels: validation {judged.words}.")
     # A network that has learnt little loses little, whatever is done to its images.
-    if frozen or not judged.loss < 0.9 * guessing:
+    if frozen or not judged.error < 0.9 * guessing:
         return TrialResult(judged, None, draws)
-    worst = guessing - images.fitting.skill_kept * (guessing - judged.loss)
-    losses = {name: judge(validation.changed(change)).loss for name, change in SYMMETRIES.items()}
-    return TrialResult(judged, tuple(name for name in losses if losses[name] <= worst), draws)
+    worst = guessing - images.fitting.skill_kept * (guessing - judged.error)
+    errors = {name: judge(validation.changed(change)).error for name, change in SYMMETRIES.items()}
+    return TrialResult(judged, tuple(name for name in errors if errors[name] <= worst), draws)
 
 
 def _with_symmetries(plan: Plan, symmetries: tuple[str, ...]) -> Plan:

@@ -37,22 +37,25 @@ def fit(
     run = {"data": plan.data_hash, **plan.settings}
     optimisation = start_training(network, training, plan, device)
     first_weights = copy.deepcopy(network.state_dict()) if _may_average(plan) else None
-    # "best_brier" is the least validation loss of any task; checkpoints keep the name.
-    state: dict[str, Any] = {"run": run, "epoch": 0, "best_brier": math.inf}
+    state: dict[str, Any] = {"run": run, "epoch": 0}
     if checkpoint.exists():
         state = _resume(checkpoint, run, network, optimisation)
         say(f"Resuming after epoch {state['epoch']} of {plan.epochs}.")
 
     validation_draws = partial(draw_logits, network, validation, plan.batch_size, device)
     fitting = plan.images.fitting
+
+    def validate() -> Validation:
+        return fitting.validate(validation_draws(), plan.error_limit)
+
     for epoch in range(state["epoch"], plan.epochs):
         started = time.monotonic()
         loss = train_epoch(network, training, plan, optimisation, epoch, device)
-        judged = fitting.validate(validation_draws())
-        if not math.isfinite(loss + judged.loss):
+        judged = validate()
+        if not math.isfinite(loss + judged.error):
             raise DataError(f"Training diverged in epoch {epoch + 1}; try a lower --rate.")
-        if judged.loss < state["best_brier"]:
-            state |= {"best_brier": judged.loss, "best": copy.deepcopy(network.state_dict())}
+        if judged.loss <= state.get("least_risk", math.inf):
+            state |= {"least_risk": judged.loss, "best": copy.deepcopy(network.state_dict())}
         state |= {
             "epoch": epoch + 1,
             "weights": network.state_dict(),
@@ -67,7 +70,7 @@ def fit(
     network.load_state_dict(state["best"])
     if first_weights:
         torch.manual_seed(plan.options.seed)
-        average_if_better(network, first_weights, lambda: fitting.validate(validation_draws()))
+        average_if_better(network, first_weights, validate)
         # "best" stays as it was, so that a resumed run does not average twice.
         with replacing(checkpoint) as file:
             torch.save(state | {"kept": network.state_dict()}, file)

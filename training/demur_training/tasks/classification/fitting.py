@@ -12,7 +12,7 @@ from demur_training.data import Dataset
 from demur_training.data.dataset import Rows
 from demur_training.networks.batches import Batches
 from demur_training.progress import say, warn
-from demur_training.tasks.fitting import Draws, Fitting, Validation, last_layer
+from demur_training.tasks.fitting import Draws, Fitting, Judged, joined, last_layer
 
 CLASSES_LISTED = 40
 # On the logits. Without bounds, validation images that are all right would push it to infinity.
@@ -40,23 +40,20 @@ class ClassFitting(Fitting):
     def loss(self, outputs: Tensor, truths: Tensor) -> Tensor:
         return functional.cross_entropy(outputs, truths)
 
-    def validate(self, draws: Draws) -> Validation:
-        """The Brier score of the mean over the draws."""
-        right = brier = count = 0.0
-        for logits, labels in draws:
-            mean = logits.softmax(2).mean(0)
-            right += float((mean.argmax(1) == labels).sum())
-            brier += float((mean - functional.one_hot(labels, mean.shape[1])).square().sum())
-            count += len(labels)
-        return Validation(brier / count, f"accuracy {right / count:.1%}, Brier {brier / count:.4f}")
+    def judge(self, draws: Draws, error_limit: float | None) -> Judged:
+        """A miss is the odds of the likeliest wrong class against the true one."""
+        logits, labels = joined(draws)
+        mean = logits.softmax(2).mean(0)
+        true = functional.one_hot(labels, mean.shape[1])
+        misses = (mean * (1 - true)).amax(1) / (mean * true).sum(1)
+        return Judged(misses, -mean.amax(1), float((mean - true).square().sum(1).mean()))
 
     def guessing(self, validation: Batches) -> float:
         shares = np.bincount(validation.labels[validation.rows]) / len(validation.rows)
         return 1 - float(np.square(shares).sum())
 
     def temper(self, network: nn.Sequential, draws: Draws) -> None:
-        logits, labels = zip(*draws, strict=True)
-        factor = best_factor(torch.cat(logits, 1), torch.cat(labels))
+        factor = best_factor(*joined(draws))
         scale_logits(network, factor)
         say(f"Temperature {1 / factor:.2f}, fitted on the validation images.")
 

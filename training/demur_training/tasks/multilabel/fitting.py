@@ -23,9 +23,8 @@ from demur_training.networks import resnet
 from demur_training.networks.batches import Batches
 from demur_training.networks.recipes import RECIPES, Recipe, recipe_for
 from demur_training.progress import say, warn
-from demur_training.tasks.fitting import Draws, Fitting, Validation, last_layer
+from demur_training.tasks.fitting import Draws, Fitting, Judged, joined, last_layer
 from demur_training.tasks.multilabel import network
-from demur_training.tasks.multilabel.ranking import mean_of_defined, rank_findings
 
 FINDINGS_LISTED = 40
 # Of an epoch, for the images without any finding, if there are more of them.
@@ -116,14 +115,14 @@ class FindingFitting(Fitting):
         losses = functional.binary_cross_entropy_with_logits(outputs, present, reduction="none")
         return (losses * known).sum() / known.sum().clamp_min(1)
 
-    def validate(self, draws: Draws) -> Validation:
-        """The Brier score that the draws' mean will have once it is tempered."""
+    def judge(self, draws: Draws, error_limit: float | None) -> Judged:
+        """A miss is the longest odds against any known finding's mark, once they are tempered."""
         logits, marks = _joined(draws)
         factor, shifts = best_correction(logits, marks)
         mean = expit(factor * logits + shifts).mean(axis=0)
-        brier = _brier(mean, marks)
-        precision = mean_of_defined([x.average_precision() for x in rank_findings(mean, marks)])
-        return Validation(brier, f"mean average precision {precision:.3f}, Brier {brier:.4f}")
+        worst = torch.from_numpy(np.abs(mean - (marks == PRESENT)) * (marks != UNKNOWN)).amax(1)
+        doubts = torch.from_numpy(-np.maximum(mean, 1 - mean).prod(axis=1))
+        return Judged(worst / (1 - worst), doubts, _brier(mean, marks))
 
     def guessing(self, validation: Batches) -> float:
         marks = validation.labels[validation.rows]
@@ -158,8 +157,8 @@ def best_correction(logits: Floats, marks: Marks) -> tuple[float, Floats]:
 
 
 def _joined(draws: Draws) -> tuple[Floats, Marks]:
-    logits, marks = zip(*draws, strict=True)
-    return torch.cat(logits, 1).double().cpu().numpy(), torch.cat(marks).cpu().numpy()
+    logits, marks = joined(draws)
+    return logits.numpy(), marks.numpy()
 
 
 def _brier(probabilities: Floats, marks: Marks) -> float:

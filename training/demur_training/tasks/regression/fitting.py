@@ -17,7 +17,7 @@ from demur_training.data.dataset import Rows
 from demur_training.networks.batches import Batches
 from demur_training.networks.recipes import Recipe, recipe_for
 from demur_training.progress import say
-from demur_training.tasks.fitting import Draws, Fitting, Validation
+from demur_training.tasks.fitting import Draws, Fitting, Judged, joined
 
 # Of the labels' standard deviation.
 USUAL_TOLERANCE = 0.5
@@ -74,10 +74,12 @@ class NumberFitting(Fitting):
         losses = ((truths - values).square() * (-log_variances).exp() + log_variances) / 2
         return (log_variances.detach().softmax(0) * losses).sum()
 
-    def validate(self, draws: Draws) -> Validation:
-        errors = torch.cat([outputs[..., 0].mean(0) - truths for outputs, truths in draws])
-        squared = float(errors.double().square().mean())
-        return Validation(squared, f"RMSE {squared**0.5:.4g}")
+    def judge(self, draws: Draws, error_limit: float | None) -> Judged:
+        assert error_limit is not None
+        outputs, truths = joined(draws)
+        values, log_variances = outputs.unbind(2)
+        errors, doubts = values.mean(0) - truths, values.var(0) + log_variances.exp().mean(0)
+        return Judged(errors.abs() / error_limit, doubts, float(errors.square().mean()))
 
     def guessing(self, validation: Batches) -> float:
         return float(validation.labels[validation.rows].var())

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from demur.core.errors import DataError, OptionError
 from demur.images import IGNORED, TILE_STEP, Pixels
+from demur.tasks.segmentation.dice import MaskSums, confusion, counted_classes, dice
 from demur_training.data import Dataset, Source
 from demur_training.data.dataset import Rows
 from demur_training.networks import resnet
@@ -28,7 +29,7 @@ from demur_training.networks.batches import (
 )
 from demur_training.networks.recipes import Recipe
 from demur_training.progress import say, warn
-from demur_training.tasks.fitting import Draws, Fitting, Validation
+from demur_training.tasks.fitting import Draws, Fitting, Judged
 from demur_training.tasks.segmentation import pyramid
 from demur_training.tasks.segmentation.importing import USUAL_MIN_DICE
 
@@ -37,6 +38,8 @@ USUAL_STEPS = 2_000
 LARGEST_JUDGED = 512
 # Of each image, whatever its size: the promise is about images, not pixels.
 CROPS_AN_EPOCH = 3
+# So that networks can be compared under --min-dice 1 too.
+LEAST_SLACK = 1e-3
 
 
 def _epochs(images: int, batch_size: int) -> int:
@@ -116,19 +119,20 @@ class MaskFitting(Fitting):
         present = true > 0
         return entropy + (missed * present).sum() / present.sum().clamp_min(1)
 
-    def validate(self, draws: Draws) -> Validation:
-        count, scored = len(self.classes), torch.tensor([c != "background" for c in self.classes])
-        tables = []
-        for logits, truths in draws:
-            mean = logits.softmax(2).mean(0)
-            masks = functional.interpolate(mean, truths.shape[1:], mode="bilinear").argmax(1)
-            pairs = (truths.long() * count + masks)[truths != IGNORED]
-            tables.append(pairs.bincount(minlength=count**2).view(count, count).cpu())
-        table = torch.stack(tables).double()
-        both, either = table.diagonal(0, 1, 2), table.sum(1) + table.sum(2)
-        dice = float((2 * both / either)[:, scored].nanmean(1).nan_to_num(1).mean())
-        iou = float((both.sum(0) / (either - both).sum(0)).nanmean())
-        return Validation(1 - dice, f"Dice {dice:.4f}, mean IoU {iou:.1%}")
+    def judge(self, draws: Draws, error_limit: float | None) -> Judged:
+        assert error_limit is not None
+        counted, dices = counted_classes(self.classes), []
+        # Images differ in size, so each is a batch of its own.
+        for logits, (truth,) in draws:
+            (mean,) = functional.interpolate(
+                logits.softmax(2).mean(0), truth.shape, mode="bilinear"
+            )
+            mask, sums = mean.argmax(0).byte().cpu().numpy(), MaskSums(counted)
+            sums.add(mean.cpu().numpy(), mask)
+            counts = confusion(mask, truth.cpu().numpy(), len(counted))
+            dices.append((dice(counts, counted), sums.expected_dice()))
+        errors, doubts = (1 - torch.tensor(dices)).unbind(1)
+        return Judged(errors / max(1 - error_limit, LEAST_SLACK), doubts, float(errors.mean()))
 
     def guessing(self, validation: Batches) -> float:
         return 1
