@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks.results.common import trained
 
 IMAGES, SIDE, BLOTTED = 2_000, 32, 0.2
-OPTIONS = "--task regression --net compact --epochs 8 --augment flip --samples 20 --sweep-images 0"
+OPTIONS = "--task regression --net compact --epochs 8 --augment none --samples 20 --sweep-images 0"
 
 
 def write_bars(folder):
@@ -24,7 +24,7 @@ def write_bars(folder):
         top, left = generator.integers(3, SIDE - 6), generator.integers(SIDE - length + 1)
         pixels[top : top + 3, left : left + length] += 170
         if generator.random() < BLOTTED:
-            pixels[top - 3 : top + 6] = generator.normal(128, 30, (9, SIDE))
+            pixels = generator.uniform(0, 255, (SIDE, SIDE))
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{number}.png")
         lines.append(f"{number}.png,{length}")
     (folder / "labels.csv").write_text("\n".join(lines))

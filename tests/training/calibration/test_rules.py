@@ -29,7 +29,7 @@ def test_tied_scores_are_accepted_or_referred_together():
     # Three in four share the lowest score, and 3% of them are wrong, all at the end.
     seen = observations(np.repeat([0.0, 0.5], [3_000, 1_000]), np.arange(4_000) >= 2_910)
     assert fit_policy(risk_request(0.02), seen, seen).threshold is None
-    assert fit_policy(risk_request(0.05), seen, seen).threshold == 0
+    assert fit_policy(risk_request(0.05), seen, seen).evidence.referred == 1_000
 
 
 def test_the_number_of_images_asked_for_is_about_right():

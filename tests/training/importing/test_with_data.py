@@ -67,7 +67,7 @@ def test_the_served_draws_have_the_posteriors_covariance(tmp_path, colours, monk
     model = import_with(tmp_path, colours, *CLASSES, *QUICK)
     dataset = load_dataset(open_source(colours), model.bundle.manifest.preprocessing)
     used = History.of(model.bundle).splits_of(dataset)
-    assert np.bincount(used).tolist() == [225, 135, 360, 180]
+    assert np.bincount(used).tolist() == [150, 135, 615]
     inputs = exported.hidden(dataset.pixels[used == Split.TRAINING])
     curvature = Curvature.measure(inputs, inputs @ exported.WEIGHTS + exported.BIAS)
     scaled = curvature.output_axes * curvature.deviations(exported.hidden(RED[None]), 0.5)

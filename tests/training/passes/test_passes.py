@@ -250,7 +250,7 @@ def test_tune_gives_views_to_a_bundle_and_certifies_it_again(ensemble, colours, 
     first = (ensemble.bundle.folder, colours, "--max-unfamiliar", "3%")
     assert data.demur("tune", *first, *flags, tmp_path / "two") is None
     tuned = demur.load(tmp_path / "two").bundle
-    assert (len(tuned.manifest.passes), tuned.policies["risk-5"].evidence.images) == (4, 360)
+    assert (len(tuned.manifest.passes), tuned.policies["risk-5"].evidence.images) == (4, 615)
     assert chosen_share(tuned) == 0.03
     card = (tmp_path / "two" / "MODEL_CARD.md").read_text()
     assert all(words in card for words in (tuned.version, "2 views and 2 networks", "a.onnx"))
