@@ -165,7 +165,7 @@ def test_studies_and_tags_are_calibrated(made, model, tmp_path):
 
 
 def test_retraining_keeps_both_models_and_fits_new_thresholds(model, tmp_path, no_report):
-    cases = sorted(write_strips(tmp_path / "cases", 150, seed=4).glob("*/*"))
+    cases = sorted(write_strips(tmp_path / "cases", 330, seed=4).glob("*/*"))
     verdicts = verdicts_of([example(file, file.parent.name, kept_apart=True) for file in cases])
     retrain(model.bundle, Origin(), verdicts, tmp_path / "new", Settings(device="cpu"))
     new = Bundle.open(tmp_path / "new")
