@@ -15,7 +15,8 @@ import numpy as np
 
 import demur
 from demur.tasks.classification import softmax
-from demur_training.data import Split, load_dataset
+from demur_training.data import Split
+from demur_training.data.cascades import load_for_model
 from demur_training.data.history import History
 from demur_training.tasks.reading import open_source
 
@@ -70,14 +71,16 @@ def plain_pass(model, pixels):
 
 def read_parts(model, folder):
     """The (pixels, labels) of the training, validation and test images, and of the unseen ones."""
-    form = model.bundle.manifest.preprocessing
-    known, unseen = (load_dataset(open_source(folder / name), form) for name in ("known", "unseen"))
+    known, unseen = (
+        load_for_model(open_source(folder / name), model.bundle.manifest, skip_unreadable=False)
+        for name in ("known", "unseen")
+    )
     splits = History.of(model.bundle).splits_of(known)
     parts = {
         split.name.lower(): (known.pixels[splits == split], known.labels[splits == split])
         for split in (Split.TRAINING, Split.VALIDATION, Split.TEST)
     }
-    return parts | {"unseen": (unseen.pixels, unseen.labels)}
+    return parts | {"unseen": (unseen.pixels[np.arange(len(unseen))], unseen.labels)}
 
 
 def save_features(model, parts, file):

@@ -28,11 +28,13 @@ from demur_training.progress import say, warn
 from demur_training.writing import rewrite, write_bundle
 
 MOST_IMAGES = 2_500
-# benchmarks/cascade has the evidence for these. The share of ordinary images that go on because
-# the first model finds them strange, and the share that the whole refers as unfamiliar.
+# The share of ordinary images that go on because the first model finds them strange, and the
+# share that the whole refers as unfamiliar. That is less than for one model, since two unlike
+# models are seldom sure of the same class for an image of a new one.
 STRANGE_SHARE, UNFAMILIAR_SHARE = 0.15, 0.02
-# The first model alone may add errors for this share of the images.
-MOST_LOST = 0.001
+# For this share of the images, the first model alone may accept an error that both would have
+# mended, or put among their most doubtful. On CIFAR-10's validation images, less gains nothing.
+MOST_LOST, DOUBTFUL_SHARE = 0.0015, 0.1
 # The shares of the images that may lie under the gate's threshold.
 SHARES = np.linspace(0.9, 0.05, 35)
 
@@ -95,12 +97,14 @@ def join_cascade(
 
 
 def choose_gate(gate: Policy, alone: Observations, both: Observations) -> Policy:
-    """The loosest threshold at which the first model makes hardly an error that both would not."""
+    """The loosest threshold at which the first model hardly errs where both would do better."""
+    joint = np.nan_to_num(both.summary.scores[gate.score])
+    saved = ~both.wrong | (joint > np.quantile(joint, 1 - DOUBTFUL_SHARE))
     scores = np.nan_to_num(alone.summary.scores[gate.score])
     for threshold in np.quantile(scores, SHARES).tolist():
         tried = gate.model_copy(update={"thresholds": {gate.score: threshold}})
         decision = alone.decide(tried)
-        lost = ~decision.referred & alone.judge(decision.predicted) & ~both.wrong
+        lost = ~decision.referred & alone.judge(decision.predicted) & saved
         if lost.mean() <= MOST_LOST:
             return tried
     return gate
