@@ -44,7 +44,7 @@ def print_time(model, files, policy):
     whole, plain = np.transpose(seconds)
     margin = 1.96 * whole.std() / len(whole) ** 0.5 / plain.mean()
     print(
-        f"{len(files):,} images: {whole.mean() * 1e3:.1f} ms each, against {plain.mean() * 1e3:.1f} "
+        f"{len(files):,} images: {whole.mean() * 1e3:.1f} ms, against {plain.mean() * 1e3:.1f} "
         f"for a plain pass: {whole.mean() / plain.mean():.2f} +- {margin:.2f}"
     )
 
