@@ -79,7 +79,8 @@ def test_a_limit_on_misses_is_mapies_recall_with_referral_as_a_find(number):
     failures, trials = search.calibration.count(target, search.grid)
     assert failures / trials == pytest.approx(loose.r_hat)
     assert loose.best_predict_param[0] <= policy.threshold < search.grid[-1]
-    steps = np.searchsorted(search.grid, [policy.threshold, tight.best_predict_param[0]])
+    of_guide = np.sort(guide.summary.scores[SCORE])
+    steps = np.searchsorted(of_guide, [policy.threshold, tight.best_predict_param[0]])
     assert abs(steps[0] - steps[1]) <= 3
 
 
