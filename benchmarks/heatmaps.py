@@ -1,10 +1,13 @@
 """Whether a heatmap is faithful: does covering its hottest tenth move the answer more than chance?
 
-Usage: python -m benchmarks.heatmaps BUNDLE IMAGES [--count N]
+Usage: python -m benchmarks.heatmaps BUNDLE IMAGES [--count N] [--good FOLDER]
 
 IMAGES is a folder, or one of CIFAR-10's binary files. The maps are made with the image's mean
 colour, so here the cover is a heavy blur. A random tenth is the hottest one, shifted at random
 with its shapes kept. The answer is the served one, with all its draws.
+
+To a model of good parts a blurred patch is a defect. With --good, the cover is instead the texture
+of the most similar image in that folder, in the image's own light and with a soft edge.
 """
 
 import argparse
@@ -20,6 +23,7 @@ from demur.images import decode_mask, walk_images
 SHIFTS = 4
 # In shares of the image's longer side.
 BLUR_RADIUS = 1 / 8
+SOFT_EDGE = 1 / 100
 
 
 def read_images(path, count, rng):
@@ -36,13 +40,32 @@ def fall(before, after):
     return max(before.probabilities[name] - after.probabilities[name] for name in named)
 
 
-def measure(model, image, rng):
+def blurred(pixels):
+    return Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(BLUR_RADIUS * max(pixels.shape)))
+
+
+def cover(pixels, places, good):
+    whole, mask = Image.fromarray(pixels), Image.fromarray(places)
+    if not good:
+        return Image.composite(blurred(pixels), whole, mask)
+    likeness = [
+        np.corrcoef(pixels[::4, ::4].ravel(), each[::4, ::4].ravel())[0, 1] for each in good
+    ]
+    nearest = good[np.nanargmax(likeness)]
+    light = np.asarray(blurred(pixels)) / np.maximum(blurred(nearest), 1)
+    mended = Image.fromarray((nearest * light).clip(0, 255).astype(np.uint8))
+    soft = mask.convert("L").filter(ImageFilter.GaussianBlur(SOFT_EDGE * max(whole.size)))
+    return Image.composite(mended, whole, soft)
+
+
+def measure(model, image, good, rng):
     """Return the falls for the hottest and for a random tenth, and the map's cost in answers."""
     # What the model sees, so that no tenth is wasted on a part that is cropped away.
     pixels = np.asarray(model.read(image)).squeeze()
     started = time.process_time()
     before = model.predict(pixels)
-    if not before.answer:
+    # Like an image with no finding, one that passes as good has nothing for a cover to take away.
+    if not before.answer or (good and before.label == model.classes[0]):
         return None
     answered = time.process_time()
     heatmap = decode_mask(model.predict(pixels, include=["heatmap"]).heatmap)
@@ -51,11 +74,8 @@ def measure(model, image, rng):
     hottest = np.zeros(heatmap.shape, bool)
     hottest.flat[np.argsort(heatmap, axis=None)[-heatmap.size // 10 :]] = True
     shifted = [np.roll(hottest, rng.integers(heatmap.shape), (0, 1)) for _ in range(SHIFTS)]
-    whole = Image.fromarray(pixels)
-    blurred = whole.filter(ImageFilter.GaussianBlur(BLUR_RADIUS * max(whole.size)))
     by_map, *by_chance = (
-        fall(before, model.predict(Image.composite(blurred, whole, Image.fromarray(covered))))
-        for covered in (hottest, *shifted)
+        fall(before, model.predict(cover(pixels, places, good))) for places in (hottest, *shifted)
     )
     return by_map, np.mean(by_chance), cost
 
@@ -65,11 +85,13 @@ def main():
     parser.add_argument("bundle")
     parser.add_argument("images", type=Path)
     parser.add_argument("--count", type=int, default=100)
+    parser.add_argument("--good", type=Path)
     arguments, rng = parser.parse_args(), np.random.default_rng(0)
     model = demur.load(arguments.bundle, device="cpu")
-    rows = [
-        measure(model, each, rng) for each in read_images(arguments.images, arguments.count, rng)
-    ]
+    good_files = walk_images(arguments.good) if arguments.good else ()
+    good = [np.asarray(model.read(file)).squeeze() for file in good_files]
+    images = read_images(arguments.images, arguments.count, rng)
+    rows = [measure(model, each, good, rng) for each in images]
     by_map, by_chance, cost = np.array([row for row in rows if row]).T
     leads = rng.choice(by_map - by_chance, (10_000, len(cost))).mean(axis=1)
     low, high = np.quantile(leads, [0.025, 0.975])
