@@ -442,6 +442,13 @@ def test_groups_come_from_an_id_that_repeats_a_table_beside_folders_or_a_folder(
     assert len(set(read("c", group_column="folder2").groups)) == 24
 
 
+def test_a_folder_is_a_study_even_if_another_class_has_one_of_its_name(write, read):
+    write(each("{c}/first/{s}.png", FIRST), each("{c}/last/{s}.png", LAST))
+    found = read(study_column="folder2")
+    assert set(found.studies) == {f"{c}/{part}" for c in CLASSES for part in ("first", "last")}
+    assert (set(found.groups), found.notes) == ({"first", "last"}, [])
+
+
 def test_a_flag_that_applies_to_nothing_is_refused_with_the_columns(write, read):
     write(FLAT, split_by("fold", 1, 2))
     with pytest.raises(DemurError, match=r"no column 'patient'.*label \(ant\), fold \(1\)"):

@@ -64,12 +64,18 @@ def read_samples(inventory: Inventory) -> tuple[Reading, list[Sample]]:
     lists_images = inventory.listings or reading.layout != "folders"
     if request.images and not lists_images and len(request.paths) == 1:
         raise OptionError("--images says where a table's images are, but no table lists any.")
-    level = _folder_level(inventory, "group_column")
-    places = read_tree(sample.name for sample in samples).places if level else {}
+    level, study_level = (_folder_level(inventory, f"{name}_column") for name in ("group", "study"))
+    places = read_tree(sample.name for sample in samples).places if level or study_level else {}
     for sample in samples:
         place = places.get(sample.name.rpartition("/")[0])
-        if level and place and place.levels[level - 1 :]:
-            sample.group = loose_spelling(place.levels[level - 1])
+        levels = place.levels if place else ()
+        if study_level and len(levels) >= study_level:
+            # Each class may number its parts afresh. Those of one name stay in one split.
+            sample.study = "/".join(levels[:study_level])
+            sample.group = sample.group or loose_spelling(levels[study_level - 1])
+            findings.flags_used.add("study_column")
+        if level and len(levels) >= level:
+            sample.group = loose_spelling(levels[level - 1])
             findings.flags_used.add("group_column")
         elif ".rf." in sample.name and findings.flag("group_column") != NO_COLUMN:
             label = sample.truth if reading.holds == "classes" else ""
@@ -312,7 +318,8 @@ def _check_class_folders(inventory: Inventory, tree: Tree, classes: list[str]) -
     inside: dict[str, set[str]] = {name: set() for name in classes}
     for place in tree.places.values():
         inside.get("".join(place.levels[:1]), set()).update(place.levels[1:2])
-    if _folder_level(inventory, "group_column") or all(len(each) < 2 for each in inside.values()):
+    is_told = _folder_level(inventory, "group_column") or _folder_level(inventory, "study_column")
+    if is_told or all(len(each) < 2 for each in inside.values()):
         return
     shared, inner = set.intersection(*inside.values()), sorted(set.union(*inside.values()))
     recur = len(shared) > 1 and 2 * len(shared) >= len(inner)
