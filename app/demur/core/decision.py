@@ -14,7 +14,7 @@ from demur.core.policy import Policy, ScoreName, Stopping
 EXPLANATIONS = {
     "non_finite": "The model gave no usable numbers for this image, so a person should look.",
     "uncertified": "This policy has no certified threshold, so every image goes to a person.",
-    "other_unit": "A policy is for studies or for single images, and this one is for the other.",
+    "other_unit": "This is a study and the policy is for single images, or the other way round.",
     "unfamiliar": "This image is unlike those the model learned from, so a person should look.",
     "class_always_referred": "Images that look like this class always go to a person.",
     "inconclusive": "The class screened for is neither ruled in nor out, so a person should look.",

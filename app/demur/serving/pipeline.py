@@ -67,7 +67,9 @@ class Pipeline:
         }
         if errors and request.all_or_none:
             index, error = next(iter(errors.items()))
-            raise type(error)(f"Image {index}: {error}", code=error.code)
+            # A study's images are numbered from 1 wherever people see them.
+            place = f"{index + 1} of the study" if request.is_study else index
+            raise type(error)(f"Image {place}: {error}", code=error.code)
 
         stores = request.queue and self._state.stores
         if stores and inputs:

@@ -95,9 +95,10 @@ class TrainingImages(SplitData):
             warn(f"Leaving out {left_out:,} images whose duplicate or group is in another split.")
 
         independent = len(np.unique(dataset.clusters[self.rows(Split.CALIBRATION)]))
+        units = "studies" if dataset.source.studies else "images"
         say(
-            f"With {independent:,} independent calibration images, the strictest error that can be "
-            f"certified at 95% confidence is {float(upper_bound(0, independent)):.2%}."
+            f"With {independent:,} independent calibration {units}, the strictest error that can "
+            f"be certified at 95% confidence is {float(upper_bound(0, independent)):.2%}."
         )
         policy = TASKS[dataset.source.task].calibration.defaults[0]
         risk = float(policy.removeprefix("risk-")) / 100
