@@ -68,6 +68,11 @@ class BaseOpinion(BaseModel):
         "keeps back any reason that would tell it from an audit.",
         examples=["The model is torn between 'cat' (48%) and 'dog' (41%)."],
     )
+    captions: tuple[str, ...] = Field(
+        (),
+        description="For a study, what the model makes of each image alone.",
+        exclude_if=lambda captions: not captions,
+    )
 
 
 class ModelIdentity(Result):

@@ -11,6 +11,8 @@ from demur.images.reader import file_type
 
 # Between two pictures, as a share of their longest side.
 GAP = 0.02
+# Above each, for the number and caption that the review page writes there.
+HEADING = 0.08
 # A larger sheet takes hundreds of megabytes, and some browsers refuse it.
 LONGEST_SHEET = 8_192
 
@@ -50,7 +52,7 @@ def contact_sheet(pictures: Sequence[Image.Image], longest_side: int) -> Image.I
     longest_side = min(longest_side, LONGEST_SHEET)
     # These are in units of a picture's longest side.
     width = max(each.width / max(each.size) for each in pictures) + GAP
-    height = max(each.height / max(each.size) for each in pictures) + GAP
+    height = max(each.height / max(each.size) for each in pictures) + GAP + HEADING
     fitting = longest_side / max(columns * width, rows * height)
     unit = min(fitting, max(max(each.size) for each in pictures))
 
@@ -61,7 +63,7 @@ def contact_sheet(pictures: Sequence[Image.Image], longest_side: int) -> Image.I
         row, column = divmod(number, columns)
         across, down = (max(1, round(side * unit / max(picture.size))) for side in picture.size)
         left = round((column + 0.5) * width * unit - across / 2)
-        top = round((row + 0.5) * height * unit - down / 2)
+        top = round(((row + 0.5) * height + HEADING / 2) * unit - down / 2)
         sheet.paste(picture.resize((across, down), Image.Resampling.BICUBIC), (left, top))
     return sheet
 

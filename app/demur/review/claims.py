@@ -30,7 +30,7 @@ from demur.review.stored_cases import (
 )
 from demur.review.tables import KEPT_APART, PENDING, TEACHES, backlog, cases
 from demur.storage.database import insert_into
-from demur.tasks import AnyOpinion, opinion_of, task_of
+from demur.tasks import REPLIES, AnyOpinion, opinion_of, task_of
 
 NO_LEASE = {"held_by": None, "held_until": 0}
 # No verdict takes longer, so such a case was left open.
@@ -128,7 +128,10 @@ def reveal_opinion(connection: Connection, case_id: str, reviewer: str, readers:
     reply = read_for_review(connection, case_id)
     opinion = opinion_of(reply)
     reason = explain_referral(reply.referral, blind=_is_blind(connection, case, readers))
-    return opinion.model_copy(update={"why": f"{reason} {task_of(reply).describe_doubt(opinion)}"})
+    task, whole = task_of(reply), reply.model_dump(exclude={"images"})
+    alone = (REPLIES.validate_python(whole | image.model_dump()) for image in reply.images or ())
+    why, captions = f"{reason} {task.describe_doubt(opinion)}", tuple(map(task.caption, alone))
+    return opinion.model_copy(update={"why": why, "captions": captions})
 
 
 def refuse_if_held(case: StoredCase, reviewer: str) -> None:

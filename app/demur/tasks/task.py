@@ -206,6 +206,10 @@ class Task(ABC):
     def describe_doubt(self, opinion: Any) -> str:
         """A sentence for a reviewer. Given only the `opinion`, it cannot give an audit away."""
 
+    def caption(self, reply: Reply) -> str:
+        """The answer in a few words, to stand on one image of a study."""
+        return " ".join(self.answer_text(reply).split())
+
     def most_suspect(self, draws: Floats, normal: str | None) -> Floats:
         """A study's (T, ...) draws by `any`, from those of its images. NaN must stay NaN."""
         return np.asarray(draws.max(axis=0))

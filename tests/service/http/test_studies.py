@@ -100,7 +100,7 @@ def test_a_referred_study_is_one_case_with_all_its_images(make_client, database_
 def test_a_study_with_an_unreadable_image_is_refused_whole(client):
     response = send_study(client, [SURE, b"no image"])
     assert response.status_code == 415
-    assert response.json()["detail"].startswith("Image 1: ")
+    assert response.json()["detail"].startswith("Image 2 of the study: ")
     assert stats(client)["images"] == 0
 
 
@@ -127,9 +127,13 @@ def test_findings_add_up_and_numbers_average_but_masks_take_no_study(make_client
     client = make_client(default_model="colours")
     found = ok(send_study(client, [SURE, BLUE], model="found"))
     assert [len(each["labels"]) for each in (*found["images"], found)] == [1, 1, 2]
+    captions = ok(post(client, f"{found['referral']['case']}/opinion"))["captions"]
+    assert [[each.split()[0]] for each in captions] == [each["labels"] for each in found["images"]]
     value = ok(send_study(client, [SURE, BLUE], model="value"))
     values = [image["prediction"]["value"] for image in value["images"]]
     assert value["prediction"]["value"] == pytest.approx(np.mean(values))
+    captions = ok(post(client, f"{value['referral']['case']}/opinion"))["captions"]
+    assert list(map(float, captions)) == pytest.approx(values, rel=1e-3)
     assert problem(send_study(client, [SURE], model="mask")) == (422, "wrong_task")
 
 

@@ -127,6 +127,34 @@ def verdict(api, case):
     return ok(api.get(f"/v1/cases/{case}"))["verdict"]
 
 
+def test_a_studys_images_are_numbered_where_they_lie_and_captioned_on_request(page, api, group):
+    files = [("file", image) for image in (SURE, picture((10, 10, 250)), SURE)]
+    study = ok(api.post("/v1/predict/study", files=files, params={"group": group}))
+    single = send(api, UNSURE, group=group)
+    page.goto(f"/review?group={group}")
+    showing(page, study["referral"]["case"])
+    numbers = page.locator(".sheet text")
+    expect(numbers).to_have_text(["1", "2", "3"])
+    first, second, third = (each.bounding_box() for each in numbers.all())
+    assert (first["y"], first["x"]) == pytest.approx((second["y"], third["x"]), abs=1)
+    press(page, "m")
+    expect(numbers).to_contain_text(["1 · red ", "2 · blue ", "3 · red "])
+    idle(page)
+    press(page, "s")
+    showing(page, single)
+    expect(numbers).to_have_count(0)
+
+
+def test_the_opinion_hides_no_class_of_a_short_list(page, api, group):
+    case = send(api, group=group)
+    page.set_viewport_size({"width": 1280, "height": 500})
+    page.goto(f"/review?group={group}")
+    showing(page, case)
+    press(page, "m")
+    expect(page.locator("#opinion")).to_be_visible()
+    assert page.locator("#labels").evaluate("list => list.scrollHeight - list.clientHeight") == 0
+
+
 def test_from_upload_to_webhook_by_keyboard_alone(page, receiver, tmp_path):
     (tmp_path / "grey.png").write_bytes(UNSURE)
     page.goto("/")

@@ -446,7 +446,7 @@ def test_a_folder_is_a_study_even_if_another_class_has_one_of_its_name(write, re
     write(each("{c}/first/{s}.png", FIRST), each("{c}/last/{s}.png", LAST))
     found = read(study_column="folder2")
     assert set(found.studies) == {f"{c}/{part}" for c in CLASSES for part in ("first", "last")}
-    assert (set(found.groups), found.notes) == ({"first", "last"}, [])
+    assert (set(found.groups), found.notes) == ({"first", "last"}, ())
 
 
 def test_a_flag_that_applies_to_nothing_is_refused_with_the_columns(write, read):

@@ -174,6 +174,9 @@ class Multilabel(Task):
             f"above {opinion.cuts[name]:.1%}."
         )
 
+    def caption(self, reply: MultilabelAssessment) -> str:
+        return "" if reply.labels is None else self.remark(reply).strip() or "no findings"
+
     def truths_of(self, marks: ArrayLike) -> Answers:
         """N truths from an (N, K) table."""
         table = np.asarray(marks)

@@ -119,6 +119,9 @@ class Regression(Task):
             return "The model gives no value."
         return f"The model says {value:.4g}, give or take {deviation:.2g}. {self.wrong_means}"
 
+    def caption(self, reply: RegressionAssessment) -> str:
+        return "" if reply.prediction.value is None else f"{reply.prediction.value:.4g}"
+
     @property
     def wrong_means(self) -> str:
         return f"A value is wrong if it is off by more than {self.error_limit:.6g}."

@@ -1,13 +1,8 @@
 // A detector's boxes as a layer for the viewer. `card.html` draws the same on the upload page.
 
-const LETTERS_A_SIDE = 40;
+import { shape } from "../../review/text.js";
 
-function shape(tag, attributes, ...content) {
-  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  made.append(...content);
-  return made;
-}
+const LETTERS_A_SIDE = 40;
 
 export function boxLayer({ boxes, width, height }) {
   const letter = Math.max(width, height) / LETTERS_A_SIDE;

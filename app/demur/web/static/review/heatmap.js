@@ -6,7 +6,7 @@ import { byId } from "./text.js";
 // A large network needs dozens of passes, and other requests take their turns between them.
 const PATIENCE_MS = 10 * 60_000;
 const WAITING = "Making the map… You need not wait for it.";
-const LEGEND = "Yellow marks where to look, dark blue the rest. The colours compare places in this image only.";
+const LEGEND = "Yellow marks where to look, dark blue the rest. The colours compare places within one image, so even a flawless one has some yellow.";
 
 export class Heatmap {
   #viewer;

@@ -86,6 +86,7 @@ export async function showCase(claim, draft, page) {
   const typing = !claim.readOnly && matchMedia("(pointer: fine)").matches && editor().firstField();
   if (!byId("filter-panel").open) (typing || byId("stage")).focus({ preventScroll: true });
 
+  viewer.setCaptions(claim.case.study_size > 1 ? Array(claim.case.study_size).fill("") : []);
   if (!hasImage) viewer.showText(withoutImage(claim.case));
   const [seen] = await Promise.all([!hasImage || viewer.show(queue.url(`${id}/preview`), claim.image), opened]);
   if (queue.current !== claim || claim.readOnly) return;
@@ -96,6 +97,7 @@ export async function showCase(claim, draft, page) {
 
 export function showOpinion(opinion) {
   byId("opinion").querySelector("table").replaceChildren(...editor().showOpinion(opinion));
+  if (opinion.captions?.length > 1) viewer.setCaptions(opinion.captions);
   byId("why").textContent = opinion.why;
   byId("opinion").hidden = false;
   byId("reveal").hidden = byId("blind").hidden = true;

@@ -8,6 +8,13 @@ export function element(tag, ...children) {
   return made;
 }
 
+export function shape(tag, attributes, ...content) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...content);
+  return made;
+}
+
 const DECIMAL = /^[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?$/i;
 // "1,234" is a thousand times more to some readers than to others.
 const AMBIGUOUS = /^[+-]?[1-9]\d{0,2},\d{3}$/;

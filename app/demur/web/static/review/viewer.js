@@ -2,6 +2,7 @@
 
 import { Levels } from "./levels.js";
 import { FULL_SIDE, loadFirst, loadPreview, PREVIEW_SIDE } from "./previews.js";
+import { sheetLayer } from "./sheet.js";
 import { element } from "./text.js";
 
 const MOST_ZOOM = 64;
@@ -20,6 +21,8 @@ export class Viewer {
   #toolPointer = null;
   #layers = null;
   #heatmap = null;
+  #captions = [];
+  #sheet = null;
   #zoom = 1;
   #x = 0;
   #y = 0;
@@ -68,6 +71,13 @@ export class Viewer {
     this.#heatmap?.remove();
     this.#heatmap = heatmap;
     if (heatmap) this.#image?.after(heatmap);
+    this.#place();
+  }
+
+  // One for each image of a study, to follow its number. A single image has none.
+  setCaptions(captions) {
+    this.#captions = captions;
+    if (this.#image) this.#draw();
     this.#place();
   }
 
@@ -123,7 +133,8 @@ export class Viewer {
   }
 
   #draw(...remarks) {
-    this.stage.replaceChildren(this.#image, this.#heatmap ?? "", this.#layers ?? "", ...remarks);
+    this.#sheet = this.#captions.length ? sheetLayer(this.#image, this.#captions) : null;
+    this.stage.replaceChildren(this.#image, this.#heatmap ?? "", this.#layers ?? "", this.#sheet ?? "", ...remarks);
   }
 
   #press(event) {
@@ -158,7 +169,7 @@ export class Viewer {
     const within = (offset, spare) => Math.max(-Math.max(0, spare), Math.min(Math.max(0, spare), offset));
     this.#x = within(this.#x, (scale * image.naturalWidth - width) / 2);
     this.#y = within(this.#y, (scale * image.naturalHeight - height) / 2);
-    for (const moved of [image, this.#heatmap, this.#layers].filter(Boolean)) {
+    for (const moved of [image, this.#heatmap, this.#layers, this.#sheet].filter(Boolean)) {
       moved.style.transform = `translate(${this.#x}px, ${this.#y}px) scale(${this.#zoom})`;
       // A tiny picture is easier to read smoothed; someone who zooms in wants the true pixels.
       moved.classList.toggle("coarse", this.#zoom > 1 && scale > 4);
