@@ -56,8 +56,9 @@ export function withoutImage(shown) {
 
 const tagsOf = (shown) => Object.entries(shown.tags).map((tag) => tag.join(":"));
 
+// The group comes first, since a DICOM study's name fills the line.
 export const about = (shown) =>
-  [caseName(shown), shown.study_size && `a study of ${shown.study_size}, for one verdict`, shown.group, ...tagsOf(shown), shown.model.name, moment(shown.created_at)].filter(Boolean).join(" · ");
+  [shown.group, shown.study_size > 1 && `${shown.study_size} images, one verdict`, caseName(shown), ...tagsOf(shown), shown.model.name, moment(shown.created_at)].filter(Boolean).join(" · ");
 
 // `maskUrl` is where the case's masks are.
 export function historyItem(entry, maskUrl) {
