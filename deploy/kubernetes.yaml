@@ -49,7 +49,8 @@ spec:
             httpGet: { path: /readyz, port: http }
             periodSeconds: 2
             failureThreshold: 1800
-          # Not /readyz: all pods lose the database together, and can still answer accepted images.
+          # Not /readyz: all pods lose the database together. They can still say when to retry,
+          # and answer the images that need no record.
           readinessProbe:
             httpGet: { path: /livez, port: http }
             periodSeconds: 5

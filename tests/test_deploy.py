@@ -67,7 +67,8 @@ def test_a_pod_lives_through_a_migration_and_keeps_its_traffic_in_an_outage(
         with psycopg.connect(database) as other, log.open("w") as output:
             other.execute("SELECT pg_advisory_xact_lock(%s)", [MIGRATION_LOCK])
             command = [*DEMUR, "serve", *map(str, options)]
-            variables = os.environ | {"DEMUR_AUDIT_RATE": "0"}
+            # Only an answer that is not put on record can go out during an outage.
+            variables = os.environ | {"DEMUR_AUDIT_RATE": "0", "DEMUR_LABEL_DAYS": "0"}
             server = stack.enter_context(subprocess.Popen(command, stderr=output, env=variables))
             stack.callback(server.terminate)
             eventually(lambda: "bringing the database up to date" in log.read_text(), PATIENCE)

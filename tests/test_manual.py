@@ -160,7 +160,7 @@ def test_the_shipped_model_answers_curl_python_and_the_command_line(reader):
     assert from_the_file["recorded"] == 1
 
     Path("part.png").write_bytes(SURE)
-    create, ask, revoke = example("docs/deployment.md", "demur keys").splitlines()
+    create, ask, revoke = example("docs/deployment.md", "demur keys revoke").splitlines()
     (key,) = reader.run(create)
     (reply,) = reader.run(ask.replace("$KEY", key.strip()))
     assert "prediction" in reply
