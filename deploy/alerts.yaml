@@ -11,7 +11,7 @@ groups:
         expr: min(demur_database_up) == 0
         for: 1m
         labels: { severity: critical }
-        annotations: { summary: Images that need a person are being refused. }
+        annotations: { summary: Images are being refused. }
       - alert: DemurModelHeld
         expr: max by (model) (demur_model_held) == 1
         labels: { severity: critical }

@@ -49,8 +49,7 @@ spec:
             httpGet: { path: /readyz, port: http }
             periodSeconds: 2
             failureThreshold: 1800
-          # Not /readyz: all pods lose the database together. They can still say when to retry,
-          # and answer the images that need no record.
+          # Not /readyz: all pods lose the database together. They can still say when to retry.
           readinessProbe:
             httpGet: { path: /livez, port: http }
             periodSeconds: 5
