@@ -281,6 +281,10 @@ def _price(flag: str, text: str) -> float:
 def _prices(
     review: str, errors: list[str], mix: dict[str, float] | None, task: Task, settings: Settings
 ) -> Prices:
+    from demur_training.calibration.requests import CLASS_TARGET
+    from demur_training.tasks import TASKS
+
+    priceable = set(task.classes if CLASS_TARGET in TASKS[task.name].calibration.flags else ())
     look = _price("--review-cost", review)
     if look == 0:
         raise OptionError("--review-cost must be above 0.")
@@ -289,9 +293,9 @@ def _prices(
     if len(by_class) < len(errors):
         raise OptionError("--error-cost prices the same errors twice.")
     other = by_class.pop("", None)
-    if by_class and not task.labels:
+    if by_class and not priceable:
         raise OptionError(f"A {task.name} model's errors have no class; write --error-cost PRICE.")
-    unknown, unpriced = by_class.keys() - set(task.labels), set(task.labels) - by_class.keys()
+    unknown, unpriced = by_class.keys() - priceable, priceable - by_class.keys()
     if unknown:
         raise OptionError(f"The model has no class '{min(unknown)}'; it has {task.some_classes}.")
     if other is None and (unpriced or not task.picks_one_label):

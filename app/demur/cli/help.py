@@ -28,6 +28,7 @@ SUBJECTS = {
         "prevalence",
         "always_refer",
     ),
+    "Costs": ("review_cost", "error_cost"),
     "The policy": ("name", "score", "confidence", "fast", "set_coverage", "set_per_class"),
     "Training": (
         "net",

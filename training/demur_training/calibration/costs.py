@@ -82,7 +82,7 @@ class Priced:
         """What the dearest error would add to the cost of 1,000 images."""
         seen, prices, total = self.seen, self.prices, self.weights.sum()
         each = [prices.other * self.weights.max()] if not seen.task.picks_one_label else []
-        for label in seen.task.labels:
+        for label in seen.classes:
             own = self.weights[seen.task.has_label(seen.labels, label)]
             each.append(prices.of_error(label) * (own.max() if own.any() else total / len(seen)))
         return float(1_000 * max(each) / total)
@@ -92,7 +92,7 @@ class Priced:
         task, wrong = self.seen.task, self.seen.judge(answers)
         given, truths = answers[wrong], self.seen.labels[wrong]
         missed: list[tuple[str, ...]] = [()] * len(given)
-        for label in task.labels:
+        for label in task.classes:
             for row in np.flatnonzero(
                 ~(task.has_label(given, label) | task.lacks_label(truths, label))
             ):
