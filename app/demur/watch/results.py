@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from demur.core.errors import DemurError
 from demur.core.files import move_durably, write_durably
+from demur.core.labels import in_a_cell
 from demur.review.schemas import Case, RecordedAnswer
 from demur.tables import as_cell
 from demur.tasks import TRUTH_FIELDS, AnyAssessment
@@ -173,6 +174,9 @@ def _line(fields: dict[str, Any]) -> bytes:
             value = "".join(letter if letter.isprintable() else "?" for letter in value)
         return as_cell(value)
 
+    if isinstance(fields["answer"], tuple | list):
+        # An empty cell would read as no answer.
+        fields = fields | {"answer": in_a_cell(fields["answer"])}
     text = io.StringIO()
     csv.writer(text).writerow(cell(fields[column]) for column in COLUMNS)
     return text.getvalue().encode()

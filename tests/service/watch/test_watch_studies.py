@@ -5,6 +5,7 @@ import pytest
 
 from tests.support import review
 from tests.support.review import ok
+from tests.support.tasks import findings_bundle
 from tests.support.toy import SURE, UNSURE, picture
 from tests.support.watching import RED, decisions, lines, result, write_dicom
 
@@ -99,3 +100,13 @@ def test_a_dicom_study_is_not_answered_without_an_image_that_cannot_be_sent(
     is_whole = fault == "report"
     assert (result(site.out, "1.3.1")["decision"] == "error") != is_whole
     assert (len(lines(site.out)), site.answers()) == (1 + is_whole, is_whole)
+
+
+def test_no_findings_is_an_answer_and_no_empty_cell(site, store, make_client):
+    findings_bundle(store / "found")
+    site.service = make_client(default_model="found")
+    for name, colour in {"none.png": (5, 5, 5), "two.png": (250, 250, 5)}.items():
+        site.put(name, picture(colour))
+    assert site.once() is None
+    answers = {line["name"]: line["answer"] for line in lines(site.out)}
+    assert (answers["none.png"], answers["two.png"].count("|")) == ("no findings", 1)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, RedirectResponse, Response
 
-from demur.core.errors import DemurError, ImageError, LimitError, NotFoundError, OptionError
+from demur.core.errors import DemurError, ImageError, LimitError, OptionError
 from demur.core.tags import enclosing, single_tags, tags_of
 from demur.http.bodies import Form, many_images
 from demur.http.dependencies import ServiceDependency, caller_of, limit_of, needs, part_for
@@ -27,7 +27,6 @@ from demur.http.rendering import STATIC, render
 from demur.http.routes.models import describe
 from demur.images.heatmaps import colour_heatmaps
 from demur.models.predictor import Predictor
-from demur.review import cases
 from demur.serving.capacity import Reservation
 from demur.serving.reply_size import ReplySize
 from demur.serving.request import Answered, Outcomes, PredictionRequest, Upload, digest
@@ -166,35 +165,18 @@ async def _queue_once(
 ) -> Outcomes:
     """The same files from the same visit to the page are a retry, as after a reload.
 
-    A retry gets its first case back. If that has been deleted, the file is queued again.
+    A retry gets its first cases back. If one has been deleted, the files are queued again.
     """
-    visit = str(form.fields.get("visit", ""))
-
-    async def assess(uploads: Sequence[Upload], key: object) -> Outcomes:
+    visit, key = str(form.fields.get("visit", "")), sent
+    while True:
         retry_key = (caller, digest([visit, key])) if visit else None
-        with_key = replace(asked, uploads=uploads, retry_key=retry_key)
-        # A copy, since a retry that joins this try is given the same list.
-        return list(await service.pipeline.answer(with_key, form.reservation))
-
-    outcomes = await assess(form.uploads, sent)
-    for index, upload in enumerate(form.uploads):
-        while deleted := await _deleted_case(service, outcomes[index]):
-            (outcomes[index],) = await assess([upload], deleted)
-    return outcomes
-
-
-async def _deleted_case(service: Service, outcome: Answered | DemurError) -> str | None:
-    """The id of a referred image's case, if that is gone."""
-    if isinstance(outcome, DemurError):
-        return None
-    referral = outcome.assessment.referral
-    case = referral.case
-    try:
-        if case and referral.refer:
-            await service.review.read(lambda connection: cases.get(connection, case))
-    except NotFoundError:
-        return case
-    return None
+        with_key = replace(asked, uploads=form.uploads, retry_key=retry_key)
+        try:
+            return await service.pipeline.answer(with_key, form.reservation)
+        except OptionError as error:
+            if error.code != "answer_erased":
+                raise
+        key = digest(key)
 
 
 def _previews(
