@@ -15,6 +15,7 @@ from demur.bundles.manifest import TRUNK
 from demur.core.settings import Settings
 from demur.images import Images
 from demur.runtime.replays import open_graph
+from demur.runtime.rewrites.softmax import spell_out_softmax
 from demur.runtime.session import Values, chosen_device
 from demur.runtime.tuning import Tuning, tuning_for
 
@@ -44,6 +45,7 @@ class Trunk:
         self.tuning = tuning = tuning or tuning_for(settings, bundle.manifest.preprocessing)
         with bundle.blaming(TRUNK):
             graph = take_bytes(bundle.read(TRUNK)) if tuning.few_transfers else bundle.read(TRUNK)
+            graph = spell_out_softmax(graph) if tuning.cheaper_forms else graph
             self._graph = open_graph(graph, settings, tuning)
             self.values_an_image = sum(map(math.prod, self._graph.output_shapes().values()))
         # Many exported graphs take only one size of batch.

@@ -16,7 +16,7 @@ class Tuning:
     row_bytes: int
     # The memory for masks that stay on the device between runs.
     cache_bytes: int
-    # Whether to rewrite the head's convolutions into forms that cost a CPU less.
+    # Whether to rewrite the head's convolutions and the trunk's softmax to cost a CPU less.
     cheaper_forms: bool
     # Whether to round batches up to a power of four, so that only a few shapes need planning.
     pad_batches: bool

@@ -1,4 +1,4 @@
-"""Each rewrite of the head against the plain graph that the bundle stores."""
+"""Each rewrite against the plain graph that the bundle stores."""
 
 import itertools
 from dataclasses import replace
@@ -15,6 +15,7 @@ from demur.images import Preprocessing
 from demur.models.discovery import find_bundle
 from demur.runtime.draws.reference import relative_difference
 from demur.runtime.rewrites import rewrite_head
+from demur.runtime.rewrites.softmax import spell_out_softmax
 from demur.runtime.rewrites.transforms import cheaper_form, fourier, winograd
 from demur.runtime.session import open_session
 from demur.runtime.tuning import ON_CPU, ON_CUDA
@@ -122,3 +123,28 @@ def test_transforms_agree_with_scipy(size, taps):
 def test_a_form_that_costs_more_or_takes_much_memory_is_not_used():
     assert cheaper_form(np.ones((8, 8, 3, 3), np.float32), 14, 14) is None
     assert cheaper_form(np.ones((512, 512, 5, 5), np.float32), 14, 14) is None
+
+
+@pytest.mark.parametrize(
+    ("opset", "axis", "is_replaced"),
+    [(13, 1, True), (18, 2, True), (18, 3, False), (18, -1, False), (12, 1, False)],
+)
+def test_a_softmax_across_planes_is_spelled_out_with_the_same_result(opset, axis, is_replaced):
+    text = f"""
+        <ir_version: 8, opset_import: ["": {opset}]>
+        twice (float[N, 4, 16, 9] x) => (float[N, 16, 4, 9] y, float[N, 16, 4, 9] z) {{
+            turned = Transpose<perm = [0, 2, 1, 3]>(x)
+            y = Softmax<axis = {axis}>(turned)
+            z = Softmax<axis = {axis}>(turned)
+        }}"""
+    plain = onnx.parser.parse_model(text).SerializeToString()
+    rewritten = spell_out_softmax(plain)
+    onnx.checker.check_model(rewritten)
+    assert (b"Softmax" not in rewritten) == is_replaced
+
+    # The second image's powers would overflow, if its largest value were not taken off first.
+    values = RANDOM.normal([[[[0]]], [[[500]]]], 3, (2, 4, 16, 9)).astype(np.float32)
+    found, expected = (
+        open_session(g, "cpu", 1).run(None, {"x": values}) for g in (rewritten, plain)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
