@@ -108,11 +108,10 @@ class Preprocessing(BaseModel):
             return np.asarray(whole).reshape(image.height, image.width, -1)
         if self.scaling:
             canvas = self._scale_and_crop(image, mode, self.scaling, self._layout(picture))
-            return np.asarray(canvas).reshape(canvas.height, canvas.width, -1)
-        box, (size, corner, _) = self._kept(picture), self._layout(picture)
-        canvas = Image.new(mode, (self.width, self.height))
-        canvas.paste(resample(image, size, box), corner)
-        return np.asarray(canvas).reshape(self.shape)
+        else:
+            scaled, corner, size = self._layout(picture)
+            canvas = _laid_on(resample(image, scaled, self._kept(picture)), mode, size, corner, 0)
+        return np.asarray(canvas).reshape(canvas.height, canvas.width, -1)
 
     def reach(self, picture: Picture) -> Box:
         """The edges of what `apply` gives, in shares of the picture's width and height."""
@@ -173,12 +172,18 @@ class Preprocessing(BaseModel):
             )
             scaled = image.resize((x1 - x0, y1 - y0), interpolation, box, reducing_gap=4)
             corner = (x0 - left, y0 - top)
-        if (scaled.size, scaled.mode, corner) == (size, mode, (0, 0)):
-            return scaled
         fill = scaling.fill * (self.shape[2] // len(scaling.fill))
-        canvas = Image.new(mode, size, fill)
-        canvas.paste(scaled, corner)
-        return canvas
+        return _laid_on(scaled, mode, size, corner, fill)
+
+
+def _laid_on(
+    image: Image.Image, mode: str, size: Size, corner: tuple[int, int], fill: int | tuple[int, ...]
+) -> Image.Image:
+    if (image.size, image.mode, corner) == (size, mode, (0, 0)):
+        return image
+    canvas = Image.new(mode, size, fill)
+    canvas.paste(image, corner)
+    return canvas
 
 
 def scaled_size(box: Box, scale: float) -> tuple[int, int]:

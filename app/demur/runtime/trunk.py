@@ -75,8 +75,9 @@ class Trunk:
             padded[:count] = pixels
             values = self._graph.run({BYTES: padded}, to_host=FEATURES)
         else:
-            planes = np.zeros((rows, channels, height, width), np.float32)
-            np.divide(pixels.transpose(0, 3, 1, 2), np.float32(255), out=planes[:count])
+            planes = np.empty((rows, channels, height, width), np.float32)
+            planes[:count], planes[count:] = pixels.transpose(0, 3, 1, 2), 0
+            planes /= 255
             values = self._graph.run({PIXELS: planes}, to_host=FEATURES)
         return Activations(values, values.pop(FEATURES).numpy()[:count].copy())
 

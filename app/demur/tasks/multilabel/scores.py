@@ -26,8 +26,8 @@ def names_where(flags: Flags, classes: Sequence[str]) -> Answers:
 
 def around_cuts(probabilities: Floats, cuts: Floats) -> Floats:
     """From (..., K) to (..., K, 2): the shares for "no" and "yes", which are equal at the cut."""
-    sides = np.stack([(1 - probabilities) * cuts, probabilities * (1 - cuts)], axis=-1)
-    return np.asarray(sides / sides.sum(axis=-1, keepdims=True))
+    no, yes = (1 - probabilities) * cuts, probabilities * (1 - cuts)
+    return np.stack([no / (no + yes), yes / (no + yes)], axis=-1)
 
 
 class FindingTotals(Moments):
