@@ -29,10 +29,11 @@ UNUSED = (
     r"imagecodecs/_(?!png\.|shared|imagecodecs).*\.so",
     r"matplotlib/mpl-data/(?!matplotlibrc|stylelib|fonts/ttf/DejaVuSans\.ttf)",
     r"matplotlib/backends/(web_backend|_tkagg)",
-    r"numpy/(distutils|_core/(include|lib)/|random/lib/)",
+    r"numpy/(distutils|_core/(include/|lib/|_simd\.)|random/lib/)",
     r"onnx/backend/",
     r"onnxruntime/(transformers/|capi/libonnxruntime(\.so|_providers_tensorrt))",
     r"PIL/_(avif|imagingft|imagingtk)\.",
+    r"pygments/lexers/(?!__init__|_mapping|python)",
     r"scipy/(stats|signal|integrate|interpolate|io|odr|fftpack|datasets)/",
     r"sqlalchemy/(testing|dialects/(mssql|mysql|oracle))/",
     r".*/(tests|sboms)/",
@@ -78,9 +79,18 @@ def prune(packages):
     subprocess.run(["find", packages, "-type", "d", "-empty", "-delete"], check=True)
 
 
+def strip_debugging(packages):
+    """Some wheels come with their debugging information, which takes a tenth of the kit."""
+    for path in packages.rglob("*.so"):
+        sections = subprocess.check_output(["readelf", "--sections", "--wide", path], text=True)
+        if ".debug_info" in sections:
+            subprocess.run(["strip", "--strip-debug", path], check=True)
+
+
 def lay_out(kit, python, capability):
     install(kit / "packages", python)
     prune(kit / "packages")
+    strip_debugging(kit / "packages")
     keep_kernels(kit / "packages/onnxruntime/capi/libonnxruntime_providers_cuda.so", capability)
     (kit / "python-version").write_text(f"{python}\n")
     for source in (path for pattern in SOURCES for path in ROOT.glob(pattern)):
@@ -93,7 +103,8 @@ def pack(kit, out):
     # Like files side by side compress best: NumPy and SciPy each bring a copy of OpenBLAS.
     files = sorted(filter(Path.is_file, kit.rglob("*")), key=lambda path: (path.suffix, path.name))
     listing = "\n".join(str(path.relative_to(kit.parent)) for path in files)
-    archive, compress = kit.with_suffix(".tar.xz"), "xz --block-size=96MiB --x86 --lzma2=dict=48MiB"
+    archive = kit.with_suffix(".tar.xz")
+    compress = "xz --block-size=400MiB --x86 --lzma2=dict=128MiB,nice=96"
     command = ["tar", "-I", compress, "-cf", archive, "-C", kit.parent, "--files-from", "-"]
     every_core = {"XZ_DEFAULTS": "--threads=0"} | os.environ
     subprocess.run(command, input=listing, text=True, env=every_core, check=True)
@@ -116,7 +127,7 @@ def main():
     arguments = parser.parse_args()
     if not re.fullmatch(r"3\.\d+", arguments.python):
         parser.error(f"Give Python's version as two numbers, such as 3.12, not {arguments.python}.")
-    for program in ("xz", "readelf"):
+    for program in ("xz", "readelf", "strip"):
         if not shutil.which(program):
             parser.error(f"This needs the program {program}.")
     with tempfile.TemporaryDirectory() as scratch:
