@@ -492,7 +492,9 @@ def test_the_monitor_sets_the_audits_beside_the_promise(page, api):
     policy = page.locator(".policy", has_text="mean")
     expect(policy).to_contain_text("4 of 4; 95% interval 39.8% to 100.0%")
     expect(policy).to_contain_text("No promise")
-    expect(page.locator(".policy", has_text="risk-2")).to_contain_text("at most 2% of accepted")
+    # Another test has sent this server a study, which has figures of its own.
+    calibrated = page.locator(".policy", has_text="risk-2", has_not_text="not as calibrated")
+    expect(calibrated).to_contain_text("at most 2% of accepted")
     expect(page.locator(".plot svg")).to_have_count(2)
 
 
