@@ -16,11 +16,14 @@ from demur_training.graphs.builder import Builder
 # Each float tensor's axes after the batch; 0 where unknown.
 Shapes = dict[str, list[int]]
 
-# A group's covariance is stored whole, so its width is capped.
-WIDEST_GROUP = 512
+# A group's covariance is stored whole and read for every image, so its width is capped.
+WIDEST_GROUP = 256
 MOST_GROUPS = 6
-# Of a map with more values than this, every third row and column says as much.
-LARGE_MAP = 2**20
+# Classes are compared in this many of the deepest layers, which may be twice as wide.
+# benchmarks/unfamiliar has the evidence.
+CLASS_LAYERS = 2
+# Of a map with more values than this and sides this long, every third row and column says as much.
+LARGE_MAP, LONG_SIDE = 2**17, 28
 
 
 def add_features(
@@ -40,8 +43,11 @@ def add_features(
         for name in (*convolved, *last)
         if 1 <= len(shapes.get(name, ())) <= 3 and all(shapes[name])
     }
-    taps = dict.fromkeys([PIXELS, *list(by_resolution.values())[1 - MOST_GROUPS :]])
-    groups = [_measure(builder, name, shapes[name]) for name in taps]
+    taps = list(dict.fromkeys([PIXELS, *list(by_resolution.values())[1 - MOST_GROUPS :]]))
+    groups = []
+    for name in taps:
+        widest = 2 * WIDEST_GROUP if name in taps[-CLASS_LAYERS:] else WIDEST_GROUP
+        groups.append(_measure(builder, name, shapes[name], widest))
     columns = [column for group, _ in groups for column in group]
     builder.add("Concat", *columns, output=FEATURES, axis=1)
     return [width for _, width in groups]
@@ -56,22 +62,23 @@ def float_shapes(model: ModelProto) -> Shapes:
     }
 
 
-def _measure(builder: Builder, tensor: str, shape: list[int]) -> tuple[list[str], int]:
+def _measure(builder: Builder, tensor: str, shape: list[int], widest: int) -> tuple[list[str], int]:
     def first(count: int, values: str) -> str:
-        columns = builder.constant(np.arange(count), np.int64)
-        return builder.add("Gather", builder.add("Flatten", values), columns, axis=1)
+        return builder.add("Gather", values, builder.constant(np.arange(count), np.int64), axis=1)
 
     if len(shape) == 1 or shape[1:] == [1, 1]:
-        width = min(shape[0], WIDEST_GROUP)
-        return [first(width, tensor)], width
+        width = min(shape[0], widest)
+        return [first(width, builder.add("Flatten", tensor))], width
     channels = shape[0]
     # Maps are (channels, height, width), but sequences of tokens are (tokens, channels).
     if len(shape) == 2:
         tensor, channels = builder.add("Transpose", tensor, perm=[0, 2, 1]), shape[1]
-    elif math.prod(shape) > LARGE_MAP:
+    elif math.prod(shape) > LARGE_MAP and min(shape[1:]) >= LONG_SIDE:
         tensor = builder.add("MaxPool", tensor, kernel_shape=[1, 1], strides=[3, 3])
+    if channels > widest // 2:
+        tensor, channels = first(widest // 2, tensor), widest // 2
     mean = builder.add("GlobalAveragePool", tensor)
     deviation = builder.add("Sub", tensor, mean)
     variance = builder.add("GlobalAveragePool", builder.add("Mul", deviation, deviation))
-    width = min(channels, WIDEST_GROUP // 2)
-    return [first(width, mean), first(width, builder.add("Sqrt", variance))], 2 * width
+    spread = builder.add("Sqrt", variance)
+    return [builder.add("Flatten", each) for each in (mean, spread)], 2 * channels
