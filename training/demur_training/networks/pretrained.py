@@ -82,7 +82,10 @@ def _transformers() -> Any:
 def _load(name: str) -> Any:
     auto = _transformers().AutoModel
     try:
-        model = auto.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+        # The fused attention exports with a needless mask, which takes a tenth of each pass.
+        model = auto.from_pretrained(
+            name, dtype=torch.float32, trust_remote_code=False, attn_implementation="eager"
+        )
     except (OSError, ValueError, ImportError) as error:
         cause = str(error).strip().splitlines()[0]
         raise OptionError(f"The backbone '{name}' cannot be loaded: {cause}") from error
