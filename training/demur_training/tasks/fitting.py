@@ -87,6 +87,10 @@ class Fitting(ABC):
     @abstractmethod
     def loss(self, outputs: Tensor, truths: Tensor) -> Tensor: ...
 
+    def frozen_loss(self, outputs: Tensor, truths: Tensor) -> Tensor:
+        """For a head on a frozen backbone, which soon learns its few fixed vectors by heart."""
+        return self.loss(outputs, truths)
+
     @abstractmethod
     def judge(self, draws: Draws, error_limit: float | None) -> Judged: ...
 

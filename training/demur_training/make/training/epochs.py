@@ -53,6 +53,8 @@ def train_epoch(
     visits = batches.visits
     rows = visits[torch.randperm(len(visits)).numpy()]
     steps = _steps(batches, plan)
+    fitting = plan.images.fitting
+    loss_of = fitting.frozen_loss if plan.options.freeze else fitting.loss
     total_loss = torch.zeros((), device=device)
     network.train()
     for step in progress(range(steps), f"Epoch {epoch + 1}/{plan.epochs}"):
@@ -63,7 +65,7 @@ def train_epoch(
         first = epoch * steps + step < FORGETTING_STEPS
         with half_precision(device), _forgetting(network) if first else nullcontext():
             outputs = network(inputs)
-        loss = plan.images.fitting.loss(outputs.float(), labels)
+        loss = loss_of(outputs.float(), labels)
         network.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         share = optimisation.schedule(epoch * steps + step, plan.epochs * steps)
