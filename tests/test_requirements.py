@@ -54,7 +54,7 @@ def test_all_that_the_images_install_is_pinned_within_its_bounds():
 
 def test_the_benchmarks_environment_has_all_that_a_model_imports():
     program = (
-        "import sys; before = set(sys.modules); import demur;"
+        "import sys; before = set(sys.modules); import demur.monitor.guard.guards;"
         "demur.load('cifar10').predict('app/demur/web/static/samples/cat.jpg');"
         "print(*(name for name in sys.modules.keys() - before if '.' not in name))"
     )

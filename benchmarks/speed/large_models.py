@@ -23,8 +23,13 @@ from benchmarks.speed.in_process import (
     through_baal,
 )
 from benchmarks.speed.load import jpeg
-from benchmarks.speed.places import MEAN, STD, plain_resnet
+from benchmarks.speed.places import MEAN, STD, WORK, plain_resnet
 from benchmarks.speed.timing import Row, best_of, compared, cost, take_turns
+from demur.core.settings import read_settings
+from demur.monitor.guard.guards import Guards
+from demur.monitor.ledger.counts import ALL_TRAFFIC
+from demur.monitor.webhooks.outbox import Outbox
+from demur.storage.database import Database
 
 PLAIN = "one plain pass in ONNX Runtime"
 NUCLEI = Path("model_store/nuclei")
@@ -38,6 +43,21 @@ def jpegs(images):
 
 def from_bytes(model, files):
     return lambda n: model.predict(files[n % len(files)])
+
+
+def with_the_guard(model, files):
+    """As the service answers an upload, without HTTP and the record."""
+    settings = read_settings(data_dir=WORK / "data")
+    database = Database(settings)
+    guards = Guards(database, Outbox(database, enabled=False))
+
+    def answer(n):
+        guards.admit(model.bundle, ALL_TRAFFIC)
+        reply = model.predict(files[n % len(files)])
+        return guards.apply(model.bundle, [reply], settings.audit_rate)[0]
+
+    assert answer(0).referral.guard.state != "unwatched"
+    return answer
 
 
 def decoded(file):
@@ -55,8 +75,8 @@ def resnet(images, device):
         assert np.allclose(session.run(None, feed)[0], logits, atol=1e-3)
         assert model.predict(files[0]).novelty.value is not None
         bare = {PLAIN: lambda _, session=session, feed=feed: session.run(None, feed)}
-        times = take_turns({"demur": from_bytes(model, files), **bare}, 11, seconds=0.4)
-        measure = f"ResNet-50, {classes:,} classes, a 224-pixel JPEG's bytes to the decision"
+        times = take_turns({"demur": with_the_guard(model, files), **bare}, 25, seconds=0.4)
+        measure = f"ResNet-50, {classes:,} classes, a 224-pixel JPEG's bytes to the guard's decision"
         yield cost(measure, times, "demur", PLAIN)
 
 
