@@ -1,23 +1,26 @@
 """What happened in a period of whole days, gathered for an auditor."""
 
-from collections import Counter
-from collections.abc import Collection
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from demur.access.keys import KEY_CHANGED, KEY_CREATED, KEY_REVOKED
+from demur.core.costs import Prices
 from demur.core.tags import describe_part, part_of
 from demur.models.known_versions import SERVED, VERSION_CHANGED
 from demur.monitor.guard.state import DECIDED, HELD, RESUMED
-from demur.monitor.ledger.counts import read_counts
+from demur.monitor.ledger.counts import DAY, Counts, read_counts
 from demur.monitor.ledger.measures import Measure
 from demur.monitor.ledger.streams import Stream, read_streams
 from demur.monitor.ledger.tables import CHECKED, ledger
 from demur.monitor.promises import promises, read_samples
-from demur.monitor.schemas import Promise, Share
+from demur.monitor.schemas import Promise, Share, Workload
 from demur.monitor.shares import share
+from demur.monitor.workload import verdict_seconds, workload
 from demur.review.erasure import ERASED, GROUP_ERASED
 from demur.storage.events import Event, events
 
@@ -44,13 +47,16 @@ class Traffic:
     deleted: int
     # As they stand now, by all of the stream's audits.
     promises: list[Promise]
+    work: Workload
 
     @property
     def tags(self) -> str:
         return describe_part(self.stream.part) if self.stream.part else ""
 
 
-def gather(connection: Connection, since: int, until: int) -> dict[str, Any]:
+def gather(
+    connection: Connection, since: int, until: int, readers: int, prices: Mapping[str, Prices]
+) -> dict[str, Any]:
     """The values of the report's template. A list has one row too many if it was cut short."""
     in_period = (events.c.at >= since) & (events.c.at < until)
     streams = read_streams(connection)
@@ -73,7 +79,7 @@ def gather(connection: Connection, since: int, until: int) -> dict[str, Any]:
         event.model: event for event in _read(connection, [SERVED], events.c.at < since, most=None)
     }
     return {
-        "traffic": _traffic(connection, streams, since, until),
+        "traffic": _traffic(connection, streams, since, until, readers, prices),
         "errors": _errors(connection, streams, since, until),
         "served": [*served.values(), *_read(connection, [SERVED], in_period)],
         "holds": [
@@ -101,11 +107,22 @@ def _read(
 
 
 def _traffic(
-    connection: Connection, streams: dict[str, Stream], since: int, until: int
+    connection: Connection,
+    streams: dict[str, Stream],
+    since: int,
+    until: int,
+    readers: int,
+    prices: Mapping[str, Prices],
 ) -> list[Traffic]:
+    by_stream = read_counts(connection, since=since, until=until)
+    by_model = defaultdict[str, Counts](Counts)
+    for stream_id, counts in by_stream.items():
+        by_model[streams[stream_id].model.name] += counts
+    days = max(1, (min(until, time.time()) - since) / DAY)
     found = []
-    for stream_id, counts in read_counts(connection, since=since, until=until).items():
+    for stream_id, counts in by_stream.items():
         stream, wrong = streams[stream_id], counts.total(Measure.AUDIT_WRONG)
+        seconds = verdict_seconds(by_model[stream.model.name])
         if counts.total(Measure.ACCEPTED, Measure.REFERRED):
             traffic = Traffic(
                 stream,
@@ -116,6 +133,7 @@ def _traffic(
                 unanswered=counts.total(Measure.AUDIT_OPEN, Measure.AUDIT_UNUSABLE),
                 deleted=counts.total(Measure.AUDIT_DELETED),
                 promises=promises(stream, read_samples(connection, stream)),
+                work=workload(counts, days, seconds, readers, prices.get(stream.model.name)),
             )
             found.append(traffic)
     return sorted(found, key=lambda each: (each.stream.model.name, -each.accepted))

@@ -1,12 +1,13 @@
 """The time a verdict, the reviewer hours and the costs in use."""
 
 import random
+import re
 import time
 from types import SimpleNamespace
 
 import pytest
 
-from demur.core.costs import Prices
+from demur.core.costs import Prices, saving
 from demur.monitor.ledger.counts import Counts
 from demur.monitor.ledger.measures import Measure
 from demur.monitor.workload import workload
@@ -28,7 +29,7 @@ def clock(monkeypatch):
 
 
 def test_a_verdict_is_timed_without_preloading_breaks_corrections_or_labels(make_client, clock):
-    client = make_client(audit_rate=0, readers=2)
+    client, began = make_client(audit_rate=0, readers=2), clock.now
     send_many(client, [UNSURE] * 12, tag="site:a")
     current = claim(client)
     for seconds in (10, 20, 10, 20, 1_500, 10, 20):
@@ -53,6 +54,9 @@ def test_a_verdict_is_timed_without_preloading_breaks_corrections_or_labels(make
     assert there["reviewer_hours_a_day"] is None
     assert stats(client)["reviewer_hours_a_day"] == pytest.approx(26 * 15 / 3_600)
     assert "reviewing everything takes 0.1" in client.get("/models").text
+    first = time.strftime("%Y-%m-%d", time.gmtime(began))
+    report = client.get("/v1/audit-report", params={"first": first}).text
+    assert re.search(r"<td>24</td>\s*<td>15.0 s</td>\s*<td>0\.(09|1)", report)
 
 
 @on_sqlite
@@ -78,6 +82,9 @@ def test_costs_in_use_equal_a_count_by_hand_and_stay_within_a_tag(store, make_cl
     assert elsewhere["workload"]["costs"]["saved_against_everything"] == 0
     assert elsewhere["workload"]["costs"]["saved_against_nothing"] is None
     assert "a) makes a loss" in client.get("/monitor").text
+    report = client.get("/v1/audit-report").text
+    assert saving(costs["saved_against_everything"]) in report
+    assert saving(costs["saved_against_nothing"]) in report
 
 
 def test_audits_are_weighed_by_their_chance_where_a_plain_share_would_mislead():

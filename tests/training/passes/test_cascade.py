@@ -28,7 +28,8 @@ from demur_training.writing import rewrite
 from tests.support.data import demur
 from tests.support.exported import write_onnx
 from tests.support.predictors import draws
-from tests.support.toy import CLASSES, WEIGHTS, picture, toy_bundle
+from tests.support.review import eventually, ok, send_many
+from tests.support.toy import CLASSES, SURE, WEIGHTS, picture, toy_bundle
 from tests.support.verdicts import example, verdicts_of
 
 WHOLE = Preprocessing(width=8, height=8, resize="stretch")
@@ -148,6 +149,31 @@ def test_it_is_served_with_a_heatmap_and_for_a_study(made, make_client, model, f
     study = client.post("/v1/predict/study", files=[("file", each) for each in content]).json()
     each = [model.predict(image).probabilities["red"] for image in content]
     assert study["probabilities"]["red"] == pytest.approx(np.mean(each), abs=0.01)
+
+
+def test_it_is_priced_challenges_another_and_can_be_held(made, model, make_client, tmp_path):
+    folder = shutil.copytree(model.bundle.folder, tmp_path / "both")
+    prices = ("--review-cost", 1, "--error-cost", 10)
+    assert demur("calibrate", folder, made / "data", "--rule", "cost", *prices, "--default") is None
+    cheapest = package.load(folder)
+    images = [file.read_bytes() for file in sorted((made / "data").glob("*/0-*"))[::15]]
+    referred = sum(cheapest.predict(image).referral.refer for image in images)
+    assert 0 < referred < len(images) / 2
+
+    client, path = make_client(audit_rate=1, reload_seconds=0.02), "/v1/models/colours"
+    ok(client.post(f"{path}/versions", json={"bundle": str(folder)}))
+    send_many(client, images)
+
+    def workload():
+        found = ok(client.get(f"{path}/versions"))["comparison"]["workload"]
+        return found["cases"] == len(images) and found
+
+    assert eventually(workload)["challenger"] == referred
+    ok(client.post(f"{path}/promote", json={"force": True}))
+    assert not ok(client.post("/v1/predict", content=SURE))["referral"]["refer"]
+    ok(client.post(f"{path}/hold", json={}))
+    held = ok(client.post("/v1/predict", content=SURE))
+    assert (held["model"]["version"], held["referral"]["refer"]) == (model.bundle.version, True)
 
 
 def test_studies_and_tags_are_calibrated(made, model, tmp_path):

@@ -9,8 +9,16 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
 from demur.core.errors import OptionError
+from demur.core.stats import STATUS_WORDS
 from demur.core.text import Tag
-from demur.http.dependencies import Part, ReviewDependency, limit_of, needs, part_for
+from demur.http.dependencies import (
+    Part,
+    ReviewDependency,
+    ServiceDependency,
+    limit_of,
+    needs,
+    part_for,
+)
 from demur.http.limits import within_limit
 from demur.http.logged_requests import actor_of, log_as
 from demur.http.pages import downloads
@@ -140,7 +148,11 @@ async def list_events(
     responses={200: {"content": {"text/html": TEXT}}},
 )
 async def get_audit_report(
-    request: Request, review: ReviewDependency, first: Day = None, last: Day = None
+    request: Request,
+    review: ReviewDependency,
+    service: ServiceDependency,
+    first: Day = None,
+    last: Day = None,
 ) -> Response:
     """One HTML file that names no reference, group or file. Default: the last 30 days."""
     today = datetime.fromtimestamp(time.time(), UTC).date()
@@ -150,14 +162,19 @@ async def get_audit_report(
     since, until = (
         int(datetime(*day.timetuple()[:3], tzinfo=UTC).timestamp()) for day in (first, last)
     )
+    served = service.models.predictors
+    prices = {name: each.bundle.prices for name, each in served.items() if each.bundle.prices}
+    period = partial(audit_report.gather, since=since, until=until + DAY)
     await review.catch_up_log()
-    found = await review.read(partial(audit_report.gather, since=since, until=until + DAY))
+    found = await review.read(partial(period, readers=review.settings.readers, prices=prices))
     page = TEMPLATES.get_template("audit_report.html").render(
         first=first,
         last=last,
         now=time.time(),
         by=actor_of(request),
         settings=review.settings,
+        prices=prices,
+        status_words=STATUS_WORDS,
         **found,
     )
     disposition = f'attachment; filename="demur-{first}-to-{last}.html"'
