@@ -50,6 +50,8 @@ class Fitting(ABC):
     nets_for_large_images: ClassVar[tuple[str, ...]] = ("resnet18",)
     # A mirror or turn suits the data if a trial that never saw it keeps this much of its skill.
     skill_kept: ClassVar[float] = 0.85
+    # AdamW's weight decay for a head on a frozen backbone, if not the usual one.
+    frozen_decay: ClassVar[float | None] = None
 
     classes: tuple[str, ...]
 

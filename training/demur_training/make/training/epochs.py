@@ -33,9 +33,12 @@ def start_training(
 ) -> Optimisation:
     network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimisation = OPTIMISERS[plan.recipe.optimiser](network, plan.epochs * _steps(batches, plan))
+    decay = plan.images.fitting.frozen_decay if plan.options.freeze else None
     for optimiser in optimisation.optimisers:
         for group in optimiser.param_groups:
             group["first_lr"] = group["lr"] * plan.rate_scale
+            if decay and plan.recipe.optimiser == "adamw":
+                group["weight_decay"] = decay
     return optimisation
 
 

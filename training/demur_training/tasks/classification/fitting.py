@@ -17,11 +17,14 @@ from demur_training.tasks.fitting import Draws, Fitting, Judged, joined, last_la
 CLASSES_LISTED = 40
 # On the logits. Without bounds, validation images that are all right would push it to infinity.
 FACTORS = (0.25, 2)
-# On CIFAR-10 and blood cells, this much lowers a frozen backbone's AUGRC by 4% to 24%.
-FROZEN_SMOOTHING = 0.1
+# Together with its decay, this lowers the AUGRC of a frozen backbone's head by 3% to 34%, on
+# CIFAR-10, blood cells and solar cells. Twice as much does harm where labels are noisy.
+FROZEN_SMOOTHING = 0.05
 
 
 class ClassFitting(Fitting):
+    frozen_decay = 1.0
+
     def describe(self, dataset: Dataset, training: Rows) -> None:
         classes = self.classes
         counts = np.bincount(dataset.labels, minlength=len(classes))
