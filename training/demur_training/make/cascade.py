@@ -34,7 +34,7 @@ MOST_IMAGES = 2_500
 STRANGE_SHARE, UNFAMILIAR_SHARE = 0.15, 0.02
 # For this share of the images, the first model alone may accept an error that both would have
 # mended, or put among their most doubtful. On CIFAR-10's validation images, less gains nothing.
-MOST_LOST, DOUBTFUL_SHARE = 0.0015, 0.1
+MOST_LOST, DOUBTFUL_SHARE = 0.002, 0.1
 # The shares of the images that may lie under the gate's threshold.
 SHARES = np.linspace(0.9, 0.05, 35)
 
