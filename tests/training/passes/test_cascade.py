@@ -220,6 +220,15 @@ def test_two_files_without_draws_make_a_cascade(made, tmp_path, no_report):
     assert model.predict(picture((60, 200, 60))).label == "green"
 
 
+def test_a_stored_models_name_may_also_be_that_of_the_datas_folder(made, tmp_path, monkeypatch):
+    (tmp_path / "first").symlink_to(made / "data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DEMUR_MODEL_STORE", str(made))
+    flags = ("--data", "first", "--out", "m", "--allow-odd-data")
+    assert demur("import", "first", "--then", "second", *flags) is None
+    assert Bundle.open(tmp_path / "m").version == Bundle.open(made / "store" / "both").version
+
+
 def test_what_cannot_be_joined_or_changed_is_refused_with_its_cause(made, model, tmp_path):
     other = toy_bundle(tmp_path / "other", ("red", "green", "navy")).folder
     data, both = ("--data", made / "data"), model.bundle.folder

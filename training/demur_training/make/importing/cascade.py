@@ -13,7 +13,7 @@ from demur.core.errors import OptionError
 from demur.core.files import write_atomically
 from demur.core.settings import Settings
 from demur.images import Preprocessing
-from demur.models.discovery import find_bundle
+from demur.models.discovery import find_bundle, find_folders
 from demur.models.version_record import has_versions
 from demur.tasks import DEFAULT_TASK, TaskName
 from demur_training.data import DataRequest, Dataset, Source, Split, load_dataset
@@ -97,10 +97,13 @@ def _refuse_options(options: ImportOptions, request: DataRequest, names: Sequenc
 
 
 def _as_bundle(name: str, settings: Settings) -> Bundle | None:
-    """None for a network. A name that is no file is that of a model in the store."""
+    """None for a network. A name that is no network's file or folder is looked up in the store."""
     path = Path(name)
     is_stored = (path / MANIFEST).exists() or has_versions(path)
     is_network = is_hub_model(name) or path.exists() or path.suffix.lower() == ".onnx"
+    # The data's folder often has the name of its model.
+    if path.is_dir() and not (path / "config.json").exists():
+        is_network = name not in find_folders(settings)
     return find_bundle(name, settings) if is_stored or not is_network else None
 
 
