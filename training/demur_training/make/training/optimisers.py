@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from demur_training.networks.devices import half_precision
 from demur_training.networks.layers import Pointwise
 
+# A weight that gets no gradient has a velocity that fades for ever. Products of such numbers are
+# subnormal, and a CPU takes thirty times as long over those.
+NEGLIGIBLE_VELOCITY = 1e-12
+
 
 @dataclass(frozen=True)
 class Optimisation:
@@ -33,6 +37,7 @@ class ConvMuon(torch.optim.Optimizer):
             for weight in group["params"]:
                 velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
                 velocity.mul_(group["momentum"]).add_(weight.grad)
+                velocity.copy_(torch.hardshrink(velocity, NEGLIGIBLE_VELOCITY))
                 ahead = weight.grad.add(velocity, alpha=group["momentum"])
                 # The order of the columns makes no difference, and this one takes no copy.
                 ahead = ahead.permute(0, 2, 3, 1)
