@@ -2,8 +2,8 @@
 
 Each candidate gets the largest size at which half of its usual epochs fit. If not even two epochs
 do, or the network is frozen, it learns from fewer images. The lowest risk on 250 validation
-images wins the trial, and with fewer than 50 there are no trials. A frozen network is nearly done
-after its trial, so its score must be a quarter lower. A mirror or turn is used if the trial keeps
+images wins the trial, and with fewer than 50 there are no trials. A frozen network gains less
+after its trial, so its risk must be a tenth lower. A mirror or turn is used if the trial keeps
 enough of its lead over guessing on images so changed.
 
 The frozen network becomes the second model of a cascade if the two trials together have a risk
@@ -60,8 +60,9 @@ FROZEN_BACKBONE = "hf:facebook/dinov2-small"
 # ImageNet's features have nothing to offer smaller images.
 SMALLEST_PRETRAINED = 32
 LARGEST_SMALL = 64
-# In a trial a frozen backbone's head is nearly done, while the others have only begun.
-FROZEN_HANDICAP = 4 / 3
+# Between two trials: of solar cells, where the frozen network led by 1.2 and ended better, and of
+# blood cells, where it had 0.9 and ended worse.
+FROZEN_HANDICAP = 1.1
 CASCADE_LOSS, TRAINING_KEPT = 0.8, 0.5
 CHOICES = ("net", "freeze", "then", "resize", "size", "epochs", "training_images", "augment")
 
