@@ -78,14 +78,14 @@ def test_a_resumed_run_keeps_its_choices(skies, tmp_path):
     assert run.items() <= make_plan(TrainOptions(str(skies), tmp_path)).settings.items()
 
 
-@pytest.mark.parametrize(("frozen", "winner"), [(0.09, "resnet18"), (0.05, choice.FROZEN_BACKBONE)])
+@pytest.mark.parametrize(("frozen", "winner"), [(0.95, "resnet18"), (0.8, choice.FROZEN_BACKBONE)])
 def test_a_frozen_backbone_must_win_its_trial_clearly(skies, tmp_path, monkeypatch, frozen, winner):
     cheap = choice.Costs(*[1e-4] * 6)
     monkeypatch.setattr(choice, "measure_costs", lambda *_: cheap)
     monkeypatch.setattr(
         choice,
         "run_trial",
-        lambda plan, *_: TrialResult(Validation(frozen if plan.options.freeze else 0.1, ""), None),
+        lambda plan, *_: TrialResult(Validation(frozen if plan.options.freeze else 1, ""), None),
     )
     plan = make_plan(TrainOptions(str(skies), tmp_path))
     assert plan.net == winner
