@@ -76,9 +76,7 @@ def resnet(images, device):
         assert model.predict(files[0]).novelty.value is not None
         bare = {PLAIN: lambda _, session=session, feed=feed: session.run(None, feed)}
         times = take_turns({"demur": with_the_guard(model, files), **bare}, 25, seconds=0.4)
-        measure = (
-            f"ResNet-50, {classes:,} classes, from a 224-pixel JPEG through the guard"
-        )
+        measure = f"ResNet-50, {classes:,} classes, from a 224-pixel JPEG through the guard"
         yield cost(measure, times, "demur", PLAIN)
 
 
