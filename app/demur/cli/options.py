@@ -39,7 +39,7 @@ ViewsOption = Annotated[
     ),
 ]
 Int8Option = Annotated[
-    bool, Option("--int8", help="Compute the trunk in 8-bit integers: faster on a CPU with VNNI.")
+    bool, Option("--int8", help="Compute the trunk in 8-bit integers: faster on many CPUs.")
 ]
 NoImagesOption = Annotated[
     bool, Option("--no-images", help="Leave the galleries out of the report.")
