@@ -23,7 +23,6 @@ from demur_training.calibration.requests import TaskCalibration
 from demur_training.calibration.unfamiliar_limit import far_out, limit_for, warn_if_too_few
 from demur_training.data.dataset import Dataset, Rows
 from demur_training.data.splits import shuffle_keys
-from demur_training.graphs.features import CLASS_LAYERS
 from demur_training.progress import progress, say
 from demur_training.writing import add_file
 
@@ -34,6 +33,9 @@ MOST_VALIDATION_IMAGES = 5_000
 # The shares of ordinary images that the whole check refers, and that the distances alone do.
 USUAL_SHARE = 0.07
 DISTANCE_SHARE = 0.01
+# Classes are compared in this many of the deepest layers, which may be twice as wide.
+# benchmarks/unfamiliar has the evidence.
+CLASS_LAYERS = 2
 # A layer whose nearest class is right less often, from 0 for guessing to 1, cannot tell a new one.
 LEAST_SKILL = 0.5
 FOLDS = 50

@@ -11,6 +11,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto
 
 from demur.runtime.trunk import FEATURES, PIXELS
+from demur_training.calibration.unfamiliar import CLASS_LAYERS
 from demur_training.graphs.builder import Builder
 
 # Each float tensor's axes after the batch; 0 where unknown.
@@ -19,9 +20,6 @@ Shapes = dict[str, list[int]]
 # A group's covariance is stored whole and read for every image, so its width is capped.
 WIDEST_GROUP = 256
 MOST_GROUPS = 6
-# Classes are compared in this many of the deepest layers, which may be twice as wide.
-# benchmarks/unfamiliar has the evidence.
-CLASS_LAYERS = 2
 # Of a map with more values than this and sides this long, every third row and column says as much.
 LARGE_MAP, LONG_SIDE = 2**17, 28
 
